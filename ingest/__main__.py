@@ -1,0 +1,3 @@
+from ingest.commands.cli import main
+
+main()

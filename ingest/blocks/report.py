@@ -1,0 +1,65 @@
+"""What making blocks cost, and what was left out of them."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import BaseModel
+
+from ingest.catalog import Catalog
+from ingest.errors import DataError
+
+
+class Skipped(BaseModel):
+    """Samples of one episode that `on_error: skip` left out of a block."""
+
+    dataset: str
+    episode: int
+    reason: str
+    positions: list[int]
+
+
+class Report(BaseModel):
+    """Travels with its block."""
+
+    seconds: dict[str, float] = {}  # By stage.
+    skipped: list[Skipped] = []
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
+
+
+def skip_cap(catalog: Catalog) -> int:
+    """How many episodes may be skipped. Never all, or an endless stream would yield nothing."""
+    config = catalog.config
+    drawn = (m for m in catalog.members if m.config.weight != 0 or config.loader.passes)
+    episodes = sum(len(member.selection.rows) for member in drawn)
+    cap = config.mixture.max_skipped_episodes
+    if cap is None:
+        return min(max(10, episodes // 100), episodes // 2)
+    return min(cap, episodes - 1)
+
+
+class SkipCounter:
+    def __init__(self, cap: int) -> None:
+        self._cap = cap
+        self.episodes: dict[tuple[str, int], str] = {}  # The reason, by dataset and episode.
+        self.samples: Counter[str] = Counter()  # By dataset.
+
+    def add(self, skipped: Skipped) -> bool:
+        """Counts it, raises past the cap, and tells whether the episode is new."""
+        key = skipped.dataset, skipped.episode
+        new = key not in self.episodes
+        self.episodes[key] = skipped.reason
+        self.samples[skipped.dataset] += len(skipped.positions)
+        if len(self.episodes) > self._cap:
+            raise DataError(
+                f"{len(self.episodes)} episodes were skipped, over the cap of {self._cap}. Run "
+                "`ingest check` for a list of all faults, or raise mixture.max_skipped_episodes. "
+                f"The last one: {skipped.reason}"
+            )
+        return new

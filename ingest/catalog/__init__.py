@@ -1,0 +1,17 @@
+"""A config joined with its datasets' metadata: which frames and which features make samples."""
+
+from ingest.catalog.bindings import Binding
+from ingest.catalog.build import Catalog, Member, open_catalog, open_member
+from ingest.catalog.selection import Split
+from ingest.catalog.streams import Column, Stream
+
+__all__ = [
+    "Binding",
+    "Catalog",
+    "Column",
+    "Member",
+    "Split",
+    "Stream",
+    "open_catalog",
+    "open_member",
+]

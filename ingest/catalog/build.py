@@ -1,0 +1,232 @@
+"""Opens a mixture's metadata, and refuses what cannot work before any worker starts."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from ingest import limits
+from ingest.catalog.bindings import Binding, MissingSourceError, Names
+from ingest.catalog.selection import Selection, Split, select
+from ingest.catalog.streams import STANDARD_COLUMNS, Column, Stream, unify
+from ingest.config import Config, DatasetConfig, StreamConfig
+from ingest.config.schema import absolute
+from ingest.errors import ConfigError, IngestError, nearest
+from ingest.formats.episodes import EpisodeTable, read_episodes, read_tasks
+from ingest.formats.info import Feature, Info, read_info, read_modality
+from ingest.formats.storage import Store
+
+T = TypeVar("T")
+_MODALITY_PREFIXES = ("state.", "action.", "video.", "annotation.")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One dataset of the mixture, with what it inherits filled in."""
+
+    number: int  # Its place in the config, and a sample's `dataset_index`.
+    name: str
+    config: DatasetConfig
+    store: Store
+    info: Info
+    episodes: EpisodeTable
+    tasks: dict[int, str]
+    selection: Selection
+    bindings: dict[str, Binding]  # Lacks the optional streams that this dataset lacks.
+    tolerance_s: float
+    skip_timestamp_check: bool
+
+    @cached_property
+    def features(self) -> dict[str, Feature]:
+        """The stored features that some stream needs, by stored key."""
+        return {p.feature.key: p.feature for b in self.bindings.values() for p in b.parts}
+
+
+@dataclass(frozen=True)
+class Catalog:
+    config: Config
+    members: tuple[Member, ...]
+    streams: dict[str, Stream]
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        """Everything that a sample holds, before a hook adds to it."""
+        columns = {k: c for stream in self.streams.values() for k, c in stream.columns().items()}
+        return columns | STANDARD_COLUMNS
+
+    @property
+    def sample_bytes(self) -> int:
+        return sum(
+            math.prod(column.shape)
+            * (64 if column.dtype == "str" else np.dtype(column.dtype).itemsize)
+            for column in self.columns.values()
+        )
+
+    @property
+    def has_cameras(self) -> bool:
+        return any(stream.is_camera for stream in self.streams.values())
+
+
+@contextmanager
+def about(dataset: str) -> Iterator[None]:
+    """Puts the dataset's name before an error's message."""
+    try:
+        yield
+    except IngestError as error:
+        raise type(error)(f"Dataset {dataset!r}: {error}") from None
+
+
+def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
+    """`work(number)` for each dataset. Threads hide latency, but only slow a local disk down."""
+    numbers = range(len(config.mixture.datasets))
+    remote = any("://" in dataset.path for dataset in config.mixture.datasets)
+    threads = config.loader.read_threads or (32 if remote else 1)
+    if threads == 1:
+        return [work(number) for number in numbers]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, numbers))
+
+
+def open_catalog(config: Config, split: Split = "train") -> Catalog:
+    """Reads metadata only: no data file and no video is opened."""
+    if split not in ("train", "validation", "all"):
+        raise ConfigError(f"split is {split!r}. Use 'train', 'validation' or 'all'.")
+    names = config.mixture.names()
+    members = for_each_dataset(config, lambda n: open_member(config, n, names[n], split))
+    if not any(member.selection.frames for member in members):
+        raise ConfigError(
+            "The validation split is empty. Set mixture.validation_fraction, and use datasets of "
+            "two or more episodes."
+        )
+    return join_members(config, members)
+
+
+def join_members(config: Config, members: Sequence[Member]) -> Catalog:
+    configs = stream_configs(config) or _every_stream(members)
+    _check_rates(config, members, configs)
+    transformed = {member.name for member in members if member.config.transform}
+    streams = {
+        name: unify(
+            name,
+            stream,
+            {m.name: m.bindings[name] for m in members if name in m.bindings},
+            transformed,
+        )
+        for name, stream in configs.items()
+    }
+    taken = set(STANDARD_COLUMNS)
+    for name, stream in streams.items():
+        if clash := taken & set(stream.columns()):
+            raise ConfigError(
+                f"A sample would have {clash.pop()!r} twice. Give the stream {name!r} another name."
+            )
+        taken |= set(stream.columns())
+    catalog = Catalog(config, tuple(members), streams)
+    for what, size, limit in (
+        ("sample", catalog.sample_bytes, limits.SAMPLE_BYTES),
+        ("batch", catalog.sample_bytes * config.loader.batch_size, limits.BATCH_BYTES),
+    ):
+        if size > limit:
+            raise ConfigError(
+                f"One {what} would take {size / 2**30:,.1f} GiB, over the limit of {limit >> 30} "
+                "GiB. Lower the cameras' size, the windows or loader.batch_size."
+            )
+    return catalog
+
+
+def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
+    """The configured streams, less those that only restate a column that every sample has."""
+    streams = config.sample.streams
+    if not streams:
+        return None
+    plain = StreamConfig()
+    kept = {k: s for k, s in streams.items() if not (k in STANDARD_COLUMNS and s == plain)}
+    return kept or {"timestamp": plain}
+
+
+def open_member(config: Config, number: int, name: str, split: Split) -> Member:
+    mixture, dataset = config.mixture, config.mixture.datasets[number]
+    options = {**mixture.storage_options, **(dataset.storage_options or {})}
+    store = Store(absolute(dataset.path), options)
+    with about(name):
+        info = read_info(store)
+        bindings = _bind(config, dataset, store, info)
+        cameras = {b.feature.key for b in bindings.values() if b.feature.is_video}
+        episodes = read_episodes(store, info, sorted(cameras))
+        return Member(
+            number=number,
+            name=name,
+            config=dataset,
+            store=store,
+            info=info,
+            episodes=episodes,
+            tasks=read_tasks(store, info),
+            selection=select(episodes, dataset, mixture, name, split),
+            bindings=bindings,
+            tolerance_s=_inherit(dataset.tolerance_s, mixture.tolerance_s),
+            skip_timestamp_check=_inherit(
+                dataset.skip_timestamp_check, mixture.skip_timestamp_check
+            ),
+        )
+
+
+def _inherit(own: T | None, default: T) -> T:
+    return default if own is None else own
+
+
+def _bind(config: Config, dataset: DatasetConfig, store: Store, info: Info) -> dict[str, Binding]:
+    streams = stream_configs(config)
+    sources = [*dataset.sources.values(), *(s.source or () for s in (streams or {}).values())]
+    keys = {source.key for parts in sources for source in parts} | set(streams or ())
+    wants_aliases = any(k.startswith(_MODALITY_PREFIXES) for k in keys - set(info.features))
+    names = Names(info, dataset, read_modality(store) if wants_aliases else {})
+    streams = streams or dict.fromkeys(names.everything(), StreamConfig())
+    for setting in ("sources", "delta_dims"):
+        for name in getattr(dataset, setting):
+            if name not in streams:
+                raise ConfigError(
+                    f"{setting} lists {name!r}, which is not a stream. {nearest(name, streams)}"
+                )
+    rate = config.sample.fps
+    bindings = {}
+    for name, stream in streams.items():
+        try:
+            bindings[name] = names.bind(name, stream, None if isinstance(rate, str) else rate)
+        except MissingSourceError:
+            # A source that is named for this very dataset is meant to exist.
+            if not stream.optional or name in dataset.sources:
+                raise
+    return bindings
+
+
+def _every_stream(members: Sequence[Member]) -> dict[str, StreamConfig]:
+    holders = {name: member.name for member in members for name in member.bindings}
+    for member in members:
+        for name, holder in holders.items():
+            if name not in member.bindings:
+                raise ConfigError(
+                    f"Dataset {member.name!r} lacks {name!r} or switches it off, but {holder!r} "
+                    "has it, and no sample.streams means every stream. List the streams you "
+                    "need in sample.streams, or rename them to match."
+                )
+    return dict.fromkeys(holders, StreamConfig())
+
+
+def _check_rates(
+    config: Config, members: Sequence[Member], streams: dict[str, StreamConfig]
+) -> None:
+    if config.sample.fps is not None:
+        return
+    for name, stream in streams.items():
+        rates = {m.info.fps: m.name for m in members if name in m.bindings}
+        if any(stream.window or ()) and len(rates) > 1:
+            listed = " and ".join(f"{d!r} at {fps:g} fps" for fps, d in list(rates.items())[:4])
+            raise ConfigError(
+                f"The window of {name!r} would span unlike times in {listed}. Set sample.fps: "
+                "native to count each dataset's own frames, or a rate in Hz to resample."
+            )

@@ -1,0 +1,102 @@
+"""Which frames of a dataset become samples. Windows still reach the rest of their episode."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ingest.config import DatasetConfig, MixtureConfig
+from ingest.errors import ConfigError
+from ingest.formats.episodes import EpisodeTable, Ints
+from ingest.hashing import mix, text_key
+
+Split = Literal["train", "validation", "all"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Stretches of frames, in episode order: `length` frames from `start` in the episode `row`."""
+
+    row: Ints
+    start: Ints
+    length: Ints
+
+    @property
+    def frames(self) -> int:
+        return int(self.length.sum())
+
+    @property
+    def rows(self) -> Ints:
+        return np.unique(self.row)
+
+    def fingerprint(self, episodes: EpisodeTable) -> str:
+        facts = [episodes.index[self.row], episodes.length[self.row], self.start, self.length]
+        return hashlib.sha256(np.array(facts, "<i8").tobytes()).hexdigest()[:16]
+
+
+def select(
+    episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig, name: str, split: Split
+) -> Selection:
+    index = episodes.index
+    asked = {
+        "episodes": dataset.episodes,
+        "exclude_episodes": dataset.exclude_episodes,
+        "frame_ranges": list(dataset.frame_ranges),
+    }
+    for setting, numbers in asked.items():
+        if numbers and len(unknown := np.setdiff1d(numbers, index)):
+            held = f"{len(index)} episodes" + (f", {index[0]} to {index[-1]}" if len(index) else "")
+            raise ConfigError(
+                f"{setting} lists {unknown[:10].tolist()}, but it has {held}. Correct the list."
+            )
+    kept = episodes.length > 0
+    if dataset.episodes is not None:
+        kept &= np.isin(index, dataset.episodes)
+    if split != "all":
+        kept &= _held_out(index, kept, mixture, name) == (split == "validation")
+    # After the split, so that excluding an episode moves no other between the two sides.
+    if dataset.exclude_episodes:
+        kept &= ~np.isin(index, dataset.exclude_episodes)
+
+    row, start, stop = _stretches(episodes, np.flatnonzero(kept), dataset)
+    start = np.maximum(start, dataset.drop_first)
+    length = np.minimum(stop, np.maximum(episodes.length[row] - dataset.drop_last, 0)) - start
+    selection = Selection(row[length > 0], start[length > 0], length[length > 0])
+    if not selection.frames and split != "validation":
+        raise ConfigError(
+            f"no frames are left of its {len(index)} episodes. Loosen episodes, exclude_episodes, "
+            "drop_first, drop_last and frame_ranges, or remove the dataset."
+        )
+    return selection
+
+
+def _held_out(index: Ints, among: np.ndarray, mixture: MixtureConfig, name: str) -> np.ndarray:
+    """The validation episodes: at least one of two or more, and never all."""
+    held = np.zeros(len(index), bool)
+    if mixture.validation_fraction:
+        rows = np.flatnonzero(among)
+        count = min(max(1, round(mixture.validation_fraction * len(rows))), max(len(rows) - 1, 0))
+        rank = np.argsort(mix(text_key(name), mixture.validation_seed, index[rows]))
+        held[rows[rank[:count]]] = True
+    return held
+
+
+def _stretches(episodes: EpisodeTable, rows: Ints, dataset: DatasetConfig) -> Ints:
+    """[3, stretches]: row, start and stop, with each episode's `frame_ranges` merged."""
+    if not dataset.frame_ranges:
+        return np.stack([rows, np.zeros_like(rows), episodes.length[rows]])
+    found: list[list[int]] = []
+    for row in rows.tolist():
+        episode, length = int(episodes.index[row]), int(episodes.length[row])
+        for start, stop in sorted(dataset.frame_ranges.get(episode, [(0, length)])):
+            if not start < stop <= length:
+                raise ConfigError(
+                    f"frame_ranges has [{start}, {stop}] for episode {episode}, which has "
+                    f"{length} frames. Give [start, stop] with start < stop <= {length}."
+                )
+            if found and found[-1][0] == row and start <= found[-1][2]:
+                found[-1][2] = max(found[-1][2], stop)
+            else:
+                found.append([row, start, stop])
+    return np.array(found, np.int64).reshape(-1, 3).T

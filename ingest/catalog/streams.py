@@ -1,0 +1,119 @@
+"""One shape for each stream across a mixture, and the columns that a sample has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from ingest import limits
+from ingest.catalog.bindings import Binding, common_dtype
+from ingest.config import StreamConfig
+from ingest.errors import ConfigError
+from ingest.formats.info import ID_COLUMNS
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value of a sample, without the batch axis."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+STANDARD_COLUMNS = {
+    "task": Column((), "str"),
+    **dict.fromkeys((*ID_COLUMNS, "dataset_index", "position"), Column((), "int64")),
+}
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    config: StreamConfig
+    kind: Literal["number", "string", "rgb", "depth"]
+    step_shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def is_camera(self) -> bool:
+        return self.kind in ("rgb", "depth")
+
+    @property
+    def time_axis(self) -> tuple[int, ...]:
+        window = self.config.window
+        return () if window is None else (len(window),)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.time_axis, *self.step_shape)
+
+    def columns(self) -> dict[str, Column]:
+        columns = {self.name: Column(self.shape, self.dtype)}
+        if self.time_axis:
+            columns[f"{self.name}_is_pad"] = Column(self.time_axis, "bool")
+        if self.config.pad_to:
+            columns[f"{self.name}_dim_mask"] = Column((self.config.pad_to,), "bool")
+        if self.config.optional:
+            columns[f"{self.name}_mask"] = Column((), "bool")
+        return columns
+
+
+def unify(
+    name: str, config: StreamConfig, bindings: Mapping[str, Binding], transformed: set[str]
+) -> Stream:
+    """`bindings` is by dataset name. Datasets in `transformed` may yet change their widths."""
+    path = f"sample.streams.{name}"
+    if not bindings:
+        if config.size is None:
+            raise ConfigError(
+                f"{path} is optional, and no dataset has it. Check its source, or give a size "
+                "to get a blank camera."
+            )
+        return Stream(name, config, "rgb", (3, *config.size), "uint8")
+
+    def only(facts: Mapping[str, T], remedy: str) -> T:
+        holders = {fact: dataset for dataset, fact in reversed(list(facts.items()))}
+        if len(holders) > 1:
+            listed = " and ".join(f"{fact} in {d!r}" for fact, d in list(holders.items())[:4])
+            raise ConfigError(f"The stream {name!r} is {listed}. {remedy}")
+        return next(iter(holders))
+
+    kinds = {d: b.feature.kind for d, b in bindings.items()}
+    kind = only(
+        {d: "rgb" if kind in ("video", "image") else kind for d, kind in kinds.items()},
+        "Point it at features of one kind.",
+    )
+    is_camera = kind in ("rgb", "depth")
+    applies = {"size": is_camera} | dict.fromkeys(
+        ("pad_to", "delta", "normalize"), kind == "number"
+    )
+    for setting, fits in applies.items():
+        if getattr(config, setting) is not None and not fits:
+            raise ConfigError(f"{path}.{setting} does not apply to a {kind} stream. Remove it.")
+
+    shapes = {dataset: binding.shape for dataset, binding in bindings.items()}
+    for dataset, shape in shapes.items():
+        if config.size:
+            shapes[dataset] = (shape[0], *config.size)
+        elif config.pad_to:
+            if dataset not in transformed:
+                check_width(name, dataset, (shape or (1,))[-1], config.pad_to)
+            shapes[dataset] = (*shape[:-1], config.pad_to)
+        if is_camera and max(shape) > limits.IMAGE_SIDE:
+            raise ConfigError(
+                f"Dataset {dataset!r} declares {name!r} as {list(shape[1:])} pixels, over the "
+                f"limit of {limits.IMAGE_SIDE} a side. Correct meta/info.json, or scale it down."
+            )
+    shape = only(shapes, f"Set {path}.{'size' if is_camera else 'pad_to'} to give it one shape.")
+    dtypes = {binding.dtype for binding in bindings.values()}
+    computed = config.normalize or config.delta
+    return Stream(name, config, kind, shape, "float32" if computed else common_dtype(dtypes))  # type: ignore[arg-type]
+
+
+def check_width(stream: str, dataset: str, width: int, pad_to: int) -> None:
+    if width > pad_to:
+        raise ConfigError(
+            f"Dataset {dataset!r}: the stream {stream!r} is {width} wide, over its pad_to of "
+            f"{pad_to}, and is never cut. Raise pad_to to {width}, or choose indices."
+        )

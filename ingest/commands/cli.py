@@ -1,0 +1,79 @@
+"""Arguments in, one job, text or JSON out. Jobs load only when run, for a quick --help."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ingest
+from ingest.commands import text
+
+app = typer.Typer(
+    help="Streams LeRobot datasets into training. To train: python -m train CONFIG.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+command = app.command(context_settings={"ignore_unknown_options": True})
+
+ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON config.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Such as loader.batch_size=64.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _run(job: Callable[[], Any], as_json: bool, describe: Callable[[Any], str]) -> Any:
+    with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
+        ingest.connect(quiet=True)
+        result = job()
+    print(json.dumps(result) if as_json else describe(result))
+    return result
+
+
+@command
+def demo(
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(help="The folder for the dataset and runs.")] = Path(
+        "runs/demo"
+    ),
+    as_json: Json = False,
+) -> None:
+    """Generates a small dataset, and trains a policy on it."""
+    from ingest.jobs.demo import write_demo
+
+    config = write_demo(out)
+    print(f"The dataset and its config are in {out}. Starting Ray.", file=sys.stderr)
+    run_dir = tempfile.mkdtemp(prefix="run-", dir=out.resolve())
+    arguments = [str(config.resolve()), f"train.run_dir={json.dumps(run_dir)}", *(overrides or ())]
+    training = [sys.executable, "-m", "train", *arguments, *(["--json"] if as_json else [])]
+    raise typer.Exit(subprocess.call(training))
+
+
+@command
+def bench(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long to measure for.")] = 20.0,
+    as_json: Json = False,
+) -> None:
+    """Measures the loader alone: samples/s, waits, and seconds per stage."""
+    loaded = ingest.load_config(config, overrides or ())
+    ingest.describe(loaded)
+    # Ray's core logs a harmless error for each actor of a pool, straight to the terminal.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ingest")
+    except Exception as error:
+        if cause := ingest.cause_of(error):
+            sys.exit(f"Error: {cause}")
+        raise

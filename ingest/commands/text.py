@@ -1,0 +1,26 @@
+"""The commands' results as text."""
+
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def bench(result: Result) -> str:
+    waits, samples = result["wait_s"], max(result["samples"], 1)
+    note = " (start-up included: the stream ended early)" if result["includes_start_up"] else ""
+    shares = ", ".join(f"{name} {share:.1%}" for name, share in list(result["shares"].items())[:8])
+    return "\n".join(
+        [
+            f"Speed        {result['samples_per_s']:,.0f} samples/s{note}",
+            f"First batch  {result['first_batch_s']:.1f} s",
+            f"Waits        mean {waits['mean']:.3f} s, p99 {waits['p99']:.3f} s, "
+            f"longest {waits['max']:.3f} s",
+            f"Samples      {result['samples']:,} ({shares}); {result['skipped']:,} skipped",
+            f"Shuffle      {result['episodes_per_batch']:.1f} distinct episodes per batch",
+            "Stages       seconds in the workers, and ms per sample",
+            *(
+                f"  {stage:<8} {seconds:8.2f} s {1000 * seconds / samples:8.3f} ms"
+                for stage, seconds in result["stage_s"].items()
+            ),
+        ]
+    )

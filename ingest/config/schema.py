@@ -1,0 +1,280 @@
+"""Every setting, with its type, range and default. cluster/reference.yaml explains each one."""
+
+import os
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from ingest import limits
+from ingest.errors import nearest
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_sources(value: Any) -> Any:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [{"key": part} if isinstance(part, str) else part for part in parts]
+
+
+Int = Annotated[int, Field(gt=-(2**63), lt=2**63), BeforeValidator(_not_bool)]
+Index = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_bool)]
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_bool)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
+Side = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE), BeforeValidator(_not_bool)]
+Offset = Annotated[
+    int, Field(ge=-limits.WINDOW_REACH, le=limits.WINDOW_REACH), BeforeValidator(_not_bool)
+]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Fit = Literal["pad_center", "pad_top_left", "stretch", "crop"]
+
+
+def absolute(location: str) -> str:
+    """A URL as it is, and a local path in a form that every process reads alike."""
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, value: Any) -> Any:
+        if value is None:  # A YAML heading with nothing under it.
+            return {}
+        for key in value if isinstance(value, dict) else ():
+            if key not in cls.model_fields:
+                raise PydanticCustomError(
+                    "unknown_key",
+                    "unknown key '{key}'. {hint}",
+                    {"key": str(key), "hint": nearest(str(key), cls.model_fields)},
+                )
+        return value
+
+
+class Source(Section):
+    """A feature, or chosen entries of its last axis."""
+
+    key: str
+    indices: Annotated[tuple[Int, ...], Field(min_length=1)] | None = None
+
+
+Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(_as_sources)]
+
+
+class DatasetConfig(Section):
+    """One LeRobot dataset of a mixture."""
+
+    path: Location
+    name: Annotated[str, Field(min_length=1)] | None = None
+    weight: Amount | None = None
+    episodes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
+    exclude_episodes: tuple[Index, ...] = ()
+    drop_first: Index = 0
+    drop_last: Index = 0
+    frame_ranges: dict[Index, tuple[tuple[Index, Index], ...]] = {}
+    tactile: bool = True
+    rename: dict[str, str] = {}
+    sources: dict[str, Sources] = {}
+    delta_dims: dict[str, tuple[Index, ...]] = {}
+    transform: str | None = None
+    group: Annotated[str, Field(min_length=1)] | None = None
+    norm_stats: Location | None = None
+    tolerance_s: Amount | None = None
+    skip_timestamp_check: bool | None = None
+    align: Literal["timestamp", "row"] = "timestamp"
+    storage_options: dict[str, Any] | None = None
+
+
+class MixtureConfig(Section):
+    """The datasets, and the defaults that they inherit."""
+
+    datasets: Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
+    tolerance_s: Amount = 1e-4
+    skip_timestamp_check: bool = False
+    on_error: Literal["fail", "skip"] = "fail"
+    max_skipped_episodes: Index | None = None
+    validation_fraction: Annotated[Amount, Field(lt=1)] = 0.0
+    validation_seed: Index = 0
+    storage_options: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check_datasets(self) -> Self:
+        weights = [dataset.weight for dataset in self.datasets]
+        if None in weights and any(weight is not None for weight in weights):
+            raise ValueError(
+                f"datasets.{weights.index(None)} has no weight, but others do. "
+                "Give every dataset a weight, or none (to mix by frame count)"
+            )
+        if all(weight == 0 for weight in weights):
+            raise ValueError("every weight is 0. Give at least one dataset a positive weight")
+        for name, count in Counter(d.name for d in self.datasets if d.name).items():
+            if count > 1:
+                raise ValueError(f"{count} datasets are named {name!r}. Give each its own name")
+        return self
+
+    def names(self) -> list[str]:
+        """Each dataset's `name`, or else its folder's; a repeated folder name gains -2, -3, …"""
+        taken = {dataset.name for dataset in self.datasets}
+        repeats: Counter[str] = Counter()
+        names = []
+        for dataset in self.datasets:
+            name = dataset.name
+            if name is None:
+                name = folder = absolute(dataset.path).rstrip("/").rsplit("/", 1)[-1]
+                while name in taken:
+                    repeats[folder] += 1
+                    name = f"{folder}-{repeats[folder] + 1}"
+                taken.add(name)
+            names.append(name)
+        return names
+
+
+class StreamConfig(Section):
+    """One named value of a sample."""
+
+    source: Sources | None = None
+    offsets: (
+        Annotated[tuple[Offset, ...], Field(min_length=1, max_length=limits.WINDOW_STEPS)] | None
+    ) = None
+    horizon: Annotated[Count, Field(le=limits.WINDOW_STEPS)] | None = None
+    size: tuple[Side, Side] | None = None
+    fit: Fit = "pad_center"
+    pad_to: Annotated[Count, Field(le=limits.VECTOR_WIDTH)] | None = None
+    optional: bool = False
+    delta: str | None = None
+    delta_dims: tuple[Index, ...] | None = None
+    normalize: Literal["zscore", "quantile", "minmax"] | None = None
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.offsets is not None and self.horizon is not None:
+            raise ValueError("has both offsets and horizon. Keep one: horizon N is offsets 0..N-1")
+        if self.delta_dims is not None and self.delta is None:
+            raise ValueError("has delta_dims but no delta. Set delta to the stream to subtract")
+        return self
+
+    @property
+    def window(self) -> tuple[int, ...] | None:
+        """The steps of this stream's window, or None for a single step with no time axis."""
+        return tuple(range(self.horizon)) if self.horizon else self.offsets
+
+
+class SampleConfig(Section):
+    """What a sample holds."""
+
+    fps: Literal["native"] | float | None = None
+    streams: dict[str, StreamConfig] | None = None
+    norm_stats: Location | None = None
+    hook: str | None = None
+
+    @field_validator("fps", mode="before")
+    @classmethod
+    def _check_fps(cls, value: Any) -> Any:
+        is_rate = type(value) in (int, float) and 0 < value < float("inf")
+        if not (is_rate or value in (None, "native")):
+            raise ValueError("should be 'native' or a positive rate in Hz")
+        return value
+
+    @model_validator(mode="after")
+    def _check_deltas(self) -> Self:
+        streams = self.streams or {}
+        for name, stream in streams.items():
+            if stream.delta is None:
+                continue
+            if stream.delta not in streams:
+                raise ValueError(
+                    f"streams.{name}.delta names {stream.delta!r}, which is not a stream. "
+                    + nearest(stream.delta, streams)
+                )
+            reference = streams[stream.delta]
+            if reference.delta is not None or 0 not in (reference.window or (0,)):
+                raise ValueError(
+                    f"streams.{name}.delta subtracts the current value of {stream.delta!r}, so "
+                    "that stream needs offset 0 in its window, and no delta of its own"
+                )
+        return self
+
+
+class LoaderConfig(Section):
+    """Order, batching and resources."""
+
+    batch_size: Count = 32
+    seed: Index = 0
+    shuffle: bool = True
+    passes: Count | None = None
+    strict_batch_order: bool = False
+    run_length: Annotated[Count, Field(le=1024)] | None = None
+    block_size: Count | None = None
+    decode_workers: Count | None = None
+    decode_device: Literal["cpu", "cuda"] = "cpu"
+    decode_gpu_share: Annotated[Positive, Field(le=1)] = 0.25
+    read_threads: Annotated[Count, Field(le=1024)] | None = None
+    retry_s: Amount = 120.0
+    cache_mb: Count = 512
+    cache_dir: Location | None = None
+    cache_dir_gb: Positive = 32.0
+    runtime_env: dict[str, Any] | None = None
+
+
+class TrainConfig(Section):
+    """Settings of `python -m train`."""
+
+    steps: Count = 400
+    workers: Count = 1
+    run_dir: Location = "runs/example"
+    model: str = "train.policy:ChunkPolicy"
+    model_args: dict[str, Any] = {}
+    learning_rate: Positive = 1e-3
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    cpus_per_worker: Annotated[Positive, Field(ge=0.01)] = 1.0
+    use_gpu: bool | None = None
+    accelerator_type: str | None = None
+    wait_for_nodes_s: Amount = 0.0
+    max_failures: Index = 3
+    checkpoint_every: Count = 1000
+    keep_checkpoints: Count = 3
+    validate_every: Count = 1000
+    validation_batches: Count = 16
+    log_samples: bool = False
+
+
+class Config(Section):
+    """A whole run. Only `mixture.datasets` is required."""
+
+    mixture: MixtureConfig
+    sample: SampleConfig = SampleConfig()
+    loader: LoaderConfig = LoaderConfig()
+    train: TrainConfig = TrainConfig()
+
+    def with_absolute_paths(self) -> "Config":
+        """This config for another process, whose working directory may differ."""
+
+        def anchor(section: Any, *keys: str) -> Any:
+            paths = {key: absolute(path) for key in keys if (path := getattr(section, key))}
+            return section.model_copy(update=paths)
+
+        datasets = tuple(anchor(d, "path", "norm_stats") for d in self.mixture.datasets)
+        return Config(
+            mixture=self.mixture.model_copy(update={"datasets": datasets}),
+            sample=anchor(self.sample, "norm_stats"),
+            loader=anchor(self.loader, "cache_dir"),
+            train=anchor(self.train, "run_dir"),
+        )

@@ -1,0 +1,43 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class IngestError(ValueError):
+    """Base of every error that is the input's or the set-up's, rather than a bug."""
+
+
+class ConfigError(IngestError):
+    """The config is malformed, or asks for something the datasets do not have."""
+
+
+class DataError(IngestError):
+    """A dataset's files are damaged or disagree. The only kind that `on_error: skip` skips."""
+
+
+class SetupError(IngestError):
+    """The machine or cluster lacks something: a library, a codec, CPUs."""
+
+
+class StorageError(IngestError):
+    """A read failed for a reason that may pass, such as a network fault."""
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence that offers the names most like `name`, or all of them when none is close."""
+    known = sorted(names)
+    close = difflib.get_close_matches(name, known, n=3, cutoff=0.6)
+    if close:
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    more = f" and {len(known) - 20} more" if len(known) > 20 else ""
+    return f"Known: {', '.join(known[:20]) or 'none'}{more}."
+
+
+def cause_of(error: BaseException | None) -> IngestError | None:
+    """The `IngestError` behind `error`, without the tracebacks that Ray wraps around it."""
+    while error is not None:
+        if isinstance(error, IngestError) and not hasattr(error, "cause"):
+            return error
+        error = getattr(error, "cause", None) or error.__cause__
+    return None

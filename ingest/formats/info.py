@@ -1,0 +1,211 @@
+"""meta/info.json and GR00T's meta/modality.json: what a dataset declares."""
+
+import json
+import math
+import posixpath
+import re
+import string
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ingest import limits
+from ingest.config import Source
+from ingest.errors import DataError
+from ingest.formats.storage import File, Store
+
+Kind = Literal["number", "string", "video", "depth", "image", "unsupported"]
+CAMERA_KINDS = ("video", "depth", "image")
+ID_COLUMNS = ("frame_index", "episode_index", "index", "task_index")
+_PLACEHOLDERS = ("episode_index", "episode_chunk", "chunk_index", "file_index")
+_KEY_PLACEHOLDERS = ("video_key", "image_key", "camera_key")
+
+
+@dataclass(frozen=True)
+class DepthScale:
+    """How a depth video's 12-bit codes map to metres."""
+
+    near: float = 0.01
+    far: float = 10.0
+    shift: float = 3.5
+    logarithmic: bool = True
+
+
+@dataclass(frozen=True)
+class Feature:
+    key: str
+    kind: Kind
+    # Of one step, as delivered: () for a scalar, (channels, height, width) for a camera.
+    shape: tuple[int, ...]
+    dtype: str
+    declared: dict[str, Any]
+    depth: DepthScale | None = None
+
+    @property
+    def is_camera(self) -> bool:
+        return self.kind in CAMERA_KINDS
+
+    @property
+    def is_video(self) -> bool:
+        return self.kind in ("video", "depth")
+
+
+@dataclass(frozen=True)
+class Template:
+    """A path with placeholders, which cannot lead outside its dataset."""
+
+    text: str
+    fields: frozenset[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "Template":
+        fields = set()
+        for _, name, spec, conversion in string.Formatter().parse(text):
+            if name is None:
+                continue
+            plain = conversion is None and re.fullmatch(r"(0?\d{1,2})?[ds]?", spec or "")
+            if name not in _PLACEHOLDERS + _KEY_PLACEHOLDERS or not plain:
+                raise ValueError(
+                    f"the path template {text!r} has the placeholder {name!r} in a form that "
+                    f"cannot be filled; use {', '.join(_PLACEHOLDERS)} or video_key"
+                )
+            fields.add(name)
+        template = cls(text, frozenset(fields))
+        template.fill("key", **dict.fromkeys(_PLACEHOLDERS, 0))
+        return template
+
+    def fill(self, key: str, **numbers: int) -> str:
+        name = posixpath.normpath(
+            self.text.format(**numbers, **dict.fromkeys(_KEY_PLACEHOLDERS, key)).replace("\\", "/")
+        )
+        if name.split("/")[0] in ("", "..") or "://" in self.text or "\0" in name:
+            raise DataError(
+                f"The path template {self.text!r} gives {name!r}, which is outside the dataset. "
+                "Make it a path below the dataset's folder in meta/info.json."
+            )
+        return name
+
+
+@dataclass(frozen=True)
+class Info:
+    version: str
+    fps: float
+    chunks_size: int
+    features: dict[str, Feature]
+    data_path: Template
+    video_path: Template | None
+    robot_type: str | None
+
+    @property
+    def is_v3(self) -> bool:
+        return self.version.startswith("v3")
+
+
+def read_json(store: Store, name: str, limit: int = limits.INFO_BYTES) -> Any:
+    try:
+        return json.loads(store.read(name, limit))
+    except DataError:
+        raise
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise File(store, name).damaged("JSON", error) from None
+
+
+def read_info(store: Store) -> Info:
+    if not store.exists("meta/info.json"):
+        raise DataError(
+            f"{store.location} has no meta/info.json. "
+            "Set path to a LeRobot dataset's top folder, which holds meta/ and data/."
+        )
+    raw = read_json(store, "meta/info.json")
+    try:
+        return _parse_info(raw)
+    except DataError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DataError(
+            f"{store.label('meta/info.json')} is not usable: {reason}. Correct the file."
+        ) from None
+
+
+def _parse_info(raw: dict[str, Any]) -> Info:
+    version = "v" + str(raw["codebase_version"]).removeprefix("v")
+    if version.split(".")[0] not in ("v2", "v3"):
+        raise ValueError(f"format {version} is not read; convert it to v2.0, v2.1 or v3.0")
+    if raw.get("storage_format") not in (None, "parquet", "lerobot"):
+        raise ValueError(f"{raw['storage_format']} storage is not read; export it as parquet")
+    fps = float(raw["fps"])
+    if not 0 < fps < math.inf:
+        raise ValueError(f"fps is {fps}, and must be positive")
+    features = {key: _parse_feature(key, value) for key, value in raw["features"].items()}
+    features.setdefault("timestamp", _parse_feature("timestamp", {"dtype": "float32"}))
+    for key in ID_COLUMNS:
+        features.setdefault(key, _parse_feature(key, {"dtype": "int64"}))
+    return Info(
+        version=version,
+        fps=fps,
+        chunks_size=int(raw.get("chunks_size") or 1000),
+        features=features,
+        data_path=Template.parse(raw["data_path"]),
+        video_path=Template.parse(raw["video_path"]) if raw.get("video_path") else None,
+        robot_type=raw.get("robot_type"),
+    )
+
+
+def _parse_feature(key: str, raw: dict[str, Any]) -> Feature:
+    stored = str(raw["dtype"])
+    shape = tuple(int(side) for side in raw.get("shape") or (1,))
+    if stored in ("video", "image"):
+        return _parse_camera(key, raw, shape)
+    shape = () if shape == (1,) else shape
+    if stored == "string" and not shape:
+        return Feature(key, "string", (), "str", raw)
+    for pattern, dtype in (("b?float|double", "float32"), ("u?int", "int64"), ("bool", "bool")):
+        if re.match(pattern, stored) and all(side > 0 for side in shape):
+            return Feature(key, "number", shape, dtype, raw)
+    return Feature(key, "unsupported", shape, stored, raw)
+
+
+def _parse_camera(key: str, raw: dict[str, Any], shape: tuple[int, ...]) -> Feature:
+    details = {**(raw.get("video_info") or {}), **(raw.get("info") or {})}
+    channels_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
+    height, width = shape[1:] if channels_first else (*shape, 0)[:2]
+    if not (details.get("is_depth_map") or details.get("video.is_depth_map")):
+        return Feature(key, raw["dtype"], (3, height, width), "uint8", raw)
+    if raw["dtype"] == "image":
+        return Feature(key, "unsupported", shape, "depth stored as images", raw)
+    default = DepthScale()
+    scale = DepthScale(
+        near=float(details.get("video.depth_min", default.near)),
+        far=float(details.get("video.depth_max", default.far)),
+        shift=float(details.get("video.shift", default.shift)),
+        logarithmic=bool(details.get("video.use_log", default.logarithmic)),
+    )
+    return Feature(key, "depth", (1, height, width), "float32", raw, scale)
+
+
+def read_modality(store: Store) -> dict[str, Source]:
+    """GR00T's names, such as state.left_arm, each as a stored feature or a slice of one."""
+    name = "meta/modality.json"
+    if not store.exists(name):
+        return {}
+    raw = read_json(store, name)
+    defaults = {
+        "state": "observation.state",
+        "action": "action",
+        "video": "observation.images.{}",
+        "annotation": "annotation.{}",
+    }
+    aliases = {}
+    try:
+        for section, default in defaults.items():
+            for entry_name, entry in raw.get(section, {}).items():
+                indices = range(entry["start"], entry["end"]) if "start" in entry else None
+                aliases[f"{section}.{entry_name}"] = Source(
+                    key=entry.get("original_key") or default.format(entry_name),
+                    indices=tuple(indices[: limits.VECTOR_WIDTH]) if indices else None,
+                )
+                if indices is not None and not indices:
+                    raise ValueError(f"{section}.{entry_name} ends before it starts")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DataError(f"{store.label(name)} is not usable: {error}. Correct the file.") from None
+    return aliases

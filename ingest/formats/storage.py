@@ -1,0 +1,162 @@
+"""A dataset's folder, on a disk or on object storage, read by byte range."""
+
+import errno
+import functools
+import json
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+
+from ingest.config.schema import absolute
+from ingest.errors import ConfigError, DataError, SetupError, StorageError
+
+
+@functools.cache
+def _filesystem(scheme: str, options_json: str) -> pafs.FileSystem:
+    options = json.loads(options_json)
+    try:
+        if scheme == "s3":
+            return pafs.S3FileSystem(**options)
+        if scheme == "gs":
+            return pafs.GcsFileSystem(**options)
+        if scheme == "hf":
+            from huggingface_hub import HfFileSystem
+
+            # The default block would read 5 MB for each 20 KB run of packets.
+            hub = HfFileSystem(**{"block_size": 64 << 10, **options})
+            return pafs.PyFileSystem(pafs.FSSpecHandler(hub))
+    except TypeError as error:
+        raise ConfigError(f"storage_options for {scheme}:// are not accepted: {error}") from None
+    if scheme != "file":
+        raise ConfigError(f"Cannot read {scheme}:// paths. Use a folder, s3://, gs:// or hf://.")
+    return pafs.LocalFileSystem()
+
+
+@dataclass(frozen=True)
+class Store:
+    """Names below `location`. Holds no connection, so it can travel between processes."""
+
+    location: str
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def scheme(self) -> str:
+        return self.location.partition("://")[0] if "://" in self.location else "file"
+
+    @property
+    def is_remote(self) -> bool:
+        return self.scheme != "file"
+
+    @property
+    def filesystem(self) -> pafs.FileSystem:
+        return _filesystem(self.scheme, json.dumps(self.options, sort_keys=True))
+
+    def path(self, name: str = "") -> str:
+        """`name` as `filesystem` spells it."""
+        root = absolute(self.location).split("://", 1)[-1]
+        if self.scheme == "hf":
+            root = f"datasets/{root.removeprefix('datasets/')}"
+        return posixpath.join(root, name).rstrip("/")
+
+    def label(self, name: str) -> str:
+        """`name` as a message spells it."""
+        return posixpath.join(self.location, name).rstrip("/")
+
+    def info(self, name: str = "") -> pafs.FileInfo:
+        with self.explained(name):
+            return self.filesystem.get_file_info(self.path(name))
+
+    def exists(self, name: str) -> bool:
+        return bool(self.info(name).type != pafs.FileType.NotFound)
+
+    def files_under(self, folder: str) -> list[str]:
+        """Names of the files below `folder`, sorted, less hidden ones such as macOS's `._*`."""
+        root = self.path(folder)
+        with self.explained(folder):
+            found = self.filesystem.get_file_info(
+                pafs.FileSelector(root, recursive=True, allow_not_found=True)
+            )
+        names = (posixpath.relpath(entry.path, root) for entry in found if entry.is_file)
+        return sorted(f"{folder}/{name}" for name in names if "/." not in f"/{name}")
+
+    def read(self, name: str, limit: int) -> bytes:
+        """A whole file of at most `limit` bytes."""
+        file = File(self, name)
+        if file.size > limit:
+            raise DataError(
+                f"{file.label} is {file.size:,} bytes, over the limit of {limit:,} for such a "
+                "file. Check that it is the right file, or split the dataset."
+            )
+        return file.read(0, file.size)
+
+    @contextmanager
+    def explained(self, name: str) -> Iterator[None]:
+        """Sorts a filesystem's failures into those that may pass and those that will not."""
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise DataError(f"{self.label(name)} is missing. Restore or download it.") from None
+        except OSError as error:
+            if "is a directory" in str(error):
+                raise DataError(f"{self.label(name)} is a folder. Restore the file.") from None
+            denied = error.errno == errno.EACCES or "ACCESS_DENIED" in str(error)
+            raise (SetupError if denied else StorageError)(
+                f"Cannot read {self.label(name)}: {error}. Check the connection, the permissions "
+                "and storage_options (region, endpoint, credentials)."
+            ) from None
+
+
+class File:
+    """One file, read by byte range from any thread."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name, self.label = store, name, store.label(name)
+        self._filesystem, self._path = store.filesystem, store.path(name)
+        with store.explained(name):
+            handle = self._filesystem.open_input_file(self._path)
+            self.size: int = handle.size()
+        # Reopening a remote file costs a request. Keeping a local one costs a descriptor.
+        self._handle: pa.NativeFile | None = handle if store.is_remote else None
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes from `offset`; fewer only at the end of the file."""
+        count = min(count, self.size - offset)
+        if count <= 0:
+            return b""
+        with self.store.explained(self.name):
+            handle = self._handle or self._filesystem.open_input_file(self._path)
+            data: bytes = handle.read_at(count, offset)
+        if len(data) < count:
+            raise DataError(f"{self.label} shrank while it was being read. Restore it.")
+        return data
+
+    def version(self) -> str:
+        """Text that changes whenever the content may have."""
+        return f"{self.label}|{self.size}|{self.store.info(self.name).mtime_ns}"
+
+    def damaged(self, expected: str, reason: object) -> DataError:
+        """The error for a file that is not the `expected` kind, saying what it is instead."""
+        if self.size == 0:
+            return DataError(f"{self.label} is empty, not {expected}. Download or copy it again.")
+        head = self.read(0, 64)
+        if head.startswith(b"version https://git-lfs"):
+            return DataError(
+                f"{self.label} is a Git LFS pointer, not {expected}. Run `git lfs pull` there."
+            )
+        if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+            return DataError(f"{self.label} is a web page, not {expected}. Download it again.")
+        return DataError(
+            f"{self.label} is truncated or damaged, and cannot be read as {expected} "
+            f"({str(reason).strip().rstrip('.')}). Download or copy it again."
+        )
+
+
+def filesystem(location: str, options: dict[str, Any] | None = None) -> tuple[pafs.FileSystem, str]:
+    """The pyarrow filesystem for a folder or URL, given `storage_options`, and the path in it."""
+    store = Store(location, options or {})
+    return store.filesystem, store.path()

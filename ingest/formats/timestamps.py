@@ -1,0 +1,65 @@
+"""The timestamp check that reading and writing share: neighbouring rows are 1/fps apart."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """A row whose time is not the expected one. In seconds; `found` may be NaN."""
+
+    row: int
+    expected: float
+    found: float
+
+    @property
+    def size(self) -> float:
+        gap = abs(self.found - self.expected)
+        return gap if math.isfinite(gap) else math.inf
+
+
+def rounding(seconds: Floats) -> Floats:
+    """How far storing each time may have moved it. Beyond 1,024 s, float32 alone exceeds 1e-4."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = seconds.astype(np.float32)
+        # A float64 column often holds values that were float32 once.
+        was_narrow = np.array_equal(narrow, seconds, equal_nan=True)
+        step = np.spacing(np.abs(narrow if was_narrow else seconds))
+    return step.astype(np.float64) + 1e-9
+
+
+def worst(found: Floats, expected: Floats, allowed: Floats) -> Deviation | None:
+    """The row that is furthest past its allowance, if any is; a NaN counts as furthest."""
+    with np.errstate(invalid="ignore"):
+        excess = np.abs(found - expected) - allowed
+    row = int(np.argmax(np.where(np.isfinite(found), excess, np.nan)))
+    return None if excess[row] <= 0 else Deviation(row, float(expected[row]), float(found[row]))
+
+
+def worst_step(seconds: Floats, fps: float, tolerance_s: float) -> Deviation | None:
+    """The row of an episode whose step from the row before is furthest from 1/fps."""
+    first = seconds[0] if np.isfinite(seconds[0]) else 0.0
+    slack = rounding(seconds)
+    allowed = tolerance_s + np.maximum(slack, np.append(0.0, slack[:-1]))
+    return worst(seconds, np.append(first, seconds[:-1] + 1 / fps), allowed)
+
+
+def explain_step(step: Deviation, fps: float, tolerance_s: float) -> str:
+    where = f"row {step.row} has the timestamp {step.found:.6f} s where {step.expected:.6f} s"
+    if step.size == math.inf:
+        return f"{where} was expected."
+    return (
+        f"{where} was expected: a step {step.size:.4g} s off 1/{fps:g} s "
+        f"(tolerance_s is {tolerance_s:g})."
+    )
+
+
+def passing_tolerance(deviation_s: float) -> float:
+    """`deviation_s` rounded up to two digits."""
+    unit = 10.0 ** (math.floor(math.log10(deviation_s)) - 1)
+    return float(f"{math.ceil(deviation_s / unit) * unit:.2g}")

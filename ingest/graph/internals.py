@@ -1,0 +1,104 @@
+"""Every use of Ray's private API, in one place. tests/graph/test_stream.py covers each."""
+
+import time
+from typing import Any
+
+import ray
+from ray.data import ActorPoolStrategy, DataContext, Dataset
+from ray.data._internal.execution.backpressure_policy import (
+    ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
+    BackpressurePolicy,
+    ResourceBudgetBackpressurePolicy,
+)
+from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+SOURCE_NAME = "plan_blocks"
+_KEPT_BLOCK_STATS = 256
+
+
+def _ends(topology: Any) -> tuple[Any, Any]:
+    """The source's operator and the pool's; None in a graph that has them no longer."""
+    source = next((op for op in topology if SOURCE_NAME in op.name), None)
+    return source, source.output_dependencies[0] if source and source.output_dependencies else None
+
+
+class _BoundedQueues(BackpressurePolicy):
+    """Bounds queues by count. Ray counts bytes, so it lets a source of tiny blocks run away, and
+    fills half of the object store with decoded frames that no trainer needs yet."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._source, self._pool = _ends(self._topology)
+
+    def _slots(self) -> int:
+        return 2 * sum(pool.current_size() for pool in self._pool.get_autoscaling_actor_pools())
+
+    def max_task_output_bytes_to_read(self, op: Any) -> int | None:
+        if op is self._source and self._pool:
+            return 0 if self._topology[op].output_queue.num_blocks > 16 + self._slots() else None
+        return None
+
+    def can_add_input(self, op: Any) -> bool:
+        if op is not self._pool:
+            return True
+        ops = [op]
+        while ops[-1].output_dependencies:
+            ops.append(ops[-1].output_dependencies[0])
+        if len(ops) > 1 + (ops[-1].num_output_splits() > 1 or ops[-1].name.startswith("split(")):
+            return True  # The user's own operators follow, and may need any number of blocks.
+        # Another rank's full queue must not starve one that waits.
+        if (
+            self._topology[ops[-1]].num_waiting_consumers
+            and not op.internal_output_queue_num_blocks()
+        ):
+            return True
+        held = op.num_active_tasks() + sum(
+            self._topology[o].total_enqueued_output_blocks() for o in ops
+        )
+        return bool(held < self._slots() + 2 * ops[-1].num_output_splits())
+
+
+class _Endless(ExecutionCallback):
+    """Fits the executor to a stream that never ends."""
+
+    def before_execution_starts(self, executor: Any) -> None:
+        source, _ = _ends(executor._topology)
+        if source:
+            # Otherwise its one-row blocks wait to fill a block of the usual size.
+            source.override_target_max_block_size(1)
+
+    def on_execution_step(self, executor: Any) -> None:
+        for op in executor._topology:
+            # Ray keeps these for every block it ever saw (ray-project/ray#66016).
+            del getattr(op, "_output_blocks_stats", [])[:-_KEPT_BLOCK_STATS]
+        if not executor._consumer_idling():
+            # A trainer that pauses, to compile or to evaluate, is not a graph that hangs.
+            executor._no_progress_guard._last_progress_time = time.monotonic()
+
+
+def make_endless(context: DataContext) -> None:
+    context.set_config(
+        ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [ResourceBudgetBackpressurePolicy, _BoundedQueues]
+    )
+    context.custom_execution_callback_classes = [
+        *context.custom_execution_callback_classes,
+        _Endless,
+    ]
+    # With the default of 2, the source yields 2 blocks per scheduling step, or 20 a second.
+    context._max_num_blocks_in_streaming_gen_buffer = 32
+
+
+def resize_pool(
+    dataset: Dataset, worker: type, compute: ActorPoolStrategy, options: dict[str, Any]
+) -> None:
+    """Changes the actor pool of `worker` in a dataset that is not running yet."""
+    for op in dataset._logical_plan.dag.post_order_iter():
+        if getattr(op, "fn", None) is worker:
+            object.__setattr__(op, "compute", compute)
+            object.__setattr__(op, "ray_remote_args", options)
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    free: dict[str, dict[str, float]] = ray._private.state.available_resources_per_node()
+    return free

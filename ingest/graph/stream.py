@@ -1,0 +1,146 @@
+"""Builds the graph: a source of planned blocks, then the pool that reads and decodes them."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.data import DataContext, Dataset
+
+from ingest.blocks.maker import steps_for
+from ingest.blocks.report import skip_cap
+from ingest.catalog import Split, open_catalog
+from ingest.catalog.probe import probe_gops
+from ingest.config import Config
+from ingest.errors import ConfigError
+from ingest.graph import internals
+from ingest.graph.cluster import connect
+from ingest.graph.pool import PoolRequest
+from ingest.graph.worker import ReadAndDecode
+from ingest.plan import sizes
+from ingest.plan.plan import Blocks, Plan
+from ingest.plan.ranges import Ranges
+from ingest.plan.samplers import SamplerBlocks
+from ingest.plan.state import DataState, Saved, read_state
+
+_INFO = "ingest.stream"
+
+
+@dataclass(frozen=True, repr=False)
+class StreamInfo:
+    """What the consumer's side needs to know. It travels in the dataset's context."""
+
+    pool: PoolRequest
+    state: DataState
+    skip_cap: int
+    has_sampler: bool
+
+
+def stream_info(context: DataContext) -> StreamInfo | None:
+    info: StreamInfo | None = context.get_config(_INFO)
+    return info
+
+
+def stream(
+    config: Config,
+    *,
+    sampler: Iterable[Any] | None = None,
+    split: Split = "train",
+    state: Saved | None = None,
+) -> Dataset:
+    """The samples, one per row: endless unless `loader.passes` or a sampler ends them.
+
+    `sampler` yields indices into the selected frames of all datasets, and is followed exactly.
+    `state` is a saved `state_dict()`, or a list of each rank's; its samples are left out.
+    """
+    return Pipeline(config, split, state).dataset(sampler=sampler)
+
+
+class Pipeline:
+    """All that can be prepared, and refused, before Ray starts."""
+
+    def __init__(self, config: Config, split: Split, state: Saved | None) -> None:
+        self.catalog = open_catalog(config.with_absolute_paths(), split)
+        self._steps = steps_for(self.catalog)
+        self._resumed = state is not None
+        saved = None if state is None else read_state(state)
+        self.plan = Plan(self.catalog, probe_gops(self.catalog), saved)
+
+    def dataset(
+        self,
+        *,
+        sampler: Iterable[Any] | None = None,
+        blocks: Blocks | None = None,
+        sharers: int = 1,
+    ) -> Dataset:
+        """The graph over `blocks`, or a sampler's indices, or else the whole plan."""
+        loader, plan = self.catalog.config.loader, self.plan
+        work: Blocks | SamplerBlocks
+        if sampler is not None:
+            if self._resumed:
+                raise ConfigError("A sampler keeps its own progress. Pass a sampler or a state.")
+            work = SamplerBlocks(sampler, plan.frames, loader.batch_size)
+            connect()
+            sharers = max(sharers, getattr(sampler, "num_replicas", 1))
+            work.size = sizes.block_size(self.catalog, 1, work.total, _cpus() / sharers)
+        else:
+            connect()
+            size = sizes.block_size(self.catalog, plan.run_group, plan.total, _cpus())
+            work = blocks or Blocks(size, plan.total, Ranges(plan.state.done))
+        count = None if work.total is None else max(1, math.ceil(work.total / work.size))
+        pool = PoolRequest(loader, sharers, count)
+        compute, options = pool.resolve()
+
+        dataset = ray.data.from_blocks([pa.table({"start": [0]})])
+        _configure(dataset.context, ordered=loader.strict_batch_order or sampler is not None)
+        info = StreamInfo(pool, plan.state, skip_cap(self.catalog), sampler is not None)
+        dataset.context.set_config(_INFO, info)
+        return dataset.map_batches(
+            plan_blocks,
+            fn_args=[work],
+            batch_format="pyarrow",
+            num_cpus=0,  # It sleeps nearly always, and has to start on a full cluster.
+            memory=1 << 20,  # Unlike the pool's, or Ray would fuse the two into one endless task.
+            # Beside the executor: on a node that failed, it would have to replay every block.
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        ).map_batches(
+            ReadAndDecode,
+            fn_constructor_args=[self.catalog, plan, self._steps],
+            batch_format="pyarrow",
+            compute=compute,
+            **options,
+        )
+
+
+def plan_blocks(_: pa.Table, work: Blocks | SamplerBlocks) -> Iterator[pa.Table]:
+    """One row, and so one block and one task of the pool, for each stretch of positions."""
+    key = "stop" if isinstance(work, Blocks) else "indices"
+    for start, extent in work:
+        yield pa.table({"start": [start], key: [extent]})
+
+
+def fit_pool(dataset: Dataset, sharers: int = 1) -> None:
+    """Sizes the pool anew. Trainers or other streams may have taken CPUs since `stream`."""
+    if info := stream_info(dataset.context):
+        pool = dataclasses.replace(info.pool, sharers=max(sharers, info.pool.sharers))
+        internals.resize_pool(dataset, ReadAndDecode, *pool.resolve())
+
+
+def _cpus() -> float:
+    return float(ray.cluster_resources().get("CPU", 0))
+
+
+def _configure(context: DataContext, ordered: bool) -> None:
+    context.execution_options.preserve_order = ordered
+    context.target_max_block_size = None  # A task's block is sized already; keep it whole.
+    context.raise_original_map_exception = True
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    # The default threshold is out of reach when no task waits in an actor's queue.
+    context.autoscaling_config = dataclasses.replace(
+        context.autoscaling_config, actor_pool_util_upscaling_threshold=0.9
+    )
+    internals.make_endless(context)

@@ -1,0 +1,48 @@
+"""Stateless randomness. Unlike NumPy's generators, it is the same in every release and process."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Keys = NDArray[np.uint64]
+Ints = NDArray[np.int64]
+_U = np.uint64
+
+
+def text_key(text: str) -> np.uint64:
+    return _U(int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8], "big"))
+
+
+def mix(*parts: ArrayLike) -> Keys:
+    """64 well-mixed bits for each element of the broadcast parts, by SplitMix64's finaliser."""
+    state = np.zeros(1, _U)
+    for part in parts:
+        state = state + np.asarray(part).astype(_U) + _U(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> _U(30))) * _U(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> _U(27))) * _U(0x94D049BB133111EB)
+        state ^= state >> _U(31)
+    return state
+
+
+def below(keys: Keys, bound: ArrayLike) -> Ints:
+    """Each key as a number in 0..bound-1."""
+    return (keys % np.asarray(bound).astype(_U)).astype(np.int64)
+
+
+def permute(index: Ints, size: Ints, key: Keys) -> Ints:
+    """Where a random permutation of 0..size-1, chosen by `key`, sends `index`. All elementwise.
+
+    A Feistel network on a square just larger than `size`, repeated until it lands inside.
+    """
+    side = np.maximum(np.sqrt(size).astype(np.int64) + 1, 5)
+    result = index.copy()
+    todo = np.arange(len(index))
+    while len(todo):
+        sides, keys = side[todo], key[todo]
+        left, right = np.divmod(result[todo], sides)
+        for step in range(8):
+            left, right = right, (left + below(mix(keys + _U(step), right), sides)) % sides
+        result[todo] = left * sides + right
+        todo = todo[result[todo] >= size[todo]]
+    return result

@@ -1,0 +1,1 @@
+"""One-off jobs on a mixture, each a public function and a command."""

@@ -1,0 +1,50 @@
+"""A generated dataset to try things on: a dot that reaches for a goal."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ingest.config import parse_config, save_config
+from ingest.write.dataset import write_dataset
+
+_SIDE, _FPS = 96, 30
+_GOALS = {"red": (220, 60, 50), "blue": (60, 110, 230)}
+
+
+def write_demo(folder: Path) -> Path:
+    """Writes folder/dataset and folder/config.yaml, where they are absent. Returns the config."""
+    dataset, config = folder / "dataset", folder / "config.yaml"
+    if not (dataset / "meta/info.json").exists():
+        random = np.random.default_rng(0)
+        write_dataset(dataset, [_episode(random) for _ in range(40)], _FPS)
+    if not config.exists():
+        streams = {
+            "top": {"source": "observation.images.top", "size": [64, 64]},
+            "state": {"source": "observation.state", "offsets": [-2, 0]},
+            "actions": {"source": "action", "horizon": 16},
+        }
+        tree = {
+            "mixture": {"datasets": [{"path": str(dataset.resolve()), "name": "demo"}]},
+            "sample": {"streams": streams},
+            "train": {"steps": 200, "run_dir": str(folder.resolve() / "run")},
+        }
+        save_config(parse_config(tree), config)
+    return config
+
+
+def _episode(random: np.random.Generator) -> dict[str, Any]:
+    length, colour = int(random.integers(50, 80)), str(random.choice(list(_GOALS)))
+    start, goal = random.uniform(-0.8, 0.8, (2, 2))
+    progress = (1 - np.cos(np.linspace(0, np.pi, length + 1)))[:, None] / 2
+    path = (start + (goal - start) * progress).astype(np.float32)
+    y, x = np.mgrid[-1 : 1 : _SIDE * 1j, -1 : 1 : _SIDE * 1j]
+    frames = np.full((length, _SIDE, _SIDE, 3), 40, np.uint8)
+    frames[:, np.hypot(x - goal[0], y - goal[1]) < 0.16] = _GOALS[colour]
+    frames[np.hypot(x - path[:-1, 0, None, None], y - path[:-1, 1, None, None]) < 0.09] = 240
+    return {
+        "observation.images.top": frames,
+        "observation.state": path[:-1],
+        "action": path[1:],
+        "task": f"reach the {colour} goal",
+    }

@@ -1,0 +1,1 @@
+"""Which frame each position of the stream holds: a pure function of config, metadata and seed."""

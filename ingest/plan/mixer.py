@@ -1,0 +1,143 @@
+"""Which dataset, and which of its draws, each place of the stream holds.
+
+The stream is made of *groups*: grids of `lanes` columns and `depth` rows, delivered row by row. A
+lane holds `depth` consecutive draws of one dataset, so that a run's frames fall in different rows,
+and so in different batches. Lanes are dealt to the datasets by weight.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ingest.hashing import Ints, mix
+from ingest.plan.ranges import Ranges
+
+
+@dataclass(frozen=True)
+class MixSpec:
+    """All that decides the mix. Tuples have an entry per dataset."""
+
+    frames: tuple[int, ...]
+    weights: tuple[int, ...]  # Unused when `passes` is set.
+    passes: int | None
+    shuffle: bool
+    seed: int
+    lanes: int
+    depth: int
+
+
+class Mixer:
+    def __init__(self, spec: MixSpec, spent: dict[int, Ranges] | None = None) -> None:
+        """`spent` has the draws, by dataset, that an earlier mix delivered; they are left out."""
+        self.spec = spec
+        self._spent = {d: draws for d, draws in (spent or {}).items() if len(draws)}
+        self._frames = np.array(spec.frames)
+        self.group_size = spec.lanes * spec.depth
+        self.total: int | None = None
+        weights = list(spec.weights)
+        # A finite stream ends with a tail that is not dealt: rows of dataset, first draw, count.
+        tail = []
+        if spec.passes is not None:
+            left = [self._left(d, spec.passes) for d in range(len(weights))]
+            self.total = sum(left)
+            weights = [count // spec.depth if spec.shuffle else 0 for count in left]
+            for lap in range(1 if spec.shuffle else spec.passes):
+                for d, count in enumerate(left):
+                    start = weights[d] * spec.depth if spec.shuffle else self._left(d, lap)
+                    tail.append(
+                        (d, start, (count if spec.shuffle else self._left(d, lap + 1)) - start)
+                    )
+        self._tail = np.array(tail, np.int64).reshape(-1, 3)
+        self._tail_starts = np.append(0, np.cumsum(self._tail[:, 2]))
+        self._weight_below = [0, *itertools.accumulate(weights)]
+        self._dealt = None if self.total is None else sum(weights) * spec.depth
+
+    def draws(self, places: Ints) -> tuple[Ints, Ints]:
+        """The dataset and the draw at each place. `places` must be ascending."""
+        group, within = np.divmod(places, self.group_size)
+        numbers, firsts = np.unique(group, return_index=True)
+        found = [
+            self._group(int(number))[:, wanted]
+            for number, wanted in zip(numbers, np.split(within, firsts[1:]), strict=False)
+        ]
+        dataset, draw = np.concatenate([np.empty((2, 0), np.int64), *found], axis=1)
+        return dataset, draw
+
+    def spent_after(self, places: Ranges) -> dict[int, Ranges]:
+        """The draws that are spent once `places` have been delivered, earlier mixes included."""
+        start = places.prefix - places.prefix % self.group_size
+        found = {d: [draws] for d, draws in self._spent.items()}
+        for d, first, count in self._stretches(0, start):
+            last = int(self._skip_spent(d, np.array(first + count - 1)))
+            found.setdefault(d, []).append(
+                Ranges([int(self._skip_spent(d, np.array(first))), last + 1])
+            )
+        rest = [np.arange(max(a, start), b) for a, b in places.pairs]
+        dataset, draw = self.draws(np.concatenate([np.empty(0, np.int64), *rest]))
+        for d in np.unique(dataset).tolist():
+            found.setdefault(d, []).append(Ranges.of(draw[dataset == d]))
+        return {d: Ranges.union(sets) for d, sets in found.items()}
+
+    def _left(self, dataset: int, passes: int) -> int:
+        draws = passes * self.spec.frames[dataset]
+        return draws - (len(self._spent[dataset].below(draws)) if dataset in self._spent else 0)
+
+    def _skip_spent(self, dataset: int, nth: Ints) -> Ints:
+        return self._spent[dataset].nth_outside(nth) if dataset in self._spent else nth
+
+    def _deal(self, low: int, high: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Shares lanes start..stop-1 among datasets low..high-1, by halving the datasets.
+
+        Exact integer arithmetic keeps every share within a few lanes of its weight, for ever.
+        """
+        if start == stop:
+            return
+        if high - low == 1:
+            yield low, start, stop - start
+            return
+        middle = (low + high) // 2
+        part = self._weight_below[middle] - self._weight_below[low]
+        whole = self._weight_below[high] - self._weight_below[low]
+        a, b = ((lane * part + whole // 2) // whole for lane in (start, stop))
+        yield from self._deal(low, middle, a, b)
+        yield from self._deal(middle, high, start - a, stop - b)
+
+    def _stretches(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """(dataset, first, count) of the unspent draws that lie between two group boundaries."""
+        depth, dealt = self.spec.depth, stop if self._dealt is None else self._dealt
+        lanes = min(start, dealt) // depth, min(stop, dealt) // depth
+        for dataset, first, count in self._deal(0, len(self._frames), *lanes):
+            yield dataset, first * depth, count * depth
+        cut = np.clip(self._tail_starts, start - dealt, stop - dealt)
+        for i in np.flatnonzero(np.diff(cut)):
+            dataset, first, _ = self._tail[i].tolist()
+            yield dataset, first + int(cut[i] - self._tail_starts[i]), int(cut[i + 1] - cut[i])
+
+    def _group(self, number: int) -> Ints:
+        """[2, samples]: datasets and draws, in the order of delivery."""
+        start = number * self.group_size
+        stretches = list(self._stretches(start, start + self.group_size))
+        dataset = np.repeat([d for d, _, _ in stretches], [n for _, _, n in stretches])
+        draw = np.concatenate([self._skip_spent(d, np.arange(a, a + n)) for d, a, n in stretches])
+        if self.total is not None and not self.spec.shuffle:
+            return np.stack([dataset, draw])
+
+        place = np.arange(len(draw))
+        row = place % self.spec.depth
+        noise = mix(self.spec.seed, number, place) if self.spec.shuffle else place
+        # Spread each dataset evenly along each row, so that every batch has its share of each.
+        cell = row * len(self._frames) + dataset
+        order = np.lexsort((noise, cell))
+        _, firsts, counts = np.unique(cell[order], return_index=True, return_counts=True)
+        rank = place - np.repeat(firsts, counts)
+        jitter = (mix(noise) >> np.uint64(11)) / 2.0**53 if self.spec.shuffle else 0.5
+        order = order[
+            np.argsort(row[order] + (rank + jitter) / np.repeat(counts, counts), kind="stable")
+        ]
+        dataset, draw = dataset[order], draw[order]
+        # Where a pass ends inside the group, its last frames come before the next pass's first.
+        by_lap = np.lexsort((draw // self._frames[dataset], dataset))
+        draw[np.argsort(dataset, kind="stable")] = draw[by_lap]
+        return np.stack([dataset, draw])

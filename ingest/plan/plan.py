@@ -1,0 +1,132 @@
+"""Puts the mix and the frame order together, from the start or from a saved state."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ingest.catalog import Catalog
+from ingest.errors import ConfigError
+from ingest.hashing import Ints
+from ingest.plan import sizes
+from ingest.plan.mixer import MixSpec
+from ingest.plan.order import FrameOrder, choose_runs
+from ingest.plan.ranges import Ranges
+from ingest.plan.state import DatasetState, DataState
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Samples to make, elementwise."""
+
+    position: Ints
+    dataset: Ints
+    row: Ints  # In the dataset's episode table.
+    frame: Ints  # In the episode.
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+
+class Plan:
+    def __init__(self, catalog: Catalog, gops: Sequence[int], saved: DataState | None = None):
+        self.state = state = _start(catalog, gops, saved)
+        self._mixer = state.mixer()
+        self._done = Ranges(state.done)
+        self._order = FrameOrder(
+            state.names,
+            [member.selection for member in catalog.members],
+            [state.datasets[name].runs for name in state.names],
+            state.mix.seed,
+        )
+        self._first_index = np.append(0, np.cumsum(state.mix.frames))
+        self.frames = int(self._first_index[-1])
+        self.total = self._mixer.total  # None when endless.
+        self.run_group = self._mixer.group_size if state.mix.depth > 1 else 1
+
+    def samples(self, start: int, stop: int) -> Samples:
+        """Places start..stop-1, less those that were delivered before."""
+        places = np.arange(start, stop if self.total is None else min(stop, self.total))
+        places = places[~self._done.contains(places)]
+        dataset, draw = self._mixer.draws(places)
+        find = self._order.shuffled if self.state.mix.shuffle else self._order.stored
+        return Samples(places + self.state.first_position, dataset, *find(dataset, draw))
+
+    def indexed(self, start: int, indices: Ints) -> Samples:
+        """A sampler's indices, which count the selected frames of all datasets in config order."""
+        dataset = np.searchsorted(self._first_index, indices, "right") - 1
+        found = self._order.stored(dataset, indices - self._first_index[dataset])
+        return Samples(start + np.arange(len(indices)), dataset, *found)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The stretches of places that are still to do, or one rank's share of them."""
+
+    size: int
+    total: int | None
+    done: Ranges
+    rank: int = 0
+    world_size: int = 1
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        start = self.done.prefix - self.done.prefix % self.size
+        end = self.done.end
+        while self.total is None or start < self.total:
+            stop = start + self.size if self.total is None else min(start + self.size, self.total)
+            mine = start // self.size % self.world_size == self.rank
+            if mine and not (start < end and self.done.contains(np.arange(start, stop)).all()):
+                yield start, stop
+            start += self.size
+
+
+def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None) -> DataState:
+    loader = catalog.config.loader
+    if saved and (saved.mix.seed, saved.mix.shuffle) != (loader.seed, loader.shuffle):
+        raise ConfigError(
+            f"The saved data state has loader.seed: {saved.mix.seed} and loader.shuffle: "
+            f"{str(saved.mix.shuffle).lower()}. Set them back to resume, or start a new run."
+        )
+    datasets = {}
+    longest = sizes.longest_run(catalog)
+    for member, gop in zip(catalog.members, gops, strict=True):
+        fingerprint = member.selection.fingerprint(member.episodes)
+        # A dataset keeps its runs for good: they decide which frame a draw is.
+        known = saved.datasets.get(member.name) if saved else None
+        if known and known.fingerprint != fingerprint:
+            raise ConfigError(
+                f"Dataset {member.name!r} has changed since the data state was saved: its selected "
+                "episodes or their lengths differ. Restore it, or give it a new name to start it "
+                "afresh while the others carry on."
+            )
+        runs = choose_runs(gop, loader.run_length if loader.shuffle else 1, longest)
+        datasets[member.name] = known or DatasetState(fingerprint=fingerprint, runs=runs)
+
+    depth = max(dataset.runs.length for dataset in datasets.values())
+    frames = tuple(member.selection.frames for member in catalog.members)
+    mix = MixSpec(
+        frames=frames,
+        weights=frames if loader.passes else _weights(catalog, frames),
+        passes=loader.passes,
+        shuffle=loader.shuffle,
+        seed=loader.seed,
+        lanes=sizes.lanes(catalog, depth),
+        depth=depth,
+    )
+    names = list(datasets)
+    if saved is None:
+        return DataState(datasets=datasets, names=names, mix=mix)
+    if (saved.names, saved.mix) == (names, mix):
+        return saved
+    first = saved.first_position + Ranges(saved.done).end
+    return DataState(datasets=datasets | saved.folded(), names=names, mix=mix, first_position=first)
+
+
+def _weights(catalog: Catalog, frames: tuple[int, ...]) -> tuple[int, ...]:
+    given = [
+        count and (count if member.config.weight is None else member.config.weight)
+        for member, count in zip(catalog.members, frames, strict=True)
+    ]
+    if not (largest := max(given)):
+        raise ConfigError("Every dataset that has frames has weight 0. Raise one's weight.")
+    return tuple(round(weight / largest * 2**48) for weight in given)

@@ -1,0 +1,55 @@
+"""A set of integers, kept as runs."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+
+
+class Ranges:
+    """Immutable. `pairs` are half-open [start, stop), sorted, and neither overlap nor touch."""
+
+    def __init__(self, pairs: ArrayLike = ()) -> None:
+        given = np.array(pairs, np.int64).reshape(-1, 2)
+        given = given[given[:, 1] > given[:, 0]]
+        starts, stops = np.sort(given[:, 0]), np.sort(given[:, 1])
+        opens = np.ones(len(given), bool)
+        opens[1:] = starts[1:] > stops[:-1]
+        self.pairs: Ints = np.stack([starts[opens], stops[np.roll(opens, -1)]], axis=1)
+
+    @classmethod
+    def of(cls, values: ArrayLike) -> "Ranges":
+        return cls(np.asarray(values, np.int64).reshape(-1, 1) + np.arange(2))
+
+    @classmethod
+    def union(cls, sets: Iterable["Ranges"]) -> "Ranges":
+        return cls(np.concatenate([np.empty((0, 2), np.int64), *(s.pairs for s in sets)]))
+
+    def __or__(self, other: "Ranges") -> "Ranges":
+        return Ranges.union([self, other])
+
+    def __len__(self) -> int:
+        return int(np.diff(self.pairs).sum())
+
+    @property
+    def prefix(self) -> int:
+        """The first number from 0 up that is not in the set."""
+        return int(self.pairs[0, 1]) if len(self.pairs) and self.pairs[0, 0] == 0 else 0
+
+    @property
+    def end(self) -> int:
+        return int(self.pairs[-1, 1]) if len(self.pairs) else 0
+
+    def below(self, stop: int) -> "Ranges":
+        return Ranges(np.minimum(self.pairs, stop))
+
+    def contains(self, values: Ints) -> NDArray[np.bool_]:
+        inside: NDArray[np.bool_] = np.searchsorted(self.pairs.ravel(), values, "right") % 2 == 1
+        return inside
+
+    def nth_outside(self, n: Ints) -> Ints:
+        """The n-th number from 0 up that is not in the set."""
+        skipped = np.append(0, np.cumsum(np.diff(self.pairs)))
+        return n + skipped[np.searchsorted(self.pairs[:, 0] - skipped[:-1], n, "right")]

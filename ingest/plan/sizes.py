@@ -1,0 +1,51 @@
+"""How large runs, groups and blocks are. docs/architecture.md gives the reasons."""
+
+import math
+
+from ingest.catalog import Catalog
+
+BLOCK_BYTES = 512 << 20
+_LANES = 32  # Episodes that a batch can mix, at the least.
+_LONGEST_RUN = 32
+# Samples of a block on a small cluster, and the CPUs past which blocks grow, so that Ray's
+# executor sees at most some 30 blocks a second.
+_CAMERA_BLOCK, _CAMERA_CPUS = 128, 32
+_PLAIN_BLOCK, _PLAIN_CPUS = 4096, 4
+_PLAIN_BYTES = 128 << 20
+
+
+def longest_run(catalog: Catalog) -> int:
+    return max(1, min(_LONGEST_RUN, BLOCK_BYTES // (catalog.sample_bytes * _LANES)))
+
+
+def lanes(catalog: Catalog, depth: int) -> int:
+    """Whole batches to a row if memory allows, so that no batch holds two frames of a run."""
+    batch = catalog.config.loader.batch_size
+    group = _CAMERA_BLOCK if catalog.has_cameras else 1024
+    wanted = _round_up(max(_LANES, group // depth), batch)
+    fits = BLOCK_BYTES // (catalog.sample_bytes * depth)
+    return wanted if wanted <= fits or depth == 1 else max(_LANES, fits - fits % _LANES)
+
+
+def block_size(catalog: Catalog, run_group: int, total: int | None, cpus: float) -> int:
+    """Samples per task. `run_group` is the stretch of places that share decoding work."""
+    config = catalog.config
+    if config.loader.block_size:
+        return config.loader.block_size
+    if config.loader.strict_batch_order:  # Blocks go to ranks whole, so they decide the batches.
+        cpus = 2 * config.train.workers
+    if catalog.has_cameras:
+        size, budget = _CAMERA_BLOCK * math.ceil(max(cpus, 1) / _CAMERA_CPUS), BLOCK_BYTES
+    else:
+        size, budget = _PLAIN_BLOCK * math.ceil(max(cpus, 1) / _PLAIN_CPUS), _PLAIN_BYTES
+    fits = max(1, budget // catalog.sample_bytes)
+    unit = run_group if run_group > 1 else min(config.loader.batch_size, fits)
+    size = max(unit, min(size, fits) // unit * unit)
+    if total is not None:  # Leave something for every rank.
+        share = math.ceil(total / (4 * max(config.train.workers, 2)))
+        size = min(size, _round_up(max(share, 1), config.loader.batch_size))
+    return size
+
+
+def _round_up(number: int, unit: int) -> int:
+    return math.ceil(number / unit) * unit

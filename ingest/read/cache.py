@@ -1,0 +1,89 @@
+"""What a worker remembers between blocks, in bounded memory and disk. Never decoded frames."""
+
+import getpass
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cachetools
+import pyarrow as pa
+
+from ingest.errors import SetupError
+
+T = TypeVar("T")
+
+
+class MemoryCache:
+    """Holds the values that were used last, up to `limit` of their `nbytes`. Thread-safe."""
+
+    def __init__(self, limit: int) -> None:
+        values: Any = cachetools.LRUCache(limit, getsizeof=lambda value: value.nbytes + 4096)
+        # With a condition, threads that miss the same key wait for one of them to build it.
+        remember = cachetools.cached(values, lambda key, _: key, condition=threading.Condition())
+        self._get = remember(lambda _, build: build())
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        value: T = self._get(key, build)
+        return value
+
+
+class DiskCache:
+    """Large tables, unpacked once per machine and then memory-mapped by all of its workers.
+
+    Parquet and MP4 indexes only unpack whole. Without this, a sample from a large file would cost
+    as much as the file whenever a dataset has more files than memory holds.
+    """
+
+    def __init__(self, folder: str | None, limit: int) -> None:
+        self._folder = Path(folder or Path(tempfile.gettempdir(), f"ingest-{getpass.getuser()}"))
+        self._limit = limit
+
+    def find(self, key: str) -> pa.Table | None:
+        try:
+            with pa.memory_map(str(path := self._path(key))) as source:
+                table = pa.ipc.open_file(source).read_all()
+            os.utime(path)
+        except (OSError, pa.ArrowInvalid):
+            return None
+        return table
+
+    def put(self, key: str, table: pa.Table) -> pa.Table:
+        """Stores `table`, and returns the mapped copy."""
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._evict(self._limit - table.nbytes)
+            with (
+                tempfile.NamedTemporaryFile(dir=self._folder, suffix=".ingest", delete=False) as f,
+                pa.ipc.new_file(f, table.schema) as writer,
+            ):
+                writer.write_table(table.combine_chunks())
+            os.replace(f.name, self._path(key))
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write to the cache folder {self._folder}: {error}. "
+                "Set loader.cache_dir to a local disk with room, or lower loader.cache_dir_gb."
+            ) from None
+        mapped = self.find(key)
+        return table if mapped is None else mapped
+
+    def _path(self, key: str) -> Path:
+        return (
+            self._folder
+            / f"{hashlib.sha256(f'1|{key}'.encode(errors='replace')).hexdigest()}.ingest"
+        )
+
+    def _evict(self, room: int) -> None:
+        entries = []
+        for path in self._folder.glob("*.ingest"):
+            with suppress(FileNotFoundError):  # Another worker was first.
+                stat = path.stat()
+                entries.append((stat.st_mtime, stat.st_size, path))
+        for _, size, path in sorted(entries, reverse=True):
+            room -= size
+            if room < 0:
+                path.unlink(missing_ok=True)

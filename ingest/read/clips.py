@@ -1,0 +1,75 @@
+"""The compressed packets that wanted frames are decoded from."""
+
+from dataclasses import dataclass
+
+from ingest.formats.episodes import Ints
+from ingest.formats.mp4 import Codec
+from ingest.read.files import Video
+
+# Where a frame goes: a stream's name, and the place among that stream's frames in the block.
+Target = tuple[str, int]
+# Nearby clips of a remote file share a request, at the cost of at most this many unused bytes.
+_GAP_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Packets in decoding order, from a keyframe to the last one that a wanted frame needs."""
+
+    label: str
+    codec: Codec
+    packets: list[tuple[memoryview, int, bool]]  # Data, pts, and whether it is a keyframe.
+    wanted: dict[int, list[Target]]  # By pts.
+
+
+def read_clips(video: Video, frames: Ints, targets: list[Target]) -> list[Clip]:
+    """`frames` count the shown frames of the file, and go to `targets` one for one."""
+    track = video.track
+    packets = track.frame_packet[frames]
+    spans: list[tuple[int, int, dict[int, list[Target]]]] = []
+    columns = (track.packet_entry[packets], packets, track.packet_pts[packets])
+    for entry, packet, pts, target in sorted(
+        zip(*(c.tolist() for c in columns), targets, strict=True)
+    ):
+        if not spans or entry > spans[-1][1]:
+            spans.append((entry, packet, {}))
+        first, last, wanted = spans[-1]
+        spans[-1] = first, max(last, packet), wanted
+        wanted.setdefault(pts, []).append(target)
+
+    layouts = []
+    for first, last, _ in spans:
+        part = slice(first, last + 1)
+        arrays = track.packet_offset, track.packet_size, track.packet_pts, track.packet_entry
+        rows = list(zip(*(array[part].tolist() for array in arrays), strict=True))
+        # Frames that show before the first keyframe need the GOP before, and nothing needs them.
+        layouts.append(
+            [
+                (offset, offset + size, pts, entry == number)
+                for number, (offset, size, pts, entry) in enumerate(rows, first)
+                if entry >= first
+            ]
+        )
+    extents = [(min(p[0] for p in layout), max(p[1] for p in layout)) for layout in layouts]
+    clips = []
+    for (_, _, wanted), layout, (at, data) in zip(
+        spans, layouts, _fetch(video, extents), strict=True
+    ):
+        cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in layout]
+        clips.append(Clip(video.file.label, track.codec, cut, wanted))
+    return clips
+
+
+def _fetch(video: Video, extents: list[tuple[int, int]]) -> list[tuple[int, memoryview]]:
+    """For each byte range, a buffer that covers it, and where in the file that buffer starts."""
+    gap = _GAP_BYTES if video.file.store.is_remote else 0
+    requests: list[list[int]] = []  # Start, stop, and the number of ranges covered.
+    for start, stop in extents:
+        if requests and requests[-1][0] <= start <= requests[-1][1] + gap:
+            requests[-1][1:] = max(requests[-1][1], stop), requests[-1][2] + 1
+        else:
+            requests.append([start, stop, 1])
+    buffers = []
+    for start, stop, count in requests:
+        buffers += [(start, memoryview(video.file.read(start, stop - start)))] * count
+    return buffers

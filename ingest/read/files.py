@@ -1,0 +1,111 @@
+"""Open parquet files, row groups and video indexes, cached."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ingest.catalog import Member
+from ingest.config import LoaderConfig
+from ingest.errors import DataError
+from ingest.formats.mp4 import Track, read_track
+from ingest.formats.parquet import ParquetFile
+from ingest.formats.storage import File
+from ingest.read.cache import DiskCache, MemoryCache
+
+_LARGE_GROUP_BYTES = 4 << 20
+_LARGE_VIDEO_BYTES = 32 << 20
+# What a mapped table counts as: little memory, but a process may hold only so many mappings.
+_MAPPED_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Video:
+    file: File
+    track: Track
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    table: pa.Table
+    spans: dict[int, list[tuple[int, int]]]  # Each episode's stretches of rows: start and count.
+    nbytes: int
+
+
+class Files:
+    def __init__(self, loader: LoaderConfig) -> None:
+        self.memory = MemoryCache(loader.cache_mb << 20)
+        self._disk = DiskCache(loader.cache_dir, int(loader.cache_dir_gb * 2**30))
+
+    def video(self, member: Member, key: str, row: int) -> Video:
+        name = member.episodes.videos[key].file(row)
+        return self.memory.get((member.number, name), lambda: self._index(File(member.store, name)))
+
+    def parquet(self, member: Member, row: int) -> ParquetFile:
+        name = member.episodes.data.file(row)
+        return self.memory.get((member.number, name), lambda: ParquetFile(File(member.store, name)))
+
+    def rows(self, member: Member, row: int, columns: Sequence[str]) -> pa.Table:
+        """An episode's rows. Trusts the file's episode_index over the episode table's offsets."""
+        file, episodes = self.parquet(member, row), member.episodes
+        episode, length = int(episodes.index[row]), int(episodes.length[row])
+        if "episode_index" not in file.columns:
+            table = file.read(columns)
+            if table.num_rows == episodes.data.file_length[row]:
+                table = table.slice(episodes.data.offset[row], length)
+        else:
+            groups = [self._group(member, file, g, columns) for g in file.groups_of(episode)]
+            pieces = [g.table.slice(*span) for g in groups for span in g.spans.get(episode, ())]
+            if not pieces:
+                raise DataError(
+                    f"{file.file.label} has no rows of episode {episode}, though the episode table "
+                    "points there. Correct the table, or the file's episode_index."
+                )
+            table = pa.concat_tables(pieces)
+        if table.num_rows != length:
+            raise DataError(
+                f"{file.file.label} has {table.num_rows} rows of it, but the episode table gives "
+                f"the length {length}. Correct the table."
+            )
+        return table
+
+    def _index(self, file: File) -> Video:
+        if file.size < _LARGE_VIDEO_BYTES:
+            track = read_track(file)
+            return Video(file, track, track.nbytes)
+        key = file.version()
+        table = self._disk.find(key) or self._disk.put(key, read_track(file).to_table())
+        return Video(file, Track.from_table(table), _MAPPED_BYTES)
+
+    def _group(
+        self, member: Member, file: ParquetFile, group: int, columns: Sequence[str]
+    ) -> _RowGroup:
+        def load() -> _RowGroup:
+            if file.group_bytes(group, columns) < _LARGE_GROUP_BYTES:
+                table = file.read(columns, group)
+                return _RowGroup(table, _spans(table, file), table.nbytes)
+            key = f"{file.file.version()}|{group}|{sorted(columns)}"
+            table = self._disk.find(key) or self._disk.put(key, file.read(columns, group))
+            spans = _spans(table, file)
+            return _RowGroup(table, spans, _MAPPED_BYTES + 200 * len(spans))
+
+        return self.memory.get((member.number, file.file.name, group), load)
+
+
+def _spans(table: pa.Table, file: ParquetFile) -> dict[int, list[tuple[int, int]]]:
+    column = table["episode_index"]
+    if hasattr(column.type, "value_type"):
+        column = pa.compute.list_flatten(column)
+    episode = column.to_numpy()
+    if len(episode) != table.num_rows or episode.dtype.kind not in "iuf":
+        raise file.file.damaged("LeRobot data", "episode_index is not one number per row")
+    starts = np.flatnonzero(np.append(True, episode[1:] != episode[:-1])[: len(episode)])
+    spans: dict[int, list[tuple[int, int]]] = {}
+    counts = np.diff(starts, append=len(episode))
+    for number, start, count in zip(
+        *(a.tolist() for a in (episode[starts], starts, counts)), strict=True
+    ):
+        spans.setdefault(number, []).append((start, count))
+    return spans

@@ -1,0 +1,139 @@
+"""Gathers the windows of a block's samples, episode by episode."""
+
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tenacity
+from numpy.typing import NDArray
+
+from ingest.catalog import Binding, Catalog, Member
+from ingest.errors import DataError, StorageError
+from ingest.formats.episodes import Ints
+from ingest.formats.info import ID_COLUMNS
+from ingest.plan.plan import Samples
+from ingest.read.clips import Clip, Target, read_clips
+from ingest.read.files import Files
+from ingest.read.rows import Rows, read_rows
+from ingest.read.sync import find_footage, pair_frames
+
+
+@dataclass(frozen=True)
+class Episode:
+    """An episode that passed its checks."""
+
+    rows: Rows
+    frames: dict[str, Ints]  # Each row's frame in each camera's file.
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + sum(frames.nbytes for frames in self.frames.values())
+
+
+@dataclass
+class Piece:
+    """A block's samples from one episode, with its cameras still compressed."""
+
+    member: Member
+    row: int
+    slots: Ints  # Where in the block.
+    ids: dict[str, NDArray[Any]] = field(default_factory=dict)  # Standard columns and _is_pad.
+    values: dict[str, NDArray[Any]] = field(default_factory=dict)
+    clips: list[Clip] = field(default_factory=list)
+    stills: list[tuple[bytes, list[Target]]] = field(default_factory=list)
+    error: DataError | None = None
+
+    @property
+    def episode(self) -> int:
+        return int(self.member.episodes.index[self.row])
+
+
+class Reader:
+    def __init__(self, catalog: Catalog) -> None:
+        loader = catalog.config.loader
+        self._catalog = catalog
+        self._files = Files(loader)
+        remote = any(member.store.is_remote for member in catalog.members)
+        threads = loader.read_threads or (32 if remote else 1)
+        self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(StorageError),
+            wait=tenacity.wait_random_exponential(0.2, max=5),
+            stop=tenacity.stop_after_delay(loader.retry_s),
+            reraise=True,
+        )
+
+    def read(self, samples: Samples) -> list[Piece]:
+        """A piece for each episode, in dataset order. A faulty one has only its `error`."""
+
+        def read_one(piece: Piece) -> Piece:
+            try:
+                self._retrying.copy()(self._fill, piece, samples.frame[piece.slots])
+            except DataError as error:
+                piece.error = error
+            return piece
+
+        return list(self._map(read_one, self._pieces(samples)))
+
+    def _pieces(self, samples: Samples) -> Iterator[Piece]:
+        episode = samples.dataset << 32 | samples.row
+        order = np.argsort(episode, kind="stable")
+        for slots in np.split(order, np.flatnonzero(np.diff(episode[order])) + 1):
+            if len(slots):
+                member = self._catalog.members[samples.dataset[slots[0]]]
+                yield Piece(member, int(samples.row[slots[0]]), slots)
+
+    def _load(self, member: Member, row: int) -> Episode:
+        rows = read_rows(self._files, member, row)
+        footage = {
+            key: find_footage(self._files.video(member, key, row), member, key, row)
+            for key in member.episodes.videos
+        }
+        return Episode(rows, pair_frames(member, rows.seconds, footage))
+
+    def _fill(self, piece: Piece, frames: Ints) -> None:
+        member, row = piece.member, piece.row
+        load = functools.partial(self._load, member, row)
+        episode = self._files.memory.get((member.number, row), load)
+        stored, last = episode.rows.values, len(episode.rows.seconds) - 1
+        piece.ids = {key: stored[key][frames] for key in ID_COLUMNS}
+        wanted: dict[str, tuple[list[Ints], list[Target]]] = {}
+        for name, binding in member.bindings.items():
+            rows = frames
+            if binding.offsets is not None:
+                reach = frames[:, None] + binding.offsets
+                rows = np.minimum(np.maximum(reach, 0), last)
+                piece.ids[f"{name}_is_pad"] = rows != reach
+            if not binding.feature.is_camera:
+                piece.values[name] = _gather(stored, binding, rows)
+                continue
+            steps = rows.size // len(rows)
+            places = (piece.slots[:, None] * steps + np.arange(steps)).ravel().tolist()
+            all_rows, targets = wanted.setdefault(binding.feature.key, ([], []))
+            all_rows.append(rows.ravel())
+            targets += [(name, place) for place in places]
+
+        piece.clips, piece.stills = [], []
+        for key, (all_rows, targets) in wanted.items():
+            rows = np.concatenate(all_rows)
+            if key in episode.frames:
+                video = self._files.video(member, key, row)
+                piece.clips += read_clips(video, episode.frames[key][rows], targets)
+                continue
+            by_row: dict[int, list[Target]] = {}
+            for number, target in zip(rows.tolist(), targets, strict=True):
+                by_row.setdefault(number, []).append(target)
+            piece.stills += [(episode.rows.images[key][n].as_py(), to) for n, to in by_row.items()]
+
+
+def _gather(stored: dict[str, NDArray[Any]], binding: Binding, rows: Ints) -> NDArray[Any]:
+    parts = []
+    for part in binding.parts:
+        values = stored[part.feature.key].take(rows, axis=0)
+        if binding.shape and not part.feature.shape:
+            values = values[..., None]
+        parts.append(values if part.indices is None else values.take(part.indices, axis=-1))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, -1, dtype=binding.dtype)

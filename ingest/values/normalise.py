@@ -1,0 +1,125 @@
+"""Reads openpi's norm_stats.json, and normalises with it."""
+
+import functools
+import posixpath
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingest.config import Config
+from ingest.config.schema import absolute
+from ingest.errors import ConfigError, nearest
+from ingest.formats.info import read_json
+from ingest.formats.storage import Store
+
+Array = NDArray[Any]
+STATS_FILE = "norm_stats.json"
+_NEEDS = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "minmax": ("min", "max")}
+_EPSILON = 1e-6  # openpi's.
+# A dimension that spreads less than this is constant: it is centred, and not scaled up.
+_CONSTANT = 1e-4
+
+
+@dataclass(frozen=True)
+class Normaliser:
+    """(x - centre) / scale, along the last axis."""
+
+    label: str
+    centre: Array
+    scale: Array
+
+    def apply(self, values: Array, scalar: bool = False) -> Array:
+        centre, scale = self.cut(None if scalar else values.shape[-1])
+        return np.asarray((values.astype(np.float32, copy=False) - centre) / scale)
+
+    def undo(self, values: Array, scalar: bool = False) -> Array:
+        centre, scale = self.cut(None if scalar else values.shape[-1])
+        return np.asarray(values.astype(np.float32, copy=False) * scale + centre)
+
+    def cut(self, width: int | None) -> tuple[Array, Array]:
+        """For values of this width, or for scalars. openpi's files may be padded past it."""
+        if (width or 1) > len(self.centre) or self.centre[width or 1 :].any():
+            raise ConfigError(
+                f"{self.label} are {len(self.centre)} wide, but the stream is {width or 1} wide. "
+                "Run `ingest stats` with this config."
+            )
+        part = 0 if width is None else slice(width)
+        return self.centre[part], self.scale[part]
+
+
+def group_of(config: Config, number: int, name: str) -> str:
+    return config.mixture.datasets[number].group or name
+
+
+def group_folder(group: str) -> str:
+    """A group's name as one folder's name."""
+    safe = group.replace("%", "%25").replace("/", "%2F").replace("\\", "%5C").replace("\0", "%00")
+    return safe.replace(".", "%2E") if set(safe) == {"."} else safe
+
+
+def load_normalisers(
+    config: Config, number: int, name: str, streams: list[str]
+) -> dict[str, Normaliser]:
+    """For one dataset, a normaliser for each of `streams` that has `normalize`."""
+    methods = {
+        key: stream.normalize
+        for key, stream in (config.sample.streams or {}).items()
+        if stream.normalize and key in streams
+    }
+    if not methods:
+        return {}
+    dataset = config.mixture.datasets[number]
+    location = dataset.norm_stats or config.sample.norm_stats
+    if location is None:
+        raise ConfigError(
+            f"sample.streams.{next(iter(methods))}.normalize needs statistics. Set "
+            "sample.norm_stats to a folder and run `ingest stats CONFIG`, or to a norm_stats.json."
+        )
+    location = absolute(location)
+    if not location.endswith(".json"):
+        folder = "" if dataset.norm_stats else group_folder(group_of(config, number, name))
+        location = posixpath.join(location, folder, STATS_FILE)
+    stats = _read(location, config.mixture.storage_options)
+    return {key: _build(location, stats, key, method) for key, method in methods.items()}
+
+
+def _read(location: str, options: dict[str, Any]) -> dict[str, Any]:
+    folder, name = posixpath.split(location)
+    store = Store(folder, options)
+    if not store.exists(name):
+        raise ConfigError(f"{location} does not exist. Run `ingest stats CONFIG` to write it.")
+    content = read_json(store, name)
+    stats = content.get("norm_stats", content) if isinstance(content, dict) else None
+    if not isinstance(stats, dict):
+        raise ConfigError(f"{location} is not in openpi's layout. Run `ingest stats CONFIG`.")
+    return stats
+
+
+def _build(location: str, stats: dict[str, Any], stream: str, method: str) -> Normaliser:
+    if stream not in stats:
+        raise ConfigError(
+            f"{location} has no statistics for {stream!r}. {nearest(stream, stats)} "
+            "Run `ingest stats CONFIG`."
+        )
+    vector = functools.partial(np.array, dtype=np.float64, ndmin=1)
+    try:
+        a, b = pair = np.stack([vector(stats[stream][key]) for key in _NEEDS[method]])
+        std = vector(stats[stream].get("std") or 0.0)
+        if pair.ndim != 2 or not np.isfinite(pair).all():
+            raise ValueError
+        spread = b if method == "zscore" else b - a
+        # Quantiles can also coincide on a dimension that is still but for rare, large moves.
+        constant = spread < np.maximum(_CONSTANT, 0.1 * std)
+    except (KeyError, TypeError, ValueError):
+        raise ConfigError(
+            f"{location} lacks finite {' and '.join(_NEEDS[method])} of one width for {stream!r}, "
+            f"which normalize: {method} needs. Run `ingest stats CONFIG`."
+        ) from None
+    scale = (spread + _EPSILON) / (1 if method == "zscore" else 2)
+    centre = a if method == "zscore" else np.where(constant, (a + b) / 2, a + scale)
+    label = f"The statistics of {stream!r} in {location}"
+    return Normaliser(
+        label, centre.astype(np.float32), np.where(constant, 1, scale).astype(np.float32)
+    )

@@ -1,0 +1,45 @@
+"""Fits a camera frame to a size. Needs torch only, so that serving can use it."""
+
+import torch
+import torch.nn.functional as F
+
+from ingest.config import Fit
+
+
+def fitted_size(shape: tuple[int, int], size: tuple[int, int], fit: Fit) -> tuple[int, int]:
+    """What a frame of `shape` is scaled to, before it is padded or cropped to `size`."""
+    (height, width), (target_height, target_width) = shape, size
+    if fit == "stretch":
+        return size
+    if fit == "crop":
+        ratio = min(height / target_height, width / target_width)
+        return max(target_height, round(height / ratio)), max(target_width, round(width / ratio))
+    # openpi's arithmetic, truncation included, so that its checkpoints see the same pixels.
+    ratio = max(height / target_height, width / target_width)
+    return max(1, int(height / ratio)), max(1, int(width / ratio))
+
+
+def fit_into(out: torch.Tensor, frame: torch.Tensor, fit: Fit) -> None:
+    """Draws `frame` [C, h, w] on the zeroed `out` [C, H, W].
+
+    Colour is filtered bilinearly with antialiasing. Depth, which has one channel, takes the
+    nearest pixel: an average of near and far would be a surface that is not there.
+    """
+    size = out.shape[1], out.shape[2]
+    height, width = scaled = fitted_size((frame.shape[1], frame.shape[2]), size, fit)
+    if scaled != frame.shape[1:]:
+        if len(frame) == 1:
+            frame = F.interpolate(frame[None], scaled, mode="nearest-exact")[0]
+        elif frame.is_cpu:
+            frame = F.interpolate(frame[None], scaled, mode="bilinear", antialias=True)[0]
+        else:  # CUDA has no uint8 filter.
+            smooth = F.interpolate(frame[None].float(), scaled, mode="bilinear", antialias=True)
+            frame = smooth[0].round_().clamp_(0, 255).to(torch.uint8)
+    spare_rows, spare_columns = abs(size[0] - height), abs(size[1] - width)
+    top, left = spare_rows // 2, spare_columns // 2
+    if fit == "crop":
+        out.copy_(frame[:, top : top + size[0], left : left + size[1]])
+        return
+    if fit == "pad_top_left":
+        top, left = spare_rows, spare_columns
+    out[:, top : top + height, left : left + width].copy_(frame)

@@ -1,0 +1,120 @@
+"""One dataset's steps on its tabular values: its transform, then deltas, then normalising."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ingest.config import Config, StreamConfig
+from ingest.errors import ConfigError
+from ingest.values.normalise import Array, Normaliser, load_normalisers
+
+Values = dict[str, Array]
+
+
+def import_callable(path: str, setting: str) -> Callable[..., Any]:
+    """The function or class that `package.module:name` names."""
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot import {setting} {path!r}: {error}. Write it as package.module:name, and "
+            "install the module on every node, or ship it in the job's working_dir."
+        ) from None
+    if not callable(found):
+        raise ConfigError(f"{setting} {path!r} cannot be called. Write it as package.module:name.")
+    return found
+
+
+def call_user(path: str, setting: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs a transform or a hook, which must return at least the keys that it was given."""
+    result = import_callable(path, setting)(dict(values))
+    missing = values.keys() - result.keys() if isinstance(result, Mapping) else values.keys()
+    if missing:
+        raise ConfigError(
+            f"{setting} {path!r} did not return {sorted(missing)}. Return the whole dict."
+        )
+    return dict(result)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Values have a batch axis, then a time axis if the stream has a window, and no padding."""
+
+    dataset: str
+    streams: dict[str, StreamConfig]
+    transform: str | None
+    delta_dims: dict[str, tuple[int, ...]]
+    normalisers: dict[str, Normaliser]
+
+    @classmethod
+    def of(cls, config: Config, number: int, name: str, present: list[str]) -> "Steps":
+        """`present` names the streams that this dataset has."""
+        dataset = config.mixture.datasets[number]
+        normalisers = load_normalisers(config, number, name, present)
+        streams = config.sample.streams or {}
+        return cls(name, streams, dataset.transform, dataset.delta_dims, normalisers)
+
+    def apply(self, values: Values) -> Values:
+        if self.transform:
+            values = self._transformed(self.transform, values)
+        result = dict(values)
+        for name, stream in self.streams.items():
+            if name in values and stream.delta:
+                result[name] = self.shifted(name, values[name], values, -1)
+            if name in values and name in self.normalisers:
+                result[name] = self.normalisers[name].apply(
+                    result[name], self.is_scalar(name, values[name])
+                )
+        return result
+
+    def is_scalar(self, name: str, values: Array) -> bool:
+        return values.ndim == (1 if self.streams[name].window is None else 2)
+
+    def shifted(self, name: str, values: Array, others: Values, sign: int) -> Array:
+        """`values` plus or minus the current value of the stream that `name` is a delta from."""
+        stream = self.streams[name]
+        assert stream.delta is not None
+        if stream.delta not in others:
+            raise ConfigError(
+                f"Dataset {self.dataset!r}: {name!r} is a delta from {stream.delta!r}, which is "
+                "not among its numbers. Give it a source for that stream."
+            )
+        current = others[stream.delta]
+        if window := self.streams[stream.delta].window:
+            current = current[:, window.index(0)]
+        result = values.astype(np.float32)
+        wide = result[..., None] if self.is_scalar(name, values) else result
+        current = current[:, None] if current.ndim == 1 else current
+        current = current if stream.window is None else current[:, None]
+        dims = self.delta_dims.get(name, stream.delta_dims)
+        chosen = list(range(wide.shape[-1]) if dims is None else dims)
+        if current.ndim != wide.ndim or max(chosen, default=0) >= min(
+            wide.shape[-1], current.shape[-1]
+        ):
+            raise ConfigError(
+                f"Dataset {self.dataset!r}: the delta of {name!r} ({wide.shape[-1]} wide) from "
+                f"{stream.delta!r} ({current.shape[-1]} wide) reaches dimension "
+                f"{max(chosen, default=0)}. Set delta_dims to dimensions that both have, on the "
+                "stream or on this dataset."
+            )
+        wide[..., chosen] += sign * current[..., chosen].astype(np.float32)
+        return result
+
+    def _transformed(self, path: str, values: Values) -> Values:
+        setting = f"the transform of dataset {self.dataset!r},"
+        result = {key: np.asarray(value) for key, value in call_user(path, setting, values).items()}
+        for key, value in result.items():
+            if key not in values:
+                raise ConfigError(f"{setting} {path!r} added {key!r}. Add keys in sample.hook.")
+            if (
+                value.shape[:1] + value.shape[1:-1]
+                != values[key].shape[:1] + values[key].shape[1:-1]
+            ):
+                raise ConfigError(
+                    f"{setting} {path!r} turned {key!r} from shape {list(values[key].shape)} to "
+                    f"{list(value.shape)}. It may change the last axis only."
+                )
+        return result

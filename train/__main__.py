@@ -1,0 +1,33 @@
+"""python -m train CONFIG [key=value …]"""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+
+import ingest
+import train
+from train.summary import format_summary
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def main(
+    config: Annotated[str, typer.Argument(help="A YAML or JSON config.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Such as train.steps=100.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+) -> None:
+    """Trains a policy on the config's mixture. The same train.run_dir again resumes the run."""
+    try:
+        with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
+            summary = train.run(ingest.load_config(config, overrides or ()))
+    except ingest.IngestError as error:
+        sys.exit(f"Error: {error}")
+    print(json.dumps(summary) if as_json else format_summary(summary))
+
+
+if __name__ == "__main__":
+    app(prog_name="python -m train")

@@ -1,0 +1,96 @@
+"""The closing summary: how fast the run went, and what limited it."""
+
+import statistics
+from collections import Counter, defaultdict, deque
+from typing import Any
+
+Line = dict[str, Any]
+_DATA_BOUND = 0.05  # Of the time, spent waiting.
+_ADVICE = {
+    "decode": "Run `ingest prepare` once, or add CPUs with loader.decode_workers unset.",
+    "read": "Raise loader.read_threads or loader.cache_mb, or move the data nearer.",
+    "values": "Speed up sample.hook and the datasets' transforms, or add CPU nodes.",
+}
+
+
+class Tally:
+    def __init__(self, resumed_step: int) -> None:
+        self._resumed_step = self._step = resumed_step
+        self._first_losses: list[float] = []
+        self._last_losses: deque[float] = deque(maxlen=20)
+        self._datasets: Counter[str] = Counter()
+        self._stage_s: defaultdict[str, float] = defaultdict(float)
+        self._skipped = 0
+        self._first_wait_s = self._longest_wait_s = 0.0
+        self._validation_loss: float | None = None
+        # By rank, and without the first step, which waits for the graph to start.
+        self._steady: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+
+    def add(self, lines: list[Line]) -> None:
+        for line in lines:
+            self._step = line["step"]
+            if len(self._first_losses) < 20:
+                self._first_losses.append(line["loss"])
+            self._last_losses.append(line["loss"])
+            self._datasets.update(line["datasets"])
+            self._skipped += line["skipped"]
+            self._validation_loss = line.get("validation_loss", self._validation_loss)
+            for stage, seconds in line["stage_s"].items():
+                self._stage_s[stage] += seconds
+            if line["step"] == self._resumed_step + 1:
+                self._first_wait_s = max(self._first_wait_s, line["wait_s"])
+                continue
+            self._longest_wait_s = max(self._longest_wait_s, line["wait_s"])
+            for i, key in enumerate(("samples", "step_s", "wait_s")):
+                self._steady[line["rank"]][i] += line[key]
+
+    def summary(self) -> dict[str, Any]:
+        samples = self._datasets.total()
+        summary = {"steps": self._step, "resumed_from": self._resumed_step, "samples": samples}
+        if not samples:
+            return summary
+        ranks = self._steady.values()
+        waiting = max((wait_s / step_s for _, step_s, wait_s in ranks), default=0.0)
+        slowest = max(_ADVICE, key=lambda stage: self._stage_s.get(stage, 0.0))
+        return summary | {
+            "first_loss": statistics.fmean(self._first_losses),
+            "last_loss": statistics.fmean(self._last_losses),
+            "validation_loss": self._validation_loss,
+            "samples_per_s": sum(count / step_s for count, step_s, _ in ranks),
+            "first_batch_s": self._first_wait_s,
+            "longest_wait_s": self._longest_wait_s,
+            "waiting": waiting,
+            "stage_s": dict(self._stage_s),
+            "shares": {name: count / samples for name, count in self._datasets.most_common()},
+            "skipped": self._skipped,
+            "limit": "data" if waiting > _DATA_BOUND else "compute",
+            "advice": _ADVICE[slowest]
+            if waiting > _DATA_BOUND
+            else "The loader keeps up. For more speed, raise train.workers or loader.batch_size.",
+        }
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    s = summary
+    if not s["samples"]:
+        return (
+            f"The run in {s['run_dir']} is complete at step {s['steps']}. To go on, raise "
+            "train.steps (and loader.passes, if set); to start afresh, change train.run_dir."
+        )
+    resumed = f", resumed from step {s['resumed_from']}" if s["resumed_from"] else ""
+    validation = "" if s["validation_loss"] is None else f", validation {s['validation_loss']:.4f}"
+    shares = ", ".join(f"{name} {share:.0%}" for name, share in list(s["shares"].items())[:8])
+    stages = ", ".join(f"{k} {1000 * v / s['samples']:.2f}" for k, v in s["stage_s"].items())
+    return "\n".join(
+        [
+            f"Trained to step {s['steps']}{resumed}, on {s['samples']:,} samples",
+            f"  loss     {s['first_loss']:.4f} -> {s['last_loss']:.4f}{validation}",
+            f"  speed    {s['samples_per_s']:,.0f} samples/s, "
+            f"first batch after {s['first_batch_s']:.1f} s",
+            f"  waits    {s['waiting']:.1%} of the time, longest {s['longest_wait_s']:.3f} s",
+            f"  stages   {stages} (ms per sample)",
+            f"  data     {shares}; {s['skipped']:,} samples skipped",
+            f"  limit    {s['limit']}. {s['advice']}",
+            f"  files    {s['run_dir']}",
+        ]
+    )
