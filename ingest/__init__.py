@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     )
     from ingest.formats.storage import filesystem
     from ingest.graph.batches import Batches, batches
-    from ingest.graph.cluster import connect
+    from ingest.graph.cluster import connect, keep_quiet
     from ingest.graph.data_config import data_config
     from ingest.graph.stream import stream
     from ingest.jobs.bench import bench
+    from ingest.jobs.prepare import prepare
     from ingest.plan.state import merge_states
     from ingest.write.dataset import write_dataset
     from ingest.write.files import Encoding
@@ -47,9 +48,10 @@ _MODULES = {
     "formats.storage": ["filesystem"],
     "graph.batches": ["Batches", "batches"],
     "graph.data_config": ["data_config"],
-    "graph.cluster": ["connect"],
+    "graph.cluster": ["connect", "keep_quiet"],
     "graph.stream": ["stream"],
     "jobs.bench": ["bench"],
+    "jobs.prepare": ["prepare"],
     "plan.state": ["merge_states"],
     "write.dataset": ["write_dataset"],
     "write.files": ["Encoding"],
@@ -77,9 +79,11 @@ __all__ = [
     "data_config",
     "describe",
     "filesystem",
+    "keep_quiet",
     "load_config",
     "merge_states",
     "parse_config",
+    "prepare",
     "save_config",
     "stream",
     "write_dataset",

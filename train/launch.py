@@ -32,8 +32,7 @@ def run(config: ingest.Config) -> dict[str, Any]:
     if step >= settings.steps:
         return {"steps": step, "resumed_from": step, "samples": 0, "run_dir": settings.run_dir}
 
-    ingest.connect(quiet=True)
-    _train_stream(config)  # Whatever is wrong with it shows now, before any trainer starts.
+    _train_stream(config)  # Starts Ray. Whatever is wrong shows now, before any trainer starts.
     # Ray Train calls a function again for each new group of workers, so a restart resumes too.
     datasets: dict[str, Any] = {"train": partial(_train_stream, config)}
     if config.mixture.validation_fraction:

@@ -1,7 +1,7 @@
 """Lays the pieces of a block out as columns: values, the per-sample hook, then padding."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def by_dataset(pieces: Sequence[Piece]) -> Iterator[tuple[Member, Ints, Values, 
 
 def assemble(
     catalog: Catalog,
-    steps: Sequence[Steps],
+    steps: Mapping[int, Steps],
     pieces: Sequence[Piece],
     cameras: Values,
     position: Ints,

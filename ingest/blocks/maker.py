@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -24,10 +24,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ingest")
 
 
-def steps_for(catalog: Catalog) -> list[Steps]:
+def steps_for(catalog: Catalog) -> dict[int, Steps]:
     """Each dataset's value steps, with its statistics loaded and checked."""
-    steps = [Steps.of(catalog.config, m.number, m.name, list(m.bindings)) for m in catalog.members]
-    for member, own in zip(catalog.members, steps, strict=True):
+    steps = {}
+    for member in catalog.members:
+        own = steps[member.number] = Steps.of(
+            catalog.config, member.number, member.name, list(member.bindings)
+        )
         if not own.transform and any(s.delta or s.normalize for s in own.streams.values()):
             own.apply(
                 {
@@ -42,9 +45,9 @@ def steps_for(catalog: Catalog) -> list[Steps]:
 class BlockMaker:
     """Call `make` from two threads, and one block is read while the other is decoded."""
 
-    def __init__(self, catalog: Catalog, steps: Sequence[Steps]) -> None:
+    def __init__(self, catalog: Catalog, steps: Mapping[int, Steps]) -> None:
         self._catalog, self._steps = catalog, steps
-        self._reader = Reader(catalog)
+        self.reader = Reader(catalog)
         self._skips = SkipCounter(skip_cap(catalog))
         self._local = threading.local()
         self._cpu = threading.Lock()
@@ -53,7 +56,7 @@ class BlockMaker:
     def make(self, samples: Samples, report: Report) -> Values:
         """The samples as columns, in their order, less those that `report` lists as skipped."""
         with report.timing("read"):
-            pieces = self._reader.read(samples)
+            pieces = self.reader.read(samples)
         self._refuse_faults(pieces)
         decoder = self._decoder() if self._cameras else None
         with self._turn(len(samples)):

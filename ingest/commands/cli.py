@@ -30,7 +30,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 def _run(job: Callable[[], Any], as_json: bool, describe: Callable[[Any], str]) -> Any:
     with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
-        ingest.connect(quiet=True)
+        ingest.keep_quiet()
         result = job()
     print(json.dumps(result) if as_json else describe(result))
     return result
@@ -64,10 +64,22 @@ def bench(
 ) -> None:
     """Measures the loader alone: samples/s, waits, and seconds per stage."""
     loaded = ingest.load_config(config, overrides or ())
-    ingest.describe(loaded)
     # Ray's core logs a harmless error for each actor of a pool, straight to the terminal.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench)
+
+
+@command
+def prepare(
+    config: ConfigPath,
+    out: Annotated[str, typer.Option(help="The folder or URL for the new datasets and config.")],
+    overrides: Overrides = None,
+    min_psnr: Annotated[float, typer.Option(help="The least quality of each video, in dB.")] = 40.0,
+    as_json: Json = False,
+) -> None:
+    """Rewrites the needed streams at training size, which reads several times faster."""
+    loaded = ingest.load_config(config, overrides or ())
+    _run(lambda: ingest.prepare(loaded, out, min_psnr=min_psnr), as_json, text.prepare)
 
 
 def main() -> None:

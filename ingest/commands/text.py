@@ -1,5 +1,6 @@
 """The commands' results as text."""
 
+import shlex
 from typing import Any
 
 Result = dict[str, Any]
@@ -24,3 +25,16 @@ def bench(result: Result) -> str:
             ),
         ]
     )
+
+
+def prepare(result: Result) -> str:
+    lines = []
+    for d in result["datasets"]:
+        lines.append(
+            f"{d['name']}: {d['episodes']:,} episodes, {d['frames']:,} frames, "
+            f"{d['source_bytes'] / 1e6:,.1f} MB -> {d['bytes'] / 1e6:,.1f} MB"
+        )
+        lines += [f"  {key}: PSNR {value:.1f} dB" for key, value in d["psnr_db"].items()]
+    if result["parts_kept"]:
+        lines.append(f"{result['parts_kept']} parts were there already.")
+    return "\n".join([*lines, f"Train on it with: python -m train {shlex.quote(result['config'])}"])

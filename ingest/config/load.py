@@ -1,5 +1,6 @@
 """Reads and writes config files, and applies dotted overrides."""
 
+import io
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -67,7 +68,15 @@ def parse_config(tree: Mapping[str, Any] | Config, overrides: Iterable[str] = ()
 
 def save_config(config: Config, path: str | os.PathLike[str]) -> None:
     """Writes the settings that were given, as YAML that `load_config` reads back."""
-    YAML().dump(_plain(config), Path(path))
+    Path(path).write_text(to_yaml(config), encoding="utf-8")
+
+
+def to_yaml(tree: Config | Mapping[str, Any]) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 4096
+    yaml.dump(_plain(tree) if isinstance(tree, Config) else tree, text)
+    return text.getvalue()
 
 
 def _plain(config: Config) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     field_validator,
     model_validator,
 )
@@ -76,7 +77,17 @@ class Source(Section):
     indices: Annotated[tuple[Int, ...], Field(min_length=1)] | None = None
 
 
-Sources = Annotated[tuple[Source, ...], Field(min_length=1), BeforeValidator(_as_sources)]
+def _shortest(sources: tuple[Source, ...]) -> Any:
+    parts = [s.key if s.indices is None else {"key": s.key, "indices": s.indices} for s in sources]
+    return parts[0] if len(parts) == 1 else parts
+
+
+Sources = Annotated[
+    tuple[Source, ...],
+    Field(min_length=1),
+    BeforeValidator(_as_sources),
+    PlainSerializer(_shortest),
+]
 
 
 class DatasetConfig(Section):

@@ -3,10 +3,12 @@
 import errno
 import functools
 import json
+import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -82,7 +84,7 @@ class Store:
                 pafs.FileSelector(root, recursive=True, allow_not_found=True)
             )
         names = (posixpath.relpath(entry.path, root) for entry in found if entry.is_file)
-        return sorted(f"{folder}/{name}" for name in names if "/." not in f"/{name}")
+        return sorted(posixpath.join(folder, name) for name in names if "/." not in f"/{name}")
 
     def read(self, name: str, limit: int) -> bytes:
         """A whole file of at most `limit` bytes."""
@@ -93,6 +95,30 @@ class Store:
                 "file. Check that it is the right file, or split the dataset."
             )
         return file.read(0, file.size)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a file that is either whole or absent."""
+        try:
+            if self.is_remote:  # An object appears when its upload ends.
+                with self.filesystem.open_output_stream(self.path(name)) as stream:
+                    stream.write(content)
+                return
+            path = Path(self.path(name))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f".{path.name}.partial")
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write {self.label(name)}: {error}. Choose a place that is writable and "
+                "has room."
+            ) from None
+
+    def below(self, folder: str) -> "Store":
+        return Store(self.label(folder), self.options)
 
     @contextmanager
     def explained(self, name: str) -> Iterator[None]:

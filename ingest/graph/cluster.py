@@ -6,30 +6,40 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import ray
 import ray.data
 
+_quiet = False
 
-def connect(*, quiet: bool = False) -> None:
-    """Joins the cluster of `RAY_ADDRESS`, `ray start` or the current job, or starts a local one.
 
-    `quiet` keeps Ray's own log lines and the workers' prints off the terminal. They stay in Ray's
-    log folder, and INGEST_VERBOSE=1 brings them back.
+def keep_quiet() -> None:
+    """For commands: keeps Ray's log lines, and the workers' prints, off the terminal from now on.
+
+    They stay in Ray's log folder, and INGEST_VERBOSE=1 brings them back.
     """
-    quiet = quiet and not os.environ.get("INGEST_VERBOSE")
-    if quiet:
+    global _quiet
+    _quiet = not os.environ.get("INGEST_VERBOSE")
+    if _quiet:
         warnings.filterwarnings("ignore", module=r"ray(\.|$)")
         for handler in logging.getLogger("ray.data").handlers:
             if handler.name == "console":
                 handler.setLevel(logging.CRITICAL)
+
+
+def connect(**options: Any) -> None:
+    """Joins the cluster of `RAY_ADDRESS`, `ray start` or the current job, or starts a local one.
+
+    `options` go to `ray.init`.
+    """
     if ray.is_initialized():
         return
     # Closing a stream ends its workers in mid-task, which Ray would report as a failure.
     os.environ.setdefault("RAY_enable_output_error_log_if_still_retry", "0")
-    level = logging.CRITICAL if quiet else logging.WARNING
-    with _without_stderr() if quiet else nullcontext():
-        ray.init(include_dashboard=False, logging_level=level, log_to_driver=not quiet)
+    level = logging.CRITICAL if _quiet else logging.WARNING
+    with _without_stderr() if _quiet else nullcontext():
+        ray.init(include_dashboard=False, logging_level=level, log_to_driver=not _quiet, **options)
 
 
 @contextmanager

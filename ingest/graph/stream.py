@@ -69,6 +69,12 @@ class Pipeline:
         saved = None if state is None else read_state(state)
         self.plan = Plan(self.catalog, probe_gops(self.catalog), saved)
 
+    def blocks(self) -> Blocks:
+        """All that is still to do, in blocks of a size that suits the cluster."""
+        plan = self.plan
+        size = sizes.block_size(self.catalog, plan.run_group, plan.total, _cpus())
+        return Blocks(size, plan.total, Ranges(plan.state.done))
+
     def dataset(
         self,
         *,
@@ -88,8 +94,7 @@ class Pipeline:
             work.size = sizes.block_size(self.catalog, 1, work.total, _cpus() / sharers)
         else:
             connect()
-            size = sizes.block_size(self.catalog, plan.run_group, plan.total, _cpus())
-            work = blocks or Blocks(size, plan.total, Ranges(plan.state.done))
+            work = blocks or self.blocks()
         count = None if work.total is None else max(1, math.ceil(work.total / work.size))
         pool = PoolRequest(loader, sharers, count)
         compute, options = pool.resolve()

@@ -15,7 +15,7 @@ _REPORT = b"ingest.report"
 
 
 class ReadAndDecode:
-    def __init__(self, catalog: Catalog, plan: Plan, steps: list[Steps]) -> None:
+    def __init__(self, catalog: Catalog, plan: Plan, steps: dict[int, Steps]) -> None:
         self._plan = plan
         self._maker = BlockMaker(catalog, steps)
 

@@ -27,6 +27,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.position)
 
+    @classmethod
+    def of_episode(cls, dataset: int, row: int, frames: Ints) -> "Samples":
+        same = np.zeros_like(frames)
+        return cls(frames, same + dataset, same + row, frames)
+
 
 class Plan:
     def __init__(self, catalog: Catalog, gops: Sequence[int], saved: DataState | None = None):

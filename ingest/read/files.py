@@ -91,7 +91,7 @@ class Files:
             spans = _spans(table, file)
             return _RowGroup(table, spans, _MAPPED_BYTES + 200 * len(spans))
 
-        return self.memory.get((member.number, file.file.name, group), load)
+        return self.memory.get((member.number, file.file.name, group, *columns), load)
 
 
 def _spans(table: pa.Table, file: ParquetFile) -> dict[int, list[tuple[int, int]]]:

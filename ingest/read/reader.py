@@ -1,6 +1,5 @@
 """Gathers the windows of a block's samples, episode by episode."""
 
-import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -54,8 +53,8 @@ class Piece:
 class Reader:
     def __init__(self, catalog: Catalog) -> None:
         loader = catalog.config.loader
-        self._catalog = catalog
-        self._files = Files(loader)
+        self._members = {member.number: member for member in catalog.members}
+        self.files = Files(loader)
         remote = any(member.store.is_remote for member in catalog.members)
         threads = loader.read_threads or (32 if remote else 1)
         self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
@@ -83,21 +82,23 @@ class Reader:
         order = np.argsort(episode, kind="stable")
         for slots in np.split(order, np.flatnonzero(np.diff(episode[order])) + 1):
             if len(slots):
-                member = self._catalog.members[samples.dataset[slots[0]]]
+                member = self._members[int(samples.dataset[slots[0]])]
                 yield Piece(member, int(samples.row[slots[0]]), slots)
 
+    def episode(self, member: Member, row: int) -> Episode:
+        return self.files.memory.get((member.number, row), lambda: self._load(member, row))
+
     def _load(self, member: Member, row: int) -> Episode:
-        rows = read_rows(self._files, member, row)
+        rows = read_rows(self.files, member, row)
         footage = {
-            key: find_footage(self._files.video(member, key, row), member, key, row)
+            key: find_footage(self.files.video(member, key, row), member, key, row)
             for key in member.episodes.videos
         }
         return Episode(rows, pair_frames(member, rows.seconds, footage))
 
     def _fill(self, piece: Piece, frames: Ints) -> None:
         member, row = piece.member, piece.row
-        load = functools.partial(self._load, member, row)
-        episode = self._files.memory.get((member.number, row), load)
+        episode = self.episode(member, row)
         stored, last = episode.rows.values, len(episode.rows.seconds) - 1
         piece.ids = {key: stored[key][frames] for key in ID_COLUMNS}
         wanted: dict[str, tuple[list[Ints], list[Target]]] = {}
@@ -120,7 +121,7 @@ class Reader:
         for key, (all_rows, targets) in wanted.items():
             rows = np.concatenate(all_rows)
             if key in episode.frames:
-                video = self._files.video(member, key, row)
+                video = self.files.video(member, key, row)
                 piece.clips += read_clips(video, episode.frames[key][rows], targets)
                 continue
             by_row: dict[int, list[Target]] = {}

@@ -19,6 +19,13 @@ def fitted_size(shape: tuple[int, int], size: tuple[int, int], fit: Fit) -> tupl
     return max(1, int(height / ratio)), max(1, int(width / ratio))
 
 
+def inner_box(inner: tuple[int, int], outer: tuple[int, int], fit: Fit) -> tuple[slice, slice]:
+    """The rows and columns of `outer` that `inner` covers."""
+    share = 1 if fit == "pad_top_left" else 2
+    top, left = (outer[0] - inner[0]) // share, (outer[1] - inner[1]) // share
+    return slice(top, top + inner[0]), slice(left, left + inner[1])
+
+
 def fit_into(out: torch.Tensor, frame: torch.Tensor, fit: Fit) -> None:
     """Draws `frame` [C, h, w] on the zeroed `out` [C, H, W].
 
@@ -26,7 +33,7 @@ def fit_into(out: torch.Tensor, frame: torch.Tensor, fit: Fit) -> None:
     nearest pixel: an average of near and far would be a surface that is not there.
     """
     size = out.shape[1], out.shape[2]
-    height, width = scaled = fitted_size((frame.shape[1], frame.shape[2]), size, fit)
+    scaled = fitted_size((frame.shape[1], frame.shape[2]), size, fit)
     if scaled != frame.shape[1:]:
         if len(frame) == 1:
             frame = F.interpolate(frame[None], scaled, mode="nearest-exact")[0]
@@ -35,11 +42,7 @@ def fit_into(out: torch.Tensor, frame: torch.Tensor, fit: Fit) -> None:
         else:  # CUDA has no uint8 filter.
             smooth = F.interpolate(frame[None].float(), scaled, mode="bilinear", antialias=True)
             frame = smooth[0].round_().clamp_(0, 255).to(torch.uint8)
-    spare_rows, spare_columns = abs(size[0] - height), abs(size[1] - width)
-    top, left = spare_rows // 2, spare_columns // 2
     if fit == "crop":
-        out.copy_(frame[:, top : top + size[0], left : left + size[1]])
-        return
-    if fit == "pad_top_left":
-        top, left = spare_rows, spare_columns
-    out[:, top : top + height, left : left + width].copy_(frame)
+        out.copy_(frame[:, *inner_box(size, scaled, fit)])
+    else:
+        out[:, *inner_box(scaled, size, fit)].copy_(frame)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from ingest.errors import ConfigError, DataError
+from ingest.formats.storage import Store
 from ingest.write.files import Encoding, encode_rows, encode_video
-from ingest.write.meta import Entry, file_name, put, video_feature, write_meta
+from ingest.write.meta import Entry, file_name, video_feature, write_meta
 
 _CODEC_NAMES = {"libx264": "h264", "libx265": "hevc", "libsvtav1": "av1", "libaom-av1": "av1"}
 
@@ -41,7 +42,9 @@ def write_dataset(
 
     features = _features(episodes[0], fps, encoding)
     tasks: dict[str, int] = {}
-    rows, entries, first = [], [], 0
+    cameras = [key for key, feature in features.items() if feature["dtype"] == "video"]
+    entries: list[Entry] = []
+    rows, first = [], 0
     for index, episode in enumerate(episodes):
         length = _length(episode, index)
         if _features(episode, fps, encoding) != features:
@@ -61,25 +64,26 @@ def write_dataset(
                 "task_index": np.array([tasks.setdefault(text, len(tasks)) for text in texts]),
             }
         )
-        entries.append(
-            Entry(length, list(dict.fromkeys(texts)), index // per_data, index // per_video)
-        )
+        start = sum(entry.length for entry in entries[index - index % per_video :])
+        videos = dict.fromkeys(cameras, (index // per_video, start / fps))
+        entries.append(Entry(length, list(dict.fromkeys(texts)), index // per_data, videos))
         first += length
 
     files = {
         file_name(version, start // per_data): encode_rows(rows[start : start + per_data], fps)
         for start in range(0, len(rows), per_data)
     }
-    for key in (key for key, feature in features.items() if feature["dtype"] == "video"):
+    for key in cameras:
         for start in range(0, len(rows), per_video):
             shots = (
                 torch.tensor(e[key]).permute(0, 3, 1, 2)
                 for e in episodes[start : start + per_video]
             )
             files[file_name(version, start // per_video, key)] = encode_video(shots, fps, encoding)
+    store = Store(str(root))
     for name, content in files.items():
-        put(root / name, content)
-    write_meta(root, version, fps, features, entries, list(tasks))
+        store.write(name, content)
+    write_meta(store, version, fps, features, entries, list(tasks))
 
 
 def _length(episode: Mapping[str, Any], index: int) -> int:

@@ -1,16 +1,15 @@
 """Writes a dataset's meta/ folder."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ingest.formats.info import ID_COLUMNS
+from ingest.formats.storage import Store
 
 CHUNK = 1000
 STANDARD_FEATURES = {
@@ -31,12 +30,12 @@ _TEMPLATES = {
 
 @dataclass(frozen=True)
 class Entry:
-    """An episode, and the number of the data file and of the video files that hold it."""
+    """An episode, and where it is stored."""
 
     length: int
     tasks: list[str]
     data_file: int
-    video_file: int
+    videos: Mapping[str, tuple[int, float]]  # By camera: the file, and the second it starts at.
 
 
 def file_name(version: str, number: int, camera: str | None = None) -> str:
@@ -61,19 +60,8 @@ def video_feature(height: int, width: int, fps: float, **info: Any) -> dict[str,
     }
 
 
-def put(path: Path, content: bytes) -> None:
-    """Writes a file that is either whole or absent."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
 def write_meta(
-    root: Path,
+    store: Store,
     version: str,
     fps: float,
     features: Mapping[str, Mapping[str, Any]],
@@ -84,10 +72,8 @@ def write_meta(
     """Call last: info.json, which makes the folder a dataset, is the final file written."""
     cameras = [key for key, feature in features.items() if feature["dtype"] == "video"]
     if version.startswith("v3"):
-        _put_table(
-            root / "meta/episodes/chunk-000/file-000.parquet", _episodes(entries, cameras, fps)
-        )
-        _put_table(root / "meta/tasks.parquet", _tasks(tasks))
+        _put_table(store, "meta/episodes/chunk-000/file-000.parquet", _episodes(entries, fps))
+        _put_table(store, "meta/tasks.parquet", _tasks(tasks))
     else:
         episodes = (
             {"episode_index": i, "tasks": e.tasks, "length": e.length}
@@ -95,7 +81,7 @@ def write_meta(
         )
         named = ({"task_index": i, "task": task} for i, task in enumerate(tasks))
         for name, lines in (("episodes", episodes), ("tasks", named)):
-            put(root / f"meta/{name}.jsonl", "".join(f"{json.dumps(x)}\n" for x in lines).encode())
+            store.write(f"meta/{name}.jsonl", "".join(f"{json.dumps(x)}\n" for x in lines).encode())
     data_path, video_path = _TEMPLATES[version[:2]]
     info = {
         "codebase_version": version,
@@ -110,27 +96,25 @@ def write_meta(
         "video_path": video_path if cameras else None,
         "features": {**features, **STANDARD_FEATURES},
     }
-    put(root / "meta/info.json", json.dumps(info, indent=2).encode())
+    store.write("meta/info.json", json.dumps(info, indent=2).encode())
 
 
-def _put_table(path: Path, table: pa.Table) -> None:
+def _put_table(store: Store, name: str, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink)
-    put(path, sink.getvalue().to_pybytes())
+    store.write(name, sink.getvalue().to_pybytes())
 
 
-def _episodes(entries: Sequence[Entry], cameras: list[str], fps: float) -> pa.Table:
-    rows, first, in_video = [], 0, dict[int, int]()
+def _episodes(entries: Sequence[Entry], fps: float) -> pa.Table:
+    rows, first = [], 0
     for index, entry in enumerate(entries):
-        start = in_video.get(entry.video_file, 0)
-        in_video[entry.video_file] = start + entry.length
         row = {"episode_index": index, "tasks": entry.tasks, "length": entry.length}
         row |= {"dataset_from_index": first, "dataset_to_index": first + entry.length}
         files = {"data": entry.data_file, "meta/episodes": 0}
-        for key in cameras:
-            files[f"videos/{key}"] = entry.video_file
-            row[f"videos/{key}/from_timestamp"] = start / fps
-            row[f"videos/{key}/to_timestamp"] = (start + entry.length) / fps
+        for key, (number, start_s) in entry.videos.items():
+            files[f"videos/{key}"] = number
+            row[f"videos/{key}/from_timestamp"] = start_s
+            row[f"videos/{key}/to_timestamp"] = start_s + entry.length / fps
         for prefix, number in files.items():
             row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"] = divmod(number, CHUNK)
         rows.append(row)

@@ -1,0 +1,155 @@
+"""What a prepared dataset will hold, and the config entry that reads it."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ingest.catalog import Catalog, Member
+from ingest.catalog.build import join_members
+from ingest.config import Config, DatasetConfig, SampleConfig, Source, StreamConfig
+from ingest.formats.storage import Store
+from ingest.jobs.shares import episode_shares
+from ingest.values.resize import fitted_size, inner_box
+from ingest.write.meta import STANDARD_FEATURES, video_feature
+
+GOP = 2
+# Colour at full resolution: at training size, 4:2:0 alone costs most of the 40 dB.
+PIXEL_FORMAT = "yuv444p"
+_FILE_FRAMES = 5000
+_DROPPED = (
+    *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
+    *("tolerance_s", "skip_timestamp_check", "align", "storage_options"),
+)
+
+
+@dataclass(frozen=True)
+class Camera:
+    key: str  # In the prepared dataset.
+    stream: str  # The first stream that it serves.
+    box: tuple[slice, slice]  # The part of that stream's frame that is not padding.
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.box[0].stop - self.box[0].start, self.box[1].stop - self.box[1].start
+
+
+@dataclass(frozen=True)
+class Layout:
+    source: Member
+    out: Store
+    min_psnr: float
+    cameras: dict[str, Camera]  # By stream. Streams that show the same pixels share one.
+    depth_files: dict[str, dict[str, int]]  # By key, each source file's new number.
+    parts: list[list[int]]  # Episode rows, by output file.
+    catalog: Catalog  # Reads the cameras, without windows.
+
+    @property
+    def tables(self) -> list[str]:
+        features = self.source.features
+        return [k for k, f in features.items() if not f.is_camera and k not in STANDARD_FEATURES]
+
+    @property
+    def distinct_cameras(self) -> list[Camera]:
+        return list({camera.key: camera for camera in self.cameras.values()}.values())
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(self.source.tasks.values()))
+
+    def features(self) -> dict[str, Any]:
+        source, features = self.source.features, {}
+        for key in self.tables:
+            dtype = "string" if source[key].kind == "string" else source[key].dtype
+            names = source[key].declared.get("names")
+            features[key] = {
+                "dtype": dtype,
+                "shape": list(source[key].shape or [1]),
+                "names": names,
+            }
+        for camera in self.distinct_cameras:
+            features[camera.key] = video_feature(
+                *camera.size, self.source.info.fps, codec="h264", pix_fmt=PIXEL_FORMAT, g=GOP
+            )
+        return features | {key: source[key].declared for key in self.depth_files}
+
+    def signature(self) -> str:
+        """Differs between any two jobs that must not continue each other's files."""
+        source = self.source
+        fits = [self.catalog.streams[c.stream].config.fit for c in self.distinct_cameras]
+        facts = [
+            *(source.store.location, source.config.align, source.tasks, self.min_psnr, fits),
+            *(source.episodes.index.tolist(), source.episodes.length.tolist(), self.parts),
+            self.features(),
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def entry(self, streams: dict[str, StreamConfig] | None) -> DatasetConfig:
+        """The dataset's entry in the new config. Its episodes are numbered afresh, from 0."""
+        source = self.source
+        entry = source.config.model_dump(exclude_unset=True, exclude=set(_DROPPED))
+        entry |= {"path": self.out.location, "name": source.name}
+        numbers = source.episodes.index[source.selection.rows].tolist()
+        ranges = source.config.frame_ranges
+        sources = {}
+        for name, binding in source.bindings.items():
+            parts = tuple(Source(key=p.feature.key, indices=p.indices) for p in binding.parts)
+            parts = (Source(key=self.cameras[name].key),) if name in self.cameras else parts
+            if (
+                streams
+                and name in streams
+                and parts != (streams[name].source or (Source(key=name),))
+            ):
+                sources[name] = parts
+        renamed = {k: v for k, v in source.config.rename.items() if k in source.features}
+        changes = {
+            "sources": sources,
+            "rename": {} if streams else renamed,
+            "frame_ranges": {new: ranges[old] for new, old in enumerate(numbers) if old in ranges},
+        }
+        return DatasetConfig.model_validate(entry | {k: v for k, v in changes.items() if v})
+
+
+def lay_out(catalog: Catalog, member: Member, out: Store, min_psnr: float) -> Layout:
+    cameras: dict[str, Camera] = {}
+    made: dict[tuple[Any, ...], Camera] = {}
+    for name, binding in member.bindings.items():
+        stream, feature = catalog.streams[name], binding.feature
+        if stream.kind != "rgb":
+            continue
+        size, fit = (stream.step_shape[1], stream.step_shape[2]), stream.config.fit
+        inner = (
+            size if fit == "crop" else fitted_size((feature.shape[1], feature.shape[2]), size, fit)
+        )
+        if fitted_size(inner, size, fit) != inner:  # Reading would scale it a second time.
+            inner = size
+        twins = sum(key == feature.key for key, *_ in made)
+        key = f"{feature.key}.{twins + 1}" if twins else feature.key
+        cameras[name] = made.setdefault(
+            (feature.key, size, fit), Camera(key, name, inner_box(inner, size, fit))
+        )
+    depth_files = {}
+    for key in (key for key, feature in member.features.items() if feature.kind == "depth"):
+        names = dict.fromkeys(map(member.episodes.videos[key].file, member.selection.rows))
+        depth_files[key] = {name: number for number, name in enumerate(names)}
+    parts = episode_shares(member, _FILE_FRAMES)
+    return Layout(member, out, min_psnr, cameras, depth_files, parts, _plain(catalog, member))
+
+
+def _plain(catalog: Catalog, member: Member) -> Catalog:
+    """One dataset's streams at their sizes, with nothing else done to them."""
+    config = catalog.config
+    streams = {
+        name: StreamConfig(size=stream.config.size, fit=stream.config.fit)
+        for name, stream in catalog.streams.items()
+        if name in member.bindings and name not in STANDARD_FEATURES.keys() - {"timestamp"}
+    }
+    dataset = member.config.model_copy(update={"transform": None, "weight": None})
+    bindings = {k: dataclasses.replace(b, offsets=None) for k, b in member.bindings.items()}
+    plain = Config(
+        mixture=config.mixture.model_copy(update={"on_error": "fail", "datasets": (dataset,)}),
+        sample=SampleConfig(streams=streams),
+        loader=config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"}),
+    )
+    return join_members(plain, [dataclasses.replace(member, config=dataset, bindings=bindings)])

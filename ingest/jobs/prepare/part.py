@@ -1,0 +1,178 @@
+"""One task of `prepare`: a data file, a video file per camera, and last a record of them."""
+
+import json
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from ingest.blocks.maker import BlockMaker
+from ingest.blocks.report import Report
+from ingest.decode.library import decoders
+from ingest.errors import ConfigError, DataError
+from ingest.formats.storage import File
+from ingest.jobs.moments import Moments
+from ingest.jobs.prepare.layout import GOP, PIXEL_FORMAT, Camera, Layout
+from ingest.plan.plan import Samples
+from ingest.values.steps import Steps
+from ingest.write.files import Encoding, encode_rows, encode_video
+from ingest.write.meta import file_name
+
+_CRF_LADDER = (19, 15, 11, 7, 0)
+_CHUNK_BYTES = 256 << 20
+
+
+def record_name(number: int) -> str:
+    return f".prepare/part-{number:06d}.json"
+
+
+def write_part(layout: Layout, number: int) -> dict[str, Any]:
+    source, rows = layout.source, layout.parts[number]
+    fps, lengths = source.info.fps, source.episodes.length[rows]
+    maker = BlockMaker(layout.catalog, {source.number: Steps(source.name, {}, None, {}, {})})
+    # An episode of odd length is followed by a spare frame, so that the next starts on a keyframe.
+    starts = np.append(0, np.cumsum(lengths + -lengths % GOP))
+    record: dict[str, Any] = {"files": {}, "errors": {}, "stats": {}, "episodes": []}
+
+    def put(name: str, content: bytes) -> None:
+        layout.out.write(name, content)
+        record["files"][name] = len(content)
+
+    with ExitStack() as stack:
+        # On disk, since an episode may be longer than memory.
+        spools = {
+            camera.key: np.memmap(
+                stack.enter_context(tempfile.TemporaryFile()),
+                np.uint8,
+                shape=(starts[-2] + lengths[-1], 3, *camera.size),
+            )
+            for camera in layout.distinct_cameras
+        }
+        for row, start, stop in zip(rows, starts, starts[1:], strict=False):
+            _draw(layout, maker, row, {key: spool[start:stop] for key, spool in spools.items()})
+        for key, spool in spools.items():
+            video, error = _encode(spool, fps, layout.min_psnr)
+            put(file_name("v3.0", number, key), video)
+            record["errors"][key] = error
+            pixels = spool[:: math.ceil(len(spool) / 32), :, ::4, ::4].transpose(0, 2, 3, 1)
+            record["stats"][key] = Moments.of(pixels.reshape(-1, 3) / 255).to_dict()
+
+    tables = list(_tables(layout, maker, number))
+    put(file_name("v3.0", number), encode_rows(tables, fps))
+    for key in tables[0]:
+        values = np.concatenate([table[key] for table in tables])
+        if values.dtype != object:
+            width = values.shape[-1] if values.ndim > 1 else 1
+            record["stats"][key] = Moments.of(values.reshape(-1, width)).to_dict()
+    for row, start, table in zip(rows, starts, tables, strict=False):
+        videos = dict.fromkeys(spools, (number, int(start) / fps))
+        videos |= {key: _depth_place(layout, maker, key, row) for key in layout.depth_files}
+        tasks = [layout.tasks[task] for task in dict.fromkeys(table["task_index"].tolist())]
+        entry = {
+            "length": len(table["index"]),
+            "tasks": tasks,
+            "data_file": number,
+            "videos": videos,
+        }
+        record["episodes"].append(entry)
+    for key, name in _first_depth_files(layout, number):
+        file = File(source.store, name)
+        put(file_name("v3.0", layout.depth_files[key][name], key), file.read(0, file.size))
+    layout.out.write(record_name(number), json.dumps(record).encode())
+    return record
+
+
+def _draw(layout: Layout, maker: BlockMaker, row: int, spools: dict[str, np.ndarray]) -> None:
+    source = layout.source
+    length, chunk = source.episodes.length[row], max(1, _CHUNK_BYTES // layout.catalog.sample_bytes)
+    for start in range(0, length, chunk):
+        frames = np.arange(start, min(start + chunk, length))
+        columns = maker.make(Samples.of_episode(source.number, row, frames), Report())
+        for camera in layout.distinct_cameras:
+            spools[camera.key][frames] = _unpadded(columns[camera.stream], camera, layout)
+    for spool in spools.values():
+        spool[length:] = spool[length - 1]
+
+
+def _unpadded(frames: np.ndarray, camera: Camera, layout: Layout) -> np.ndarray:
+    inner = frames[:, :, *camera.box]
+    if np.count_nonzero(inner[0]) != np.count_nonzero(frames[0]):
+        raise DataError(
+            f"Dataset {layout.source.name!r}: the frames of {camera.key!r} have another shape than "
+            "meta/info.json declares. Correct it there."
+        )
+    return inner
+
+
+def _encode(frames: np.ndarray, fps: float, min_psnr: float) -> tuple[bytes, list[float]]:
+    """The smallest encoding on the ladder that is good enough, and its squared error and size."""
+    chunks = torch.from_numpy(frames).split(64)
+    for crf in _CRF_LADDER:
+        options = {
+            "preset": "veryfast",
+            "tune": "psnr,fastdecode",
+            "bf": 0,
+            "sc_threshold": 0,
+            "threads": 1,
+        }
+        video = encode_video(chunks, fps, Encoding("libx264", GOP, crf, PIXEL_FORMAT, options))
+        decoder, error = decoders().VideoDecoder(video, num_ffmpeg_threads=1), 0.0
+        for i, chunk in enumerate(chunks):
+            difference = decoder[64 * i : 64 * i + len(chunk)].float().sub_(chunk)
+            error += difference.square_().sum().item()
+        if (reached := psnr(error, frames.size)) >= min_psnr:
+            return video, [error, frames.size]
+    raise ConfigError(f"The best encoding reaches {reached:.1f} dB. Lower --min-psnr to that.")
+
+
+def psnr(squared_error: float, values: float) -> float:
+    return 10 * math.log10(255**2 / max(squared_error / values, 1e-5))
+
+
+def _tables(layout: Layout, maker: BlockMaker, number: int) -> Iterator[dict[str, np.ndarray]]:
+    source = layout.source
+    before = [row for part in layout.parts[:number] for row in part]
+    first = int(source.episodes.length[before].sum())
+    numbers = {text: new for new, text in enumerate(layout.tasks)}
+    for episode, row in enumerate(layout.parts[number], len(before)):
+        values = maker.reader.episode(source, row).rows.values
+        frame = np.arange(source.episodes.length[row])
+        yield {key: values[key] for key in layout.tables} | {
+            "timestamp": (frame / source.info.fps).astype(np.float32),
+            "frame_index": frame,
+            "episode_index": np.full(len(frame), episode),
+            "index": first + frame,
+            "task_index": np.array(
+                [numbers[source.tasks[t]] for t in values["task_index"].tolist()]
+            ),
+        }
+        first += len(frame)
+
+
+def _depth_place(layout: Layout, maker: BlockMaker, key: str, row: int) -> tuple[int, float]:
+    """Depth is lossless, and its files are copied as they are."""
+    source = layout.source
+    video = maker.reader.files.video(source, key, row)
+    seconds = (
+        video.track.frame_pts[maker.reader.episode(source, row).frames[key]] / video.track.timescale
+    )
+    if np.abs(seconds - seconds[0] - np.arange(len(seconds)) / source.info.fps).max() > 1e-4:
+        raise DataError(
+            f"Dataset {source.name!r}, episode {source.episodes.index[row]}: the depth video "
+            f"{key!r} is not one frame per row at {source.info.fps:g} fps, so it cannot be copied. "
+            "Leave out that stream or that episode."
+        )
+    return layout.depth_files[key][video.file.name], float(seconds[0])
+
+
+def _first_depth_files(layout: Layout, number: int) -> Iterator[tuple[str, str]]:
+    for key in layout.depth_files:
+        file_of = layout.source.episodes.videos[key].file
+        earlier = {file_of(row) for part in layout.parts[:number] for row in part}
+        yield from (
+            (key, name) for name in {file_of(row) for row in layout.parts[number]} - earlier
+        )

@@ -1,0 +1,149 @@
+"""Runs the parts that are still to do, then finishes each dataset and writes the new config."""
+
+import functools
+import json
+import operator
+import os
+from typing import Any
+
+import numpy as np
+
+from ingest.catalog import Catalog, open_catalog
+from ingest.catalog.probe import probe_gops
+from ingest.config import Config
+from ingest.config.load import to_yaml
+from ingest.config.schema import absolute
+from ingest.errors import ConfigError, DataError, SetupError
+from ingest.formats.info import read_json
+from ingest.formats.storage import File, Store
+from ingest.graph.tasks import Task, run_tasks
+from ingest.jobs.moments import Moments
+from ingest.jobs.prepare.layout import Layout, lay_out
+from ingest.jobs.prepare.part import psnr, record_name, write_part
+from ingest.jobs.shares import frames_in
+from ingest.values.normalise import group_folder
+from ingest.write.meta import Entry, write_meta
+
+CONFIG = "config.yaml"
+_JOB = ".prepare/job.json"
+Record = dict[str, Any]
+
+
+def prepare(
+    config: Config, out: str | os.PathLike[str], *, min_psnr: float = 40.0
+) -> dict[str, Any]:
+    """Writes <out>/<dataset name>/ for each dataset, and <out>/config.yaml, which reads them.
+
+    Run it again after an interruption, and it carries on.
+    """
+    config = config.with_absolute_paths()
+    root = Store(absolute(os.fspath(out)), config.mixture.storage_options)
+    catalog = open_catalog(config, "all")
+    probe_gops(catalog)
+    layouts = [
+        lay_out(catalog, m, root.below(group_folder(m.name)), min_psnr) for m in catalog.members
+    ]
+    _claim(catalog, root, layouts)
+    records = {(id(x), n): _finished(x, n) for x in layouts for n in range(len(x.parts))}
+    tasks = [
+        Task(layout, number, frames_in(layout.source, rows))
+        for layout in layouts
+        for number, rows in enumerate(layout.parts)
+        if records[id(layout), number] is None
+    ]
+    for task, _ in run_tasks(write_part, tasks, config.loader, "Preparing"):
+        records[id(task.shared), task.own] = record = _finished(task.shared, task.own)
+        if record is None:
+            raise SetupError(
+                f"What a worker wrote to {root.location} is not visible here. Choose a disk that "
+                "all nodes share, or object storage."
+            )
+    datasets = [_finish(x, [records[id(x), n] or {} for n in range(len(x.parts))]) for x in layouts]
+    entries = tuple(layout.entry(config.sample.streams) for layout in layouts)
+    mixture = config.mixture.model_copy(update={"datasets": entries})
+    root.write(CONFIG, to_yaml(config.model_copy(update={"mixture": mixture})).encode())
+    return {
+        "config": root.label(CONFIG),
+        "datasets": datasets,
+        "parts_written": len(tasks),
+        "parts_kept": len(records) - len(tasks),
+    }
+
+
+def _claim(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
+    """Refuses to write into a source, or over anything that is not this job's own."""
+
+    def real(store: Store) -> str:
+        return (store.location if store.is_remote else os.path.realpath(store.path())).rstrip(
+            "/"
+        ) + "/"
+
+    sources = {real(member.store): member.name for member in catalog.members}
+    for place in (real(root), *(real(layout.out) for layout in layouts)):
+        for end in (i + 1 for i, letter in enumerate(place) if letter == "/"):
+            if place[:end] in sources:
+                raise ConfigError(
+                    f"Preparing would write inside the dataset {sources[place[:end]]!r}, at {place}. "
+                    "Choose another --out."
+                )
+    if root.exists(CONFIG) and not any(layout.out.exists(_JOB) for layout in layouts):
+        raise ConfigError(f"{root.label(CONFIG)} exists, and would be lost. Choose another --out.")
+    for layout in layouts:
+        out = layout.out
+        if out.exists(_JOB):
+            if read_json(out, _JOB, 1 << 30).get("signature") != layout.signature():
+                raise ConfigError(
+                    f"{out.location} was prepared from other data or settings. Remove it, or "
+                    "choose another --out."
+                )
+        elif out.files_under(""):
+            raise ConfigError(f"{out.location} is not empty. Choose another --out.")
+    for layout in layouts:
+        source = layout.source
+        job = {
+            "version": 1,
+            "signature": layout.signature(),
+            "source_episodes": source.episodes.index[source.selection.rows].tolist(),
+        }
+        layout.out.write(_JOB, json.dumps(job).encode())
+
+
+def _finished(layout: Layout, number: int) -> Record | None:
+    try:
+        record: Record = read_json(layout.out, record_name(number))
+        whole = all(File(layout.out, name).size == size for name, size in record["files"].items())
+    except DataError:
+        return None
+    return record if whole else None
+
+
+def _finish(layout: Layout, records: list[Record]) -> dict[str, Any]:
+    source, features = layout.source, layout.features()
+    stats = {}
+    for key in records[0]["stats"]:
+        parts = (Moments.from_dict(record["stats"][key]) for record in records)
+        merged = functools.reduce(operator.add, parts).to_dict()
+        shape = (3, 1, 1) if key in records[0]["errors"] else (-1,)
+        stats[key] = {
+            k: np.reshape(v, -1 if k == "count" else shape).tolist() for k, v in merged.items()
+        }
+    layout.out.write("meta/stats.json", json.dumps(stats).encode())
+    entries = [Entry(**entry) for record in records for entry in record["episodes"]]
+    info = source.info
+    write_meta(layout.out, "v3.0", info.fps, features, entries, layout.tasks, info.robot_type)
+
+    places = [source.episodes.data, *source.episodes.videos.values()]
+    read = {place.file(row) for place in places for row in source.selection.rows}
+    quality = {
+        key: psnr(*np.sum([record["errors"][key] for record in records], axis=0))
+        for key in records[0]["errors"]
+    }
+    return {
+        "name": source.name,
+        "path": layout.out.location,
+        "episodes": len(entries),
+        "frames": sum(entry.length for entry in entries),
+        "source_bytes": sum(File(source.store, name).size for name in read),
+        "bytes": sum(size for record in records for size in record["files"].values()),
+        "psnr_db": quality,
+    }

@@ -1,0 +1,113 @@
+"""Builds the benchmark's v3.0 datasets from the episodes of a real v2 dataset with one camera."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+import ingest
+from ingest.formats.storage import Store
+from ingest.write.files import encode_rows
+from ingest.write.meta import Entry, file_name, video_feature, write_meta
+
+WORK = Path(os.environ.get("INGEST_BENCH_DIR", "runs/bench")).resolve()
+EPISODES = 40
+# Cameras stored, cameras needed, and the codec.
+WORKLOADS = {
+    "av1": (3, 3, "av1"),
+    "three_of_seven": (7, 3, "av1"),
+    "h264_gop250": (3, 3, "h264"),
+    "no_cameras": (0, 0, "av1"),
+}
+
+
+def footage():
+    if "INGEST_TEST_DATA" not in os.environ:
+        raise SystemExit(
+            "Set INGEST_TEST_DATA to the folder that holds g1; see docs/performance.md."
+        )
+    return Path(os.environ["INGEST_TEST_DATA"]).resolve() / "g1"
+
+
+def ffmpeg(*arguments):
+    subprocess.run(["ffmpeg", "-v", "error", "-y", *map(str, arguments)], check=True)
+
+
+def clips(codec):
+    originals = sorted(footage().glob("videos/*/*/*.mp4"))
+    if codec == "av1":
+        return originals
+    paths = [WORK / "h264" / path.name for path in originals]
+    for original, path in zip(originals, paths, strict=True):
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_suffix(".partial.mp4")
+            ffmpeg("-i", original, "-c:v", "libx264", "-g", 250, "-pix_fmt", "yuv420p", partial)
+            partial.rename(path)
+    return paths
+
+
+def build(name, episodes=EPISODES, one_row_group=False):
+    """The dataset's folder. Its episodes share one data file, and one video file per camera."""
+    stored, _, codec = WORKLOADS[name]
+    root = WORK / f"{name}-{episodes}{'-one-group' * one_row_group}"
+    if (root / "meta/info.json").exists():
+        return root
+    info = json.loads((footage() / "meta/info.json").read_text())
+    fps, store = info["fps"], Store(str(root))
+    tables = [pq.read_table(path) for path in sorted(footage().glob("data/*/*.parquet"))]
+    cameras = [f"observation.images.cam{number}" for number in range(stored)]
+    rows, entries, first = [], [], 0
+    for episode in range(episodes):
+        table = tables[episode % len(tables)]
+        frame = np.arange(table.num_rows)
+        rows.append(
+            {
+                key: table[key].combine_chunks()
+                for key in ("observation.state", "action", "timestamp")
+            }
+            | {"frame_index": frame, "episode_index": 0 * frame + episode}
+            | {"index": first + frame, "task_index": 0 * frame}
+        )
+        entries.append(Entry(len(frame), ["task"], 0, dict.fromkeys(cameras, (0, first / fps))))
+        first += len(frame)
+    store.write(file_name("v3.0", 0), encode_rows(rows, fps))
+    if one_row_group:  # As LeRobot's converter leaves it.
+        path = root / file_name("v3.0", 0)
+        pq.write_table(pq.read_table(path), path)
+    features = {
+        key: info["features"][key] | {"names": None} for key in ("observation.state", "action")
+    }
+    if cameras:
+        sources = clips(codec)
+        quoted = (str(sources[e % len(sources)]).replace("'", "'\\''") for e in range(episodes))
+        (root / "list.txt").write_text("".join(f"file '{path}'\n" for path in quoted))
+        ffmpeg("-f", "concat", "-safe", 0, "-i", root / "list.txt", "-c", "copy", root / "all.mp4")
+    for key in cameras:
+        path = root / file_name("v3.0", 0, key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        os.link(root / "all.mp4", path)
+        features[key] = video_feature(480, 640, fps, codec=codec, pix_fmt="yuv420p")
+    write_meta(store, "v3.0", fps, features, entries, ["task"])
+    return root
+
+
+def config(root, cameras, *overrides):
+    streams = {
+        "state": {"source": "observation.state"},
+        "actions": {"source": "action", "horizon": 50},
+    }
+    for number in range(cameras):
+        streams[f"cam{number}"] = {"source": f"observation.images.cam{number}", "size": [224, 224]}
+    tree = {"mixture": {"datasets": [{"path": str(root)}]}, "sample": {"streams": streams}}
+    return ingest.parse_config(tree, overrides)
+
+
+def prepared(name):
+    """The workload's folder after `ingest prepare`, and that job's report."""
+    report = ingest.prepare(config(build(name), WORKLOADS[name][1]), WORK / "prepared" / name)
+    return Path(report["datasets"][0]["path"]), report["datasets"][0]
