@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ingest.errors import ConfigError, DataError, IngestError, SetupError, StorageError, cause_of
 
 if TYPE_CHECKING:
+    from ingest import plots
     from ingest.catalog.describe import describe
     from ingest.config import (
         Config,
@@ -23,10 +24,14 @@ if TYPE_CHECKING:
     from ingest.graph.batches import Batches, batches
     from ingest.graph.cluster import connect, keep_quiet
     from ingest.graph.data_config import data_config
+    from ingest.graph.loader import Loader, loader
     from ingest.graph.stream import stream
     from ingest.jobs.bench import bench
+    from ingest.jobs.check import CheckReport, check
     from ingest.jobs.prepare import prepare
+    from ingest.jobs.stats import stats
     from ingest.plan.state import merge_states
+    from ingest.values.serving import Preprocessor, resize
     from ingest.write.dataset import write_dataset
     from ingest.write.files import Encoding
 
@@ -52,6 +57,10 @@ _MODULES = {
     "graph.stream": ["stream"],
     "jobs.bench": ["bench"],
     "jobs.prepare": ["prepare"],
+    "jobs.check": ["CheckReport", "check"],
+    "jobs.stats": ["stats"],
+    "values.serving": ["Preprocessor", "resize"],
+    "graph.loader": ["Loader", "loader"],
     "plan.state": ["merge_states"],
     "write.dataset": ["write_dataset"],
     "write.files": ["Encoding"],
@@ -59,14 +68,17 @@ _MODULES = {
 
 __all__ = [
     "Batches",
+    "CheckReport",
     "Config",
     "ConfigError",
     "DataError",
     "DatasetConfig",
     "Encoding",
     "IngestError",
+    "Loader",
     "LoaderConfig",
     "MixtureConfig",
+    "Preprocessor",
     "SampleConfig",
     "SetupError",
     "StorageError",
@@ -75,22 +87,29 @@ __all__ = [
     "batches",
     "bench",
     "cause_of",
+    "check",
     "connect",
     "data_config",
     "describe",
     "filesystem",
     "keep_quiet",
     "load_config",
+    "loader",
     "merge_states",
     "parse_config",
+    "plots",
     "prepare",
+    "resize",
     "save_config",
+    "stats",
     "stream",
     "write_dataset",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return importlib.import_module("ingest.plots")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"ingest.{module}"), name)

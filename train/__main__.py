@@ -26,7 +26,8 @@ def main(
         with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
             summary = train.run(ingest.load_config(config, overrides or ()))
     except ingest.IngestError as error:
-        sys.exit(f"Error: {error}")
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
     print(json.dumps(summary) if as_json else format_summary(summary))
 
 

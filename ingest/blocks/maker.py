@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ingest")
 
 
-def steps_for(catalog: Catalog) -> dict[int, Steps]:
-    """Each dataset's value steps, with its statistics loaded and checked."""
+def steps_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Steps]:
+    """Each dataset's value steps, checked. Without `statistics`, they do not normalise."""
     steps = {}
     for member in catalog.members:
         own = steps[member.number] = Steps.of(
-            catalog.config, member.number, member.name, list(member.bindings)
+            catalog.config, member.number, member.name, list(member.bindings) if statistics else []
         )
         if not own.transform and any(s.delta or s.normalize for s in own.streams.values()):
             own.apply(

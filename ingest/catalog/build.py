@@ -1,10 +1,10 @@
 """Opens a mixture's metadata, and refuses what cannot work before any worker starts."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -45,6 +45,13 @@ class Member:
     def features(self) -> dict[str, Feature]:
         """The stored features that some stream needs, by stored key."""
         return {p.feature.key: p.feature for b in self.bindings.values() for p in b.parts}
+
+    def narrowed(self, streams: Collection[str]) -> "Member":
+        """The dataset with only these of its streams, so that no other camera's file is opened."""
+        bindings = {name: b for name, b in self.bindings.items() if name in streams}
+        keys = {binding.feature.key for binding in bindings.values()}
+        videos = {key: place for key, place in self.episodes.videos.items() if key in keys}
+        return replace(self, bindings=bindings, episodes=replace(self.episodes, videos=videos))
 
 
 @dataclass(frozen=True)
@@ -106,8 +113,11 @@ def open_catalog(config: Config, split: Split = "train") -> Catalog:
     return join_members(config, members)
 
 
-def join_members(config: Config, members: Sequence[Member]) -> Catalog:
+def join_members(config: Config, members: Sequence[Member], *, partial: bool = False) -> Catalog:
+    """`partial` says that these are only some datasets, which may lack an optional stream."""
     configs = stream_configs(config) or _every_stream(members)
+    if partial:
+        configs = {k: c for k, c in configs.items() if any(k in m.bindings for m in members)}
     _check_rates(config, members, configs)
     transformed = {member.name for member in members if member.config.transform}
     streams = {

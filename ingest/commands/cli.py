@@ -82,10 +82,53 @@ def prepare(
     _run(lambda: ingest.prepare(loaded, out, min_psnr=min_psnr), as_json, text.prepare)
 
 
+@command
+def check(
+    target: Annotated[str, typer.Argument(help="A config, or a dataset's folder or URL.")],
+    overrides: Overrides = None,
+    deep: Annotated[bool, typer.Option("--deep", help="Decode every frame.")] = False,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Lists every fault, and the settings that would help. Exits 1 if the data is not usable."""
+    is_config = "://" not in target and not Path(target).expanduser().is_dir()
+    if is_config and (
+        Path(target).suffix.lower() in (".yaml", ".yml", ".json") or Path(target).exists()
+    ):
+        config = ingest.load_config(target, overrides or ())
+    else:
+        config = ingest.parse_config({"mixture": {"datasets": [{"path": target}]}}, overrides or ())
+
+    def job() -> dict[str, Any]:
+        found = ingest.check(config, deep=deep)
+        if report:
+            from ingest.formats.storage import Store
+
+            Store(str(report.parent)).write(report.name, found.to_html().encode(errors="replace"))
+        return found.to_dict()
+
+    raise typer.Exit(0 if _run(job, as_json, text.check)["usable"] else 1)
+
+
+@command
+def stats(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    out: Annotated[
+        str | None, typer.Option(help="A folder, or a .json file. By default sample.norm_stats.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Computes the statistics for normalising, and writes norm_stats.json. Decodes no video."""
+    loaded = ingest.load_config(config, overrides or ())
+    _run(lambda: ingest.stats(loaded, out), as_json, text.stats)
+
+
 def main() -> None:
     try:
         app(prog_name="ingest")
     except Exception as error:
         if cause := ingest.cause_of(error):
-            sys.exit(f"Error: {cause}")
+            print(f"Error: {cause}", file=sys.stderr)
+            sys.exit(2)
         raise

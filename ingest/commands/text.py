@@ -38,3 +38,34 @@ def prepare(result: Result) -> str:
     if result["parts_kept"]:
         lines.append(f"{result['parts_kept']} parts were there already.")
     return "\n".join([*lines, f"Train on it with: python -m train {shlex.quote(result['config'])}"])
+
+
+def check(result: Result) -> str:
+    lines = []
+    for d in result["datasets"]:
+        count = len(d["faults"])
+        found = f"{count} fault{'s' * (count > 1)}" if count else "no faults"
+        lines.append(f"{d['name']}: {d['episodes']:,} episodes, {d['frames']:,} frames, {found}")
+        for fault in d["faults"]:
+            where = "" if fault["episode"] is None else f"episode {fault['episode']}, "
+            lines.append(f"  {where}{fault['kind']}: {fault['message']}")
+        if not d["fixable"]:
+            lines.append("  No setting makes this dataset usable. Repair its files, or remove it.")
+    lines += [f"Together: {fault}" for fault in result["mixture_faults"]]
+    lines.append("\nUsable as configured." if result["usable"] else "\nNot usable as configured.")
+    if result["suggestion"]:
+        lines.append(f"Merge these lines into the config:\n\n{result['suggestion'].rstrip()}")
+    return "\n".join(lines)
+
+
+def stats(result: Result) -> str:
+    lines = []
+    for group, found in result["groups"].items():
+        lines.append(f"{group}: {found['file']}")
+        for name, s in found["norm_stats"].items():
+            lines.append(
+                f"  {name}: {len(s['mean'])} wide, {s['count']:,} steps, "
+                f"from {min(s['min']):.4g} to {max(s['max']):.4g}"
+            )
+    use = f"Set sample.norm_stats to {result['out']}, and normalize on the streams that need it."
+    return "\n".join([*lines, use])

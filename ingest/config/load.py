@@ -12,10 +12,14 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.constructor import SafeConstructor
 
 from ingest.config.schema import Config
 from ingest.errors import ConfigError
+
+# Stands in for "${" in users' text, which OmegaConf would read as a reference.
+_HIDDEN = "\0"
 
 
 class _DatesAsText(SafeConstructor):
@@ -72,11 +76,29 @@ def save_config(config: Config, path: str | os.PathLike[str]) -> None:
 
 
 def to_yaml(tree: Config | Mapping[str, Any]) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    def inline_numbers(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return {key: inline_numbers(value) for key, value in node.items()}
+        if not isinstance(node, list):
+            return node
+        entries = CommentedSeq(map(inline_numbers, node))
+        if all(isinstance(entry, int) for entry in node):
+            entries.fa.set_flow_style()
+        return entries
+
+    yaml, text = YAML(), io.StringIO()
+    yaml.indent(sequence=4, offset=2)
     yaml.width = 4096
-    yaml.dump(_plain(tree) if isinstance(tree, Config) else tree, text)
+    yaml.dump(inline_numbers(_plain(tree) if isinstance(tree, Config) else tree), text)
     return text.getvalue()
+
+
+def _swap(node: Any, old: str, new: str) -> Any:
+    if isinstance(node, Mapping):
+        return {key: _swap(value, old, new) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_swap(value, old, new) for value in node]
+    return node.replace(old, new) if isinstance(node, str) else node
 
 
 def _plain(config: Config) -> dict[str, Any]:
@@ -86,7 +108,7 @@ def _plain(config: Config) -> dict[str, Any]:
 def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
     override = overrides[0]
     try:
-        node = OmegaConf.create(dict(tree), flags={"allow_objects": True})
+        node = OmegaConf.create(_swap(tree, "${", _HIDDEN), flags={"allow_objects": True})
         for override in overrides:
             key, equals, text = override.lstrip("-").partition("=")
             if not (key and equals):
@@ -94,7 +116,8 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
                     f"The override {override!r} is not of the form key=value, "
                     "such as loader.batch_size=64."
                 )
-            OmegaConf.update(node, _keep_dots(key, tree), _yaml().load(text), merge=False)
+            value = _swap(_yaml().load(text), "${", _HIDDEN)
+            OmegaConf.update(node, _keep_dots(key, tree), value, merge=False)
     except ConfigError:
         raise
     except (OmegaConfBaseException, YAMLError, TypeError, ValueError) as error:
@@ -103,7 +126,7 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
             f"Cannot apply the override {override!r}: {reason}. "
             "List entries count from 0, and the value is YAML."
         ) from None
-    return OmegaConf.to_container(node, resolve=False)
+    return _swap(OmegaConf.to_container(node), _HIDDEN, "${")
 
 
 def _keep_dots(key: str, tree: Mapping[str, Any]) -> str:

@@ -45,13 +45,17 @@ class CameraDecoder:
             stream = next(iter(clip.wanted.values()))[0][0]
             scale = piece.member.bindings[stream].feature.depth
             for raw in (self._depth if scale else self._colour).frames(clip):
-                frame = (
-                    _depth(raw, scale, clip.label) if scale else self._converter.convert(raw).data
-                )
+                frame = _depth(raw, scale, clip.label) if scale else self._rgb(raw)
                 self._place(frame, clip.wanted[raw.pts], canvas, clip.label)
         for data, targets in piece.stills:
             label = f"an image of {piece.member.bindings[targets[0][0]].feature.key!r}"
             self._place(_still(data, label), targets, canvas, label)
+
+    def _rgb(self, raw: Any) -> torch.Tensor:
+        if raw.pixel_format == "gbrp" and not raw.rotation:  # As `ingest prepare` writes it.
+            return torch.stack(raw.planes)
+        frame: torch.Tensor = self._converter.convert(raw).data
+        return frame
 
     def _place(
         self,

@@ -9,6 +9,7 @@ import cachetools
 from ingest import limits
 from ingest.decode.library import INSTALL_FFMPEG, decoders
 from ingest.errors import DataError, SetupError
+from ingest.formats import avc
 from ingest.formats.mp4 import Codec
 from ingest.read.clips import Clip
 
@@ -18,29 +19,29 @@ class ClipDecoder:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._open: cachetools.LRUCache[Codec, tuple[Any, int]] = cachetools.LRUCache(16)
+        self._open: cachetools.LRUCache[Codec, Any] = cachetools.LRUCache(16)
 
     def frames(self, clip: Clip) -> Iterator[Any]:
         """A `RawFrame` for each pts in `clip.wanted`."""
         if clip.codec not in self._open:
             self._open[clip.codec] = self._make(clip)
-        decoder, nal_prefix = self._open[clip.codec]
         missing = set(clip.wanted)
         try:
-            for frame in _decode(decoder, nal_prefix, clip):
+            for frame in _decode(self._open[clip.codec], clip):
                 if frame.pts in missing:
                     missing.remove(frame.pts)
                     yield frame
+                if not missing:
+                    return
         except RuntimeError as error:
             del self._open[clip.codec]
             raise DataError(f"{clip.label} does not decode ({error}). Restore it.") from None
-        if missing:
-            raise DataError(
-                f"{clip.label} is damaged: no frame came of the packet with pts {min(missing)}. "
-                "Restore it."
-            )
+        raise DataError(
+            f"{clip.label} is damaged: no frame came of the packet with pts {min(missing)}. "
+            "Restore it."
+        )
 
-    def _make(self, clip: Clip) -> tuple[Any, int]:
+    def _make(self, clip: Clip) -> Any:
         library, name = decoders(), "its codec"
         try:
             found = library.Demuxer(clip.codec.header).streams[0].codec_parameters
@@ -60,26 +61,15 @@ class ClipDecoder:
                 f"{clip.label} is {found.height}×{found.width} pixels, over the limit of "
                 f"{limits.IMAGE_SIDE} a side. Scale it down."
             )
-        setup = found.extradata or b""
-        is_avc = found.codec == "h264" and len(setup) > 4 and setup[0] == 1
-        return decoder, (setup[4] & 3) + 1 if is_avc else 0
+        return decoder
 
 
-def _decode(decoder: Any, nal_prefix: int, clip: Clip) -> Iterator[Any]:
+def _decode(decoder: Any, clip: Clip) -> Iterator[Any]:
     from_bytes = decoders().Packet.from_bytes
+    prefix = avc.length_bytes(clip.codec.header)
     decoder.reset()
     for data, pts, is_key in clip.packets:
-        if nal_prefix and pts not in clip.wanted and _is_disposable(data, nal_prefix):
+        if prefix and pts not in clip.wanted and avc.is_disposable(data, prefix):
             continue
         yield from decoder.decode(from_bytes(data, pts=pts, flags=int(is_key)))
     yield from decoder.drain()
-
-
-def _is_disposable(data: memoryview, prefix: int) -> bool:
-    """Whether an H.264 packet holds nothing that another frame refers to (nal_ref_idc is 0)."""
-    at = 0
-    while at + prefix < len(data):
-        if data[at + prefix] & 0x60:
-            return False
-        at += prefix + int.from_bytes(data[at : at + prefix], "big")
-    return True

@@ -29,6 +29,9 @@ class _Window(io.RawIOBase):
     def __init__(self, file: File, start: int, data: bytes) -> None:
         self._file, self._start, self._data, self._at = file, start, data, 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._at = (0, self._at, self._file.size)[whence] + offset
         return self._at

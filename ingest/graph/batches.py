@@ -1,5 +1,6 @@
 """The trainer's end: blocks in, full batches out, with a record of what was delivered."""
 
+import atexit
 import logging
 import time
 import weakref
@@ -62,7 +63,14 @@ def batches(
 class Batches(Iterator[Batch]):
     """An iterator. Dropping or closing it stops the graph."""
 
-    def __init__(self, source: Dataset | DataIterator, config: Config, collate: Collate) -> None:
+    def __init__(
+        self,
+        source: Dataset | DataIterator,
+        config: Config,
+        collate: Collate,
+        fresh: list[Ints] | None = None,
+    ) -> None:
+        """`fresh`, if given, is sent the positions that are delivered or skipped."""
         if isinstance(source, Dataset):
             fit_pool(source)
             source = source.iterator()
@@ -70,9 +78,16 @@ class Batches(Iterator[Batch]):
         self._skips = SkipCounter(info.skip_cap if info else 0)
         self.stats = Stats(skipped=self._skips.samples)
         self._done = Ranges(info.state.done if info else ())
-        self._recent: list[Ints] = []
+        self._recent = [] if fresh is None else fresh
+        self._tracking = fresh is None
         self._ahead = Ahead(_cut(source, config.loader.batch_size, collate), _READY_BATCHES)
-        self.close = weakref.finalize(self, self._ahead.close)
+        self._finalize = weakref.finalize(self, self._ahead.close)
+        # Registered after Ray's own handler, so that the graph stops before Ray does.
+        atexit.register(self._finalize)
+
+    def close(self) -> None:
+        atexit.unregister(self._finalize)
+        self._finalize()
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +146,7 @@ class Batches(Iterator[Batch]):
         if self._info and item.datasets is not None:
             names = self._info.state.names
             stats.datasets.update(map(names.__getitem__, item.datasets.tolist()))
-        if len(self._recent) > 256 + len(self._done.pairs) // 16:
+        if self._tracking and len(self._recent) > 256 + len(self._done.pairs) // 16:
             self._compact()
 
     def _compact(self) -> None:

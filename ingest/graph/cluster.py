@@ -8,10 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import psutil
 import ray
 import ray.data
 
+from ingest.graph.internals import cluster_to_join
+
 _quiet = False
+_ranks_own = False
 
 
 def keep_quiet() -> None:
@@ -40,6 +44,26 @@ def connect(**options: Any) -> None:
     level = logging.CRITICAL if _quiet else logging.WARNING
     with _without_stderr() if _quiet else nullcontext():
         ray.init(include_dashboard=False, logging_level=level, log_to_driver=not _quiet, **options)
+
+
+def connect_rank(world_size: int, decode_workers: int | None) -> int:
+    """For one rank of a script. Returns how many ranks share the cluster that it is now in.
+
+    With no cluster to join, each rank starts a Ray of its own on its share of the node. No rank
+    then depends on another's staying alive.
+    """
+    global _ranks_own
+    if not (ray.is_initialized() or cluster_to_join()):
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        share = max(1, cores // neighbours)
+        connect(
+            num_cpus=decode_workers or (share - 1 if share > 2 else share),  # One is the trainer's.
+            object_store_memory=min(psutil.virtual_memory().available // (4 * neighbours), 8 << 30),
+        )
+        _ranks_own = True
+    connect()
+    return 1 if _ranks_own else world_size
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Every use of Ray's private API, in one place. tests/graph/test_stream.py covers each."""
 
+import os
 import time
 from typing import Any
 
@@ -96,6 +97,12 @@ def resize_pool(
         if getattr(op, "fn", None) is worker:
             object.__setattr__(op, "compute", compute)
             object.__setattr__(op, "ray_remote_args", options)
+
+
+def cluster_to_join() -> bool:
+    """Whether `ray.init()` would join a cluster, rather than start one."""
+    address = os.environ.get("RAY_ADDRESS") or ray._private.utils.read_ray_address()
+    return address not in (None, "local")
 
 
 def free_resources() -> dict[str, dict[str, float]]:

@@ -21,9 +21,10 @@ from ingest.graph.cluster import connect
 from ingest.graph.pool import PoolRequest
 from ingest.graph.worker import ReadAndDecode
 from ingest.plan import sizes
-from ingest.plan.plan import Blocks, Plan
+from ingest.plan.plan import Plan
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import SamplerBlocks
+from ingest.plan.shares import Blocks
 from ingest.plan.state import DataState, Saved, read_state
 
 _INFO = "ingest.stream"
@@ -74,6 +75,11 @@ class Pipeline:
         plan = self.plan
         size = sizes.block_size(self.catalog, plan.run_group, plan.total, _cpus())
         return Blocks(size, plan.total, Ranges(plan.state.done))
+
+    def block_size_for_ranks(self) -> int:
+        """For a stream per rank: whole batches, and alike on all ranks whatever their CPUs."""
+        size = sizes.block_size(self.catalog, self.plan.run_group, self.plan.total, cpus=1)
+        return size + -size % self.catalog.config.loader.batch_size
 
     def dataset(
         self,

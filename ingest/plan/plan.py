@@ -1,6 +1,6 @@
 """Puts the mix and the frame order together, from the start or from a saved state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,27 +62,6 @@ class Plan:
         dataset = np.searchsorted(self._first_index, indices, "right") - 1
         found = self._order.stored(dataset, indices - self._first_index[dataset])
         return Samples(start + np.arange(len(indices)), dataset, *found)
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """The stretches of places that are still to do, or one rank's share of them."""
-
-    size: int
-    total: int | None
-    done: Ranges
-    rank: int = 0
-    world_size: int = 1
-
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        start = self.done.prefix - self.done.prefix % self.size
-        end = self.done.end
-        while self.total is None or start < self.total:
-            stop = start + self.size if self.total is None else min(start + self.size, self.total)
-            mine = start // self.size % self.world_size == self.rank
-            if mine and not (start < end and self.done.contains(np.arange(start, stop)).all()):
-                yield start, stop
-            start += self.size
 
 
 def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None) -> DataState:

@@ -49,6 +49,9 @@ class Ranges:
         inside: NDArray[np.bool_] = np.searchsorted(self.pairs.ravel(), values, "right") % 2 == 1
         return inside
 
+    def covers(self, start: int, stop: int) -> bool:
+        return len(Ranges(np.clip(self.pairs, start, stop))) == stop - start
+
     def nth_outside(self, n: Ints) -> Ints:
         """The n-th number from 0 up that is not in the set."""
         skipped = np.append(0, np.cumsum(np.diff(self.pairs)))

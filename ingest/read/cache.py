@@ -25,7 +25,11 @@ class MemoryCache:
         values: Any = cachetools.LRUCache(limit, getsizeof=lambda value: value.nbytes + 4096)
         # With a condition, threads that miss the same key wait for one of them to build it.
         remember = cachetools.cached(values, lambda key, _: key, condition=threading.Condition())
-        self._get = remember(lambda _, build: build())
+        self._values, self._get = values, remember(lambda _, build: build())
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._values.currsize)
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         value: T = self._get(key, build)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from ingest.formats import avc
 from ingest.formats.episodes import Ints
 from ingest.formats.mp4 import Codec
 from ingest.read.files import Video
@@ -10,6 +13,7 @@ from ingest.read.files import Video
 Target = tuple[str, int]
 # Nearby clips of a remote file share a request, at the cost of at most this many unused bytes.
 _GAP_BYTES = 128 << 10
+_RUN_UP = 16  # Packets; the most that H.264 may hold back.
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,21 @@ def read_clips(video: Video, frames: Ints, targets: list[Target]) -> list[Clip]:
     """`frames` count the shown frames of the file, and go to `targets` one for one."""
     track = video.track
     packets = track.frame_packet[frames]
+    entries = track.packet_entry[packets]
+    clips = _clips(video, entries, packets, targets)
+    prefix = avc.length_bytes(track.codec.header)
+    if prefix and not all(avc.is_idr(clip.packets[0][0], prefix) for clip in clips):
+        # Started on an open GOP, FFmpeg drops the frames of a clip that ends soon after.
+        clips = _clips(
+            video, track.packet_entry[np.maximum(entries - _RUN_UP, 0)], packets, targets
+        )
+    return clips
+
+
+def _clips(video: Video, entries: Ints, packets: Ints, targets: list[Target]) -> list[Clip]:
+    track = video.track
     spans: list[tuple[int, int, dict[int, list[Target]]]] = []
-    columns = (track.packet_entry[packets], packets, track.packet_pts[packets])
+    columns = (entries, packets, track.packet_pts[packets])
     for entry, packet, pts, target in sorted(
         zip(*(c.tolist() for c in columns), targets, strict=True)
     ):

@@ -51,10 +51,10 @@ class Piece:
 
 
 class Reader:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, files: Files | None = None) -> None:
         loader = catalog.config.loader
         self._members = {member.number: member for member in catalog.members}
-        self.files = Files(loader)
+        self.files = files or Files(loader)
         remote = any(member.store.is_remote for member in catalog.members)
         threads = loader.read_threads or (32 if remote else 1)
         self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
@@ -76,6 +76,13 @@ class Reader:
             return piece
 
         return list(self._map(read_one, self._pieces(samples)))
+
+    def frames_of(self, member: Member, row: int, stream: str, frames: Ints) -> Piece:
+        """Frames by their number in an episode's video file, whatever its rows say."""
+        video = self.files.video(member, member.bindings[stream].feature.key, row)
+        slots = np.arange(len(frames))
+        clips = read_clips(video, frames, [(stream, slot) for slot in slots.tolist()])
+        return Piece(member, row, slots, clips=clips)
 
     def _pieces(self, samples: Samples) -> Iterator[Piece]:
         episode = samples.dataset << 32 | samples.row

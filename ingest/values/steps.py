@@ -51,15 +51,14 @@ class Steps:
 
     @classmethod
     def of(cls, config: Config, number: int, name: str, present: list[str]) -> "Steps":
-        """`present` names the streams that this dataset has."""
+        """Statistics are loaded for the streams in `present`."""
         dataset = config.mixture.datasets[number]
         normalisers = load_normalisers(config, number, name, present)
         streams = config.sample.streams or {}
         return cls(name, streams, dataset.transform, dataset.delta_dims, normalisers)
 
     def apply(self, values: Values) -> Values:
-        if self.transform:
-            values = self._transformed(self.transform, values)
+        values = self.transformed(values)
         result = dict(values)
         for name, stream in self.streams.items():
             if name in values and stream.delta:
@@ -103,7 +102,9 @@ class Steps:
         wide[..., chosen] += sign * current[..., chosen].astype(np.float32)
         return result
 
-    def _transformed(self, path: str, values: Values) -> Values:
+    def transformed(self, values: Values) -> Values:
+        if not (path := self.transform):
+            return values
         setting = f"the transform of dataset {self.dataset!r},"
         result = {key: np.asarray(value) for key, value in call_user(path, setting, values).items()}
         for key, value in result.items():

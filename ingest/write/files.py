@@ -34,8 +34,8 @@ def encode_video(frames: Iterable[torch.Tensor], fps: float, encoding: Encoding)
     from torchcodec.encoders import Encoder
 
     buffer, encoder, video = io.BytesIO(), None, None
-    for chunk in frames:
-        try:
+    try:
+        for chunk in frames:
             if encoder is None or video is None:
                 encoder = Encoder()
                 video = encoder.add_video(
@@ -49,13 +49,13 @@ def encode_video(frames: Iterable[torch.Tensor], fps: float, encoding: Encoding)
                 )
                 encoder.open_file_like(buffer, format="mp4")
             video.add_frames(chunk)
-        except RuntimeError as error:
-            raise SetupError(
-                f"Cannot encode {list(chunk.shape[2:])} pixels with {encoding.codec} "
-                f"({str(error).strip().splitlines()[0]}). {INSTALL_FFMPEG}"
-            ) from None
-    if encoder is not None:
-        encoder.close()
+        if encoder is not None:
+            encoder.close()
+    except RuntimeError as error:
+        raise SetupError(
+            f"Cannot encode with {encoding.codec} ({str(error).strip().splitlines()[0]}). "
+            f"Frames in 4:2:0 need even sides. {INSTALL_FFMPEG}"
+        ) from None
     return buffer.getvalue()
 
 

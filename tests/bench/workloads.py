@@ -84,7 +84,9 @@ def build(name, episodes=EPISODES, one_row_group=False):
     if cameras:
         sources = clips(codec)
         quoted = (str(sources[e % len(sources)]).replace("'", "'\\''") for e in range(episodes))
-        (root / "list.txt").write_text("".join(f"file '{path}'\n" for path in quoted))
+        # Left to itself, FFmpeg would add up durations that are rounded to milliseconds.
+        lines = zip(quoted, (entry.length / fps for entry in entries), strict=True)
+        (root / "list.txt").write_text("".join(f"file '{p}'\nduration {s:.6f}\n" for p, s in lines))
         ffmpeg("-f", "concat", "-safe", 0, "-i", root / "list.txt", "-c", "copy", root / "all.mp4")
     for key in cameras:
         path = root / file_name("v3.0", 0, key)

@@ -1,22 +1,22 @@
 """What a prepared dataset will hold, and the config entry that reads it."""
 
-import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from ingest.catalog import Catalog, Member
-from ingest.catalog.build import join_members
-from ingest.config import Config, DatasetConfig, SampleConfig, Source, StreamConfig
+from ingest.catalog.plain import plain_catalog
+from ingest.config import DatasetConfig, Source, StreamConfig
 from ingest.formats.storage import Store
 from ingest.jobs.shares import episode_shares
 from ingest.values.resize import fitted_size, inner_box
 from ingest.write.meta import STANDARD_FEATURES, video_feature
 
 GOP = 2
-# Colour at full resolution: at training size, 4:2:0 alone costs most of the 40 dB.
-PIXEL_FORMAT = "yuv444p"
+# H.264 in RGB. At training size 4:2:0 cannot reach 40 dB, and converting 4:4:4 YUV takes longer
+# than decoding it.
+PIXEL_FORMAT = "gbrp"
 _FILE_FRAMES = 5000
 _DROPPED = (
     *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
@@ -134,22 +134,6 @@ def lay_out(catalog: Catalog, member: Member, out: Store, min_psnr: float) -> La
         names = dict.fromkeys(map(member.episodes.videos[key].file, member.selection.rows))
         depth_files[key] = {name: number for number, name in enumerate(names)}
     parts = episode_shares(member, _FILE_FRAMES)
-    return Layout(member, out, min_psnr, cameras, depth_files, parts, _plain(catalog, member))
-
-
-def _plain(catalog: Catalog, member: Member) -> Catalog:
-    """One dataset's streams at their sizes, with nothing else done to them."""
-    config = catalog.config
-    streams = {
-        name: StreamConfig(size=stream.config.size, fit=stream.config.fit)
-        for name, stream in catalog.streams.items()
-        if name in member.bindings and name not in STANDARD_FEATURES.keys() - {"timestamp"}
-    }
-    dataset = member.config.model_copy(update={"transform": None, "weight": None})
-    bindings = {k: dataclasses.replace(b, offsets=None) for k, b in member.bindings.items()}
-    plain = Config(
-        mixture=config.mixture.model_copy(update={"on_error": "fail", "datasets": (dataset,)}),
-        sample=SampleConfig(streams=streams),
-        loader=config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"}),
+    return Layout(
+        member, out, min_psnr, cameras, depth_files, parts, plain_catalog(catalog, member)
     )
-    return join_members(plain, [dataclasses.replace(member, config=dataset, bindings=bindings)])

@@ -16,13 +16,13 @@ from ingest.decode.library import decoders
 from ingest.errors import ConfigError, DataError
 from ingest.formats.storage import File
 from ingest.jobs.moments import Moments
-from ingest.jobs.prepare.layout import GOP, PIXEL_FORMAT, Camera, Layout
+from ingest.jobs.prepare.layout import GOP, Camera, Layout
 from ingest.plan.plan import Samples
 from ingest.values.steps import Steps
 from ingest.write.files import Encoding, encode_rows, encode_video
 from ingest.write.meta import file_name
 
-_CRF_LADDER = (19, 15, 11, 7, 0)
+_CRF_LADDER = (23, 19, 15, 10, 0)
 _CHUNK_BYTES = 256 << 20
 
 
@@ -119,7 +119,7 @@ def _encode(frames: np.ndarray, fps: float, min_psnr: float) -> tuple[bytes, lis
             "sc_threshold": 0,
             "threads": 1,
         }
-        video = encode_video(chunks, fps, Encoding("libx264", GOP, crf, PIXEL_FORMAT, options))
+        video = encode_video(chunks, fps, Encoding("libx264rgb", GOP, crf, "rgb24", options))
         decoder, error = decoders().VideoDecoder(video, num_ffmpeg_threads=1), 0.0
         for i, chunk in enumerate(chunks):
             difference = decoder[64 * i : 64 * i + len(chunk)].float().sub_(chunk)

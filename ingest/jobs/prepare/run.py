@@ -17,6 +17,7 @@ from ingest.errors import ConfigError, DataError, SetupError
 from ingest.formats.info import read_json
 from ingest.formats.storage import File, Store
 from ingest.graph.tasks import Task, run_tasks
+from ingest.jobs.check import without_faults
 from ingest.jobs.moments import Moments
 from ingest.jobs.prepare.layout import Layout, lay_out
 from ingest.jobs.prepare.part import psnr, record_name, write_part
@@ -40,6 +41,7 @@ def prepare(
     root = Store(absolute(os.fspath(out)), config.mixture.storage_options)
     catalog = open_catalog(config, "all")
     probe_gops(catalog)
+    catalog = without_faults(catalog)
     layouts = [
         lay_out(catalog, m, root.below(group_folder(m.name)), min_psnr) for m in catalog.members
     ]
@@ -83,8 +85,8 @@ def _claim(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
         for end in (i + 1 for i, letter in enumerate(place) if letter == "/"):
             if place[:end] in sources:
                 raise ConfigError(
-                    f"Preparing would write inside the dataset {sources[place[:end]]!r}, at {place}. "
-                    "Choose another --out."
+                    f"Preparing would write inside the dataset {sources[place[:end]]!r}, at "
+                    f"{place}. Choose another --out."
                 )
     if root.exists(CONFIG) and not any(layout.out.exists(_JOB) for layout in layouts):
         raise ConfigError(f"{root.label(CONFIG)} exists, and would be lost. Choose another --out.")

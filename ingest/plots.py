@@ -1,0 +1,214 @@
+"""Figures of datasets, batches and runs, for notebooks and for the check's page. Starts no Ray."""
+
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ingest.blocks.columns import blank
+from ingest.catalog import Member, open_member
+from ingest.catalog.build import join_members
+from ingest.catalog.plain import plain_catalog
+from ingest.config import Config
+from ingest.errors import ConfigError, DataError, nearest
+from ingest.plan.plan import Samples
+from ingest.read.files import Files
+from ingest.read.reader import Reader
+from ingest.read.rows import read_rows
+from ingest.read.sync import find_footage
+
+_EPISODES = 12
+
+
+class _Figure(Figure):
+    """Shows in Jupyter without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+
+def _grid(rows: int, columns: int, height: float) -> tuple[Figure, Any]:
+    figure = _Figure(figsize=(9, height), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def _text(text: object) -> str:
+    """Users' text, which matplotlib must not read as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def _member(config: Config, dataset: str | None) -> Member:
+    names = config.mixture.names()
+    if dataset is not None and dataset not in names:
+        raise ConfigError(f"There is no dataset named {dataset!r}. {nearest(dataset, names)}")
+    number = 0 if dataset is None else names.index(dataset)
+    return open_member(config, number, names[number], "all")
+
+
+def _spread(rows: np.ndarray, count: int) -> list[int]:
+    return rows[np.unique(np.linspace(0, len(rows) - 1, count).astype(int))].tolist()
+
+
+def _show(axes: Any, frame: Any, title: str) -> None:
+    frame = np.asarray(frame.cpu() if hasattr(frame, "cpu") else frame)
+    axes.imshow(frame[0] if len(frame) == 1 else frame.transpose(1, 2, 0))
+    axes.set_title(_text(title), fontsize=7)
+
+
+def timestamps(config: Config, dataset: str | None = None) -> Figure:
+    """Each step's distance from 1/fps, and the drift from row/fps, for a dozen episodes."""
+    return timestamps_of(config, _member(config, dataset))
+
+
+def timestamps_of(config: Config, member: Member, first: Sequence[int] = ()) -> Figure:
+    figure, ((steps, drift),) = _grid(1, 2, 2.8)
+    files, bare, fps = Files(config.loader), member.narrowed([]), member.info.fps
+    rows = [
+        *np.searchsorted(member.episodes.index, first),
+        *_spread(member.selection.rows, _EPISODES),
+    ]
+    for row in list(dict.fromkeys(rows))[:_EPISODES]:
+        with suppress(DataError):
+            seconds = read_rows(files, bare, row).seconds
+            steps.plot(range(1, len(seconds)), 1000 * (np.diff(seconds) - 1 / fps), linewidth=0.7)
+            late = 1000 * (seconds - np.arange(len(seconds)) / fps)
+            drift.plot(late, linewidth=0.9, label=str(member.episodes.index[row]))
+    if not drift.lines:
+        raise DataError(f"Dataset {member.name!r} has no readable episode. Run `ingest check`.")
+    limit = 1000 * member.tolerance_s
+    steps.axhspan(-limit, limit, color="green", alpha=0.12)
+    steps.set(xlabel="row", ylabel="ms", title="Step less 1/fps (green: tolerance)")
+    drift.set(xlabel="row", ylabel="ms", title="Timestamp less row/fps")
+    figure.legend(title="episode", loc="outside right center", fontsize=7, title_fontsize=8)
+    return figure
+
+
+def lengths(config: Config, dataset: str | None = None) -> Figure:
+    """A histogram of the episodes' lengths."""
+    return lengths_of(_member(config, dataset))
+
+
+def lengths_of(member: Member) -> Figure:
+    figure, ((axes,),) = _grid(1, 1, 2)
+    axes.hist(member.episodes.length[member.selection.rows], bins=30)
+    axes.set(xlabel="frames", ylabel="episodes")
+    axes.yaxis.get_major_locator().set_params(integer=True)
+    return figure
+
+
+def frames(config: Config, dataset: str | None = None) -> Figure:
+    """The middle frame of four episodes, from each camera."""
+    return frames_of(config, _member(config, dataset))
+
+
+def frames_of(config: Config, member: Member) -> Figure:
+    from ingest.decode.cameras import CameraDecoder
+
+    catalog, shots = join_members(config, [member], partial=True), dict[str, list[Any]]()
+    for name in (name for name, b in member.bindings.items() if b.feature.is_camera):
+        own = plain_catalog(catalog, member.narrowed([name]))
+        reader, decoder = Reader(own), CameraDecoder(own.streams, "cpu")
+        key = member.bindings[name].feature.key
+        for row in _spread(member.selection.rows, 4):
+            with suppress(DataError):
+                middle = member.episodes.length[row : row + 1] // 2
+                if key in member.episodes.videos:
+                    start = find_footage(
+                        reader.files.video(member, key, row), member, key, row
+                    ).first
+                    piece = reader.frames_of(member, row, name, start + middle)
+                else:
+                    (piece,) = reader.read(Samples.of_episode(member.number, row, middle))
+                if not piece.error:
+                    decoder.draw(piece, {name: (frame := blank(own.columns[name], 1))})
+                    shots.setdefault(name, []).append(
+                        (frame[0], f"{name}\nepisode {piece.episode}")
+                    )
+    if not shots:
+        raise DataError(f"Dataset {member.name!r} has no readable camera among the streams.")
+    return _pictures(list(shots.values()), 4)
+
+
+def _pictures(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:
+    figure, grid = _grid(len(rows), columns, len(rows) * (0.35 + 7 / columns))
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for line, pictures in zip(grid, rows, strict=True):
+        for axes, picture in zip(line, pictures, strict=False):
+            _show(axes, *picture)
+    return figure
+
+
+def images(batch: Mapping[str, Any], stream: str, count: int = 6) -> Figure:
+    """A camera of a batch's first samples: a column each, and a row per step of its window."""
+    shots = batch[stream][:count]
+    shots = shots if shots.ndim == 5 else shots[:, None]
+    ids = zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
+    titles = [f"episode {episode}, frame {frame}" for episode, frame in ids]
+    steps = range(shots.shape[1])
+    return _pictures(
+        [list(zip(shots[:, t], titles, strict=False)) for t in steps], max(len(shots), 4)
+    )
+
+
+def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
+    """The windows of a batch's first samples, a line per real dimension. Grey is padding."""
+    if f"{stream}_is_pad" not in batch:
+        raise ConfigError(f"The stream {stream!r} has no window. Give it a horizon or offsets.")
+    figure, (line,) = _grid(1, count, 2.6)
+    for i, axes in zip(range(len(batch[stream])), line, strict=False):
+        values = np.array(batch[stream][i].tolist())
+        if (mask := batch.get(f"{stream}_dim_mask")) is not None:
+            values = values[..., np.array(mask[i].tolist())]
+        axes.plot(values.reshape(len(values), -1), linewidth=0.9)
+        for step in np.flatnonzero(batch[f"{stream}_is_pad"][i].tolist()):
+            axes.axvspan(step - 0.5, step + 0.5, color="0.85", linewidth=0, zorder=0)
+        title = f"episode {int(batch['episode_index'][i])}, frame {int(batch['frame_index'][i])}"
+        axes.set(xlabel="step", title=title)
+    return figure
+
+
+def shares(description: Mapping[str, Any], delivered: Mapping[str, float]) -> Figure:
+    """The shares that `describe` plans, beside counts such as `batches.stats.datasets`."""
+    figure, ((axes,),) = _grid(1, 1, 2.6)
+    datasets, total = description["datasets"], sum(delivered.values())
+    x = np.arange(len(datasets))
+    axes.bar(x - 0.2, [d["share"] for d in datasets], 0.4, label="planned")
+    axes.bar(
+        x + 0.2, [delivered.get(d["name"], 0) / total for d in datasets], 0.4, label="delivered"
+    )
+    axes.set_xticks(x, [_text(d["name"]) for d in datasets])
+    axes.set_ylabel("share of samples")
+    axes.legend()
+    return figure
+
+
+def stages(result: Mapping[str, Any]) -> Figure:
+    """Where the workers' time went, from the result of `ingest.bench` or `train.run`."""
+    figure, ((axes,),) = _grid(1, 1, 2)
+    seconds = result["stage_s"]
+    axes.barh(list(seconds), [1000 * s / result["samples"] for s in seconds.values()])
+    axes.invert_yaxis()
+    axes.set_xlabel("ms per sample")
+    return figure
+
+
+def run(run_dir: str | os.PathLike[str]) -> Figure:
+    """Loss and wait per step, from a run's metrics.jsonl."""
+    text = (Path(run_dir) / "metrics.jsonl").read_text(encoding="utf-8")
+    lines = [json.loads(line) for line in text.splitlines()]
+    figure, ((loss, wait),) = _grid(1, 2, 2.8)
+    for rank in sorted({line["rank"] for line in lines}):
+        own = np.array([[x["step"], x["loss"], x["wait_s"]] for x in lines if x["rank"] == rank])
+        loss.plot(own[:, 0], own[:, 1], linewidth=0.8)
+        wait.plot(own[1:, 0], own[1:, 2], linewidth=0.8)
+    loss.set(xlabel="step", title="Loss")
+    wait.set(xlabel="step", ylabel="s", title="Wait for data, after the first batch")
+    return figure

@@ -1,0 +1,153 @@
+"""The training stream's steps for one observation, and their inverse for actions. Without Ray."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ingest.config import Config, Fit, StreamConfig
+from ingest.errors import ConfigError, nearest
+from ingest.values.resize import fit_into
+from ingest.values.steps import Steps
+
+
+def resize(image: Any, size: Sequence[int], fit: Fit = "pad_center") -> np.ndarray:
+    """uint8 [..., 3, h, w] or [..., h, w, 3] to [..., 3, *size], exactly as training does.
+
+    Depth is float32 with one channel.
+    """
+    config = StreamConfig(size=(size[0], size[1]), fit=fit)
+    frames = _channels_first(image)
+    out = torch.zeros(*frames.shape[:-2], *size, dtype=frames.dtype)
+    each = frames.reshape(-1, *frames.shape[-3:])
+    for target, frame in zip(out.view(-1, *out.shape[-3:]), each, strict=True):
+        fit_into(target, frame, config.fit)
+    return out.numpy()
+
+
+def _channels_first(image: Any) -> torch.Tensor:
+    frames = image.cpu() if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
+    channels = 3 if frames.dtype == torch.uint8 else 1
+    if frames.ndim >= 3 and channels in (frames.shape[-3], frames.shape[-1]):
+        frames = frames if frames.shape[-3] == channels else frames.movedim(-1, -3)
+        return frames if channels == 3 else frames.float()
+    raise ConfigError(
+        f"An image is {frames.dtype} {list(frames.shape)}. Give colour as uint8 [3, H, W] or "
+        "[H, W, 3], and depth as millimetres in [1, H, W]."
+    )
+
+
+class Preprocessor:
+    """For serving a policy. Reads the config and the statistics, and no dataset.
+
+    `dataset` names the robot whose transform, deltas and statistics apply.
+    """
+
+    def __init__(self, config: Config, dataset: str | None = None) -> None:
+        names = config.mixture.names()
+        if dataset is None and len(names) == 1:
+            dataset = names[0]
+        if dataset is None or dataset not in names:
+            raise ConfigError(f"Name the dataset to serve as. {nearest(dataset or '', names)}")
+        self._config, self._dataset, self._number = config, dataset, names.index(dataset)
+        self._streams = config.sample.streams or {}
+        self._steps: dict[frozenset[str], Steps] = {}
+
+    def observation(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """One sample's streams, by name and without a batch axis, as the model saw them.
+
+        Resizes, transforms, normalises and pads. Other keys pass through. The hook, which may
+        augment, is not run.
+        """
+        result, numbers = dict(values), {}
+        for name in values.keys() & self._streams.keys():
+            stream, array = self._streams[name], _array(values[name])
+            if stream.size:
+                result[name] = resize(array, stream.size, stream.fit)
+            elif array.dtype == np.uint8 and array.ndim >= 3:
+                result[name] = _channels_first(array).numpy()
+            elif array.dtype.kind not in "OU":
+                numbers[name] = self._batched(name, array)
+            if stream.optional:
+                result[f"{name}_mask"] = np.True_
+        for name, array in self._steps_for(numbers).apply(numbers).items():
+            result |= self._padded(name, array)
+        for name, stream in self._streams.items():
+            if stream.optional and stream.size and name not in values:
+                steps = () if stream.window is None else (len(stream.window),)
+                result[name] = np.zeros((*steps, 3, *stream.size), np.uint8)
+                result[f"{name}_mask"] = np.False_
+        return result
+
+    def actions(
+        self, chunk: Any, observation: Mapping[str, Any] | None = None, *, stream: str = "actions"
+    ) -> np.ndarray:
+        """A predicted chunk in the robot's units: unpadded, unnormalised, and absolute.
+
+        `observation` is the raw one, needed for deltas. The dataset's transform is not undone.
+        """
+        if stream not in self._streams:
+            raise ConfigError(f"There is no stream {stream!r}. {nearest(stream, self._streams)}")
+        values = _array(chunk).astype(np.float32)[None]
+        steps = self._steps_for({stream: values})
+        if normaliser := steps.normalisers.get(stream):
+            if self._streams[stream].pad_to:
+                values = values[..., : len(normaliser.centre)]
+            values = normaliser.undo(values, steps.is_scalar(stream, values))
+        if reference := self._streams[stream].delta:
+            if reference not in (observation or {}):
+                raise ConfigError(
+                    f"{stream!r} is a delta. Pass the observation, with {reference!r}."
+                )
+            raw = {
+                name: self._batched(name, array)
+                for name, value in (observation or {}).items()
+                if name in self._streams and not self._streams[name].size
+                if (array := _array(value)).dtype.kind not in "OU" and array.dtype != np.uint8
+            }
+            current = steps.transformed(raw)
+            if (
+                not normaliser
+                and steps.delta_dims.get(stream, self._streams[stream].delta_dims) is None
+            ):
+                values = values[..., : current[reference].shape[-1]]
+            values = steps.shifted(stream, values, current, +1)
+        return np.asarray(values[0])
+
+    def _steps_for(self, values: Mapping[str, Any]) -> Steps:
+        if (present := frozenset(values)) not in self._steps:
+            self._steps[present] = Steps.of(
+                self._config, self._number, self._dataset, list(present)
+            )
+        return self._steps[present]
+
+    def _batched(self, name: str, array: np.ndarray) -> np.ndarray:
+        window = self._streams[name].window
+        if window and array.shape[:1] != (len(window),):
+            raise ConfigError(
+                f"{name!r} has shape {list(array.shape)}, but its window has {len(window)} steps. "
+                "Stack the steps along the first axis."
+            )
+        return (array.astype(np.float32) if array.dtype.kind == "f" else array)[None]
+
+    def _padded(self, name: str, batched: np.ndarray) -> dict[str, np.ndarray]:
+        stream, array = self._streams[name], batched[0]
+        if not stream.pad_to:
+            return {name: array}
+        array = array[..., None] if array.ndim == bool(stream.window) else array
+        if (spare := stream.pad_to - array.shape[-1]) < 0:
+            raise ConfigError(
+                f"{name!r} is {array.shape[-1]} wide, over its pad_to. Check its source."
+            )
+        return {
+            name: np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, spare)]),
+            f"{name}_dim_mask": np.arange(stream.pad_to) < array.shape[-1],
+        }
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = value.float() if value.dtype == torch.bfloat16 else value
+    return np.asarray(value)

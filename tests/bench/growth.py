@@ -1,0 +1,145 @@
+"""How costs grow: with the mixture, with a file, and with the cluster."""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+import ingest
+from ingest.catalog import open_catalog
+from ingest.formats.storage import Store
+from ingest.plan.plan import Plan
+from ingest.write.meta import Entry, video_feature, write_meta
+from tests.bench import workloads
+
+CAMERA = "observation.images.top"
+
+
+def write_metadata(root, lengths, version="v3.0"):
+    """A dataset with one camera, and no files but its metadata."""
+    starts = np.cumsum(lengths) - lengths
+    entries = [
+        Entry(int(n), ["task"], 0, {CAMERA: (0, s / 30)})
+        for n, s in zip(lengths, starts, strict=True)
+    ]
+    features = {CAMERA: video_feature(480, 640, 30), "action": {"dtype": "float32", "shape": [14]}}
+    write_meta(Store(str(root)), version, 30, features, entries, ["task"])
+    return root
+
+
+def peak_mb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def planning():
+    """3,000 datasets, half v2.1 and half v3.0, of 167 episodes of about 200 frames."""
+    folder, random = workloads.WORK / "metadata", np.random.default_rng(0)
+    roots = [folder / f"dataset-{number}" for number in range(3000)]
+    if not (roots[-1] / "meta/info.json").exists():
+        for number, root in enumerate(roots):
+            write_metadata(root, random.integers(100, 301, 167), ["v2.1", "v3.0"][number % 2])
+    streams = {CAMERA: {"size": [224, 224]}, "action": {"horizon": 50}}
+    tree = {
+        "mixture": {"datasets": [{"path": str(r)} for r in roots]},
+        "sample": {"streams": streams},
+    }
+    ingest.save_config(ingest.parse_config(tree), folder / "config.yaml")
+    start = time.perf_counter()
+    catalog = open_catalog(ingest.load_config(folder / "config.yaml"))
+    plan = Plan(catalog, [2] * len(roots))
+    planned = time.perf_counter()
+    plan.samples(10**9, 10**9 + 12_800)
+    return {
+        "frames": plan.frames,
+        "episodes": sum(len(member.episodes.index) for member in catalog.members),
+        "seconds": planned - start,
+        "peak_mb": peak_mb(),
+        "planned_samples_per_s_per_worker": 12_800 / (time.perf_counter() - planned),
+    }
+
+
+def files():
+    """The benchmark's first workload, and the same in files ten times the size."""
+    results = {}
+    for episodes, one_group in ((40, False), (400, False), (400, True)):
+        root = workloads.build("av1", episodes, one_group)
+        found = ingest.bench(workloads.config(root, 3), seconds=15)
+        results[root.name] = {
+            "video_mb": (root / "all.mp4").stat().st_size / 1e6,
+            "samples_per_s": found["samples_per_s"],
+            "first_batch_s": found["first_batch_s"],
+            "read_ms_per_sample": 1000 * found["stage_s"]["read"] / found["samples"],
+        }
+    return results
+
+
+def executor(splits=(1, 8, 512), actors=6, seconds=12):
+    """Blocks a second through the source, the pool and the split, when a block costs nothing."""
+    import ray
+
+    results = {}
+    ingest.connect(num_cpus=actors)
+    for count in splits:
+        drain = ray.remote(num_cpus=0)(drain_shards)
+        dataset = stubbed_stream(actors)
+        results[f"{count} ranks"] = ray.get(drain.remote(dataset.streaming_split(count), seconds))
+    return {"blocks_per_s": results, "actors": actors}
+
+
+class EmptyWorker:
+    def __init__(self, *_):
+        pass
+
+    def __call__(self, work):
+        return work
+
+
+def stubbed_stream(actors):
+    from unittest import mock
+
+    config = workloads.config(workloads.build("no_cameras"), 0, f"loader.decode_workers={actors}")
+    with mock.patch("ingest.graph.stream.ReadAndDecode", EmptyWorker):
+        return ingest.stream(config)
+
+
+def drain_shards(shards, seconds):
+    """All ranks as threads of one process, since 512 processes do not fit on a small machine."""
+    import threading
+
+    counts, over = [0] * len(shards), threading.Event()
+
+    def drain(rank):
+        for _ in shards[rank].iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            counts[rank] += 1
+            if over.is_set():
+                return
+
+    for rank in range(len(shards)):
+        threading.Thread(target=drain, args=[rank], daemon=True).start()
+    while not min(counts):
+        time.sleep(0.1)
+    time.sleep(2)
+    before, start = sum(counts), time.perf_counter()
+    time.sleep(seconds)
+    rate = (sum(counts) - before) / (time.perf_counter() - start)
+    over.set()
+    return rate
+
+
+PARTS = {"planning": planning, "files": files, "executor": executor}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=PARTS)
+    if part := parser.parse_args().part:
+        ingest.keep_quiet()
+        print(part, json.dumps(PARTS[part](), indent=1))
+    else:  # Each in a process of its own, so that memory and Ray start afresh.
+        for part in PARTS:
+            subprocess.run([sys.executable, "-m", __spec__.name, part], check=True)

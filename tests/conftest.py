@@ -1,0 +1,90 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# Set before Ray loads: everything stays on loopback, and no client looks for a metadata service.
+os.environ |= {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "disabled",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTHONPATH": str(ROOT),
+    "RAY_ADDRESS": "local",
+}
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real datasets."""
+    folder = os.environ.get("INGEST_TEST_DATA")
+    if not folder:
+        pytest.skip("INGEST_TEST_DATA is not set")
+    return Path(folder).resolve()
+
+
+@pytest.fixture
+def copy_of(data, tmp_path):
+    """Makes a writable copy of a real dataset."""
+
+    def copy(name):
+        root = shutil.copytree(data / name, tmp_path / name, copy_function=shutil.copyfile)
+        for folder in [root, *root.rglob("*")]:
+            folder.chmod(0o755)
+        return root
+
+    return copy
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray of two CPUs for all tests. Commands that the tests start join it."""
+    import ray
+
+    import ingest
+
+    ingest.connect(num_cpus=2, object_store_memory=2 << 30)
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+    yield
+    os.environ["RAY_ADDRESS"] = "local"
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """A v3.0 dataset of 300 frames that say what they are. Shared, so never to be changed."""
+    from tests.support import write_marked
+
+    root = tmp_path_factory.mktemp("shared") / "marked"
+    return write_marked(root, [41, 60, 1, 37, 52, 45, 64], episodes_per_video_file=3)
+
+
+@pytest.fixture
+def damaged(marked, tmp_path):
+    """A copy of `marked` to damage."""
+    return shutil.copytree(marked, tmp_path / "marked")
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Runs the jobs' tasks here, without Ray."""
+
+    def run_tasks(work, tasks, loader, title):
+        return ((task, work(task.shared, task.own)) for task in tasks)
+
+    for module in ("check.run", "stats", "prepare.run"):
+        monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", run_tasks)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.servers import S3Server
+
+    if not shutil.which("rclone"):
+        pytest.skip("rclone, which serves S3, is not installed")
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server

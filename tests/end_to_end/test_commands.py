@@ -1,0 +1,78 @@
+import json
+import subprocess
+import sys
+
+import ingest
+from tests.support import (
+    NUMBERS,
+    TOP,
+    command,
+    config_for,
+    data_file,
+    edit_column,
+    metrics,
+    saved,
+    with_entry,
+)
+
+
+def assert_one_plain_message(result, words):
+    assert result.returncode == 2
+    assert result.stderr.splitlines()[-1].startswith("Error: ")
+    assert words in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr and "ray::" not in result.stderr
+
+
+def test_help_loads_no_heavy_library():
+    script = "import sys, ingest.commands.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"ray", "torch", "numpy", "pyarrow"} & set(loaded)
+    assert "prepare" in command("ingest", "--help").stdout
+
+
+def test_bench(marked, tmp_path, cluster):
+    config = saved(config_for(marked), tmp_path)
+    result = command("ingest", "bench", config, "--seconds=2", "--loader.batch_size=8", "--json")
+    found = json.loads(result.stdout)
+    assert (
+        found["samples_per_s"] > 0 and found["first_batch_s"] > 0 and found["stage_s"]["decode"] > 0
+    )
+    assert found["episodes_per_batch"] <= 7 and found["wait_s"]["max"] >= found["wait_s"]["mean"]
+    assert_one_plain_message(
+        command("ingest", "bench", config, "loader.sed=1"), "Did you mean 'seed'"
+    )
+
+
+def test_trainers_that_cannot_fit_are_refused(marked, tmp_path, cluster):
+    result = command("train", saved(config_for(marked), tmp_path), "train.workers=3", cwd=tmp_path)
+    assert_one_plain_message(result, "3 trainers need 1 CPU each, but the cluster has 2 CPU")
+
+
+def test_bad_data_ends_training_with_its_message(damaged, tmp_path, cluster):
+    edit_column(data_file(damaged), "timestamp", with_entry(46, 9.0))
+    result = command("train", saved(config_for(damaged, NUMBERS), tmp_path), cwd=tmp_path)
+    assert_one_plain_message(result, "Dataset 'marked', episode 1: row")
+
+
+def test_two_trainers_finish_a_finite_stream_and_validate(marked, tmp_path, cluster):
+    settings = [
+        "train.workers=2",
+        "train.log_samples=true",
+        "train.validate_every=5",
+        "train.run_dir=run",
+    ]
+    config = config_for(
+        marked, NUMBERS | {TOP: {}}, *settings, "mixture.validation_fraction=0.15", passes=7
+    )
+    result = command(
+        "train", saved(config, tmp_path), "train.precision=bf16", "--json", cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    summary, lines = json.loads(result.stdout), metrics(tmp_path / "run")
+    total = 7 * ingest.describe(config)["frames"]
+    assert sorted(p for line in lines for p in line["positions"]) == list(range(total))
+    assert {line["rank"] for line in lines} == {0, 1}
+    assert summary["samples"] == total and summary["last_loss"] < summary["first_loss"]
+    losses = [line["validation_loss"] for line in lines if "validation_loss" in line]
+    assert losses[-1] < losses[0]
+    assert list((tmp_path / "run/tensorboard").iterdir())

@@ -1,0 +1,24 @@
+"""A user's script for torchrun: own_trainer.py CONFIG FOLDER. Only rank 0 saves."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import ingest
+
+dist.init_process_group("gloo")
+folder, seen = Path(sys.argv[2]), []
+loader = ingest.loader(ingest.load_config(sys.argv[1]))
+for step, batch in enumerate(loader, 1):
+    dist.all_reduce(torch.ones(1))
+    seen += batch["position"].tolist()
+    if step == 11:
+        if dist.get_rank() == 0:
+            (folder / "state.json").write_text(json.dumps(loader.state_dict()))
+        (folder / f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+    if step == 14:
+        break
+dist.destroy_process_group()

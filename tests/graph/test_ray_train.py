@@ -1,0 +1,61 @@
+"""A user's own TorchTrainer, whose two workers hold both of the cluster's CPUs."""
+
+import json
+
+import pytest
+import ray.train
+from ray.train.torch import TorchTrainer
+
+import ingest
+from tests.support import NUMBERS, TOP, assert_shows_its_row, config_for
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def fit(config, datasets, folder):
+    """By dataset and rank, each batch's stored indices."""
+    names = list(datasets)
+
+    def loop():
+        found = {}
+        for name in names:
+            found[name] = []
+            for batch in ingest.batches(ray.train.get_dataset_shard(name), config):
+                if TOP in batch:
+                    assert_shows_its_row(batch)
+                found[name].append(batch["index"].tolist())
+        (folder / f"{ray.train.get_context().get_world_rank()}.json").write_text(json.dumps(found))
+
+    TorchTrainer(
+        loop,
+        datasets=datasets,
+        dataset_config=ingest.data_config(config),
+        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        run_config=ray.train.RunConfig(storage_path=str(folder / "ray")),
+    ).fit()
+    ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return {name: [rank[name] for rank in ranks] for name in names}
+
+
+def test_one_pass_gives_each_frame_once_across_ranks_in_full_batches(marked, tmp_path):
+    config = config_for({"path": marked, "drop_last": 1}, {TOP: {}}, passes=1, batch_size=16)
+    given = [5, 3, 3, 200]
+    datasets = {
+        "train": ingest.stream(config),
+        "given": ingest.stream(config_for(marked, NUMBERS), sampler=given),
+    }
+    found = fit(config, datasets, tmp_path)
+    indices = [index for rank in found["train"] for batch in rank for index in batch]
+    assert len(indices) == len(set(indices)) == 293
+    assert all(rank and {len(batch) for batch in rank[:-1]} == {16} for rank in found["train"])
+    assert found["given"] == [[given], [given]]
+
+
+def test_strict_order_gives_the_same_batches_on_every_run(marked, tmp_path):
+    loader = {"passes": 3, "strict_batch_order": True, "block_size": 48}
+    config = config_for(marked, NUMBERS, "sample.hook=tests.plugins:dawdle", **loader)
+    found = fit(config, {"first": ingest.stream(config), "second": ingest.stream(config)}, tmp_path)
+    assert found["first"] == found["second"]
+    assert sorted(i for rank in found["first"] for batch in rank for i in batch) == sorted(
+        list(range(300)) * 3
+    )

@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import pytest
+
+import ingest
+from tests.support import (
+    TOP,
+    assert_shows_its_row,
+    command,
+    config_for,
+    data_file,
+    edit_column,
+    edit_json,
+    samples,
+    video_file,
+    with_entry,
+    write_marked,
+)
+
+
+def kinds(verdict):
+    return [(fault.episode, fault.kind) for fault in verdict.faults]
+
+
+@pytest.fixture
+def battered(tmp_path):
+    root = write_marked(tmp_path / "battered", [20] * 6, version="v2.1")
+    edit_column(data_file(root, 0), "action", with_entry(4, [float("nan")] * 3))
+    video_file(root, 1).unlink()
+    edit_column(data_file(root, 1), "action", lambda rows: [row[:2] for row in rows])
+    edit_column(data_file(root, 1), "observation.state", None)
+    edit_column(data_file(root, 3), "timestamp", with_entry(9, 0.31))
+    return root
+
+
+def test_every_fault_is_listed_and_the_fix_works(battered, marked, tmp_path, in_process):
+    report = ingest.check(config_for([battered, tmp_path / "nowhere", marked]))
+    first, second, third = report.datasets
+    assert kinds(first) == [
+        (0, "values"),
+        (1, "rows"),
+        (1, "rows"),
+        (1, "video"),
+        (3, "timestamps"),
+    ]
+    assert (kinds(second), second.fixable, kinds(third)) == ([(None, "metadata")], False, [])
+    assert not report.usable
+    assert first.fix == {"exclude_episodes": [0, 1, 3]}
+    fixed = config_for({"path": battered, **first.fix})
+    assert ingest.check(fixed).usable
+    assert_shows_its_row(samples(fixed))
+
+
+def test_only_deep_finds_damage_in_mid_video(tmp_path, in_process):
+    from ingest.formats.mp4 import read_track
+    from ingest.formats.storage import File, Store
+
+    root = write_marked(tmp_path / "d", [20])
+    track = read_track(File(Store(str(root)), str(video_file(root))))
+    with video_file(root).open("r+b") as file:
+        file.seek(track.packet_offset[10])
+        file.write(b"\xff" * track.packet_size[10])
+    assert ingest.check(root).usable
+    assert kinds(ingest.check(root, deep=True).datasets[0]) == [(0, "decode")]
+
+
+def test_a_wrong_frame_size_drops_the_stream_not_the_episodes(damaged, in_process):
+    edit_json(
+        damaged / "meta/info.json", lambda info: info["features"][TOP].update(shape=[8, 8, 3])
+    )
+    (verdict,) = ingest.check(damaged).datasets
+    assert (verdict.drop_streams, verdict.fix, len(verdict.faults)) == ([TOP], {}, 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [
+        *((name, None) for name in ("g1", "piper", "rgbd", "tactile")),
+        ("cr5", {"tolerance_s": 0.11, "align": "row"}),
+        ("gr1", {"align": "row"}),
+    ],
+)
+def test_real_datasets(data, name, fix, tmp_path, in_process):
+    report = ingest.check(data / name)
+    assert (report.usable, report.datasets[0].fix) == (fix is None, fix or {})
+    if fix:
+        (tmp_path / "fixed.yaml").write_text(report.suggestion())
+        assert ingest.check(ingest.load_config(tmp_path / "fixed.yaml")).usable
+
+
+def test_the_command_and_its_page(battered, marked, tmp_path, cluster):
+    hostile = shutil.move(battered, tmp_path / "<img src=x onerror=f()> $a_$")
+    (hostile / "meta/tasks.jsonl").write_text(
+        '{"task_index": 0, "task": "<script>x</script>"}\n'
+        + "".join(f'{{"task_index": {n}, "task": "t"}}\n' for n in (1, 2))
+    )
+    result = command("ingest", "check", hostile, "--report", tmp_path / "report.html")
+    assert result.returncode == 1
+    assert result.stdout.rstrip().endswith("exclude_episodes: [0, 1, 3]")
+    assert "Checking" in result.stderr
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page and "<img src=x" not in page and "&lt;script&gt;" in page
+    assert page.count('src="data:image/') == 3
+    result = command("ingest", "check", marked, "--json")
+    assert (result.returncode, json.loads(result.stdout)["usable"]) == (0, True)

@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ingest
+from tests.support import (
+    NUMBERS,
+    TOP,
+    command,
+    config_for,
+    in_order,
+    saved,
+    wait_until,
+    write_marked,
+)
+
+
+def psnr(a, b):
+    return 10 * np.log10(255**2 / max(np.mean((a.astype(np.float32) - b) ** 2), 1e-9))
+
+
+def snapshot(root):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in root.rglob("*")}
+
+
+def assert_same_samples(config, report, renumbered=()):
+    before, after = in_order(config), in_order(ingest.load_config(report["config"]))
+    assert set(before) == set(after)
+    for key in set(before) - {"position", "task_index", *renumbered}:
+        if before[key].dtype == np.uint8:
+            assert psnr(before[key], after[key]) >= 39.9, key
+            assert not after[key][:, ~before[key].any(0) & (before[key].shape[-2] == 31)].any(), key
+        else:
+            np.testing.assert_array_equal(before[key], after[key], key)
+
+
+def test_the_prepared_config_gives_the_same_samples(marked, tmp_path, in_process):
+    streams = NUMBERS | {
+        "odd": {"source": "cam", "size": [31, 45], "offsets": [-1, 0]},
+        "cut": {"source": "cam", "size": [20, 20], "fit": "crop"},
+        "whole": {"source": "cam"},
+    }
+    entry = {
+        "path": marked,
+        "rename": {TOP: "cam"},
+        "episodes": [2, 3, 5, 6],
+        "frame_ranges": {5: [[3, 9]]},
+    }
+    config, source = config_for(entry, streams), snapshot(marked)
+    report = ingest.prepare(config, tmp_path / "out")
+    assert_same_samples(config, report, ["episode_index", "index"])
+    assert snapshot(marked) == source
+    (dataset,) = report["datasets"]
+    assert (dataset["episodes"], dataset["frames"], len(dataset["psnr_db"])) == (4, 147, 3)
+    assert min(dataset["psnr_db"].values()) >= 40
+    assert ingest.check(dataset["path"], deep=True).usable
+
+
+@pytest.mark.parametrize("name", ["rgbd", "cr5"])
+def test_real_datasets(data, name, tmp_path, in_process):
+    config = config_for(data / name)
+    if name == "cr5":
+        entry = {"path": data / name, "tolerance_s": 0.11, "align": "row", "episodes": [0]}
+        config = config_for(entry, {TOP: {"size": [96, 96]}, "action": {}})
+    assert_same_samples(config, ingest.prepare(config, tmp_path / "out"))
+
+
+def test_prepare_overwrites_nothing(damaged, tmp_path, in_process):
+    config = config_for(damaged, NUMBERS)
+    (tmp_path / "link").symlink_to(damaged)
+    for out in (damaged / "small", tmp_path, tmp_path / "link/small"):
+        with pytest.raises(ingest.ConfigError, match="inside the dataset 'marked'"):
+            ingest.prepare(config, out)
+    (tmp_path / "used/marked").mkdir(parents=True)
+    (tmp_path / "used/marked/notes.txt").write_text("mine")
+    with pytest.raises(ingest.ConfigError, match="is not empty"):
+        ingest.prepare(config, tmp_path / "used")
+    ingest.prepare(config, tmp_path / "out")
+    with pytest.raises(ingest.ConfigError, match="other data or settings"):
+        ingest.prepare(config_for(damaged), tmp_path / "out")
+
+
+def test_prepare_carries_on_after_a_kill(tmp_path, cluster):
+    config = config_for(write_marked(tmp_path / "d", [501] * 8), {TOP: {"size": [64, 192]}})
+    arguments = ["prepare", saved(config, tmp_path), "--out", tmp_path / "out", "--json"]
+    process = subprocess.Popen([sys.executable, "-m", "ingest", *arguments])
+    wait_until(lambda: list(tmp_path.glob("out/d/.prepare/part-*.json")))
+    process.kill()
+    process.wait()
+    assert not (tmp_path / "out/d/meta/info.json").exists()
+    assert not (tmp_path / "out/config.yaml").exists()
+    report = json.loads(command("ingest", *arguments).stdout)
+    assert report["parts_kept"] >= 1 and report["parts_written"] >= 1
+    assert_same_samples(config, report)

@@ -1,0 +1,53 @@
+"""Transforms, hooks and models that tests name by import path."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def double_state(values):
+    return values | {"state": values["state"] * 2}
+
+
+def widen_state(values):
+    return values | {"state": np.concatenate([values["state"], values["state"][..., :1]], -1)}
+
+
+def forget_state(values):
+    return {"actions": values["actions"]}
+
+
+def note_width(sample):
+    """Shows what the hook is given, and that it may change values and add some."""
+    return sample | {"actions": sample["actions"] + 100, "width": sample["actions"].shape[-1]}
+
+
+def note_worker(sample):
+    import ray
+
+    return sample | {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
+
+
+def note_environment(sample):
+    return sample | {"flavour": os.environ.get("FLAVOUR", "")}
+
+
+def wait_at_gate(sample):
+    """Position 0 stalls until the file that its task names exists."""
+    while sample["position"] == 0 and not Path(sample["task"]).exists():
+        time.sleep(0.05)
+    return sample
+
+
+def dawdle(sample):
+    """Blocks finish in a different order on every run."""
+    if sample["position"] % 16 == 0:
+        time.sleep(np.random.default_rng().uniform(0, 0.1))
+    return sample
+
+
+def slow_second_dataset(sample):
+    time.sleep(0.0005 * sample["dataset_index"])
+    return sample

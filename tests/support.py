@@ -1,0 +1,159 @@
+"""Datasets whose frames say what they are, and ways to read and to damage them."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import ingest
+from ingest.blocks.maker import BlockMaker, steps_for
+from ingest.blocks.report import Report
+from ingest.catalog import open_catalog
+from ingest.catalog.probe import probe_gops
+from ingest.plan.plan import Plan
+
+TOP = "observation.images.top"
+NUMBERS = {"state": {"source": "observation.state"}, "actions": {"source": "action", "horizon": 4}}
+
+
+def marked_frames(episode, length, camera=0):
+    """[N, 32, 96, 3]. Three stripes of 12 blocks hold the frame, episode and camera in binary."""
+    numbers = np.stack(np.broadcast_arrays(np.arange(length), episode, camera, 0), axis=1)
+    bits = (numbers[..., None] >> np.arange(12) & 1).astype(np.uint8) * 255
+    return bits.repeat(8, 1).repeat(8, 2)[..., None].repeat(3, 3)
+
+
+def read_marks(frames):
+    """[..., 3, H, W] to [..., 3]: frame, episode and camera."""
+    bits = np.asarray(frames)[..., 1, 4:24:8, 4:96:8] > 127
+    return (bits << np.arange(12)).sum(-1)
+
+
+def marked_episode(episode, length, cameras=(TOP,), width=3):
+    state = np.zeros((length, width), np.float32)
+    state[:, 0], state[:, 1] = episode, np.arange(length)
+    state[:, 2:] = np.random.default_rng(episode).normal(size=(length, width - 2))
+    return {
+        **{key: marked_frames(episode, length, number) for number, key in enumerate(cameras)},
+        "observation.state": state,
+        "action": state + np.float32([0, 0] + [1] * (width - 2)),
+        "task": [f"task {(episode + frame // 30) % 3}" for frame in range(length)],
+    }
+
+
+def write_marked(root, lengths, fps=30, cameras=(TOP,), width=3, **options):
+    episodes = [marked_episode(e, length, cameras, width) for e, length in enumerate(lengths)]
+    ingest.write_dataset(root, episodes, fps, **options)
+    return Path(root)
+
+
+def config_for(datasets, streams=None, *overrides, **loader):
+    """`datasets` is a path, an entry, or a list of them."""
+    listed = datasets if isinstance(datasets, list) else [datasets]
+    entries = [entry if isinstance(entry, dict) else {"path": entry} for entry in listed]
+    entries = [entry | {"path": str(entry["path"])} for entry in entries]
+    tree = {"mixture": {"datasets": entries}, "sample": {"streams": streams}, "loader": loader}
+    return ingest.parse_config(tree, overrides)
+
+
+def saved(config, folder):
+    ingest.save_config(config, path := folder / "config.yaml")
+    return path
+
+
+def plan_of(config, state=None, split="train"):
+    catalog = open_catalog(config, split)
+    return Plan(catalog, probe_gops(catalog), state)
+
+
+def samples(config, count=None, report=None, split="train"):
+    """The first `count` samples (by default one pass), made without Ray."""
+    catalog = open_catalog(config, split)
+    plan = Plan(catalog, probe_gops(catalog))
+    maker, stop = BlockMaker(catalog, steps_for(catalog)), count or plan.total or plan.frames
+    blocks = (plan.samples(start, min(start + 128, stop)) for start in range(0, stop, 128))
+    return joined([maker.make(block, report or Report()) for block in blocks])
+
+
+def in_order(config, **options):
+    """One pass, sorted by dataset, episode and frame."""
+    found = samples(ingest.parse_config(config, ["loader.passes=1"]), **options)
+    order = np.lexsort([found[key] for key in ("frame_index", "episode_index", "dataset_index")])
+    return {key: values[order] for key, values in found.items()}
+
+
+def joined(batches):
+    batches = list(batches)
+    return {key: np.concatenate([np.asarray(b[key]) for b in batches]) for key in batches[0]}
+
+
+def assert_shows_its_row(found, stream=TOP, camera=0):
+    claimed = np.stack(np.broadcast_arrays(found["frame_index"], found["episode_index"], camera), 1)
+    np.testing.assert_array_equal(read_marks(found[stream]), claimed)
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_column(path, name, change):
+    """`change` gets the column as a list and returns the new one. None removes the column."""
+    table = pq.read_table(path)
+    at = table.column_names.index(name)
+    if change is None:
+        table = table.remove_column(at)
+    else:
+        values = change(table[name].to_pylist())
+        kind = table[name].type if pa.types.is_primitive(table[name].type) else None
+        table = table.set_column(
+            at, name, values if isinstance(values, pa.Array) else pa.array(values, kind)
+        )
+    pq.write_table(table, path)
+
+
+def with_entry(at, value):
+    return lambda values: [*values[:at], value, *values[at + 1 :]]
+
+
+def data_file(root, number=0):
+    return sorted(root.glob("data/*/*.parquet"))[number]
+
+
+def video_file(root, number=0):
+    return sorted(root.glob("videos/*/*/*.mp4"))[number]
+
+
+def episode_table(root):
+    return root / "meta/episodes/chunk-000/file-000.parquet"
+
+
+def ffmpeg_over(path, *options, before=()):
+    new = path.with_name(f"new-{path.name}")
+    subprocess.run(["ffmpeg", "-v", "error", *before, "-i", path, *options, new], check=True)
+    new.replace(path)
+
+
+def command(module, *arguments, **options):
+    line = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=360, **options)
+
+
+def metrics(run_dir):
+    path = Path(run_dir) / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return result

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import torch
+
+import ingest
+from tests.support import NUMBERS, TOP, config_for, metrics, samples
+from train import checkpoints
+from train.metrics import Journal
+from train.policy import ChunkPolicy
+from train.run_dir import RunDir
+from train.summary import Tally, format_summary
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    return RunDir(config_for("unused", None, f"train.run_dir={tmp_path}"))
+
+
+def line(step, wait_s=0.0):
+    timing = {
+        "wait_s": wait_s,
+        "step_s": 1.0,
+        "queue_depth": 0,
+        "stage_s": {"read": 2.0, "decode": 1.0},
+    }
+    return {
+        "step": step,
+        "rank": 0,
+        "loss": 1 / step,
+        "samples": 4,
+        "datasets": {"a": 4},
+        "skipped": 0,
+    } | timing
+
+
+def test_the_policy_sees_its_cameras_and_ignores_padding(marked):
+    streams = NUMBERS | {
+        TOP: {"offsets": [-1, 0]},
+        "actions": {"source": "action", "horizon": 40, "pad_to": 5},
+    }
+    config = config_for(marked, streams)
+    batch = {k: torch.from_numpy(v) for k, v in samples(config, 16).items() if k != "task"}
+    policy = ChunkPolicy(ingest.describe(config))
+    loss = policy(batch)
+    assert policy.predict(batch).shape == (16, 40, 5)
+    assert policy(batch | {TOP: 255 - batch[TOP]}) != loss
+    batch["actions"][batch["actions_is_pad"]] = 99
+    batch["actions"][..., 3:] = 99
+    assert policy(batch) == loss
+
+
+def test_only_finished_checkpoints_count_and_old_ones_go(run_dir, tmp_path):
+    saver, weight = checkpoints.Saver(run_dir, keep=2), torch.zeros(1)
+    for step in (1, 2, 3):
+        saver.save(step, {"model": weight}, {"n": step}, first=lambda: None)
+        weight += 1  # Training goes on while the file is written.
+    saver.wait()
+    (tmp_path / "checkpoints/step-00000009").mkdir()
+    (tmp_path / "checkpoints/step-00000009/weights.pt").write_bytes(b"half")
+    found = checkpoints.latest(run_dir)
+    assert (found.step, found.data, found.load_weights(run_dir)["model"].item()) == (3, {"n": 3}, 2)
+    assert not (tmp_path / "checkpoints/step-00000001").exists()
+    (tmp_path / found.folder / "state.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(ingest.ConfigError, match="format version 2"):
+        checkpoints.latest(run_dir)
+
+
+def test_resuming_rewrites_the_steps_after_the_checkpoint(run_dir, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(
+        "".join(f"{json.dumps(line(s))}\n" for s in (1, 2, 3)) + '{"st'
+    )
+    journal = Journal(run_dir, 2)
+    journal.write([line(3, 0.5)])
+    journal.close()
+    assert metrics(tmp_path) == [line(1), line(2), line(3, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("wait_s", "words"), [(0.0, "compute"), (0.4, "data. Raise loader.read_threads")]
+)
+def test_the_summary_names_the_limit(wait_s, words):
+    tally = Tally(0)
+    tally.add([line(1, 9.0), line(2, wait_s), line(3, wait_s)])
+    summary = tally.summary()
+    assert (summary["samples_per_s"], summary["longest_wait_s"], summary["first_batch_s"]) == (
+        4,
+        wait_s,
+        9,
+    )
+    assert f"limit    {words}" in format_summary(summary | {"run_dir": "r"})
