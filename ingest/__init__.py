@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ingest.graph.stream import stream
     from ingest.jobs.bench import bench
     from ingest.jobs.check import CheckReport, check
+    from ingest.jobs.demo import write_demo
     from ingest.jobs.prepare import prepare
     from ingest.jobs.stats import stats
     from ingest.plan.state import merge_states
@@ -61,6 +62,7 @@ _MODULES = {
     "jobs.stats": ["stats"],
     "values.serving": ["Preprocessor", "resize"],
     "graph.loader": ["Loader", "loader"],
+    "jobs.demo": ["write_demo"],
     "plan.state": ["merge_states"],
     "write.dataset": ["write_dataset"],
     "write.files": ["Encoding"],
@@ -104,6 +106,7 @@ __all__ = [
     "stats",
     "stream",
     "write_dataset",
+    "write_demo",
 ]
 
 

@@ -1,5 +1,6 @@
 """Transforms, hooks and models that tests name by import path."""
 
+import collections
 import os
 import time
 from pathlib import Path
@@ -51,3 +52,48 @@ def dawdle(sample):
 def slow_second_dataset(sample):
     time.sleep(0.0005 * sample["dataset_index"])
     return sample
+
+
+def _witness(role):
+    """Leaves a file named for this process and its node."""
+    import ray
+
+    node = ray.get_runtime_context().get_node_id()
+    Path(os.environ["WITNESS"], f"{role}-{node}-{os.getpid()}").touch()
+
+
+def witness_worker(sample):
+    if sample["position"] % 32 == 0:
+        _witness("worker")
+        if Path(os.environ["WITNESS"], "slow").exists():
+            time.sleep(0.15)
+    return sample
+
+
+class _StallsWhenSaved:
+    def __reduce__(self):
+        if (flag := Path(os.environ["WITNESS"], "stall")).exists():
+            flag.rename(flag.with_name("stalled"))
+            time.sleep(300)
+        return collections.OrderedDict, ()
+
+
+def witness_model(description):
+    """The policy, which says where it runs. Rank 1 is slow, and a save can be made to stall."""
+    import torch.distributed as dist
+
+    from train.policy import ChunkPolicy
+
+    class Witness(ChunkPolicy):
+        def forward(self, batch):
+            time.sleep(0.02 * dist.get_rank())
+            return super().forward(batch)
+
+        def get_extra_state(self):
+            return _StallsWhenSaved()
+
+        def set_extra_state(self, state):
+            assert state == {}
+
+    _witness("trainer")
+    return Witness(description, width=8)

@@ -17,6 +17,7 @@ from ingest.catalog import open_catalog
 from ingest.catalog.probe import probe_gops
 from ingest.plan.plan import Plan
 
+ROOT = Path(__file__).parent.parent
 TOP = "observation.images.top"
 NUMBERS = {"state": {"source": "observation.state"}, "actions": {"source": "action", "horizon": 4}}
 

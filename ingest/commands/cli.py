@@ -45,9 +45,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Generates a small dataset, and trains a policy on it."""
-    from ingest.jobs.demo import write_demo
-
-    config = write_demo(out)
+    config = ingest.write_demo(out)
     print(f"The dataset and its config are in {out}. Starting Ray.", file=sys.stderr)
     run_dir = tempfile.mkdtemp(prefix="run-", dir=out.resolve())
     arguments = [str(config.resolve()), f"train.run_dir={json.dumps(run_dir)}", *(overrides or ())]

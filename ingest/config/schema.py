@@ -1,5 +1,6 @@
 """Every setting, with its type, range and default. cluster/reference.yaml explains each one."""
 
+import html
 import os
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
@@ -274,6 +275,12 @@ class Config(Section):
     sample: SampleConfig = SampleConfig()
     loader: LoaderConfig = LoaderConfig()
     train: TrainConfig = TrainConfig()
+
+    def _repr_html_(self) -> str:
+        """For Jupyter: the settings that were given, as they would be written."""
+        from ingest.config.load import to_yaml
+
+        return f"<pre>{html.escape(to_yaml(self))}</pre>"
 
     def with_absolute_paths(self) -> "Config":
         """This config for another process, whose working directory may differ."""

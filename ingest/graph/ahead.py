@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +10,11 @@ T = TypeVar("T")
 
 
 class Ahead(Generic[T]):
-    def __init__(self, items: Generator[T, None, None], depth: int) -> None:
+    def __init__(
+        self, items: Generator[T, None, None], depth: int, interrupt: Callable[[], None]
+    ) -> None:
+        """`interrupt` makes `items` stop waiting for its next one."""
+        self._interrupt = interrupt
         self._queue: queue.Queue[Any] = queue.Queue(depth)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._fill, args=[items], daemon=True)
@@ -30,8 +34,8 @@ class Ahead(Generic[T]):
         return item
 
     def close(self) -> None:
-        """Stops the generator: at once, or else when the item it is waiting for has come."""
         self._closed.set()
+        self._interrupt()
         with suppress(queue.Empty):
             while True:
                 self._queue.get_nowait()

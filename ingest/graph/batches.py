@@ -18,6 +18,7 @@ from ingest.config import Config
 from ingest.errors import ConfigError, cause_of
 from ingest.graph.ahead import Ahead
 from ingest.graph.collate import Batch, Collate, Format, collator
+from ingest.graph.internals import WholeBlocks
 from ingest.graph.stream import fit_pool, stream_info
 from ingest.graph.worker import unpack
 from ingest.hashing import Ints
@@ -80,7 +81,9 @@ class Batches(Iterator[Batch]):
         self._done = Ranges(info.state.done if info else ())
         self._recent = [] if fresh is None else fresh
         self._tracking = fresh is None
-        self._ahead = Ahead(_cut(source, config.loader.batch_size, collate), _READY_BATCHES)
+        blocks = WholeBlocks(source)
+        items = _cut(blocks, config.loader.batch_size, collate)
+        self._ahead = Ahead(items, _READY_BATCHES, interrupt=blocks.stop)
         self._finalize = weakref.finalize(self, self._ahead.close)
         # Registered after Ray's own handler, so that the graph stops before Ray does.
         atexit.register(self._finalize)
@@ -155,7 +158,7 @@ class Batches(Iterator[Batch]):
         self._recent = []
 
 
-def _cut(source: DataIterator, size: int, collate: Collate) -> Generator[_Item, None, None]:
+def _cut(blocks: WholeBlocks, size: int, collate: Collate) -> Generator[_Item, None, None]:
     def item() -> _Item:
         ids = (
             np.concatenate([part[name] for part in parts]) if name in parts[0] else None
@@ -166,10 +169,8 @@ def _cut(source: DataIterator, size: int, collate: Collate) -> Generator[_Item, 
     parts: list[Values] = []
     reports: list[Report] = []
     held = 0
-    # Whole blocks, and no prefetch window: Ray's holds each block back until the next has come.
-    tables = source.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-    with closing(iter(tables)) as blocks:
-        for table in blocks:
+    with closing(blocks.__iter__()) as tables:
+        for table in tables:
             columns, report = unpack(table)
             reports.append(report)
             at = 0

@@ -2,16 +2,18 @@
 
 import os
 import time
+from collections.abc import Generator
 from typing import Any
 
 import ray
-from ray.data import ActorPoolStrategy, DataContext, Dataset
+from ray.data import ActorPoolStrategy, DataContext, DataIterator, Dataset
 from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
     BackpressurePolicy,
     ResourceBudgetBackpressurePolicy,
 )
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data.block import BlockAccessor
 
 SOURCE_NAME = "plan_blocks"
 _KEPT_BLOCK_STATS = 256
@@ -97,6 +99,33 @@ def resize_pool(
         if getattr(op, "fn", None) is worker:
             object.__setattr__(op, "compute", compute)
             object.__setattr__(op, "ray_remote_args", options)
+
+
+class WholeBlocks:
+    """A stream's blocks as they finish.
+
+    `iter_batches` would hold each back until the next had come, and drop the empty ones, which
+    report what was skipped.
+    """
+
+    def __init__(self, source: DataIterator) -> None:
+        self._source = source
+        self._bundles, _, self._executor = source._to_ref_bundle_iterator()
+        if self._executor:
+            self._executor.set_external_consumer_bytes(0)
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        try:
+            for bundle in self._bundles:
+                for reference in bundle.block_refs:
+                    yield BlockAccessor.for_block(ray.get(reference)).to_arrow()
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """From any thread. A shard's graph stops once every rank's has."""
+        if ray.is_initialized():
+            self._source._on_iteration_end(self._executor)
 
 
 def cluster_to_join() -> bool:

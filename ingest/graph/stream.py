@@ -114,7 +114,7 @@ class Pipeline:
             fn_args=[work],
             batch_format="pyarrow",
             num_cpus=0,  # It sleeps nearly always, and has to start on a full cluster.
-            memory=1 << 20,  # Unlike the pool's, or Ray would fuse the two into one endless task.
+            memory=256 << 20,  # Unlike the pool's, or Ray would fuse the two into one task.
             # Beside the executor: on a node that failed, it would have to replay every block.
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         ).map_batches(

@@ -1,5 +1,6 @@
 """A generated dataset to try things on: a dot that reaches for a goal."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ _SIDE, _FPS = 96, 30
 _GOALS = {"red": (220, 60, 50), "blue": (60, 110, 230)}
 
 
-def write_demo(folder: Path) -> Path:
+def write_demo(folder: str | os.PathLike[str]) -> Path:
     """Writes folder/dataset and folder/config.yaml, where they are absent. Returns the config."""
+    folder = Path(folder)
     dataset, config = folder / "dataset", folder / "config.yaml"
     if not (dataset / "meta/info.json").exists():
         random = np.random.default_rng(0)

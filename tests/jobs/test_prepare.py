@@ -32,7 +32,6 @@ def assert_same_samples(config, report, renumbered=()):
     for key in set(before) - {"position", "task_index", *renumbered}:
         if before[key].dtype == np.uint8:
             assert psnr(before[key], after[key]) >= 39.9, key
-            assert not after[key][:, ~before[key].any(0) & (before[key].shape[-2] == 31)].any(), key
         else:
             np.testing.assert_array_equal(before[key], after[key], key)
 
@@ -52,6 +51,7 @@ def test_the_prepared_config_gives_the_same_samples(marked, tmp_path, in_process
     config, source = config_for(entry, streams), snapshot(marked)
     report = ingest.prepare(config, tmp_path / "out")
     assert_same_samples(config, report, ["episode_index", "index"])
+    assert not in_order(ingest.load_config(report["config"]))["odd"][..., :8, :].any()  # Padding.
     assert snapshot(marked) == source
     (dataset,) = report["datasets"]
     assert (dataset["episodes"], dataset["frames"], len(dataset["psnr_db"])) == (4, 147, 3)

@@ -1,0 +1,47 @@
+PYTHON ?= python3.11
+PEERS_PYTHON ?= python3.12
+BIN := .venv/bin
+export RAY_USAGE_STATS_ENABLED := 0
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
+
+.PHONY: demo test lint bench bench-all install ffmpeg
+
+demo: install
+	$(BIN)/ingest demo
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The benchmarks need INGEST_TEST_DATA, and a machine that is doing nothing else.
+bench: install .venv-peers/installed
+	$(BIN)/python -m tests.bench.compare $(ARGS)
+
+bench-all: bench
+	for part in growth remote stalls shuffle soak; do $(BIN)/python -m tests.bench.$$part || exit; done
+
+install: ffmpeg .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --disable-pip-version-check -e '.[dev]'
+	touch $@
+
+.venv-peers/installed:
+	$(PEERS_PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --disable-pip-version-check 'lerobot[dataset]==0.7.1' 'ray[data]==2.61.0'
+	touch $@
+
+# torchcodec loads FFmpeg's shared libraries, which a static ffmpeg binary does not bring.
+ffmpeg:
+	@if ffmpeg -version 2>/dev/null | grep -q -- --enable-shared; then :; \
+	elif command -v apt-get >/dev/null; then \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -q && \
+		$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -q -y --no-install-recommends ffmpeg; \
+	elif command -v brew >/dev/null; then brew install ffmpeg; \
+	else echo "Install FFmpeg with its shared libraries, then run make again." >&2; exit 1; fi

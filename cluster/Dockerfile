@@ -1,0 +1,19 @@
+# One image for the head, the trainers and the decode nodes. From the repository's root:
+#   docker build -f cluster/Dockerfile -t ingest:0.1.0 .
+# torch's wheel brings the CUDA libraries; the node brings the driver.
+FROM python:3.11-slim-bookworm
+
+# Ray's launcher needs rsync, KubeRay's probes wget, and `ray stop` ps.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ffmpeg procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/ingest
+COPY pyproject.toml README.md LICENSE ./
+COPY ingest ingest
+COPY train train
+# The launcher's autoscaler calls AWS through boto3.
+RUN pip install --no-cache-dir '.[cluster,hub]' 'torchcodec>=1.0' boto3
+COPY cluster cluster
+
+ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility,video

@@ -1,0 +1,70 @@
+# For KubeRay: `kubectl apply -f cluster/kuberay-cluster.yaml`. See docs/cluster.md.
+# Change the image (built from cluster/Dockerfile) and the H100 nodes' selector.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: ingest
+spec:
+  rayVersion: "2.61.0"
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    idleTimeoutSeconds: 600
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0" # No CPUs to offer, so it runs no work.
+      object-store-memory: "17179869184"
+    template:
+      spec:
+        containers:
+          - name: head
+            image: ingest:0.1.0
+            resources:
+              limits: {cpu: "12", memory: 56Gi}
+            volumeMounts:
+              - {name: shared-memory, mountPath: /dev/shm}
+        volumes:
+          - name: shared-memory
+            emptyDir: {medium: Memory, sizeLimit: 20Gi}
+  workerGroupSpecs:
+    - groupName: h100
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 2
+      labels:
+        ray.io/accelerator-type: H100
+      rayStartParams:
+        object-store-memory: "137438953472"
+      template:
+        spec:
+          nodeSelector:
+            nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: trainer
+              image: ingest:0.1.0
+              resources:
+                limits: {cpu: "176", memory: 1600Gi, nvidia.com/gpu: "8"}
+              volumeMounts:
+                - {name: shared-memory, mountPath: /dev/shm}
+          volumes:
+            - name: shared-memory
+              emptyDir: {medium: Memory, sizeLimit: 160Gi}
+    - groupName: decode
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 16
+      rayStartParams:
+        object-store-memory: "34359738368"
+      template:
+        spec:
+          containers:
+            - name: decode
+              image: ingest:0.1.0
+              resources:
+                limits: {cpu: "30", memory: 116Gi}
+              volumeMounts:
+                - {name: shared-memory, mountPath: /dev/shm}
+          volumes:
+            - name: shared-memory
+              emptyDir: {medium: Memory, sizeLimit: 40Gi}

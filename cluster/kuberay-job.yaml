@@ -1,0 +1,18 @@
+# Trains on the cluster of kuberay-cluster.yaml: `kubectl apply -f cluster/kuberay-job.yaml`.
+# Applying it again under a new name resumes the run, since train.run_dir is the same.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: ingest-train
+spec:
+  entrypoint: python -m train /opt/ingest/cluster/one-node.yaml
+  clusterSelector:
+    ray.io/cluster: ingest
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: submitter
+          image: ingest:0.1.0
+          resources:
+            limits: {cpu: "1", memory: 1Gi}

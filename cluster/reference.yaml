@@ -1,0 +1,80 @@
+# Every key at its default. Only mixture.datasets, with a path for each, is required.
+mixture:
+  datasets:                     # The datasets. A sample's dataset_index counts this list.
+    - path: data/example        # A folder, s3://…, gs://… or hf://owner/name[@revision].
+      name: null                # In errors, statistics and saved progress. Null: the folder's name.
+      weight: null              # Share of samples. Give all datasets one, or none: by frame count.
+      episodes: null            # Episode numbers to use. Null: all.
+      exclude_episodes: []      # Episode numbers to leave out.
+      drop_first: 0             # Frames at each episode's start that are no sample of their own.
+      drop_last: 0              # The same at each episode's end.
+      frame_ranges: {}          # {episode: [[start, stop], …]} to keep. Other episodes stay whole.
+      tactile: true             # False switches off each camera with "tactile" in its key.
+      rename: {}                # {stored key: the key that streams use}.
+      sources: {}               # {stream: source}, in place of the stream's own source.
+      delta_dims: {}            # {stream: [dimensions]}, in place of the stream's own delta_dims.
+      transform: null           # package.module:function, on batches of this dataset's numbers.
+      group: null               # Datasets of one group share statistics. Null: its own.
+      norm_stats: null          # A norm_stats.json, or its folder, in place of sample.norm_stats.
+      tolerance_s: null         # Null: the mixture's.
+      skip_timestamp_check: null  # Null: the mixture's.
+      align: timestamp          # How a row finds its frame: timestamp, or row (row n is frame n).
+      storage_options: null     # Laid over the mixture's.
+  tolerance_s: 1e-4             # For the timestamp check, and for matching a row to a frame.
+  skip_timestamp_check: false   # Skips that check, but not the matching of frames.
+  on_error: fail                # Or skip: a faulty episode is logged, counted and left out.
+  max_skipped_episodes: null    # Null: 10 or 1%, whichever is more, but at most half.
+  validation_fraction: 0.0      # Of each dataset's episodes, held out for validation.
+  validation_seed: 0            # Chooses them. loader.seed does not.
+  storage_options: {}           # For pyarrow's S3 or GCS filesystem, or the Hub's.
+sample:
+  fps: null                     # What a window's steps count: native (frames), or a rate in Hz.
+  streams:                      # By name. Null: every feature, under its own key.
+    example:                    # A stream's name, and its key in a batch.
+      source: null              # A key, {key, indices}, or a list of those to join. Null: the name.
+      offsets: null             # Steps of a window, such as [-2, 0]. Adds <name>_is_pad.
+      horizon: null             # N is short for offsets 0..N-1.
+      size: null                # [height, width] of a camera. Null: as stored.
+      fit: pad_center           # Or pad_top_left, stretch, crop.
+      pad_to: null              # Pads the last axis with zeros. Adds <name>_dim_mask.
+      optional: false           # Zeros where a dataset lacks it. Adds <name>_mask.
+      delta: null               # A stream whose current value is subtracted from every step.
+      delta_dims: null          # The dimensions to subtract on. Null: all.
+      normalize: null           # zscore, quantile or minmax.
+  norm_stats: null              # A folder of <group>/norm_stats.json, or one .json file for all.
+  hook: null                    # package.module:function, on each sample before padding.
+loader:
+  batch_size: 32                # Per trainer.
+  seed: 0                       # Of the shuffle, and of the trainer's model.
+  shuffle: true                 # False: each dataset's frames as stored.
+  passes: null                  # Null: endless. N: every frame N times, whatever the weights.
+  strict_batch_order: false     # True: the same batches on every run, at the slowest block's pace.
+  run_length: null              # Frames taken from a GOP at once. Null: by GOP. 1: exactly uniform.
+  block_size: null              # Samples per task. Null: by sample size and cluster size.
+  decode_workers: null          # Null: one per free CPU, and more as nodes join.
+  decode_device: cpu            # Or cuda, which has never been run on a GPU.
+  decode_gpu_share: 0.25        # Of a GPU, per worker, with cuda.
+  read_threads: null            # Per worker. Null: 32 for URLs, 1 for folders.
+  retry_s: 120.0                # How long a failing read is tried again.
+  cache_mb: 512                 # Per worker, for rows and video indexes.
+  cache_dir: null               # Per node, for large files' tables. Null: in the temporary folder.
+  cache_dir_gb: 32.0            # The most that cache_dir holds.
+  runtime_env: null             # Ray's runtime_env, for the workers alone.
+train:
+  steps: 400                    # In all, counting those of earlier starts.
+  workers: 1                    # Trainers, one per GPU.
+  run_dir: runs/example         # A folder that all nodes see, or a URL. The same one resumes.
+  model: train.policy:ChunkPolicy  # package.module:Name. See docs/training.md.
+  model_args: {}                # Its keyword arguments.
+  learning_rate: 1e-3           # AdamW's.
+  precision: auto               # bf16, fp32, or auto: bf16 on a GPU.
+  cpus_per_worker: 1.0          # Reserved for each trainer. The rest decode.
+  use_gpu: null                 # Null: if the cluster has GPUs, or accelerator_type is set.
+  accelerator_type: null        # Such as H100: trainers run only on nodes marked so.
+  wait_for_nodes_s: 0.0         # How long an autoscaler may take to add the trainers' nodes.
+  max_failures: 3               # Restarts from the last checkpoint after a trainer fails.
+  checkpoint_every: 1000        # Steps. The last step is always saved.
+  keep_checkpoints: 3           # The newest ones.
+  validate_every: 1000          # Steps, if mixture.validation_fraction is set. Also the last step.
+  validation_batches: 16        # Per trainer. Read once, and kept on its device.
+  log_samples: false            # Adds each step's positions to metrics.jsonl.

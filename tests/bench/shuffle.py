@@ -1,0 +1,89 @@
+"""Does the default order train as well as an exactly uniform one? Validation loss, three seeds.
+
+The default order is taken from a live, unordered stream. Both orders then train on samples that
+were decoded once, so that nothing but the order differs.
+"""
+
+import itertools
+import statistics
+
+import numpy as np
+import torch
+
+import ingest
+from ingest.blocks.maker import BlockMaker, steps_for
+from ingest.blocks.report import Report
+from ingest.graph.stream import Pipeline
+from tests.bench import workloads
+from train.policy import ChunkPolicy
+
+STEPS, BATCH, SEEDS = 250, 32, (0, 1, 2)
+CAMERAS = {"g1": "observation.images.cam_high", "gr1": "observation.images.ego_view"}
+
+
+def config(name, *overrides):
+    streams = {
+        "top": {"source": CAMERAS[name], "size": [64, 64]},
+        "state": {"source": "observation.state"},
+        "actions": {"source": "action", "horizon": 16},
+    }
+    dataset = {"path": workloads.footage().with_name(name), "align": "row"}
+    tree = {
+        "mixture": {"datasets": [dataset], "validation_fraction": 0.2},
+        "sample": {"streams": streams},
+    }
+    return ingest.parse_config(tree, overrides)
+
+
+def decoded(settings, split):
+    pipeline = Pipeline(settings, split, None)
+    samples = pipeline.plan.indexed(0, np.arange(pipeline.plan.frames))
+    columns = BlockMaker(pipeline.catalog, steps_for(pipeline.catalog)).make(samples, Report())
+    return {key: torch.from_numpy(value) for key, value in columns.items() if key != "task"}
+
+
+def delivered(settings):
+    with ingest.batches(ingest.stream(settings), settings) as batches:
+        return torch.cat([batch["index"] for batch in itertools.islice(batches, STEPS)])
+
+
+def uniform(settings, train):
+    """What run_length: 1 with strict order delivers: the plan itself."""
+    plan = Pipeline(ingest.parse_config(settings, ["loader.run_length=1"]), "train", None).plan
+    samples, keys = (
+        plan.samples(0, STEPS * BATCH),
+        train["episode_index"] << 32 | train["frame_index"],
+    )
+    return train["index"][np.searchsorted(keys, samples.row << 32 | samples.frame)]
+
+
+def validation_loss(settings, train, held_out, indices):
+    torch.manual_seed(settings.loader.seed)
+    policy = ChunkPolicy(ingest.describe(settings))
+    optimizer = torch.optim.AdamW(policy.parameters(), 1e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    for rows in torch.searchsorted(train["index"], indices).split(BATCH):
+        policy({key: value[rows] for key, value in train.items()}).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    with torch.no_grad():
+        return policy(held_out).item()
+
+
+if __name__ == "__main__":
+    ingest.keep_quiet()
+    torch.set_num_threads(1)
+    print(
+        "| Dataset | Order | Validation loss by seed | Mean ± standard deviation |\n|---|---|---|--:|"
+    )
+    for name in CAMERAS:
+        train, held_out = (decoded(config(name), split) for split in ("train", "validation"))
+        for order in ("default", "uniform"):
+            losses = []
+            for settings in (config(name, f"loader.seed={seed}") for seed in SEEDS):
+                indices = delivered(settings) if order == "default" else uniform(settings, train)
+                losses.append(validation_loss(settings, train, held_out, indices))
+            each = ", ".join(f"{loss:.5f}" for loss in losses)
+            spread = f"{statistics.fmean(losses):.5f} ± {statistics.stdev(losses):.5f}"
+            print(f"| {name} | {order} | {each} | {spread} |", flush=True)

@@ -1,0 +1,88 @@
+"""Streams 100,000 blocks, or for 20 minutes, to two ranks, and watches every process's memory."""
+
+import argparse
+import json
+import time
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import ray
+import ray._private.internal_api
+
+import ingest
+from tests.bench import workloads
+
+ROLES = {
+    "SplitCoordinator": "coordinator",
+    "ReadAndDecode": "workers",
+    "plan_blocks": "source",
+    "Rank": "ranks",
+}
+
+
+@ray.remote(num_cpus=0)
+class Rank:
+    def __init__(self, shard, config):
+        self.batches = ingest.batches(shard, config, format="numpy")
+
+    def take(self, count):
+        for _ in range(count):
+            next(self.batches)
+
+
+def memory_mb():
+    """Memory of its own, by role: the object store's pages are shared, and bounded."""
+    found = {}
+    for process in [me := psutil.Process(), *me.children(recursive=True)]:
+        with suppress(psutil.Error):
+            title, info = " ".join(process.cmdline()[:1]), process.memory_info()
+            role = (
+                "driver"
+                if process == me
+                else next((r for k, r in ROLES.items() if k in title), "other")
+            )
+            found[role] = found.get(role, 0) + (info.rss - info.shared) / 2**20
+    return found
+
+
+def soak(most_blocks, most_seconds, most_rate):
+    streams = {
+        "cam": {"source": "observation.images.cam0", "size": [32, 32]},
+        "action": {"horizon": 50},
+    }
+    overrides = [
+        f"sample.streams={json.dumps(streams)}",
+        "loader.block_size=1",
+        "loader.batch_size=1",
+    ]
+    config = workloads.config(workloads.build("av1"), 0, *overrides, "loader.decode_workers=1")
+    ranks = [Rank.remote(shard, config) for shard in ingest.stream(config).streaming_split(2)]
+    blocks, readings, start = 0, [], time.monotonic()
+    while blocks < most_blocks and time.monotonic() - start < most_seconds:
+        ray.get([rank.take.remote(100) for rank in ranks])
+        blocks += 200
+        readings.append((blocks, memory_mb()))
+        time.sleep(max(0, start + blocks / most_rate - time.monotonic()))
+    late = readings[len(readings) // 2 :]  # Caches and bounded histories have filled by then.
+    report = {"blocks": blocks, "seconds": round(time.monotonic() - start)}
+    for role in late[-1][1]:
+        sizes = [memory.get(role, np.nan) for _, memory in late]
+        slope = np.polyfit([count for count, _ in late], sizes, 1)[0] * 2**20
+        report[role] = {
+            "halfway_mb": round(sizes[0]),
+            "end_mb": round(sizes[-1]),
+            "bytes_per_block": round(slope),
+        }
+    store = ray._private.internal_api.get_memory_info_reply(ray._private.state.state).store_stats
+    return report | {"spilled_bytes": store.spilled_bytes_total}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", type=int, default=100_000)
+    parser.add_argument("--seconds", type=float, default=1200)
+    parser.add_argument("--rate", type=float, default=1000, help="Blocks a second, at most.")
+    arguments = parser.parse_args()
+    ingest.keep_quiet()
+    print(json.dumps(soak(arguments.blocks, arguments.seconds, arguments.rate), indent=1))

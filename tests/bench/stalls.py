@@ -1,0 +1,116 @@
+"""Wait per step for four loaders, with a sleep in place of the GPU's step."""
+
+import itertools
+import json
+import tempfile
+import time
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+import ingest
+from ingest.blocks.maker import BlockMaker, steps_for
+from ingest.blocks.report import Report
+from ingest.graph.stream import Pipeline
+from tests.bench import workloads
+from tests.bench.contenders import BATCH, CORES
+from train.checkpoints import Saver
+from train.run_dir import RunDir
+
+STEPS, CHECKPOINT_EVERY, LOAD, BLOCK = 400, 100, 0.7, 128
+
+
+class Epoch(torch.utils.data.Dataset):
+    """Our own reading and decoding, so that the DataLoader differs only in how it delivers."""
+
+    def __init__(self, pipeline, number):
+        self.catalog, self.plan, self.maker = pipeline.catalog, pipeline.plan, None
+        self.first = number * len(self)
+
+    def __len__(self):
+        return self.plan.frames // BLOCK
+
+    def __getitem__(self, number):
+        self.maker = self.maker or BlockMaker(self.catalog, steps_for(self.catalog))
+        start = (self.first + number) * BLOCK
+        columns = self.maker.make(self.plan.samples(start, start + BLOCK), Report())
+        return {key: value for key, value in columns.items() if key != "task"}
+
+
+def data_loader(config):
+    pipeline = Pipeline(config, "train", None)
+    for number in itertools.count():
+        for block in torch.utils.data.DataLoader(Epoch(pipeline, number), None, num_workers=CORES):
+            for start in range(0, BLOCK, BATCH):
+                yield {key: value[start : start + BATCH] for key, value in block.items()}
+
+
+def waits(batches, step_s):
+    """Each step's wait after the first. A checkpoint of 40 MB and the data state counts as one."""
+    found, weights = [], {"model": torch.zeros(10_000_000)}
+    with tempfile.TemporaryDirectory() as folder:
+        saver = Saver(RunDir(workloads.config(folder, 0, f"train.run_dir={folder}")), keep=1)
+        next(batches)
+        for step in range(1, STEPS):
+            time.sleep(step_s)
+            start = time.perf_counter()
+            if step % CHECKPOINT_EVERY == 0:
+                saver.save(
+                    step, weights, getattr(batches, "state_dict", dict)(), first=lambda: None
+                )
+            next(batches)
+            found.append(time.perf_counter() - start)
+        saver.wait()
+    batches.close()
+    return np.array(found)
+
+
+def compare():
+    root = workloads.build("three_of_seven")
+
+    def config(cameras, *overrides):  # 8 episodes, so that 400 steps are 5.8 passes.
+        return workloads.config(
+            root, cameras, f"mixture.datasets.0.episodes={[*range(8)]}", *overrides
+        )
+
+    def ours(settings):
+        return ingest.batches(ingest.stream(settings), settings)
+
+    rate = ingest.bench(config(3), seconds=12)["samples_per_s"]
+    step_s = BATCH / (LOAD * rate)
+    loaders = {
+        "ingest, default": lambda: ours(config(3)),
+        "ingest, strict order": lambda: ours(config(3, "loader.strict_batch_order=true")),
+        "ingest, all 7 cameras decoded": lambda: ours(config(7)),
+        "DataLoader, ordered, restarted each epoch": lambda: data_loader(config(3)),
+    }
+    print(f"The loader makes {rate:.0f} samples/s, so a step takes {step_s:.3f} s.\n")
+    print("| Loader | Time waiting | Longest wait, s | Waits over 0.5 s |\n|---|--:|--:|--:|")
+    results = {}
+    for name, make in loaders.items():
+        results[name] = found = waits(make(), step_s)
+        share = found.sum() / (found.sum() + step_s * len(found))
+        print(f"| {name} | {share:.1%} | {found.max():.3f} | {(found > 0.5).sum()} |", flush=True)
+    return results
+
+
+def chart(results, path):
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    grid = figure.subplots(len(results), sharex=True, sharey=True)
+    for axes, (name, found) in zip(grid, results.items(), strict=True):
+        axes.plot(range(2, len(found) + 2), found, linewidth=0.8, color="#1a66c2")
+        axes.set_title(name, loc="left", fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("step (simulated)")
+    figure.supylabel("wait for data, s")
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    ingest.keep_quiet()
+    results = compare()
+    (workloads.WORK / "stalls.json").write_text(
+        json.dumps({k: v.tolist() for k, v in results.items()})
+    )
+    chart(results, workloads.WORK / "stalls.png")

@@ -1,0 +1,172 @@
+"""Several Ray nodes on this machine: a head without CPUs, a node marked H100, and CPU nodes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+from ray.cluster_utils import Cluster
+
+import ingest
+from tests.servers import free_port, wait_for_port
+from tests.support import NUMBERS, TOP, command, config_for, metrics, saved, wait_until
+
+STORE = {"object_store_memory": 512 << 20, "dashboard_agent_listen_port": 0}
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WITNESS", str(folder := tmp_path_factory.mktemp("witness")))
+        patch.setenv("RAY_enable_output_error_log_if_still_retry", "0")
+        cluster, port = Cluster(), free_port()
+        dashboard = {
+            "include_dashboard": True,
+            "dashboard_host": "127.0.0.1",
+            "dashboard_port": port,
+        }
+        try:
+            cluster.add_node(
+                num_cpus=0, **STORE | dashboard | {"dashboard_agent_listen_port": free_port()}
+            )
+            cluster.h100 = cluster.add_node(
+                num_cpus=3, labels={"ray.io/accelerator-type": "H100"}, **STORE
+            )
+            cluster.port, cluster.witness = port, folder
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture
+def seen(nodes):
+    """The live processes of a role that have said where they run, as {pid: node}."""
+    for path in nodes.witness.iterdir():
+        path.unlink()
+
+    def look(role):
+        found = (path.name.split("-")[1:] for path in nodes.witness.glob(f"{role}-*"))
+        return {
+            int(pid): node for node, pid in found if role == "worker" or psutil.pid_exists(int(pid))
+        }
+
+    return look
+
+
+def witnessed(marked, run_dir, *overrides, **loader):
+    settings = [
+        "sample.hook=tests.plugins:witness_worker",
+        "train.model=tests.plugins:witness_model",
+    ]
+    settings += ["train.accelerator_type=H100", "train.use_gpu=false", f"train.run_dir={run_dir}"]
+    return config_for(marked, NUMBERS | {TOP: {"size": [16, 16]}}, *settings, *overrides, **loader)
+
+
+def test_a_submitted_job(nodes, seen, marked, tmp_path):
+    """With no CPU node, decoding runs beside the trainers."""
+    (folder := tmp_path / "job").mkdir()
+    saved(witnessed(marked, tmp_path / "run", "train.steps=20"), folder)
+    wait_for_port(nodes.port)
+
+    def submit(*overrides):
+        where = ["--address", f"http://127.0.0.1:{nodes.port}", "--working-dir", folder]
+        entry = [sys.executable, "-m", "train", "config.yaml", *overrides]
+        environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+        return command(
+            "ray.scripts.scripts", "job", "submit", *where, "--", *entry, env=environment
+        )
+
+    result = submit()
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Trained to step 20" in result.stdout
+    assert (
+        json.loads((tmp_path / "run/checkpoints/step-00000020/state.json").read_text())["step"]
+        == 20
+    )
+    assert set(seen("worker").values()) == {nodes.h100.node_id}
+
+    result = submit("loader.batchsize=3")
+    assert result.returncode != 0 and "Traceback" not in result.stdout
+    assert result.stdout.strip().endswith("unknown key. Did you mean 'batch_size' or 'block_size'?")
+
+
+def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, tmp_path):
+    first = nodes.add_node(num_cpus=1, **STORE)
+    settings = [
+        "train.workers=2",
+        "train.steps=100000",
+        "train.checkpoint_every=7",
+        "train.log_samples=true",
+    ]
+    config = witnessed(marked, tmp_path, *settings, passes=200, block_size=64)
+    line = [sys.executable, "-m", "train", saved(config, tmp_path)]
+    environment = os.environ | {"RAY_ADDRESS": nodes.address}
+    (nodes.witness / "slow").touch()
+
+    def carries_on():
+        steps = len(metrics(tmp_path))
+        wait_until(lambda: len(metrics(tmp_path)) > steps + 30 or driver.poll() is not None)
+        assert driver.poll() is None
+
+    driver = subprocess.Popen(line, env=environment)
+    try:
+        carries_on()
+        assert list(seen("trainer").values()) == [nodes.h100.node_id] * 2
+        assert set(seen("worker").values()) == {first.node_id}
+
+        os.kill(next(iter(seen("worker"))), signal.SIGKILL)
+        wait_until(lambda: len(seen("worker")) > 1)
+        second = nodes.add_node(num_cpus=1, **STORE)
+        wait_until(lambda: second.node_id in seen("worker").values())
+        nodes.remove_node(first, allow_graceful=False)
+        carries_on()
+
+        trainers = set(seen("trainer"))
+        os.kill(max(trainers), signal.SIGKILL)
+        wait_until(lambda: len(set(seen("trainer")) - trainers) == 2)
+        carries_on()
+
+        (nodes.witness / "stall").touch()
+        wait_until((nodes.witness / "stalled").exists)
+    finally:
+        driver.kill()
+        driver.wait()
+    wait_until(lambda: not seen("trainer"))
+    (nodes.witness / "slow").unlink()
+    assert list(tmp_path.glob("checkpoints/*/weights.pt.partial"))
+
+    result = command(
+        *line[2:], "train.workers=1", "train.checkpoint_every=500", "--json", env=environment
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["resumed_from"] > 0
+    assert sorted(p for x in metrics(tmp_path) for p in x["positions"]) == list(range(60_000))
+
+
+def test_ctrl_c_leaves_no_process_behind(marked, tmp_path):
+    config = ingest.parse_config(
+        config_for(marked), ["train.steps=100000", f"train.run_dir={tmp_path}"]
+    )
+    line = [sys.executable, "-m", "train", saved(config, tmp_path)]
+    driver = psutil.Popen(line, env=os.environ | {"RAY_ADDRESS": "local"}, start_new_session=True)
+    family = []
+    try:
+        wait_until(lambda: metrics(tmp_path))
+        family = driver.children(recursive=True)
+        os.killpg(driver.pid, signal.SIGINT)
+        assert driver.wait(90) == 130
+
+        def alive(process):
+            with suppress(psutil.NoSuchProcess):
+                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+        assert len(family) > 5
+        wait_until(lambda: not any(map(alive, family)), 30)
+    finally:
+        for process in [driver, *family]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

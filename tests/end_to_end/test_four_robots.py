@@ -1,0 +1,41 @@
+import json
+import subprocess
+import sys
+import time
+
+import ingest
+from ingest.formats.storage import Store
+from tests.servers import Proxy
+from tests.support import ROOT, command, metrics, wait_until
+
+CONFIG = ROOT / "cluster/four-robots.yaml"
+
+
+def test_the_mixture_trains_from_s3_to_s3_through_an_outage(data, s3, cluster):
+    (bucket := s3.root / "robots").mkdir(exist_ok=True)
+    for name in ("g1", "cr5", "gr1", "piper"):
+        (bucket / name).symlink_to(data / name)
+    wait_until(lambda: Store("s3://robots", s3.options()).exists("piper/meta/info.json"))
+    run_dir = bucket / "runs/four-robots"
+    with Proxy(s3.port) as proxy:
+        options = [f"mixture.storage_options={json.dumps(s3.options())}"]
+        result = command("ingest", "stats", CONFIG, *options)
+        assert result.returncode == 0, result.stderr
+        options += [f"mixture.datasets.0.storage_options={json.dumps(s3.options(proxy.port))}"]
+        options += ["train.steps=100", "train.checkpoint_every=50", "--json"]
+        with subprocess.Popen(
+            [sys.executable, "-m", "train", CONFIG, *options], stdout=subprocess.PIPE
+        ) as run:
+            wait_until(lambda: proxy.requests > 100 or run.poll() is not None)
+            proxy.failing = True
+            time.sleep(5)
+            proxy.failing = False
+            summary = json.loads(run.communicate()[0])
+    assert summary["last_loss"] < summary["first_loss"] and summary["skipped"] == 0
+    for dataset in ingest.describe(ingest.load_config(CONFIG, options[:1]))["datasets"]:
+        assert abs(summary["shares"][dataset["name"]] - dataset["share"]) < 0.02
+    assert [line["step"] for line in metrics(run_dir)] == list(range(1, 101))
+    assert (
+        "complete at step 100" in command("train", CONFIG, *options[:1], "train.steps=100").stdout
+    )
+    assert "dummy" not in (run_dir / "config.json").read_text()

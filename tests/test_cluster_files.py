@@ -1,0 +1,75 @@
+import json
+import re
+from importlib import resources
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import ray
+from kubernetes_validate.utils import latest_version
+from ruamel.yaml import YAML
+
+import ingest
+from tests.support import ROOT, samples
+
+FOLDER = ROOT / "cluster"
+
+
+def read(name):
+    return YAML(typ="safe", pure=True).load(FOLDER / name)
+
+
+def gib(text):
+    return int(re.search(r"(\d+)[gG]", text)[1]) << 30
+
+
+def test_the_launcher_file_meets_rays_schema():
+    launcher = read("ray-cluster.yaml")
+    schema = resources.files("ray.autoscaler").joinpath("ray-schema.json").read_text()
+    jsonschema.validate(launcher, json.loads(schema))
+    types, docker = launcher["available_node_types"], launcher["docker"]
+    assert (types["head"]["resources"]["CPU"], types["h100"]["resources"]["GPU"]) == (0, 8)
+    assert types["decode"]["min_workers"] < types["decode"]["max_workers"]
+    shared = {"head": docker["head_run_options"], "decode": docker["worker_run_options"]}
+    for name, (size,) in (shared | {"h100": types["h100"]["docker"]["worker_run_options"]}).items():
+        assert gib(size) > types[name]["resources"]["object_store_memory"]
+
+
+def test_kuberays_pods_meet_kubernetes_schema():
+    cluster, job = read("kuberay-cluster.yaml"), read("kuberay-job.yaml")["spec"]
+    groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
+    for template in [*(group["template"] for group in groups), job["submitterPodTemplate"]]:
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **template}
+        kubernetes_validate.validate(pod, latest_version(), strict=True)
+    for group in groups:
+        shared = gib(group["template"]["spec"]["volumes"][0]["emptyDir"]["sizeLimit"])
+        assert shared > int(group["rayStartParams"]["object-store-memory"])
+    assert groups[0]["rayStartParams"]["num-cpus"] == "0"
+    assert cluster["spec"]["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
+    assert job["clusterSelector"] == {"ray.io/cluster": cluster["metadata"]["name"]}
+    assert (ROOT / job["entrypoint"].split("/opt/ingest/")[1]).exists()
+
+
+@pytest.mark.parametrize(("name", "workers"), [("one-node", 8), ("multi-node", 16)])
+def test_the_examples_load(name, workers):
+    assert ingest.load_config(FOLDER / f"{name}.yaml").train.workers == workers
+
+
+@pytest.mark.parametrize("tactile", [True, False])
+def test_the_bimanual_example_reads_a_tactile_dataset(data, tactile):
+    overrides = [
+        f"mixture.datasets.0.path={data / 'tactile'}",
+        f"mixture.datasets.0.tactile={tactile}",
+    ]
+    found = samples(ingest.load_config(FOLDER / "bimanual-tactile.yaml", overrides), 4)
+    assert found["right_touch_1"].any() == found["right_touch_1_mask"].all() == tactile
+
+
+def test_the_reference_has_every_key_at_its_default_with_a_comment():
+    least = {
+        "mixture": {"datasets": [{"path": "data/example"}]},
+        "sample": {"streams": {"example": {}}},
+    }
+    assert read("reference.yaml") == ingest.parse_config(least).model_dump(mode="json")
+    lines = (FOLDER / "reference.yaml").read_text().splitlines()
+    assert all("  # " in line for line in lines if line.startswith(" "))
