@@ -12,6 +12,7 @@ os.environ |= {
     "RAY_AUTH_MODE": "disabled",
     "GLOO_SOCKET_IFNAME": "lo",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",  # rclone takes no trailing checksums.
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONPATH": str(ROOT),
     "RAY_ADDRESS": "local",

@@ -1,5 +1,6 @@
 """Every use of Ray's private API, in one place. tests/graph/test_stream.py covers each."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Generator
@@ -17,6 +18,7 @@ from ray.data.block import BlockAccessor
 
 SOURCE_NAME = "plan_blocks"
 _KEPT_BLOCK_STATS = 256
+_LOST_S = 30
 
 
 def _ends(topology: Any) -> tuple[Any, Any]:
@@ -64,8 +66,17 @@ class _BoundedQueues(BackpressurePolicy):
 class _Endless(ExecutionCallback):
     """Fits the executor to a stream that never ends."""
 
+    _taken, _starved_since = -1, 0.0
+
     def before_execution_starts(self, executor: Any) -> None:
-        source, _ = _ends(executor._topology)
+        source, pool = _ends(executor._topology)
+        for actors in pool.get_autoscaling_actor_pools() if pool else ():
+            # After an error they would live, and hold their CPUs, for as long as its traceback.
+            actors.shutdown = lambda force, shutdown=actors.shutdown: shutdown(force=True)
+        if pool and "fallback_strategy" in getattr(pool, "_ray_remote_args", {}):
+            # The first actors, which exist by now, may move beside the trainers if their node dies.
+            # Later ones wait for a CPU node, which is what makes an autoscaler add one.
+            pool._ray_remote_args["fallback_strategy"] = []
         if source:
             # Otherwise its one-row blocks wait to fill a block of the usual size.
             source.override_target_max_block_size(1)
@@ -74,9 +85,24 @@ class _Endless(ExecutionCallback):
         for op in executor._topology:
             # Ray keeps these for every block it ever saw (ray-project/ray#66016).
             del getattr(op, "_output_blocks_stats", [])[:-_KEPT_BLOCK_STATS]
+        self._watch_lost_workers(executor)
         if not executor._consumer_idling():
             # A trainer that pauses, to compile or to evaluate, is not a graph that hangs.
             executor._no_progress_guard._last_progress_time = time.monotonic()
+
+    def _watch_lost_workers(self, executor: Any) -> None:
+        """A lost actor's blocks wait for that very actor, for ever if there is no room for it."""
+        _, pool = _ends(executor._topology)
+        if not pool:
+            return
+        lost, taken = pool.get_actor_info().restarting, pool.metrics.num_outputs_taken
+        if not lost or taken != self._taken or not executor._consumer_idling():
+            self._taken, self._starved_since = taken, time.monotonic()
+        elif time.monotonic() - self._starved_since > _LOST_S:
+            raise RuntimeError(
+                f"{lost} decode workers were lost, and the cluster has had no room to restart them "
+                f"for {_LOST_S} s. Resume from the data state, which fits the pool to what is left."
+            )
 
 
 def make_endless(context: DataContext) -> None:
@@ -87,6 +113,10 @@ def make_endless(context: DataContext) -> None:
         *context.custom_execution_callback_classes,
         _Endless,
     ]
+    # To them, the source's endless task looks hung.
+    context.issue_detectors_config = dataclasses.replace(
+        context.issue_detectors_config, detectors=[]
+    )
     # With the default of 2, the source yields 2 blocks per scheduling step, or 20 a second.
     context._max_num_blocks_in_streaming_gen_buffer = 32
 

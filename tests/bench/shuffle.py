@@ -74,9 +74,7 @@ def validation_loss(settings, train, held_out, indices):
 if __name__ == "__main__":
     ingest.keep_quiet()
     torch.set_num_threads(1)
-    print(
-        "| Dataset | Order | Validation loss by seed | Mean ± standard deviation |\n|---|---|---|--:|"
-    )
+    print("| Dataset | Order | Validation loss by seed | Mean ± std |\n|---|---|---|--:|")
     for name in CAMERAS:
         train, held_out = (decoded(config(name), split) for split in ("train", "validation"))
         for order in ("default", "uniform"):

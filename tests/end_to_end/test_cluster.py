@@ -147,6 +147,35 @@ def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, t
     assert sorted(p for x in metrics(tmp_path) for p in x["positions"]) == list(range(60_000))
 
 
+def test_a_worker_that_cannot_restart_is_an_error_not_a_hang(nodes, marked, tmp_path):
+    doomed = nodes.add_node(num_cpus=1, **STORE)
+    script = """
+import sys, ray, ingest, ingest.graph.internals
+ingest.graph.internals._LOST_S = 3
+config = ingest.load_config(sys.argv[1])
+ingest.connect()
+ray.util.placement_group([{"CPU": 3}]).wait(60)  # The H100 node has no room.
+for batch in ingest.batches(ingest.stream(config), config):
+    open(sys.argv[2] + "/" + batch["node"][0], "w").close()
+"""
+    config = config_for(
+        marked,
+        NUMBERS,
+        "sample.hook=tests.plugins:note_worker",
+        strict_batch_order=True,
+        block_size=64,
+    )
+    line = [sys.executable, "-c", script, saved(config, tmp_path), tmp_path]
+    environment = os.environ | {"RAY_ADDRESS": nodes.address}
+    with subprocess.Popen(line, env=environment, stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            wait_until((tmp_path / doomed.node_id).exists)
+            nodes.remove_node(doomed, allow_graceful=False)
+            assert "no room to restart them" in driver.communicate(timeout=120)[1]
+        finally:
+            driver.kill()
+
+
 def test_ctrl_c_leaves_no_process_behind(marked, tmp_path):
     config = ingest.parse_config(
         config_for(marked), ["train.steps=100000", f"train.run_dir={tmp_path}"]

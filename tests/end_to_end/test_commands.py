@@ -45,7 +45,7 @@ def test_bench(marked, tmp_path, cluster):
 
 def test_trainers_that_cannot_fit_are_refused(marked, tmp_path, cluster):
     result = command("train", saved(config_for(marked), tmp_path), "train.workers=3", cwd=tmp_path)
-    assert_one_plain_message(result, "3 trainers need 1 CPU each, but the cluster has 2 CPU")
+    assert_one_plain_message(result, "is 3 and each needs 1 CPU, but the cluster has 2 CPU")
 
 
 def test_bad_data_ends_training_with_its_message(damaged, tmp_path, cluster):

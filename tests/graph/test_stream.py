@@ -165,8 +165,9 @@ def test_other_kinds_of_sampler():
 def test_a_workers_error_arrives_plain_or_is_skipped(damaged):
     edit_column(data_file(damaged), "timestamp", with_entry(46, 9.0))
     config = config_for(damaged, NUMBERS, passes=1, shuffle=False, block_size=16)
-    with pytest.raises(ingest.DataError, match=r"^Dataset 'marked', episode 1: row"):
+    with pytest.raises(ingest.DataError, match=r"^Dataset 'marked', episode 1: row") as kept:
         list(ingest.batches(ingest.stream(config), config))
+    wait_until(lambda: kept.traceback and not workers(), 30)
     config = ingest.parse_config(config, ["mixture.on_error=skip"])
     batches = ingest.batches(ingest.stream(config), config)
     assert [len(batch["task"]) for batch in batches] == [32] * 7 + [16]
