@@ -75,6 +75,6 @@ train:
   max_failures: 3               # Restarts from the last checkpoint after a trainer fails.
   checkpoint_every: 1000        # Steps. The last step is always saved.
   keep_checkpoints: 3           # The newest ones.
-  validate_every: 1000          # Steps, if mixture.validation_fraction is set. Also the last step.
+  validate_every: 1000          # Steps, if mixture.validation_fraction is set. Also at train.steps.
   validation_batches: 16        # Per trainer. Read once, and kept on its device.
   log_samples: false            # Adds each step's positions to metrics.jsonl.

@@ -61,7 +61,7 @@ def train_loop(arguments: dict[str, Any]) -> None:
 
     with batches:
         while step < settings.steps:
-            batch = next(batches, None)
+            batch = next(batches, None) if config.loader.passes else next(batches)
             if config.loader.passes and not _sum([batch is not None], side)[0]:
                 break
             step += 1

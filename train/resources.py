@@ -50,7 +50,8 @@ def _check_fit(
     where = f" on nodes marked {settings.accelerator_type}" if labels else ""
     busy = ", and other work holds some of that" if room >= workers else ""
     raise ingest.SetupError(
-        f"train.workers is {workers} and each needs {each}, but the cluster has {held}{where}{busy}. Lower "
+        f"train.workers is {workers} and each needs {each}, but the cluster has "
+        f"{held}{where}{busy}. Lower "
         "train.workers or train.cpus_per_worker, or add nodes; for a cluster that adds them "
         "itself, set train.wait_for_nodes_s."
     )

@@ -157,8 +157,9 @@ class File:
         with self.store.explained(self.name):
             handle = self._handle or self._filesystem.open_input_file(self._path)
             data: bytes = handle.read_at(count, offset)
-        if len(data) < count:
-            raise DataError(f"{self.label} shrank while it was being read. Restore it.")
+            changed = len(data) < count or handle.size() != self.size
+        if changed:  # What is known of its layout no longer holds.
+            raise DataError(f"{self.label} changed while it was in use. Start the run again.")
         return data
 
     def version(self) -> str:

@@ -1,6 +1,5 @@
 """What a worker remembers between blocks, in bounded memory and disk. Never decoded frames."""
 
-import getpass
 import hashlib
 import os
 import tempfile
@@ -44,7 +43,7 @@ class DiskCache:
     """
 
     def __init__(self, folder: str | None, limit: int) -> None:
-        self._folder = Path(folder or Path(tempfile.gettempdir(), f"ingest-{getpass.getuser()}"))
+        self._folder = Path(folder or Path(tempfile.gettempdir(), f"ingest-{os.getuid()}"))
         self._limit = limit
 
     def find(self, key: str) -> pa.Table | None:

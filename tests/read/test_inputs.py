@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torchcodec.decoders import VideoDecoder
 
 import ingest
-from ingest.formats.storage import File
+from ingest.formats.storage import File, Store
 from tests.support import (
     NUMBERS,
     TOP,
@@ -333,6 +333,13 @@ def test_faults_are_named(damaged, change, message):
     change(damaged)
     with pytest.raises(ingest.DataError, match=f"Dataset 'marked'.*{message}"):
         samples(config_for(damaged))
+
+
+def test_a_file_that_is_replaced_in_use_gives_no_frame(damaged):
+    file = File(Store(str(damaged)), str(video_file(damaged)))
+    shutil.copy(video_file(damaged, 1), video_file(damaged))
+    with pytest.raises(ingest.DataError, match="changed while it was in use"):
+        file.read(0, 10)
 
 
 def test_a_missing_decoder_is_never_skipped(damaged):
