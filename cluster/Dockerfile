@@ -3,9 +3,9 @@
 # torch's wheel brings the CUDA libraries; the node brings the driver.
 FROM python:3.11-slim-bookworm
 
-# Ray's launcher needs rsync, KubeRay's probes wget, and `ray stop` ps.
+# Ray's launcher needs ssh and rsync, KubeRay's probes wget, and `ray stop` ps.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ffmpeg procps rsync wget \
+    && apt-get install -y --no-install-recommends ffmpeg openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/ingest

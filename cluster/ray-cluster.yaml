@@ -1,5 +1,7 @@
 # For Ray's cluster launcher on AWS: `ray up cluster/ray-cluster.yaml`. See docs/cluster.md.
 # Change the image, the region, and the AMI, which needs Docker and NVIDIA's driver.
+# The instance profile ingest-worker has to reach your buckets, and the head's role needs
+# iam:PassRole for it.
 cluster_name: ingest
 max_workers: 18
 idle_timeout_minutes: 10
@@ -39,6 +41,7 @@ available_node_types:
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *ami
+      IamInstanceProfile: {Name: ingest-worker}
       BlockDeviceMappings: *disk
   decode:
     min_workers: 1
@@ -47,6 +50,7 @@ available_node_types:
     node_config:
       InstanceType: m7i.8xlarge
       ImageId: *ami
+      IamInstanceProfile: {Name: ingest-worker}
       BlockDeviceMappings: *disk
 
 setup_commands: [] # The image has it all.

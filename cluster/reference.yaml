@@ -6,6 +6,7 @@ mixture:
       weight: null              # Share of samples. Give all datasets one, or none: by frame count.
       episodes: null            # Episode numbers to use. Null: all.
       exclude_episodes: []      # Episode numbers to leave out.
+      validation_episodes: null  # Episode numbers to hold out. Null: by validation_fraction.
       drop_first: 0             # Frames at each episode's start that are no sample of their own.
       drop_last: 0              # The same at each episode's end.
       frame_ranges: {}          # {episode: [[start, stop], …]} to keep. Other episodes stay whole.
@@ -75,6 +76,6 @@ train:
   max_failures: 3               # Restarts from the last checkpoint after a trainer fails.
   checkpoint_every: 1000        # Steps. The last step is always saved.
   keep_checkpoints: 3           # The newest ones.
-  validate_every: 1000          # Steps, if mixture.validation_fraction is set. Also at train.steps.
+  validate_every: 1000          # Steps, if episodes are held out. Also at train.steps.
   validation_batches: 16        # Per trainer. Read once, and kept on its device.
   log_samples: false            # Adds each step's positions to metrics.jsonl.

@@ -19,5 +19,7 @@ def test_a_version_1_checkpoint_resumes_with_the_same_samples(marked):
     assert saved.step == 7
     assert torch.equal(saved.load_weights(run_dir)["model"]["weight"], torch.ones(1, 2))
     found = plan_of(config, read_state(saved.data)).samples(0, 200)
-    columns = [column.tolist() for column in (found.position, found.dataset, found.row, found.frame)]
+    columns = [
+        column.tolist() for column in (found.position, found.dataset, found.row, found.frame)
+    ]
     assert columns == json.loads((STORED / "run-1/next-samples.json").read_text())

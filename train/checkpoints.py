@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +86,8 @@ class Saver:
         kept = [name for name in folders if run_dir.exists(f"{name}/state.json")][-self._keep :]
         for name in folders:
             if name not in kept:
-                run_dir.filesystem.delete_dir(run_dir.path(name))
+                with suppress(OSError):  # It will be tried again after the next one.
+                    run_dir.filesystem.delete_dir(run_dir.path(name))
 
 
 def _snapshot(value: Any) -> Any:

@@ -1,13 +1,15 @@
 """Starts a run, shows its progress, and returns its summary."""
 
+import math
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray.data
+import tenacity
 from ray.train import FailureConfig, RunConfig, TrainingFailedError, UserCallback
 from ray.train.torch import TorchTrainer
 from tqdm.auto import tqdm
@@ -32,27 +34,44 @@ def run(config: ingest.Config) -> dict[str, Any]:
     if step >= settings.steps:
         return {"steps": step, "resumed_from": step, "samples": 0, "run_dir": settings.run_dir}
 
-    _train_stream(config)  # Starts Ray. Whatever is wrong shows now, before any trainer starts.
+    ingest.connect()
+    scaling = scaling_for(settings)
+    _train_stream(config)  # Whatever is wrong with it shows now, before any trainer starts.
+    _claim(config, run_dir)
     # Ray Train calls a function again for each new group of workers, so a restart resumes too.
-    datasets: dict[str, Any] = {"train": partial(_train_stream, config)}
-    if config.mixture.validation_fraction:
+    datasets: dict[str, Any] = {"train": lambda: _patient_train_stream(config)}
+    if config.mixture.has_validation:
         datasets["validation"] = _validation_stream(config)
-    trainer = TorchTrainer(
-        train_loop,
-        train_loop_config={"config": config, "description": description},
-        datasets=datasets,
-        dataset_config=ingest.data_config(config),
-        scaling_config=scaling_for(settings),
-        run_config=_run_config(config, run_dir),
+    # Ray Train waits a minute for room for its workers each time, and by default tries for ever.
+    failures = FailureConfig(
+        max_failures=settings.max_failures,
+        controller_failure_limit=2 + math.ceil(settings.wait_for_nodes_s / 60),
     )
     try:
-        with _progress(run_dir, step, settings.steps), _interruptible():
-            trainer.fit()
+        with (
+            TemporaryDirectory() as scratch,
+            _progress(run_dir, step, settings.steps),
+            _interruptible(),
+        ):
+            TorchTrainer(
+                train_loop,
+                train_loop_config={"config": config, "description": description},
+                datasets=datasets,
+                dataset_config=ingest.data_config(config),
+                scaling_config=scaling,
+                # Ray's own storage stays empty: our checkpoints go straight to run_dir.
+                run_config=RunConfig(
+                    storage_path=scratch, failure_config=failures, callbacks=[_NoRetryOnBadInput()]
+                ),
+            ).fit()
     except TrainingFailedError as error:
-        cause = ingest.cause_of(getattr(error, "controller_failure", None)) or _users_error(
-            getattr(error, "worker_failures", {})
-        )
-        if cause:
+        failure = getattr(error, "controller_failure", None)
+        if type(failure).__name__ == "WorkerGroupStartupTimeoutError":
+            raise ingest.SetupError(
+                f"The cluster no longer has room for {settings.workers} trainers. Restore its "
+                "nodes, or lower train.workers, and start the run again."
+            ) from None
+        if cause := ingest.cause_of(failure) or _users_error(getattr(error, "worker_failures", {})):
             raise cause from None
         raise
     summary: dict[str, Any] = run_dir.read_json(SUMMARY)
@@ -64,6 +83,16 @@ def _train_stream(config: ingest.Config) -> ray.data.Dataset:
     return ingest.stream(config, state=saved.data if saved else None)
 
 
+def _patient_train_stream(config: ingest.Config) -> ray.data.Dataset:
+    """An outage may be what caused the restart, and Ray Train does not retry this step."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type((ingest.StorageError, OSError)),
+        wait=tenacity.wait_fixed(5),
+        stop=tenacity.stop_after_delay(config.loader.retry_s * config.train.max_failures),
+        reraise=True,
+    )(_train_stream, config)
+
+
 def _validation_stream(config: ingest.Config) -> ray.data.Dataset:
     """The same samples for every run of this mixture, whatever `loader.seed` is."""
     loader = {"passes": 1, "shuffle": True, "strict_batch_order": True, "decode_workers": 1}
@@ -72,7 +101,7 @@ def _validation_stream(config: ingest.Config) -> ray.data.Dataset:
     return ingest.stream(fixed, split="validation")
 
 
-def _run_config(config: ingest.Config, run_dir: RunDir) -> RunConfig:
+def _claim(config: ingest.Config, run_dir: RunDir) -> None:
     secrets: Any = {"storage_options": True, "datasets": {"__all__": {"storage_options"}}}
     try:
         run_dir.write_json(CONFIG, config.model_dump(mode="json", exclude={"mixture": secrets}))
@@ -81,13 +110,6 @@ def _run_config(config: ingest.Config, run_dir: RunDir) -> RunConfig:
         raise ingest.SetupError(
             f"Cannot write to {run_dir.location}: {error}. Choose another train.run_dir."
         ) from None
-    return RunConfig(
-        name="ray",
-        storage_path=run_dir.root,
-        storage_filesystem=run_dir.filesystem,
-        failure_config=FailureConfig(max_failures=config.train.max_failures),
-        callbacks=[_NoRetryOnBadInput()],
-    )
 
 
 def _users_error(failures: dict[int, Exception]) -> ingest.IngestError | None:

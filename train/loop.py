@@ -57,17 +57,19 @@ def train_loop(arguments: dict[str, Any]) -> None:
             journal.write(lines)
             if data:
                 weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                saver.save(step, weights, data, first=journal.keeper())
+                saver.save(step, weights, data, first=journal.keep)
 
+    last = None
     with batches:
         while step < settings.steps:
             batch = next(batches, None) if config.loader.passes else next(batches)
             if config.loader.passes and not _sum([batch is not None], side)[0]:
                 break
             step += 1
+            last = batch or last or _blank(description, device)
             with precision:
                 # A rank whose share of a finite stream has ended still joins in the all-reduce.
-                loss = parallel(batch) if batch else parallel(_blank(description, device)) * 0
+                loss = parallel(last) * (batch is not None)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -91,7 +93,7 @@ def train_loop(arguments: dict[str, Any]) -> None:
 
 def _validation_batches(config: ingest.Config, device: torch.device) -> list[Batch] | None:
     """Read once and kept, so that losses are comparable and validating never waits for data."""
-    if not config.mixture.validation_fraction:
+    if not config.mixture.has_validation:
         return None
     with ingest.batches(
         ray.train.get_dataset_shard("validation"), config, device=device
@@ -117,11 +119,12 @@ def _sum(values: list[float], group: Any) -> list[float]:
 
 
 def _blank(description: dict[str, Any], device: torch.device) -> Batch:
-    return {
-        name: [""] * 2
-        if dtype == "str"
-        else torch.zeros(
-            2, *description["shapes"][name], dtype=getattr(torch, dtype), device=device
-        )
-        for name, dtype in description["dtypes"].items()
-    }
+    """For a rank that never had a batch. Nothing is masked, so that a masked mean is finite."""
+    batch: Batch = {}
+    for name, dtype in description["dtypes"].items():
+        if dtype == "str":
+            batch[name] = [""] * 2
+        else:
+            shape, value = (2, *description["shapes"][name]), name.endswith("_mask")
+            batch[name] = torch.full(shape, value, dtype=getattr(torch, dtype), device=device)
+    return batch

@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,9 @@ class Journal:
         self._drop_steps_after(resumed_step)
         self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=resumed_step + 1)
         self._tally = Tally(resumed_step)
+        self._thread = ThreadPoolExecutor(1)
+        self._status: Future[None] | None = None
+        self._last_status: dict[str, float] = {}
 
     def write(self, lines: list[Line]) -> None:
         if not lines:
@@ -96,28 +99,29 @@ class Journal:
         for tag, value in scalars.items():
             self._board.add_scalar(tag, value, lines[-1]["step"])
         status = {"step": lines[-1]["step"], "loss": scalars["loss"]}
-        self._run_dir.write_json(STATUS, status, durable=False)
+        if self._status is None or self._status.done():  # It may be a slow upload, or fail.
+            self._status = self._thread.submit(
+                self._run_dir.write_json, STATUS, status, durable=False
+            )
+        self._last_status = status
 
-    def keeper(self) -> Callable[[], None]:
-        """A function, for another thread, that makes the lines up to now survive a crash."""
-        size = self._file.tell()
-
-        def keep() -> None:
-            self._board.flush()
-            if not self._scratch:
-                os.fsync(self._file.fileno())
-                return
-            for path in filter(Path.is_file, self._folder.rglob("*")):
-                content = path.read_bytes()
-                with self._run_dir.create(path.relative_to(self._folder).as_posix()) as stored:
-                    stored.write(content[:size] if path.name == METRICS else content)
-
-        return keep
+    def keep(self) -> None:
+        """Makes the lines up to now survive a crash. For any thread."""
+        self._board.flush()
+        if not self._scratch:
+            os.fsync(self._file.fileno())
+            return
+        for path in filter(Path.is_file, self._folder.rglob("*")):
+            name = path.relative_to(self._folder).as_posix()
+            with path.open("rb") as local, self._run_dir.create(name) as stored:
+                shutil.copyfileobj(local, stored)
 
     def close(self) -> None:
         self._board.close()
-        self.keeper()()
+        self.keep()
         self._file.close()
+        self._thread.shutdown()
+        self._run_dir.write_json(STATUS, self._last_status, durable=False)
         self._run_dir.write_json(SUMMARY, self._tally.summary())
 
     def _drop_steps_after(self, step: int) -> None:

@@ -16,7 +16,7 @@ from ingest.catalog import Catalog
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
 from ingest.read.reader import Piece, Reader
-from ingest.values.steps import Steps, Values
+from ingest.values.steps import Steps, Values, import_callable
 
 if TYPE_CHECKING:
     from ingest.decode.cameras import CameraDecoder
@@ -26,6 +26,11 @@ logger = logging.getLogger("ingest")
 
 def steps_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Steps]:
     """Each dataset's value steps, checked. Without `statistics`, they do not normalise."""
+    config = catalog.config
+    if not config.loader.runtime_env:  # Otherwise the workers may have modules that we lack.
+        for path in {config.sample.hook, *(m.config.transform for m in catalog.members)}:
+            if path:
+                import_callable(path, "the transform or hook")
     steps = {}
     for member in catalog.members:
         own = steps[member.number] = Steps.of(
@@ -114,7 +119,8 @@ class BlockMaker:
             piece = max(faulty, key=lambda piece: getattr(piece.error, "deviation_s", 0.0))
             raise DataError(
                 f"{_explain(piece)} To leave the episode out, add it to the dataset's "
-                "exclude_episodes; `ingest check` lists every fault."
+                "exclude_episodes, or in a run that is under way set mixture.on_error: skip. "
+                "`ingest check` lists every fault."
             )
 
     def _skip(self, piece: Piece, samples: Samples) -> Skipped:

@@ -176,7 +176,7 @@ def open_member(config: Config, number: int, name: str, split: Split) -> Member:
             info=info,
             episodes=episodes,
             tasks=read_tasks(store, info),
-            selection=select(episodes, dataset, mixture, name, split),
+            selection=select(episodes, dataset, mixture, split),
             bindings=bindings,
             tolerance_s=_inherit(dataset.tolerance_s, mixture.tolerance_s),
             skip_timestamp_check=_inherit(

@@ -36,12 +36,13 @@ class Selection:
 
 
 def select(
-    episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig, name: str, split: Split
+    episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig, split: Split
 ) -> Selection:
     index = episodes.index
     asked = {
         "episodes": dataset.episodes,
         "exclude_episodes": dataset.exclude_episodes,
+        "validation_episodes": dataset.validation_episodes,
         "frame_ranges": list(dataset.frame_ranges),
     }
     for setting, numbers in asked.items():
@@ -54,8 +55,7 @@ def select(
     if dataset.episodes is not None:
         kept &= np.isin(index, dataset.episodes)
     if split != "all":
-        kept &= _held_out(index, kept, mixture, name) == (split == "validation")
-    # After the split, so that excluding an episode moves no other between the two sides.
+        kept &= held_out(episodes, dataset, mixture) == (split == "validation")
     if dataset.exclude_episodes:
         kept &= ~np.isin(index, dataset.exclude_episodes)
 
@@ -71,15 +71,19 @@ def select(
     return selection
 
 
-def _held_out(index: Ints, among: np.ndarray, mixture: MixtureConfig, name: str) -> np.ndarray:
-    """The validation episodes: at least one of two or more, and never all."""
-    held = np.zeros(len(index), bool)
-    if mixture.validation_fraction:
-        rows = np.flatnonzero(among)
-        count = min(max(1, round(mixture.validation_fraction * len(rows))), max(len(rows) - 1, 0))
-        rank = np.argsort(mix(text_key(name), mixture.validation_seed, index[rows]))
-        held[rows[rank[:count]]] = True
-    return held
+def held_out(episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig) -> np.ndarray:
+    """Whether each episode is for validation: at least one of two or more, and never all."""
+    index = episodes.index
+    if dataset.validation_episodes is not None or not mixture.validation_fraction:
+        return np.isin(index, dataset.validation_episodes or ())
+    among = episodes.length > 0
+    # Entries of one dataset have to agree, or one would train on what another holds out.
+    if dataset.episodes and sum(other.path == dataset.path for other in mixture.datasets) == 1:
+        among &= np.isin(index, dataset.episodes)
+    rows = np.flatnonzero(among)
+    count = min(max(1, round(mixture.validation_fraction * len(rows))), max(len(rows) - 1, 0))
+    rank = np.argsort(mix(text_key(dataset.folder), mixture.validation_seed, index[rows]))
+    return np.isin(np.arange(len(index)), rows[rank[:count]])
 
 
 def _stretches(episodes: EpisodeTable, rows: Ints, dataset: DatasetConfig) -> Ints:

@@ -123,6 +123,7 @@ def stats(
 
 
 def main() -> None:
+    sys.path.append("")  # For transforms and hooks beside the config, as under `python -m`.
     try:
         app(prog_name="ingest")
     except Exception as error:

@@ -99,6 +99,7 @@ class DatasetConfig(Section):
     weight: Amount | None = None
     episodes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
     exclude_episodes: tuple[Index, ...] = ()
+    validation_episodes: tuple[Index, ...] | None = None
     drop_first: Index = 0
     drop_last: Index = 0
     frame_ranges: dict[Index, tuple[tuple[Index, Index], ...]] = {}
@@ -113,6 +114,10 @@ class DatasetConfig(Section):
     skip_timestamp_check: bool | None = None
     align: Literal["timestamp", "row"] = "timestamp"
     storage_options: dict[str, Any] | None = None
+
+    @property
+    def folder(self) -> str:
+        return absolute(self.path).rstrip("/").rsplit("/", 1)[-1]
 
 
 class MixtureConfig(Section):
@@ -142,6 +147,10 @@ class MixtureConfig(Section):
                 raise ValueError(f"{count} datasets are named {name!r}. Give each its own name")
         return self
 
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation_fraction) or any(d.validation_episodes for d in self.datasets)
+
     def names(self) -> list[str]:
         """Each dataset's `name`, or else its folder's; a repeated folder name gains -2, -3, …"""
         taken = {dataset.name for dataset in self.datasets}
@@ -150,7 +159,7 @@ class MixtureConfig(Section):
         for dataset in self.datasets:
             name = dataset.name
             if name is None:
-                name = folder = absolute(dataset.path).rstrip("/").rsplit("/", 1)[-1]
+                name = folder = dataset.folder
                 while name in taken:
                     repeats[folder] += 1
                     name = f"{folder}-{repeats[folder] + 1}"

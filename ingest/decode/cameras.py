@@ -102,6 +102,8 @@ def _still(data: bytes, label: str) -> torch.Tensor:
         header = library.get_image_metadata(data)
         if max(header.width, header.height) > limits.IMAGE_SIDE:
             raise ValueError(f"it is over the limit of {limits.IMAGE_SIDE} pixels a side")
+        if header.bit_depth > 8 and header.num_channels == 1:
+            raise ValueError("it is depth stored as an image, which is not read; leave it out")
         image: torch.Tensor = library.decode_image(data, mode="RGB")
     except (RuntimeError, ValueError) as error:
         raise DataError(f"{label} does not decode ({error}). Restore the data file.") from None

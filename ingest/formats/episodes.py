@@ -37,6 +37,12 @@ class Placement:
     def file(self, row: int) -> str:
         return self.template.fill(self.key, **{k: int(v[row]) for k, v in self.numbers.items()})
 
+    def rows_in_file_of(self, row: int) -> Ints:
+        same = np.ones(len(self.offset), bool)
+        for numbers in self.numbers.values():
+            same &= numbers == numbers[row]
+        return np.flatnonzero(same)
+
 
 @dataclass(frozen=True)
 class EpisodeTable:

@@ -32,6 +32,10 @@ def _filesystem(scheme: str, options_json: str) -> pafs.FileSystem:
             # The default block would read 5 MB for each 20 KB run of packets.
             hub = HfFileSystem(**{"block_size": 64 << 10, **options})
             return pafs.PyFileSystem(pafs.FSSpecHandler(hub))
+    except ImportError as error:
+        raise SetupError(
+            f"Cannot read {scheme}:// ({error}). Install ingest's hub extra."
+        ) from None
     except TypeError as error:
         raise ConfigError(f"storage_options for {scheme}:// are not accepted: {error}") from None
     if scheme != "file":
@@ -127,10 +131,13 @@ class Store:
             yield
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise DataError(f"{self.label(name)} is missing. Restore or download it.") from None
-        except OSError as error:
+        except Exception as error:
+            # The Hub's client raises its HTTP library's own errors.
+            if not (isinstance(error, OSError) or type(error).__module__.startswith("http")):
+                raise
             if "is a directory" in str(error):
                 raise DataError(f"{self.label(name)} is a folder. Restore the file.") from None
-            denied = error.errno == errno.EACCES or "ACCESS_DENIED" in str(error)
+            denied = getattr(error, "errno", 0) == errno.EACCES or "ACCESS_DENIED" in str(error)
             raise (SetupError if denied else StorageError)(
                 f"Cannot read {self.label(name)}: {error}. Check the connection, the permissions "
                 "and storage_options (region, endpoint, credentials)."
@@ -144,6 +151,8 @@ class File:
         self.store, self.name, self.label = store, name, store.label(name)
         self._filesystem, self._path = store.filesystem, store.path(name)
         with store.explained(name):
+            if store.scheme == "hf":  # Opening reports any failure at all as a missing file.
+                self._filesystem.get_file_info(self._path)
             handle = self._filesystem.open_input_file(self._path)
             self.size: int = handle.size()
         # Reopening a remote file costs a request. Keeping a local one costs a descriptor.
@@ -157,7 +166,9 @@ class File:
         with self.store.explained(self.name):
             handle = self._handle or self._filesystem.open_input_file(self._path)
             data: bytes = handle.read_at(count, offset)
-            changed = len(data) < count or handle.size() != self.size
+            changed = len(data) < count or (
+                handle is not self._handle and handle.size() != self.size
+            )
         if changed:  # What is known of its layout no longer holds.
             raise DataError(f"{self.label} changed while it was in use. Start the run again.")
         return data

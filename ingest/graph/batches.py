@@ -75,6 +75,7 @@ class Batches(Iterator[Batch]):
         if isinstance(source, Dataset):
             fit_pool(source)
             source = source.iterator()
+        self._ranks = source.world_size() if hasattr(source, "world_size") else 1
         self._info = info = stream_info(source.get_context())
         self._skips = SkipCounter(info.skip_cap if info else 0)
         self.stats = Stats(skipped=self._skips.samples)
@@ -132,6 +133,11 @@ class Batches(Iterator[Batch]):
                 each: list[Any] = [None] * dist.get_world_size(group)
                 dist.all_gather_object(each, self._done, group)
                 self._done = Ranges.union(each)
+            elif self._ranks > 1:
+                raise ConfigError(
+                    "all_ranks needs torch.distributed. Without it, collect each rank's "
+                    "state_dict() yourself, and pass the list to ingest.merge_states."
+                )
         return self._info.state.with_done(self._done).to_dict()
 
     def _count(self, item: _Item) -> None:

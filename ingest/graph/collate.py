@@ -40,6 +40,8 @@ class _Tensors:
 
     def __call__(self, parts: list[Values]) -> Callable[[], Batch]:
         torch, stream = self._torch, self._stream
+        if stream:  # A new thread starts on GPU 0, and would open a context there.
+            torch.cuda.set_device(self._device)
         batch = {name: self._join([part[name] for part in parts]) for name in parts[0]}
         if self._device.type == "cpu":
             return lambda: batch
@@ -70,7 +72,6 @@ class _Tensors:
         if self._stream is None:
             return torch.from_numpy(np.concatenate(arrays))
         shape = (sum(map(len, arrays)), *first.shape[1:])
-        with torch.cuda.device(self._device):
-            pinned = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=True)
+        pinned = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=True)
         np.concatenate(arrays, out=pinned.numpy())
         return pinned

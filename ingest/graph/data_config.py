@@ -15,7 +15,7 @@ class _StreamDataConfig(DataConfig):
 
     def __init__(self, strict: bool) -> None:
         super().__init__()
-        self._strict = strict
+        self._strict, self._has_main = strict, False
 
     def configure(
         self, datasets: dict[str, Dataset], world_size: int, *args: Any, **kwargs: Any
@@ -28,7 +28,10 @@ class _StreamDataConfig(DataConfig):
                 options.preserve_order |= self._strict
                 dataset.context.execution_options = options
                 # The trainers are running by now, so what is free is really free.
-                fit_pool(dataset, sharers=world_size if info.has_sampler else 1)
+                # Shards are all made before any runs, so only one of them may count on that.
+                main = name == "train" or (info.pool.blocks is None and not self._has_main)
+                self._has_main |= main
+                fit_pool(dataset, world_size if info.has_sampler else 1, reserves=main)
                 if info.has_sampler:
                     iterators = [dataset.iterator() for _ in shards]
                 else:

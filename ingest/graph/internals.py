@@ -140,9 +140,13 @@ class WholeBlocks:
 
     def __init__(self, source: DataIterator) -> None:
         self._source = source
-        self._bundles, _, self._executor = source._to_ref_bundle_iterator()
-        if self._executor:
-            self._executor.set_external_consumer_bytes(0)
+        if (dataset := getattr(source, "_base_dataset", None)) is None:  # A shard.
+            self._bundles, _, self._executor = source._to_ref_bundle_iterator()
+            return
+        # Not through the iterator, which would wait here for the first block.
+        self._executor = dataset._current_executor = dataset._create_executor()
+        self._bundles = dataset._build_bundle_iterator(self._executor)
+        self._executor.set_external_consumer_bytes(0)
 
     def __iter__(self) -> Generator[Any, None, None]:
         try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,6 +23,7 @@ from ingest.plan.ranges import Ranges
 from ingest.plan.shares import Blocks
 from ingest.plan.state import Saved, read_state
 
+logger = logging.getLogger("ingest")
 _numbers = itertools.count()  # Alike on all ranks, since they run the same script.
 
 
@@ -59,7 +61,8 @@ class Loader:
         self.rank, self.world_size, self.sampler = rank, world_size, sampler
         self.batch_size = config.loader.batch_size
         self._config, self._split, self._collate = config, split, collate
-        self._name, self._starts = next(_numbers), 0
+        self._name = next(_numbers) if world_size > 1 and sampler is None else -1
+        self._starts = 0
         self._batches: Batches | None = None
         self._ended, self._count = False, 0
         self._begin(0, None, None)
@@ -111,6 +114,8 @@ class Loader:
             progress = self._board.read()
             state = state.with_done(blocks.delivered(progress))
             known = sorted(progress)
+            if len(known) < self.world_size:
+                logger.warning("This data state covers only the ranks %s. Save each rank's.", known)
         layout = {"world_size": self.world_size, "block_size": self._block_size, "ranks": known}
         return state.to_dict() | {"loader": layout | {"epoch": self._epoch, "ended": self._ended}}
 
@@ -118,19 +123,19 @@ class Loader:
         """Takes a `state_dict()`, or a list of several ranks', saved with any number of ranks."""
         read_state(state)
         parts = [s.get("loader") for s in ([state] if isinstance(state, Mapping) else state)]
-        layout = parts[0] or {"epoch": 0, "ended": False, "world_size": 0, "block_size": None}
+        layout = parts[0] or {"epoch": 0, "world_size": 0, "block_size": None}
         ranks = {rank for part in parts if part for rank in part["ranks"]}
         same = layout["world_size"] == self.world_size
         whole = len(ranks) == layout["world_size"]
         refusal = ConfigError(
             f"This data state covers only the ranks {sorted(ranks)} of {layout['world_size']}, "
-            "since torch.distributed was not running. Load each rank's own with the same config, "
+            "as happens without torch.distributed. Load each rank's own with the same config, "
             "or pass a list of all ranks' states."
         )
         if not (whole or (same and self.rank in ranks)):
             raise refusal
         self._begin(layout["epoch"], state, layout["block_size"] if same else None)
-        self._ended = layout["ended"]
+        self._ended = all(part and part["ended"] for part in parts)
         if not whole:
             if self._pipeline.plan.state != read_state(state):
                 raise refusal

@@ -20,6 +20,7 @@ class PoolRequest:
     loader: LoaderConfig
     sharers: int = 1  # Streams, one per rank, that start at once and divide the CPUs.
     blocks: int | None = None  # Of a finite stream; more workers than that would only idle.
+    reserves: bool = True  # False for a stream that another may keep from ever getting CPUs.
 
     def resolve(self) -> tuple[ActorPoolStrategy, dict[str, Any]]:
         """The pool's size and its actors' options. Some actor always fits, so nothing hangs."""
@@ -33,22 +34,35 @@ class PoolRequest:
                 f"has {total}. Lower loader.decode_workers, or add CPU nodes."
             )
         on_gpu = loader.decode_device == "cuda"
-        marks = {node["Labels"].get(_ACCELERATOR) for node in nodes}
-        if None in marks and len(marks) > 1 and not on_gpu:
-            nodes = [node for node in nodes if _ACCELERATOR not in node["Labels"]]
-            options["label_selector"] = {_ACCELERATOR: f"!in({','.join(sorted(marks - {None}))})"}
-            options["fallback_strategy"] = [{"label_selector": {}}]
-
         available = free_resources()
-        free = [available.get(node["NodeID"], {}) for node in nodes]
-        fits = sum(int(node.get("CPU", 0)) for node in free) // self.sharers
+
+        def room(among: list[dict[str, Any]], resource: str = "CPU", each: float = 1) -> int:
+            free = (available.get(node["NodeID"], {}).get(resource, 0) for node in among)
+            return sum(int(amount / each) for amount in free) // self.sharers
+
+        plain = [node for node in nodes if _ACCELERATOR not in node["Labels"]]
+        marks = {node["Labels"].get(_ACCELERATOR) for node in nodes} - {None}
+        if marks and not on_gpu and room(plain) >= (loader.decode_workers or 1):
+            nodes = plain
+            options["label_selector"] = {_ACCELERATOR: f"!in({','.join(sorted(marks))})"}
+        fits = room(nodes)
         # With no CPU free, workers reserve none, and share the trainers' cores.
         size = loader.decode_workers or fits or max(1, min(total // self.sharers, _MOST_SHARED))
         size = max(1, min(size, self.blocks or size))
         if on_gpu:
             options["num_gpus"] = loader.decode_gpu_share
-            size = min(size, self._gpu_slots(free))
-        options["num_cpus"] = 1 if size <= fits else 0
+            size = min(size, room(nodes, "GPU", loader.decode_gpu_share))
+            if not size:
+                raise SetupError(
+                    f"loader.decode_device: cuda needs {loader.decode_gpu_share:g} of a GPU per "
+                    "worker, and no GPU is free. Leave one without a trainer, or decode on the cpu."
+                )
+        options["num_cpus"] = int(self.reserves and size <= fits)
+        if not options["num_cpus"]:  # Such an actor would fit anywhere, even on a bare head.
+            ids = ",".join(node["NodeID"] for node in nodes)
+            options["label_selector"] = {"ray.io/node-id": f"in({ids})"}
+        if "label_selector" in options:
+            options["fallback_strategy"] = [{"label_selector": {}}]
         grows = options["num_cpus"] and not (loader.decode_workers or on_gpu or self.sharers > 1)
         strategy = ActorPoolStrategy(
             min_size=size,
@@ -59,13 +73,3 @@ class PoolRequest:
             enable_true_multi_threading=True,
         )
         return strategy, options
-
-    def _gpu_slots(self, free: list[dict[str, float]]) -> int:
-        share = self.loader.decode_gpu_share
-        slots = sum(int(node.get("GPU", 0) / share) for node in free) // self.sharers
-        if not slots:
-            raise SetupError(
-                f"loader.decode_device: cuda needs {share:g} of a GPU per worker, and no GPU is "
-                "free. Leave one without a trainer, or set loader.decode_device: cpu."
-            )
-        return slots

@@ -133,10 +133,12 @@ def plan_blocks(_: pa.Table, work: Blocks | SamplerBlocks) -> Iterator[pa.Table]
         yield pa.table({"start": [start], key: [extent]})
 
 
-def fit_pool(dataset: Dataset, sharers: int = 1) -> None:
+def fit_pool(dataset: Dataset, sharers: int = 1, reserves: bool = True) -> None:
     """Sizes the pool anew. Trainers or other streams may have taken CPUs since `stream`."""
     if info := stream_info(dataset.context):
-        pool = dataclasses.replace(info.pool, sharers=max(sharers, info.pool.sharers))
+        pool = dataclasses.replace(
+            info.pool, sharers=max(sharers, info.pool.sharers), reserves=reserves
+        )
         internals.resize_pool(dataset, ReadAndDecode, *pool.resolve())
 
 

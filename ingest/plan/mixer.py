@@ -67,14 +67,15 @@ class Mixer:
 
     def spent_after(self, places: Ranges) -> dict[int, Ranges]:
         """The draws that are spent once `places` have been delivered, earlier mixes included."""
-        start = places.prefix - places.prefix % self.group_size
         found = {d: [draws] for d, draws in self._spent.items()}
-        for d, first, count in self._stretches(0, start):
-            last = int(self._skip_spent(d, np.array(first + count - 1)))
-            found.setdefault(d, []).append(
-                Ranges([int(self._skip_spent(d, np.array(first))), last + 1])
-            )
-        rest = [np.arange(max(a, start), b) for a, b in places.pairs]
+        rest = []
+        for start, stop in places.pairs.tolist():
+            low = min(start + -start % self.group_size, stop)
+            high = max(stop - stop % self.group_size, low)
+            rest += [np.arange(start, low), np.arange(high, stop)]
+            for d, first, count in self._stretches(low, high):
+                ends = self._skip_spent(d, np.array([first, first + count - 1]))
+                found.setdefault(d, []).append(Ranges(ends + np.arange(2)))
         dataset, draw = self.draws(np.concatenate([np.empty(0, np.int64), *rest]))
         for d in np.unique(dataset).tolist():
             found.setdefault(d, []).append(Ranges.of(draw[dataset == d]))
@@ -82,7 +83,7 @@ class Mixer:
 
     def _left(self, dataset: int, passes: int) -> int:
         draws = passes * self.spec.frames[dataset]
-        return draws - (len(self._spent[dataset].below(draws)) if dataset in self._spent else 0)
+        return draws - (len(self._spent[dataset].within(0, draws)) if dataset in self._spent else 0)
 
     def _skip_spent(self, dataset: int, nth: Ints) -> Ints:
         return self._spent[dataset].nth_outside(nth) if dataset in self._spent else nth

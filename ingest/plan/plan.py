@@ -81,7 +81,8 @@ def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None) -> Da
             raise ConfigError(
                 f"Dataset {member.name!r} has changed since the data state was saved: its selected "
                 "episodes or their lengths differ. Restore it, or give it a new name to start it "
-                "afresh while the others carry on."
+                "afresh while the others carry on. To pass over faulty episodes, use "
+                "mixture.on_error: skip."
             )
         runs = choose_runs(gop, loader.run_length if loader.shuffle else 1, longest)
         datasets[member.name] = known or DatasetState(fingerprint=fingerprint, runs=runs)

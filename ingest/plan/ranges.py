@@ -42,15 +42,16 @@ class Ranges:
     def end(self) -> int:
         return int(self.pairs[-1, 1]) if len(self.pairs) else 0
 
-    def below(self, stop: int) -> "Ranges":
-        return Ranges(np.minimum(self.pairs, stop))
-
     def contains(self, values: Ints) -> NDArray[np.bool_]:
         inside: NDArray[np.bool_] = np.searchsorted(self.pairs.ravel(), values, "right") % 2 == 1
         return inside
 
+    def within(self, start: int, stop: int) -> "Ranges":
+        low, high = np.searchsorted(self.pairs.ravel(), [start, stop]) // 2
+        return Ranges(np.clip(self.pairs[low : high + 1], start, stop))
+
     def covers(self, start: int, stop: int) -> bool:
-        return len(Ranges(np.clip(self.pairs, start, stop))) == stop - start
+        return len(self.within(start, stop)) == stop - start
 
     def nth_outside(self, n: Ints) -> Ints:
         """The n-th number from 0 up that is not in the set."""

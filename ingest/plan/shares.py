@@ -54,7 +54,7 @@ class Blocks:
         number, ahead = progress[0], Ranges(progress[1]) | Ranges.of(places)
         while self.has_round(number):
             start, stop = self.share(number, self.rank)
-            if not (ahead | Ranges(np.clip(self.done.pairs, start, stop))).covers(start, stop):
+            if not (ahead | self.done.within(start, stop)).covers(start, stop):
                 break
             number += 1
         return number, as_pairs(Ranges(np.maximum(ahead.pairs, self.round_start(number))))

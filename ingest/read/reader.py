@@ -93,7 +93,8 @@ class Reader:
                 yield Piece(member, int(samples.row[slots[0]]), slots)
 
     def episode(self, member: Member, row: int) -> Episode:
-        return self.files.memory.get((member.number, row), lambda: self._load(member, row))
+        key = member.number, row, *member.features
+        return self.files.memory.get(key, lambda: self._load(member, row))
 
     def _load(self, member: Member, row: int) -> Episode:
         rows = read_rows(self.files, member, row)

@@ -70,7 +70,10 @@ def _span(video: Video, place: Placement, row: int, rows: int, fps: float) -> tu
         )
 
     def frame_at(seconds: float) -> int:
-        return int(np.searchsorted(pts, math.ceil((seconds - 0.5 / fps) * timescale)))
+        return int(np.searchsorted(pts, pts[0] + math.ceil((seconds - 0.5 / fps) * timescale)))
+
+    def time_of(frame: int) -> float:
+        return float(pts[frame] - pts[0]) / timescale
 
     start_s = float(place.start_s[row])
     end_s = start_s + rows / fps if place.end_s is None else float(place.end_s[row])
@@ -79,13 +82,27 @@ def _span(video: Video, place: Placement, row: int, rows: int, fps: float) -> tu
     # from_timestamp is a sum of rounded durations. Where the file has exactly the frames of its
     # episodes, counting them is exact, and the two only have to agree to within a frame.
     if all_there:
-        if abs((pts[counted] - pts[0]) / timescale - start_s) < 0.999 / fps:
+        if abs(time_of(counted) - start_s) >= 0.999 / fps:
+            raise DataError(
+                f"the episode table starts it at {start_s:.4f} s in {video.file.label}, but the "
+                f"episodes before it there end at {time_of(counted):.4f} s. Correct from_timestamp."
+            )
+        if end_s > time_of(counted + rows - 1) + 0.001 / fps:
             return counted, counted + rows
-        raise DataError(
-            f"the episode table starts it at {start_s:.4f} s in {video.file.label}, but the "
-            f"episodes before it there end at {(pts[counted] - pts[0]) / timescale:.4f} s. "
-            "Correct from_timestamp."
-        )
+    elif place.file_length[row] > len(pts):
+        # If the table does not say which episode lost frames, all after it would be shifted.
+        # Episodes are encoded one by one, so none is if each still starts on a keyframe.
+        together = place.rows_in_file_of(row)
+        starts = [frame_at(s) for s in place.start_s[together] if 0 <= s < time_of(-1)]
+        packets = video.track.frame_packet[starts]
+        told = place.end_s is not None and place.end_s[together].max() < time_of(-1) + 1.5 / fps
+        on_keyframes = video.track.gop > 1 and (video.track.packet_entry[packets] == packets).all()
+        if len(together) > 1 and not (told or on_keyframes):
+            raise DataError(
+                f"{video.file.label} has {len(pts)} frames for episodes of "
+                f"{place.file_length[row]} rows in all, and it is unknown which lost some. "
+                "Restore it."
+            )
     return frame_at(start_s), frame_at(end_s)
 
 

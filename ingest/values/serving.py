@@ -81,19 +81,29 @@ class Preprocessor:
         return result
 
     def actions(
-        self, chunk: Any, observation: Mapping[str, Any] | None = None, *, stream: str = "actions"
+        self,
+        chunk: Any,
+        observation: Mapping[str, Any] | None = None,
+        *,
+        stream: str = "actions",
+        width: int | None = None,
     ) -> np.ndarray:
         """A predicted chunk in the robot's units: unpadded, unnormalised, and absolute.
 
-        `observation` is the raw one, needed for deltas. The dataset's transform is not undone.
+        `observation` is the raw one, needed for deltas. `width` is the robot's number of action
+        dimensions, by default that of the statistics. The dataset's transform is not undone.
         """
         if stream not in self._streams:
             raise ConfigError(f"There is no stream {stream!r}. {nearest(stream, self._streams)}")
         values = _array(chunk).astype(np.float32)[None]
         steps = self._steps_for({stream: values})
-        if normaliser := steps.normalisers.get(stream):
-            if self._streams[stream].pad_to:
-                values = values[..., : len(normaliser.centre)]
+        normaliser = steps.normalisers.get(stream)
+        if self._streams[stream].pad_to:
+            width = width or (len(normaliser.centre) if normaliser else None)
+            if not width:
+                raise ConfigError(f"{stream!r} is padded, and has no statistics. Pass its width.")
+            values = values[..., :width]
+        if normaliser:
             values = normaliser.undo(values, steps.is_scalar(stream, values))
         if reference := self._streams[stream].delta:
             if reference not in (observation or {}):
@@ -106,13 +116,7 @@ class Preprocessor:
                 if name in self._streams and not self._streams[name].size
                 if (array := _array(value)).dtype.kind not in "OU" and array.dtype != np.uint8
             }
-            current = steps.transformed(raw)
-            if (
-                not normaliser
-                and steps.delta_dims.get(stream, self._streams[stream].delta_dims) is None
-            ):
-                values = values[..., : current[reference].shape[-1]]
-            values = steps.shifted(stream, values, current, +1)
+            values = steps.shifted(stream, values, steps.transformed(raw), +1)
         return np.asarray(values[0])
 
     def _steps_for(self, values: Mapping[str, Any]) -> Steps:

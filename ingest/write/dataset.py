@@ -31,7 +31,9 @@ def write_dataset(
     uint8 [N, H, W, 3] is a camera. "task" is one text, or one per frame. "timestamp" is optional;
     it is always checked against `fps`, and nothing is written if an episode fails.
     """
-    root, encoding = Path(root), encoding or Encoding()
+    if "://" in os.fspath(root):
+        raise ConfigError(f"{root} is a URL. Write the dataset to a folder, and upload that.")
+    root, encoding = Path(root).expanduser(), encoding or Encoding()
     if version not in ("v2.0", "v2.1", "v3.0") or not episodes or not fps > 0:
         raise ConfigError("Give episodes, a positive fps, and the version v2.0, v2.1 or v3.0.")
     if root.exists() and any(root.iterdir()):

@@ -19,11 +19,11 @@ from tests.bench import workloads
 SCRIPT = Path(__file__).with_name("contenders.py")
 LABELS = {
     "ours": "ingest",
-    "prepared": "ingest, prepared",
-    "lerobot": "LeRobotDataset",
     "lerobot_streaming": "StreamingLeRobotDataset",
-    "ray_lerobot": "ray.data.read_lerobot",
+    "prepared": "ingest, prepared",
     "bare": "bare decode and resize",
+    "lerobot": "LeRobotDataset",
+    "ray_lerobot": "ray.data.read_lerobot",
 }
 TITLES = {
     "av1": "3 cameras, AV1, GOP 2",
@@ -69,13 +69,17 @@ def run(python, name, root, cameras, seconds, *extra):
 def measure(arguments):
     roots = {name: workloads.build(name) for name in arguments.workloads}
     script = "import sys; from tests.bench.workloads import prepared; print(*prepared(sys.argv[1]))"
-    for name in set(PREPARED) & set(roots):
+    for name in (
+        n
+        for n in PREPARED
+        if n in roots and not (workloads.WORK / "prepared" / n / "config.yaml").exists()
+    ):
         subprocess.run([sys.executable, "-c", script, name], check=True)
     results = {name: {} for name in roots}
     for _ in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
         for name, root in roots.items():
             cameras = workloads.WORKLOADS[name][1]
-            for contender in LABELS:
+            for contender in arguments.contenders:
                 if (contender == "prepared" and name not in PREPARED) or (
                     contender == "bare" and not cameras
                 ):
@@ -103,14 +107,16 @@ def table(results):
     ]
     for name, contenders in results.items():
         peers = [runs for key, runs in contenders.items() if key in PEERS]
-        best = max(median(runs) for runs in peers if median(runs, "episodes_per_batch") >= SHUFFLED)
+        best = max((r for r in peers if median(r, "episodes_per_batch") >= SHUFFLED), key=median)
         for number, (key, runs) in enumerate(contenders.items()):
             rates = [run["samples_per_s"] for run in runs]
+            # Within a round, since the machine's speed drifts from one to the next.
+            ratios = [rate / peer["samples_per_s"] for rate, peer in zip(rates, best, strict=True)]
             cells = [
                 "" if number else TITLES[name],
                 LABELS[key],
                 f"{median(runs):,.0f} ({min(rates):,.0f}–{max(rates):,.0f})",
-                f"{median(runs) / best:.2f}",
+                f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})",
                 "" if key == "bare" else f"{median(runs, 'episodes_per_batch'):.1f}",
                 f"{max(run['peak_mb'] for run in runs) / 1024:.1f}",
             ]
@@ -147,8 +153,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="The peers' Python.")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--workloads", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--contenders", nargs="+", choices=LABELS, default=list(LABELS))
     results = measure(parser.parse_args())
     print(table(results))
     chart(results, workloads.WORK / "throughput.png")

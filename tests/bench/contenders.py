@@ -17,7 +17,8 @@ import torch
 BATCH = 32
 CORES = len(os.sched_getaffinity(0))
 CHUNK = {"action": [step / 30 for step in range(50)]}
-WARM_UP_S = 3
+# Ray is still starting its helper processes when the first batch comes.
+WARM_UP_S = {"ours": 6, "ray_lerobot": 6}
 
 
 def letterbox(frames):
@@ -76,7 +77,9 @@ def ray_lerobot(root, cameras):
         torch.set_num_threads(1)
         out = {key: batch[key] for key in ("observation.state", "action", "episode_index")}
         for key in (f"observation.images.cam{number}" for number in range(cameras)):
-            out[key] = letterbox(torch.from_numpy(batch[key]).permute(0, 3, 1, 2)).numpy()
+            out[key] = torch.stack(
+                [letterbox(torch.from_numpy(f).permute(2, 0, 1)) for f in batch[key]]
+            ).numpy()
         return out
 
     ray.init(include_dashboard=False)
@@ -114,15 +117,15 @@ def bare(root, cameras):
     return torch.utils.data.DataLoader(Bare(root, cameras), None, num_workers=CORES), CORES
 
 
-def measure(batches, period, seconds):
+def measure(batches, period, warm_up_s, seconds):
     """The rate over whole periods, from the last one that began within the warm-up."""
     marks, episodes = [], []
     for number, batch in enumerate(batches):
         episodes.append(len(set(batch.tolist() if hasattr(batch, "tolist") else batch)))
         if number % period == 0:
             marks.append(time.perf_counter())
-            first = sum(mark <= marks[0] + WARM_UP_S for mark in marks) - 1
-            if marks[-1] - marks[first] >= seconds and marks[-1] - marks[0] > WARM_UP_S:
+            first = sum(mark <= marks[0] + warm_up_s for mark in marks) - 1
+            if marks[-1] - marks[first] >= seconds and marks[-1] - marks[0] > warm_up_s:
                 break
     return {
         "samples_per_s": (len(marks) - 1 - first) * period * BATCH / (marks[-1] - marks[first]),
@@ -135,6 +138,6 @@ if __name__ == "__main__":
     name, root, cameras, seconds, *extra = sys.argv[1:]
     batches, period = globals()[name](Path(root), int(cameras), *extra)
     ready = time.perf_counter()
-    result = measure(batches, period, float(seconds))
+    result = measure(batches, period, WARM_UP_S.get(name, 2), float(seconds))
     result["first_batch_s"] = result.pop("first_batch_at") - ready
     print("\nRESULT", json.dumps(result), flush=True)

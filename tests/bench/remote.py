@@ -21,7 +21,7 @@ def cpu_s():
     )
 
 
-def compare(runs=3, seconds=8):
+def compare(runs=3, seconds=6):
     root, rates, servers = workloads.build("av1"), {"local": [], "s3": []}, []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bench").mkdir()

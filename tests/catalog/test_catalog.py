@@ -174,6 +174,15 @@ def test_the_validation_split_is_whole_episodes_and_stable(marked):
     assert any(episodes("validation", f"mixture.validation_seed={s}") != held for s in (1, 2))
 
 
+def test_a_dataset_listed_twice_holds_out_the_same_episodes(marked, gripper):
+    lone = {"path": gripper, "episodes": [0], "sources": {"action": "timestamp"}}
+    datasets = [marked, {"path": marked, "episodes": [0, 1, 3, 4]}, lone]
+    config = config_for(datasets, {"action": {"pad_to": 4}}, "mixture.validation_fraction=0.4")
+    train, held = (in_order(config, split=split) for split in ("train", "validation"))
+    assert not set(train["episode_index"][train["dataset_index"] < 2]) & set(held["episode_index"])
+    assert 2 in train["dataset_index"] and 2 not in held["dataset_index"]
+
+
 @pytest.mark.parametrize(
     "template",
     [

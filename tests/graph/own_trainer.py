@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -13,12 +14,15 @@ dist.init_process_group("gloo")
 folder, seen = Path(sys.argv[2]), []
 loader = ingest.loader(ingest.load_config(sys.argv[1]))
 for step, batch in enumerate(loader, 1):
-    dist.all_reduce(torch.ones(1))
+    if step <= 11:  # After that, the other rank runs ahead, as under gradient accumulation.
+        dist.all_reduce(torch.ones(1))
     seen += batch["position"].tolist()
     if step == 11:
         if dist.get_rank() == 0:
+            time.sleep(4)
             (folder / "state.json").write_text(json.dumps(loader.state_dict()))
         (folder / f"{dist.get_rank()}.json").write_text(json.dumps(seen))
-    if step == 14:
+    if step == 30:
         break
+dist.barrier()
 dist.destroy_process_group()

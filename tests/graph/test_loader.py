@@ -31,6 +31,12 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
     assert sorted([*trained, *joined(loader)["position"]]) == list(range(2400))
 
 
+def test_a_rank_with_nothing_to_do_just_ends(marked):
+    config = config_for({"path": marked, "episodes": [2]}, NUMBERS, passes=1)
+    loader = ingest.loader(config, rank=1, world_size=2)
+    assert list(loader) == [] and len(loader) == 0
+
+
 def test_epochs_and_breaks(marked):
     loader = ingest.loader(config_for(marked, NUMBERS, passes=1, decode_workers=1), format="numpy")
     first = [*itertools.islice(loader, 3), *loader]

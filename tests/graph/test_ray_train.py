@@ -51,6 +51,27 @@ def test_one_pass_gives_each_frame_once_across_ranks_in_full_batches(marked, tmp
     assert found["given"] == [[given], [given]]
 
 
+def test_a_second_stream_runs_while_the_first_holds_the_free_cpus(marked, tmp_path):
+    config = config_for(marked, NUMBERS)
+
+    def loop():
+        train, other = (ray.train.get_dataset_shard(name) for name in ("train", "other"))
+        with ingest.batches(train, config) as batches:
+            next(batches)
+            (tmp_path / "count").write_text(str(len(list(ingest.batches(other, config)))))
+
+    TorchTrainer(
+        loop,
+        datasets={
+            "train": ingest.stream(config),
+            "other": ingest.stream(config_for(marked, NUMBERS, passes=1)),
+        },
+        dataset_config=ingest.data_config(config),
+        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "ray")),
+    ).fit()
+    assert (tmp_path / "count").read_text() == "10"
+
+
 def test_strict_order_gives_the_same_batches_on_every_run(marked, tmp_path):
     loader = {"passes": 3, "strict_batch_order": True, "block_size": 48}
     config = config_for(marked, NUMBERS, "sample.hook=tests.plugins:dawdle", **loader)

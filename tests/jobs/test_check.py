@@ -1,7 +1,12 @@
+import io
 import json
 import shutil
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import ingest
 from tests.support import (
@@ -63,6 +68,23 @@ def test_only_deep_finds_damage_in_mid_video(tmp_path, in_process):
         file.write(b"\xff" * track.packet_size[10])
     assert ingest.check(root).usable
     assert kinds(ingest.check(root, deep=True).datasets[0]) == [(0, "decode")]
+
+
+def test_two_embedded_cameras_and_one_of_depth(tmp_path, in_process):
+    ingest.write_dataset(root := tmp_path / "d", [{"action": np.zeros((2, 2))}], 10)
+    table, declared = pq.read_table(data_file(root)), {}
+    for key, shape, dtype in (
+        ("a", (4, 4, 3), "u1"),
+        ("b", (4, 4, 3), "u1"),
+        ("far", (4, 4), "u2"),
+    ):
+        Image.fromarray(np.ones(shape, dtype)).save(png := io.BytesIO(), "png")
+        table = table.append_column(key, pa.array([{"bytes": png.getvalue(), "path": "x"}] * 2))
+        declared[key] = {"dtype": "image", "shape": [4, 4, 3]}
+    pq.write_table(table, data_file(root))
+    edit_json(root / "meta/info.json", lambda info: info["features"].update(declared))
+    (fault,) = ingest.check(root).datasets[0].faults
+    assert fault.key == "far" and "depth stored as an image" in fault.message
 
 
 def test_a_wrong_frame_size_drops_the_stream_not_the_episodes(damaged, in_process):

@@ -11,6 +11,7 @@ from tests.support import (
     TOP,
     command,
     config_for,
+    data_file,
     in_order,
     saved,
     wait_until,
@@ -68,6 +69,16 @@ def test_real_datasets(data, name, tmp_path, in_process):
     assert_same_samples(config, ingest.prepare(config, tmp_path / "out"))
 
 
+def test_preparing_keeps_the_split_and_absent_cameras(marked, tmp_path, in_process):
+    entry = {"path": marked, "exclude_episodes": [0], "rename": {TOP: "wrist"}}
+    streams = NUMBERS | {"wrist": {}, TOP: {"optional": True, "size": [8, 8]}}
+    config = config_for(entry, streams, "mixture.validation_fraction=0.4")
+    prepared = ingest.load_config(ingest.prepare(config, tmp_path / "out")["config"])
+    before, after = (in_order(c, split="validation") for c in (config, prepared))
+    np.testing.assert_array_equal(after["state"], before["state"])
+    assert not after[f"{TOP}_mask"].any()
+
+
 def test_prepare_overwrites_nothing(damaged, tmp_path, in_process):
     config = config_for(damaged, NUMBERS)
     (tmp_path / "link").symlink_to(damaged)
@@ -81,6 +92,12 @@ def test_prepare_overwrites_nothing(damaged, tmp_path, in_process):
     ingest.prepare(config, tmp_path / "out")
     with pytest.raises(ingest.ConfigError, match="other data or settings"):
         ingest.prepare(config_for(damaged), tmp_path / "out")
+    data_file(damaged).touch()
+    with pytest.raises(ingest.ConfigError, match="other data or settings"):
+        ingest.prepare(config, tmp_path / "out")
+    (tmp_path / "out/config.yaml").write_text("edited")
+    with pytest.raises(ingest.ConfigError, match="would be lost"):
+        ingest.prepare(config, tmp_path / "out")
 
 
 def test_prepare_carries_on_after_a_kill(tmp_path, cluster):

@@ -181,6 +181,12 @@ def test_text_as_people_write_it(tmp_path):
     assert in_order(config_for(root))["task"].tolist() == [task] * 5 + [task + "!"] * 5
 
 
+def test_the_writer_overwrites_nothing(damaged, monkeypatch):
+    monkeypatch.setenv("HOME", str(damaged.parent))
+    with pytest.raises(ingest.ConfigError, match="is not empty"):
+        write_marked("~/marked", [3])
+
+
 def test_every_kind_of_feature(tmp_path):
     episode = {
         "pose": np.arange(48, dtype=np.float64).reshape(3, 4, 4),

@@ -132,6 +132,30 @@ def test_from_timestamp_whole_frames_off_is_refused(damaged):
         samples(config_for(damaged))
 
 
+def test_a_frame_too_few_is_not_made_up_from_the_next_episode(damaged):
+    """The file's total is right, but the table says that episode 0 has one frame less."""
+    edit_column(episode_table(damaged), START, with_entry(1, 40 / 30))
+    edit_column(episode_table(damaged), START.replace("from", "to"), with_entry(0, 40 / 30))
+    with pytest.raises(
+        ingest.DataError, match=r"episode 0: .*40 frames of it at 30 fps, for 41 rows"
+    ):
+        samples(config_for({"path": damaged, "episodes": [0]}))
+
+
+def test_a_frame_lost_in_mid_file_shifts_no_episode(damaged):
+    ffmpeg_over(video_file(damaged), "-vf", r"select=not(eq(n\,5)),setpts=N/30/TB")
+    with pytest.raises(ingest.DataError, match="101 frames for episodes of 102 rows"):
+        samples(config_for({"path": damaged, "episodes": [1]}))
+
+
+def test_a_file_that_lost_its_end_keeps_its_other_episodes(tmp_path):
+    root = write_marked(tmp_path / "d", [10, 10, 10])
+    ffmpeg_over(video_file(root), "-c", "copy", "-frames:v", "26")
+    assert_shows_its_row(samples(config_for({"path": root, "episodes": [0, 1]})))
+    with pytest.raises(ingest.DataError, match=r"episode 2: .*has 6 frames of it"):
+        samples(config_for(root))
+
+
 @pytest.mark.parametrize("align", ["timestamp", "row"])
 def test_a_short_video_gives_both_counts(single, align):
     ffmpeg_over(video_file(single), "-frames:v", "39")

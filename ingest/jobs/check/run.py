@@ -137,6 +137,13 @@ def find_faults(
     return {n: sorted(faults, key=lambda f: f.episode or 0) for n, faults in found.items()}
 
 
+def _can_drop(names: list[str], config: Config) -> bool:
+    """Not if other datasets would lose them too, or if other settings refer to them."""
+    first, *others = config.mixture.datasets
+    deltas = {stream.delta for stream in (config.sample.streams or {}).values()}
+    return not others and not set(names) & {*first.sources, *first.delta_dims, *deltas}
+
+
 def _suggest(catalogs: Mapping[int, Catalog], verdicts: list[Verdict], config: Config) -> None:
     trials, remaining = {}, {}
     for number, catalog in catalogs.items():
@@ -148,7 +155,7 @@ def _suggest(catalogs: Mapping[int, Catalog], verdicts: list[Verdict], config: C
         remaining[number] = [fault for fault in verdict.faults if fault.key not in dead]
         verdict.fix = fixes.looser_settings(member, remaining[number])
         kept = [name for name in member.bindings if name not in verdict.drop_streams]
-        verdict.fixable = bool(kept)
+        verdict.fixable = bool(kept) and (not dead or _can_drop(verdict.drop_streams, config))
         if verdict.fix and kept:
             loosened = fixes.with_settings(member.narrowed(kept), verdict.fix)
             trials[number] = plain_catalog(catalog, loosened)

@@ -3,24 +3,28 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from ingest.catalog import Catalog, Member
 from ingest.catalog.plain import plain_catalog
-from ingest.config import DatasetConfig, Source, StreamConfig
+from ingest.catalog.selection import held_out
+from ingest.config import Config, DatasetConfig, Source
 from ingest.formats.storage import Store
 from ingest.jobs.shares import episode_shares
 from ingest.values.resize import fitted_size, inner_box
 from ingest.write.meta import STANDARD_FEATURES, video_feature
 
-GOP = 2
+GOP = 4  # The longest that is read as one run, so that no frame is decoded in vain.
 # H.264 in RGB. At training size 4:2:0 cannot reach 40 dB, and converting 4:4:4 YUV takes longer
 # than decoding it.
 PIXEL_FORMAT = "gbrp"
 _FILE_FRAMES = 5000
 _DROPPED = (
     *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
-    *("tolerance_s", "skip_timestamp_check", "align", "storage_options"),
+    *("tolerance_s", "skip_timestamp_check", "align", "storage_options", "validation_episodes"),
 )
 
 
@@ -74,38 +78,44 @@ class Layout:
             )
         return features | {key: source[key].declared for key in self.depth_files}
 
+    def source_files(self) -> list[str]:
+        source = self.source
+        places = [source.episodes.data, *source.episodes.videos.values()]
+        return sorted({place.file(row) for place in places for row in source.selection.rows})
+
+    @cached_property
     def signature(self) -> str:
         """Differs between any two jobs that must not continue each other's files."""
         source = self.source
         fits = [self.catalog.streams[c.stream].config.fit for c in self.distinct_cameras]
+        files = [(i.size, i.mtime_ns) for i in map(source.store.info, self.source_files())]
         facts = [
             *(source.store.location, source.config.align, source.tasks, self.min_psnr, fits),
             *(source.episodes.index.tolist(), source.episodes.length.tolist(), self.parts),
-            self.features(),
+            *(self.features(), files),
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
-    def entry(self, streams: dict[str, StreamConfig] | None) -> DatasetConfig:
+    def entry(self, config: Config) -> DatasetConfig:
         """The dataset's entry in the new config. Its episodes are numbered afresh, from 0."""
-        source = self.source
-        entry = source.config.model_dump(exclude_unset=True, exclude=set(_DROPPED))
+        source, streams = self.source, config.sample.streams or {}
+        given, rows = source.config, source.selection.rows
+        entry = given.model_dump(exclude_unset=True, exclude=set(_DROPPED))
         entry |= {"path": self.out.location, "name": source.name}
-        numbers = source.episodes.index[source.selection.rows].tolist()
-        ranges = source.config.frame_ranges
+        if config.mixture.has_validation:
+            held = held_out(source.episodes, given, config.mixture)[rows]
+            entry["validation_episodes"] = np.flatnonzero(held).tolist()
         sources = {}
         for name, binding in source.bindings.items():
-            parts = tuple(Source(key=p.feature.key, indices=p.indices) for p in binding.parts)
-            parts = (Source(key=self.cameras[name].key),) if name in self.cameras else parts
-            if (
-                streams
-                and name in streams
-                and parts != (streams[name].source or (Source(key=name),))
-            ):
+            stored = [(p.feature.key, p.indices) for p in binding.parts]
+            stored = [(self.cameras[name].key, None)] if name in self.cameras else stored
+            parts = tuple(Source(key=given.rename.get(k, k), indices=i) for k, i in stored)
+            if name in streams and parts != (streams[name].source or (Source(key=name),)):
                 sources[name] = parts
-        renamed = {k: v for k, v in source.config.rename.items() if k in source.features}
+        numbers, ranges = source.episodes.index[rows].tolist(), given.frame_ranges
         changes = {
             "sources": sources,
-            "rename": {} if streams else renamed,
+            "rename": {k: v for k, v in given.rename.items() if k in source.features},
             "frame_ranges": {new: ranges[old] for new, old in enumerate(numbers) if old in ranges},
         }
         return DatasetConfig.model_validate(entry | {k: v for k, v in changes.items() if v})

@@ -34,7 +34,7 @@ def write_part(layout: Layout, number: int) -> dict[str, Any]:
     source, rows = layout.source, layout.parts[number]
     fps, lengths = source.info.fps, source.episodes.length[rows]
     maker = BlockMaker(layout.catalog, {source.number: Steps(source.name, {}, None, {}, {})})
-    # An episode of odd length is followed by a spare frame, so that the next starts on a keyframe.
+    # Spare frames fill each episode's last GOP, so that the next one starts on a keyframe.
     starts = np.append(0, np.cumsum(lengths + -lengths % GOP))
     record: dict[str, Any] = {"files": {}, "errors": {}, "stats": {}, "episodes": []}
 
@@ -166,7 +166,9 @@ def _depth_place(layout: Layout, maker: BlockMaker, key: str, row: int) -> tuple
             f"{key!r} is not one frame per row at {source.info.fps:g} fps, so it cannot be copied. "
             "Leave out that stream or that episode."
         )
-    return layout.depth_files[key][video.file.name], float(seconds[0])
+    return layout.depth_files[key][video.file.name], float(
+        seconds[0] - video.track.frame_pts[0] / video.track.timescale
+    )
 
 
 def _first_depth_files(layout: Layout, number: int) -> Iterator[tuple[str, str]]:

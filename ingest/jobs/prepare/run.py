@@ -1,6 +1,7 @@
 """Runs the parts that are still to do, then finishes each dataset and writes the new config."""
 
 import functools
+import hashlib
 import json
 import operator
 import os
@@ -61,9 +62,11 @@ def prepare(
                 "all nodes share, or object storage."
             )
     datasets = [_finish(x, [records[id(x), n] or {} for n in range(len(x.parts))]) for x in layouts]
-    entries = tuple(layout.entry(config.sample.streams) for layout in layouts)
+    entries = tuple(layout.entry(config) for layout in layouts)
     mixture = config.mixture.model_copy(update={"datasets": entries})
-    root.write(CONFIG, to_yaml(config.model_copy(update={"mixture": mixture})).encode())
+    text = to_yaml(config.model_copy(update={"mixture": mixture})).encode()
+    root.write(_mark(text), b"")
+    root.write(CONFIG, text)
     return {
         "config": root.label(CONFIG),
         "datasets": datasets,
@@ -72,13 +75,17 @@ def prepare(
     }
 
 
+def _mark(config: bytes) -> str:
+    """A file whose presence says that this job wrote exactly this config."""
+    return f".prepare/{hashlib.sha256(config).hexdigest()}"
+
+
 def _claim(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
     """Refuses to write into a source, or over anything that is not this job's own."""
 
     def real(store: Store) -> str:
-        return (store.location if store.is_remote else os.path.realpath(store.path())).rstrip(
-            "/"
-        ) + "/"
+        place = store.location if store.is_remote else os.path.realpath(store.path())
+        return f"{place.rstrip('/')}/"
 
     sources = {real(member.store): member.name for member in catalog.members}
     for place in (real(root), *(real(layout.out) for layout in layouts)):
@@ -88,12 +95,15 @@ def _claim(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
                     f"Preparing would write inside the dataset {sources[place[:end]]!r}, at "
                     f"{place}. Choose another --out."
                 )
-    if root.exists(CONFIG) and not any(layout.out.exists(_JOB) for layout in layouts):
-        raise ConfigError(f"{root.label(CONFIG)} exists, and would be lost. Choose another --out.")
+    if root.exists(CONFIG) and not root.exists(_mark(root.read(CONFIG, 1 << 30))):
+        raise ConfigError(
+            f"{root.label(CONFIG)} is not as `ingest prepare` left it, and would be lost. "
+            "Move it away, or choose another --out."
+        )
     for layout in layouts:
         out = layout.out
         if out.exists(_JOB):
-            if read_json(out, _JOB, 1 << 30).get("signature") != layout.signature():
+            if read_json(out, _JOB, 1 << 30).get("signature") != layout.signature:
                 raise ConfigError(
                     f"{out.location} was prepared from other data or settings. Remove it, or "
                     "choose another --out."
@@ -104,7 +114,7 @@ def _claim(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
         source = layout.source
         job = {
             "version": 1,
-            "signature": layout.signature(),
+            "signature": layout.signature,
             "source_episodes": source.episodes.index[source.selection.rows].tolist(),
         }
         layout.out.write(_JOB, json.dumps(job).encode())
@@ -134,8 +144,6 @@ def _finish(layout: Layout, records: list[Record]) -> dict[str, Any]:
     info = source.info
     write_meta(layout.out, "v3.0", info.fps, features, entries, layout.tasks, info.robot_type)
 
-    places = [source.episodes.data, *source.episodes.videos.values()]
-    read = {place.file(row) for place in places for row in source.selection.rows}
     quality = {
         key: psnr(*np.sum([record["errors"][key] for record in records], axis=0))
         for key in records[0]["errors"]
@@ -145,7 +153,7 @@ def _finish(layout: Layout, records: list[Record]) -> dict[str, Any]:
         "path": layout.out.location,
         "episodes": len(entries),
         "frames": sum(entry.length for entry in entries),
-        "source_bytes": sum(File(source.store, name).size for name in read),
+        "source_bytes": sum(File(source.store, name).size for name in layout.source_files()),
         "bytes": sum(size for record in records for size in record["files"].values()),
         "psnr_db": quality,
     }
