@@ -13,7 +13,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY ingest ingest
 COPY train train
 # The launcher's autoscaler calls AWS through boto3.
-RUN pip install --no-cache-dir '.[cluster,hub]' 'torchcodec>=1.0' boto3
+RUN pip install --no-cache-dir '.[hub]' 'torchcodec>=1.0' boto3
 COPY cluster cluster
 
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility,video

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import threading
 import time
 from collections.abc import Generator
 from typing import Any
@@ -63,12 +64,42 @@ class _BoundedQueues(BackpressurePolicy):
         return bool(held < self._slots() + 2 * ops[-1].num_output_splits())
 
 
+class _Doorbells:
+    """Wakes a waiting rank when its block is there.
+
+    Ray has each waiting rank poll 100 times a second in the executor's process. Hundreds of them
+    leave the executor no time, and then they all go on waiting.
+    """
+
+    def __init__(self, output: Any) -> None:
+        self._output, self._take = output, output.get_output_blocking
+        self._waiting: dict[int | None, threading.Event] = {}
+        self._patience_s = max(0.05, output.op.num_output_splits() / 200)  # To notice the end.
+        output.get_output_blocking = self._get
+
+    def ring(self) -> None:
+        for split, bell in list(self._waiting.items()):
+            if self._output.output_queue.has_next(split):
+                bell.set()
+
+    def _get(self, split: int | None) -> Any:
+        output = self._output
+        while not (output.output_queue.has_next(split) or output._finished or output._exception):
+            bell = self._waiting[split] = threading.Event()
+            output._num_waiting_consumers = len(self._waiting)
+            bell.wait(self._patience_s)
+        self._waiting.pop(split, None)
+        output._num_waiting_consumers = len(self._waiting)
+        return self._take(split)
+
+
 class _Endless(ExecutionCallback):
     """Fits the executor to a stream that never ends."""
 
     _taken, _starved_since = -1, 0.0
 
     def before_execution_starts(self, executor: Any) -> None:
+        self._doorbells = _Doorbells(executor._output_node[1])
         source, pool = _ends(executor._topology)
         for actors in pool.get_autoscaling_actor_pools() if pool else ():
             # After an error they would live, and hold their CPUs, for as long as its traceback.
@@ -85,6 +116,7 @@ class _Endless(ExecutionCallback):
         for op in executor._topology:
             # Ray keeps these for every block it ever saw (ray-project/ray#66016).
             del getattr(op, "_output_blocks_stats", [])[:-_KEPT_BLOCK_STATS]
+        self._doorbells.ring()
         self._watch_lost_workers(executor)
         if not executor._consumer_idling():
             # A trainer that pauses, to compile or to evaluate, is not a graph that hangs.

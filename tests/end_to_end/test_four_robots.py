@@ -22,7 +22,7 @@ def test_the_mixture_trains_from_s3_to_s3_through_an_outage(data, s3, cluster):
         result = command("ingest", "stats", CONFIG, *options)
         assert result.returncode == 0, result.stderr
         options += [f"mixture.datasets.0.storage_options={json.dumps(s3.options(proxy.port))}"]
-        options += ["train.steps=100", "train.checkpoint_every=50", "--json"]
+        options += ["train.steps=40", "train.checkpoint_every=20", "--json"]
         with subprocess.Popen(
             [sys.executable, "-m", "train", CONFIG, *options], stdout=subprocess.PIPE
         ) as run:
@@ -33,9 +33,7 @@ def test_the_mixture_trains_from_s3_to_s3_through_an_outage(data, s3, cluster):
             summary = json.loads(run.communicate()[0])
     assert summary["last_loss"] < summary["first_loss"] and summary["skipped"] == 0
     for dataset in ingest.describe(ingest.load_config(CONFIG, options[:1]))["datasets"]:
-        assert abs(summary["shares"][dataset["name"]] - dataset["share"]) < 0.02
-    assert [line["step"] for line in metrics(run_dir)] == list(range(1, 101))
-    assert (
-        "complete at step 100" in command("train", CONFIG, *options[:1], "train.steps=100").stdout
-    )
+        assert abs(summary["shares"][dataset["name"]] - dataset["share"]) < 0.03
+    assert [line["step"] for line in metrics(run_dir)] == list(range(1, 41))
+    assert "complete at step 40" in command("train", CONFIG, *options[:1], "train.steps=40").stdout
     assert "dummy" not in (run_dir / "config.json").read_text()

@@ -37,18 +37,38 @@ def fit(config, datasets, folder):
     return {name: [rank[name] for rank in ranks] for name in names}
 
 
-def test_one_pass_gives_each_frame_once_across_ranks_in_full_batches(marked, tmp_path):
+GIVEN = [5, 3, 3, 200]
+
+
+@pytest.fixture(scope="module")
+def found(marked, tmp_path_factory, cluster):
+    """One run reads all four streams, since starting trainers is slow."""
     config = config_for({"path": marked, "drop_last": 1}, {TOP: {}}, passes=1, batch_size=16)
-    given = [5, 3, 3, 200]
+    loader = {"passes": 3, "strict_batch_order": True, "block_size": 48}
+    strict = config_for(marked, NUMBERS, "sample.hook=tests.plugins:dawdle", **loader)
     datasets = {
         "train": ingest.stream(config),
-        "given": ingest.stream(config_for(marked, NUMBERS), sampler=given),
+        "given": ingest.stream(config_for(marked, NUMBERS), sampler=GIVEN),
+        "first": ingest.stream(strict),
+        "second": ingest.stream(strict),
     }
-    found = fit(config, datasets, tmp_path)
+    return fit(config, datasets, tmp_path_factory.mktemp("ranks"))
+
+
+def test_one_pass_gives_each_frame_once_across_ranks_in_full_batches(found):
     indices = [index for rank in found["train"] for batch in rank for index in batch]
     assert len(indices) == len(set(indices)) == 293
     assert all(rank and {len(batch) for batch in rank[:-1]} == {16} for rank in found["train"])
-    assert found["given"] == [[given], [given]]
+
+
+def test_a_samplers_stream_is_not_split(found):
+    assert found["given"] == [[GIVEN], [GIVEN]]
+
+
+def test_strict_order_gives_the_same_batches_on_every_run(found):
+    assert found["first"] == found["second"]
+    indices = [index for rank in found["first"] for batch in rank for index in batch]
+    assert sorted(indices) == sorted(list(range(300)) * 3)
 
 
 def test_a_second_stream_runs_while_the_first_holds_the_free_cpus(marked, tmp_path):
@@ -70,13 +90,3 @@ def test_a_second_stream_runs_while_the_first_holds_the_free_cpus(marked, tmp_pa
         run_config=ray.train.RunConfig(storage_path=str(tmp_path / "ray")),
     ).fit()
     assert (tmp_path / "count").read_text() == "10"
-
-
-def test_strict_order_gives_the_same_batches_on_every_run(marked, tmp_path):
-    loader = {"passes": 3, "strict_batch_order": True, "block_size": 48}
-    config = config_for(marked, NUMBERS, "sample.hook=tests.plugins:dawdle", **loader)
-    found = fit(config, {"first": ingest.stream(config), "second": ingest.stream(config)}, tmp_path)
-    assert found["first"] == found["second"]
-    assert sorted(i for rank in found["first"] for batch in rank for i in batch) == sorted(
-        list(range(300)) * 3
-    )
