@@ -28,40 +28,42 @@ def _ends(topology: Any) -> tuple[Any, Any]:
     return source, source.output_dependencies[0] if source and source.output_dependencies else None
 
 
-class _BoundedQueues(BackpressurePolicy):
-    """Bounds queues by count. Ray counts bytes, so it lets a source of tiny blocks run away, and
-    fills half of the object store with decoded frames that no trainer needs yet."""
+class _BoundedQueues(ResourceBudgetBackpressurePolicy):
+    """Bounds the source and the pool by counts of blocks. Other operators keep Ray's budget.
+
+    That budget counts bytes. It lets a source of tiny blocks run away, fills the object store with
+    frames that no trainer needs yet, and with large blocks refuses the task that a trainer awaits.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._source, self._pool = _ends(self._topology)
+        self._tail = [self._pool] if self._pool else []
+        while self._tail and self._tail[-1].output_dependencies:
+            self._tail.append(self._tail[-1].output_dependencies[0])
+        if not all(op.name.startswith("split(") for op in self._tail[1:]):
+            self._tail = []  # The user's own operators follow, and may need any number of blocks.
 
     def _slots(self) -> int:
         return 2 * sum(pool.current_size() for pool in self._pool.get_autoscaling_actor_pools())
 
-    def max_task_output_bytes_to_read(self, op: Any) -> int | None:
+    def max_task_output_bytes_to_read(self, op: Any) -> Any:
         if op is self._source and self._pool:
             return 0 if self._topology[op].output_queue.num_blocks > 16 + self._slots() else None
-        return None
+        return None if op in self._tail else super().max_task_output_bytes_to_read(op)
 
-    def can_add_input(self, op: Any) -> bool:
-        if op is not self._pool:
-            return True
-        ops = [op]
-        while ops[-1].output_dependencies:
-            ops.append(ops[-1].output_dependencies[0])
-        if len(ops) > 1 + (ops[-1].num_output_splits() > 1 or ops[-1].name.startswith("split(")):
-            return True  # The user's own operators follow, and may need any number of blocks.
+    def can_add_input(self, op: Any) -> Any:
+        if op is not self._pool or not self._tail:
+            return super().can_add_input(op)
+        queued = sum(self._topology[o].total_enqueued_output_blocks() for o in self._tail)
+        held, ranks = op.num_active_tasks() + queued, self._tail[-1].num_output_splits()
+        room = self._resource_manager.get_global_limits().object_store_memory
+        if held > ranks and held * (op.metrics.average_bytes_per_output or 0) > room:
+            return False
         # Another rank's full queue must not starve one that waits.
-        if (
-            self._topology[ops[-1]].num_waiting_consumers
-            and not op.internal_output_queue_num_blocks()
-        ):
-            return True
-        held = op.num_active_tasks() + sum(
-            self._topology[o].total_enqueued_output_blocks() for o in ops
-        )
-        return bool(held < self._slots() + 2 * ops[-1].num_output_splits())
+        waiting = self._topology[self._tail[-1]].num_waiting_consumers
+        starved = waiting and not op.internal_output_queue_num_blocks()
+        return bool(starved or held < self._slots() + 2 * ranks)
 
 
 class _Doorbells:
@@ -111,6 +113,9 @@ class _Endless(ExecutionCallback):
         if source:
             # Otherwise its one-row blocks wait to fill a block of the usual size.
             source.override_target_max_block_size(1)
+            # Ray would let it past its bound whenever the pool is idle.
+            guard = executor._output_backpressure_guard
+            guard.should_unblock = lambda op, ask=guard.should_unblock: op is not source and ask(op)
 
     def on_execution_step(self, executor: Any) -> None:
         for op in executor._topology:
@@ -139,7 +144,7 @@ class _Endless(ExecutionCallback):
 
 def make_endless(context: DataContext) -> None:
     context.set_config(
-        ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [ResourceBudgetBackpressurePolicy, _BoundedQueues]
+        ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_BoundedQueues]
     )
     context.custom_execution_callback_classes = [
         *context.custom_execution_callback_classes,

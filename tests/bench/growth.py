@@ -67,7 +67,7 @@ def files():
     results = {}
     for episodes, one_group in ((40, False), (400, False), (400, True)):
         root = workloads.build("av1", episodes, one_group)
-        found = ingest.bench(workloads.config(root, 3), seconds=15)
+        found = ingest.bench(workloads.config(root, 3), seconds=10)
         results[root.name] = {
             "video_mb": (root / "all.mp4").stat().st_size / 1e6,
             "samples_per_s": found["samples_per_s"],
@@ -77,7 +77,7 @@ def files():
     return results
 
 
-def executor(splits=(1, 8, 512), actors=6, seconds=12):
+def executor(splits=(8, 512), actors=6, seconds=8):
     """Blocks a second through the source, the pool and the split, when a block costs nothing."""
     import ray
 

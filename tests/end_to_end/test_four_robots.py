@@ -22,7 +22,7 @@ def test_the_mixture_trains_from_s3_to_s3_through_an_outage(data, s3, cluster):
         result = command("ingest", "stats", CONFIG, *options)
         assert result.returncode == 0, result.stderr
         options += [f"mixture.datasets.0.storage_options={json.dumps(s3.options(proxy.port))}"]
-        options += ["train.steps=40", "train.checkpoint_every=20", "--json"]
+        options += ["train.steps=80", "train.checkpoint_every=40", "--json"]
         with subprocess.Popen(
             [sys.executable, "-m", "train", CONFIG, *options], stdout=subprocess.PIPE
         ) as run:
@@ -30,10 +30,13 @@ def test_the_mixture_trains_from_s3_to_s3_through_an_outage(data, s3, cluster):
             proxy.failing = True
             time.sleep(5)
             proxy.failing = False
-            summary = json.loads(run.communicate()[0])
+            try:
+                summary = json.loads(run.communicate(timeout=300)[0])
+            finally:
+                run.kill()
     assert summary["last_loss"] < summary["first_loss"] and summary["skipped"] == 0
     for dataset in ingest.describe(ingest.load_config(CONFIG, options[:1]))["datasets"]:
         assert abs(summary["shares"][dataset["name"]] - dataset["share"]) < 0.03
-    assert [line["step"] for line in metrics(run_dir)] == list(range(1, 41))
-    assert "complete at step 40" in command("train", CONFIG, *options[:1], "train.steps=40").stdout
+    assert [line["step"] for line in metrics(run_dir)] == list(range(1, 81))
+    assert "complete at step 80" in command("train", CONFIG, *options[:1], "train.steps=80").stdout
     assert "dummy" not in (run_dir / "config.json").read_text()
