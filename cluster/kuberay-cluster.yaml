@@ -6,6 +6,8 @@ metadata:
   name: ingest
 spec:
   rayVersion: "2.61.0"
+  authOptions:
+    mode: token # KubeRay keeps it in a Secret of the cluster's name.
   enableInTreeAutoscaling: true
   autoscalerOptions:
     idleTimeoutSeconds: 600

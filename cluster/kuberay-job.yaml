@@ -14,5 +14,9 @@ spec:
       containers:
         - name: submitter
           image: ingest:0.1.0
+          env:
+            - name: RAY_AUTH_TOKEN
+              valueFrom:
+                secretKeyRef: {name: ingest, key: auth_token}
           resources:
             limits: {cpu: "1", memory: 1Gi}

@@ -53,6 +53,9 @@ available_node_types:
       IamInstanceProfile: {Name: ingest-worker}
       BlockDeviceMappings: *disk
 
+# Ray requires a token. Make one with `ray get-auth-token --generate`.
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
 setup_commands: [] # The image has it all.
 head_setup_commands: []
 head_start_ray_commands:

@@ -51,7 +51,7 @@ loader:
   passes: null                  # Null: endless. N: every frame N times, whatever the weights.
   strict_batch_order: false     # True: the same batches on every run, at the slowest block's pace.
   run_length: null              # Frames taken from a GOP at once. Null: by GOP. 1: exactly uniform.
-  block_size: null              # Samples per task. Null: by sample size and cluster size.
+  block_size: null              # Samples per task. Null: by sample size and number of trainers.
   decode_workers: null          # Null: one per free CPU, and more as nodes join.
   decode_device: cpu            # Or cuda, which has never been run on a GPU.
   decode_gpu_share: 0.25        # Of a GPU, per worker, with cuda.

@@ -11,7 +11,6 @@ import ray
 from ray.data import ActorPoolStrategy, DataContext, DataIterator, Dataset
 from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
-    BackpressurePolicy,
     ResourceBudgetBackpressurePolicy,
 )
 from ray.data._internal.execution.execution_callback import ExecutionCallback
@@ -143,9 +142,7 @@ class _Endless(ExecutionCallback):
 
 
 def make_endless(context: DataContext) -> None:
-    context.set_config(
-        ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_BoundedQueues]
-    )
+    context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_BoundedQueues])
     context.custom_execution_callback_classes = [
         *context.custom_execution_callback_classes,
         _Endless,

@@ -73,12 +73,13 @@ class Pipeline:
     def blocks(self) -> Blocks:
         """All that is still to do, in blocks of a size that suits the cluster."""
         plan = self.plan
-        size = sizes.block_size(self.catalog, plan.run_group, plan.total, _cpus())
+        trainers = max(self.catalog.config.train.workers, ray.cluster_resources().get("GPU", 0))
+        size = sizes.block_size(self.catalog, plan.run_group, plan.total, trainers)
         return Blocks(size, plan.total, Ranges(plan.state.done))
 
     def block_size_for_ranks(self) -> int:
-        """For a stream per rank: whole batches, and alike on all ranks whatever their CPUs."""
-        size = sizes.block_size(self.catalog, self.plan.run_group, self.plan.total, cpus=1)
+        """For a stream per rank: whole batches, and alike on all ranks."""
+        size = sizes.block_size(self.catalog, self.plan.run_group, self.plan.total, trainers=1)
         return size + -size % self.catalog.config.loader.batch_size
 
     def dataset(
@@ -97,7 +98,7 @@ class Pipeline:
             work = SamplerBlocks(sampler, plan.frames, loader.batch_size)
             connect()
             sharers = max(sharers, getattr(sampler, "num_replicas", 1))
-            work.size = sizes.block_size(self.catalog, 1, work.total, _cpus() / sharers)
+            work.size = sizes.block_size(self.catalog, 1, work.total, trainers=1)
         else:
             connect()
             work = blocks or self.blocks()
@@ -140,10 +141,6 @@ def fit_pool(dataset: Dataset, sharers: int = 1, reserves: bool = True) -> None:
             info.pool, sharers=max(sharers, info.pool.sharers), reserves=reserves
         )
         internals.resize_pool(dataset, ReadAndDecode, *pool.resolve())
-
-
-def _cpus() -> float:
-    return float(ray.cluster_resources().get("CPU", 0))
 
 
 def _configure(context: DataContext, ordered: bool) -> None:

@@ -7,10 +7,8 @@ from ingest.catalog import Catalog
 BLOCK_BYTES = 512 << 20
 _LANES = 32  # Episodes that a batch can mix, at the least.
 _LONGEST_RUN = 32
-# Samples of a block on a small cluster, and the CPUs past which blocks grow, so that Ray's
-# executor sees at most some 30 blocks a second.
-_CAMERA_BLOCK, _CAMERA_CPUS = 128, 32
-_PLAIN_BLOCK, _PLAIN_CPUS = 4096, 4
+# A block's samples for each 64 trainers, which keeps Ray's executor near 30 blocks a second.
+_CAMERA_BLOCK, _PLAIN_BLOCK, _TRAINERS = 128, 4096, 64
 _PLAIN_BYTES = 128 << 20
 
 
@@ -27,17 +25,17 @@ def lanes(catalog: Catalog, depth: int) -> int:
     return wanted if wanted <= fits or depth == 1 else max(_LANES, fits - fits % _LANES)
 
 
-def block_size(catalog: Catalog, run_group: int, total: int | None, cpus: float) -> int:
+def block_size(catalog: Catalog, run_group: int, total: int | None, trainers: float) -> int:
     """Samples per task. `run_group` is the stretch of places that share decoding work."""
     config = catalog.config
     if config.loader.block_size:
         return config.loader.block_size
     if config.loader.strict_batch_order:  # Blocks go to ranks whole, so they decide the batches.
-        cpus = 2 * config.train.workers
+        trainers = config.train.workers
     if catalog.has_cameras:
-        size, budget = _CAMERA_BLOCK * math.ceil(max(cpus, 1) / _CAMERA_CPUS), BLOCK_BYTES
+        size, budget = _CAMERA_BLOCK * math.ceil(trainers / _TRAINERS), BLOCK_BYTES
     else:
-        size, budget = _PLAIN_BLOCK * math.ceil(max(cpus, 1) / _PLAIN_CPUS), _PLAIN_BYTES
+        size, budget = _PLAIN_BLOCK * math.ceil(trainers / _TRAINERS), _PLAIN_BYTES
     fits = max(1, budget // catalog.sample_bytes)
     unit = run_group if run_group > 1 else min(config.loader.batch_size, fits)
     size = max(unit, min(size, fits) // unit * unit)

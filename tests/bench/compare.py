@@ -79,7 +79,7 @@ def measure(arguments):
     for _ in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
         for name, root in roots.items():
             cameras = workloads.WORKLOADS[name][1]
-            for contender in arguments.contenders:
+            for contender in LABELS:
                 if (contender == "prepared" and name not in PREPARED) or (
                     contender == "bare" and not cameras
                 ):
@@ -155,7 +155,6 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--workloads", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--contenders", nargs="+", choices=LABELS, default=list(LABELS))
     results = measure(parser.parse_args())
     print(table(results))
     chart(results, workloads.WORK / "throughput.png")

@@ -125,7 +125,9 @@ def test_a_slow_block_holds_back_others_only_in_strict_order(tmp_path, strict):
 
 
 def test_blocks_that_are_large_for_the_object_store_keep_coming(marked):
-    config = config_for(marked, {"action": {"horizon": 1000, "pad_to": 1000}}, block_size=96, decode_workers=1)
+    config = config_for(
+        marked, {"action": {"horizon": 1000, "pad_to": 1000}}, block_size=96, decode_workers=1
+    )
     (shard,) = ingest.stream(config).streaming_split(1)  # Blocks of 384 MB, in a store of 2 GB.
     with ingest.batches(shard, config) as batches:
         assert sum(len(batch["task"]) for batch in itertools.islice(batches, 15)) == 480
