@@ -2,6 +2,8 @@ PYTHON ?= python3.11
 PEERS_PYTHON ?= python3.12
 BIN := .venv/bin
 export RAY_USAGE_STATS_ENABLED := 0
+# Ray starts many processes, and each would compile torch afresh.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 
 .PHONY: demo test lint bench bench-all install ffmpeg
@@ -29,6 +31,7 @@ install: ffmpeg .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check --no-compile -e '.[dev]'
+	-$(BIN)/python -m compileall -qq -j0 .venv/lib  # On all cores, unlike pip.
 	touch $@
 
 .venv-peers/installed:

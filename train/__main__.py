@@ -21,10 +21,11 @@ def main(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Trains a policy on the config's mixture. The same train.run_dir again resumes the run."""
-    ingest.keep_quiet()
     try:
+        loaded = ingest.load_config(config, overrides or ())
         with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
-            summary = train.run(ingest.load_config(config, overrides or ()))
+            ingest.keep_quiet()
+            summary = train.run(loaded)
     except ingest.IngestError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

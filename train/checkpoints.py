@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -56,23 +57,51 @@ def latest(run_dir: RunDir) -> Checkpoint | None:
 
 
 class Saver:
-    """Writes checkpoints in the background, one at a time."""
+    """Writes checkpoints in the background, so that no step waits for the storage.
+
+    While one is being written, only the newest of those that follow is kept for its turn.
+    """
 
     def __init__(self, run_dir: RunDir, keep: int) -> None:
         self._run_dir, self._keep = run_dir, keep
         self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
+        self._writes: deque[Future[None]] = deque()
+        self._next: deque[Callable[[], None]] = deque()
+        self.passed_over = 0
 
     def save(
         self, step: int, weights: dict[str, Any], data: dict[str, Any], first: Callable[[], None]
     ) -> None:
-        """Returns once `weights` are copied. `first` runs in the background, before the rest."""
-        self.wait()
-        self._pending = self._thread.submit(self._write, step, _snapshot(weights), data, first)
+        """Copies `weights`. `first` runs in the background, before the rest.
+
+        Raises the error of an earlier write that failed.
+        """
+        while self._writes and self._writes[0].done():
+            self._writes.popleft().result()
+        with suppress(IndexError):
+            self._next.pop()
+            self.passed_over += 1
+        weights = _snapshot(weights)
+        copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
+
+        def write() -> None:
+            if copied:
+                copied.synchronize()
+            self._run_dir.patiently(self._write, step, weights, data, first)
+
+        self._next.append(write)
+        self._writes.append(self._thread.submit(self._write_next))
 
     def wait(self) -> None:
-        if self._pending:
-            self._pending.result()
+        while self._writes:
+            self._writes.popleft().result()
+
+    def _write_next(self) -> None:
+        try:
+            write = self._next.pop()
+        except IndexError:  # Passed over, and an earlier turn wrote the one that replaced it.
+            return
+        write()
 
     def _write(
         self, step: int, weights: dict[str, Any], data: dict[str, Any], first: Callable[[], None]
@@ -92,7 +121,8 @@ class Saver:
 
 def _snapshot(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        # From a GPU this goes to pinned memory, and is queued before the next step's kernels.
+        return value.detach().to("cpu", copy=True, non_blocking=value.is_cuda)
     if isinstance(value, dict):
         clone = copy.copy(value)  # Keeps the versions that a state dict carries as an attribute.
         clone.update({key: _snapshot(item) for key, item in value.items()})

@@ -24,7 +24,6 @@ from train.run_dir import RunDir
 
 
 def run(config: ingest.Config) -> dict[str, Any]:
-    """Trains to `train.steps`, from the newest checkpoint in `train.run_dir` if there is one."""
     config = config.with_absolute_paths()
     settings, run_dir = config.train, RunDir(config)
     description = ingest.describe(config)

@@ -88,7 +88,7 @@ def train_loop(arguments: dict[str, Any]) -> None:
         flush(checkpoint=step != saved_step)
     saver.wait()
     if journal:
-        journal.close()
+        journal.close(checkpoints_passed_over=saver.passed_over)
 
 
 def _validation_batches(config: ingest.Config, device: torch.device) -> list[Batch] | None:

@@ -116,13 +116,15 @@ class Journal:
             with path.open("rb") as local, self._run_dir.create(name) as stored:
                 shutil.copyfileobj(local, stored)
 
-    def close(self) -> None:
+    def close(self, **facts: Any) -> None:
+        """Writes the summary, with `facts` added."""
         self._board.close()
-        self.keep()
-        self._file.close()
         self._thread.shutdown()
-        self._run_dir.write_json(STATUS, self._last_status, durable=False)
-        self._run_dir.write_json(SUMMARY, self._tally.summary())
+        run_dir = self._run_dir
+        run_dir.patiently(self.keep)
+        run_dir.patiently(run_dir.write_json, STATUS, self._last_status)
+        run_dir.patiently(run_dir.write_json, SUMMARY, self._tally.summary() | facts)
+        self._file.close()
 
     def _drop_steps_after(self, step: int) -> None:
         """Those steps are trained again, so the file lists each step of the model once."""

@@ -3,11 +3,12 @@
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 import pyarrow.fs as pafs
+import tenacity
 
 import ingest
 
@@ -19,6 +20,22 @@ class RunDir:
             self.location, config.mixture.storage_options
         )
         self.is_local = isinstance(self.filesystem, pafs.LocalFileSystem)
+        self._retry_s = 0 if self.is_local else config.loader.retry_s
+
+    def patiently(self, write: Callable[..., None], *arguments: Any) -> None:
+        """Calls `write`, and on object storage tries again for `loader.retry_s`."""
+        try:
+            tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(OSError),
+                wait=tenacity.wait_random_exponential(0.2, max=5),
+                stop=tenacity.stop_after_delay(self._retry_s),
+                reraise=True,
+            )(write, *arguments)
+        except OSError as error:
+            raise ingest.StorageError(
+                f"Cannot write to {self.location}: {error}. Check its room, permissions and "
+                "connection, then start the run again."
+            ) from None
 
     def path(self, name: str) -> str:
         return posixpath.join(self.root, name)

@@ -81,6 +81,12 @@ def format_summary(summary: dict[str, Any]) -> str:
     validation = "" if s["validation_loss"] is None else f", validation {s['validation_loss']:.4f}"
     shares = ", ".join(f"{name} {share:.0%}" for name, share in list(s["shares"].items())[:8])
     stages = ", ".join(f"{k} {1000 * v / s['samples']:.2f}" for k, v in s["stage_s"].items())
+    behind = ""
+    if count := s.get("checkpoints_passed_over"):
+        behind = (
+            f"; {count} checkpoints were passed over, as the storage was still writing earlier "
+            "ones. Raise train.checkpoint_every."
+        )
     return "\n".join(
         [
             f"Trained to step {s['steps']}{resumed}, on {s['samples']:,} samples",
@@ -91,6 +97,6 @@ def format_summary(summary: dict[str, Any]) -> str:
             f"  stages   {stages} (ms per sample)",
             f"  data     {shares}; {s['skipped']:,} samples skipped",
             f"  limit    {s['limit']}. {s['advice']}",
-            f"  files    {s['run_dir']}",
+            f"  files    {s['run_dir']}{behind}",
         ]
     )

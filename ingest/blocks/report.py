@@ -1,5 +1,6 @@
 """What making blocks cost, and what was left out of them."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -35,10 +36,9 @@ class Report(BaseModel):
 
 def skip_cap(catalog: Catalog) -> int:
     """How many episodes may be skipped. Never all, or an endless stream would yield nothing."""
-    config = catalog.config
-    drawn = (m for m in catalog.members if m.config.weight != 0 or config.loader.passes)
+    drawn = itertools.compress(catalog.members, catalog.weights)
     episodes = sum(len(member.selection.rows) for member in drawn)
-    cap = config.mixture.max_skipped_episodes
+    cap = catalog.config.mixture.max_skipped_episodes
     if cap is None:
         return min(max(10, episodes // 100), episodes // 2)
     return min(cap, episodes - 1)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -75,6 +75,18 @@ class Catalog:
         )
 
     @property
+    def weights(self) -> list[float]:
+        """What each dataset's share of the samples is proportional to."""
+        weighted = not self.config.loader.passes
+        return [
+            m.selection.frames
+            and (
+                m.config.weight if weighted and m.config.weight is not None else m.selection.frames
+            )
+            for m in self.members
+        ]
+
+    @property
     def has_cameras(self) -> bool:
         return any(stream.is_camera for stream in self.streams.values())
 
@@ -88,15 +100,16 @@ def about(dataset: str) -> Iterator[None]:
         raise type(error)(f"Dataset {dataset!r}: {error}") from None
 
 
-def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
-    """`work(number)` for each dataset. Threads hide latency, but only slow a local disk down."""
-    numbers = range(len(config.mixture.datasets))
-    remote = any("://" in dataset.path for dataset in config.mixture.datasets)
+def reading_map(config: Config) -> Callable[..., Iterator[Any]]:
+    """A `map` for work that reads. Threads hide latency, but only slow a local disk down."""
+    remote = any(Store(dataset.path).is_remote for dataset in config.mixture.datasets)
     threads = config.loader.read_threads or (32 if remote else 1)
-    if threads == 1:
-        return [work(number) for number in numbers]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, numbers))
+    return ThreadPoolExecutor(threads).map if threads > 1 else map
+
+
+def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
+    """`work(number)` for each dataset."""
+    return list(reading_map(config)(work, range(len(config.mixture.datasets))))
 
 
 def open_catalog(config: Config, split: Split = "train") -> Catalog:

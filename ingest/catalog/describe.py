@@ -11,11 +11,7 @@ def describe(config: Config, *, split: Split = "train") -> dict[str, Any]:
     """Frames, episodes, rates, tasks, and a sample's shapes and dtypes. Does not start Ray."""
     catalog = open_catalog(config, split)
     frames = [member.selection.frames for member in catalog.members]
-    weights = [
-        count if member.config.weight is None or config.loader.passes else member.config.weight
-        for member, count in zip(catalog.members, frames, strict=True)
-    ]
-    weights = [weight if count else 0 for weight, count in zip(weights, frames, strict=True)]
+    weights = catalog.weights
     total = sum(weights) or 1
     datasets: list[dict[str, Any]] = [
         {

@@ -130,13 +130,13 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
 
 
 def _keep_dots(key: str, tree: Mapping[str, Any]) -> str:
-    """Escapes the dots of a stream's name, which is often a key such as observation.state."""
+    """Brackets a stream's name, which is often a key with dots, such as observation.state."""
     sample = tree.get("sample")
     streams = sample.get("streams") if isinstance(sample, Mapping) else None
     for name in sorted(map(str, streams or ()), key=len, reverse=True):
         prefix = f"sample.streams.{name}"
         if f"{key}.".startswith(f"{prefix}."):
-            return "sample.streams." + name.replace(".", r"\.") + key.removeprefix(prefix)
+            return f"sample.streams[{name}]{key.removeprefix(prefix)}"
     return key
 
 

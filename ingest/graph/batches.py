@@ -18,7 +18,7 @@ from ingest.config import Config
 from ingest.errors import ConfigError, cause_of
 from ingest.graph.ahead import Ahead
 from ingest.graph.collate import Batch, Collate, Format, collator
-from ingest.graph.internals import WholeBlocks
+from ingest.graph.internals.blocks import WholeBlocks
 from ingest.graph.stream import fit_pool, stream_info
 from ingest.graph.worker import unpack
 from ingest.hashing import Ints

@@ -12,7 +12,7 @@ import psutil
 import ray
 import ray.data
 
-from ingest.graph.internals import cluster_to_join
+from ingest.graph.internals.nodes import cluster_to_join
 
 _quiet = False
 _ranks_own = False

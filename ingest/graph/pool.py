@@ -8,7 +8,7 @@ from ray.data import ActorPoolStrategy
 
 from ingest.config import LoaderConfig
 from ingest.errors import SetupError
-from ingest.graph.internals import free_resources
+from ingest.graph.internals.nodes import free_resources
 
 _ACCELERATOR = "ray.io/accelerator-type"
 _MOST_SHARED = 8

@@ -16,8 +16,9 @@ from ingest.catalog import Split, open_catalog
 from ingest.catalog.probe import probe_gops
 from ingest.config import Config
 from ingest.errors import ConfigError
-from ingest.graph import internals
 from ingest.graph.cluster import connect
+from ingest.graph.internals.executor import make_endless
+from ingest.graph.internals.operators import resize_pool
 from ingest.graph.pool import PoolRequest
 from ingest.graph.worker import ReadAndDecode
 from ingest.plan import sizes
@@ -140,7 +141,7 @@ def fit_pool(dataset: Dataset, sharers: int = 1, reserves: bool = True) -> None:
         pool = dataclasses.replace(
             info.pool, sharers=max(sharers, info.pool.sharers), reserves=reserves
         )
-        internals.resize_pool(dataset, ReadAndDecode, *pool.resolve())
+        resize_pool(dataset, ReadAndDecode, *pool.resolve())
 
 
 def _configure(context: DataContext, ordered: bool) -> None:
@@ -153,4 +154,4 @@ def _configure(context: DataContext, ordered: bool) -> None:
     context.autoscaling_config = dataclasses.replace(
         context.autoscaling_config, actor_pool_util_upscaling_threshold=0.9
     )
-    internals.make_endless(context)
+    make_endless(context)

@@ -91,7 +91,7 @@ def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None) -> Da
     frames = tuple(member.selection.frames for member in catalog.members)
     mix = MixSpec(
         frames=frames,
-        weights=frames if loader.passes else _weights(catalog, frames),
+        weights=frames if loader.passes else _whole_numbers(catalog.weights),
         passes=loader.passes,
         shuffle=loader.shuffle,
         seed=loader.seed,
@@ -107,11 +107,7 @@ def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None) -> Da
     return DataState(datasets=datasets | saved.folded(), names=names, mix=mix, first_position=first)
 
 
-def _weights(catalog: Catalog, frames: tuple[int, ...]) -> tuple[int, ...]:
-    given = [
-        count and (count if member.config.weight is None else member.config.weight)
-        for member, count in zip(catalog.members, frames, strict=True)
-    ]
+def _whole_numbers(given: list[float]) -> tuple[int, ...]:
     if not (largest := max(given)):
         raise ConfigError("Every dataset that has frames has weight 0. Raise one's weight.")
     return tuple(round(weight / largest * 2**48) for weight in given)

@@ -1,7 +1,6 @@
 """Gathers the windows of a block's samples, episode by episode."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ import tenacity
 from numpy.typing import NDArray
 
 from ingest.catalog import Binding, Catalog, Member
+from ingest.catalog.build import reading_map
 from ingest.errors import DataError, StorageError
 from ingest.formats.episodes import Ints
 from ingest.formats.info import ID_COLUMNS
@@ -55,9 +55,7 @@ class Reader:
         loader = catalog.config.loader
         self._members = {member.number: member for member in catalog.members}
         self.files = files or Files(loader)
-        remote = any(member.store.is_remote for member in catalog.members)
-        threads = loader.read_threads or (32 if remote else 1)
-        self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
+        self._map = reading_map(catalog.config)
         self._retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(StorageError),
             wait=tenacity.wait_random_exponential(0.2, max=5),

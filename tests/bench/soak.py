@@ -18,6 +18,8 @@ ROLES = {
     "ReadAndDecode": "workers",
     "plan_blocks": "source",
     "Rank": "ranks",
+    "gcs_server": "gcs",
+    "raylet": "raylet",
 }
 
 
@@ -46,7 +48,7 @@ def memory_mb():
     return found
 
 
-def soak(most_blocks, most_seconds, most_rate):
+def soak(most_blocks, most_seconds):
     streams = {
         "cam": {"source": "observation.images.cam0", "size": [32, 32]},
         "action": {"horizon": 50},
@@ -56,14 +58,15 @@ def soak(most_blocks, most_seconds, most_rate):
         "loader.block_size=1",
         "loader.batch_size=1",
     ]
-    config = workloads.config(workloads.build("av1"), 0, *overrides, "loader.decode_workers=1")
+    config = workloads.config(workloads.build("av1"), 0, *overrides, "loader.decode_workers=4")
+    ingest.connect(num_cpus=4)  # More workers than cores, since each takes 20 blocks a second.
     ranks = [Rank.remote(shard, config) for shard in ingest.stream(config).streaming_split(2)]
     blocks, readings, start = 0, [], time.monotonic()
     while blocks < most_blocks and time.monotonic() - start < most_seconds:
         ray.get([rank.take.remote(100) for rank in ranks])
         blocks += 200
         readings.append((blocks, memory_mb()))
-        time.sleep(max(0, start + blocks / most_rate - time.monotonic()))
+    (workloads.WORK / "soak.json").write_text(json.dumps(readings))
     late = readings[len(readings) // 2 :]  # Caches and bounded histories have filled by then.
     report = {"blocks": blocks, "seconds": round(time.monotonic() - start)}
     for role in late[-1][1]:
@@ -82,7 +85,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, default=1200)
-    parser.add_argument("--rate", type=float, default=1000, help="Blocks a second, at most.")
     arguments = parser.parse_args()
     ingest.keep_quiet()
-    print(json.dumps(soak(arguments.blocks, arguments.seconds, arguments.rate), indent=1))
+    print(json.dumps(soak(arguments.blocks, arguments.seconds), indent=1))

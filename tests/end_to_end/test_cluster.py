@@ -150,8 +150,8 @@ def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, t
 def test_a_worker_that_cannot_restart_is_an_error_not_a_hang(nodes, marked, tmp_path):
     doomed = nodes.add_node(num_cpus=1, **STORE)
     script = """
-import sys, ray, ingest, ingest.graph.internals
-ingest.graph.internals._LOST_S = 3
+import sys, ray, ingest, ingest.graph.internals.executor
+ingest.graph.internals.executor._LOST_S = 3
 config = ingest.load_config(sys.argv[1])
 ingest.connect()
 ray.util.placement_group([{"CPU": 3}]).wait(60)  # The H100 node has no room.

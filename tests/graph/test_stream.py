@@ -133,6 +133,18 @@ def test_blocks_that_are_large_for_the_object_store_keep_coming(marked):
         assert sum(len(batch["task"]) for batch in itertools.islice(batches, 15)) == 480
 
 
+def test_the_split_keeps_no_record_of_every_block(marked):
+    config = config_for(marked, NUMBERS, block_size=1, batch_size=1, decode_workers=2)
+    (shard,) = ingest.stream(config).streaming_split(1)
+
+    def records(_):
+        return ray._private.worker.global_worker.core_worker.get_memory_store_size()
+
+    with ingest.batches(shard, config, format="numpy") as batches:
+        assert len(set(take(batches, 400)["position"])) == 400
+        assert ray.get(shard._coord_actor.__ray_call__.remote(records)) < 300
+
+
 class Endless:
     def __iter__(self):
         return (7 * i % 300 for i in itertools.count())

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_only_finished_checkpoints_count_and_old_ones_go(run_dir, tmp_path):
     for step in (1, 2, 3):
         saver.save(step, {"model": weight}, {"n": step}, first=lambda: None)
         weight += 1  # Training goes on while the file is written.
-    saver.wait()
+        saver.wait()
     (tmp_path / "checkpoints/step-00000009").mkdir()
     (tmp_path / "checkpoints/step-00000009/weights.pt").write_bytes(b"half")
     found = checkpoints.latest(run_dir)
@@ -64,6 +65,47 @@ def test_only_finished_checkpoints_count_and_old_ones_go(run_dir, tmp_path):
     (tmp_path / found.folder / "state.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(ingest.ConfigError, match="format version 2"):
         checkpoints.latest(run_dir)
+
+
+def test_slow_storage_holds_up_no_step_and_gets_the_newest_checkpoint(run_dir):
+    saver = checkpoints.Saver(run_dir, keep=9)
+    writing, gate = threading.Event(), threading.Event()
+    saver.save(1, {}, {}, first=lambda: (writing.set(), gate.wait(60)))
+    assert writing.wait(60)
+    for step in (2, 3, 4):
+        saver.save(step, {}, {}, first=lambda: None)
+    assert checkpoints.latest(run_dir) is None
+    gate.set()
+    saver.wait()
+    assert run_dir.names_in("checkpoints") == ["step-00000001", "step-00000004"]
+    assert saver.passed_over == 2
+
+
+def test_a_checkpoint_outlasts_an_outage_of_object_storage(s3):
+    (s3.root / "outage").mkdir()
+    settings = [
+        "train.run_dir=s3://outage/run",
+        f"mixture.storage_options={json.dumps(s3.options())}",
+    ]
+    run_dir = RunDir(config_for("unused", None, *settings))
+    failures = [OSError("no connection")] * 2
+
+    def upload_metrics():
+        if failures:
+            raise failures.pop()
+
+    saver = checkpoints.Saver(run_dir, keep=1)
+    saver.save(5, {"model": torch.ones(1)}, {}, first=upload_metrics)
+    saver.wait()
+    assert checkpoints.latest(run_dir).load_weights(run_dir)["model"].item() == 1
+
+
+def test_a_checkpoint_that_cannot_be_written_is_a_plain_error(run_dir, tmp_path):
+    (tmp_path / "checkpoints").write_text("in the way")
+    saver = checkpoints.Saver(run_dir, keep=1)
+    saver.save(1, {}, {}, first=lambda: None)
+    with pytest.raises(ingest.StorageError, match=r"Cannot write to .* Check its room"):
+        saver.wait()
 
 
 def test_resuming_rewrites_the_steps_after_the_checkpoint(run_dir, tmp_path):

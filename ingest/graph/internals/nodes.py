@@ -1,0 +1,17 @@
+"""What Ray knows of a cluster, and has no public call for."""
+
+import os
+
+import ray
+
+
+def cluster_to_join() -> bool:
+    """Whether `ray.init()` would join a cluster, rather than start one."""
+    address = os.environ.get("RAY_ADDRESS") or ray._private.utils.read_ray_address()
+    return address not in (None, "local")
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    free: dict[str, dict[str, float]] = ray._private.state.available_resources_per_node()
+    return free
