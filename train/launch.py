@@ -25,7 +25,7 @@ from train.run_dir import RunDir
 
 def run(config: ingest.Config) -> dict[str, Any]:
     config = config.with_absolute_paths()
-    settings, run_dir = config.train, RunDir(config)
+    settings, run_dir = config.train, RunDir(config, warn=True)
     description = ingest.describe(config)
     model_factory(settings)
     saved = checkpoints.latest(run_dir)

@@ -14,10 +14,10 @@ import ingest
 
 
 class RunDir:
-    def __init__(self, config: ingest.Config) -> None:
+    def __init__(self, config: ingest.Config, *, warn: bool = False) -> None:
         self.location = config.train.run_dir
         self.filesystem, self.root = ingest.filesystem(
-            self.location, config.mixture.storage_options
+            self.location, config.mixture.storage_options, for_results=warn
         )
         self.is_local = isinstance(self.filesystem, pafs.LocalFileSystem)
         self._retry_s = 0 if self.is_local else config.loader.retry_s

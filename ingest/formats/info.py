@@ -111,9 +111,10 @@ def read_json(store: Store, name: str, limit: int = limits.INFO_BYTES) -> Any:
 
 def read_info(store: Store) -> Info:
     if not store.exists("meta/info.json"):
+        job = " A job runs in a copy of its --working-dir, so give an absolute path or a URL."
         raise DataError(
-            f"{store.location} has no meta/info.json. "
-            "Set path to a LeRobot dataset's top folder, which holds meta/ and data/."
+            f"{store.location} has no meta/info.json. Set path to a LeRobot dataset's top folder, "
+            f"which holds meta/ and data/.{job if store.is_job_copy else ''}"
         )
     raw = read_json(store, "meta/info.json")
     try:

@@ -3,6 +3,7 @@
 import errno
 import functools
 import json
+import logging
 import os
 import posixpath
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ import pyarrow.fs as pafs
 
 from ingest.config.schema import absolute
 from ingest.errors import ConfigError, DataError, SetupError, StorageError
+
+logger = logging.getLogger("ingest")
 
 
 @functools.cache
@@ -57,6 +60,11 @@ class Store:
     @property
     def is_remote(self) -> bool:
         return self.scheme != "file"
+
+    @property
+    def is_job_copy(self) -> bool:
+        """Whether it lies in Ray's temporary copy of a job's working directory."""
+        return "/runtime_resources/working_dir_files/" in self.path()
 
     @property
     def filesystem(self) -> pafs.FileSystem:
@@ -120,6 +128,14 @@ class Store:
                 f"Cannot write {self.label(name)}: {error}. Choose a place that is writable and "
                 "has room."
             ) from None
+
+    def warn_if_temporary(self) -> None:
+        if self.is_job_copy:
+            logger.warning(
+                "Warning: %s is in the job's temporary copy of its --working-dir, which Ray may "
+                "delete. To keep the results, give an absolute path or a URL.",
+                self.location,
+            )
 
     def below(self, folder: str) -> "Store":
         return Store(self.label(folder), self.options)
@@ -194,7 +210,14 @@ class File:
         )
 
 
-def filesystem(location: str, options: dict[str, Any] | None = None) -> tuple[pafs.FileSystem, str]:
-    """The pyarrow filesystem for a folder or URL, given `storage_options`, and the path in it."""
+def filesystem(
+    location: str, options: dict[str, Any] | None = None, *, for_results: bool = False
+) -> tuple[pafs.FileSystem, str]:
+    """The pyarrow filesystem for a folder or URL, given `storage_options`, and the path in it.
+
+    With `for_results`, it warns if that is a Ray job's temporary folder.
+    """
     store = Store(location, options or {})
+    if for_results:
+        store.warn_if_temporary()
     return store.filesystem, store.path()

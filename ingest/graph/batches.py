@@ -15,9 +15,10 @@ from ray.data import DataIterator, Dataset
 
 from ingest.blocks.report import Report, SkipCounter
 from ingest.config import Config
-from ingest.errors import ConfigError, cause_of
+from ingest.errors import ConfigError
 from ingest.graph.ahead import Ahead
 from ingest.graph.collate import Batch, Collate, Format, collator
+from ingest.graph.failures import users_mistake
 from ingest.graph.internals.blocks import WholeBlocks
 from ingest.graph.stream import fit_pool, stream_info
 from ingest.graph.worker import unpack
@@ -110,7 +111,7 @@ class Batches(Iterator[Batch]):
                     return item.finish()
         except Exception as error:
             self.close()
-            if cause := cause_of(error):
+            if cause := users_mistake(error):
                 raise cause from None
             raise
         finally:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,9 +12,12 @@ from typing import Any
 import psutil
 import ray
 import ray.data
+import tenacity
 
+from ingest.errors import SetupError
 from ingest.graph.internals.nodes import cluster_to_join
 
+_HEAD_S = 20.0
 _quiet = False
 _ranks_own = False
 
@@ -42,8 +46,33 @@ def connect(**options: Any) -> None:
     # Closing a stream ends its workers in mid-task, which Ray would report as a failure.
     os.environ.setdefault("RAY_enable_output_error_log_if_still_retry", "0")
     level = logging.CRITICAL if _quiet else logging.WARNING
-    with _without_stderr() if _quiet else nullcontext():
-        ray.init(include_dashboard=False, logging_level=level, log_to_driver=not _quiet, **options)
+    options = {"logging_level": level, "log_to_driver": not _quiet} | options
+    address = options.get("address") or cluster_to_join()
+    try:
+        _knock(address)
+        with _without_stderr() if _quiet else nullcontext():
+            ray.init(**{"include_dashboard": False} | options)
+    except ConnectionError as error:
+        raise SetupError(
+            f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. Start it, or set "
+            "RAY_ADDRESS to its head's host:6379. To use this machine alone, set RAY_ADDRESS=local."
+        ) from None
+
+
+def _knock(address: str | None) -> None:
+    """Ray itself tries an address where nothing listens for many minutes."""
+    if address is None or address in ("auto", "local") or address.startswith("ray://"):
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in host or not port.isdigit():
+        raise ConnectionError("that is not host:port, and a dashboard's URL serves only `ray job`")
+    patience = tenacity.Retrying(  # The head may be starting.
+        wait=tenacity.wait_fixed(0.5), stop=tenacity.stop_after_delay(_HEAD_S), reraise=True
+    )
+    try:
+        patience(socket.create_connection, (host.strip("[]"), int(port)), _HEAD_S).close()
+    except (OSError, OverflowError) as error:
+        raise ConnectionError(f"nothing answered for {_HEAD_S:g} s ({error})") from None
 
 
 def connect_rank(world_size: int, decode_workers: int | None) -> int:

@@ -5,9 +5,10 @@ from typing import Any
 
 import ray
 from ray.data import ActorPoolStrategy
+from ray.runtime_env import RuntimeEnv
 
 from ingest.config import LoaderConfig
-from ingest.errors import SetupError
+from ingest.errors import ConfigError, SetupError
 from ingest.graph.internals.nodes import free_resources
 
 _ACCELERATOR = "ray.io/accelerator-type"
@@ -25,7 +26,7 @@ class PoolRequest:
     def resolve(self) -> tuple[ActorPoolStrategy, dict[str, Any]]:
         """The pool's size and its actors' options. Some actor always fits, so nothing hangs."""
         loader = self.loader
-        options: dict[str, Any] = {"runtime_env": loader.runtime_env} if loader.runtime_env else {}
+        options: dict[str, Any] = _environment(loader)
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         total = int(sum(node["Resources"]["CPU"] for node in nodes))
         if total < (loader.decode_workers or 1):
@@ -73,3 +74,16 @@ class PoolRequest:
             enable_true_multi_threading=True,
         )
         return strategy, options
+
+
+def _environment(loader: LoaderConfig) -> dict[str, Any]:
+    if not loader.runtime_env:
+        return {}
+    try:
+        RuntimeEnv(**loader.runtime_env)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"loader.runtime_env: {str(error).rstrip('.')}. Write it as Ray's runtime_env, such as "
+            "{pip: [torchcodec]}."
+        ) from None
+    return {"runtime_env": loader.runtime_env}

@@ -8,8 +8,8 @@ import ray
 from tqdm.auto import tqdm
 
 from ingest.config import LoaderConfig
-from ingest.errors import cause_of
 from ingest.graph.cluster import connect
+from ingest.graph.failures import users_mistake
 from ingest.graph.pool import PoolRequest
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def run_tasks(
                 bar.update(task.frames)
                 yield task, result
     except Exception as error:
-        raise cause_of(error) or error from None
+        raise users_mistake(error) or error from None
     finally:
         for reference in running:
             ray.cancel(reference)

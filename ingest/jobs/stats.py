@@ -47,6 +47,7 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
     place = absolute(os.fspath(out or config.sample.norm_stats or "norm_stats"))
     pooled = place.endswith(".json")
     store = Store(posixpath.dirname(place) if pooled else place, config.mixture.storage_options)
+    store.warn_if_temporary()
     groups: dict[str, list[Catalog]] = {}
     for catalog in _tabular(config):
         (member,) = catalog.members

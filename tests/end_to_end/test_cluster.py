@@ -16,6 +16,7 @@ from tests.servers import free_port, wait_for_port
 from tests.support import NUMBERS, TOP, command, config_for, metrics, saved, wait_until
 
 STORE = {"object_store_memory": 512 << 20, "dashboard_agent_listen_port": 0}
+H100 = {"num_cpus": 3, "labels": {"ray.io/accelerator-type": "H100"}}
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +34,7 @@ def nodes(tmp_path_factory):
             cluster.add_node(
                 num_cpus=0, **STORE | dashboard | {"dashboard_agent_listen_port": free_port()}
             )
-            cluster.h100 = cluster.add_node(
-                num_cpus=3, labels={"ray.io/accelerator-type": "H100"}, **STORE
-            )
+            cluster.h100 = cluster.add_node(**H100 | STORE)
             cluster.port, cluster.witness = port, folder
             yield cluster
         finally:
@@ -128,6 +127,11 @@ def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, t
         trainers = set(seen("trainer"))
         os.kill(max(trainers), signal.SIGKILL)
         wait_until(lambda: len(set(seen("trainer")) - trainers) == 2)
+        carries_on()
+
+        nodes.remove_node(nodes.h100, allow_graceful=False)
+        nodes.h100 = nodes.add_node(**H100 | STORE)
+        wait_until(lambda: list(seen("trainer").values()) == [nodes.h100.node_id] * 2)
         carries_on()
 
         (nodes.witness / "stall").touch()

@@ -239,6 +239,16 @@ def test_a_full_cluster_still_streams_and_too_many_workers_are_refused(marked):
         ray.util.remove_placement_group(holder)
 
 
+def test_a_bad_runtime_env_is_a_plain_error(marked):
+    with pytest.raises(ingest.ConfigError, match=r"^loader.runtime_env: .*'pip'"):
+        ingest.stream(config_for(marked, runtime_env={"pip": 3}))
+    config = config_for(marked, NUMBERS, runtime_env={"conda": "no-such-environment"})
+    (shard,) = ingest.stream(config).streaming_split(1)
+    for run in (lambda: next(ingest.batches(shard, config)), lambda: ingest.check(config)):
+        with pytest.raises(ingest.SetupError, match=r"^Ray cannot build [^\n]*(?i:conda)[^\n]*$"):
+            run()
+
+
 def test_the_trainers_side_needs_no_torchcodec_and_exits_cleanly(marked, tmp_path):
     loader = {"runtime_env": {"env_vars": {"FLAVOUR": "own"}}, "decode_workers": 1}
     config = config_for(marked, None, "sample.hook=tests.plugins:note_environment", **loader)

@@ -5,10 +5,10 @@ import os
 import ray
 
 
-def cluster_to_join() -> bool:
-    """Whether `ray.init()` would join a cluster, rather than start one."""
+def cluster_to_join() -> str | None:
+    """The address that `ray.init()` would join, or None if it would start a cluster."""
     address = os.environ.get("RAY_ADDRESS") or ray._private.utils.read_ray_address()
-    return address not in (None, "local")
+    return None if address == "local" else address
 
 
 def free_resources() -> dict[str, dict[str, float]]:

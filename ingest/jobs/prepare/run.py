@@ -40,6 +40,7 @@ def prepare(
     """
     config = config.with_absolute_paths()
     root = Store(absolute(os.fspath(out)), config.mixture.storage_options)
+    root.warn_if_temporary()
     catalog = open_catalog(config, "all")
     probe_gops(catalog)
     catalog = without_faults(catalog)

@@ -1,0 +1,16 @@
+"""Finds the user's mistake in an error that came through Ray."""
+
+from ray.exceptions import RuntimeEnvSetupError
+
+from ingest.errors import IngestError, SetupError, cause_of
+
+
+def users_mistake(error: BaseException) -> IngestError | None:
+    if not isinstance(error, RuntimeEnvSetupError):
+        return cause_of(error)
+    lines = str(getattr(error, "cause", error)).strip().splitlines()
+    reason = next((line for line in reversed(lines) if "ERROR: " in line), lines[-1])
+    return SetupError(
+        f"Ray cannot build the workers' environment ({reason.strip().rstrip('.')}). Correct "
+        "loader.runtime_env. The whole log is runtime_env_agent.log, in that node's Ray logs."
+    )
