@@ -6,13 +6,17 @@ export RAY_USAGE_STATS_ENABLED := 0
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 
-.PHONY: demo test lint bench bench-all install ffmpeg
+.PHONY: demo test notebooks lint bench bench-all install ffmpeg
 
 demo: install
 	$(BIN)/ingest demo
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+notebooks: install
+	$(BIN)/pip install --disable-pip-version-check --quiet -e '.[notebooks]'
+	$(BIN)/jupyter lab notebooks $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

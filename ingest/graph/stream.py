@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 from ray.data import DataContext, Dataset
+from ray.util import log_once
 
 from ingest.blocks.maker import steps_for
 from ingest.blocks.report import skip_cap
@@ -149,6 +150,7 @@ def _configure(context: DataContext, ordered: bool) -> None:
     context.target_max_block_size = None  # A task's block is sized already; keep it whole.
     context.raise_original_map_exception = True
     context.enable_progress_bars = False
+    log_once("ray_data_progress_manager_disabled")  # Uses up Ray's warning that they are off.
     context.print_on_execution_start = False
     # The default threshold is out of reach when no task waits in an actor's queue.
     context.autoscaling_config = dataclasses.replace(

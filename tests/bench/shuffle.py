@@ -1,7 +1,7 @@
 """Does the default order train as well as an exactly uniform one? Validation loss, three seeds.
 
-The default order is taken from a live, unordered stream. Both orders then train on samples that
-were decoded once, so that nothing but the order differs.
+The default order is taken from a live, unordered stream. So are runs of 4, which prepared data
+gets, and of 32. All orders then train on samples decoded once, so that nothing else differs.
 """
 
 import itertools
@@ -18,6 +18,12 @@ from tests.bench import workloads
 from train.policy import ChunkPolicy
 
 STEPS, BATCH, SEEDS = 250, 32, (0, 1, 2)
+ORDERS = {
+    "uniform": None,
+    "default": [],
+    "run_length 4": ["loader.run_length=4"],
+    "run_length 32": ["loader.run_length=32"],
+}
 CAMERAS = {"g1": "observation.images.cam_high", "gr1": "observation.images.ego_view"}
 
 
@@ -77,10 +83,11 @@ if __name__ == "__main__":
     print("| Dataset | Order | Validation loss by seed | Mean ± std |\n|---|---|---|--:|")
     for name in CAMERAS:
         train, held_out = (decoded(config(name), split) for split in ("train", "validation"))
-        for order in ("default", "uniform"):
+        for order, overrides in ORDERS.items():
             losses = []
-            for settings in (config(name, f"loader.seed={seed}") for seed in SEEDS):
-                indices = delivered(settings) if order == "default" else uniform(settings, train)
+            for seed in SEEDS:
+                settings = config(name, f"loader.seed={seed}", *overrides or ())
+                indices = uniform(settings, train) if overrides is None else delivered(settings)
                 losses.append(validation_loss(settings, train, held_out, indices))
             each = ", ".join(f"{loss:.5f}" for loss in losses)
             spread = f"{statistics.fmean(losses):.5f} ± {statistics.stdev(losses):.5f}"
