@@ -14,7 +14,9 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",  # rclone takes no trailing checksums.
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/startup")]),
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # One process fewer for each start of training.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_ADDRESS": "local",
 }
 

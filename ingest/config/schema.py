@@ -3,6 +3,7 @@
 import html
 import os
 from collections import Counter
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -211,6 +212,9 @@ class SampleConfig(Section):
     @field_validator("fps", mode="before")
     @classmethod
     def _check_fps(cls, value: Any) -> Any:
+        if isinstance(value, str):  # In quotes, as any other number may be.
+            with suppress(ValueError):
+                value = float(value)
         is_rate = type(value) in (int, float) and 0 < value < float("inf")
         if not (is_rate or value in (None, "native")):
             raise ValueError("should be 'native' or a positive rate in Hz")

@@ -11,6 +11,7 @@ mixture:
     - {path: data/a, episodes: [010, 2], tactile: no}
     - {path: 2025-01-31, name: 7}
 sample:
+  fps: "12.5"
   streams:
     observation.state: {offsets: [-2, 0]}
     action:
@@ -28,7 +29,7 @@ def test_yaml_means_what_it_looks_like(file):
     first, second = config.mixture.datasets
     assert (config.mixture.tolerance_s, first.episodes, first.tactile) == (0.001, (10, 2), False)
     assert (second.path, second.name) == ("2025-01-31", "7")
-    assert config.sample.streams["action"] == ingest.StreamConfig()
+    assert (config.sample.fps, config.sample.streams["action"]) == (12.5, ingest.StreamConfig())
 
 
 def test_defaults():

@@ -24,6 +24,8 @@ def nodes(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WITNESS", str(folder := tmp_path_factory.mktemp("witness")))
         patch.setenv("RAY_enable_output_error_log_if_still_retry", "0")
+        patch.setenv("RAY_health_check_period_ms", "500")  # So a lost node is soon known as lost.
+        patch.setenv("RAY_health_check_initial_delay_ms", "2000")
         cluster, port = Cluster(), free_port()
         dashboard = {
             "include_dashboard": True,
@@ -143,9 +145,8 @@ def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, t
     (nodes.witness / "slow").unlink()
     assert list(tmp_path.glob("checkpoints/*/weights.pt.partial"))
 
-    result = command(
-        *line[2:], "train.workers=1", "train.checkpoint_every=500", "--json", env=environment
-    )
+    changed = ["train.workers=1", "loader.batch_size=64", "train.checkpoint_every=500"]
+    result = command(*line[2:], *changed, "--json", env=environment)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["resumed_from"] > 0
     assert sorted(p for x in metrics(tmp_path) for p in x["positions"]) == list(range(60_000))

@@ -21,7 +21,7 @@ def test_the_demo_runs_outside_the_checkout_from_a_git_url_and_its_wheel(tmp_pat
     assert command("pip", "install", *OFFLINE, "--target", tmp_path / "site", wheel).returncode == 0
     outside = {
         "cwd": tmp_path,
-        "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        "env": os.environ | {"PYTHONPATH": f"{tmp_path}/site:{ROOT}/tests/startup"},
         "text": True,
     }
     where = subprocess.check_output(
