@@ -37,7 +37,7 @@ available_node_types:
     resources: {CPU: 192, GPU: 8, "accelerator_type:H100": 1, object_store_memory: 137438953472}
     labels: {ray.io/accelerator-type: H100}
     docker:
-      worker_run_options: [--shm-size=160g]
+      worker_run_options: [--shm-size=160g, --gpus=all] # The image asks for no GPUs itself.
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *ami

@@ -31,7 +31,9 @@ def test_the_launcher_file_meets_rays_schema():
     assert (types["head"]["resources"]["CPU"], types["h100"]["resources"]["GPU"]) == (0, 8)
     assert types["decode"]["min_workers"] < types["decode"]["max_workers"]
     shared = {"head": docker["head_run_options"], "decode": docker["worker_run_options"]}
-    for name, (size,) in (shared | {"h100": types["h100"]["docker"]["worker_run_options"]}).items():
+    shared["h100"] = types["h100"]["docker"]["worker_run_options"]
+    assert "--gpus=all" in shared["h100"]
+    for name, (size, *_) in shared.items():
         assert gib(size) > types[name]["resources"]["object_store_memory"]
 
 

@@ -36,6 +36,11 @@ def _folders(run_dir: RunDir) -> list[str]:
 
 def latest(run_dir: RunDir) -> Checkpoint | None:
     """The newest checkpoint that was finished."""
+    with run_dir.plain_errors("read"):
+        return _latest(run_dir)
+
+
+def _latest(run_dir: RunDir) -> Checkpoint | None:
     for folder in reversed(_folders(run_dir)):
         if not run_dir.exists(f"{folder}/state.json"):
             continue
@@ -109,7 +114,10 @@ class Saver:
         first()
         run_dir, folder = self._run_dir, f"checkpoints/step-{step:08d}"
         with run_dir.create(f"{folder}/weights.pt") as file:
-            torch.save(weights, file)
+            try:
+                torch.save(weights, file)
+            except RuntimeError as error:  # In closing its archive, torch hides a failed write.
+                raise error.__context__ or error from None
         run_dir.write_json(f"{folder}/state.json", {"version": VERSION, "step": step, "data": data})
         folders = _folders(run_dir)
         kept = [name for name in folders if run_dir.exists(f"{name}/state.json")][-self._keep :]

@@ -37,7 +37,8 @@ def train_loop(arguments: dict[str, Any]) -> None:
     model, optimizer = build(settings, description, device)
     step = 0
     if saved := checkpoints.latest(run_dir):
-        restore(model, optimizer, run_dir, saved)
+        with run_dir.plain_errors("read"):
+            restore(model, optimizer, run_dir, saved)
         step = saved.step
     torch.manual_seed(hash((config.loader.seed, step, dist.get_rank())) % 2**63)
     parallel = ray.train.torch.prepare_model(model, move_to_device=False)

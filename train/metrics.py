@@ -85,20 +85,18 @@ class Journal:
         self._drop_steps_after(resumed_step)
         self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=resumed_step + 1)
         self._tally = Tally(resumed_step)
-        self._thread = ThreadPoolExecutor(1)
+        self._appender, self._thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._appended = self._appender.submit(lambda: None)
         self._status: Future[None] | None = None
         self._last_status: dict[str, float] = {}
 
     def write(self, lines: list[Line]) -> None:
+        """Writes in the background, since a shared disk may stall. `keep` raises any failure."""
         if not lines:
             return
-        self._file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
-        self._file.flush()
+        self._appended = self._appender.submit(self._append, lines, self._appended)
         self._tally.add(lines)
-        scalars = _scalars(lines)
-        for tag, value in scalars.items():
-            self._board.add_scalar(tag, value, lines[-1]["step"])
-        status = {"step": lines[-1]["step"], "loss": scalars["loss"]}
+        status = {"step": lines[-1]["step"], "loss": statistics.fmean(x["loss"] for x in lines)}
         if self._status is None or self._status.done():  # It may be a slow upload, or fail.
             self._status = self._thread.submit(
                 self._run_dir.write_json, STATUS, status, durable=False
@@ -107,6 +105,7 @@ class Journal:
 
     def keep(self) -> None:
         """Makes the lines up to now survive a crash. For any thread."""
+        self._appended.result()
         self._board.flush()
         if not self._scratch:
             os.fsync(self._file.fileno())
@@ -118,6 +117,7 @@ class Journal:
 
     def close(self, **facts: Any) -> None:
         """Writes the summary, with `facts` added."""
+        self._appender.shutdown()
         self._board.close()
         self._thread.shutdown()
         run_dir = self._run_dir
@@ -125,6 +125,13 @@ class Journal:
         run_dir.patiently(run_dir.write_json, STATUS, self._last_status)
         run_dir.patiently(run_dir.write_json, SUMMARY, self._tally.summary() | facts)
         self._file.close()
+
+    def _append(self, lines: list[Line], before: Future[None]) -> None:
+        before.result()
+        self._file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+        self._file.flush()
+        for tag, value in _scalars(lines).items():
+            self._board.add_scalar(tag, value, lines[-1]["step"])
 
     def _drop_steps_after(self, step: int) -> None:
         """Those steps are trained again, so the file lists each step of the model once."""

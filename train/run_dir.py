@@ -24,16 +24,21 @@ class RunDir:
 
     def patiently(self, write: Callable[..., None], *arguments: Any) -> None:
         """Calls `write`, and on object storage tries again for `loader.retry_s`."""
-        try:
+        with self.plain_errors("write to"):
             tenacity.Retrying(
                 retry=tenacity.retry_if_exception_type(OSError),
                 wait=tenacity.wait_random_exponential(0.2, max=5),
                 stop=tenacity.stop_after_delay(self._retry_s),
                 reraise=True,
             )(write, *arguments)
+
+    @contextmanager
+    def plain_errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise ingest.StorageError(
-                f"Cannot write to {self.location}: {error}. Check its room, permissions and "
+                f"Cannot {action} {self.location}: {error}. Check its room, permissions and "
                 "connection, then start the run again."
             ) from None
 

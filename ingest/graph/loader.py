@@ -65,6 +65,7 @@ class Loader:
         self._starts = 0
         self._batches: Batches | None = None
         self._ended, self._count = False, 0
+        self._fresh: list[Ints] = []
         self._begin(0, None, None)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -84,7 +85,7 @@ class Loader:
             self.close()
             raise
         if batches is self._batches:
-            self._post()
+            self._post(stopped=True)
             self._ended = True
 
     def __len__(self) -> int:
@@ -145,6 +146,8 @@ class Loader:
         """Stops the workers. Iterating again starts new ones, and carries on."""
         if self._batches:
             self._batches.close()
+            self._fresh.clear()  # Of a batch that an error kept from the caller.
+            self._post(stopped=True)
         self._batches = None
 
     def __enter__(self) -> Self:
@@ -160,17 +163,18 @@ class Loader:
             config = config.model_copy(
                 update={"loader": config.loader.model_copy(update={"seed": seed})}
             )
-        self._pipeline = Pipeline(config, self._split, state)
+        pipeline = Pipeline(config, self._split, state)
         self.close()
+        self._pipeline = pipeline
         self._epoch, self._block_size, self._ended = epoch, block_size, False
         self._known = list(range(self.world_size))
         self._blocks: Blocks | None = None
         self._count = 0
 
     def _start(self) -> Batches:
-        pipeline = self._pipeline
-        sharers = connect_rank(self.world_size, self._config.loader.decode_workers)
+        pipeline, workers = self._pipeline, self._config.loader.decode_workers
         if self.sampler is not None:
+            sharers = connect_rank(self.world_size, workers)
             dataset = pipeline.dataset(sampler=self.sampler, sharers=sharers)
             return Batches(dataset, self._config, self._collate)
         if self._blocks is None:
@@ -183,18 +187,18 @@ class Loader:
             self._progress = (self._blocks.first_round, list[tuple[int, int]]())
             self._starts += 1
             self._board = Board(f"{self._name}/{self._starts}", self.rank, self.world_size)
-            self._fresh: list[Ints] = []
-            self._post()
+        self._post()  # Before the slow start, as it replaces what an earlier attempt posted.
+        sharers = connect_rank(self.world_size, workers)
         left = self._blocks.delivered({self.rank: self._progress})
         dataset = pipeline.dataset(
             blocks=dataclasses.replace(self._blocks, done=self._blocks.done | left), sharers=sharers
         )
         return Batches(dataset, self._config, self._collate, self._fresh)
 
-    def _post(self) -> None:
+    def _post(self, stopped: bool = False) -> None:
         if self._blocks:
             first = self._pipeline.plan.state.first_position
             places = np.concatenate([np.empty(0, np.int64), *self._fresh]) - first
             self._fresh.clear()
             self._progress = self._blocks.advanced(self._progress, places)
-            self._board.post(self._count, self._progress)
+            self._board.post(self._count, self._progress, stopped)

@@ -5,34 +5,38 @@ key-value store that torch.distributed runs anyway, and the saving rank reads th
 """
 
 import json
+import logging
 import os
 import time
 from contextlib import suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from ingest.plan.shares import Progress
 
+logger = logging.getLogger("ingest")
 _HISTORY = 512  # Batches that a rank may be ahead, as under gradient accumulation.
-_LAG_S = 3.0
+# How long to wait for a rank that is behind. NCCL lets a rank run on before the others have their
+# batch. Without a process group, nothing keeps the ranks in step anyway.
+_LAG_S, _UNGROUPED_LAG_S = 120.0, 3.0
+
+
+class _Post(NamedTuple):
+    batches: int = -1
+    progress: Progress = 0, []
+    stopped: bool = False  # No batch follows, so nobody need wait for one.
 
 
 class Board:
     def __init__(self, name: str, rank: int, world_size: int) -> None:
-        self._rank, self._world_size = rank, world_size
-        self._name = f"ingest/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-        self._own: tuple[int, Progress] = 0, (0, [])
-        self._store = None
-        running = dist.is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        same_ranks = os.environ.get("WORLD_SIZE") == str(world_size) and "MASTER_PORT" in os.environ
-        if world_size > 1 and running and same_ranks:
-            with suppress(dist.DistError):
-                address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-                self._store = dist.TCPStore(*address, timeout=timedelta(seconds=20))
+        self._name, self._rank, self._world_size = f"ingest/{name}", rank, world_size
+        self._own = _Post(0)
+        self._store = _shared_store(world_size) if world_size > 1 else None
 
-    def post(self, batches: int, progress: Progress) -> None:
-        self._own = batches, progress
+    def post(self, batches: int, progress: Progress, stopped: bool = False) -> None:
+        self._own = _Post(batches, progress, stopped)
         if self._store:
             keys = [f"{self._name}/{self._rank}/{slot}" for slot in (batches % _HISTORY, "last")]
             try:
@@ -43,23 +47,43 @@ class Board:
 
     def read(self) -> dict[int, Progress]:
         """Each rank's progress after as many batches as this one has had. Alone, only its own."""
-        batches, own = self._own
-        found, deadline = {self._rank: own}, time.monotonic() + _LAG_S
+        batches, found = self._own.batches, {self._rank: self._own.progress}
+        deadline = time.monotonic() + (_LAG_S if dist.is_initialized() else _UNGROUPED_LAG_S)
+
+        def is_behind(post: _Post) -> bool:
+            return post.batches < batches and not post.stopped
+
         with suppress(dist.DistError):
             for rank in set(range(self._world_size)) - {self._rank} if self._store else ():
-                count, progress = self._posted(rank, "last")
-                while count < batches and time.monotonic() < deadline:
+                while is_behind(post := self._posted(rank, "last")) and time.monotonic() < deadline:
                     time.sleep(0.02)
-                    count, progress = self._posted(rank, "last")
-                if count > batches:
-                    count, progress = self._posted(rank, batches % _HISTORY)
-                if 0 <= count <= batches:  # Never a batch that this step has not trained on.
-                    found[rank] = progress
+                if is_behind(post) and dist.is_initialized():
+                    logger.warning(
+                        "Rank %d has not taken batch %d, so this data state leaves that batch to "
+                        "come again. If it belongs to this step, call dist.barrier() first.",
+                        *(rank, batches),
+                    )
+                if post.batches > batches:
+                    post = self._posted(rank, batches % _HISTORY)
+                if 0 <= post.batches <= batches:  # Never a batch that this step has not trained on.
+                    found[rank] = post.progress
         return found
 
-    def _posted(self, rank: int, slot: int | str) -> tuple[int, Progress]:
+    def _posted(self, rank: int, slot: int | str) -> _Post:
         key = f"{self._name}/{rank}/{slot}"
         if not (self._store and self._store.check([key])):
-            return -1, (0, [])
-        count, progress = json.loads(self._store.get(key))
-        return count, progress
+            return _Post()
+        return _Post(*json.loads(self._store.get(key)))
+
+
+def _shared_store(world_size: int) -> dist.Store | None:
+    """The process group's store or else torchrun's, if it has the same ranks as the loader."""
+    if dist.is_initialized():
+        same = dist.get_world_size() == world_size
+        return dist.distributed_c10d._get_default_store() if same else None
+    environment = os.environ.get("TORCHELASTIC_USE_AGENT_STORE"), os.environ.get("WORLD_SIZE")
+    if environment == ("True", str(world_size)):
+        with suppress(dist.DistError):
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            return dist.TCPStore(*address, timeout=timedelta(seconds=20))
+    return None

@@ -104,6 +104,7 @@ class Pipeline:
         else:
             connect()
             work = blocks or self.blocks()
+            plan = plan.without(work.done)
         count = None if work.total is None else max(1, math.ceil(work.total / work.size))
         pool = PoolRequest(loader, sharers, count)
         compute, options = pool.resolve()

@@ -1,5 +1,6 @@
 """Puts the mix and the frame order together, from the start or from a saved state."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -56,6 +57,12 @@ class Plan:
         dataset, draw = self._mixer.draws(places)
         find = self._order.shuffled if self.state.mix.shuffle else self._order.stored
         return Samples(places + self.state.first_position, dataset, *find(dataset, draw))
+
+    def without(self, done: Ranges) -> "Plan":
+        """The same plan and state, in which `samples` also leaves out these places."""
+        plan = copy.copy(self)
+        plan._done = self._done | done
+        return plan
 
     def indexed(self, start: int, indices: Ints) -> Samples:
         """A sampler's indices, which count the selected frames of all datasets in config order."""

@@ -18,7 +18,7 @@ from tests.bench.contenders import BATCH, CORES
 from train.checkpoints import Saver
 from train.run_dir import RunDir
 
-STEPS, CHECKPOINT_EVERY, LOAD, BLOCK = 400, 100, 0.7, 128
+STEPS, CHECKPOINT_EVERY, LOAD, BLOCK, ROUNDS = 400, 100, 0.7, 128, 3
 
 
 class Epoch(torch.utils.data.Dataset):
@@ -85,14 +85,26 @@ def compare():
         "ingest, all 7 cameras decoded": lambda: ours(config(7)),
         "DataLoader, ordered, restarted each epoch": lambda: data_loader(config(3)),
     }
-    print(f"The loader makes {rate:.0f} samples/s, so a step takes {step_s:.3f} s.\n")
-    print("| Loader | Time waiting | Longest wait, s | Waits over 0.5 s |\n|---|--:|--:|--:|")
-    results = {}
-    for name, make in loaders.items():
-        results[name] = found = waits(make(), step_s)
-        share = found.sum() / (found.sum() + step_s * len(found))
-        print(f"| {name} | {share:.1%} | {found.max():.3f} | {(found > 0.5).sum()} |", flush=True)
-    return results
+    print(f"The loader makes {rate:.0f} samples/s, so a step takes {step_s:.3f} s.", flush=True)
+    return step_s, {name: waits(make(), step_s) for name, make in loaders.items()}
+
+
+def table(rounds):
+    """Each figure's range over the rounds."""
+    columns = {
+        "Time waiting, %": lambda w, step_s: round(100 * w.sum() / (w + step_s).sum(), 1),
+        "Longest wait, s": lambda w, _: round(w.max(), 3),
+        "Waits over 0.5 s": lambda w, _: (w > 0.5).sum(),
+        "Longest in the step after a save, s": lambda w, _: round(
+            w[CHECKPOINT_EVERY::CHECKPOINT_EVERY].max(), 3
+        ),
+    }
+    lines = [f"| Loader | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
+    for name in rounds[0][1]:
+        figures = ({f(found[name], step_s) for step_s, found in rounds} for f in columns.values())
+        cells = ("–".join(f"{x:g}" for x in sorted({min(own), max(own)})) for own in figures)
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def chart(results, path):
@@ -109,8 +121,7 @@ def chart(results, path):
 
 if __name__ == "__main__":
     ingest.keep_quiet()
-    results = compare()
-    (workloads.WORK / "stalls.json").write_text(
-        json.dumps({k: v.tolist() for k, v in results.items()})
-    )
-    chart(results, workloads.WORK / "stalls.png")
+    rounds = [compare() for _ in range(ROUNDS)]
+    print(table(rounds))
+    (workloads.WORK / "stalls.json").write_text(json.dumps(rounds, default=np.ndarray.tolist))
+    chart(rounds[-1][1], workloads.WORK / "stalls.png")

@@ -39,7 +39,9 @@ def test_a_rank_with_nothing_to_do_just_ends(marked):
 
 def test_epochs_and_breaks(marked):
     loader = ingest.loader(config_for(marked, NUMBERS, passes=1, decode_workers=1), format="numpy")
-    first = [*itertools.islice(loader, 3), *loader]
+    first = [*itertools.islice(loader, 3), *itertools.islice(loader, 2)]
+    loader.close()  # In the middle of a block.
+    first += loader
     second = list(loader)
     assert len(first) == len(second) == len(loader) == 10
     assert isinstance(first[0]["state"], np.ndarray)

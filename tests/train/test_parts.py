@@ -1,3 +1,4 @@
+import io
 import json
 import threading
 
@@ -106,6 +107,52 @@ def test_a_checkpoint_that_cannot_be_written_is_a_plain_error(run_dir, tmp_path)
     saver.save(1, {}, {}, first=lambda: None)
     with pytest.raises(ingest.StorageError, match=r"Cannot write to .* Check its room"):
         saver.wait()
+
+
+def test_a_disk_that_fills_in_mid_write_is_a_plain_error(run_dir, tmp_path):
+    (folder := tmp_path / "checkpoints/step-00000001").mkdir(parents=True)
+    (folder / "weights.pt.partial").symlink_to("/dev/full")
+    saver = checkpoints.Saver(run_dir, keep=1)
+    saver.save(1, {"model": torch.ones(100_000)}, {}, first=lambda: None)
+    with pytest.raises(ingest.StorageError, match="No space left"):
+        saver.wait()
+
+
+def test_an_upload_that_breaks_off_is_tried_again(run_dir, monkeypatch):
+    failures = [OSError("connection reset")]
+
+    class Flaky(io.FileIO):
+        def write(self, data):
+            if len(data) > 10_000 and failures:
+                raise failures.pop()
+            return super().write(data)
+
+    monkeypatch.setattr("train.run_dir.open", Flaky, raising=False)
+    monkeypatch.setattr(run_dir, "_retry_s", 60)
+    saver = checkpoints.Saver(run_dir, keep=1)
+    saver.save(1, {"model": torch.ones(100_000)}, {}, first=lambda: None)
+    saver.wait()
+    assert not failures
+    assert checkpoints.latest(run_dir).load_weights(run_dir)["model"].sum() == 100_000
+
+
+def test_a_run_dir_that_cannot_be_read_is_a_plain_error(run_dir, tmp_path):
+    (tmp_path / "checkpoints").symlink_to("checkpoints")
+    with pytest.raises(ingest.StorageError, match=r"Cannot read .* permissions"):
+        checkpoints.latest(run_dir)
+
+
+def test_a_stalled_disk_holds_up_no_line_of_metrics(run_dir, tmp_path, monkeypatch):
+    journal, gate = Journal(run_dir, 0), threading.Event()
+    write = journal._file.write
+    monkeypatch.setattr(journal._file, "write", lambda data: gate.wait(60) and write(data))
+    for step in (1, 2):
+        journal.write([line(step)])
+    assert metrics(tmp_path) == []
+    gate.set()
+    journal.keep()
+    assert metrics(tmp_path) == [line(1), line(2)]
+    journal.close()
 
 
 def test_resuming_rewrites_the_steps_after_the_checkpoint(run_dir, tmp_path):
