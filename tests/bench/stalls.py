@@ -1,5 +1,6 @@
 """Wait per step for four loaders, with a sleep in place of the GPU's step."""
 
+import argparse
 import itertools
 import json
 import tempfile
@@ -18,7 +19,7 @@ from tests.bench.contenders import BATCH, CORES
 from train.checkpoints import Saver
 from train.run_dir import RunDir
 
-STEPS, CHECKPOINT_EVERY, LOAD, BLOCK, ROUNDS = 400, 100, 0.7, 128, 3
+STEPS, CHECKPOINT_EVERY, LOAD, BLOCK = 400, 100, 0.7, 128
 
 
 class Epoch(torch.utils.data.Dataset):
@@ -47,7 +48,7 @@ def data_loader(config):
 
 
 def waits(batches, step_s):
-    """Each step's wait after the first. A checkpoint of 40 MB and the data state counts as one."""
+    """[2, steps after the first]: seconds waited for data, and spent on a 40 MB checkpoint."""
     found, weights = [], {"model": torch.zeros(10_000_000)}
     with tempfile.TemporaryDirectory() as folder:
         saver = Saver(RunDir(workloads.config(folder, 0, f"train.run_dir={folder}")), keep=1)
@@ -59,11 +60,12 @@ def waits(batches, step_s):
                 saver.save(
                     step, weights, getattr(batches, "state_dict", dict)(), first=lambda: None
                 )
+            saved = time.perf_counter()
             next(batches)
-            found.append(time.perf_counter() - start)
+            found.append((time.perf_counter() - saved, saved - start))
         saver.wait()
     batches.close()
-    return np.array(found)
+    return np.array(found).T
 
 
 def compare():
@@ -91,13 +93,13 @@ def compare():
 
 def table(rounds):
     """Each figure's range over the rounds."""
+    after_a_save = np.arange(1, STEPS) % CHECKPOINT_EVERY == 0
     columns = {
-        "Time waiting, %": lambda w, step_s: round(100 * w.sum() / (w + step_s).sum(), 1),
-        "Longest wait, s": lambda w, _: round(w.max(), 3),
-        "Waits over 0.5 s": lambda w, _: (w > 0.5).sum(),
-        "Longest in the step after a save, s": lambda w, _: round(
-            w[CHECKPOINT_EVERY::CHECKPOINT_EVERY].max(), 3
-        ),
+        "Time waiting, %": lambda w, s: round(100 * w[0].sum() / (w.sum(0) + s).sum(), 1),
+        "Longest wait, s": lambda w, _: round(w[0].max(), 3),
+        "Waits over 0.5 s": lambda w, _: (w[0] > 0.5).sum(),
+        "Longest wait after a save, s": lambda w, _: round(w[0, after_a_save].max(), 3),
+        "Longest save, s": lambda w, _: round(w[1].max(), 3),
     }
     lines = [f"| Loader | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
     for name in rounds[0][1]:
@@ -110,7 +112,7 @@ def table(rounds):
 def chart(results, path):
     figure = Figure(figsize=(8, 6), layout="constrained")
     grid = figure.subplots(len(results), sharex=True, sharey=True)
-    for axes, (name, found) in zip(grid, results.items(), strict=True):
+    for axes, (name, (found, _)) in zip(grid, results.items(), strict=True):
         axes.plot(range(2, len(found) + 2), found, linewidth=0.8, color="#1a66c2")
         axes.set_title(name, loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
@@ -120,8 +122,11 @@ def chart(results, path):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2)
+    arguments = parser.parse_args()
     ingest.keep_quiet()
-    rounds = [compare() for _ in range(ROUNDS)]
+    rounds = [compare() for _ in range(arguments.rounds)]
     print(table(rounds))
     (workloads.WORK / "stalls.json").write_text(json.dumps(rounds, default=np.ndarray.tolist))
     chart(rounds[-1][1], workloads.WORK / "stalls.png")
