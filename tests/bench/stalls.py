@@ -123,7 +123,7 @@ def chart(results, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     ingest.keep_quiet()
     rounds = [compare() for _ in range(arguments.rounds)]

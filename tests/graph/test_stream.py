@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import ingest
+from ingest.graph.pool import PoolRequest
 from ingest.plan.samplers import SamplerBlocks
 from tests.support import (
     NUMBERS,
@@ -237,6 +238,18 @@ def test_a_full_cluster_still_streams_and_too_many_workers_are_refused(marked):
         assert len(joined(ingest.batches(dataset, config))["index"]) == 300
     finally:
         ray.util.remove_placement_group(holder)
+
+
+@pytest.mark.parametrize("released", [1, 2])
+def test_a_pool_gets_the_cpus_that_were_released_a_moment_ago(marked, released):
+    request = PoolRequest(config_for(marked).loader)
+    gc.collect()
+    wait_until(lambda: ray.available_resources().get("CPU") == 2)
+    holder = ray.util.placement_group([{"CPU": released}])
+    wait_until(lambda: ray.available_resources().get("CPU", 0) == 2 - released)
+    ray.util.remove_placement_group(holder)
+    strategy, options = request.resolve()
+    assert (strategy.min_size, options["num_cpus"]) == (2, 1)
 
 
 def test_a_bad_runtime_env_is_a_plain_error(marked):
