@@ -35,7 +35,8 @@ install: ffmpeg .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check --no-compile -e '.[dev]'
-	-$(BIN)/python -m compileall -qq -j0 .venv/lib  # On all cores, unlike pip.
+# On all cores, unlike pip. Some packages ship files for another Python, which do not compile.
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 .venv-peers/installed:
