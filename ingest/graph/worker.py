@@ -1,5 +1,9 @@
 """The actor that turns a stretch of positions into a block, and a block back into arrays."""
 
+import functools
+import gc
+import importlib
+
 import numpy as np
 import pyarrow as pa
 from ray.data.block import BlockAccessor
@@ -16,10 +20,12 @@ _REPORT = b"ingest.report"
 
 class ReadAndDecode:
     def __init__(self, catalog: Catalog, plan: Plan, steps: dict[int, Steps]) -> None:
-        self._plan = plan
+        self._plan, self._has_cameras = plan, catalog.has_cameras
         self._maker = BlockMaker(catalog, steps)
 
     def __call__(self, work: pa.Table) -> pa.Table:
+        if self._has_cameras:  # Not in the constructor, whose errors Ray reports as a dead actor.
+            _import_decoder()
         report = Report()
         with report.timing("plan"):
             start = work["start"][0].as_py()
@@ -31,6 +37,17 @@ class ReadAndDecode:
         with report.timing("pack"):
             table = pa.table({name: _to_arrow(column) for name, column in columns.items()})
         return table.replace_schema_metadata({_REPORT: report.model_dump_json()})
+
+
+@functools.cache
+def _import_decoder() -> None:
+    """Keeps torch's objects from the cycle collector, which takes tenths of a second over them."""
+    gc.disable()
+    try:
+        importlib.import_module("ingest.decode.cameras")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _to_arrow(column: np.ndarray) -> pa.Array:
