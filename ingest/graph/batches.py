@@ -28,6 +28,8 @@ from ingest.values.steps import Values
 
 logger = logging.getLogger("ingest")
 _READY_BATCHES = 4
+# Workers come up about a second apart, and the first alone cannot keep a trainer fed.
+_HEAD_START_S = 1.0
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Batches(Iterator[Batch]):
         self._tracking = fresh is None
         blocks = WholeBlocks(source)
         items = _cut(blocks, config.loader.batch_size, collate)
-        self._ahead = Ahead(items, _READY_BATCHES, interrupt=blocks.stop)
+        self._ahead = Ahead(items, _READY_BATCHES, blocks.stop, _HEAD_START_S)
         self._finalize = weakref.finalize(self, self._ahead.close)
         # Registered after Ray's own handler, so that the graph stops before Ray does.
         atexit.register(self._finalize)
