@@ -145,11 +145,15 @@ def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, t
     (nodes.witness / "slow").unlink()
     assert list(tmp_path.glob("checkpoints/*/weights.pt.partial"))
 
-    changed = ["train.workers=1", "loader.batch_size=64", "train.checkpoint_every=500"]
+    def positions():
+        return sorted(p for x in metrics(tmp_path) for p in x["positions"])
+
+    passes = positions()[-1] // 300 + 5  # Ends a little past what was trained on.
+    changed = ["train.workers=1", "loader.batch_size=64", f"loader.passes={passes}"]
     result = command(*line[2:], *changed, "--json", env=environment)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["resumed_from"] > 0
-    assert sorted(p for x in metrics(tmp_path) for p in x["positions"]) == list(range(60_000))
+    assert positions() == list(range(300 * passes))
 
 
 def test_a_worker_that_cannot_restart_is_an_error_not_a_hang(nodes, marked, tmp_path):
