@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -51,6 +52,18 @@ def workers():
         except psutil.Error:
             continue
     return found
+
+
+@contextmanager
+def cpus_held(count):
+    holder = ray.util.placement_group([{"CPU": count}])
+    try:
+        # Ray never gets back the CPUs of a group that is removed while it is being placed.
+        assert holder.wait(60)
+        wait_until(lambda: ray.available_resources().get("CPU", 0) == 2 - count)
+        yield
+    finally:
+        ray.util.remove_placement_group(holder)
 
 
 def test_batches_are_the_planned_samples_as_tensors(marked):
@@ -231,13 +244,8 @@ def test_a_full_cluster_still_streams_and_too_many_workers_are_refused(marked):
         ingest.stream(config_for(marked, decode_device="cuda"))
     config = config_for(marked, NUMBERS, passes=1)
     dataset = ingest.stream(config)
-    holder = ray.util.placement_group([{"CPU": 2}])
-    try:
-        assert holder.wait(60)
-        wait_until(lambda: not ray.available_resources().get("CPU"))
+    with cpus_held(2):
         assert len(joined(ingest.batches(dataset, config))["index"]) == 300
-    finally:
-        ray.util.remove_placement_group(holder)
 
 
 @pytest.mark.parametrize("released", [1, 2])
@@ -245,9 +253,8 @@ def test_a_pool_gets_the_cpus_that_were_released_a_moment_ago(marked, released):
     request = PoolRequest(config_for(marked).loader)
     gc.collect()
     wait_until(lambda: ray.available_resources().get("CPU") == 2)
-    holder = ray.util.placement_group([{"CPU": released}])
-    wait_until(lambda: ray.available_resources().get("CPU", 0) == 2 - released)
-    ray.util.remove_placement_group(holder)
+    with cpus_held(released):
+        pass
     strategy, options = request.resolve()
     assert (strategy.min_size, options["num_cpus"]) == (2, 1)
 
