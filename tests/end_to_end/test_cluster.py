@@ -145,14 +145,11 @@ def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, t
     (nodes.witness / "slow").unlink()
     assert list(tmp_path.glob("checkpoints/*/weights.pt.partial"))
 
-    # In strict order, what was in flight comes first, so a few more steps leave no gap.
-    changed = ["train.workers=1", "loader.batch_size=64", "loader.strict_batch_order=true"]
-    steps = f"train.steps={metrics(tmp_path)[-1]['step'] + 30}"
-    result = command(*line[2:], *changed, steps, "--json", env=environment)
+    changed = ["train.workers=1", "loader.batch_size=64", "train.checkpoint_every=500"]
+    result = command(*line[2:], *changed, "--json", env=environment)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["resumed_from"] > 0
-    positions = sorted(p for x in metrics(tmp_path) for p in x["positions"])
-    assert positions == list(range(sum(x["samples"] for x in metrics(tmp_path))))
+    assert sorted(p for x in metrics(tmp_path) for p in x["positions"]) == list(range(60_000))
 
 
 def test_a_worker_that_cannot_restart_is_an_error_not_a_hang(nodes, marked, tmp_path):
