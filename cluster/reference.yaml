@@ -66,8 +66,9 @@ loader:
   retry_s: 120.0                # How long a failing read is tried again.
   stall_timeout_s: 900.0        # How long one block may take before the run stops with an error.
   cache_mb: 512                 # Per worker, for rows and video indexes.
-  cache_dir: null               # Per node, for large files' tables. Null: in the temporary folder.
-  cache_dir_gb: 32.0            # The most that cache_dir holds.
+  cache_dir: null               # Each node's cache, best on NVMe. Null: in the temporary folder.
+  cache_dir_gb: 32.0            # The most that it holds of remote files and large files' tables.
+  frame_cache_gb: null          # And of resized frames. 0: none. Null: a quarter of the free disk.
   runtime_env: null             # Ray's runtime_env, for the workers alone.
 train:
   steps: 400                    # In all, counting those of earlier starts.

@@ -3,6 +3,8 @@ from . import plots as plots
 from . import training as training
 from .blocks.indexed import IndexedDataset as IndexedDataset
 from .blocks.indexed import dataset as dataset
+from .cache.overview import cache_usage as cache_usage
+from .cache.overview import clear_cache as clear_cache
 from .catalog.describe import describe as describe
 from .config import Config as Config
 from .config import DatasetConfig as DatasetConfig

@@ -32,6 +32,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.ray)
 
 
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """Each test has a default cache folder of its own, for what it runs in this process."""
+    from ingest.cache import places
+
+    folder, original = tmp_path_factory.mktemp("cache"), places.cache_folder
+    monkeypatch.setattr(places, "cache_folder", lambda setting: original(setting or str(folder)))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real datasets."""

@@ -83,11 +83,12 @@ def plan_of(config, state=None, split="train"):
     return Plan(catalog, probe_gops(catalog), state)
 
 
-def samples(config, count=None, report=None, split="train"):
+def samples(config, count=None, report=None, split="train", uses_caches=False):
     """The first `count` samples (by default one pass), made without Ray."""
     catalog = open_catalog(config, split)
     plan = Plan(catalog, probe_gops(catalog))
-    maker, stop = BlockMaker(catalog, transforms_for(catalog)), count or plan.total or plan.frames
+    maker = BlockMaker(catalog, transforms_for(catalog), uses_caches=uses_caches)
+    stop = count or plan.total or plan.frames
     blocks = (plan.samples(start, min(start + 128, stop)) for start in range(0, stop, 128))
     return joined([maker.make(block, report or Report()) for block in blocks])
 
@@ -102,6 +103,11 @@ def in_order(config, **options):
 def joined(batches):
     batches = list(batches)
     return {key: np.concatenate([np.asarray(b[key]) for b in batches]) for key in batches[0]}
+
+
+def stacked(rows):
+    """The samples of `ingest.dataset`, as columns."""
+    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}
 
 
 def assert_shows_its_row(found, stream=TOP, camera=0):

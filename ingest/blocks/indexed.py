@@ -83,5 +83,7 @@ class IndexedDataset:
         """A forked worker needs its own, as it has none of its parent's threads."""
         if os.getpid() not in self._makers:
             pipeline = self._pipeline
-            self._makers[os.getpid()] = BlockMaker(pipeline.catalog, pipeline.transforms)
+            self._makers[os.getpid()] = BlockMaker(
+                pipeline.catalog, pipeline.transforms, uses_caches=True
+            )
         return self._makers[os.getpid()]

@@ -1,6 +1,7 @@
 """Runs a block's stages in order, and applies the error policy."""
 
 import logging
+import math
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -15,6 +16,8 @@ from ingest.blocks.turns import Turns
 from ingest.catalog import Catalog
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
+from ingest.read.cached_frames import BlockFrames, FrameCache
+from ingest.read.files import Files
 from ingest.read.reader import EpisodeSlice, Reader
 from ingest.values.transforms import Values, ValueTransforms
 
@@ -32,30 +35,43 @@ class BlockMaker:
         catalog: Catalog,
         transforms: Mapping[int, ValueTransforms],
         map_sample: MapSample | None = None,
+        *,
+        uses_caches: bool = False,
     ) -> None:
+        """A job that reads everything once has no use for the caches of frames and remote files."""
         self._catalog, self._transforms, self._map_sample = catalog, transforms, map_sample
-        self.reader = Reader(catalog)
+        loader = catalog.config.loader
+        self.reader = Reader(catalog, Files(loader, catalog.datasets if uses_caches else ()))
+        self._wants_frame_cache = uses_caches and loader.frame_cache_gb != 0
+        self._frame_cache: FrameCache | None = None
+        self._opening = threading.Lock()
         self._skips = SkipCounter(skip_cap(catalog))
         self._local = threading.local()
         self._turns = Turns()
         self._scratch = ScratchFrames()
 
     def make(self, samples: Samples, report: Report) -> Values:
-        """The samples as columns, in their order, less those that `report` lists as skipped."""
-        with report.timing("read"):
-            episode_slices = self.reader.read(samples)
-        self._refuse_faults(episode_slices)
+        """The samples as columns, in their order, less those that `report` lists as skipped.
+
+        1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the packets of
+           the other frames.
+        2. `decode/cameras.py` decodes those, and `values/resize.py` fits them to their size.
+        3. `blocks/columns.py` runs `values/transforms.py` on the numbers, and then the user's hook.
+        4. `blocks/mapping.py` runs a trainer's own function on each sample, if there is one.
+        """
         decoder = self._decoder() if self._cameras else None
+        cache = self._open_frame_cache(decoder, report) if decoder else None
+        with report.timing("read"):
+            cameras = self._blank_cameras(len(samples))
+            episode_slices = self.reader.read(samples, cache and BlockFrames(cache, cameras))
+        self._refuse_faults(episode_slices)
         report.decoder = decoder.name if decoder else None
+        report.frames = sum(math.prod(camera.shape[:-3]) for camera in cameras.values())
+        report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
         with self._turns.take(len(samples)):
-            with report.timing("decode"):
-                cameras = self._blank_cameras(len(samples))
-                for episode_slice in episode_slices:
-                    if decoder and not episode_slice.error:
-                        try:
-                            decoder.decode_into(episode_slice, cameras)
-                        except DataError as error:
-                            episode_slice.error = error
+            for episode_slice in episode_slices:
+                if decoder and not episode_slice.error:
+                    _decode(decoder, episode_slice, cameras, cache, report)
             self._refuse_faults(episode_slices)
             with report.timing("values"):
                 valid = [
@@ -107,6 +123,14 @@ class BlockMaker:
         decoder: CameraDecoder = self._local.decoder
         return decoder
 
+    def _open_frame_cache(self, decoder: "CameraDecoder", report: Report) -> FrameCache | None:
+        with self._opening:
+            if self._wants_frame_cache and self._frame_cache is None:
+                is_channels_last = self._map_sample is not None
+                self._frame_cache = FrameCache(self._catalog, decoder.identity, is_channels_last)
+                report.announcement = self._frame_cache.announcement
+        return self._frame_cache
+
     def _refuse_faults(self, episode_slices: list[EpisodeSlice]) -> None:
         faulty = [episode_slice for episode_slice in episode_slices if episode_slice.error]
         if faulty and self._catalog.config.mixture.on_error == "fail":
@@ -130,6 +154,24 @@ class BlockMaker:
         if self._skips.add(skipped):
             logger.warning("Skipping: %s", skipped.reason)
         return skipped
+
+
+def _decode(
+    decoder: "CameraDecoder",
+    episode_slice: EpisodeSlice,
+    cameras: Values,
+    cache: FrameCache | None,
+    report: Report,
+) -> None:
+    try:
+        with report.timing("decode"):
+            decoder.decode_into(episode_slice, cameras)
+    except DataError as error:
+        episode_slice.error = error
+        return
+    if cache:  # Now, before a hook can change the frames.
+        with report.timing("cache"):
+            cache.store(episode_slice.misses)
 
 
 def _about(episode_slice: EpisodeSlice) -> str:

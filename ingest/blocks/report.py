@@ -28,11 +28,16 @@ class Report(BaseModel):
 
     seconds: dict[str, float] = {}  # By stage.
     decoder: str | None = None  # The library, if the block has cameras.
+    frames: int = 0  # Of cameras.
+    cached_frames: int = 0  # Those of them that came from the frame cache.
+    announcement: str | None = None  # Of the frame cache, in a worker's first block.
     skipped: list[Skipped] = []
     warnings: dict[str, str] = {}  # At most one for each dataset, by its name.
 
     def log_new_warnings(self, warned: set[str]) -> None:
         """Logs the warnings of datasets that are not yet in `warned`, and adds those to it."""
+        if self.announcement:
+            _announce(self.announcement)
         for dataset in self.warnings.keys() - warned:
             logger.warning("Warning: %s", self.warnings[dataset])
             warned.add(dataset)
@@ -42,6 +47,17 @@ class Report(BaseModel):
         start = time.perf_counter()
         yield
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
+
+
+_announced: set[str] = set()
+
+
+def _announce(line: str) -> None:
+    """Logs a line once in a process, though each worker sends it with its own figure."""
+    subject = line.partition(",")[0]
+    if subject not in _announced:
+        _announced.add(subject)
+        logger.warning("%s", line)
 
 
 def skip_cap(catalog: Catalog) -> int:

@@ -145,6 +145,27 @@ def stats(
     _run(lambda: ingest.stats(loaded, out), as_json, text.stats)
 
 
+@command
+def cache(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG] [OVERRIDES]...",
+            help="Needed only to give loader.cache_dir or limits.",
+        ),
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Empty it. Runs go on.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Shows what this machine has cached: frames, remote files and tables."""
+    first, *rest = arguments or [""]
+    has_config = bool(first) and ("=" not in first or Path(first).exists())
+    config = _load(first, rest) if has_config else _load(".", arguments)
+    freed = {"freed_bytes": ingest.clear_cache(config)} if clear else {}
+    result = ingest.cache_usage(config) | freed
+    print(json.dumps(result) if as_json else text.cache(result))
+
+
 def main() -> None:
     if os.getcwd() not in sys.path:  # For the user's own modules, as under `python -m`.
         sys.path.insert(0, os.getcwd())

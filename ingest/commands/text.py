@@ -19,6 +19,7 @@ def bench(result: Result) -> str:
             f"Samples      {result['samples']:,} ({shares}); {result['skipped']:,} skipped",
             f"Shuffle      {result['episodes_per_batch']:.1f} distinct episodes per batch",
             f"Decoder      {result['decoder'] or 'none, as there are no cameras'}",
+            f"Frame cache  gave {result['cached_share']:.0%} of the frames",
             "Stages       seconds in the workers, and ms per sample",
             *(
                 f"  {stage:<8} {seconds:8.2f} s {1000 * seconds / samples:8.3f} ms"
@@ -77,3 +78,20 @@ def stats(result: Result) -> str:
             )
     use = f"Set sample.norm_stats to {result['out']}, and normalize on the streams that need it."
     return "\n".join([*lines, use])
+
+
+def cache(result: Result) -> str:
+    lines = [f"Freed {_gigabytes(result['freed_bytes'])}."] if "freed_bytes" in result else []
+    lines.append(f"Cache folder: {result['folder']}")
+    titles = {"frames": "Frames", "remote_files": "Remote files", "tables": "Tables"}
+    for key, title in titles.items():
+        part = result[key]
+        lines.append(f"{title}: {_gigabytes(part['bytes'])} of {_gigabytes(part['limit_bytes'])}")
+        for entry in part.get("contents", ()):
+            size = _gigabytes(entry["bytes"])
+            lines.append(f"  {size:>10}  last used {entry['last_used']}  {entry['about']}")
+    return "\n".join(lines)
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 2**30:,.2f} GB"

@@ -289,6 +289,7 @@ class LoaderConfig(Section):
     cache_mb: Count = 512
     cache_dir: Location | None = None
     cache_dir_gb: Positive = 32.0
+    frame_cache_gb: Amount | None = None
     runtime_env: dict[str, Any] | None = Field(default=None, repr=False)
 
     @model_validator(mode="after")

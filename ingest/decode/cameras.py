@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import PIL
 import torch
 from numpy.typing import NDArray
 
@@ -16,6 +17,9 @@ from ingest.read.clips import Target
 from ingest.read.reader import EpisodeSlice
 from ingest.values.resize import fit_into
 
+# Raise this with any change of ours that alters a pixel, so that cached frames are made anew.
+_REVISION = 1
+
 
 class CameraDecoder:
     """For one thread at a time."""
@@ -25,11 +29,17 @@ class CameraDecoder:
             raise SetupError("This worker sees no GPU. Set loader.decode_device: cpu.")
         library = library_for(loader)
         self.name, self._streams = library.NAME, streams
+        # All that has a say in a pixel's value, other than the file and the stream's settings.
+        processor = torch.backends.cpu.get_cpu_capability()
+        software = _REVISION, library.NAME, library.VERSION, torch.__version__, PIL.__version__
+        self.identity = repr((*software, loader.decode_device, processor))
         self._colour = ClipDecoder(library, loader.decode_device)
         self._depth = ClipDecoder(library, "cpu")
 
     def decode_into(self, episode_slice: EpisodeSlice, cameras: Mapping[str, NDArray[Any]]) -> None:
         """`cameras` are zeroed arrays of [samples, *stream.shape]."""
+        if not (episode_slice.clips or episode_slice.stills):
+            return
         canvas = {
             name: torch.from_numpy(array).view(-1, *array.shape[-3:])
             for name, array in cameras.items()

@@ -43,6 +43,7 @@ class Library(Protocol):
     """A module of this package: `with_pyav` or `with_torchcodec`."""
 
     NAME: str
+    VERSION: str  # Its own, and that of its FFmpeg.
     REMEDY: str  # What to do if it lacks a codec.
 
     def open_decoder(self, codec: Codec, device: str) -> PacketDecoder: ...

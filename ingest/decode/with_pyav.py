@@ -21,6 +21,7 @@ try:
 except ImportError as error:
     raise SetupError(f"Cannot load PyAV ({error}). {REMEDY}") from None
 
+VERSION = f"{av.__version__} {av.library_versions}"
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 # From release 17, PyAV converts colours on all cores unless it is told not to.
 _ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}

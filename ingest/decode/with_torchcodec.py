@@ -31,6 +31,7 @@ if not hasattr(decoders, "VideoCodecParameters"):
         f"This environment has torchcodec {torchcodec.__version__}, and 1.0 is needed. Upgrade "
         f"it, or give the workers an environment of their own in loader.runtime_env. {_OR_PYAV}"
     )
+VERSION = f"{torchcodec.__version__} {torchcodec.ffmpeg_major_version}"
 
 
 def open_decoder(codec: Codec, device: str) -> "_Decoder":

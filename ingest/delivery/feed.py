@@ -35,6 +35,8 @@ class Stats:
     skipped: Counter[str] = field(default_factory=Counter)  # Samples left out, by dataset.
     warnings: dict[str, str] = field(default_factory=dict)  # The first of each dataset.
     decoder: str | None = None  # The library that the workers decode with.
+    frames: int = 0  # Camera frames in these blocks.
+    cached_frames: int = 0  # Those of them that came from the frame cache.
 
 
 class Feed:
@@ -95,6 +97,8 @@ class Feed:
             for stage, seconds in report.seconds.items():
                 stats.stage_s[stage] = stats.stage_s.get(stage, 0.0) + seconds
             stats.decoder = report.decoder or stats.decoder
+            stats.frames += report.frames
+            stats.cached_frames += report.cached_frames
             stats.warnings = report.warnings | stats.warnings
             report.log_new_warnings(self._warned)
             for skipped in report.skipped:

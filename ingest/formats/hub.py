@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from ingest.errors import ConfigError
+from ingest.errors import ConfigError, SetupError
 
 _PATH = re.compile(
-    r"hf://(?:datasets/)?(?P<repository>[^/@]+(?:/[^/@]+)?)"
+    r"hf://(?:datasets/|(?P<bucket>buckets/))?(?P<repository>[^/@]+(?:/[^/@]+)?)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?P<folder>/.*)?"
 )
 
@@ -19,24 +19,43 @@ class HubPath:
     repository: str  # owner/name.
     revision: str | None  # A branch, a tag or a commit. None is the main branch.
     folder: str  # Empty, or starting with a slash.
+    is_bucket: bool = False  # A bucket is plain storage, with no revisions.
 
     @classmethod
     def parse(cls, location: str) -> "HubPath":
         if not (match := _PATH.fullmatch(location)):
             raise ConfigError(f"Write {location} as hf://owner/name, or hf://owner/name@revision.")
-        return cls(match["repository"], match["revision"], match["folder"] or "")
+        if match["bucket"] and match["revision"]:
+            raise ConfigError(f"{location} is a bucket, which has no revisions. Remove the @ part.")
+        folder = match["folder"] or ""
+        return cls(match["repository"], match["revision"], folder, bool(match["bucket"]))
 
     def at(self, commit: str | None) -> str:
         """The path as `HfFileSystem` spells it, at `commit` if one is given."""
+        if self.is_bucket:
+            return f"buckets/{self.repository}{self.folder}"
         revision = commit or self.revision
         return f"datasets/{self.repository}{f'@{revision}' if revision else ''}{self.folder}"
 
-    def find_commit(self, commit: str | None, options: Mapping[str, Any]) -> str:
+    def url(self, name: str, commit: str | None, endpoint: str | None) -> str:
+        """Where to ask for the file `name` below this path."""
+        from huggingface_hub import constants
+
+        root, file = endpoint or constants.ENDPOINT, quote(f"{self.folder.rstrip('/')}/{name}")
+        if self.is_bucket:
+            return f"{root}/buckets/{self.repository}/resolve{file}"
+        revision = quote(commit or unquote(self.revision or "main"), safe="")
+        return f"{root}/datasets/{self.repository}/resolve/{revision}{file}"
+
+    def find_commit(self, commit: str | None, options: Mapping[str, Any]) -> str | None:
         """Asks the Hub for the revision's current commit, or whether `commit` still exists."""
         from huggingface_hub import HfApi
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
         api = HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
+        if self.is_bucket:
+            self._require_bucket(api)
+            return None
         revision = commit or unquote(self.revision or "main")
         try:
             return str(api.dataset_info(self.repository, revision=revision, expand=["sha"]).sha)
@@ -51,4 +70,17 @@ class HubPath:
             )
             raise ConfigError(
                 f"The Hub's dataset {self.repository!r} has no revision {revision!r}. {remedy}."
+            ) from None
+
+    def _require_bucket(self, api: Any) -> None:
+        from huggingface_hub import errors
+
+        if not hasattr(api, "bucket_info"):
+            raise SetupError("This huggingface_hub is too old to read buckets. Upgrade it.")
+        try:
+            api.bucket_info(self.repository)
+        except errors.BucketNotFoundError:
+            raise ConfigError(
+                f"The Hub has no bucket {self.repository!r} that you may read. Correct the path, "
+                "or for a private one set HF_TOKEN on every node."
             ) from None

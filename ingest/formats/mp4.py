@@ -78,7 +78,7 @@ class Track:
         steps = np.diff(self.frame_pts[:1001])
         return float(np.median(steps)) / self.timescale if len(steps) else 0.0
 
-    @property
+    @cached_property
     def gop(self) -> int:
         """Frames from one keyframe to the next, in the GOP that a typical frame is in."""
         sizes: Ints = np.unique(self.packet_entry, return_counts=True)[1]

@@ -6,14 +6,15 @@ import json
 import logging
 import os
 import posixpath
-from collections.abc import Iterator
+import threading
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import pyarrow as pa
 import pyarrow.fs as pafs
 import pydantic
 
@@ -21,13 +22,15 @@ from ingest.config.schema import absolute
 from ingest.config.secrets import scrubbed
 from ingest.errors import ConfigError, DataError, SetupError, StorageError
 from ingest.formats.hub import HubPath
+from ingest.formats.hub_files import HubFile, within_quota
 
 logger = logging.getLogger("ingest")
-
-
-# Without this, a client that finds no credentials looks for them for a quarter of an hour.
+T = TypeVar("T")
 _TIME = pydantic.TypeAdapter(datetime)
+# Without this, a client that finds no credentials looks for them for a quarter of an hour.
 _GCS_RETRY_S = 15
+# What S3, Google and the Hub say of an object that changes with its content.
+_STAMPS = "ETag", "Last-Modified", "VersionId", "etag", "generation"
 
 
 @functools.cache
@@ -41,9 +44,7 @@ def _filesystem(scheme: str, options_json: str) -> pafs.FileSystem:
         if scheme == "hf":
             from huggingface_hub import HfFileSystem
 
-            # The default block would read 5 MB for each 20 KB run of packets.
-            hub = HfFileSystem(**{"block_size": 64 << 10, **options})
-            return pafs.PyFileSystem(pafs.FSSpecHandler(hub))
+            return pafs.PyFileSystem(pafs.FSSpecHandler(HfFileSystem(**options)))
     except ImportError as error:
         raise SetupError(
             f"Cannot read {scheme}:// ({error}). Install ingest's hub extra."
@@ -82,6 +83,12 @@ def _bucket_region(bucket: str) -> dict[str, str]:
         return {}
 
 
+@functools.cache
+def _listing_lock(repository: str) -> threading.Lock:
+    """Older Hub clients show other threads a listing that is only half made."""
+    return threading.Lock()
+
+
 @dataclass(frozen=True)
 class Store:
     """Names below `location`. Holds no connection, so it can travel between processes."""
@@ -89,6 +96,14 @@ class Store:
     location: str
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     commit: str | None = None  # On the Hub, this is read in place of the location's revision.
+    # Tells this run from others, which may have seen other versions of the files.
+    opening: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False, compare=False)
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """Tells this folder from all others, such as a bucket of its name on another server."""
+        server = self.options.get("endpoint_override") or self.options.get("endpoint")
+        return absolute(self.location), self.commit, server
 
     @property
     def scheme(self) -> str:
@@ -116,10 +131,8 @@ class Store:
         if self.scheme != "hf":
             return self
         _ = self.filesystem  # This says so if the Hub's library is missing.
-        with self.explained(""):
-            return replace(
-                self, commit=HubPath.parse(self.location).find_commit(commit, self.options)
-            )
+        path = HubPath.parse(self.location)
+        return replace(self, commit=self._ask("", lambda: path.find_commit(commit, self.options)))
 
     def path(self, name: str = "") -> str:
         """`name` as `filesystem` spells it."""
@@ -133,8 +146,7 @@ class Store:
         return posixpath.join(self.location, name).rstrip("/")
 
     def info(self, name: str = "") -> pafs.FileInfo:
-        with self.explained(name):
-            return self.filesystem.get_file_info(self.path(name))
+        return self._ask(name, lambda: self.filesystem.get_file_info(self.path(name)))
 
     def exists(self, name: str) -> bool:
         return bool(self.info(name).type != pafs.FileType.NotFound)
@@ -142,10 +154,8 @@ class Store:
     def files_under(self, folder: str) -> list[str]:
         """Names of the files below `folder`, sorted, less hidden ones such as macOS's `._*`."""
         root = self.path(folder)
-        with self.explained(folder):
-            found = self.filesystem.get_file_info(
-                pafs.FileSelector(root, recursive=True, allow_not_found=True)
-            )
+        selector = pafs.FileSelector(root, recursive=True, allow_not_found=True)
+        found = self._ask(folder, lambda: self.filesystem.get_file_info(selector))
         names = (posixpath.relpath(entry.path, root) for entry in found if entry.is_file)
         return sorted(posixpath.join(folder, name) for name in names if "/." not in f"/{name}")
 
@@ -191,6 +201,22 @@ class Store:
     def below(self, folder: str) -> "Store":
         return replace(self, location=self.label(folder))
 
+    def open_remote(self, name: str) -> Any:
+        """A handle that any number of threads may read at once."""
+        if self.scheme != "hf":
+            return self.filesystem.open_input_file(self.path(name))
+        _ = self.filesystem  # This says so if the Hub's library is missing.
+        url = HubPath.parse(self.location).url(name, self.commit, self.options.get("endpoint"))
+        return HubFile(url, self.options.get("token"))
+
+    def _ask(self, name: str, question: Callable[[], T]) -> T:
+        """Asks about names, rather than for content."""
+        with self.explained(name):
+            if self.scheme != "hf":
+                return question()
+            with _listing_lock(HubPath.parse(self.location).repository):
+                return within_quota(question)
+
     def _reason(self, error: Exception) -> str:
         return scrubbed(error, {"storage_options": self.options})
 
@@ -219,14 +245,21 @@ class File:
 
     def __init__(self, store: Store, name: str) -> None:
         self.store, self.name, self.label = store, name, store.label(name)
-        self._filesystem, self._path = store.filesystem, store.path(name)
-        with store.explained(name):
-            if store.scheme == "hf":  # Opening reports any failure at all as a missing file.
-                self._filesystem.get_file_info(self._path)
-            handle = self._filesystem.open_input_file(self._path)
-            self.size: int = handle.size()
         # Reopening a remote file costs a request. Keeping a local one costs a descriptor.
-        self._handle: pa.NativeFile | None = handle if store.is_remote else None
+        self._handle: Any = None
+        with store.explained(name):
+            if store.is_remote:
+                self._handle = store.open_remote(name)
+                self.size: int = self._handle.size()
+                facts = self._handle.metadata()
+                stamps = [facts[key].decode() for key in _STAMPS if key in facts]
+            else:
+                self._filesystem, self._path = store.filesystem, store.path(name)
+                self.size = self._filesystem.open_input_file(self._path).size()
+                # `cp -p` and `rsync` keep the time of modification, but not the other two.
+                status = os.stat(self._path)
+                stamps = [status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        self.stamp = store.commit or "|".join(map(str, stamps or [store.info(name).mtime_ns]))
 
     def read(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes from `offset`; fewer only at the end of the file."""
@@ -240,13 +273,12 @@ class File:
                 handle is not self._handle and handle.size() != self.size
             )
         if changed:  # What is known of its layout no longer holds.
-            raise DataError(f"{self.label} changed while it was in use. Start the run again.")
+            raise changed_in_use(self.label)
         return data
 
     def version(self) -> str:
-        """Text that changes whenever the content may have."""
-        stamp = self.store.commit or self.store.info(self.name).mtime_ns
-        return f"{self.label}|{self.size}|{stamp}"
+        """Text that changes whenever the content may have. It is as of the file's opening."""
+        return f"{self.label}|{self.size}|{self.stamp}"
 
     def damaged(self, expected: str, reason: object) -> DataError:
         """The error for a file that is not the `expected` kind, saying what it is instead."""
@@ -263,6 +295,10 @@ class File:
             f"{self.label} is truncated or damaged, and cannot be read as {expected} "
             f"({str(reason).strip().rstrip('.')}). Download or copy it again."
         )
+
+
+def changed_in_use(label: str) -> DataError:
+    return DataError(f"{label} changed while it was in use. Start the run again.")
 
 
 def filesystem(

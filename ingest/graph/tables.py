@@ -11,8 +11,9 @@ from ingest.blocks.block import Block
 from ingest.blocks.report import Report
 from ingest.values.transforms import Values
 
-# In the schema's metadata: the epoch, timings and decoder. A user's operators may drop them.
+# In the schema's metadata: the epoch, and what the block cost. A user's operators may drop them.
 _NOTES = b"ingest.block"
+COSTS = {"seconds", "decoder", "frames", "cached_frames"}  # The fields of a `Report` that go there.
 
 
 def to_table(columns: Values) -> pa.Table:
@@ -21,16 +22,16 @@ def to_table(columns: Values) -> pa.Table:
 
 def with_notes(table: pa.Table, epoch: int, report: Report) -> pa.Table:
     return table.replace_schema_metadata(
-        {_NOTES: json.dumps([epoch, report.seconds, report.decoder])}
+        {_NOTES: json.dumps([epoch, report.model_dump(include=COSTS)])}
     )
 
 
 def to_block(table: pa.Table) -> Block:
     """The columns are read-only views of the table, where Arrow allows."""
     notes = (table.schema.metadata or {}).get(_NOTES)
-    epoch, seconds, decoder = json.loads(notes) if notes else (0, {}, None)
+    epoch, costs = json.loads(notes) if notes else (0, {})
     columns = BlockAccessor.for_block(table).to_numpy() if table.num_rows else {}
-    return Block(columns, Report(seconds=seconds, decoder=decoder), epoch)
+    return Block(columns, Report(**costs), epoch)
 
 
 def _to_arrow(column: np.ndarray) -> pa.Array:

@@ -34,7 +34,9 @@ class ReadAndDecode:
         if cores:
             move_to_cores(cores)
         self._pipeline, self._gate, self._address = pipeline, gate, address
-        self._maker = BlockMaker(pipeline.catalog, pipeline.transforms, pipeline.map_sample)
+        self._maker = BlockMaker(
+            pipeline.catalog, pipeline.transforms, pipeline.map_sample, uses_caches=True
+        )
         self._name = uuid.uuid4().hex
         self._first_call = threading.Lock()
         self._warned: set[str] = set()
@@ -71,9 +73,9 @@ class ReadAndDecode:
         with report.timing("pack"):
             table = tables.to_table(columns)
         notice = None
-        if report.skipped or report.warnings.keys() - self._warned:
+        if report.skipped or report.announcement or report.warnings.keys() - self._warned:
             self._warned |= report.warnings.keys()
-            notice = Notice(spec.epoch, report.model_dump_json(exclude={"seconds"}))
+            notice = Notice(spec.epoch, report.model_dump_json(exclude=tables.COSTS))
         return tables.with_notes(table, spec.epoch, report), notice
 
     def _beat(self, address: Address, actor: Any) -> None:

@@ -28,7 +28,8 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
         seconds: About how long to measure for, after the first batch.
 
     Returns:
-        Samples a second, the time to the first batch, waits, the decoder, and seconds by stage.
+        Samples a second, the time to the first batch, waits, the decoder, seconds by stage, and the
+        share of frames that came from the frame cache.
 
     Raises:
         IngestError: As for a stream.
@@ -70,6 +71,7 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
             "max": float(waits.max(initial=0.0)),
         },
         "decoder": stats.decoder,
+        "cached_share": stats.cached_frames / max(stats.frames, 1),
         "stage_s": stats.stage_s,
         "episodes_per_batch": float(np.mean(episodes or [0])),
         "shares": {name: count / stats.samples for name, count in stats.datasets.items()},

@@ -1,6 +1,5 @@
-"""What a worker remembers between blocks, in bounded memory and disk. Never decoded frames."""
+"""What a worker remembers between blocks, in bounded memory and disk: tables and indexes."""
 
-import hashlib
 import os
 import tempfile
 import threading
@@ -12,11 +11,14 @@ from typing import Any, TypeVar
 
 import cachetools
 import pyarrow as pa
+import xxhash
 
-from ingest.errors import SetupError
+from ingest.cache import places
+from ingest.cache.area import counted_bytes, name_of
 
 T = TypeVar("T")
-_PARTIAL = ".ingest-partial"
+_PARTIAL = f"{places.TABLE_SUFFIX}-partial"
+_DIGEST_BYTES = 16
 _ABANDONED_S = 3600  # A partial file that is so old was left by a worker that died.
 
 
@@ -56,48 +58,51 @@ class DiskCache:
 
     Parquet and MP4 indexes only unpack whole. Without this, a sample from a large file would cost
     as much as the file whenever a dataset has more files than memory holds.
+
+    A file is an Arrow table, and then a digest of it and of its key.
     """
 
     def __init__(self, folder: str | None, limit: int) -> None:
-        self._folder = Path(folder or Path(tempfile.gettempdir(), f"ingest-{os.getuid()}"))
-        self._limit = limit
+        self._folder, self._limit = places.cache_folder(folder), limit
 
     def find(self, key: str) -> pa.Table | None:
         try:
             with pa.memory_map(str(path := self._path(key))) as source:
-                table = pa.ipc.open_file(source).read_all()
+                whole = source.read_buffer()
+            content = whole.slice(0, max(0, whole.size - _DIGEST_BYTES))
+            if _digest(key, content) != whole.slice(content.size).to_pybytes():
+                return None
             os.utime(path)
-        except (OSError, pa.ArrowInvalid):
+        except OSError:
             return None
-        return table
+        return pa.ipc.open_file(content).read_all()
 
-    def put(self, key: str, table: pa.Table) -> pa.Table:
-        """Stores `table`, and returns the mapped copy."""
-        try:
+    def put(self, key: str, table: pa.Table) -> pa.Table | None:
+        """Stores `table`, and returns the mapped copy. None if the limit or the disk refuses."""
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table.combine_chunks())
+        content = sink.getvalue()
+        others = counted_bytes(self._folder / places.REMOTE_FILES)
+        room = self._limit - others - content.size - _DIGEST_BYTES
+        if room < 0:
+            return None
+        with suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._evict(self._limit - table.nbytes)
+            self._evict(room)
             # Under another suffix until it is whole, so that no other worker evicts it.
             with tempfile.NamedTemporaryFile(dir=self._folder, suffix=_PARTIAL, delete=False) as f:
                 try:
-                    with pa.ipc.new_file(f, table.schema) as writer:
-                        writer.write_table(table.combine_chunks())
+                    f.write(content)
+                    f.write(_digest(key, content))
                     f.flush()
                     os.replace(f.name, self._path(key))
                 finally:
                     Path(f.name).unlink(missing_ok=True)
-        except OSError as error:
-            raise SetupError(
-                f"Cannot write to the cache folder {self._folder}: {error}. "
-                "Set loader.cache_dir to a local disk with room, or lower loader.cache_dir_gb."
-            ) from None
-        mapped = self.find(key)
-        return table if mapped is None else mapped
+        return self.find(key)
 
     def _path(self, key: str) -> Path:
-        return (
-            self._folder
-            / f"{hashlib.sha256(f'2|{key}'.encode(errors='replace')).hexdigest()}.ingest"
-        )
+        return self._folder / f"{name_of(key)}{places.TABLE_SUFFIX}"
 
     def _evict(self, room: int) -> None:
         for path in self._folder.glob(f"*{_PARTIAL}"):
@@ -105,7 +110,7 @@ class DiskCache:
                 if time.time() - path.stat().st_mtime > _ABANDONED_S:
                     path.unlink()
         entries = []
-        for path in self._folder.glob("*.ingest"):
+        for path in self._folder.glob(f"*{places.TABLE_SUFFIX}"):
             with suppress(FileNotFoundError):  # Another worker was first.
                 stat = path.stat()
                 entries.append((stat.st_mtime, stat.st_size, path))
@@ -113,3 +118,7 @@ class DiskCache:
             room -= size
             if room < 0:
                 path.unlink(missing_ok=True)
+
+
+def _digest(key: str, content: pa.Buffer) -> bytes:
+    return xxhash.xxh3_128_digest(content, xxhash.xxh3_64_intdigest(os.fsencode(key)))

@@ -1,6 +1,6 @@
 """Open parquet files, row groups and video indexes, cached."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from ingest.formats.mp4 import Track, read_track
 from ingest.formats.parquet import ParquetFile
 from ingest.formats.storage import File
 from ingest.read.cache import DiskCache, MemoryCache
+from ingest.read.cached_files import RemoteFiles
 
 _LARGE_GROUP_BYTES = 4 << 20
 _LARGE_VIDEO_BYTES = 32 << 20
@@ -39,7 +40,9 @@ class _RowGroup:
 
 
 class Files:
-    def __init__(self, loader: LoaderConfig) -> None:
+    def __init__(self, loader: LoaderConfig, copied: Sequence[DatasetEntry] = ()) -> None:
+        """What is read of the `copied` datasets is kept on this node, if they are remote."""
+        self._open = RemoteFiles(loader, copied).open
         self.memory = MemoryCache(loader.cache_mb << 20)
         self._disk = DiskCache(loader.cache_dir, int(loader.cache_dir_gb * 2**30))
 
@@ -58,13 +61,13 @@ class Files:
 
     def video_named(self, dataset: DatasetEntry, name: str) -> Video:
         return self.memory.get(
-            (dataset.number, name), lambda: self._index(File(dataset.store, name))
+            (dataset.number, name), lambda: self._index(self._open(dataset.store, name))
         )
 
     def parquet(self, dataset: DatasetEntry, episode_slot: int) -> ParquetFile:
         name = dataset.episodes.data.file(episode_slot)
         return self.memory.get(
-            (dataset.number, name), lambda: ParquetFile(File(dataset.store, name))
+            (dataset.number, name), lambda: ParquetFile(self._open(dataset.store, name))
         )
 
     def rows(self, dataset: DatasetEntry, episode_slot: int, columns: Sequence[str]) -> pa.Table:
@@ -95,9 +98,16 @@ class Files:
         if file.size < _LARGE_VIDEO_BYTES:
             track = read_track(file)
             return Video(file, track, track.nbytes)
-        key = file.version()
-        table = self._disk.find(key) or self._disk.put(key, read_track(file).to_table())
-        return Video(file, Track.from_table(table), _MAPPED_BYTES)
+        table, nbytes = self._unpacked(file.version(), lambda: read_track(file).to_table())
+        return Video(file, Track.from_table(table), nbytes)
+
+    def _unpacked(self, key: str, unpack: Callable[[], pa.Table]) -> tuple[pa.Table, int]:
+        """A large table, mapped from the disk if it can be, and the memory that it counts as."""
+        if (mapped := self._disk.find(key)) is None:
+            table = unpack()
+            if (mapped := self._disk.put(key, table)) is None:
+                return table, table.nbytes
+        return mapped, _MAPPED_BYTES
 
     def _group(
         self, dataset: DatasetEntry, file: ParquetFile, group: int, columns: Sequence[str]
@@ -107,9 +117,9 @@ class Files:
                 table = file.read(columns, group)
                 return _RowGroup(table, _spans(table, file), table.nbytes)
             key = f"{file.file.version()}|{group}|{sorted(columns)}"
-            table = self._disk.find(key) or self._disk.put(key, file.read(columns, group))
+            table, nbytes = self._unpacked(key, lambda: file.read(columns, group))
             spans = _spans(table, file)
-            return _RowGroup(table, spans, _MAPPED_BYTES + 200 * len(spans))
+            return _RowGroup(table, spans, nbytes + 200 * len(spans))
 
         return self.memory.get((dataset.number, file.file.name, group, *columns), load)
 

@@ -14,6 +14,7 @@ from ingest.errors import DataError
 from ingest.formats.info import ID_COLUMNS
 from ingest.formats.retries import retrying
 from ingest.plan.plan import Samples
+from ingest.read.cached_frames import BlockFrames, Footage, Miss
 from ingest.read.clips import Clip, InBandSetup, Target, read_clips
 from ingest.read.episode_frames import EpisodeFrames, find_episode_frames
 from ingest.read.files import Files
@@ -28,6 +29,8 @@ class Episode:
     rows: Rows
     frames: dict[str, Ints]  # Each row's frame in each camera's file.
     setups: dict[str, InBandSetup | None]  # By camera.
+    spans: dict[str, range]  # The frames of each camera's file that are this episode's.
+    rows_version: str  # Of the data file.
     warning: str | None
 
     @property
@@ -46,6 +49,9 @@ class EpisodeSlice:
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     clips: list[Clip] = field(default_factory=list)
     stills: list[tuple[bytes, list[Target]]] = field(default_factory=list)
+    # Frames that came from the frame cache, and those that it is to get once they are decoded.
+    cached_frames: int = 0
+    misses: list[Miss] = field(default_factory=list)
     error: DataError | None = None
     warning: str | None = None
 
@@ -62,14 +68,16 @@ class Reader:
         self._map = reading_map(catalog.config)
         self._retry_s = loader.retry_s
 
-    def read(self, samples: Samples) -> list[EpisodeSlice]:
-        """A slice for each episode, in dataset order. A faulty one has only its `error`."""
+    def read(self, samples: Samples, cached: BlockFrames | None = None) -> list[EpisodeSlice]:
+        """A slice for each episode, in dataset order. A faulty one has only its `error`.
+
+        Frames that are `cached` go straight into the block, and no slice has their packets.
+        """
 
         def read_one(episode_slice: EpisodeSlice) -> EpisodeSlice:
             try:
-                retrying(self._retry_s)(
-                    self._fill, episode_slice, samples.frame[episode_slice.block_rows]
-                )
+                frames = samples.frame[episode_slice.block_rows]
+                retrying(self._retry_s)(self._fill, episode_slice, frames, cached)
             except DataError as error:
                 episode_slice.error = error
             return episode_slice
@@ -104,6 +112,7 @@ class Reader:
         return self.files.memory.get(key, lambda: self._load(dataset, episode_slot))
 
     def _load(self, dataset: DatasetEntry, episode_slot: int) -> Episode:
+        version = self.files.parquet(dataset, episode_slot).file.version()
         rows = read_rows(self.files, dataset, episode_slot)
         footage = {
             key: find_episode_frames(self.files, dataset, key, episode_slot)
@@ -113,10 +122,15 @@ class Reader:
             rows=rows,
             frames=pair_frames(dataset, rows.seconds, footage),
             setups={key: shot.setup for key, shot in footage.items()},
+            spans={
+                key: range(shot.first, shot.first + len(shot.seconds))
+                for key, shot in footage.items()
+            },
+            rows_version=version,
             warning=next((shot.warning for shot in footage.values() if shot.warning), None),
         )
 
-    def _fill(self, episode_slice: EpisodeSlice, frames: Ints) -> None:
+    def _fill(self, episode_slice: EpisodeSlice, frames: Ints, cached: BlockFrames | None) -> None:
         dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
         episode = self.episode(dataset, episode_slot)
         stored, last = episode.rows.values, len(episode.rows.seconds) - 1
@@ -126,6 +140,7 @@ class Reader:
             episode.warning,
         )
         wanted: dict[str, tuple[list[Ints], list[Target]]] = {}
+        episode_slice.cached_frames, episode_slice.misses = 0, []
         for name, binding in dataset.bindings.items():
             rows = frames
             if binding.offsets is not None:
@@ -136,13 +151,45 @@ class Reader:
                 episode_slice.values[name] = gather(stored, binding, rows)
                 continue
             steps = rows.size // len(rows)
-            frame_slots = (
-                (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel().tolist()
-            )
-            all_rows, targets = wanted.setdefault(binding.feature.key, ([], []))
-            all_rows.append(rows.ravel())
-            targets += [(name, frame_slot) for frame_slot in frame_slots]
+            frame_slots = (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel()
+            key, rows = binding.feature.key, rows.ravel()
+            if cached:
+                footage, numbers = self._footage(episode_slice, episode, key, rows)
+                is_missing, misses = cached.load(dataset, name, footage, numbers, frame_slots)
+                episode_slice.cached_frames += len(rows) - int(is_missing.sum())
+                episode_slice.misses += misses
+                rows, frame_slots = rows[is_missing], frame_slots[is_missing]
+            if len(rows):
+                all_rows, targets = wanted.setdefault(key, ([], []))
+                all_rows.append(rows)
+                targets += [(name, frame_slot) for frame_slot in frame_slots.tolist()]
+        self._read_pictures(episode_slice, episode, wanted)
 
+    def _footage(
+        self, episode_slice: EpisodeSlice, episode: Episode, key: str, rows: Ints
+    ) -> tuple[Footage, Ints]:
+        """A camera's pictures as the frame cache knows them, and the numbers of the rows' ones."""
+        dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
+        if key not in episode.frames:
+            place = dataset.episodes.data.file(episode_slot), episode_slice.episode
+            # The offset places the rows in a file that has no episode_index.
+            offset = int(dataset.episodes.data.offset[episode_slot])
+            count = len(episode.rows.seconds)
+            return Footage((*place, offset), episode.rows_version, count, 1), rows
+        video, span = self.files.video(dataset, key, episode_slot), episode.spans[key]
+        # The parameter sets in force have a say in the pixels, so they count as part of the file.
+        version = f"{video.file.version()}|{episode.setups[key]}"
+        footage = Footage((video.file.name, span.start), version, len(span), video.track.gop)
+        return footage, episode.frames[key][rows] - span.start
+
+    def _read_pictures(
+        self,
+        episode_slice: EpisodeSlice,
+        episode: Episode,
+        wanted: dict[str, tuple[list[Ints], list[Target]]],
+    ) -> None:
+        """`wanted` has, for each camera, some rows and where their frames go."""
+        dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
         episode_slice.clips, episode_slice.stills = [], []
         for key, (all_rows, targets) in wanted.items():
             rows = np.concatenate(all_rows)

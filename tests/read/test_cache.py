@@ -8,7 +8,7 @@ TABLE = pa.table({"x": range(1000)})
 
 
 def test_a_worker_does_not_evict_a_file_that_another_is_writing(tmp_path, monkeypatch):
-    one, other = (DiskCache(str(tmp_path), TABLE.nbytes) for _ in range(2))
+    one, other = (DiskCache(str(tmp_path), 2 * TABLE.nbytes) for _ in range(2))
     replace = os.replace
 
     def after_another_worker(source, target):

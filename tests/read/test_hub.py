@@ -1,6 +1,8 @@
-"""A dataset on the Hub stays at one commit, whatever is pushed meanwhile."""
+"""A dataset on the Hub stays at one commit, and is read within the Hub's quotas."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,10 +11,22 @@ import ingest
 from ingest.blocks.maker import BlockMaker
 from ingest.blocks.report import Report
 from ingest.catalog import open_catalog
+from ingest.formats.storage import File, Store
 from ingest.plan.plan import Plan
 from ingest.values.checked import transforms_for
 from tests.hub import REPOSITORY, Hub
-from tests.support import NUMBERS, config_for, in_order, joined, local_loader, marked_episode
+from tests.support import (
+    NUMBERS,
+    TOP,
+    assert_shows_its_row,
+    config_for,
+    in_order,
+    joined,
+    local_loader,
+    marked_episode,
+    stacked,
+    video_file,
+)
 
 
 @pytest.fixture
@@ -80,3 +94,53 @@ def test_what_the_hub_lacks_is_named(hub):
     ):
         with pytest.raises(ingest.ConfigError, match=words):
             ingest.describe(config)
+
+
+def test_a_bucket_gives_the_same_samples_and_its_new_content_to_the_next_run(hub, versions):
+    config = on(hub, f"hf://buckets/{REPOSITORY}", None)
+    for folder in versions:
+        hub.push(folder)
+        expected = in_order(config_for({"path": folder, "name": "robot"}, batch_size=8))
+        np.testing.assert_equal(in_order(config, uses_caches=True), expected)
+    with pytest.raises(ingest.ConfigError, match="no bucket 'lab/other' that you may read"):
+        ingest.describe(on(hub, "hf://buckets/lab/other"))
+
+
+def video_on(hub, versions):
+    store = Store(f"hf://{REPOSITORY}", hub.options).pinned(None)
+    path = video_file(versions[0])
+    return File(store, path.relative_to(versions[0]).as_posix()), path.read_bytes()
+
+
+def test_reads_of_one_file_run_at_once_and_spend_no_quota(hub, versions):
+    file, content = video_on(hub, versions)
+    hub.before_sending = threading.Barrier(32, timeout=60).wait
+    with ThreadPoolExecutor(32) as threads:
+        pieces = list(threads.map(lambda at: file.read(10 * at, 10), range(32)))
+    assert b"".join(pieces) == content[:320]
+    assert hub.requests == {"api": 1, "resolvers": 1, "cdn": 32}
+    assert not hub.tokens_sent_to_cdn
+
+
+def test_an_address_that_expired_is_asked_for_again(hub, versions):
+    file, content = video_on(hub, versions)
+    hub.signature = "second"
+    assert file.read(5, 20) + file.read(25, 20) == content[5:45]
+    assert hub.requests["resolvers"] == 2
+
+
+def test_a_spent_quota_is_waited_for_whatever_retry_s_says(hub, versions, caplog):
+    hub.quotas, hub.window_s = {"api": 4, "resolvers": 4}, 1
+    config = ingest.parse_config(on(hub, streams={TOP: {}}), ["loader.retry_s=0"])
+    assert_shows_its_row(in_order(config, uses_caches=True))
+    assert 0 < hub.requests["refused"] < 20
+    assert "quota is spent" in caplog.text
+
+
+def test_a_later_run_fetches_no_data_again(hub):
+    config = ingest.parse_config(on(hub, streams={TOP: {}}), ["loader.frame_cache_gb=0"])
+    first, later = ingest.dataset(config), ingest.dataset(config)
+    first.__getitems__(range(40))
+    hub.requests.clear()
+    assert_shows_its_row(stacked(later.__getitems__(range(40))))
+    assert not hub.requests

@@ -407,9 +407,20 @@ def test_large_files_are_unpacked_once_per_machine(damaged, tmp_path, monkeypatc
         data_file(damaged), "observation.state", lambda v: [[x + 1 for x in row] for row in v]
     )
     np.testing.assert_allclose(in_order(config)["state"], first["state"] + 1, atol=1e-6)
+    for table in (tmp_path / "cache").iterdir():  # Damage that leaves it a valid Arrow file.
+        content = bytearray(table.read_bytes())
+        content[len(content) // 2] ^= 0x40
+        table.write_bytes(content)
+    assert_shows_its_row(again := in_order(config))
+    np.testing.assert_allclose(again["state"], first["state"] + 1, atol=1e-6)
+    shutil.rmtree(tmp_path / "cache")
     tiny = ingest.parse_config(config, ["loader.cache_dir_gb=1e-9", "sample.streams={action: {}}"])
     assert len(in_order(tiny)["action"]) == 300
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert not list(tmp_path.glob("cache/*"))
+    (tmp_path / "a file").touch()
+    assert_shows_its_row(
+        in_order(config_for(damaged, {TOP: {}}, cache_dir=str(tmp_path / "a file")))
+    )
 
 
 def test_a_sample_reads_a_small_part_of_its_files(tmp_path, monkeypatch):

@@ -1,0 +1,128 @@
+"""Remote files, fetched once per node in large chunks, and then read from its disk."""
+
+import json
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+
+from ingest.cache import locks, places
+from ingest.cache.area import Area, Group
+from ingest.cache.slots import SlotFile
+from ingest.catalog import DatasetEntry
+from ingest.config import LoaderConfig
+from ingest.config.secrets import scrubbed
+from ingest.formats.storage import File, Store, changed_in_use
+
+_CHUNK_BYTES = 4 << 20
+_SLOT_BYTES = 64 << 10  # A read checks whole slots, so they are not much larger than a clip.
+_FACTS_BYTES = 512
+# A shuffled block wants a few KB from each of hundreds of chunks. To wait for them all would starve
+# the trainer until the cache was full. So a process fetches only so many chunks at a time, and
+# meanwhile its other threads fetch just the bytes that they want, if those are few.
+_CHUNKS_AT_ONCE = 8
+_FEW = 1 / 16  # Of the chunk.
+
+
+class RemoteFiles:
+    """The node's copies of the files of those `datasets` that are remote. For any thread."""
+
+    def __init__(self, loader: LoaderConfig, datasets: Sequence[DatasetEntry]) -> None:
+        self.groups = {
+            store.identity: Group.of(scrubbed(store.location), store.identity)
+            for store in (dataset.store for dataset in datasets)
+            if store.is_remote
+        }
+        self.fetching = threading.Semaphore(_CHUNKS_AT_ONCE)
+        if self.groups:
+            folder = places.cache_folder(loader.cache_dir) / places.REMOTE_FILES
+            self.area = Area(
+                folder, lambda _: places.remote_files_limit(loader), self.groups.values()
+            )
+
+    def open(self, store: Store, name: str) -> File:
+        is_cached = store.identity in self.groups
+        return _CachedFile(store, name, self) if is_cached else File(store, name)
+
+
+class _CachedFile(File):
+    """It sends no request for what any process of the node has fetched."""
+
+    def __init__(self, store: Store, name: str, remote: RemoteFiles) -> None:
+        self.store, self.name, self.label = store, name, store.label(name)
+        self._remote, self._area, self._group = remote, remote.area, remote.groups[store.identity]
+        self.size, self.stamp = self._facts()
+
+    def read(self, offset: int, count: int) -> bytes:
+        stop, pieces = min(offset + count, self.size), []
+        while offset < stop:
+            number, start = divmod(offset, _CHUNK_BYTES)
+            length = min(stop - offset, _CHUNK_BYTES - start)
+            piece = self._through_cache(number, start, length)
+            if piece is None:  # One request serves all the rest.
+                pieces.append(self._from_origin(offset, stop - offset))
+                break
+            pieces.append(piece)
+            offset += length
+        return b"".join(pieces)
+
+    @cached_property
+    def _origin(self) -> File:
+        return File(self.store, self.name)
+
+    def _from_origin(self, offset: int, count: int) -> bytes:
+        if self._origin.version() != self.version():
+            raise changed_in_use(self.label)
+        return self._origin.read(offset, count)
+
+    def _facts(self) -> tuple[int, str]:
+        """The file's size and stamp. Each run asks for them anew, unless it reads one commit."""
+        path = self._area.path(self._group, self.name)
+        record = SlotFile(path, self.store.commit or self.store.opening, 1, _FACTS_BYTES)
+        stored = bytearray(_FACTS_BYTES)
+        if record.read_into([(0, stored)]):
+            size, stamp = json.loads(stored)
+            return size, stamp
+        facts = self._origin.size, self._origin.stamp
+        text = json.dumps(facts).encode().ljust(_FACTS_BYTES)
+        if len(text) == _FACTS_BYTES and self._area.admit(record):
+            record.write([(0, text)])
+        return facts
+
+    def _through_cache(self, number: int, start: int, length: int) -> bytes | None:
+        """Bytes of one chunk, which is fetched if need be. None if they are to be read directly."""
+        chunk_bytes = min(_CHUNK_BYTES, self.size - number * _CHUNK_BYTES)
+        path = self._area.path(self._group, self.name, number)
+        slots = -(-chunk_bytes // _SLOT_BYTES)
+        chunk = SlotFile(path, self.version(), slots, min(_SLOT_BYTES, chunk_bytes))
+        if (piece := _read(chunk, chunk_bytes, start, length)) is not None:
+            return piece
+        with ExitStack() as stack:
+            if not path.exists() and length < _FEW * chunk_bytes:
+                if not self._remote.fetching.acquire(blocking=False):
+                    return None
+                stack.callback(self._remote.fetching.release)
+            if not (self._area.admit(chunk) and self._area.has_free_disk()):
+                return None
+            with suppress(OSError):  # Without the lock, two processes may fetch the same chunk.
+                stack.enter_context(locks.locked(path))
+            if (piece := _read(chunk, chunk_bytes, start, length)) is not None:
+                return piece
+            whole = memoryview(self._from_origin(number * _CHUNK_BYTES, chunk_bytes))
+            chunk.write(_slots(whole, 0))
+            return bytes(whole[start : start + length])
+
+
+def _read(chunk: SlotFile, chunk_bytes: int, start: int, length: int) -> bytes | None:
+    first = start // _SLOT_BYTES
+    stop = min(chunk_bytes, -(-(start + length) // _SLOT_BYTES) * _SLOT_BYTES)
+    covering = memoryview(bytearray(stop - first * _SLOT_BYTES))
+    wanted = _slots(covering, first)
+    if len(chunk.read_into(wanted)) < len(wanted):
+        return None
+    return bytes(covering[start - first * _SLOT_BYTES :][:length])
+
+
+def _slots(data: memoryview, first: int) -> list[tuple[int, memoryview]]:
+    starts = range(0, len(data), _SLOT_BYTES)
+    return [(slot, data[at : at + _SLOT_BYTES]) for slot, at in enumerate(starts, first)]
