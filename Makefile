@@ -45,7 +45,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python -m tests.bench.compare $(ARGS)
 
 bench-all: bench
-	for part in growth remote stalls shuffle soak; do $(BIN)/python -m tests.bench.$$part || exit; done
+	for part in growth stalls shuffle soak; do $(BIN)/python -m tests.bench.$$part || exit; done
 
 install: ffmpeg .venv/installed
 
@@ -74,7 +74,7 @@ install: ffmpeg .venv/installed
 
 .venv-peers/installed:
 	$(PEERS_PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --disable-pip-version-check 'lerobot[dataset]==0.7.1' 'ray[data]==2.61.0'
+	.venv-peers/bin/pip install --disable-pip-version-check 'lerobot[dataset,lancedb-convert]==0.7.1' 'ray[data]==2.61.0'
 	touch $@
 
 # torchcodec loads FFmpeg's shared libraries, which a static ffmpeg binary does not bring.

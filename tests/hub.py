@@ -32,7 +32,7 @@ class Hub:
         self.quotas, self.window_s = {"api": 500, "resolvers": 3000}, 300
         self.signature = "first"  # Changing it makes all signed addresses expire.
         self.requests = Counter()  # "api", "resolvers", "cdn", and "refused" for each 429.
-        self.bytes_sent, self.tokens_sent_to_cdn = 0, 0
+        self.times, self.tokens_sent_to_cdn = [], 0
         self.before_sending = lambda: None  # The CDN calls it for each request.
         self._spent, self._window_ends, self._lock = Counter(), 0.0, threading.Lock()
         self.site, self.cdn = _Server(_Site, self), _Server(_Cdn, self)
@@ -54,6 +54,7 @@ class Hub:
 
     def spend(self, kind):
         """Counts a request. Returns the seconds to wait if it is over its quota, and else None."""
+        self.times.append(time.time())
         time.sleep(self.delay_s)
         with self._lock:
             if (now := time.monotonic()) >= self._window_ends:
@@ -77,7 +78,6 @@ class _Handler(BaseHTTPRequestHandler):
         with path.open("rb") as file:
             file.seek(first)
             content = file.read(last + 1 - first)
-        self.server.hub.bytes_sent += len(content)
         given = f"bytes {first}-{first + len(content) - 1}/{size}"
         self.answer(206, content, {"Content-Range": given})
 

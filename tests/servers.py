@@ -61,7 +61,7 @@ class Proxy:
 
     def __init__(self, target_port, delay_s=0.0):
         self.port, self.failing, self.requests, self.bytes = free_port(), False, 0, 0
-        self.refused = 0
+        self.refused, self.times = 0, []
         self._target_port, self._delay_s = target_port, delay_s
 
     def __enter__(self):
@@ -95,6 +95,7 @@ class Proxy:
             while (data := await reader.read(1 << 20)) and not self.failing:
                 if is_request and data.startswith((b"GET ", b"HEAD ")):
                     self.requests += 1
+                    self.times.append(time.time())
                     await asyncio.sleep(self._delay_s)
                 self.bytes += len(data)
                 writer.write(data)

@@ -46,7 +46,8 @@ class Library(Protocol):
     VERSION: str  # Its own, and that of its FFmpeg.
     REMEDY: str  # What to do if it lacks a codec.
 
-    def open_decoder(self, codec: Codec, device: str) -> PacketDecoder: ...
+    def open_decoder(self, codec: Codec, device: str, pixel_format: str | None) -> PacketDecoder:
+        """`pixel_format` is that of the frames, if it is known."""
 
 
 def library_for(loader: LoaderConfig) -> Library:

@@ -1,6 +1,7 @@
 """Decodes a clip's wanted frames, and checks that each one came."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import cachetools
 
@@ -10,6 +11,9 @@ from ingest.errors import DataError, SetupError
 from ingest.formats import avc, parameter_sets
 from ingest.formats.mp4 import Codec
 from ingest.read.clips import Clip
+
+# NVDEC reads these. For others, torchcodec would decode on the CPU and convert twice.
+_GPU_FORMATS = "yuv420p", "yuvj420p", "yuv420p10le"
 
 
 class ClipDecoder:
@@ -48,12 +52,24 @@ class ClipDecoder:
         )
 
     def _make(self, clip: Clip) -> PacketDecoder:
+        on_cpu = self._open_on("cpu", clip)
+        if self._device == "cpu":
+            return on_cpu
+        # H.264's header does not give the pixel format. Without one, torchcodec silently decodes
+        # on the CPU. So the first frame is asked for it.
+        with suppress(RuntimeError):  # Decoding the clip will meet the error again, and report it.
+            first = next(on_cpu.decode(clip.packets), None)
+            if first is not None and first.pixel_format in _GPU_FORMATS:
+                return self._open_on(self._device, clip, first.pixel_format)
+        return on_cpu
+
+    def _open_on(self, device: str, clip: Clip, pixel_format: str | None = None) -> PacketDecoder:
         library = self._library
         try:
-            decoder = library.open_decoder(clip.codec, self._device)
+            decoder = library.open_decoder(clip.codec, device, pixel_format)
         except RuntimeError as error:
             raise SetupError(
-                f"Cannot decode {clip.label}: {library.NAME} has no working {self._device} decoder "
+                f"Cannot decode {clip.label}: {library.NAME} has no working {device} decoder "
                 f"for its codec ({str(error).strip().splitlines()[0]}). {library.REMEDY}"
             ) from None
         if max(decoder.size) > limits.IMAGE_SIDE:

@@ -27,7 +27,7 @@ _LIMITED_RANGE, _FULL_RANGE = 1, 2
 _ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
 
-def open_decoder(codec: Codec, device: str) -> "_Decoder":
+def open_decoder(codec: Codec, device: str, pixel_format: str | None) -> "_Decoder":
     try:
         return _Decoder(codec)
     except (av.FFmpegError, IndexError) as error:

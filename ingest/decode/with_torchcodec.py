@@ -34,20 +34,22 @@ if not hasattr(decoders, "VideoCodecParameters"):
 VERSION = f"{torchcodec.__version__} {torchcodec.ffmpeg_major_version}"
 
 
-def open_decoder(codec: Codec, device: str) -> "_Decoder":
+def open_decoder(codec: Codec, device: str, pixel_format: str | None) -> "_Decoder":
     try:
-        return _Decoder(codec, device)
+        return _Decoder(codec, device, pixel_format)
     except ValueError as error:
         raise RuntimeError(error) from None
 
 
 class _Decoder:
-    def __init__(self, codec: Codec, device: str) -> None:
+    def __init__(self, codec: Codec, device: str, pixel_format: str | None) -> None:
         stream: Any = decoders.Demuxer(codec.header).streams[0]
         found = stream.codec_parameters
         # FFmpeg learns this from the first packets, which a header alone does not have.
         delay = max(found.video_delay or 0, codec.reorder_depth)
-        settings = dataclasses.replace(found, video_delay=delay)
+        settings = dataclasses.replace(
+            found, video_delay=delay, pixel_format=pixel_format or found.pixel_format
+        )
         self.size = found.height or 0, found.width or 0
         self._decoder, self._device = decoders.VideoPacketDecoder(settings, device), device
         self._converters: dict[tuple[str, ...], Any] = {}

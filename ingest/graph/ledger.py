@@ -57,8 +57,8 @@ class Ledger:
         """Whether the workers are near the last ticket. Fast ones need several chapters at once."""
         elapsed_s = time.monotonic() - (self._first_begun_at or 0.0)
         rate = self._begun / max(elapsed_s, 1.0)
-        at_once = min(MOST_AT_ONCE, 1 + 2 * rate / BLOCKS_PER_S)
-        return len(self._waiting) <= at_once * self._next_length
+        further_chapters = min(MOST_AT_ONCE - 1, 2 * rate / BLOCKS_PER_S)
+        return len(self._waiting) <= self._shortest + further_chapters * self._next_length
 
     @property
     def _next_length(self) -> int:

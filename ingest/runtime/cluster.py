@@ -1,5 +1,6 @@
 """A snapshot of what a cluster has, and has free."""
 
+import os
 import time
 from dataclasses import dataclass
 
@@ -39,11 +40,14 @@ def look_at_cluster(world_size: int = 1) -> Cluster:
         if node["Alive"] and node["Resources"].get("CPU")
     )
     total = ray.cluster_resources()
+    free_cpus, free_gpus = _free_once_settled(_processors(total))
     workers = None
     if is_own_ray():
         machine = allowance.this_machine(total.get("CPU", 0), total.get("memory", 0))
         workers = allowance.workers_for_rank(machine, world_size)
-    return Cluster(nodes, *_free_once_settled(_processors(total)), workers)
+        # Ray does not know that the ranks hold these GPUs, so each rank takes one rank's share.
+        free_gpus = total.get("GPU", 0) / allowance.ranks_on_node(os.environ, world_size)
+    return Cluster(nodes, free_cpus, free_gpus, workers)
 
 
 def _free_once_settled(total: tuple[float, float]) -> tuple[float, float]:

@@ -38,13 +38,20 @@ def fit_into(out: torch.Tensor, frame: torch.Tensor, fit: Fit) -> None:
         if len(frame) == 1:
             frame = F.interpolate(frame[None], scaled, mode="nearest-exact")[0]
         elif frame.is_cpu:
-            frame = F.interpolate(frame[None], scaled, mode="bilinear", antialias=True)[0]
+            # Only with these strides does torch notice that a pixel's channels lie together, as
+            # they do after decoding. It then takes a quarter less time.
+            batch = frame.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+            frame = F.interpolate(batch, scaled, mode="bilinear", antialias=True)[0]
         else:  # CUDA has no uint8 filter.
             smooth = F.interpolate(frame[None].float(), scaled, mode="bilinear", antialias=True)
             frame = smooth[0].round_().clamp_(0, 255).to(torch.uint8)
     if fit == "crop":
         rows, columns = inner_box(size, scaled, fit)
-        out.copy_(frame[:, rows, columns])
+        frame = frame[:, rows, columns]
     else:
         rows, columns = inner_box(scaled, size, fit)
-        out[:, rows, columns].copy_(frame)
+        out = out[:, rows, columns]
+    if out.is_cpu and frame.is_cpu and not frame.requires_grad:
+        out.numpy()[...] = frame.numpy()  # NumPy sorts the channels into planes twice as fast.
+    else:
+        out.copy_(frame)

@@ -1,10 +1,10 @@
 """Runs this project, its peers and bare decoding in turn on the same cores; prints and draws it."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,24 +15,17 @@ import psutil
 from matplotlib.figure import Figure
 
 from tests.bench import workloads
+from tests.bench.entries import ENTRIES, Setting
 
 SCRIPT = Path(__file__).with_name("contenders.py")
-LABELS = {
-    "ours": "ingest",
-    "lerobot_streaming": "StreamingLeRobotDataset",
-    "prepared": "ingest, prepared",
-    "bare": "bare decode and resize",
-    "lerobot": "LeRobotDataset",
-    "ray_lerobot": "ray.data.read_lerobot",
-}
 TITLES = {
     "av1": "3 cameras, AV1, GOP 2",
     "three_of_seven": "3 of 7 cameras needed",
     "h264_gop250": "3 cameras, H.264, GOP 250",
+    "av1_windows": "3 cameras, AV1, windows of 2",
     "no_cameras": "No cameras",
 }
-PEERS = ("lerobot", "lerobot_streaming", "ray_lerobot")
-PREPARED = ("av1", "h264_gop250")
+COLOURS = {"ours": "#1a66c2", "bare": "#d5d9de", "peer": "#8a94a0"}
 SHUFFLED = 10  # Distinct episodes per batch, below which a loader does not do the same job.
 
 
@@ -48,7 +41,9 @@ def memory_mb(process):
 def run(python, name, root, cameras, seconds, *extra):
     """One contender's result. Memory is read seldom, as reading it takes CPU from the run."""
     line = [python, SCRIPT, name, root, cameras, seconds, *extra]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    if name != "ours":
+        environment |= {"HF_HUB_OFFLINE": "1", "HF_LEROBOT_HOME": str(workloads.WORK / "lerobot")}
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(list(map(str, line)), stdout=log, stderr=log, env=environment)
         peak, deadline = 0, time.monotonic() + 600
@@ -67,46 +62,47 @@ def run(python, name, root, cameras, seconds, *extra):
 
 
 def measure(arguments):
-    roots = {name: workloads.build(name) for name in arguments.workloads}
-    script = "import sys; from tests.bench.workloads import prepared; print(*prepared(sys.argv[1]))"
-    for name in (
-        n
-        for n in PREPARED
-        if n in roots and not (workloads.WORK / "prepared" / n / "config.yaml").exists()
-    ):
-        subprocess.run([sys.executable, "-c", script, name], check=True)
-    results = {name: {} for name in roots}
-    for _ in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
-        for name, root in roots.items():
-            cameras = workloads.WORKLOADS[name][1]
-            for contender in LABELS:
-                if (contender == "prepared" and name not in PREPARED) or (
-                    contender == "bare" and not cameras
-                ):
-                    continue
-                python = arguments.peers if contender in PEERS else sys.executable
-                loader, folder = contender, root
-                if contender == "prepared":
-                    loader, folder = "ours", workloads.WORK / "prepared" / name / root.name
-                result = run(python, loader, folder, cameras, arguments.seconds)
-                results[name].setdefault(contender, []).append(result)
-                print(name, contender, json.dumps(result), file=sys.stderr, flush=True)
-                (workloads.WORK / "results.json").write_text(json.dumps(results, indent=1))
+    results = {name: {} for name in arguments.workloads}
+    workloads.WORK.mkdir(parents=True, exist_ok=True)
+    with Setting(arguments.peers) as setting:
+        for _ in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
+            for name, key in itertools.product(results, arguments.loaders):
+                if name in ENTRIES[key].workloads:
+                    result = measure_one(name, key, setting, arguments)
+                    results[name].setdefault(key, []).append(result)
+                    print(name, key, json.dumps(result), file=sys.stderr, flush=True)
+                    (workloads.WORK / "results.json").write_text(json.dumps(results, indent=1))
     return results
+
+
+def measure_one(name, key, setting, arguments):
+    entry, cameras = ENTRIES[key], workloads.WORKLOADS[name][1]
+    root, extra = setting.arguments(key, name)
+    python = arguments.peers if entry.is_peer else sys.executable
+    shape = f"{cameras}x2" if name.endswith("_windows") else cameras
+    os.sync()  # Or this run would pay for writing what the last one has cached.
+    result = run(python, entry.loader, root, shape, arguments.seconds, *extra)
+    start, stop = result.pop("measured")
+    return result | {"requests": sum(start <= at <= stop for at in setting.requests())}
 
 
 def median(runs, key="samples_per_s"):
     return statistics.median(run[key] for run in runs)
 
 
+def label(key, runs):
+    is_unshuffled = ENTRIES[key].is_peer and median(runs, "episodes_per_batch") < SHUFFLED
+    return ENTRIES[key].label + " (unshuffled)" * is_unshuffled
+
+
 def table(results):
     lines = [
         "| Workload | Loader | Samples/s, median (range) | ÷ fastest shuffling peer "
-        "| Episodes per batch | Peak memory, GB |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Episodes per batch | First batch, s | Peak memory, GB |",
+        "|---|---|--:|--:|--:|--:|--:|",
     ]
     for name, contenders in results.items():
-        peers = [runs for key, runs in contenders.items() if key in PEERS]
+        peers = [runs for key, runs in contenders.items() if ENTRIES[key].is_peer]
         best = max((r for r in peers if median(r, "episodes_per_batch") >= SHUFFLED), key=median)
         for number, (key, runs) in enumerate(contenders.items()):
             rates = [run["samples_per_s"] for run in runs]
@@ -114,10 +110,11 @@ def table(results):
             ratios = [rate / peer["samples_per_s"] for rate, peer in zip(rates, best, strict=True)]
             cells = [
                 "" if number else TITLES[name],
-                LABELS[key],
+                label(key, runs),
                 f"{median(runs):,.0f} ({min(rates):,.0f}–{max(rates):,.0f})",
                 f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})",
                 "" if key == "bare" else f"{median(runs, 'episodes_per_batch'):.1f}",
+                "" if key == "bare" else f"{median(runs, 'first_batch_s'):.0f}",
                 f"{max(run['peak_mb'] for run in runs) / 1024:.1f}",
             ]
             lines.append(f"| {' | '.join(cells)} |")
@@ -125,21 +122,15 @@ def table(results):
 
 
 def chart(results, path):
-    figure = Figure(figsize=(8, 1.9 * len(results)), layout="constrained")
-    for (axes,), (name, contenders) in zip(
-        figure.subplots(len(results), squeeze=False), results.items(), strict=True
-    ):
+    heights = [2 + len(contenders) for contenders in results.values()]
+    figure = Figure(figsize=(8, 0.24 * sum(heights)), layout="constrained")
+    plots = figure.subplots(len(results), squeeze=False, height_ratios=heights)
+    for (axes,), (name, contenders) in zip(plots, results.items(), strict=True):
         rates = [sorted(run["samples_per_s"] for run in runs) for runs in contenders.values()]
         middles = [statistics.median(own) for own in rates]
         spread = [[m - own[0], own[-1] - m] for m, own in zip(middles, rates, strict=True)]
-        labels = [
-            LABELS[key]
-            + " (unshuffled)" * (key in PEERS and median(runs, "episodes_per_batch") < SHUFFLED)
-            for key, runs in contenders.items()
-        ]
-        colours = [
-            "#8a94a0" if k in PEERS else "#d5d9de" if k == "bare" else "#1a66c2" for k in contenders
-        ]
+        labels = [label(key, runs) for key, runs in contenders.items()]
+        colours = [COLOURS.get(ENTRIES[key].loader, COLOURS["peer"]) for key in contenders]
         bars = axes.barh(labels, middles, xerr=list(zip(*spread, strict=True)), color=colours)
         axes.bar_label(bars, [f"{m:,.0f}" for m in middles], padding=4)
         axes.set_title(f"{TITLES[name]}: samples/s", loc="left", fontsize=10)
@@ -155,6 +146,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--workloads", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--loaders", nargs="+", choices=ENTRIES, default=list(ENTRIES))
     results = measure(parser.parse_args())
     print(table(results))
     chart(results, workloads.WORK / "throughput.png")

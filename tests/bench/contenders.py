@@ -2,13 +2,14 @@
 
 The peers run in another environment, so each loader's imports are inside its function. A loader
 gives an endless iterable of each batch's episode numbers, and its period: the number of batches
-after which every worker has delivered once.
+after which every worker has delivered once. CAMERAS is a number, or 3x2 for windows of two steps.
 """
 
 import itertools
 import json
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,9 +17,18 @@ import torch
 
 BATCH = 32
 CORES = len(os.sched_getaffinity(0))
-CHUNK = {"action": [step / 30 for step in range(50)]}
 # Ray is still starting its helper processes when the first batch comes.
-WARM_UP_S = {"ours": 6, "ray_lerobot": 6}
+WARM_UP_S = {"ours": 6, "ray_lerobot": 6, "lance": 4}
+STEPS = 1  # Of each camera's window.
+facts = {}  # What only ingest can add to its result.
+
+
+def windows(cameras):
+    """As LeRobot's delta_timestamps."""
+    seconds = {"action": [step / 30 for step in range(50)]}
+    for number in range(cameras if STEPS > 1 else 0):
+        seconds[f"observation.images.cam{number}"] = [step / 30 for step in range(1 - STEPS, 1)]
+    return seconds
 
 
 def letterbox(frames):
@@ -33,23 +43,61 @@ def ours(root, cameras, *overrides):
     from ingest.blocks.pipeline import Pipeline
     from tests.bench.workloads import config
 
-    settings = config(root, cameras, *overrides)
+    settings = config(root, cameras, *(o for o in overrides if o != "cold"), steps=STEPS)
+    if "cold" in overrides:
+        threading.Thread(target=keep_cold, args=[settings.loader.cache_dir], daemon=True).start()
     pipeline = Pipeline(settings, "train", None)
     ingest.connect()
+    facts["ready"] = time.time()  # The first batch is timed from when Ray is up.
     period = CORES * pipeline.share(pipeline.plan).block_size // BATCH
-    return (b["episode_index"] for b in ingest.batches(ingest.stream(settings), settings)), period
+    batches = ingest.batches(ingest.stream(settings), settings)
+    facts["cached_share"] = lambda: batches.stats.cached_frames / max(batches.stats.frames, 1)
+    return (batch["episode_index"] for batch in batches), period
 
 
-def lerobot(root, cameras):
+def keep_cold(folder):
+    """Drops the cache's files from the system's memory, many times in each pass."""
+    os.sync()
+    paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+    while True:
+        for path in paths:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        time.sleep(0.5)
+
+
+def lerobot(root, cameras, start_method=None, **options):
     from lerobot.datasets import LeRobotDataset
 
     dataset = LeRobotDataset(
-        "bench/bench", root, delta_timestamps=CHUNK, image_transforms=letterbox, return_uint8=True
+        "bench/bench",
+        root,
+        delta_timestamps=windows(cameras),
+        image_transforms=letterbox,
+        return_uint8=True,
+        **options,
     )
     # With replacement, so that no epoch ends inside the measurement.
     sampler = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=10**9)
-    loader = torch.utils.data.DataLoader(dataset, BATCH, sampler=sampler, num_workers=CORES)
+    loader = torch.utils.data.DataLoader(
+        dataset, BATCH, sampler=sampler, num_workers=CORES, multiprocessing_context=start_method
+    )
     return (batch["episode_index"] for batch in loader), CORES
+
+
+def lance(root, cameras, url=None, options=None):
+    """`options` are ingest's for an S3 server. Lance's threads do not survive a fork."""
+    if url is None:
+        return lerobot(root, cameras, "spawn")
+    given = json.loads(options)
+    storage = {
+        "endpoint": f"http://{given['endpoint_override']}",
+        "allow_http": "true",
+        "region": given["region"],
+        "access_key_id": given["access_key"],
+        "secret_access_key": given["secret_key"],
+    }
+    return lerobot(url, cameras, "spawn", storage_options=storage)
 
 
 def lerobot_streaming(root, cameras, workers=CORES, threads=1):
@@ -59,7 +107,7 @@ def lerobot_streaming(root, cameras, workers=CORES, threads=1):
     dataset = StreamingLeRobotDataset(
         "bench/bench",
         root,
-        delta_timestamps=CHUNK,
+        delta_timestamps=windows(cameras),
         image_transforms=letterbox,
         return_uint8=True,
         repeat=True,
@@ -78,7 +126,7 @@ def ray_lerobot(root, cameras):
         out = {key: batch[key] for key in ("observation.state", "action", "episode_index")}
         for key in (f"observation.images.cam{number}" for number in range(cameras)):
             out[key] = torch.stack(
-                [letterbox(torch.from_numpy(f).permute(2, 0, 1)) for f in batch[key]]
+                [letterbox(torch.from_numpy(f).movedim(-1, -3)) for f in batch[key]]
             ).numpy()
         return out
 
@@ -86,7 +134,7 @@ def ray_lerobot(root, cameras):
     ray.data.DataContext.get_current().enable_progress_bars = False
     copies = 2 if cameras else 50  # So that no epoch ends inside the measurement.
     dataset = ray.data.read_lerobot(
-        [str(root)] * copies, delta_timestamps=CHUNK, read_granularity="episode"
+        [str(root)] * copies, delta_timestamps=windows(cameras), read_granularity="episode"
     )
     passes = (dataset.map_batches(shrink).iter_batches(batch_size=BATCH) for _ in itertools.count())
     return (batch["episode_index"] for batches in passes for batch in batches), CORES * 17 // 2
@@ -99,14 +147,16 @@ class Bare(torch.utils.data.IterableDataset):
         self.paths = sorted(root.glob("videos/*/*/*.mp4"))[:cameras]
 
     def __iter__(self):
-        from torchcodec.decoders import ColorConverter, Demuxer, VideoPacketDecoder
+        import av
 
-        converter, count = ColorConverter(), 0
+        count = 0
         for path in itertools.cycle(self.paths):
-            demuxer = Demuxer(path)
-            decoder = VideoPacketDecoder(demuxer.streams[0].codec_parameters)
-            for raw in itertools.chain.from_iterable(map(decoder.decode, demuxer)):
-                frame = converter.convert(raw).data[None]
+            stream = (container := av.open(path)).streams.video[0]
+            stream.codec_context.thread_count = 1
+            converter = av.video.reformatter.VideoReformatter()
+            for raw in container.decode(stream):
+                pixels = converter.reformat(raw, format="rgb24", threads=1).to_ndarray()
+                frame = torch.from_numpy(pixels).permute(2, 0, 1)[None]
                 torch.nn.functional.interpolate(frame, (168, 224), mode="bilinear", antialias=True)
                 count += 1
                 if count % (BATCH * len(self.paths)) == 0:
@@ -123,7 +173,7 @@ def measure(batches, period, warm_up_s, seconds):
     for number, batch in enumerate(batches):
         episodes.append(len(set(batch.tolist() if hasattr(batch, "tolist") else batch)))
         if number % period == 0:
-            marks.append(time.perf_counter())
+            marks.append(time.time())
             first = sum(mark <= marks[0] + warm_up_s for mark in marks) - 1
             if marks[-1] - marks[first] >= seconds and marks[-1] - marks[0] > warm_up_s:
                 break
@@ -131,13 +181,17 @@ def measure(batches, period, warm_up_s, seconds):
         "samples_per_s": (len(marks) - 1 - first) * period * BATCH / (marks[-1] - marks[first]),
         "episodes_per_batch": sum(episodes) / len(episodes),
         "first_batch_at": marks[0],
+        "measured": [marks[first], marks[-1]],
     }
 
 
 if __name__ == "__main__":
     name, root, cameras, seconds, *extra = sys.argv[1:]
+    cameras, _, steps = cameras.partition("x")
+    STEPS = int(steps or 1)
     batches, period = globals()[name](Path(root), int(cameras), *extra)
-    ready = time.perf_counter()
+    ready = facts.pop("ready", None) or time.time()
     result = measure(batches, period, WARM_UP_S.get(name, 2), float(seconds))
     result["first_batch_s"] = result.pop("first_batch_at") - ready
+    result["cached_share"] = facts["cached_share"]() if facts else None
     print("\nRESULT", json.dumps(result), flush=True)

@@ -22,6 +22,7 @@ WORKLOADS = {
     "av1": (3, 3, "av1"),
     "three_of_seven": (7, 3, "av1"),
     "h264_gop250": (3, 3, "h264"),
+    "av1_windows": (3, 3, "av1"),
     "no_cameras": (0, 0, "av1"),
 }
 
@@ -55,7 +56,7 @@ def clips(codec):
 def build(name, episodes=EPISODES, one_row_group=False):
     """The dataset's folder. Its episodes share one data file, and one video file per camera."""
     stored, _, codec = WORKLOADS[name]
-    root = WORK / f"{name}-{episodes}{'-one-group' * one_row_group}"
+    root = WORK / f"{name.removesuffix('_windows')}-{episodes}{'-one-group' * one_row_group}"
     if (root / "meta/info.json").exists():
         return root
     info = json.loads((footage() / "meta/info.json").read_text())
@@ -134,15 +135,18 @@ def for_openpi():
     return root
 
 
-def config(root, cameras, *overrides):
+def config(root, cameras, *overrides, steps=1):
+    """The frame cache is off, unless an override turns it on."""
     streams = {
         "state": {"source": "observation.state"},
         "actions": {"source": "action", "horizon": 50},
     }
     for number in range(cameras):
         streams[f"cam{number}"] = {"source": f"observation.images.cam{number}", "size": [224, 224]}
+        if steps > 1:
+            streams[f"cam{number}"]["offsets"] = list(range(1 - steps, 1))
     tree = {"mixture": {"datasets": [{"path": str(root)}]}, "sample": {"streams": streams}}
-    return ingest.parse_config(tree, overrides)
+    return ingest.parse_config(tree | {"loader": {"frame_cache_gb": 0}}, overrides)
 
 
 def prepared(name):

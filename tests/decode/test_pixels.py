@@ -8,9 +8,11 @@ import ingest
 from tests.support import (
     DEPTH,
     TOP,
+    assert_shows_its_row,
     config_for,
     edit_json,
     ffmpeg,
+    ffmpeg_over,
     in_order,
     video_file,
     with_images,
@@ -116,3 +118,29 @@ def test_deep_colour_is_cut_to_8_bits_only_on_request(root, in_process, each_dec
 def test_pixels_must_name_a_camera(root):
     with pytest.raises(ingest.ConfigError, match=f"Did you mean '{TOP}'"):
         ingest.describe(config_for({"path": root, "pixels": {"observation.image.top": "rgb8"}}))
+
+
+@pytest.mark.parametrize(
+    ("options", "on_gpu"),
+    [(["libx264", "-pix_fmt", "yuv420p"], {("h264", "yuv420p", 32, 96)}), (["libx264rgb"], set())],
+)
+def test_torchcodec_on_a_gpu_is_told_the_pixel_format_and_gets_no_rgb_video(
+    tmp_path, monkeypatch, options, on_gpu
+):
+    """The CPU stands in for the GPU. Without these three facts, torchcodec would not use NVDEC."""
+    from torchcodec import decoders
+
+    root = write_marked(tmp_path / "d", [12])
+    ffmpeg_over(video_file(root), "-c:v", *options)
+    opened, decoder, converter = set(), decoders.VideoPacketDecoder, decoders.ColorConverter
+
+    def on_cpu(told, device):
+        if device == "cuda":
+            opened.add((told.codec, told.pixel_format, told.height, told.width))
+        return decoder(told, "cpu")
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr(decoders, "VideoPacketDecoder", on_cpu)
+    monkeypatch.setattr(decoders, "ColorConverter", lambda device: converter("cpu"))
+    assert_shows_its_row(in_order(config_for(root, {TOP: {}}, decode_device="cuda")))
+    assert opened == on_gpu

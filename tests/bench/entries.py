@@ -1,0 +1,155 @@
+"""The rows of the benchmark: which loader runs on which workload, and what it needs first."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import ingest
+from tests.bench import workloads
+from tests.hub import REPOSITORY, Hub
+from tests.servers import Proxy, S3Server
+
+CAMERAS = "av1", "three_of_seven", "h264_gop250", "av1_windows"
+ALL = *CAMERAS, "no_cameras"
+DELAY_S = 0.05
+ROOM_FOR_ALL = "loader.frame_cache_gb=20"
+
+
+@dataclass(frozen=True)
+class Entry:
+    label: str
+    loader: str  # A function of contenders.py.
+    workloads: tuple[str, ...]
+
+    @property
+    def is_peer(self):
+        return self.loader not in ("ours", "bare")
+
+
+ENTRIES = {
+    "ours": Entry("ingest, cache off", "ours", ALL),
+    "lerobot_streaming": Entry("StreamingLeRobotDataset", "lerobot_streaming", ALL),
+    "cached": Entry("ingest, cached", "ours", CAMERAS),
+    "lance": Entry("LeRobot's Lance reader", "lance", ALL),
+    "filling": Entry("ingest, filling the cache", "ours", ("av1",)),
+    "half": Entry("ingest, half cached", "ours", ("av1",)),
+    "cold": Entry("ingest, cached, page cache cold", "ours", ("av1",)),
+    "prepared": Entry("ingest, prepared, cache off", "ours", ("av1",)),
+    "s3": Entry("ingest from S3, first pass", "ours", ("av1",)),
+    "s3_again": Entry("ingest from S3, files copied", "ours", ("av1",)),
+    "s3_no_room": Entry("ingest from S3, no room for copies", "ours", ("av1",)),
+    "hub": Entry("ingest from the Hub, first pass", "ours", ("av1",)),
+    "lance_s3": Entry("LeRobot's Lance reader from S3", "lance", ("av1",)),
+    "lerobot": Entry("LeRobotDataset", "lerobot", ALL),
+    "ray_lerobot": Entry("ray.data.read_lerobot", "ray_lerobot", ALL),
+    "bare": Entry("bare decode and resize", "bare", ("av1", "h264_gop250")),
+}
+
+
+class Setting(ExitStack):
+    """The servers and the folders that the entries use."""
+
+    def __init__(self, peers):
+        super().__init__()
+        self._peers, self._proxy, self._hub = Path(peers), None, None
+        self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir=workloads.WORK)))
+
+    def requests(self):
+        """When each request to a storage server came."""
+        return [at for server in (self._proxy, self._hub) if server for at in server.times]
+
+    def arguments(self, entry, workload):
+        """Makes ready what an entry needs, and returns its dataset and its further arguments."""
+        root = workloads.build(workload)
+        if entry in ("ours", "prepared"):
+            return (root if entry == "ours" else _prepared(workload)), []
+        if entry == "filling":
+            return root, [self._empty_cache(), ROOM_FOR_ALL]
+        if entry in ("cached", "cold"):
+            full = [f"loader.cache_dir={_full_cache(workload)}", ROOM_FOR_ALL]
+            return root, [*full, "cold"] if entry == "cold" else full
+        if entry == "half":
+            return root, self._half_cache(workload)
+        if entry == "hub":
+            return root, [self._empty_cache(), *self._on_hub(root)]
+        if entry.startswith("s3"):
+            url, options = self._on_s3(root)
+            where = [f"mixture.datasets.0.path={url}", f"mixture.storage_options={options}"]
+            cache = {
+                "s3_again": f"loader.cache_dir={self._scratch / 'cache'}",  # As "s3" left it.
+                "s3_no_room": "loader.cache_dir_gb=0.01",
+            }.get(entry)
+            return root, [cache or self._empty_cache(), *where]
+        if entry == "lance":
+            return self._as_lance(root), []
+        if entry == "lance_s3":
+            return root, self._on_s3(self._as_lance(root))
+        return root, []
+
+    def _empty_cache(self):
+        shutil.rmtree(folder := self._scratch / "cache", ignore_errors=True)
+        return f"loader.cache_dir={folder}"
+
+    def _half_cache(self, workload):
+        """Links to a full cache's files, and a limit that makes ingest delete half of them."""
+        setting, full = self._empty_cache(), _full_cache(workload)
+        shutil.copytree(full, self._scratch / "cache", copy_function=_link_or_copy)
+        size = ingest.cache_usage(ingest.LoaderConfig(cache_dir=str(full)))["frames"]["bytes"]
+        return [setting, f"loader.frame_cache_gb={size / 2 / 2**30}"]
+
+    def _on_s3(self, root):
+        if not self._proxy:
+            (self._scratch / "s3/bench").mkdir(parents=True)
+            self._s3 = self.enter_context(S3Server(self._scratch / "s3"))
+            self._proxy = self.enter_context(Proxy(self._s3.port, DELAY_S))
+        if not (link := self._scratch / "s3/bench" / root.name).exists():
+            link.symlink_to(root)
+        return f"s3://bench/{root.name}", json.dumps(self._s3.options(self._proxy.port))
+
+    def _on_hub(self, root):
+        self._hub = self._hub or self.enter_context(Hub(DELAY_S))
+        self._hub.push(root)
+        options = json.dumps(self._hub.options)
+        return [f"mixture.datasets.0.path=hf://{REPOSITORY}", f"mixture.storage_options={options}"]
+
+    def _as_lance(self, root):
+        if not (copy := root.with_name(f"{root.name}-lance")).exists():
+            convert = self._peers.with_name("lerobot-lance-convert")
+            subprocess.run([convert, "--root", root, "--out", self._scratch / "lance"], check=True)
+            (self._scratch / "lance").rename(copy)
+        return copy
+
+
+def _link_or_copy(source, target):
+    """The count of bytes is copied, since it is about to change."""
+    (os.link if os.path.getsize(source) > 1 << 16 else shutil.copy)(source, target)
+
+
+def _prepared(workload):
+    folder = workloads.WORK / "prepared" / workload
+    if not (folder / "config.yaml").exists():
+        script = "import sys; from tests.bench import workloads; workloads.prepared(sys.argv[1])"
+        subprocess.run([sys.executable, "-c", script, workload], check=True)
+    return folder / workloads.build(workload).name
+
+
+def _full_cache(workload):
+    """One pass in stored order fills it sooner than a shuffled one, and with the same frames."""
+    root, folder = workloads.build(workload), workloads.WORK / "cache"
+    if root not in _filled:
+        overrides = [f"loader.cache_dir={folder}", ROOM_FOR_ALL]
+        config = workloads.config(root, 3, *overrides, "loader.shuffle=false", "loader.passes=1")
+        ingest.save_config(config, path := workloads.WORK / "filling.yaml")
+        line = [sys.executable, "-m", "ingest", "bench", path, "--seconds", "3600"]
+        subprocess.run(line, check=True, stdout=sys.stderr)
+        _filled.add(root)
+    return folder
+
+
+_filled = set()
