@@ -4,13 +4,13 @@ import logging
 import math
 import threading
 from collections.abc import Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ingest.blocks.columns import assemble, blank
-from ingest.blocks.mapping import MapSample, ScratchFrames, map_samples
+from ingest.blocks.canvas import Canvases
+from ingest.blocks.columns import assemble
+from ingest.blocks.mapping import MapSample, map_samples
 from ingest.blocks.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.blocks.turns import Turns
 from ingest.catalog import Catalog
@@ -48,7 +48,10 @@ class BlockMaker:
         self._skips = SkipCounter(skip_cap(catalog))
         self._local = threading.local()
         self._turns = Turns()
-        self._scratch = ScratchFrames()
+        cameras = [name for name, stream in catalog.streams.items() if stream.is_camera]
+        self._canvases = Canvases(
+            {name: catalog.columns[name] for name in cameras}, map_sample is not None
+        )
 
     def make(self, samples: Samples, report: Report) -> Values:
         """The samples as columns, in their order, less those that `report` lists as skipped.
@@ -59,11 +62,12 @@ class BlockMaker:
         3. `blocks/columns.py` runs `values/transforms.py` on the numbers, and then the user's hook.
         4. `blocks/mapping.py` runs a trainer's own function on each sample, if there is one.
         """
-        decoder = self._decoder() if self._cameras else None
+        decoder = self._decoder() if self._catalog.has_cameras else None
         cache = self._open_frame_cache(decoder, report) if decoder else None
         with report.timing("read"):
-            cameras = self._blank_cameras(len(samples))
-            episode_slices = self.reader.read(samples, cache and BlockFrames(cache, cameras))
+            cameras = self._canvases.take(len(samples))
+            cached = BlockFrames(cache, cameras) if cache else None
+            episode_slices = self.reader.read(samples, cached)
         self._refuse_faults(episode_slices)
         report.decoder = decoder.name if decoder else None
         report.frames = sum(math.prod(camera.shape[:-3]) for camera in cameras.values())
@@ -85,7 +89,6 @@ class BlockMaker:
                 columns = self._without_skipped(columns, episode_slices, samples, report)
                 if self._map_sample:
                     columns = map_samples(self._map_sample, columns)
-                    self._scratch.give_back(cameras)
         for episode_slice in valid:
             if episode_slice.warning and episode_slice.dataset.name not in report.warnings:
                 report.warnings[episode_slice.dataset.name] = (
@@ -104,16 +107,6 @@ class BlockMaker:
                 report.skipped.append(self._skip(episode_slice, samples))
         return columns if kept.all() else {name: column[kept] for name, column in columns.items()}
 
-    @cached_property
-    def _cameras(self) -> list[str]:
-        return [name for name, stream in self._catalog.streams.items() if stream.is_camera]
-
-    def _blank_cameras(self, count: int) -> Values:
-        columns = {name: self._catalog.columns[name] for name in self._cameras}
-        if self._map_sample:
-            return self._scratch.take(columns, count)
-        return {name: blank(column, count) for name, column in columns.items()}
-
     def _decoder(self) -> "CameraDecoder":
         if not hasattr(self._local, "decoder"):
             # Imported late: a stream without cameras starts seconds sooner without torch.
@@ -126,7 +119,7 @@ class BlockMaker:
     def _open_frame_cache(self, decoder: "CameraDecoder", report: Report) -> FrameCache | None:
         with self._opening:
             if self._wants_frame_cache and self._frame_cache is None:
-                is_channels_last = self._map_sample is not None
+                is_channels_last = self._canvases.is_channels_last
                 self._frame_cache = FrameCache(self._catalog, decoder.identity, is_channels_last)
                 report.announcement = self._frame_cache.announcement
         return self._frame_cache

@@ -5,42 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ingest.catalog import Column
 from ingest.errors import ConfigError
 from ingest.values.transforms import Values
 
 Sample = dict[str, Any]
 MapSample = Callable[[Sample], Mapping[str, Any]]
 _KEPT = "position", "dataset_index"  # Progress and the statistics of a run rely on these.
-
-
-class ScratchFrames:
-    """Camera arrays that only the function sees, since its results are copied.
-
-    Each pixel's channels lie together in memory. Decoders make frames so and Pillow takes them so,
-    and turning them round and back would cost more than decoding them. A block of full-size frames
-    is also hundreds of MB, which the system is slow to hand out, so the next block uses it again.
-    """
-
-    def __init__(self) -> None:
-        self._spare: Values = {}
-
-    def take(self, columns: Mapping[str, Column], count: int) -> Values:
-        """For each camera, zeros of [count, ..., C, H, W]."""
-        cameras = {}
-        for name, column in columns.items():
-            frames = self._spare.pop(name, None)
-            if frames is not None and len(frames) == count:
-                frames.fill(0)
-            else:
-                *steps, channels, height, width = column.shape
-                zeros = np.zeros((count, *steps, height, width, channels), column.dtype)
-                frames = np.moveaxis(zeros, -1, -3)
-            cameras[name] = frames
-        return cameras
-
-    def give_back(self, cameras: Values) -> None:
-        self._spare.update(cameras)
 
 
 def map_samples(function: MapSample, columns: Values) -> Values:

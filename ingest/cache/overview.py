@@ -64,7 +64,7 @@ def _loader_of(config: Config | LoaderConfig | None) -> LoaderConfig:
 
 
 def _part(area: Path) -> dict[str, Any]:
-    contents = []
+    contents: list[dict[str, Any]] = []
     for group in groups_in(area):
         with suppress(FileNotFoundError):  # A run has just evicted it.
             used = datetime.fromtimestamp(group.stat().st_mtime).isoformat(" ", "minutes")

@@ -32,6 +32,18 @@ class SlotFile:
     def size(self) -> int:
         return self._offset(self.slots)
 
+    def read_ahead(self, slots: Iterable[int]) -> None:
+        """Lets the disk start on slots that will soon be read. It is faster at many than at one."""
+        if not hasattr(os, "posix_fadvise"):  # macOS lacks it.
+            return
+        with suppress(OSError), self._opened(os.O_RDONLY) as descriptor:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            digests = self._stored_digests(descriptor)
+            for slot in slots:
+                if digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES] != _EMPTY:
+                    start = self._offset(slot)
+                    os.posix_fadvise(descriptor, start, self.slot_bytes, os.POSIX_FADV_WILLNEED)
+
     def read_into(self, wanted: Iterable[tuple[int, Buffer]]) -> set[int]:
         """Fills each buffer from the slot with its number, and returns the numbers it could fill.
 
@@ -39,7 +51,7 @@ class SlotFile:
         """
         found: set[int] = set()
         with suppress(OSError), self._opened(os.O_RDONLY) as descriptor:
-            digests = os.pread(descriptor, self.slots * _DIGEST_BYTES, 0)
+            digests = self._stored_digests(descriptor)
             for slot, buffer in wanted:
                 digest = digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES]
                 if digest == _EMPTY:
@@ -59,6 +71,9 @@ class SlotFile:
             for slot, buffer in contents:
                 os.pwrite(descriptor, buffer, self._offset(slot))
                 os.pwrite(descriptor, self._digest(slot, buffer), slot * _DIGEST_BYTES)
+
+    def _stored_digests(self, descriptor: int) -> bytes:
+        return os.pread(descriptor, self.slots * _DIGEST_BYTES, 0)
 
     def _digest(self, slot: int, content: Buffer) -> bytes:
         name = f"{self.path.parent.name}/{self.path.name}|{self.version}|{slot}"

@@ -60,7 +60,8 @@ class HubFile:
 
     def _resolve(self) -> tuple[str, int, str]:
         """Where the bytes are, how many, and their ETag."""
-        address, linked = self._url, {}
+        address = self._url
+        linked: dict[str, str] = {}
         for _ in range(_MOST_REDIRECTS):
             response = self._ask("HEAD", address, {"Cache-Control": "no-cache"})
             _check(response)

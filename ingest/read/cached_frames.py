@@ -33,11 +33,26 @@ class Footage:
 
 
 @dataclass(frozen=True)
-class Miss:
-    """Frames that one cache file lacks, each as its slot and where it will be once decoded."""
+class Lookup:
+    """Frames that a block wants from one cache file."""
 
     file: SlotFile
-    frames: list[tuple[int, NDArray[Any]]]
+    frames: NDArray[Any]  # The block's array for the stream, with a row of values for each frame.
+    # For each slot of the file, the rows of `frames` that it goes to. Windows may overlap.
+    targets: dict[int, list[int]]
+
+    def load(self) -> list[int]:
+        """Reads what the file has, and returns the rows that it filled. Only the rest is kept."""
+        filled = []
+        for slot in self.file.read_into(self.contents()):
+            original, *copies = rows = self.targets.pop(slot)
+            for copy in copies:
+                self.frames[copy] = self.frames[original]
+            filled += rows
+        return filled
+
+    def contents(self) -> list[tuple[int, NDArray[Any]]]:
+        return [(slot, self.frames[rows[0]]) for slot, rows in sorted(self.targets.items())]
 
 
 class FrameCache:
@@ -73,16 +88,16 @@ class FrameCache:
             "none."
         )
 
-    def store(self, misses: list[Miss]) -> None:
-        """Keeps frames that have been decoded, as far as there is room."""
-        admitted = [miss for miss in misses if self.area.admit(miss.file)]
+    def store(self, lookups: list[Lookup]) -> None:
+        """Keeps the frames that were missing and have now been decoded, as far as there is room."""
+        admitted = [lookup for lookup in lookups if lookup.targets and self.area.admit(lookup.file)]
         if admitted and self.area.has_free_disk():
-            for miss in admitted:
-                miss.file.write(miss.frames)
+            for lookup in admitted:
+                lookup.file.write(lookup.contents())
 
 
 class BlockFrames:
-    """Fills one block's camera arrays from the cache."""
+    """Finds the frames of one block's camera arrays in the cache."""
 
     def __init__(self, cache: FrameCache, cameras: Mapping[str, NDArray[Any]]) -> None:
         self._cache = cache
@@ -91,41 +106,27 @@ class BlockFrames:
             for name, camera in cameras.items()
         }
 
-    def load(
+    def look_up(
         self, dataset: DatasetEntry, stream: str, footage: Footage, numbers: Ints, frame_slots: Ints
-    ) -> tuple[NDArray[np.bool_], list[Miss]]:
-        """Reads the frames with these `numbers` into those slots of the stream's array.
-
-        Returns:
-            For each frame, whether it is still to be decoded. And what to `store` after that.
-        """
+    ) -> list[Lookup]:
+        """Sets the disk to work on the frames with these `numbers`, which go to `frame_slots`."""
         frames, group = self._frames[stream], self._cache.groups[dataset.number, stream]
         per_file = _frames_per_file(footage.gop)
-        # For each file, where each of its frames goes. Overlapping windows want a frame twice.
-        wanted: dict[int, dict[int, list[int]]] = {}
+        by_file: dict[int, dict[int, list[int]]] = {}
         for number, frame_slot in zip(numbers.tolist(), frame_slots.tolist(), strict=True):
             part, slot = divmod(number, per_file)
-            wanted.setdefault(part, {}).setdefault(slot, []).append(frame_slot)
-
-        loaded, misses = set(), []
-        for part, places_by_slot in wanted.items():
-            first = part * per_file
+            by_file.setdefault(part * per_file, {}).setdefault(slot, []).append(frame_slot)
+        lookups = []
+        for first, targets in by_file.items():
             file = SlotFile(
                 self._cache.area.path(group, footage.identity, first),
                 f"{footage.version}|{footage.count}",
                 min(per_file, footage.count - first),
                 frames[0].nbytes,
             )
-            targets = [(slot, frames[own[0]]) for slot, own in sorted(places_by_slot.items())]
-            found = file.read_into(targets)
-            for slot in found:
-                original, *copies = places_by_slot[slot]
-                for copy in copies:
-                    frames[copy] = frames[original]
-                loaded.add(first + slot)
-            if missing := [(slot, frame) for slot, frame in targets if slot not in found]:
-                misses.append(Miss(file, missing))
-        return np.array([number not in loaded for number in numbers.tolist()], bool), misses
+            file.read_ahead(targets)
+            lookups.append(Lookup(file, frames, targets))
+        return lookups
 
 
 def _in_memory_order(camera: NDArray[Any], is_channels_last: bool) -> NDArray[Any]:

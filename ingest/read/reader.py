@@ -1,8 +1,8 @@
 """Gathers the windows of a block's samples, episode by episode."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +14,14 @@ from ingest.errors import DataError
 from ingest.formats.info import ID_COLUMNS
 from ingest.formats.retries import retrying
 from ingest.plan.plan import Samples
-from ingest.read.cached_frames import BlockFrames, Footage, Miss
+from ingest.read.cached_frames import BlockFrames, Footage, Lookup
 from ingest.read.clips import Clip, InBandSetup, Target, read_clips
 from ingest.read.episode_frames import EpisodeFrames, find_episode_frames
 from ingest.read.files import Files
 from ingest.read.rows import Rows, read_rows
 from ingest.read.sync import pair_frames
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,18 @@ class Episode:
 
 
 @dataclass
+class _Wanted:
+    """The pictures that one camera stream wants of an episode, and where each goes."""
+
+    stream: str
+    numbers: Ints  # Of frames in the video file or, for embedded images, of rows.
+    frame_slots: Ints
+    lookups: list[Lookup]
+    setup: InBandSetup | None = None
+    images: dict[int, bytes] | None = None  # By row. None for a video.
+
+
+@dataclass
 class EpisodeSlice:
     """A block's samples from one episode, with its cameras still compressed."""
 
@@ -51,7 +65,7 @@ class EpisodeSlice:
     stills: list[tuple[bytes, list[Target]]] = field(default_factory=list)
     # Frames that came from the frame cache, and those that it is to get once they are decoded.
     cached_frames: int = 0
-    misses: list[Miss] = field(default_factory=list)
+    misses: list[Lookup] = field(default_factory=list)
     error: DataError | None = None
     warning: str | None = None
 
@@ -74,15 +88,27 @@ class Reader:
         Frames that are `cached` go straight into the block, and no slice has their packets.
         """
 
-        def read_one(episode_slice: EpisodeSlice) -> EpisodeSlice:
+        def attempt(step: Callable[..., T], episode_slice: EpisodeSlice, *more: Any) -> T | None:
             try:
-                frames = samples.frame[episode_slice.block_rows]
-                retrying(self._retry_s)(self._fill, episode_slice, frames, cached)
+                return retrying(self._retry_s)(step, episode_slice, *more)
             except DataError as error:
                 episode_slice.error = error
-            return episode_slice
+                return None
 
-        return list(self._map(read_one, self._episode_slices(samples)))
+        def read_rows_of(episode_slice: EpisodeSlice) -> list[_Wanted] | None:
+            frames = samples.frame[episode_slice.block_rows]
+            return attempt(self._fill, episode_slice, frames, cached)
+
+        def read_pictures_of(episode_slice: EpisodeSlice, wanted: list[_Wanted] | None) -> None:
+            if wanted:
+                _take_cached(episode_slice, wanted)
+                attempt(self._read_pictures, episode_slice, wanted)
+
+        # In two rounds, so that the disk knows of all cached frames before any is waited for.
+        episode_slices = list(self._episode_slices(samples))
+        wanted = list(self._map(read_rows_of, episode_slices))
+        list(self._map(read_pictures_of, episode_slices, wanted))
+        return episode_slices
 
     def frames_of(
         self,
@@ -130,7 +156,10 @@ class Reader:
             warning=next((shot.warning for shot in footage.values() if shot.warning), None),
         )
 
-    def _fill(self, episode_slice: EpisodeSlice, frames: Ints, cached: BlockFrames | None) -> None:
+    def _fill(
+        self, episode_slice: EpisodeSlice, frames: Ints, cached: BlockFrames | None
+    ) -> list[_Wanted]:
+        """Gathers the slice's numbers and text, and returns what its cameras want."""
         dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
         episode = self.episode(dataset, episode_slot)
         stored, last = episode.rows.values, len(episode.rows.seconds) - 1
@@ -139,8 +168,7 @@ class Reader:
             episode.rows.tasks[frames],
             episode.warning,
         )
-        wanted: dict[str, tuple[list[Ints], list[Target]]] = {}
-        episode_slice.cached_frames, episode_slice.misses = 0, []
+        wanted = []
         for name, binding in dataset.bindings.items():
             rows = frames
             if binding.offsets is not None:
@@ -152,18 +180,17 @@ class Reader:
                 continue
             steps = rows.size // len(rows)
             frame_slots = (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel()
-            key, rows = binding.feature.key, rows.ravel()
+            key, rows, lookups = binding.feature.key, rows.ravel(), []
             if cached:
                 footage, numbers = self._footage(episode_slice, episode, key, rows)
-                is_missing, misses = cached.load(dataset, name, footage, numbers, frame_slots)
-                episode_slice.cached_frames += len(rows) - int(is_missing.sum())
-                episode_slice.misses += misses
-                rows, frame_slots = rows[is_missing], frame_slots[is_missing]
-            if len(rows):
-                all_rows, targets = wanted.setdefault(key, ([], []))
-                all_rows.append(rows)
-                targets += [(name, frame_slot) for frame_slot in frame_slots.tolist()]
-        self._read_pictures(episode_slice, episode, wanted)
+                lookups = cached.look_up(dataset, name, footage, numbers, frame_slots)
+            if key in episode.frames:
+                numbers, setup = episode.frames[key][rows], episode.setups[key]
+                wanted.append(_Wanted(name, numbers, frame_slots, lookups, setup))
+            else:
+                images = {row: episode.rows.images[key][row].as_py() for row in set(rows.tolist())}
+                wanted.append(_Wanted(name, rows, frame_slots, lookups, images=images))
+        return wanted
 
     def _footage(
         self, episode_slice: EpisodeSlice, episode: Episode, key: str, rows: Ints
@@ -182,29 +209,36 @@ class Reader:
         footage = Footage((video.file.name, span.start), version, len(span), video.track.gop)
         return footage, episode.frames[key][rows] - span.start
 
-    def _read_pictures(
-        self,
-        episode_slice: EpisodeSlice,
-        episode: Episode,
-        wanted: dict[str, tuple[list[Ints], list[Target]]],
-    ) -> None:
-        """`wanted` has, for each camera, some rows and where their frames go."""
+    def _read_pictures(self, episode_slice: EpisodeSlice, wanted: list[_Wanted]) -> None:
+        """Reads the packets or the image files. Streams of one camera share them."""
         dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
+        by_camera: dict[str, list[_Wanted]] = {}
+        for own in wanted:
+            if len(own.numbers):
+                by_camera.setdefault(dataset.bindings[own.stream].feature.key, []).append(own)
         episode_slice.clips, episode_slice.stills = [], []
-        for key, (all_rows, targets) in wanted.items():
-            rows = np.concatenate(all_rows)
-            if key in episode.frames:
+        for key, streams in by_camera.items():
+            numbers = np.concatenate([own.numbers for own in streams])
+            targets = [(own.stream, at) for own in streams for at in own.frame_slots.tolist()]
+            if streams[0].images is None:
                 video = self.files.video(dataset, key, episode_slot)
-                episode_slice.clips += read_clips(
-                    video, episode.frames[key][rows], targets, episode.setups[key]
-                )
+                episode_slice.clips += read_clips(video, numbers, targets, streams[0].setup)
                 continue
+            images = {row: image for own in streams for row, image in (own.images or {}).items()}
             by_row: dict[int, list[Target]] = {}
-            for number, target in zip(rows.tolist(), targets, strict=True):
-                by_row.setdefault(number, []).append(target)
-            episode_slice.stills += [
-                (episode.rows.images[key][n].as_py(), to) for n, to in by_row.items()
-            ]
+            for row, target in zip(numbers.tolist(), targets, strict=True):
+                by_row.setdefault(row, []).append(target)
+            episode_slice.stills += [(images[row], to) for row, to in by_row.items()]
+
+
+def _take_cached(episode_slice: EpisodeSlice, wanted: list[_Wanted]) -> None:
+    """Loads the frames that the cache has, which are then no longer wanted."""
+    for own in wanted:
+        if filled := {frame_slot for lookup in own.lookups for frame_slot in lookup.load()}:
+            is_missing = np.array([at not in filled for at in own.frame_slots.tolist()])
+            own.numbers, own.frame_slots = own.numbers[is_missing], own.frame_slots[is_missing]
+            episode_slice.cached_frames += len(filled)
+        episode_slice.misses += own.lookups
 
 
 def gather(stored: dict[str, NDArray[Any]], binding: Binding, rows: Ints) -> NDArray[Any]:

@@ -62,6 +62,17 @@ def in_epochs(config, has_sampler):
                 yield batch | {"starts_epoch": number == 0}
 
 
+def sampler_block_s(config):
+    """How long one worker takes over a block of a sampler's frames, which share no GOP."""
+    samples, random = ingest.dataset(config), np.random.default_rng(0)
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        samples.__getitems__(random.choice(len(samples), BLOCK, replace=False))
+        seconds.append(time.perf_counter() - start)
+    return np.median(seconds[1:])
+
+
 def waits(batches, step_s):
     """[3, steps after the first]: seconds waited, seconds to save 40 MB, and if an epoch began."""
     found, weights = [], {"model": torch.zeros(10_000_000)}
@@ -104,6 +115,7 @@ def compare():
         "DataLoader, ordered, restarted each epoch": lambda: data_loader(config(3)),
     }
     print(f"The loader makes {rate:.0f} samples/s, so a step takes {step_s:.3f} s.", flush=True)
+    print(f"A sampler's block takes one worker {sampler_block_s(config(3)):.1f} s.", flush=True)
     return step_s, {name: waits(make(), step_s) for name, make in loaders.items()}
 
 
@@ -143,6 +155,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     ingest.keep_quiet()
+    torch.set_num_threads(1)
     rounds = [compare() for _ in range(arguments.rounds)]
     print(table(rounds))
     (workloads.WORK / "stalls.json").write_text(json.dumps(rounds, default=np.ndarray.tolist))
