@@ -15,7 +15,7 @@ import psutil
 from matplotlib.figure import Figure
 
 from tests.bench import workloads
-from tests.bench.entries import ENTRIES, Setting
+from tests.bench.entries import ENTRIES, EVERY_ROUND, Setting
 
 SCRIPT = Path(__file__).with_name("contenders.py")
 TITLES = {
@@ -65,9 +65,9 @@ def measure(arguments):
     results = {name: {} for name in arguments.workloads}
     workloads.WORK.mkdir(parents=True, exist_ok=True)
     with Setting(arguments.peers) as setting:
-        for _ in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
+        for turn in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
             for name, key in itertools.product(results, arguments.loaders):
-                if name in ENTRIES[key].workloads:
+                if name in ENTRIES[key].workloads and (turn == 0 or key in EVERY_ROUND):
                     result = measure_one(name, key, setting, arguments)
                     results[name].setdefault(key, []).append(result)
                     print(name, key, json.dumps(result), file=sys.stderr, flush=True)
@@ -95,6 +95,12 @@ def label(key, runs):
     return ENTRIES[key].label + " (unshuffled)" * is_unshuffled
 
 
+def spread(values, form):
+    """The median and, if there are several values, their range."""
+    text = format(statistics.median(values), form)
+    return f"{text} ({min(values):{form}}–{max(values):{form}})" if len(values) > 1 else text
+
+
 def table(results):
     lines = [
         "| Workload | Loader | Samples/s, median (range) | ÷ fastest shuffling peer "
@@ -107,12 +113,12 @@ def table(results):
         for number, (key, runs) in enumerate(contenders.items()):
             rates = [run["samples_per_s"] for run in runs]
             # Within a round, since the machine's speed drifts from one to the next.
-            ratios = [rate / peer["samples_per_s"] for rate, peer in zip(rates, best, strict=True)]
+            ratios = [rate / peer["samples_per_s"] for rate, peer in zip(rates, best, strict=False)]
             cells = [
                 "" if number else TITLES[name],
                 label(key, runs),
-                f"{median(runs):,.0f} ({min(rates):,.0f}–{max(rates):,.0f})",
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})",
+                spread(rates, ",.0f" if min(rates) >= 10 else ".1f"),
+                spread(ratios, ".2f" if min(ratios) < 10 else ".0f"),
                 "" if key == "bare" else f"{median(runs, 'episodes_per_batch'):.1f}",
                 "" if key == "bare" else f"{median(runs, 'first_batch_s'):.0f}",
                 f"{max(run['peak_mb'] for run in runs) / 1024:.1f}",
@@ -128,10 +134,10 @@ def chart(results, path):
     for (axes,), (name, contenders) in zip(plots, results.items(), strict=True):
         rates = [sorted(run["samples_per_s"] for run in runs) for runs in contenders.values()]
         middles = [statistics.median(own) for own in rates]
-        spread = [[m - own[0], own[-1] - m] for m, own in zip(middles, rates, strict=True)]
+        errors = [[m - own[0], own[-1] - m] for m, own in zip(middles, rates, strict=True)]
         labels = [label(key, runs) for key, runs in contenders.items()]
         colours = [COLOURS.get(ENTRIES[key].loader, COLOURS["peer"]) for key in contenders]
-        bars = axes.barh(labels, middles, xerr=list(zip(*spread, strict=True)), color=colours)
+        bars = axes.barh(labels, middles, xerr=list(zip(*errors, strict=True)), color=colours)
         axes.bar_label(bars, [f"{m:,.0f}" for m in middles], padding=4)
         axes.set_title(f"{TITLES[name]}: samples/s", loc="left", fontsize=10)
         axes.invert_yaxis()

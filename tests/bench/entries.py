@@ -51,6 +51,9 @@ ENTRIES = {
     "bare": Entry("bare decode and resize", "bare", ("av1", "h264_gop250")),
 }
 
+# After the first round only these run: the base of the ratios, and the close comparisons.
+EVERY_ROUND = "ours", "lerobot_streaming", "cached", "lance", "filling", "half", "s3"
+
 
 class Setting(ExitStack):
     """The servers and the folders that the entries use."""
