@@ -60,7 +60,7 @@ loader:
   block_size: null              # Samples per task. Null: by sample size and number of trainers.
   decode_workers: null          # Null: one per free CPU, and more as nodes join.
   decoder: auto                 # Or pyav, or torchcodec. Auto: pyav, but torchcodec with cuda.
-  decode_device: cpu            # Or cuda, which has never been run on a GPU.
+  decode_device: cpu            # Or cuda, for NVDEC through torchcodec.
   decode_gpu_share: 0.25        # Of a GPU, per worker, with cuda.
   read_threads: null            # Per worker. Null: 32 for URLs, 1 for folders.
   retry_s: 120.0                # How long a failing read is tried again.

@@ -32,7 +32,7 @@ class Hub:
         self.quotas, self.window_s = {"api": 500, "resolvers": 3000}, 300
         self.signature = "first"  # Changing it makes all signed addresses expire.
         self.requests = Counter()  # "api", "resolvers", "cdn", and "refused" for each 429.
-        self.times, self.tokens_sent_to_cdn = [], 0
+        self.tokens_sent_to_cdn = 0
         self.before_sending = lambda: None  # The CDN calls it for each request.
         self._spent, self._window_ends, self._lock = Counter(), 0.0, threading.Lock()
         self.site, self.cdn = _Server(_Site, self), _Server(_Cdn, self)
@@ -54,7 +54,6 @@ class Hub:
 
     def spend(self, kind):
         """Counts a request. Returns the seconds to wait if it is over its quota, and else None."""
-        self.times.append(time.time())
         time.sleep(self.delay_s)
         with self._lock:
             if (now := time.monotonic()) >= self._window_ends:

@@ -36,6 +36,10 @@ def note_environment(sample):
     return sample | {"flavour": os.environ.get("FLAVOUR", "")}
 
 
+def note_gpus(sample):
+    return sample | {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "")}
+
+
 def wait_at_gate(sample):
     """Position 0 stalls until the file that its task names exists."""
     if sample["position"] == 64:

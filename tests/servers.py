@@ -17,6 +17,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def torchrun():
+    """Python's arguments for two ranks on loopback."""
+    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    return "-m", "torch.distributed.run", "--nproc-per-node=2", *address
+
+
 def wait_for_port(port, seconds=60):
     deadline = time.monotonic() + seconds
     while True:
@@ -61,7 +67,7 @@ class Proxy:
 
     def __init__(self, target_port, delay_s=0.0):
         self.port, self.failing, self.requests, self.bytes = free_port(), False, 0, 0
-        self.refused, self.times = 0, []
+        self.refused = 0
         self._target_port, self._delay_s = target_port, delay_s
 
     def __enter__(self):
@@ -95,7 +101,6 @@ class Proxy:
             while (data := await reader.read(1 << 20)) and not self.failing:
                 if is_request and data.startswith((b"GET ", b"HEAD ")):
                     self.requests += 1
-                    self.times.append(time.time())
                     await asyncio.sleep(self._delay_s)
                 self.bytes += len(data)
                 writer.write(data)

@@ -28,7 +28,7 @@ from ingest.cache import locks
 from ingest.cache.slots import SlotFile
 
 _USERS, _COUNT, _ABOUT = "users", "count", "about"
-_COUNT_FORMAT = struct.Struct("<qd")  # The bytes, and when the files were last listed.
+_COUNT_FORMAT = struct.Struct("<qqd")  # The bytes, the disk's capacity, and when that was measured.
 _RECOUNT_S = 60.0  # The count misses what others have deleted, so it is made afresh this often.
 _REST_S = 5.0  # How long a process does not ask again, after it was refused room.
 _BOOKKEEPING_BYTES = 16 << 10  # Of the limit, for `count` and `users`.
@@ -55,7 +55,7 @@ class Area:
     """For any thread. No method raises an error of the disk's; it only refuses room."""
 
     def __init__(self, folder: Path, limit: Callable[[int], int], groups: Collection[Group]):
-        """`limit` is given the bytes in use. `groups` are all that this process will use."""
+        """`limit` is given the `capacity`. `groups` are all that this process will use."""
         self.folder, self._limit_for = folder, limit
         self._own = {group.name: group for group in groups}
         self._user = folder / _USERS / name_of(sorted(self._own))
@@ -72,49 +72,59 @@ class Area:
     def path(self, group: Group, *identity: object) -> Path:
         return self.folder / group.name / name_of(identity)
 
-    def admit(self, file: SlotFile) -> bool:
-        """Makes the file, with empty slots, if there is room. Tells whether it now exists."""
+    def admit(self, file: SlotFile, leaving: float = 0) -> bool:
+        """Makes the file, with empty slots, if there is room. Tells whether it now exists.
+
+        `leaving` is a share of the limit that has to stay free after it.
+        """
         if file.path.exists():
             return _size(file.path) == file.size or self._replace(file)
         is_resting = time.monotonic() - self._refused_at < _REST_S
         if is_resting and file.size >= self._refused_bytes:
             return False
         with suppress(OSError), self._counting() as count:
-            if file.path.exists() or self._create(file, count):
+            if file.path.exists() or self._create(file, count, leaving):
                 return True
         self._refused_at, self._refused_bytes = time.monotonic(), file.size
         return False
 
-    def has_free_disk(self, more_bytes: int = 0) -> bool:
+    def has_free_disk(self) -> bool:
         """A file takes its room on the disk only as its slots are written, so writers ask too."""
-        try:
-            disk = shutil.disk_usage(self.folder)
-        except OSError:
-            return False
-        return disk.free - more_bytes > min(disk.total // 20, _MOST_KEPT_FREE)
+        with suppress(OSError):
+            return self._spare_disk() > 0
+        return False
+
+    def _spare_disk(self) -> int:
+        disk = shutil.disk_usage(self.folder)
+        return disk.free - min(disk.total // 20, _MOST_KEPT_FREE)
 
     def _open(self) -> None:
         with self._counting() as count:
             count.refresh()
-            self.limit = self._limit_for(count.used)
+            self.limit = self._limit_for(count.capacity)
             if (excess := count.used - self._room(count)) > 0:  # The limit has been lowered.
                 self._evict(excess, count, spare_own=False)
         for name in self._own:
             with suppress(FileNotFoundError):
                 os.utime(self.folder / name)  # Groups are evicted in the order of their last use.
 
-    def _create(self, file: SlotFile, count: "_Count") -> bool:
+    def _create(self, file: SlotFile, count: "_Count", leaving: float = 0) -> bool:
         about = file.path.with_name(_ABOUT)
         text = b"" if about.exists() else os.fsencode(self._own[about.parent.name].about)
         size = file.size + len(text)
-        if size > self._room(count):
+        room = int(self._room(count) * (1 - leaving))
+        if size > room:
             return False
-        if count.used + size > self._room(count):
+
+        def shortage() -> int:
+            return max(count.used + size - room, size - self._spare_disk())
+
+        if shortage() > 0:
             count.refresh()
-        if (excess := count.used + size - self._room(count)) > 0:
+        if shortage() > 0:
             # More than is needed now, since finding the files to delete takes a while.
-            self._evict(excess + self._room(count) // 20, count, spare_own=True)
-        if count.used + size > self._room(count) or not self.has_free_disk(size):
+            self._evict(shortage() + room // 20, count, spare_own=True)
+        if shortage() > 0:
             return False
         count.add(size)  # First, so that a kill leaves the count too high rather than too low.
         file.path.parent.mkdir(exist_ok=True)
@@ -135,7 +145,7 @@ class Area:
         return False
 
     def _room(self, count: "_Count") -> int:
-        return max(0, self._limit_for(count.used) - _BOOKKEEPING_BYTES)
+        return max(0, self._limit_for(count.capacity) - _BOOKKEEPING_BYTES)
 
     def _evict(self, wanted_bytes: int, count: "_Count", spare_own: bool) -> None:
         """Deletes files of the groups that others do not use, the longest unused first."""
@@ -192,23 +202,23 @@ class _Count:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = SlotFile(folder / _COUNT, "", 1, _COUNT_FORMAT.size)
-        self.used, self._listed_at = 0, 0.0
+        self.used, self.capacity, self._listed_at = 0, 0, 0.0
         stored = bytearray(_COUNT_FORMAT.size)
         if self._file.read_into([(0, stored)]):
-            self.used, self._listed_at = _COUNT_FORMAT.unpack(stored)
+            self.used, self.capacity, self._listed_at = _COUNT_FORMAT.unpack(stored)
         else:
             self.refresh()
 
     def refresh(self) -> None:
         if abs(time.time() - self._listed_at) > _RECOUNT_S:
             self.used = sum(map(bytes_in, groups_in(self._folder)))
-            self._listed_at = time.time()
+            self.capacity, self._listed_at = capacity(self._folder), time.time()
             self.add(0)
 
     def add(self, size: int) -> None:
         self.used += size
         self._file.path.touch()
-        self._file.write([(0, _COUNT_FORMAT.pack(self.used, self._listed_at))])
+        self._file.write([(0, _COUNT_FORMAT.pack(self.used, self.capacity, self._listed_at))])
 
 
 def groups_in(folder: Path) -> list[Path]:
@@ -217,6 +227,16 @@ def groups_in(folder: Path) -> list[Path]:
 
 def bytes_in(group: Path) -> int:
     return sum(map(_size, group.glob("*")))
+
+
+def capacity(folder: Path) -> int:
+    """The bytes that would be free on an area's disk if the area were empty."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    written = 0
+    for path in folder.glob("*/*"):
+        with suppress(OSError):
+            written += 512 * path.stat().st_blocks  # Slots that are still empty take no room.
+    return shutil.disk_usage(existing).free + written
 
 
 def about(group: Path) -> str:

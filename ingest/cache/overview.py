@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ingest.cache import places
-from ingest.cache.area import about, bytes_in, empty, groups_in
+from ingest.cache.area import about, bytes_in, capacity, empty, groups_in
 from ingest.config import Config, LoaderConfig
 from ingest.errors import SetupError
 
@@ -24,10 +24,11 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
     loader = _loader_of(config)
     folder = places.cache_folder(loader.cache_dir)
     frames, remote = _part(folder / places.FRAMES), _part(folder / places.REMOTE_FILES)
+    frames_limit = places.frames_limit(loader, capacity(folder / places.FRAMES))
     table_limit = max(0, int(loader.cache_dir_gb * 2**30) - remote["bytes"])
     return {
         "folder": str(folder),
-        "frames": frames | {"limit_bytes": places.frames_limit(loader, frames["bytes"])},
+        "frames": frames | {"limit_bytes": frames_limit},
         "remote_files": remote | {"limit_bytes": max(0, places.remote_files_limit(loader))},
         "tables": {"bytes": places.table_bytes(folder), "limit_bytes": table_limit},
     }

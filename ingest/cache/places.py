@@ -1,7 +1,6 @@
 """Where the parts of the cache lie, and how large each may be."""
 
 import os
-import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -19,13 +18,11 @@ def cache_folder(setting: str | None) -> Path:
     return Path(setting or Path(tempfile.gettempdir(), f"ingest-{os.getuid()}")).expanduser()
 
 
-def frames_limit(loader: LoaderConfig, used: int) -> int:
-    """What the frames hold already counts as free, so that they do not shrink their own limit."""
-    if loader.frame_cache_gb is not None:
-        return int(loader.frame_cache_gb * 2**30)
-    folder = cache_folder(loader.cache_dir).absolute()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    return int(FREE_DISK_SHARE * (shutil.disk_usage(existing).free + used))
+def frames_limit(loader: LoaderConfig, capacity: int) -> int:
+    """`capacity` is what the disk would have free without the frames."""
+    if loader.frame_cache_gb is None:
+        return int(FREE_DISK_SHARE * capacity)
+    return int(loader.frame_cache_gb * 2**30)
 
 
 def remote_files_limit(loader: LoaderConfig) -> int:

@@ -1,4 +1,4 @@
-"""`Batches`: an iterator over one stream, with its statistics and its data state."""
+"""`Batches`, the iterator that `ingest.batches` in `from_ray.py` returns."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any

@@ -43,7 +43,7 @@ def batches(
     iterator = dataset.iterator() if isinstance(dataset, Dataset) else dataset
     context = iterator.get_context()
     origin = origin_of(context)
-    if origin is None:
+    if origin is None:  # The dataset is not one of our streams.
         source = execution.Execution(iterator, None, None, loader.stall_timeout_s)
         return Batches(source, loader.batch_size, collate)
     graph = origin.graph
@@ -55,7 +55,7 @@ def batches(
             "them: with the same config, each gets the same samples. Use ingest.loader, or a Ray "
             "Train shard."
         )
-    if origin.is_rank_shard:
+    if origin.is_rank_shard:  # Ray Train has been given a graph for each rank.
         assert isinstance(work, PlannedWork | SamplerWork)
         own = work.first if isinstance(work, PlannedWork) else work.share
         source = execution.run(graph, without_origin(context))
@@ -69,6 +69,7 @@ def batches(
             own.world_size,
         )
     if isinstance(dataset, Stream):
+        # With no operator after it, a stream is built anew, sized for what is free at this moment.
         block_size, sharers = graph.block_size, 1
         # A sampler without a length tells its end soonest to a graph that could take another.
         is_open = share is None and work.most_blocks is None

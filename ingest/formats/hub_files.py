@@ -5,6 +5,7 @@ on its CDN, where requests are not counted. So that address is kept for as long 
 """
 
 import functools
+import json
 import logging
 import os
 import random
@@ -23,17 +24,23 @@ _CONNECTIONS = 128
 _MOST_REDIRECTS = 8
 _WINDOW_S = 300  # The Hub's quotas start afresh this often.
 _MOST_WAIT_S = 2 * _WINDOW_S + 10
-_REFUSED = 401, 403, 410
+_REFUSED = 401, 403
+_EXPIRED = 400, 401, 403, 410  # What CDNs answer for an old signature.
+# Gives the text that others have found, unless that is the stale text which it is passed. Otherwise
+# it calls the function, and tells the others.
+Shared = Callable[[Callable[[], str], str | None], str]
 
 
 class HubFile:
     """For any thread, and for many at once. Its errors are `OSError`s."""
 
-    def __init__(self, url: str, token: str | bool | None) -> None:
+    def __init__(self, url: str, token: str | bool | None, shared: Shared | None = None) -> None:
+        """With `shared`, all workers of a node use the address that one of them was given."""
         from huggingface_hub.utils import build_hf_headers
 
-        self._url, self._credentials = url, build_hf_headers(token=token)
-        self._address, self._size, self._etag = within_quota(self._resolve)
+        self._url, self._credentials, self._shared = url, build_hf_headers(token=token), shared
+        self._found = within_quota(lambda: self._find(None))
+        _, self._size, self._etag = json.loads(self._found)
 
     def size(self) -> int:
         return self._size
@@ -47,16 +54,27 @@ class HubFile:
 
     def _read(self, count: int, offset: int) -> bytes:
         wanted = {"Range": f"bytes={offset}-{offset + count - 1}"}
-        response = self._ask("GET", self._address, wanted)
-        if response.status_code in _REFUSED:  # A signed address expires.
-            self._address, size, etag = self._resolve()
+        found = self._found
+        for is_last_try in (False, False, True):  # Another worker's address may have expired too.
+            address, size, etag = json.loads(found)
             if (size, etag) != (self._size, self._etag):
                 return b""
-            response = self._ask("GET", self._address, wanted)
+            response = self._ask("GET", address, wanted)
+            if is_last_try or response.status_code not in _EXPIRED:
+                break
+            self._found = found = self._find(found)
         _check(response)
         if response.status_code == requests.codes.partial_content:
             return response.content
         return response.content[offset : offset + count]  # A server may ignore the range.
+
+    def _find(self, expired: str | None) -> str:
+        """What `_resolve` gives, as JSON."""
+
+        def ask_the_hub() -> str:
+            return json.dumps(self._resolve())
+
+        return self._shared(ask_the_hub, expired) if self._shared else ask_the_hub()
 
     def _resolve(self) -> tuple[str, int, str]:
         """Where the bytes are, how many, and their ETag."""

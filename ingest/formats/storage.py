@@ -22,7 +22,7 @@ from ingest.config.schema import absolute
 from ingest.config.secrets import scrubbed
 from ingest.errors import ConfigError, DataError, SetupError, StorageError
 from ingest.formats.hub import HubPath
-from ingest.formats.hub_files import HubFile, within_quota
+from ingest.formats.hub_files import HubFile, Shared, within_quota
 
 logger = logging.getLogger("ingest")
 T = TypeVar("T")
@@ -201,13 +201,13 @@ class Store:
     def below(self, folder: str) -> "Store":
         return replace(self, location=self.label(folder))
 
-    def open_remote(self, name: str) -> Any:
+    def open_remote(self, name: str, shared: Shared | None) -> Any:
         """A handle that any number of threads may read at once."""
         if self.scheme != "hf":
             return self.filesystem.open_input_file(self.path(name))
         _ = self.filesystem  # This says so if the Hub's library is missing.
         url = HubPath.parse(self.location).url(name, self.commit, self.options.get("endpoint"))
-        return HubFile(url, self.options.get("token"))
+        return HubFile(url, self.options.get("token"), shared)
 
     def _ask(self, name: str, question: Callable[[], T]) -> T:
         """Asks about names, rather than for content."""
@@ -243,13 +243,14 @@ class Store:
 class File:
     """One file, read by byte range from any thread."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store, name: str, shared: Shared | None = None) -> None:
+        """`shared` is where a node's workers keep the address of a file on the Hub."""
         self.store, self.name, self.label = store, name, store.label(name)
         # Reopening a remote file costs a request. Keeping a local one costs a descriptor.
         self._handle: Any = None
         with store.explained(name):
             if store.is_remote:
-                self._handle = store.open_remote(name)
+                self._handle = store.open_remote(name, shared)
                 self.size: int = self._handle.size()
                 facts = self._handle.metadata()
                 stamps = [facts[key].decode() for key in _STAMPS if key in facts]

@@ -2,9 +2,10 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import partial
+from pathlib import Path
 
 from ingest.cache import locks, places
 from ingest.cache.area import Area, Group
@@ -16,7 +17,8 @@ from ingest.formats.storage import File, Store, changed_in_use
 
 _CHUNK_BYTES = 4 << 20
 _SLOT_BYTES = 64 << 10  # A read checks whole slots, so they are not much larger than a clip.
-_FACTS_BYTES = 512
+_NOTE_BYTES = 4000  # A signed address is about half of this.
+_NOTES_SHARE = 0.01  # Of the limit. Chunks leave this much, so that notes fit when they do not.
 # A shuffled block wants a few KB from each of hundreds of chunks. To wait for them all would starve
 # the trainer until the cache was full. So a process fetches only so many chunks at a time, and
 # meanwhile its other threads fetch just the bytes that they want, if those are few.
@@ -51,7 +53,9 @@ class _CachedFile(File):
     def __init__(self, store: Store, name: str, remote: RemoteFiles) -> None:
         self.store, self.name, self.label = store, name, store.label(name)
         self._remote, self._area, self._group = remote, remote.area, remote.groups[store.identity]
-        self.size, self.stamp = self._facts()
+        self._opened: File | None = None
+        self._opening = threading.Lock()
+        self.size, self.stamp = json.loads(self._note("version", self._ask_for_version))
 
     def read(self, offset: int, count: int) -> bytes:
         stop, pieces = min(offset + count, self.size), []
@@ -66,28 +70,35 @@ class _CachedFile(File):
             offset += length
         return b"".join(pieces)
 
-    @cached_property
     def _origin(self) -> File:
-        return File(self.store, self.name)
+        """The remote file, which is opened only when something has to be fetched."""
+        with self._opening:
+            if self._opened is None:
+                self._opened = File(self.store, self.name, partial(self._note, "address"))
+            return self._opened
 
     def _from_origin(self, offset: int, count: int) -> bytes:
-        if self._origin.version() != self.version():
+        if self._origin().version() != self.version():
             raise changed_in_use(self.label)
-        return self._origin.read(offset, count)
+        return self._origin().read(offset, count)
 
-    def _facts(self) -> tuple[int, str]:
-        """The file's size and stamp. Each run asks for them anew, unless it reads one commit."""
-        path = self._area.path(self._group, self.name)
-        record = SlotFile(path, self.store.commit or self.store.opening, 1, _FACTS_BYTES)
-        stored = bytearray(_FACTS_BYTES)
-        if record.read_into([(0, stored)]):
-            size, stamp = json.loads(stored)
-            return size, stamp
-        facts = self._origin.size, self._origin.stamp
-        text = json.dumps(facts).encode().ljust(_FACTS_BYTES)
-        if len(text) == _FACTS_BYTES and self._area.admit(record):
-            record.write([(0, text)])
-        return facts
+    def _ask_for_version(self) -> str:
+        return json.dumps([self._origin().size, self._origin().stamp])
+
+    def _note(self, subject: str, find: Callable[[], str], stale: str | None = None) -> str:
+        """A fact about the file that one process finds for all. It holds for a run or a commit."""
+        path = self._area.path(self._group, self.name, subject)
+        note = SlotFile(path, self.store.commit or self.store.opening, 1, _NOTE_BYTES)
+        with ExitStack() as stack:
+            if self._area.admit(note):
+                _lock(stack, path)
+            stored = bytearray(_NOTE_BYTES)
+            if note.read_into([(0, stored)]) and (text := stored.decode().rstrip()) != stale:
+                return text
+            text = find()
+            if len(text.encode()) <= _NOTE_BYTES:
+                note.write([(0, text.encode().ljust(_NOTE_BYTES))])
+            return text
 
     def _through_cache(self, number: int, start: int, length: int) -> bytes | None:
         """Bytes of one chunk, which is fetched if need be. None if they are to be read directly."""
@@ -102,15 +113,19 @@ class _CachedFile(File):
                 if not self._remote.fetching.acquire(blocking=False):
                     return None
                 stack.callback(self._remote.fetching.release)
-            if not (self._area.admit(chunk) and self._area.has_free_disk()):
+            if not (self._area.admit(chunk, _NOTES_SHARE) and self._area.has_free_disk()):
                 return None
-            with suppress(OSError):  # Without the lock, two processes may fetch the same chunk.
-                stack.enter_context(locks.locked(path))
+            _lock(stack, path)
             if (piece := _read(chunk, chunk_bytes, start, length)) is not None:
                 return piece
             whole = memoryview(self._from_origin(number * _CHUNK_BYTES, chunk_bytes))
             chunk.write(_slots(whole, 0))
             return bytes(whole[start : start + length])
+
+
+def _lock(stack: ExitStack, path: Path) -> None:
+    with suppress(OSError):  # Without the lock, two processes may only fetch the same thing.
+        stack.enter_context(locks.locked(path))
 
 
 def _read(chunk: SlotFile, chunk_bytes: int, start: int, length: int) -> bytes | None:

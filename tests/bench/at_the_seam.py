@@ -13,6 +13,7 @@ from ingest.trainers.options import Options
 
 BATCH, WORKERS, WARM_UP_S, MEASURE_S = 32, 2, 5, 14
 CAMERAS = [f"observation.images.cam{number}" for number in range(3)]
+OPTIONS = Options(overrides=("loader.frame_cache_gb=0",))  # So that every round is a first pass.
 
 
 def lerobot(root):
@@ -31,7 +32,7 @@ def lerobot(root):
         datasets = side.make_train_eval_datasets(cfg)
         return side.make_dataloaders(cfg, *datasets, 0, ParallelDims(1, 1, 1, 1, 1, "cpu"))[0]
 
-    return lambda: loader_of(lerobot_train), lambda: loader_of(Adapter(lerobot_train, Options()))
+    return lambda: loader_of(lerobot_train), lambda: loader_of(Adapter(lerobot_train, OPTIONS))
 
 
 def opentau(root):
@@ -62,7 +63,7 @@ def opentau(root):
     set_proc_accelerator(accelerate.Accelerator())
     return (
         lambda: factory.make_dataset_mixture(cfg).get_dataloader(),
-        lambda: make_dataset_mixture(cfg, Options()).get_dataloader(),
+        lambda: make_dataset_mixture(cfg, OPTIONS).get_dataloader(),
     )
 
 
@@ -89,10 +90,10 @@ def openpi(root):
         exp_name="bench",
         assets_base_dir=str(root.parent / "assets"),
     )
-    DataLoader(Options(), cfg)  # This computes the statistics, which the stock loader needs too.
+    DataLoader(OPTIONS, cfg)  # This computes the statistics, which the stock loader needs too.
     return (
         lambda: data_loader.create_data_loader(cfg, shuffle=True),
-        lambda: DataLoader(Options(), cfg, shuffle=True),
+        lambda: DataLoader(OPTIONS, cfg, shuffle=True),
     )
 
 

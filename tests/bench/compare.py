@@ -24,6 +24,7 @@ TITLES = {
     "h264_gop250": "3 cameras, H.264, GOP 250",
     "av1_windows": "3 cameras, AV1, windows of 2",
     "no_cameras": "No cameras",
+    "av1_pass": "AV1, one whole pass",
 }
 COLOURS = {"ours": "#1a66c2", "bare": "#d5d9de", "peer": "#8a94a0"}
 SHUFFLED = 10  # Distinct episodes per batch, below which a loader does not do the same job.
@@ -80,10 +81,12 @@ def measure_one(name, key, setting, arguments):
     root, extra = setting.arguments(key, name)
     python = arguments.peers if entry.is_peer else sys.executable
     shape = f"{cameras}x2" if name.endswith("_windows") else cameras
+    if name == "av1_pass":  # Over a quarter of the episodes, and with no warm-up.
+        extra = [*extra, f"mixture.datasets.0.episodes={[*range(10)]}", "whole_pass"]
     os.sync()  # Or this run would pay for writing what the last one has cached.
+    before = setting.requests()
     result = run(python, entry.loader, root, shape, arguments.seconds, *extra)
-    start, stop = result.pop("measured")
-    return result | {"requests": sum(start <= at <= stop for at in setting.requests())}
+    return result | {"requests": setting.requests() - before}
 
 
 def median(runs, key="samples_per_s"):
@@ -109,7 +112,8 @@ def table(results):
     ]
     for name, contenders in results.items():
         peers = [runs for key, runs in contenders.items() if ENTRIES[key].is_peer]
-        best = max((r for r in peers if median(r, "episodes_per_batch") >= SHUFFLED), key=median)
+        shuffling = [runs for runs in peers if median(runs, "episodes_per_batch") >= SHUFFLED]
+        best = max(shuffling, key=median) if shuffling else contenders["ours"]
         for number, (key, runs) in enumerate(contenders.items()):
             rates = [run["samples_per_s"] for run in runs]
             # Within a round, since the machine's speed drifts from one to the next.

@@ -7,6 +7,7 @@ after which every worker has delivered once. CAMERAS is a number, or 3x2 for win
 
 import itertools
 import json
+import math
 import os
 import sys
 import threading
@@ -43,7 +44,7 @@ def ours(root, cameras, *overrides):
     from ingest.blocks.pipeline import Pipeline
     from tests.bench.workloads import config
 
-    settings = config(root, cameras, *(o for o in overrides if o != "cold"), steps=STEPS)
+    settings = config(root, cameras, *(o for o in overrides if "=" in o), steps=STEPS)
     if "cold" in overrides:
         threading.Thread(target=keep_cold, args=[settings.loader.cache_dir], daemon=True).start()
     pipeline = Pipeline(settings, "train", None)
@@ -52,7 +53,8 @@ def ours(root, cameras, *overrides):
     period = CORES * pipeline.share(pipeline.plan).block_size // BATCH
     batches = ingest.batches(ingest.stream(settings), settings)
     facts["cached_share"] = lambda: batches.stats.cached_frames / max(batches.stats.frames, 1)
-    return (batch["episode_index"] for batch in batches), period
+    count = pipeline.plan.frames // BATCH if "whole_pass" in overrides else None
+    return (batch["episode_index"] for batch in itertools.islice(batches, count)), period
 
 
 def keep_cold(folder):
@@ -181,7 +183,6 @@ def measure(batches, period, warm_up_s, seconds):
         "samples_per_s": (len(marks) - 1 - first) * period * BATCH / (marks[-1] - marks[first]),
         "episodes_per_batch": sum(episodes) / len(episodes),
         "first_batch_at": marks[0],
-        "measured": [marks[first], marks[-1]],
     }
 
 
@@ -191,7 +192,8 @@ if __name__ == "__main__":
     STEPS = int(steps or 1)
     batches, period = globals()[name](Path(root), int(cameras), *extra)
     ready = facts.pop("ready", None) or time.time()
-    result = measure(batches, period, WARM_UP_S.get(name, 2), float(seconds))
+    timing = (0, math.inf) if "whole_pass" in extra else (WARM_UP_S.get(name, 2), float(seconds))
+    result = measure(batches, period, *timing)
     result["first_batch_s"] = result.pop("first_batch_at") - ready
     result["cached_share"] = facts["cached_share"]() if facts else None
     print("\nRESULT", json.dumps(result), flush=True)

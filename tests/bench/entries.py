@@ -33,18 +33,18 @@ class Entry:
 
 
 ENTRIES = {
-    "ours": Entry("ingest, cache off", "ours", ALL),
+    "ours": Entry("ingest, cache off", "ours", (*ALL, "av1_pass")),
     "lerobot_streaming": Entry("StreamingLeRobotDataset", "lerobot_streaming", ALL),
     "cached": Entry("ingest, cached", "ours", CAMERAS),
     "lance": Entry("LeRobot's Lance reader", "lance", ALL),
-    "filling": Entry("ingest, filling the cache", "ours", ("av1",)),
+    "filling": Entry("ingest, filling the cache", "ours", ("av1_pass",)),
     "half": Entry("ingest, half cached", "ours", ("av1",)),
     "cold": Entry("ingest, cached, page cache cold", "ours", ("av1",)),
     "prepared": Entry("ingest, prepared, cache off", "ours", ("av1",)),
-    "s3": Entry("ingest from S3, first pass", "ours", ("av1",)),
-    "s3_again": Entry("ingest from S3, files copied", "ours", ("av1",)),
+    "s3": Entry("ingest from S3, first pass", "ours", ("av1_pass",)),
+    "s3_again": Entry("ingest from S3, a later run", "ours", ("av1_pass",)),
     "s3_no_room": Entry("ingest from S3, no room for copies", "ours", ("av1",)),
-    "hub": Entry("ingest from the Hub, first pass", "ours", ("av1",)),
+    "hub": Entry("ingest from the Hub, first pass", "ours", ("av1_pass",)),
     "lance_s3": Entry("LeRobot's Lance reader from S3", "lance", ("av1",)),
     "lerobot": Entry("LeRobotDataset", "lerobot", ALL),
     "ray_lerobot": Entry("ray.data.read_lerobot", "ray_lerobot", ALL),
@@ -64,8 +64,9 @@ class Setting(ExitStack):
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir=workloads.WORK)))
 
     def requests(self):
-        """When each request to a storage server came."""
-        return [at for server in (self._proxy, self._hub) if server for at in server.times]
+        """How many the storage servers have had."""
+        from_hub = self._hub.requests.total() if self._hub else 0
+        return from_hub + (self._proxy.requests if self._proxy else 0)
 
     def arguments(self, entry, workload):
         """Makes ready what an entry needs, and returns its dataset and its further arguments."""

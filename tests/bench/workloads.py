@@ -23,6 +23,7 @@ WORKLOADS = {
     "three_of_seven": (7, 3, "av1"),
     "h264_gop250": (3, 3, "h264"),
     "av1_windows": (3, 3, "av1"),
+    "av1_pass": (3, 3, "av1"),
     "no_cameras": (0, 0, "av1"),
 }
 
@@ -56,7 +57,10 @@ def clips(codec):
 def build(name, episodes=EPISODES, one_row_group=False):
     """The dataset's folder. Its episodes share one data file, and one video file per camera."""
     stored, _, codec = WORKLOADS[name]
-    root = WORK / f"{name.removesuffix('_windows')}-{episodes}{'-one-group' * one_row_group}"
+    root = (
+        WORK
+        / f"{name.removesuffix('_windows').removesuffix('_pass')}-{episodes}{'-one-group' * one_row_group}"
+    )
     if (root / "meta/info.json").exists():
         return root
     info = json.loads((footage() / "meta/info.json").read_text())

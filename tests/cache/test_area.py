@@ -1,12 +1,17 @@
 """Processes that share a cache, and are killed while they write, keep it right and bounded."""
 
 import json
+import shutil
 import subprocess
 import sys
+from functools import partial
 
 from typer.testing import CliRunner
 
 import ingest
+from ingest.cache import area
+from ingest.cache.places import frames_limit
+from ingest.cache.slots import SlotFile
 from ingest.commands.cli import app
 from tests.support import ROOT, TOP, config_for, saved
 
@@ -19,7 +24,7 @@ from ingest.cache.slots import SlotFile
 
 area._REST_S = 0
 group = area.Group.of("a dataset", sys.argv[2])
-shared = area.Area(Path(sys.argv[1]), lambda used: {LIMIT}, [group])
+shared = area.Area(Path(sys.argv[1]), lambda capacity: {LIMIT}, [group])
 found = 0
 while True:
     number, slot, version = random.randrange(8), random.randrange(4), random.randrange(2)
@@ -69,3 +74,13 @@ def test_the_command_shows_and_clears_only_what_is_ours(marked, tmp_path):
     assert (cleared["freed_bytes"], cleared["frames"]["bytes"]) == (held, 0) and own.exists()
     assert (samples[0][TOP] == before[TOP]).all()
     assert "Frames: 0.00 GB" in run()
+
+
+def test_room_that_is_only_reserved_does_not_raise_the_default_limit(tmp_path, monkeypatch):
+    disk = shutil.disk_usage(tmp_path)._replace(total=500 << 20, free=400 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    monkeypatch.setattr(area, "_RECOUNT_S", 0)
+    group = area.Group.of("a dataset")
+    frames = area.Area(tmp_path / "a", partial(frames_limit, ingest.LoaderConfig()), [group])
+    files = (SlotFile(frames.path(group, number), "", 1, 9 << 20) for number in range(20))
+    assert sum(map(frames.admit, files)) == 100 // 9

@@ -183,6 +183,27 @@ for batch in ingest.batches(ingest.stream(config), config):
             driver.kill()
 
 
+def test_the_graph_starts_with_decoding_on_a_gpu(nodes, marked, tmp_path):
+    """The GPU is only a number that Ray counts, so the stream has no camera."""
+    node = nodes.add_node(num_cpus=1, num_gpus=1, **STORE)
+    hook = "sample.hook=tests.plugins:note_gpus"
+    config = config_for(marked, NUMBERS, hook, decode_device="cuda", decode_workers=1, passes=1)
+    script = """
+import sys, ingest
+config = ingest.load_config(sys.argv[1])
+for batch in ingest.batches(ingest.stream(config), config, format="numpy"):
+    for gpus in batch["gpus"]:
+        print("GPU", gpus)
+"""
+    line = [sys.executable, "-c", script, saved(config, tmp_path)]
+    environment = os.environ | {"RAY_ADDRESS": nodes.address}
+    try:
+        printed = subprocess.check_output(line, env=environment, text=True, timeout=240)
+    finally:
+        nodes.remove_node(node)
+    assert printed.splitlines().count("GPU 0") == 300
+
+
 @pytest.mark.ray
 def test_ctrl_c_leaves_no_process_behind(marked, tmp_path):
     config = ingest.parse_config(

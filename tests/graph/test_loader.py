@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import DistributedSampler
 
 import ingest
-from tests.servers import free_port
+from tests.servers import torchrun
 from tests.support import NUMBERS, command, config_for, joined, local_loader, saved, wait_until
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -17,14 +17,12 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
     config = config_for(
         marked, NUMBERS, "sample.hook=tests.plugins:note_worker", passes=8, block_size=96
     )
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    _, *launcher = torchrun()
     script = Path(__file__).with_name("own_trainer.py")
     # The ranks start a Ray and share it. As by default, it makes a token and asks for it.
     alone = os.environ | {"HOME": str(tmp_path), "INGEST_TEST_FORK_SERVER": ""}
     del alone["RAY_ADDRESS"], alone["RAY_AUTH_MODE"]
-    result = command(
-        "torch.distributed.run", *launch, script, saved(config, tmp_path), tmp_path, env=alone
-    )
+    result = command(*launcher, script, saved(config, tmp_path), tmp_path, env=alone)
     assert result.returncode == 0, result.stderr
     trained = [p for rank in "01" for p in json.loads((tmp_path / f"{rank}.json").read_text())]
     loader = local_loader(config_for(marked, NUMBERS, passes=8))

@@ -144,3 +144,18 @@ def test_a_later_run_fetches_no_data_again(hub):
     hub.requests.clear()
     assert_shows_its_row(stacked(later.__getitems__(range(40))))
     assert not hub.requests
+
+
+def test_the_workers_of_a_node_share_an_address_also_when_chunks_do_not_fit(hub, monkeypatch):
+    monkeypatch.setattr("ingest.read.cached_files._NOTES_SHARE", 1)
+    catalog = open_catalog(
+        ingest.parse_config(on(hub, streams={TOP: {}}), ["loader.frame_cache_gb=0"])
+    )
+    block = Plan(catalog, [1]).samples(0, 40)
+    for signature in ("first", "second"):
+        hub.signature = signature
+        hub.requests.clear()
+        for _ in range(4):
+            worker = BlockMaker(catalog, transforms_for(catalog), uses_caches=True)
+            assert_shows_its_row(worker.make(block, Report()))
+        assert hub.requests["resolvers"] == 2 and hub.requests["cdn"] >= 8  # Two files.

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from tests.servers import free_port
+from tests.servers import torchrun
 from tests.support import config_for, data_file, ffmpeg_over, saved, with_images
 from tests.trainers import FOLDER
 from tests.trainers.conftest import CAMERAS
@@ -44,11 +44,6 @@ def in_turn(run_inside):
         return [(text, int(status)) for text, status in found]
 
     return run
-
-
-def torchrun():
-    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    return "-m", "torch.distributed.run", "--nproc-per-node=2", *address
 
 
 def one_frame_late(root, folder):
