@@ -61,7 +61,7 @@ class Area:
         self._user = folder / _USERS / name_of(sorted(self._own))
         self._release: Callable[[], object] = lambda: None
         self._held_file: int | None = None  # The inode of `_user`, once this process holds it.
-        self._refused_at, self._refused_bytes = -_REST_S, 0
+        self._refusal = -_REST_S, 0, 0.0  # The last one: its time, the size, and `leaving`.
         self.limit = 0
         self.problem: str | None = None  # Why the folder cannot be used, if it cannot.
         try:
@@ -79,13 +79,13 @@ class Area:
         """
         if file.path.exists():
             return _size(file.path) == file.size or self._replace(file)
-        is_resting = time.monotonic() - self._refused_at < _REST_S
-        if is_resting and file.size >= self._refused_bytes:
+        refused_at, size, share = self._refusal
+        if time.monotonic() - refused_at < _REST_S and file.size >= size and leaving >= share:
             return False
         with suppress(OSError), self._counting() as count:
             if file.path.exists() or self._create(file, count, leaving):
                 return True
-        self._refused_at, self._refused_bytes = time.monotonic(), file.size
+        self._refusal = time.monotonic(), file.size, leaving
         return False
 
     def has_free_disk(self) -> bool:

@@ -126,6 +126,10 @@ class Setting(ExitStack):
         if not (copy := root.with_name(f"{root.name}-lance")).exists():
             convert = self._peers.with_name("lerobot-lance-convert")
             subprocess.run([convert, "--root", root, "--out", self._scratch / "lance"], check=True)
+            # Lance takes the first version that S3 lists for the newest. rclone lists by date.
+            for versions in self._scratch.glob("lance/*.lance/_versions"):
+                for older in sorted(versions.glob("*.manifest"))[1:]:
+                    older.unlink()
             (self._scratch / "lance").rename(copy)
         return copy
 
