@@ -102,6 +102,9 @@ class Proxy:
                 if is_request and data.startswith((b"GET ", b"HEAD ")):
                     self.requests += 1
                     await asyncio.sleep(self._delay_s)
+                if data.startswith(b"HTTP/1.1 200 OK") and b"\nContent-Range:" in data[:1000]:
+                    # rclone gives a range the status of a whole file, which Lance refuses.
+                    data = data.replace(b"200 OK", b"206 Partial Content", 1)
                 self.bytes += len(data)
                 writer.write(data)
                 await writer.drain()
