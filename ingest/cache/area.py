@@ -77,7 +77,7 @@ class Area:
 
         `leaving` is a share of the limit that has to stay free after it.
         """
-        if file.path.exists():
+        if os.path.exists(file.path):  # Unlike Path's, this never raises.
             return _size(file.path) == file.size or self._replace(file)
         refused_at, size, share = self._refusal
         if time.monotonic() - refused_at < _REST_S and file.size >= size and leaving >= share:

@@ -1,6 +1,7 @@
 """Remote files, fetched once per node in large chunks, and then read from its disk."""
 
 import json
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -109,7 +110,7 @@ class _CachedFile(File):
         if (piece := _read(chunk, chunk_bytes, start, length)) is not None:
             return piece
         with ExitStack() as stack:
-            if not path.exists() and length < _FEW * chunk_bytes:
+            if not os.path.exists(path) and length < _FEW * chunk_bytes:
                 if not self._remote.fetching.acquire(blocking=False):
                     return None
                 stack.callback(self._remote.fetching.release)

@@ -72,6 +72,18 @@ def test_later_passes_and_runs_decode_nothing(marked, each_decoder, map_sample, 
         assert later.cached == 1
 
 
+def test_a_frame_that_several_windows_want_is_decoded_once(marked, monkeypatch):
+    frames, wanted = ClipDecoder.frames, []
+
+    def counted(decoder, clip):
+        wanted.extend(pts for _, pts, _ in clip.packets)
+        return frames(decoder, clip)
+
+    monkeypatch.setattr(ClipDecoder, "frames", counted)
+    ingest.dataset(config_for(marked, STREAMS, frame_cache_gb=0)).__getitems__(range(40))
+    assert len(wanted) == len(set(wanted)) == 40
+
+
 @pytest.mark.parametrize("name", ["rgbd", "tactile", "piper"])
 def test_real_cameras_of_every_kind_come_back_bit_for_bit(data, name):
     config = config_for({"path": data / name})
