@@ -149,7 +149,8 @@ def _prepared(workload):
 
 def _full_cache(workload):
     """One pass in stored order fills it sooner than a shuffled one, and with the same frames."""
-    root, folder = workloads.build(workload), workloads.WORK / "cache"
+    root = workloads.build(workload)
+    folder = workloads.WORK / "caches" / root.name
     if root not in _filled:
         overrides = [f"loader.cache_dir={folder}", ROOM_FOR_ALL]
         config = workloads.config(root, 3, *overrides, "loader.shuffle=false", "loader.passes=1")
