@@ -3,23 +3,33 @@ mixture:
   datasets:                     # The datasets. A sample's dataset_index counts this list.
     - path: data/example        # A folder, s3://…, gs://… or hf://owner/name[@revision].
       name: null                # In errors, statistics and saved progress. Null: the folder's name.
+      format: null              # package.module:Class of an EpisodeSource. Null: LeRobot's, or Lance.
       weight: null              # Share of samples. Give all datasets one, or none: by frame count.
       episodes: null            # Episode numbers to use. Null: all.
       exclude_episodes: []      # Episode numbers to leave out.
       validation_episodes: null  # Episode numbers to hold out. Null: by validation_fraction.
+      grew_at: []               # Each later round's first episode. A round is split by itself.
       drop_first: 0             # Frames at each episode's start that are no sample of their own.
       drop_last: 0              # The same at each episode's end.
       frame_ranges: {}          # {episode: [[start, stop], …]} to keep. Other episodes stay whole.
+      tables: {}                # {name: parquet or CSV}, joined on episode_index and any frame_index.
+      where: null               # Null: the mixture's.
+      frame_weight: null        # Null: the mixture's.
+      drop_idle: null           # {stream, dims, threshold, min_idle, min_moving, trim_end}.
+      prompts: {}               # {task: [paraphrases]}, of which a training sample gets one.
+      annotations: numbers      # Or text: how a stream gets one of GR00T's annotations.
       tactile: true             # False switches off each camera with "tactile" in its key.
       rename: {}                # {stored key: the key that streams use}.
       sources: {}               # {stream: source}, in place of the stream's own source.
       delta_dims: {}            # {stream: [dimensions]}, in place of the stream's own delta_dims.
+      poses: {}                 # {stream: [poses]}, in place of the stream's own poses.
       transform: null           # package.module:function, on batches of this dataset's numbers.
       group: null               # Datasets of one group share statistics. Null: its own.
       norm_stats: null          # A norm_stats.json, or its folder, in place of sample.norm_stats.
       tolerance_s: null         # Null: the mixture's.
       skip_timestamp_check: null  # Null: the mixture's.
       align: timestamp          # How a row finds its frame: timestamp, or row (row n is frame n).
+      camera_lag: {}            # {camera's key: n}. That camera is late: row r gets its frame r + n.
       video_clock: null         # If a video's clock starts late, times count from: file, first_frame.
       episodes_overlap: false   # True if episodes share frames of a video file on purpose.
       task_from: null           # Which to believe if they disagree: task_table or episode_table.
@@ -27,6 +37,8 @@ mixture:
       skip_unfinished_files: false  # Reads what a recorder had finished when it died.
       commit: null              # Of an hf:// dataset. Null: the data state's, or else the revision's.
       storage_options: null     # Laid over the mixture's.
+  where: null                   # SQL. Only the frames for which it is true become samples.
+  frame_weight: null            # SQL. How often a frame comes, within its dataset's share.
   tolerance_s: 1e-4             # For the timestamp check, and for matching a row to a frame.
   skip_timestamp_check: false   # Skips that check, but not the matching of frames.
   on_error: fail                # Or skip: a faulty episode is logged, counted and left out.
@@ -46,10 +58,12 @@ sample:
       pad_to: null              # Pads the last axis with zeros. Adds <name>_dim_mask.
       optional: false           # Zeros where a dataset lacks it. Adds <name>_mask.
       delta: null               # A stream whose current value is subtracted from every step.
-      delta_dims: null          # The dimensions to subtract on. Null: all.
+      delta_dims: null          # The dimensions to subtract on. Null: all, or with poses none.
+      poses: []                 # [{start, rotation, output, reference_start, reference_rotation}].
       normalize: null           # zscore, quantile or minmax.
   norm_stats: null              # A folder of <group>/norm_stats.json, or one .json file for all.
   hook: null                    # package.module:function, on each sample before padding.
+  transforms: []                # Each package.module:function or {call, args}. On batches, last.
 loader:
   batch_size: 32                # Per trainer.
   seed: 0                       # Of the shuffle, and of the trainer's model.

@@ -1,11 +1,12 @@
 from . import aloha as aloha
+from . import augment as augment
 from . import plots as plots
 from . import training as training
+from .blocks.describe import describe as describe
 from .blocks.indexed import IndexedDataset as IndexedDataset
 from .blocks.indexed import dataset as dataset
 from .cache.overview import cache_usage as cache_usage
 from .cache.overview import clear_cache as clear_cache
-from .catalog.describe import describe as describe
 from .config import Config as Config
 from .config import DatasetConfig as DatasetConfig
 from .config import LoaderConfig as LoaderConfig
@@ -41,6 +42,9 @@ from .plan.commits import pin_commits as pin_commits
 from .plan.state import merge_states as merge_states
 from .runtime.logs import keep_quiet as keep_quiet
 from .runtime.start import connect as connect
+from .sources.custom import EpisodeSource as EpisodeSource
+from .sources.source import DatasetSource as DatasetSource
+from .values.sample_transforms import SampleGenerators as SampleGenerators
 from .values.serving import Preprocessor as Preprocessor
 from .values.serving import resize as resize
 from .values.stats_copy import copy_statistics as copy_statistics

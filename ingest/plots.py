@@ -12,6 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ingest.blocks.columns import blank
+from ingest.blocks.maker import BlockMaker
+from ingest.blocks.report import Report
 from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets
 from ingest.catalog.plain import plain_catalog
@@ -19,9 +21,9 @@ from ingest.config import Config
 from ingest.errors import ConfigError, DataError, nearest
 from ingest.plan.plan import Samples
 from ingest.read.episode_frames import find_episode_frames
-from ingest.read.files import Files
 from ingest.read.reader import Reader
-from ingest.read.rows import read_rows
+from ingest.sources.files import Files
+from ingest.values.checked import transforms_for
 
 _EPISODES = 12
 
@@ -78,7 +80,7 @@ def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = 
     ]
     for episode_slot in list(dict.fromkeys(episode_slots))[:_EPISODES]:
         with suppress(DataError):
-            seconds = read_rows(files, bare, episode_slot).seconds
+            seconds = bare.rows(files, episode_slot).seconds
             steps.plot(range(1, len(seconds)), 1000 * (np.diff(seconds) - 1 / fps), linewidth=0.7)
             late = 1000 * (seconds - np.arange(len(seconds)) / fps)
             drift.plot(late, linewidth=0.9, label=str(dataset.episodes.index[episode_slot]))
@@ -138,6 +140,54 @@ def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
     if not shots:
         raise DataError(f"Dataset {dataset.name!r} has no readable camera among the streams.")
     return _pictures(list(shots.values()), 4)
+
+
+def curation(config: Config, dataset: str | None = None, episode: int | None = None) -> Figure:
+    """An episode's kept stretches and weights, under six of its frames. By default the first."""
+    entry = _dataset(config, dataset)
+    index, selection = entry.episodes.index, entry.selection
+    episode = int(index[selection.episode_slot[0]]) if episode is None else episode
+    if episode not in index:
+        raise ConfigError(
+            f"Dataset {entry.name!r} has no episode {episode}. Choose one that it has."
+        )
+    slot = int(np.searchsorted(index, episode))
+    own, length = selection.stretches(selection.episode_slot == slot), entry.episodes.length[slot]
+    weights = np.zeros(length)
+    weights[own.each_frame()[1]] = 1 if own.weights is None else own.weights
+    rows = np.unique(((np.arange(6) + 0.5) * length / 6).astype(np.int64))
+    cameras = [name for name, binding in entry.bindings.items() if binding.feature.is_camera]
+    figure = _Figure(figsize=(9, 2 + 1.4 * len(cameras)), layout="constrained")
+    grid = figure.add_gridspec(len(cameras) + 1, 6, height_ratios=[*[1] * len(cameras), 1.2])
+    for line, name in enumerate(cameras):
+        for column, frame in enumerate(frames_at(config, entry, name, slot, rows)):
+            state = "kept" if weights[rows[column]] else "dropped"
+            _show(
+                axes := figure.add_subplot(grid[line, column]),
+                frame,
+                f"row {rows[column]}: {state}",
+            )
+            axes.set_axis_off()
+    axes = figure.add_subplot(grid[-1, :])
+    edges = np.arange(length + 1) - 0.5
+    axes.stairs(weights, edges, fill=True, color="#1a66c2", label="kept")
+    top = 1.1 * (weights.max() or 1)
+    axes.stairs(np.where(weights == 0, top, 0), edges, fill=True, color="0.88", label="dropped")
+    axes.set(xlabel="row", ylabel="weight", xlim=(edges[0], edges[-1]), ylim=(0, top))
+    figure.legend(loc="outside lower right", ncols=2, frameon=False)
+    figure.suptitle(_text(f"{entry.name}, episode {episode}: {own.frames} of {length} frames kept"))
+    return figure
+
+
+def frames_at(
+    config: Config, dataset: DatasetEntry, stream: str, episode_slot: int, rows: np.ndarray
+) -> np.ndarray:
+    """One camera's frames for some rows of an episode, without its lag."""
+    catalog = plain_catalog(
+        join_datasets(config, [dataset], partial=True), dataset.narrowed([stream])
+    )
+    maker = BlockMaker(catalog, transforms_for(catalog))
+    return maker.make(Samples.of_episode(dataset.number, episode_slot, rows), Report())[stream]
 
 
 def _pictures(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:

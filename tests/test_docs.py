@@ -13,6 +13,7 @@ from tests import reference
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+HAVE_TESTS_OF_THEIR_OWN = "tutorial", "extending"
 
 
 def blocks(page, language):
@@ -34,7 +35,9 @@ def workplace(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p.stem != "tutorial"], ids=lambda p: p.stem
+    "page",
+    [p for p in PAGES if blocks(p, "python") and p.stem not in HAVE_TESTS_OF_THEIR_OWN],
+    ids=lambda p: p.stem,
 )
 def test_the_code_runs(page, workplace, cluster, monkeypatch, capsys):
     monkeypatch.chdir(workplace)

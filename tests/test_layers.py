@@ -8,7 +8,7 @@ import sys
 import ingest
 from tests.support import ROOT
 
-ORDER = "arrays errors aloha limits hashing config cache formats catalog plan read "
+ORDER = "arrays errors aloha augment limits hashing config cache formats sources catalog plan read "
 ORDER += "values decode write blocks runtime graph delivery plots jobs training trainers commands"
 
 

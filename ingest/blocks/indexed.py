@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from ingest.arrays import Floats
 from ingest.blocks.maker import BlockMaker
 from ingest.blocks.mapping import Sample
 from ingest.blocks.pipeline import Pipeline
@@ -14,6 +15,7 @@ from ingest.blocks.report import Report
 from ingest.catalog import Split
 from ingest.config import Config
 from ingest.errors import DataError
+from ingest.plan.plan import seed_of
 
 
 def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
@@ -43,6 +45,21 @@ class IndexedDataset:
         self._pipeline = pipeline
         self._makers: dict[int, BlockMaker] = {}  # By process id.
         self._warned: set[str] = set()
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Gives each sample other augmentations and paraphrases. Call it before workers start."""
+        self._epoch = epoch
+
+    def frame_weights(self) -> Floats:
+        """Each index's `frame_weight`, scaled so that those of each dataset average 1."""
+        selections = [dataset.selection for dataset in self._pipeline.catalog.datasets]
+        weights = [
+            own.weights / own.weights.mean() if own.weights is not None else np.ones(own.frames)
+            for own in selections
+            if own.frames
+        ]
+        return np.concatenate(weights)
 
     def __len__(self) -> int:
         return self._pipeline.plan.frames
@@ -61,7 +78,9 @@ class IndexedDataset:
         wanted = np.array([self._checked(index) for index in indices], np.int64)
         if not len(wanted):
             return []
-        samples = self._pipeline.plan.indexed(0, wanted)
+        samples = self._pipeline.plan.indexed(
+            0, wanted, seed_of(self._pipeline.catalog, self._epoch)
+        )
         samples.position[:] = wanted
         report = Report()
         columns = self._maker().make(samples, report)

@@ -11,14 +11,16 @@ import numpy as np
 from ingest.blocks.canvas import Canvases
 from ingest.blocks.columns import assemble
 from ingest.blocks.mapping import MapSample, map_samples
+from ingest.blocks.prompts import paraphrase
 from ingest.blocks.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.blocks.turns import Turns
 from ingest.catalog import Catalog
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
 from ingest.read.cached_frames import BlockFrames, FrameCache
-from ingest.read.files import Files
 from ingest.read.reader import EpisodeSlice, Reader
+from ingest.sources.files import Files
+from ingest.values.sample_transforms import SampleTransforms
 from ingest.values.transforms import Values, ValueTransforms
 
 if TYPE_CHECKING:
@@ -41,7 +43,11 @@ class BlockMaker:
         """A job that reads everything once has no use for the caches of frames and remote files."""
         self._catalog, self._transforms, self._map_sample = catalog, transforms, map_sample
         loader = catalog.config.loader
-        self.reader = Reader(catalog, Files(loader, catalog.datasets if uses_caches else ()))
+        self.reader = Reader(
+            catalog, Files(loader, [d.store for d in catalog.datasets if uses_caches])
+        )
+        self._is_training = catalog.split != "validation"
+        self._last_steps = SampleTransforms(catalog.config.sample.transforms, self._is_training)
         self._wants_frame_cache = uses_caches and loader.frame_cache_gb != 0
         self._frame_cache: FrameCache | None = None
         self._opening = threading.Lock()
@@ -60,7 +66,8 @@ class BlockMaker:
            the other frames.
         2. `decode/cameras.py` decodes those, and `values/resize.py` fits them to their size.
         3. `blocks/columns.py` runs `values/transforms.py` on the numbers, and then the user's hook.
-        4. `blocks/mapping.py` runs a trainer's own function on each sample, if there is one.
+        4. `values/sample_transforms.py` runs `sample.transforms` on the whole block.
+        5. `blocks/mapping.py` runs a trainer's own function on each sample, if there is one.
         """
         decoder = self._decoder() if self._catalog.has_cameras else None
         cache = self._open_frame_cache(decoder, report) if decoder else None
@@ -81,12 +88,17 @@ class BlockMaker:
                 valid = [
                     episode_slice for episode_slice in episode_slices if not episode_slice.error
                 ]
+                if self._is_training:
+                    paraphrase(valid, samples)
                 columns = assemble(
                     self._catalog, self._transforms, valid, cameras, samples.position
                 )
                 if self._map_sample:
                     columns["episode_row"] = samples.frame
                 columns = self._without_skipped(columns, episode_slices, samples, report)
+                if self._catalog.config.sample.transforms:
+                    is_kept = np.isin(samples.position, columns["position"])
+                    columns = self._last_steps(columns, samples.keys()[is_kept])
                 if self._map_sample:
                     columns = map_samples(self._map_sample, columns)
         for episode_slice in valid:

@@ -9,8 +9,8 @@ from ingest.catalog.probe import probe_gops
 from ingest.config import Config
 from ingest.errors import ConfigError
 from ingest.plan import sizes
-from ingest.plan.commits import with_commits
-from ingest.plan.plan import Plan, Samples
+from ingest.plan.commits import as_saved
+from ingest.plan.plan import Plan, Samples, seed_of
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import Sampler, SamplerIndices
 from ingest.plan.shares import RankShare
@@ -29,7 +29,7 @@ class Pipeline:
     ) -> None:
         """`state` is the progress that has been made in `epoch`."""
         saved = None if state is None else read_state(state)
-        config = with_commits(config, saved.commits if saved else {})
+        config = as_saved(config, saved)
         self.catalog = open_catalog(config.with_absolute_paths(), split)
         self.transforms = transforms_for(self.catalog)
         self.epoch, self._is_resumed = epoch, saved is not None
@@ -54,7 +54,7 @@ class Pipeline:
 
     def samples(self, spec: BlockSpec) -> Samples:
         if spec.indices is not None:
-            return self.plan.indexed(spec.start, spec.indices)
+            return self.plan.indexed(spec.start, spec.indices, seed_of(self.catalog, spec.epoch))
         return self.plan_of(spec.epoch).samples(spec.start, spec.stop)
 
     def share(

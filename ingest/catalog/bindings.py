@@ -1,15 +1,21 @@
 """Finds each stream's stored features in one dataset."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ingest.arrays import Ints
 from ingest.config import DatasetConfig, Source, StreamConfig
-from ingest.errors import ConfigError, nearest
+from ingest.config.curation import Pose
+from ingest.errors import ConfigError, DataError, nearest
 from ingest.formats.info import ID_COLUMNS, Feature, Info
+from ingest.sources.extras import Extras
 
 _CAMERA_PREFIXES = "observation.image", "video."
+_MODALITY_PREFIXES = "state.", "action.", "video.", "annotation."
 
 
 class MissingSourceError(ConfigError):
@@ -43,17 +49,35 @@ class Binding:
     shape: tuple[int, ...]  # Of one step, before resizing and padding.
     dtype: str
     offsets: Ints | None  # The window, in this dataset's rows.
+    poses: tuple[Pose, ...] = ()
 
     @property
     def feature(self) -> Feature:
         return self.parts[0].feature
 
+    @property
+    def delivered_shape(self) -> tuple[int, ...]:
+        """`shape`, once the rotations are in the forms that were asked for."""
+        if not self.poses:
+            return self.shape
+        return (*self.shape[:-1], self.shape[-1] + sum(pose.widening for pose in self.poses))
+
+    def gather(self, stored: dict[str, NDArray[Any]], rows: Ints) -> NDArray[Any]:
+        """The stream's values at some of an episode's rows, from its stored columns."""
+        parts = []
+        for part in self.parts:
+            values = stored[part.feature.key].take(rows, axis=0)
+            if self.shape and not part.feature.shape:
+                values = values[..., None]
+            parts.append(values if part.indices is None else values.take(part.indices, axis=-1))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, -1, dtype=self.dtype)
+
 
 class Names:
     """A dataset's features under the names that the config uses for them."""
 
-    def __init__(self, info: Info, dataset: DatasetConfig, aliases: dict[str, Source]) -> None:
-        self._info, self._dataset, self._aliases = info, dataset, aliases
+    def __init__(self, info: Info, dataset: DatasetConfig, extras: Extras) -> None:
+        self._info, self._dataset, self._extras = info, dataset, extras
         for stored in dataset.rename:
             if stored not in info.features:
                 raise ConfigError(
@@ -88,6 +112,28 @@ class Names:
             if feature.kind == "unsupported" or name == "task"
         }
 
+    def known(self) -> list[str]:
+        return list(self._features)
+
+    def of_frames(self, name: str) -> Feature | None:
+        """The feature that an expression means by `name`, if the frames themselves have it."""
+        feature = self._features.get(name)
+        if feature is None and name.startswith("annotation.") and name in self._extras.aliases:
+            feature = self._info.features.get(self._extras.aliases[name].key)
+        return self._extras.as_text(feature, name) if feature else self._extras.language(name)
+
+    def camera_lag(self) -> dict[str, int]:
+        """The dataset's `camera_lag` by stored key."""
+        cameras = {f.key: f.key for f in self._features.values() if f.is_camera}
+        cameras = {n: f.key for n, f in self._features.items() if f.is_camera} | cameras
+        for key in self._dataset.camera_lag:
+            if key not in cameras:
+                raise ConfigError(
+                    f"camera_lag lists {key!r}, which is not a stored camera. "
+                    + nearest(key, cameras)
+                )
+        return {cameras[key]: lag for key, lag in self._dataset.camera_lag.items() if lag}
+
     def bind(self, name: str, stream: StreamConfig, rate: float | None) -> Binding:
         """`rate` is the steps per second that the window counts in; None for the dataset's own."""
         sources = self._dataset.sources.get(name) or stream.source or (Source(key=name),)
@@ -109,7 +155,9 @@ class Names:
             scale = 1.0 if rate is None else self._info.fps / rate
             rows = np.rint(np.round(np.array(stream.window) * scale, 9))
             offsets = np.clip(rows, -(2**40), 2**40).astype(np.int64)
-        return Binding(parts, shape, dtype, offsets)
+        poses = self._dataset.poses.get(name, stream.poses)
+        _check_poses(name, poses, shape if parts[0].feature.kind == "number" else ())
+        return Binding(parts, shape, "float32" if poses else dtype, offsets, poses)
 
     def present(self, stream: StreamConfig, name: str) -> list[str]:
         """The stored keys of those of a stream's default sources that the dataset has."""
@@ -119,7 +167,12 @@ class Names:
 
     def _cameras(self) -> list[str]:
         stored = [name for name, feature in self._features.items() if feature.is_camera]
-        return stored + [alias for alias in self._aliases if alias.startswith("video.")]
+        return stored + [alias for alias in self._aliases_to_offer() if alias.startswith("video.")]
+
+    def _aliases_to_offer(self) -> list[str]:
+        with suppress(DataError):  # A damaged modality.json matters only to one who uses its names.
+            return list(self._extras.aliases)
+        return []
 
     def _is_off(self, feature: Feature) -> bool:
         keys = f"{feature.key} {self._dataset.rename.get(feature.key, '')}"
@@ -127,7 +180,8 @@ class Names:
 
     def _find(self, source: Source, stream: str, wants_camera: bool) -> Part:
         feature, available = self._features.get(source.key), None
-        if feature is None and (alias := self._aliases.get(source.key)):
+        may_be_alias = feature is None and source.key.startswith(_MODALITY_PREFIXES)
+        if may_be_alias and (alias := self._extras.aliases.get(source.key)):
             feature, available = self._info.features.get(alias.key), alias.indices
             if feature is None:
                 raise _missing(
@@ -136,9 +190,14 @@ class Names:
                     f"{nearest(alias.key, self._info.features)} Correct modality.json, or give "
                     "the stored key as the source.",
                 )
+        if feature and (self._dataset.annotations == "text" or feature.kind != "number"):
+            feature = self._extras.as_text(feature, source.key)
+        if feature is None and not wants_camera:
+            feature = self._extras.find(source.key)
         if feature is None:
             renamed = self._dataset.rename.get(source.key)
-            known = self._cameras() if wants_camera else [*self._features, *self._aliases]
+            others = [*self._features, *self._aliases_to_offer(), *self._extras.names()]
+            known = self._cameras() if wants_camera else others
             hint = f"It is renamed to {renamed!r}." if renamed else nearest(source.key, known)
             raise _missing(
                 f"the stream {stream!r} needs {source.key!r}, which it does not have.",
@@ -168,7 +227,21 @@ class Names:
         return Part(feature, tuple(chosen.tolist()))
 
 
+def _check_poses(name: str, poses: tuple[Pose, ...], shape: tuple[int, ...]) -> None:
+    free = 0
+    for pose in sorted(poses, key=lambda pose: pose.start):
+        if len(shape) != 1 or pose.start < free or pose.stop > shape[0]:
+            raise ConfigError(
+                f"a pose of {name!r} takes the dimensions {pose.start} to {pose.stop - 1}, but the "
+                f"stream has the shape {list(shape)}, and poses may not overlap. Correct its start "
+                "or its rotation. A source's indices can put position and rotation side by side."
+            )
+        free = pose.stop
+
+
 def _why_not(feature: Feature) -> str:
+    if feature.dtype == "language":
+        return "has the type 'language' (a source such as language.subtask gives it as text)"
     if feature.kind != "unsupported":
         return "has the name of the task table's text (it can be the source of another stream)"
     problem = f"has the type {feature.dtype!r}, which cannot be delivered"

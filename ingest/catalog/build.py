@@ -14,19 +14,23 @@ import pyarrow as pa
 
 from ingest import limits
 from ingest.catalog.bindings import Binding, MissingSourceError, Names
-from ingest.catalog.selection import Selection, Split, select
+from ingest.catalog.curation.marks import mark_frames
+from ingest.catalog.selection import Selection, Split, episodes_to_use, require_frames, select
 from ingest.catalog.streams import STANDARD_COLUMNS, Column, Stream, unify
 from ingest.config import Config, DatasetConfig, StreamConfig
-from ingest.config.schema import absolute
 from ingest.errors import ConfigError, IngestError, nearest
-from ingest.formats.episodes import EpisodeTable, read_episodes
-from ingest.formats.info import Feature, Info, read_info, read_modality
+from ingest.formats.episodes import EpisodeTable
+from ingest.formats.info import Feature, Info
 from ingest.formats.storage import Store
-from ingest.formats.tasks import TaskTable, listed_texts, read_tasks
+from ingest.formats.tasks import listed_texts
+from ingest.sources.choose import open_source
+from ingest.sources.extras import Extras
+from ingest.sources.files import Files
+from ingest.sources.rows import Rows, read_rows
+from ingest.sources.source import DatasetSource
 
 logger = logging.getLogger("ingest")
 T = TypeVar("T")
-_MODALITY_PREFIXES = ("state.", "action.", "video.", "annotation.")
 
 
 @dataclass(frozen=True)
@@ -36,20 +40,33 @@ class DatasetEntry:
     number: int  # Its number in the config, and a sample's `dataset_index`.
     name: str
     config: DatasetConfig
-    store: Store
-    info: Info
-    episodes: EpisodeTable
-    task_table: TaskTable
+    source: DatasetSource
+    episodes: EpisodeTable  # The source's, with only the videos that `bindings` need.
     selection: Selection
+    training_frames: int  # Whichever split `selection` is of.
     bindings: dict[str, Binding]  # Lacks the optional streams that this dataset lacks.
     tolerance_s: float
     skip_timestamp_check: bool
     left_out: dict[str, str]  # Features that "every stream" lacks, each with the reason.
+    camera_lag: dict[str, int]  # By stored key, of the cameras that are used and have one.
+    table_warnings: list[str]
+
+    @property
+    def store(self) -> Store:
+        return self.source.store
+
+    @property
+    def info(self) -> Info:
+        return self.source.info
+
+    def rows(self, files: Files, episode_slot: int) -> Rows:
+        """An episode's rows, with the features that the streams need."""
+        return read_rows(files, self.source, self.features, episode_slot)
 
     @cached_property
     def tasks(self) -> list[str]:
-        """Every instruction that a sample may have."""
-        texts = [text for own in self.task_table.texts.values() for text in own]
+        """Every instruction that a row may have."""
+        texts = [text for own in self.source.task_table.texts.values() for text in own]
         if self.config.task_from == "episode_table":
             texts += listed_texts(self.episodes)
         return list(dict.fromkeys(texts))
@@ -57,7 +74,7 @@ class DatasetEntry:
     @property
     def warnings(self) -> list[str]:
         """What the metadata holds that the samples will not."""
-        found = []
+        found = list(self.table_warnings)
         if self.left_out:
             listed = "; ".join(f"{key!r} {reason}" for key, reason in self.left_out.items())
             found.append(
@@ -67,7 +84,7 @@ class DatasetEntry:
         if files := self.episodes.unfinished_files:
             found.append(f"the episodes in {' and '.join(files[:4])} are left out as unfinished.")
         listed_tasks = listed_texts(self.episodes)
-        if listed_tasks and not (self.task_table.lists_count or self.config.task_from):
+        if listed_tasks and not (self.source.task_table.lists_count or self.config.task_from):
             found.append(
                 f"the episode table's tasks, such as {listed_tasks[0]!r}, are not in the task "
                 "table, whose text is used. Set task_from: task_table or episode_table to choose."
@@ -92,6 +109,17 @@ class Catalog:
     config: Config
     datasets: tuple[DatasetEntry, ...]
     streams: dict[str, Stream]
+    split: Split = "train"
+
+    @property
+    def names(self) -> list[str]:
+        return [dataset.name for dataset in self.datasets]
+
+    @property
+    def follows_frame_weights(self) -> bool:
+        """A finite or unshuffled stream has each frame alike, and so has validation."""
+        loader = self.config.loader
+        return loader.passes is None and loader.shuffle and self.split != "validation"
 
     @cached_property
     def columns(self) -> dict[str, Column]:
@@ -126,6 +154,13 @@ class Catalog:
         for dataset in self.datasets:
             for warning in dataset.warnings:
                 logger.warning("Warning: Dataset %r: %s", dataset.name, warning)
+            is_unheeded = dataset.selection.is_weighted and not self.follows_frame_weights
+            if is_unheeded and self.split != "validation":
+                logger.warning(
+                    "Warning: Dataset %r: with loader.passes or without shuffling, every frame "
+                    "comes equally often, so frame_weight only leaves out those of weight 0.",
+                    dataset.name,
+                )
 
 
 @contextmanager
@@ -152,7 +187,7 @@ def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
 
 
 def open_catalog(config: Config, split: Split = "train") -> Catalog:
-    """Reads metadata only: no data file and no video is opened."""
+    """Reads metadata, side tables and the columns that rules need. No video is opened."""
     if split not in ("train", "validation", "all"):
         raise ConfigError(f"split is {split!r}. Use 'train', 'validation' or 'all'.")
     names = config.mixture.names()
@@ -162,7 +197,7 @@ def open_catalog(config: Config, split: Split = "train") -> Catalog:
             "The validation split is empty. Set mixture.validation_fraction, and use datasets of "
             "two or more episodes."
         )
-    return join_datasets(config, datasets)
+    return replace(join_datasets(config, datasets), split=split)
 
 
 def join_datasets(
@@ -213,37 +248,54 @@ def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
     return kept or {"timestamp": plain}
 
 
-def open_store(config: Config, number: int) -> Store:
-    """A dataset's folder. One on the Hub is fixed at a commit, which no later push changes."""
-    dataset = config.mixture.datasets[number]
-    options = {**config.mixture.storage_options, **(dataset.storage_options or {})}
-    return Store(absolute(dataset.path), options).pinned(dataset.commit)
-
-
-def open_dataset(config: Config, number: int, name: str, split: Split) -> DatasetEntry:
+def open_dataset(
+    config: Config, number: int, name: str, split: Split, *, applies_rules: bool = True
+) -> DatasetEntry:
+    """Without `applies_rules`, no data file is read, and no frame is left out for its content."""
     mixture, dataset = config.mixture, config.mixture.datasets[number]
     with about(name):
-        store = open_store(config, number)
-        info = read_info(store, dataset.pixels)
-        bindings, left_out = _bind(config, dataset, store, info)
-        cameras = {b.feature.key for b in bindings.values() if b.feature.is_video}
-        episodes = read_episodes(store, info, sorted(cameras), dataset.skip_unfinished_files)
-        return DatasetEntry(
+        source = open_source(config, number)
+        extras = Extras(source, Files(config.loader))
+        for table in dataset.tables:
+            extras.table(table)
+        names = Names(source.info, dataset, extras)
+        bindings, left_out = _bind(config, dataset, names)
+        used = {binding.feature.key: binding.feature for binding in bindings.values()}
+        lags = {key: lag for key, lag in names.camera_lag().items() if key in used}
+        source.read_metadata(sorted(key for key, feature in used.items() if feature.is_video))
+        episodes, marks = source.episodes, None
+        slots = episodes_to_use(episodes, dataset)
+        if applies_rules:
+            marks = mark_frames(config, source, names, extras, slots, reading_map(config))
+        selection = training = select(episodes, dataset, mixture, split, lags.values(), marks)
+        if split != "train":
+            training = select(episodes, dataset, mixture, "train", lags.values(), marks)
+        if split != "validation":
+            require_frames(selection, episodes)
+        entry = DatasetEntry(
             number=number,
             name=name,
             config=dataset,
-            store=store,
-            info=info,
+            source=source,
             episodes=episodes,
-            task_table=read_tasks(store, info, episodes, dataset.task_from),
-            selection=select(episodes, dataset, mixture, split),
+            selection=selection,
+            training_frames=training.frames,
             bindings=bindings,
             left_out=left_out,
+            camera_lag=lags,
+            table_warnings=extras.warnings(slots),
             tolerance_s=_inherit(dataset.tolerance_s, mixture.tolerance_s),
             skip_timestamp_check=_inherit(
                 dataset.skip_timestamp_check, mixture.skip_timestamp_check
             ),
         )
+        for task in dataset.prompts:
+            if task not in entry.tasks:
+                raise ConfigError(
+                    f"prompts lists {task!r}, which is not one of its tasks. "
+                    + nearest(task, entry.tasks)
+                )
+        return entry
 
 
 def _inherit(own: T | None, default: T) -> T:
@@ -251,27 +303,23 @@ def _inherit(own: T | None, default: T) -> T:
 
 
 def _bind(
-    config: Config, dataset: DatasetConfig, store: Store, info: Info
+    config: Config, dataset: DatasetConfig, names: Names
 ) -> tuple[dict[str, Binding], dict[str, str]]:
     """Each stream's binding, and the features that are left out though nobody chose so."""
     streams = stream_configs(config)
-    sources = [*dataset.sources.values(), *(s.source or () for s in (streams or {}).values())]
-    keys = {source.key for parts in sources for source in parts} | set(streams or ())
-    wants_aliases = any(k.startswith(_MODALITY_PREFIXES) for k in keys - set(info.features))
-    names = Names(info, dataset, read_modality(store) if wants_aliases else {})
     left_out = {} if streams else names.left_out()
     streams = streams or dict.fromkeys(names.everything(), StreamConfig())
-    for setting in ("sources", "delta_dims"):
+    for setting in ("sources", "delta_dims", "poses"):
         for name in getattr(dataset, setting):
             if name not in streams:
                 raise ConfigError(
                     f"{setting} lists {name!r}, which is not a stream. {nearest(name, streams)}"
                 )
-    rate = config.sample.fps
+    rate = None if isinstance(config.sample.fps, str) else config.sample.fps
     bindings = {}
     for name, stream in streams.items():
         try:
-            bindings[name] = names.bind(name, stream, None if isinstance(rate, str) else rate)
+            bindings[name] = names.bind(name, stream, rate)
         except MissingSourceError:
             # A source that is named for this very dataset is meant to exist.
             if not stream.optional or name in dataset.sources:

@@ -7,18 +7,21 @@ from ingest.config import Config, SampleConfig, StreamConfig
 
 
 def plain_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
-    """One dataset's streams at their sizes, with no windows, padding, transform or hook."""
+    """One dataset's streams at their sizes, with no windows, lag, padding, transforms or hook."""
     config = catalog.config
     streams = {
         name: StreamConfig(size=stream.config.size, fit=stream.config.fit)
         for name, stream in catalog.streams.items()
         if name in dataset.bindings
     }
-    settings = dataset.config.model_copy(update={"transform": None, "weight": None})
-    bindings = {k: dataclasses.replace(b, offsets=None) for k, b in dataset.bindings.items()}
+    settings = dataset.config.model_copy(update={"transform": None, "weight": None, "prompts": {}})
+    bindings = {
+        k: dataclasses.replace(b, offsets=None, poses=()) for k, b in dataset.bindings.items()
+    }
     plain = Config(
         mixture=config.mixture.model_copy(update={"on_error": "fail", "datasets": (settings,)}),
         sample=SampleConfig(streams=streams),
         loader=config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"}),
     )
-    return join_datasets(plain, [dataclasses.replace(dataset, config=settings, bindings=bindings)])
+    entry = dataclasses.replace(dataset, config=settings, bindings=bindings, camera_lag={})
+    return join_datasets(plain, [entry])

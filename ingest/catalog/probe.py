@@ -5,7 +5,6 @@ import numpy as np
 from ingest.catalog.build import Catalog, DatasetEntry, for_each_dataset
 from ingest.errors import DataError
 from ingest.formats.mp4 import read_track
-from ingest.formats.storage import File
 
 # One embedded image costs a read of its whole row group, as one frame of a long GOP does.
 _IMAGE_SPAN = 256
@@ -44,11 +43,11 @@ def _probe(dataset: DatasetEntry, tries: int) -> int:
 
 
 def _gop(dataset: DatasetEntry, episode_slot: int) -> int:
-    File(dataset.store, dataset.episodes.data.file(episode_slot))
+    dataset.source.require_rows(episode_slot)
     spans = [_IMAGE_SPAN for feature in dataset.features.values() if feature.is_image]
     for key, placement in dataset.episodes.videos.items():
         try:
-            spans.append(read_track(File(dataset.store, placement.file(episode_slot))).gop)
+            spans.append(read_track(dataset.source.open_video(placement.file(episode_slot))).gop)
         except DataError as error:
             if episode_slot in placement.faults and len(placement.faults) < len(
                 dataset.episodes.index

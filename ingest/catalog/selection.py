@@ -1,12 +1,15 @@
 """Which frames of a dataset become samples. Windows still reach the rest of their episode."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from ingest.arrays import Ints
+from ingest.arrays import Floats, Ints
+from ingest.catalog.curation.idle import covered
+from ingest.catalog.curation.marks import Marks
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.errors import ConfigError, DataError
 from ingest.formats.episodes import EpisodeTable
@@ -22,6 +25,9 @@ class Selection:
     episode_slot: Ints
     start: Ints
     length: Ints
+    weights: Floats | None = None  # Of each frame in turn, all above 0, if it has `frame_weight`.
+    # How many frames each rule has left out, of those that the rules before it kept.
+    dropped: dict[str, int] = field(default_factory=dict)
 
     @property
     def frames(self) -> int:
@@ -31,6 +37,30 @@ class Selection:
     def episode_slots(self) -> Ints:
         return np.unique(self.episode_slot)
 
+    @property
+    def is_weighted(self) -> bool:
+        return self.weights is not None and len(self.weights) > 0 and bool(np.ptp(self.weights))
+
+    @property
+    def total_weight(self) -> float:
+        return self.frames if self.weights is None else float(self.weights.sum())
+
+    def each_frame(self) -> tuple[Ints, Ints]:
+        """The episode slot and the row of each frame in turn."""
+        before = np.cumsum(self.length) - self.length
+        rows = np.arange(self.frames) + np.repeat(self.start - before, self.length)
+        return np.repeat(self.episode_slot, self.length), rows
+
+    def stretches(self, kept: np.ndarray) -> "Selection":
+        """Only those stretches for which `kept` is true."""
+        weights = None if self.weights is None else self.weights[np.repeat(kept, self.length)]
+        return Selection(self.episode_slot[kept], self.start[kept], self.length[kept], weights)
+
+    def split_after(self, frames: int) -> tuple["Selection", "Selection"]:
+        """The stretches within the first so many frames, and the rest."""
+        is_early = np.cumsum(self.length) <= frames
+        return self.stretches(is_early), self.stretches(~is_early)
+
     def fingerprint(self, episodes: EpisodeTable) -> str:
         facts = [
             episodes.index[self.episode_slot],
@@ -38,12 +68,14 @@ class Selection:
             self.start,
             self.length,
         ]
-        return hashlib.sha256(np.array(facts, "<i8").tobytes()).hexdigest()[:16]
+        digest = hashlib.sha256(np.array(facts, "<i8").tobytes())
+        if self.weights is not None and self.is_weighted:
+            digest.update(self.weights.astype("<f8").tobytes())
+        return digest.hexdigest()[:16]
 
 
-def select(
-    episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig, split: Split
-) -> Selection:
+def episodes_to_use(episodes: EpisodeTable, dataset: DatasetConfig) -> Ints:
+    """The slots of the episodes that are asked for and have frames, of both splits."""
     index = episodes.index
     asked = {
         "episodes": dataset.episodes,
@@ -59,22 +91,102 @@ def select(
             )
     kept = asked_for(episodes, dataset)
     _refuse_faulty_entries(episodes, kept, dataset)
-    kept &= episodes.length > 0
-    if split != "all":
-        kept &= held_out(episodes, dataset, mixture) == (split == "validation")
+    return np.flatnonzero(kept & (episodes.length > 0))
 
-    episode_slot, start, stop = _stretches(episodes, np.flatnonzero(kept), dataset)
-    start = np.maximum(start, dataset.drop_first)
-    length = (
-        np.minimum(stop, np.maximum(episodes.length[episode_slot] - dataset.drop_last, 0)) - start
+
+def select(
+    episodes: EpisodeTable,
+    dataset: DatasetConfig,
+    mixture: MixtureConfig,
+    split: Split,
+    lags: Collection[int] = (),
+    marks: Marks | None = None,
+) -> Selection:
+    """`lags` are those of the cameras that are used. The selection may be empty."""
+    dropped, left = {}, int(episodes.length.sum())
+
+    def count(rule: str, lengths: Ints) -> None:
+        nonlocal left
+        if lost := left - int(np.maximum(lengths, 0).sum()):
+            dropped[rule], left = lost, left - lost
+
+    slots = episodes_to_use(episodes, dataset)
+    count("episodes", episodes.length[slots])
+    if split != "all":
+        slots = slots[held_out(episodes, dataset, mixture)[slots] == (split == "validation")]
+        count("validation" if split == "train" else "training", episodes.length[slots])
+    episode_slot, start, stop = _stretches(episodes, slots, dataset)
+    count("frame_ranges", stop - start)
+    ends = {
+        "drop_first": (dataset.drop_first, 0),
+        "drop_last": (0, dataset.drop_last),
+        "camera_lag": (-min([0, *lags]), max([0, *lags])),
+    }
+    for rule, (first, last) in ends.items():
+        start = np.maximum(start, first)
+        stop = np.minimum(stop, np.maximum(episodes.length[episode_slot] - last, 0))
+        count(rule, stop - start)
+    some = stop > start
+    selection = Selection(episode_slot[some], start[some], (stop - start)[some], None, dropped)
+    return _by_marks(selection, marks, episodes) if marks else selection
+
+
+def _by_marks(selection: Selection, marks: Marks, episodes: EpisodeTable) -> Selection:
+    """The frames of `selection` that the rules keep, with their weights."""
+    lengths = episodes.length[marks.episode_slots]
+    firsts = np.cumsum(lengths) - lengths
+    start = firsts[np.searchsorted(marks.episode_slots, selection.episode_slot)] + selection.start
+    kept = covered(start, start + selection.length, int(lengths.sum()))
+    dropped, weights = dict(selection.dropped), marks.verdicts.get("frame_weight")
+
+    def locate(frames: Ints) -> tuple[Ints, Ints]:
+        at = np.searchsorted(firsts, frames, "right") - 1
+        return marks.episode_slots[at], frames - firsts[at]
+
+    for rule, verdict in marks.verdicts.items():
+        if verdict is weights:
+            if len(bad := np.flatnonzero(kept & ~((verdict >= 0) & (verdict < np.inf)))):
+                (episode_slot,), (row,) = locate(bad[:1])
+                raise _bad_weight(verdict[bad[0]], episodes.index[episode_slot], row, len(bad))
+            verdict = verdict > 0
+        dropped[rule] = int(np.count_nonzero(kept & ~verdict))
+        kept &= verdict
+
+    opens = kept & ~np.append(False, kept[:-1])
+    opens[firsts] = kept[firsts]
+    closes = kept & np.append(opens[1:] | ~kept[1:], True)
+    start = np.flatnonzero(opens)
+    length = np.flatnonzero(closes) + 1 - start
+    return Selection(*locate(start), length, None if weights is None else weights[kept], dropped)
+
+
+def _bad_weight(weight: float, episode: int, row: int, count: int) -> ConfigError:
+    found = "null or NaN" if np.isnan(weight) else "negative" if weight < 0 else "infinite"
+    remedy = "coalesce(…, 0)" if np.isnan(weight) else "least(greatest(…, 0), 100)"
+    return ConfigError(
+        f"frame_weight is {found} in episode {episode}, row {row}, and is unusable in {count:,} "
+        f"frames in all. Make it a number from 0 up, as {remedy} does, or leave those frames out "
+        "with where."
     )
-    selection = Selection(episode_slot[length > 0], start[length > 0], length[length > 0])
-    if not selection.frames and split != "validation":
-        raise ConfigError(
-            f"no frames are left of its {len(index)} episodes. Loosen episodes, exclude_episodes, "
-            "drop_first, drop_last and frame_ranges, or remove the dataset."
-        )
-    return selection
+
+
+def require_frames(selection: Selection, episodes: EpisodeTable) -> None:
+    if selection.frames:
+        return
+    last = next((rule for rule, count in reversed(selection.dropped.items()) if count), None)
+    causes = {
+        "where": "where is true for none of the frames that reach it. Loosen it",
+        "frame_weight": "frame_weight is zero for all frames that reach it. Raise it for some",
+        "drop_idle": "drop_idle finds no stretch that moves for long enough. Lower its threshold, "
+        "min_moving or trim_end",
+        "camera_lag": "camera_lag is longer than they are. Correct it",
+    }
+    others = "Loosen episodes, exclude_episodes, drop_first, drop_last and frame_ranges"
+    raise ConfigError(
+        f"no frames are left of its {len(episodes.index)} episodes"
+        + (f": {causes[last]}" if last in causes else f". {others}")
+        + ", or remove the dataset."
+    )
 
 
 def asked_for(episodes: EpisodeTable, dataset: DatasetConfig) -> np.ndarray:
@@ -105,7 +217,10 @@ def _refuse_faulty_entries(
 
 
 def held_out(episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig) -> np.ndarray:
-    """Whether each episode is for validation: at least one of two or more, and never all."""
+    """Whether each episode is for validation: at least one of two or more, and never all.
+
+    Each round of collection is split by itself, so that a later one moves no earlier episode.
+    """
     index = episodes.index
     if dataset.validation_episodes is not None or not mixture.validation_fraction:
         return np.isin(index, dataset.validation_episodes or ())
@@ -113,15 +228,15 @@ def held_out(episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureCon
     # Entries of one dataset have to agree, or one would train on what another holds out.
     if dataset.episodes and sum(other.path == dataset.path for other in mixture.datasets) == 1:
         among &= np.isin(index, dataset.episodes)
-    episode_slots = np.flatnonzero(among)
-    count = min(
-        max(1, round(mixture.validation_fraction * len(episode_slots))),
-        max(len(episode_slots) - 1, 0),
-    )
-    rank = np.argsort(
-        hash64(text_key(dataset.folder), mixture.validation_seed, index[episode_slots])
-    )
-    return np.isin(np.arange(len(index)), episode_slots[rank[:count]])
+    rounds = np.searchsorted(sorted(dataset.grew_at), index, "right")
+    is_held = np.zeros(len(index), bool)
+    for number, own in enumerate(np.unique(rounds[among])):
+        episode_slots = np.flatnonzero(among & (rounds == own))
+        count = round(mixture.validation_fraction * len(episode_slots))
+        count = min(max(count, 0 if number else 1), len(episode_slots) - 1)
+        keys = hash64(text_key(dataset.folder), mixture.validation_seed, index[episode_slots])
+        is_held[episode_slots[np.argsort(keys)[:count]]] = True
+    return is_held
 
 
 def _stretches(episodes: EpisodeTable, episode_slots: Ints, dataset: DatasetConfig) -> Ints:

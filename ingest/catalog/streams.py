@@ -94,7 +94,7 @@ def unify(
         if getattr(config, setting) is not None and not fits:
             raise ConfigError(f"{path}.{setting} does not apply to a {kind} stream. Remove it.")
 
-    shapes = {dataset: binding.shape for dataset, binding in bindings.items()}
+    shapes = {dataset: binding.delivered_shape for dataset, binding in bindings.items()}
     for dataset, shape in shapes.items():
         if config.size:
             shapes[dataset] = (shape[0], *config.size)

@@ -45,11 +45,12 @@ def _load(target: str, overrides: list[str] | None) -> "ingest.Config":
     return ingest.parse_config({"mixture": {"datasets": [{"path": target}]}}, overrides or ())
 
 
-def _run(job: Callable[[], Any], as_json: bool, describe: Callable[[Any], str]) -> Any:
+def _run(job: Callable[[], Any], as_json: bool, as_text: Callable[[Any], str]) -> Any:
+    stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
         ingest.keep_quiet()
         result = job()
-    print(json.dumps(result) if as_json else describe(result))
+        print(json.dumps(result) if as_json else as_text(result), file=stdout)
     return result
 
 
@@ -74,6 +75,18 @@ def demo(
     print(f"The dataset and its config are in {out}. Starting Ray.", file=sys.stderr)
     run_dir = tempfile.mkdtemp(prefix="run-", dir=out.resolve())
     train(str(config), [f"train.run_dir={json.dumps(run_dir)}", *(overrides or ())], as_json)
+
+
+@command
+def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Shows what each rule drops, each dataset's share, and how often a frame is seen."""
+    loaded = _load(config, overrides)
+    samples = ingest.training.samples_in_run(loaded)
+    _run(
+        lambda: ingest.describe(loaded, samples=samples) | {"samples": samples},
+        as_json,
+        text.describe,
+    )
 
 
 @command
@@ -176,3 +189,6 @@ def main() -> None:
             print(f"Error: {cause}", file=sys.stderr)
             sys.exit(2)
         raise
+    finally:
+        sys.stdout.flush()
+        sys.stdout = sys.stderr  # Ray goes on printing its warnings until the process ends.

@@ -29,6 +29,30 @@ def bench(result: Result) -> str:
     )
 
 
+def describe(result: Result) -> str:
+    lines = []
+    for d in result["datasets"]:
+        stored, seen = d["stored_frames"], d["times_seen"]
+        lines.append(f"{d['name']}: {stored:,} frames stored, {d['version']} at {d['fps']:g} fps")
+        counts = {f"dropped by {rule}": count for rule, count in d["dropped"].items()}
+        for title, count in (counts | {"kept": d["frames"]}).items():
+            lines.append(f"  {title:<24}{count:>13,}{count / stored:>8.1%}")
+        lines.append(f"  {'share of samples':<37}{d['share']:>8.1%}")
+        spread = f", from {seen['least']:,.2f} to {seen['most']:,.2f} by its weight"
+        lines.append(
+            f"  A frame is seen {seen['mean']:,.2f} times in train.steps"
+            f"{spread if seen['least'] < seen['most'] else ''}."
+        )
+        lines += [f"  Warning: {warning}" for warning in d["warnings"]]
+    lines.append(
+        f"\n{result['frames']:,} frames of {result['episodes']:,} episodes, for a run of "
+        f"{result['samples']:,} samples. Each has:"
+    )
+    for name, shape in result["shapes"].items():
+        lines.append(f"  {name}: {result['dtypes'][name]}{f' {list(shape)}' if shape else ''}")
+    return "\n".join(lines)
+
+
 def prepare(result: Result) -> str:
     lines = []
     for d in result["datasets"]:

@@ -1,13 +1,12 @@
 """The run's settings: their schema, and reading them from a file."""
 
+from ingest.config.fields import Fit, Pixels
 from ingest.config.load import load_config, parse_config, save_config
 from ingest.config.schema import (
     Config,
     DatasetConfig,
-    Fit,
     LoaderConfig,
     MixtureConfig,
-    Pixels,
     SampleConfig,
     Source,
     StreamConfig,

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
+from ingest.config.curation import transform_name
+from ingest.config.imports import import_path
 from ingest.config.schema import Config
 from ingest.config.secrets import HIDDEN, may_hold_secrets
 from ingest.config.yaml_text import to_yaml
@@ -22,6 +25,7 @@ from ingest.errors import ConfigError
 RUN_STATS = "run_norm_stats"  # In a run's folder, the copy of its statistics.
 # Stands in for "${" in users' text, which OmegaConf would read as a reference.
 _ESCAPED = "\0"
+_QUOTED_SQL = "\nPut an expression that starts with a quoted column in parentheses."
 
 
 class _DatesAsText(SafeConstructor):
@@ -64,6 +68,7 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         reason = _without_quotations(error) if is_sensitive else error
         raise ConfigError(
             f"The config {file} is not valid YAML or JSON in UTF-8. Correct this: {reason}"
+            + (_QUOTED_SQL if re.search(rb'(where|frame_weight): *".*" *[^\s#]', content) else "")
         ) from None
     if file.name == "config.json" and (beside := file.absolute().with_name(RUN_STATS)).is_dir():
         tree = _with_statistics_in(beside, tree)
@@ -100,7 +105,10 @@ def parse_config(tree: Mapping[str, Any] | Config, overrides: Iterable[str] = ()
         ConfigError: There is an unknown key or a wrong value. The message lists them all.
     """
     if isinstance(tree, Config):
-        tree = given_settings(tree)
+        transforms, tree = tree.sample.transforms, given_settings(tree)
+        for number, transform in enumerate(transforms):
+            if callable(transform):
+                tree["sample"]["transforms"][number] = transform
     if not isinstance(tree, Mapping):
         raise ConfigError("A config is a mapping of sections, with at least mixture.datasets.")
     if overrides := list(overrides):
@@ -121,19 +129,42 @@ def save_config(config: Config, path: str | os.PathLike[str]) -> None:
         config: If it holds secrets, only the file's owner may read the file. To leave them out
             instead, pass `config.without_secrets()`.
         path: The file, which is replaced if it exists.
+
+    Raises:
+        ConfigError: One of `sample.transforms` is an object that cannot be imported by a path.
     """
+    for transform in config.sample.transforms:
+        if callable(transform) and not import_path(transform):
+            raise ConfigError(
+                f"sample.transforms has the Python object {transform_name(transform)}, which a "
+                "file cannot hold. Give it as package.module:function, or as {call, args}."
+            )
     if config.secret_settings():
         Path(path).touch(mode=0o600)
         Path(path).chmod(0o600)  # It may have been there before.
     Path(path).write_text(to_yaml(given_settings(config)), encoding="utf-8")
 
 
-def _swap(node: Any, old: str, new: str) -> Any:
+class _Kept:
+    """Carries an object through OmegaConf, which would take a dataclass apart."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+    def __deepcopy__(self, memo: Any) -> "_Kept":
+        return self
+
+
+def _leaves(node: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(node, Mapping):
-        return {key: _swap(value, old, new) for key, value in node.items()}
+        return {key: _leaves(value, change) for key, value in node.items()}
     if isinstance(node, list | tuple):
-        return [_swap(value, old, new) for value in node]
-    return node.replace(old, new) if isinstance(node, str) else node
+        return [_leaves(value, change) for value in node]
+    return change(node)
+
+
+def _swap(node: Any, old: str, new: str) -> Any:
+    return _leaves(node, lambda leaf: leaf.replace(old, new) if isinstance(leaf, str) else leaf)
 
 
 def given_settings(config: Config) -> dict[str, Any]:
@@ -143,7 +174,8 @@ def given_settings(config: Config) -> dict[str, Any]:
 def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
     override = overrides[0]
     try:
-        node = OmegaConf.create(_swap(tree, "${", _ESCAPED), flags={"allow_objects": True})
+        kept = _leaves(tree, lambda leaf: _Kept(leaf) if callable(leaf) else leaf)
+        node = OmegaConf.create(_swap(kept, "${", _ESCAPED), flags={"allow_objects": True})
         for override in overrides:
             key, equals, text = override.lstrip("-").partition("=")
             if not (key and equals):
@@ -151,7 +183,7 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
                     f"The override {_shown(override)!r} is not of the form key=value, "
                     "such as loader.batch_size=64."
                 )
-            value = _swap(_yaml().load(text), "${", _ESCAPED)
+            value = _swap(_value_of(key, text), "${", _ESCAPED)
             OmegaConf.update(node, _keep_dots(key, tree), value, merge=False)
     except ConfigError:
         raise
@@ -162,7 +194,22 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
             f"Cannot apply the override {_shown(override)!r}: {reason}. "
             "List entries count from 0, and the value is YAML."
         ) from None
-    return _swap(OmegaConf.to_container(node), _ESCAPED, "${")
+    changed = _swap(OmegaConf.to_container(node), _ESCAPED, "${")
+    return _leaves(changed, lambda leaf: leaf.content if isinstance(leaf, _Kept) else leaf)
+
+
+def _value_of(key: str, text: str) -> Any:
+    """An expression is taken as it is typed, where YAML would misread SQL's quotes."""
+    if not key.endswith((".where", ".frame_weight")):
+        return _yaml().load(text)
+    with suppress(YAMLError):
+        value = _yaml().load(text)
+        is_quoted = (
+            isinstance(value, str) and text[:1] in "'\"" and not re.fullmatch(r"[\w.]+", value)
+        )
+        if value is None or is_quoted:
+            return value
+    return text
 
 
 def _shown(override: str) -> str:

@@ -6,89 +6,33 @@ from collections import Counter
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import PydanticCustomError
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 from typing_extensions import Self
 
 from ingest import limits
-from ingest.config.secrets import has_url_credentials, split_secrets
+from ingest.config.curation import DropIdle, Expression, Pose, Prompts, SampleTransform
+from ingest.config.fields import (
+    Amount,
+    Count,
+    Fit,
+    Index,
+    Int,
+    Location,
+    Offset,
+    Pixels,
+    Positive,
+    Section,
+    Side,
+    absolute,
+)
+from ingest.config.secrets import split_secrets
 from ingest.config.yaml_text import to_yaml
 from ingest.errors import nearest
-
-
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _without_credentials(location: str) -> str:
-    if has_url_credentials(location):
-        raise ValueError("has credentials in its URL. Move them to storage_options")
-    return location
 
 
 def _as_sources(value: Any) -> Any:
     parts = value if isinstance(value, list | tuple) else [value]
     return [{"key": part} if isinstance(part, str) else part for part in parts]
-
-
-Int = Annotated[int, Field(gt=-(2**63), lt=2**63), BeforeValidator(_not_bool)]
-Index = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_bool)]
-Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_bool)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
-Side = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE), BeforeValidator(_not_bool)]
-Offset = Annotated[
-    int, Field(ge=-limits.WINDOW_REACH, le=limits.WINDOW_REACH), BeforeValidator(_not_bool)
-]
-Location = Annotated[
-    str, Field(min_length=1), BeforeValidator(_as_text), AfterValidator(_without_credentials)
-]
-Fit = Literal["pad_center", "pad_top_left", "stretch", "crop"]
-Pixels = Literal["one_channel", "rgb8"]
-
-
-def absolute(location: str) -> str:
-    """A URL as it is, and a local path in a form that every process reads alike."""
-    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        coerce_numbers_to_str=True,
-        protected_namespaces=(),
-        hide_input_in_errors=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, value: Any) -> Any:
-        if value is None:  # A YAML heading with nothing under it.
-            return {}
-        for key in value if isinstance(value, dict) else ():
-            if key not in cls.model_fields:
-                raise PydanticCustomError(
-                    "unknown_key",
-                    "unknown key '{key}'. {hint}",
-                    {"key": str(key), "hint": nearest(str(key), cls.model_fields)},
-                )
-        return value
 
 
 class Source(Section):
@@ -112,27 +56,37 @@ Sources = Annotated[
 
 
 class DatasetConfig(Section):
-    """One LeRobot dataset of a mixture."""
+    """One dataset of a mixture."""
 
     path: Location
     name: Annotated[str, Field(min_length=1)] | None = None
+    format: str | None = None
     weight: Amount | None = None
     episodes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
     exclude_episodes: tuple[Index, ...] = ()
     validation_episodes: tuple[Index, ...] | None = None
+    grew_at: tuple[Index, ...] = ()
     drop_first: Index = 0
     drop_last: Index = 0
     frame_ranges: dict[Index, tuple[tuple[Index, Index], ...]] = {}
+    tables: dict[Annotated[str, Field(min_length=1)], Location] = {}
+    where: Expression | None = None
+    frame_weight: Expression | None = None
+    drop_idle: DropIdle | None = None
+    prompts: Prompts = {}
+    annotations: Literal["numbers", "text"] = "numbers"
     tactile: bool = True
     rename: dict[str, str] = {}
     sources: dict[str, Sources] = {}
     delta_dims: dict[str, tuple[Index, ...]] = {}
+    poses: dict[str, tuple[Pose, ...]] = {}
     transform: str | None = None
     group: Annotated[str, Field(min_length=1)] | None = None
     norm_stats: Location | None = None
     tolerance_s: Amount | None = None
     skip_timestamp_check: bool | None = None
     align: Literal["timestamp", "row"] = "timestamp"
+    camera_lag: dict[str, Offset] = {}
     video_clock: Literal["file", "first_frame"] | None = None
     episodes_overlap: bool = False
     task_from: Literal["task_table", "episode_table"] | None = None
@@ -156,6 +110,8 @@ class MixtureConfig(Section):
     """The datasets, and the defaults that they inherit."""
 
     datasets: Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
+    where: Expression | None = None
+    frame_weight: Expression | None = None
     tolerance_s: Amount = 1e-4
     skip_timestamp_check: bool = False
     on_error: Literal["fail", "skip"] = "fail"
@@ -182,6 +138,16 @@ class MixtureConfig(Section):
     @property
     def has_validation(self) -> bool:
         return bool(self.validation_fraction) or any(d.validation_episodes for d in self.datasets)
+
+    def rules(self, dataset: DatasetConfig) -> dict[str, str]:
+        """The settings that choose and weight a dataset's frames by their content, each as text."""
+        idle = dataset.drop_idle
+        rules = {
+            "drop_idle": idle and idle.model_dump_json(),
+            "where": dataset.where or self.where,
+            "frame_weight": dataset.frame_weight or self.frame_weight,
+        }
+        return {name: rule for name, rule in rules.items() if rule}
 
     def names(self) -> list[str]:
         """Each dataset's `name`, or else its folder's; a repeated folder name gains -2, -3, …"""
@@ -214,6 +180,7 @@ class StreamConfig(Section):
     optional: bool = False
     delta: str | None = None
     delta_dims: tuple[Index, ...] | None = None
+    poses: tuple[Pose, ...] = ()
     normalize: Literal["zscore", "quantile", "minmax"] | None = None
 
     @model_validator(mode="after")
@@ -237,6 +204,7 @@ class SampleConfig(Section):
     streams: dict[str, StreamConfig] | None = None
     norm_stats: Location | None = None
     hook: str | None = None
+    transforms: tuple[SampleTransform, ...] = ()
 
     @field_validator("fps", mode="before")
     @classmethod
@@ -350,7 +318,17 @@ class Config(Section):
             paths = {key: absolute(path) for key in keys if (path := getattr(section, key))}
             return section.model_copy(update=paths)
 
-        datasets = tuple(anchor(d, "path", "norm_stats") for d in self.mixture.datasets)
+        def with_tables(dataset: DatasetConfig) -> DatasetConfig:
+            """A table that is not in the working directory may be in the dataset's folder."""
+            tables = {
+                name: absolute(path) if os.path.exists(absolute(path)) else path
+                for name, path in dataset.tables.items()
+            }
+            return dataset.model_copy(update={"tables": tables}) if tables else dataset
+
+        datasets = tuple(
+            with_tables(anchor(d, "path", "norm_stats")) for d in self.mixture.datasets
+        )
         return Config(
             mixture=self.mixture.model_copy(update={"datasets": datasets}),
             sample=anchor(self.sample, "norm_stats"),

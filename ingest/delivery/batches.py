@@ -35,7 +35,7 @@ class Batches(Iterator[Batch]):
         world_size: int = 1,
     ) -> None:
         """Without a `share` of the plan, as with a sampler, there is no data state."""
-        names = pipeline.plan.state.names if pipeline else ()
+        names = pipeline.catalog.names if pipeline else ()
         cap = skip_cap(pipeline.catalog) if pipeline else 0
         self._feed = Feed(source, [epoch or Epoch()], batch_size, collate, names, cap)
         self._tracker = ProgressTracker(pipeline.plan.state, share) if pipeline and share else None

@@ -171,7 +171,7 @@ class PlannedEpochs:
         source = self._start_blocks(
             pipeline, PlannedWork(left, number, later), share.block_size, share.world_size
         )
-        names, cap = pipeline.plan.state.names, skip_cap(pipeline.catalog)
+        names, cap = pipeline.catalog.names, skip_cap(pipeline.catalog)
         return Feed(source, epochs, batch_size, self._collate, names, cap)
 
     def _agree_on_commits(self) -> None:

@@ -65,7 +65,7 @@ class SampledEpochs:
         sharers = max(self._who.world_size, indices.replicas)
         blocks = self._start_blocks(pipeline, work, indices.block_size, sharers, is_refillable=True)
         source = self._source = _SourceOfEpochs(blocks, epoch)
-        names, cap = pipeline.plan.state.names, skip_cap(pipeline.catalog)
+        names, cap = pipeline.catalog.names, skip_cap(pipeline.catalog)
         return Feed(source, source.epochs(), self._batch_size, self._collate, names, cap)
 
     def _refuse_a_shared_sampler(self, indices: SamplerIndices) -> None:

@@ -78,17 +78,10 @@ def read_episodes(
     store: Store, info: Info, cameras: Collection[str], skip_unfinished: bool = False
 ) -> EpisodeTable:
     """The episode table, with the placements of the video features in `cameras` only."""
-    templates = {"data": (info.data_path, "")}
-    for key in cameras:
-        if info.video_path is None:
-            raise DataError(
-                f"{store.label('meta/info.json')} has videos but no video_path. Add it."
-            )
-        templates[f"videos/{key}"] = info.video_path, key
     if info.is_v3:
         wanted = [
             f"{prefix}/{name}"
-            for prefix, (template, _) in templates.items()
+            for prefix, (template, _) in _templates(store, info, cameras).items()
             for name in {
                 "chunk_index",
                 "file_index",
@@ -100,6 +93,31 @@ def read_episodes(
         entries = listing.read_v3(store, wanted, skip_unfinished)
     else:
         entries = listing.read_v2(store, skip_unfinished)
+    return table_of(entries, store, info, cameras, skip_unfinished and not info.is_lance)
+
+
+def _templates(
+    store: Store, info: Info, cameras: Collection[str]
+) -> dict[str, tuple[Template, str]]:
+    """Each kind of file's template and camera, by the prefix of its columns in the table."""
+    templates = {"data": (info.data_path, "")}
+    for key in cameras:
+        if info.video_path is None:
+            raise DataError(
+                f"{store.label('meta/info.json')} has videos but no video_path. Add it."
+            )
+        templates[f"videos/{key}"] = info.video_path, key
+    return templates
+
+
+def table_of(
+    entries: listing.Listing,
+    store: Store,
+    info: Info,
+    cameras: Collection[str],
+    skip_unfinished: bool = False,
+) -> EpisodeTable:
+    templates = _templates(store, info, cameras)
     index = entries.columns["episode_index"].astype(np.int64)
     length, faults = _lengths(entries)
     placements = {

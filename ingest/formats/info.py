@@ -65,6 +65,7 @@ class Info:
     data_path: Template
     video_path: Template | None
     robot_type: str | None
+    is_lance: bool = False
 
     @property
     def is_v3(self) -> bool:
@@ -88,16 +89,17 @@ def read_info(store: Store, pixels: Mapping[str, Pixels]) -> Info:
             f"{store.location} has no meta/info.json. Set path to a LeRobot dataset's top folder, "
             f"which holds meta/ and data/.{job if store.is_job_copy else ''}"
         )
-    raw = read_json(store, "meta/info.json")
+    return checked_info(read_json(store, "meta/info.json"), pixels, store.label("meta/info.json"))
+
+
+def checked_info(raw: Any, pixels: Mapping[str, Pixels], label: str) -> Info:
     try:
         info = _parse_info(raw, pixels)
     except DataError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise DataError(
-            f"{store.label('meta/info.json')} is not usable: {reason}. Correct the file."
-        ) from None
+        raise DataError(f"{label} is not usable: {reason}. Correct the file.") from None
     cameras = [key for key, feature in info.features.items() if feature.is_camera]
     if unknown := sorted(pixels.keys() - set(cameras)):
         raise ConfigError(
@@ -111,7 +113,7 @@ def _parse_info(raw: dict[str, Any], pixels: Mapping[str, Pixels]) -> Info:
     version = "v" + str(raw["codebase_version"]).removeprefix("v")
     if version.split(".")[0] not in ("v2", "v3"):
         raise ValueError(f"format {version} is not read; convert it to v2.0, v2.1 or v3.0")
-    if raw.get("storage_format") not in (None, "parquet", "lerobot"):
+    if raw.get("storage_format") not in (None, "parquet", "lerobot", "lance"):
         raise ValueError(f"{raw['storage_format']} storage is not read; export it as parquet")
     fps = float(raw["fps"])
     if not 0 < fps < math.inf:
@@ -130,6 +132,7 @@ def _parse_info(raw: dict[str, Any], pixels: Mapping[str, Pixels]) -> Info:
         data_path=Template.parse(raw["data_path"]),
         video_path=Template.parse(raw["video_path"]) if raw.get("video_path") else None,
         robot_type=raw.get("robot_type"),
+        is_lance=raw.get("storage_format") == "lance",
     )
 
 

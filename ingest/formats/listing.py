@@ -1,7 +1,7 @@
 """The episode table as it is stored: JSON lines in v2, and parquet files in v3."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,11 @@ import pyarrow as pa
 from ingest import limits
 from ingest.arrays import Floats
 from ingest.errors import DataError
-from ingest.formats.parquet import ParquetFile, UnfinishedFileError
+from ingest.formats.parquet import ParquetFile, UnfinishedFileError, is_unfinished
 from ingest.formats.storage import File, Store
 
 SKIP_UNFINISHED = {"skip_unfinished_files": True}
+_V2_TABLE = "meta/episodes.jsonl"
 _TASKS = "tasks"
 _SOURCE = "source file"
 
@@ -39,18 +40,59 @@ class Listing:
 
 
 def read_v2(store: Store, skip_unfinished: bool) -> Listing:
-    name, lists, rows, unfinished = "meta/episodes.jsonl", dict[tuple[str, ...], int](), [], []
+    label = store.label(_V2_TABLE)
+    entries, is_cut = _v2_entries(store)
+    if is_cut and not skip_unfinished:
+        raise _unfinished(f"the last line of {label}", len(entries))
+    listing = from_entries(entries, label)
+    listing.unfinished = [f"the last line of {label}"] if is_cut else []
+    return listing
+
+
+def _v2_entries(store: Store) -> tuple[list[dict[str, Any]], bool]:
+    """The whole lines' entries, and whether a line that was cut short follows them."""
+    entries = []
     try:
-        for entry in json_lines(store, name, "episode_index"):
-            tasks = lists.setdefault(_texts(entry.get(_TASKS)), len(lists))
-            rows.append((entry["episode_index"], _number(entry.get("length")), tasks, 0))
+        for entry in json_lines(store, _V2_TABLE, "episode_index"):
+            entries.append(entry)
     except UnfinishedFileError:
-        if not skip_unfinished:
-            raise _unfinished(f"the last line of {store.label(name)}", len(rows)) from None
-        unfinished.append(f"the last line of {store.label(name)}")
+        return entries, True
+    return entries, False
+
+
+def from_entries(entries: Iterable[Mapping[str, Any]], label: str) -> Listing:
+    lists, rows = dict[tuple[str, ...], int](), []
+    for entry in entries:
+        tasks = lists.setdefault(_texts(entry.get(_TASKS)), len(lists))
+        rows.append((entry["episode_index"], _number(entry.get("length")), tasks, 0))
     values = np.array(rows, np.float64).reshape(-1, 4).T
     columns = dict(zip(("episode_index", "length", _TASKS, _SOURCE), values, strict=True))
-    return _one_each(Listing(columns, [store.label(name)], list(lists), unfinished))
+    return _one_each(Listing(columns, [label], list(lists), []))
+
+
+def read_all_columns(store: Store, is_v3: bool) -> pa.Table:
+    """The table with the columns that its writer added, but without the statistics of features."""
+    if not is_v3:
+        return as_table(_v2_entries(store)[0])
+    entries = []
+    for name in store.files_under("meta/episodes"):
+        if name.endswith(".parquet") and not is_unfinished(stored := File(store, name)):
+            file = ParquetFile(stored)
+            columns = [column for column in file.columns if not column.startswith("stats/")]
+            entries += file.read(columns, limit=limits.TABLE_BYTES).to_pylist()
+    return as_table(entries)
+
+
+def as_table(entries: Sequence[Mapping[str, Any]]) -> pa.Table:
+    """A column whose values are of unlike types becomes text."""
+    columns = {}
+    for name in dict.fromkeys(name for entry in entries for name in entry):
+        values = [entry.get(name) for entry in entries]
+        try:
+            columns[name] = pa.array(values)
+        except (pa.ArrowException, OverflowError):
+            columns[name] = pa.array([None if value is None else str(value) for value in values])
+    return pa.table(columns)
 
 
 def read_v3(store: Store, wanted: Collection[str], skip_unfinished: bool) -> Listing:

@@ -180,6 +180,14 @@ def to_array(column: pa.ChunkedArray, feature: Feature, dtype: str | None = None
     return _cast(values, feature, dtype or feature.dtype).reshape(rows, *feature.shape)
 
 
+def to_column(values: NDArray[Any]) -> pa.Array:
+    """An array of [rows, ...] as a column, with a level of lists for each further axis."""
+    column = pa.array(values.ravel(), pa.string() if values.dtype.kind in "OU" else None)
+    for side in reversed(values.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, side)
+    return column
+
+
 def _cast(values: pa.Array, feature: Feature, dtype: str) -> NDArray[Any]:
     kind = values.type
     if feature.kind == "string":

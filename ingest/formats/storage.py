@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import pyarrow.fs as pafs
 import pydantic
 
-from ingest.config.schema import absolute
+from ingest.config.fields import absolute
 from ingest.config.secrets import scrubbed
 from ingest.errors import ConfigError, DataError, SetupError, StorageError
 from ingest.formats.hub import HubPath

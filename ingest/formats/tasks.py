@@ -73,15 +73,31 @@ class TaskTable:
 
 
 def read_tasks(store: Store, info: Info, episodes: EpisodeTable, believe: Belief) -> TaskTable:
+    label, texts = read_task_texts(store, info)
+    return TaskTable(label, texts, believe, _lists_count(texts, episodes))
+
+
+def read_task_texts(store: Store, info: Info) -> tuple[str, dict[int, tuple[str, ...]]]:
+    """The task table's label, and its texts by task_index."""
     name = "meta/tasks.parquet"
     if not info.is_v3 or (not store.exists(name) and store.exists("meta/tasks.jsonl")):
         name = "meta/tasks.jsonl"
+    return _read_texts(store, name, "task")
+
+
+def read_subtasks(store: Store) -> tuple[str, dict[int, tuple[str, ...]]]:
+    """The same of the table that `subtask_index` points into."""
+    return _read_texts(store, "meta/subtasks.parquet", "subtask")
+
+
+def _read_texts(store: Store, name: str, what: str) -> tuple[str, dict[int, tuple[str, ...]]]:
     texts: dict[int, tuple[str, ...]] = {}
-    for number, text in (_from_lines if name.endswith("jsonl") else _from_parquet)(store, name):
+    pairs = _from_lines(store, name) if name.endswith("jsonl") else _from_parquet(store, name, what)
+    for number, text in pairs:
         known = texts.get(number, ())
         if not (known and _shared(known, [text])):
             texts[number] = (*known, text)
-    return TaskTable(store.label(name), texts, believe, _lists_count(texts, episodes))
+    return store.label(name), texts
 
 
 def listed_texts(episodes: EpisodeTable) -> list[str]:
@@ -107,18 +123,17 @@ def _from_lines(store: Store, name: str) -> Iterator[tuple[int, str]]:
             yield entry["task_index"], str(entry["task"])
 
 
-def _from_parquet(store: Store, name: str) -> Iterator[tuple[int, str]]:
-    file = ParquetFile(File(store, name))
-    columns = [column for column in ("task", "__index_level_0__") if column in file.columns]
-    table = file.read([*columns, *({"task_index"} & file.columns)], limit=limits.TABLE_BYTES)
-    indexed = "task_index" in file.columns
-    numbers = table["task_index"].to_pylist() if indexed else range(table.num_rows)
+def _from_parquet(store: Store, name: str, what: str) -> Iterator[tuple[int, str]]:
+    file, index = ParquetFile(File(store, name)), f"{what}_index"
+    columns = [column for column in (what, "__index_level_0__") if column in file.columns]
+    table = file.read([*columns, *({index} & file.columns)], limit=limits.TABLE_BYTES)
+    numbers = table[index].to_pylist() if index in file.columns else range(table.num_rows)
     for column in columns:
         pairs = zip(numbers, table[column].to_pylist(), strict=True)
         found = [(number, text) for number, text in pairs if isinstance(text, str)]
         if found or not table.num_rows:
             return iter(found)
-    raise DataError(f"{store.label(name)} has no task text. Add it as a column named 'task'.")
+    raise DataError(f"{store.label(name)} has no {what} text. Add it as a column named {what!r}.")
 
 
 def _plain(text: str) -> str:

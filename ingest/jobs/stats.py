@@ -14,16 +14,16 @@ from ingest.arrays import Ints
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.build import reading_map
 from ingest.config import Config
-from ingest.config.schema import absolute
+from ingest.config.fields import absolute
 from ingest.errors import ConfigError, DataError
 from ingest.formats.info import read_json
 from ingest.formats.storage import Store
 from ingest.jobs.check import without_faults
 from ingest.jobs.portions import episode_portions, frames_in
 from ingest.plan.plan import Samples
-from ingest.read.files import Files
 from ingest.read.reader import Reader
 from ingest.runtime.tasks import Task, run_tasks
+from ingest.sources.files import Files
 from ingest.values.checked import transforms_for
 from ingest.values.moments import Moments
 from ingest.values.provenance import RECORD_KEY, Record, record_dataset
@@ -32,6 +32,8 @@ from ingest.values.stats_file import STATS_FILE, group_folder, group_of
 
 _GROUPS_AT_ONCE = 64  # Bounds the histograms that the driver holds.
 _CHUNK_BYTES = 16 << 20
+# Quantiles are found by counting, so a frame of average weight counts as so many frames.
+_WEIGHT_UNIT = 1 << 16
 Found = dict[str, tuple[Moments, Counts]]  # By stream.
 
 
@@ -39,10 +41,13 @@ Found = dict[str, tuple[Moments, Counts]]  # By stream.
 class _Portion:
     episode_slots: list[int]
     bins: Mapping[str, Ints] | None  # By stream, in the second pass.
+    is_weighted: bool  # Whether any dataset of the group has weights for its frames.
 
 
 def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Computes the statistics for normalising, over the training split. It opens no video.
+
+    Frames that the rules leave out do not count, and the others count by their `frame_weight`.
 
     Args:
         config: The mixture and its streams.
@@ -115,7 +120,7 @@ def _tabular(config: Config) -> Iterator[Catalog]:
 def _measure(groups: dict[str, list[Catalog]], config: Config) -> dict[str, dict[str, Any]]:
     coarse = _scan(groups, None, config, "Measuring")
     searches = {
-        group: {k: Search(counts, m.count, len(m.mean)) for k, (m, counts) in found.items()}
+        group: {k: Search(counts, m.weight, len(m.mean)) for k, (m, counts) in found.items()}
         for group, found in coarse.items()
     }
     fine = _scan(groups, searches, config, "Quantiles")
@@ -138,13 +143,15 @@ def _scan(
     tasks, group_by_number = [], {}
     for group, catalogs in groups.items():
         bins = {name: search.bins for name, search in searches[group].items()} if searches else None
+        is_weighted = any(
+            c.follows_frame_weights and c.datasets[0].selection.is_weighted for c in catalogs
+        )
         for catalog in catalogs:
             (dataset,) = catalog.datasets
             group_by_number[dataset.number] = group
             for episode_slots in episode_portions(dataset, 200_000):
-                tasks.append(
-                    Task(catalog, _Portion(episode_slots, bins), frames_in(dataset, episode_slots))
-                )
+                portion = _Portion(episode_slots, bins, is_weighted)
+                tasks.append(Task(catalog, portion, frames_in(dataset, episode_slots)))
     totals: dict[str, Found] = {group: {} for group in groups}
     for task, found in run_tasks(_count, tasks, config.loader, title):
         (dataset,) = task.shared.datasets
@@ -171,9 +178,11 @@ def _count(catalog: Catalog, portion: _Portion) -> Found:
     reader, transforms = Reader(catalog), transforms_for(catalog, statistics=False)[dataset.number]
     selection, total = dataset.selection, Found()
     step = max(1, _CHUNK_BYTES // catalog.sample_bytes)
-    mine = np.flatnonzero(np.isin(selection.episode_slot, portion.episode_slots))
-    episode_slot = np.repeat(selection.episode_slot[mine], selection.length[mine])
-    frame = np.concatenate([selection.start[i] + np.arange(selection.length[i]) for i in mine])
+    mine = selection.stretches(np.isin(selection.episode_slot, portion.episode_slots))
+    episode_slot, frame = mine.each_frame()
+    weights = np.ones(len(frame)) if mine.weights is None else mine.weights
+    weights = weights / (selection.total_weight / selection.frames)
+    times = np.maximum(np.rint(weights * _WEIGHT_UNIT), 1).astype(np.int64)
     for start in range(0, len(episode_slot), step):
         episode_slots, frames = episode_slot[start : start + step], frame[start : start + step]
         episode_slices = reader.read(
@@ -203,6 +212,8 @@ def _count(catalog: Catalog, portion: _Portion) -> Found:
             flat = array.reshape(
                 -1, array.shape[-1] if array.ndim > 1 + len(stream.time_axis) else 1
             )
-            counts = Counts.of(flat, portion.bins[name] if portion.bins else None)
-            _merge(total, {name: (Moments.of(flat), counts)}, dataset.name)
+            own = times[start : start + step].repeat(len(flat) // len(frames))
+            own_times = own if portion.is_weighted else None
+            counts = Counts.of(flat, portion.bins[name] if portion.bins else None, own_times)
+            _merge(total, {name: (Moments.of(flat, own_times), counts)}, dataset.name)
     return total

@@ -1,10 +1,11 @@
-"""Keeps each hf:// dataset at one commit, for a whole run and when it is resumed."""
+"""Keeps each hf:// dataset at one commit, and each validation split as it was, for a whole run."""
 
 from collections.abc import Mapping
 
-from ingest.catalog.build import about, for_each_dataset, open_store
+from ingest.catalog.build import about, for_each_dataset
 from ingest.config import Config
-from ingest.plan.state import HubCommit, Saved, read_state
+from ingest.plan.state import DataState, HubCommit, Saved, read_state
+from ingest.sources.choose import open_store
 
 
 def pin_commits(config: Config, state: Saved | None = None) -> Config:
@@ -13,6 +14,7 @@ def pin_commits(config: Config, state: Saved | None = None) -> Config:
     Args:
         config: A dataset that has a `commit` keeps it.
         state: A data state, whose commits are taken before those that the revisions have now.
+            It also gives each dataset its `grew_at`, so that no episode changes its split.
 
     Returns:
         The config with a `commit` for each hf:// dataset.
@@ -20,7 +22,7 @@ def pin_commits(config: Config, state: Saved | None = None) -> Config:
     Raises:
         ConfigError: The Hub has no such dataset, revision or commit.
     """
-    config = with_commits(config, read_state(state).commits if state is not None else {})
+    config = as_saved(config, None if state is None else read_state(state))
     names = config.mixture.names()
 
     def current(number: int) -> HubCommit | None:
@@ -30,6 +32,19 @@ def pin_commits(config: Config, state: Saved | None = None) -> Config:
 
     found = zip(names, for_each_dataset(config, current), strict=True)
     return with_commits(config, {name: commit for name, commit in found if commit})
+
+
+def as_saved(config: Config, saved: DataState | None) -> Config:
+    """The config with the commits and the rounds of collection that a data state knows of."""
+    if saved is None:
+        return config
+    datasets = []
+    for name, dataset in zip(config.mixture.names(), config.mixture.datasets, strict=True):
+        if name in saved.grew_at and not dataset.grew_at:
+            dataset = dataset.model_copy(update={"grew_at": tuple(saved.grew_at[name])})
+        datasets.append(dataset)
+    mixture = config.mixture.model_copy(update={"datasets": tuple(datasets)})
+    return with_commits(config.model_copy(update={"mixture": mixture}), saved.commits)
 
 
 def with_commits(config: Config, commits: Mapping[str, HubCommit]) -> Config:

@@ -52,9 +52,9 @@ def _stride(size: int) -> int:
     return next((step for step in steps if math.gcd(step, size) == 1), 1)
 
 
-def _cut_at_gops(selection: Selection, gop: int) -> Ints:
+def _cut_at_gops(selection: Selection, gop: int, phase: int) -> Ints:
     """[3, stretches] of slot, start and length. Each starts on a keyframe, or ends before one."""
-    head = np.minimum(-selection.start % gop, selection.length)
+    head = np.minimum(-(selection.start + phase) % gop, selection.length)
     pieces = np.array(
         [
             [selection.episode_slot, selection.start, head],
@@ -82,9 +82,16 @@ class _Stack:
 
 class FrameOrder:
     def __init__(
-        self, names: Sequence[str], selections: Sequence[Selection], runs: Sequence[Runs], seed: int
+        self,
+        names: Sequence[str],
+        selections: Sequence[Selection],
+        runs: Sequence[Runs],
+        seed: int,
+        phases: Sequence[int] | None = None,
     ) -> None:
-        cuts = [_cut_at_gops(s, r.gop) for s, r in zip(selections, runs, strict=True)]
+        """A dataset's phase is how far into its GOP the picture of row 0 is, after a lag."""
+        layouts = zip(selections, runs, phases or [0] * len(names), strict=True)
+        cuts = [_cut_at_gops(selection, own.gop, phase) for selection, own, phase in layouts]
         counts = [cut.shape[1] for cut in cuts]
         bounds = np.append(0, np.cumsum(counts))
         self._episode_slot, self._start, self._length = np.concatenate(cuts, axis=1)

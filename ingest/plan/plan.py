@@ -9,12 +9,14 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.catalog import Catalog
 from ingest.errors import ConfigError
-from ingest.hashing import hash64
+from ingest.hashing import Keys, hash64
 from ingest.plan import sizes
 from ingest.plan.mixer import MixSpec
 from ingest.plan.order import FrameOrder, choose_runs
+from ingest.plan.parts import Part, parts_of
 from ingest.plan.ranges import Ranges
-from ingest.plan.state import DatasetState, DataState, HubCommit
+from ingest.plan.state import DataState, HubCommit
+from ingest.plan.weighted import WeightedOrder
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Samples:
     dataset: Ints
     episode_slot: Ints  # In the dataset's episode table.
     frame: Ints  # In the episode.
+    seed: int = 0  # Of the epoch.
+
+    def keys(self) -> Keys:
+        """A seed for each sample's random choices, which is the same whenever it is made again."""
+        return hash64(self.seed, self.position, self.dataset, self.episode_slot, self.frame)
 
     def __len__(self) -> int:
         return len(self.position)
@@ -41,15 +48,26 @@ class Plan:
     def __init__(
         self, catalog: Catalog, gops: Sequence[int], saved: DataState | None = None, epoch: int = 0
     ) -> None:
-        self.state = state = _start(catalog, gops, saved, _seed_of(catalog, epoch))
+        seed = seed_of(catalog, epoch)
+        parts = _parts(catalog, gops, saved, seed)
+        self.state = state = _start(catalog, parts, saved, seed)
         self._mixer = state.mixer()
         self._done = Ranges(state.done)
+        self._dataset_of_part = np.array([part.dataset for part in parts])
         self._order = FrameOrder(
             state.names,
-            [dataset.selection for dataset in catalog.datasets],
-            [state.datasets[name].runs for name in state.names],
-            state.mix.seed,
+            [part.selection for part in parts],
+            [part.state.runs for part in parts],
+            seed,
+            [part.state.phase for part in parts],
         )
+        self._weighted = {
+            number: WeightedOrder(
+                part.name, part.selection, part.state.runs, part.state.phase, seed
+            )
+            for number, part in enumerate(parts)
+            if part.selection.is_weighted and catalog.follows_frame_weights
+        }
         self._first_index = np.append(0, np.cumsum(state.mix.frames))
         self.frames = int(self._first_index[-1])
         self.total = self._mixer.total  # None when endless.
@@ -62,9 +80,15 @@ class Plan:
 
     def at(self, offsets: Ints) -> Samples:
         """The samples at these ascending positions, which count from the start of the phase."""
-        dataset, draw = self._mixer.draws(offsets)
+        part, draw = self._mixer.draws(offsets)
         find = self._order.shuffled if self.state.mix.shuffle else self._order.stored
-        return Samples(offsets + self.state.first_position, dataset, *find(dataset, draw))
+        episode_slot, frame = find(part, draw)
+        for number in self._weighted.keys() & np.unique(part).tolist() if self._weighted else ():
+            own = part == number
+            frames = self._weighted[number].frames(draw[own])
+            episode_slot[own], frame[own] = self._order.stored(part[own], frames)
+        position, dataset = offsets + self.state.first_position, self._dataset_of_part[part]
+        return Samples(position, dataset, episode_slot, frame, self.state.mix.seed)
 
     def without(self, done: Ranges) -> "Plan":
         """The same plan and state, in which `samples` also leaves out these positions."""
@@ -72,47 +96,39 @@ class Plan:
         plan._done = self._done | done
         return plan
 
-    def indexed(self, start: int, indices: Ints) -> Samples:
+    def indexed(self, start: int, indices: Ints, seed: int = 0) -> Samples:
         """A sampler's indices, which count the selected frames of all datasets in config order."""
-        dataset = np.searchsorted(self._first_index, indices, "right") - 1
-        found = self._order.stored(dataset, indices - self._first_index[dataset])
-        return Samples(start + np.arange(len(indices)), dataset, *found)
+        part = np.searchsorted(self._first_index, indices, "right") - 1
+        found = self._order.stored(part, indices - self._first_index[part])
+        return Samples(start + np.arange(len(indices)), self._dataset_of_part[part], *found, seed)
 
 
-def _seed_of(catalog: Catalog, epoch: int) -> int:
+def seed_of(catalog: Catalog, epoch: int) -> int:
     seed = catalog.config.loader.seed
     return int(hash64(seed, epoch)[0] >> np.uint64(1)) if epoch else seed
 
 
-def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed: int) -> DataState:
+def _parts(catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed: int) -> list[Part]:
     loader = catalog.config.loader
     if saved and (saved.mix.seed, saved.mix.shuffle) != (seed, loader.shuffle):
         raise ConfigError(
             f"The saved data state has loader.seed: {saved.mix.seed} and loader.shuffle: "
             f"{str(saved.mix.shuffle).lower()}. Set them back to resume, or start a new run."
         )
-    datasets = {}
-    longest = sizes.longest_run(catalog)
+    parts, longest = [], sizes.longest_run(catalog)
     for dataset, gop in zip(catalog.datasets, gops, strict=True):
-        fingerprint = dataset.selection.fingerprint(dataset.episodes)
-        # A dataset keeps its runs for good: they decide which frame a draw is.
-        known = saved.datasets.get(dataset.name) if saved else None
-        if known and known.fingerprint != fingerprint:
-            raise ConfigError(
-                f"Dataset {dataset.name!r} has changed since the "
-                "data state was saved: its selected "
-                "episodes or their lengths differ. Restore it, or give it a new name to start it "
-                "afresh while the others carry on. To pass over faulty episodes, use "
-                "mixture.on_error: skip."
-            )
         runs = choose_runs(gop, loader.run_length if loader.shuffle else 1, longest)
-        datasets[dataset.name] = known or DatasetState(fingerprint=fingerprint, runs=runs)
+        parts += parts_of(catalog, dataset, runs, saved)
+    return parts
 
+
+def _start(catalog: Catalog, parts: list[Part], saved: DataState | None, seed: int) -> DataState:
+    loader, datasets = catalog.config.loader, {part.name: part.state for part in parts}
     depth = max(state.runs.length for state in datasets.values())
-    frames = tuple(dataset.selection.frames for dataset in catalog.datasets)
+    frames = tuple(part.selection.frames for part in parts)
     spec = MixSpec(
         frames=frames,
-        weights=frames if loader.passes else _whole_numbers(catalog.weights),
+        weights=frames if loader.passes else _whole_numbers(_weights(catalog, parts)),
         passes=loader.passes,
         shuffle=loader.shuffle,
         seed=seed,
@@ -125,8 +141,14 @@ def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed:
         for dataset in catalog.datasets
         if dataset.store.commit
     }
+    grew_at = {
+        dataset.name: sorted({*dataset.config.grew_at, int(dataset.episodes.index[-1]) + 1})
+        for dataset in catalog.datasets
+        if catalog.config.mixture.validation_fraction and len(dataset.episodes.index)
+        if dataset.config.validation_episodes is None
+    }
     if saved is None:
-        return DataState(datasets=datasets, names=names, mix=spec, commits=commits)
+        return DataState(datasets=datasets, names=names, mix=spec, commits=commits, grew_at=grew_at)
     commits = saved.commits | commits
     if (saved.names, saved.mix) == (names, spec):
         return saved.model_copy(update={"commits": commits})
@@ -136,7 +158,23 @@ def _start(catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed:
         mix=spec,
         first_position=saved.first_position + Ranges(saved.done).end,
         commits=commits,
+        grew_at=saved.grew_at | grew_at,
     )
+
+
+def _weights(catalog: Catalog, parts: list[Part]) -> list[float]:
+    """A dataset's weight is divided among its parts as its frames' weights are."""
+    of_datasets, weights = catalog.weights, []
+    for part in parts:
+        own, whole = part.selection, catalog.datasets[part.dataset].selection
+        if own.frames == whole.frames:
+            share = 1.0
+        elif catalog.follows_frame_weights:
+            share = own.total_weight / whole.total_weight
+        else:
+            share = own.frames / whole.frames
+        weights.append(of_datasets[part.dataset] * share)
+    return weights
 
 
 def _whole_numbers(given: list[float]) -> tuple[int, ...]:

@@ -25,6 +25,9 @@ class DatasetState(BaseModel):
     fingerprint: str  # Of the selected episodes and their lengths.
     runs: Runs
     spent: Pairs = []  # Draws delivered before this phase.
+    rules: dict[str, str] = {}  # As text, only to name the one that has changed.
+    phase: int = 0  # How far into its GOP the picture of row 0 is.
+    frames: int | None = None  # Once it is in no mix, which would say.
 
 
 class HubCommit(BaseModel):
@@ -42,6 +45,13 @@ class DataState(BaseModel):
     first_position: int = 0  # Within a phase, positions count from this one.
     done: Pairs = []  # Positions delivered in this phase.
     commits: dict[str, HubCommit] = {}  # Of the hf:// datasets, by name.
+    # Of the datasets that validation_fraction splits: where each round of collection ends.
+    grew_at: dict[str, list[int]] = {}
+
+    def frames_of(self, name: str) -> int | None:
+        if name in self.names:
+            return self.mix.frames[self.names.index(name)]
+        return self.datasets[name].frames
 
     def mixer(self) -> Mixer:
         saved = enumerate(self.datasets[name].spent for name in self.names)
@@ -52,14 +62,23 @@ class DataState(BaseModel):
 
     def folded(self) -> dict[str, DatasetState]:
         """Each dataset's state, with this phase's progress counted as spent."""
-        datasets = dict(self.datasets)
+        datasets = {
+            name: state.model_copy(update={"frames": self.frames_of(name)})
+            for name, state in self.datasets.items()
+        }
         for number, spent in self.mixer().spent_after(Ranges(self.done)).items():
             name = self.names[number]
             datasets[name] = datasets[name].model_copy(update={"spent": as_pairs(spent)})
         return datasets
 
     def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=None if self.commits else {"commits"})
+        """Has the keys that came after the first release only where they say something."""
+        saved = self.model_dump(mode="json")
+        for part in (saved, *saved["datasets"].values()):
+            for key in ("commits", "grew_at", "rules", "phase", "frames"):
+                if key in part and not part[key]:
+                    del part[key]
+        return saved
 
 
 def as_pairs(ranges: Ranges) -> Pairs:

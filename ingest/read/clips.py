@@ -7,7 +7,7 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.formats import avc, parameter_sets
 from ingest.formats.mp4 import Codec
-from ingest.read.files import Video
+from ingest.sources.files import Video
 
 # Where a frame goes: a stream's name, and its index among that stream's frames in the block.
 Target = tuple[str, int]

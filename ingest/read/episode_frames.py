@@ -9,8 +9,8 @@ from ingest.catalog import DatasetEntry
 from ingest.errors import DataError
 from ingest.formats import parameter_sets
 from ingest.read.clips import InBandSetup
-from ingest.read.files import Files, Video
 from ingest.read.spans import Spans, find_spans
+from ingest.sources.files import Files, Video
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class EpisodeFrames:
 def find_episode_frames(
     files: Files, dataset: DatasetEntry, key: str, episode_slot: int
 ) -> EpisodeFrames:
-    video, placement = files.video(dataset, key, episode_slot), dataset.episodes.videos[key]
+    video, placement = dataset.source.video(files, key, episode_slot), dataset.episodes.videos[key]
     track, fps, rows = video.track, dataset.info.fps, int(dataset.episodes.length[episode_slot])
     spans = _counted_span(video, dataset, key, episode_slot)
     if spans is None:

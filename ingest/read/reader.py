@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
-from ingest.catalog import Binding, Catalog, DatasetEntry
+from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.build import reading_map
 from ingest.errors import DataError
 from ingest.formats.info import ID_COLUMNS
@@ -17,9 +17,9 @@ from ingest.plan.plan import Samples
 from ingest.read.cached_frames import BlockFrames, Footage, Lookup
 from ingest.read.clips import Clip, InBandSetup, Target, read_clips
 from ingest.read.episode_frames import EpisodeFrames, find_episode_frames
-from ingest.read.files import Files
-from ingest.read.rows import Rows, read_rows
 from ingest.read.sync import pair_frames
+from ingest.sources.files import Files
+from ingest.sources.rows import Rows
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ class Reader:
         frames: Ints,
     ) -> EpisodeSlice:
         """Frames by their number in an episode's footage, whatever its rows say."""
-        video = self.files.video(dataset, dataset.bindings[stream].feature.key, episode_slot)
+        video = dataset.source.video(self.files, dataset.bindings[stream].feature.key, episode_slot)
         block_rows = np.arange(len(frames))
         targets = [(stream, slot) for slot in block_rows.tolist()]
         clips = read_clips(video, footage.first + frames, targets, footage.setup)
@@ -138,8 +138,8 @@ class Reader:
         return self.files.memory.get(key, lambda: self._load(dataset, episode_slot))
 
     def _load(self, dataset: DatasetEntry, episode_slot: int) -> Episode:
-        version = self.files.parquet(dataset, episode_slot).file.version()
-        rows = read_rows(self.files, dataset, episode_slot)
+        version = dataset.source.rows_version(self.files, episode_slot)
+        rows = dataset.rows(self.files, episode_slot)
         footage = {
             key: find_episode_frames(self.files, dataset, key, episode_slot)
             for key in dataset.episodes.videos
@@ -170,13 +170,18 @@ class Reader:
         )
         wanted = []
         for name, binding in dataset.bindings.items():
-            rows = frames
-            if binding.offsets is not None:
-                reach = frames[:, None] + binding.offsets
-                rows = np.minimum(np.maximum(reach, 0), last)
-                episode_slice.ids[f"{name}_is_pad"] = rows != reach
+            rows = reach = frames if binding.offsets is None else frames[:, None] + binding.offsets
+            lag = dataset.camera_lag.get(binding.feature.key, 0)
+            if binding.offsets is not None or lag:
+                # A late camera shows row n where it should have shown row n + lag.
+                rows = np.minimum(np.maximum(reach, max(0, -lag)), last - max(0, lag))
+                if binding.offsets is not None:
+                    episode_slice.ids[f"{name}_is_pad"] = rows != reach
+                rows = rows + lag
             if not binding.feature.is_camera:
-                episode_slice.values[name] = gather(stored, binding, rows)
+                for part in binding.parts if episode.rows.absent else ():
+                    episode.rows.require_values(part.feature.key, rows)
+                episode_slice.values[name] = binding.gather(stored, rows)
                 continue
             steps = rows.size // len(rows)
             frame_slots = (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel()
@@ -203,7 +208,7 @@ class Reader:
             offset = int(dataset.episodes.data.offset[episode_slot])
             count = len(episode.rows.seconds)
             return Footage((*place, offset), episode.rows_version, count, 1), rows
-        video, span = self.files.video(dataset, key, episode_slot), episode.spans[key]
+        video, span = dataset.source.video(self.files, key, episode_slot), episode.spans[key]
         # The parameter sets in force have a say in the pixels, so they count as part of the file.
         version = f"{video.file.version()}|{episode.setups[key]}"
         footage = Footage((video.file.name, span.start), version, len(span), video.track.gop)
@@ -221,7 +226,7 @@ class Reader:
             numbers = np.concatenate([own.numbers for own in streams])
             targets = [(own.stream, at) for own in streams for at in own.frame_slots.tolist()]
             if streams[0].images is None:
-                video = self.files.video(dataset, key, episode_slot)
+                video = dataset.source.video(self.files, key, episode_slot)
                 episode_slice.clips += read_clips(video, numbers, targets, streams[0].setup)
                 continue
             images = {row: image for own in streams for row, image in (own.images or {}).items()}
@@ -239,14 +244,3 @@ def _take_cached(episode_slice: EpisodeSlice, wanted: list[_Wanted]) -> None:
             own.numbers, own.frame_slots = own.numbers[is_missing], own.frame_slots[is_missing]
             episode_slice.cached_frames += len(filled)
         episode_slice.misses += own.lookups
-
-
-def gather(stored: dict[str, NDArray[Any]], binding: Binding, rows: Ints) -> NDArray[Any]:
-    """A stream's values at some of an episode's rows, from its stored columns."""
-    parts = []
-    for part in binding.parts:
-        values = stored[part.feature.key].take(rows, axis=0)
-        if binding.shape and not part.feature.shape:
-            values = values[..., None]
-        parts.append(values if part.indices is None else values.take(part.indices, axis=-1))
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, -1, dtype=binding.dtype)

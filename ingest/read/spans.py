@@ -20,7 +20,7 @@ from ingest.catalog import DatasetEntry
 from ingest.catalog.selection import asked_for
 from ingest.errors import AmbiguousDataError, DataError
 from ingest.formats.prepared import read_origin
-from ingest.read.files import Files, Video
+from ingest.sources.files import Files, Video
 
 _NEARBY_FILES = 8  # How far to look, by file number, for a file that no entry points to.
 _DROPPED_FRAMES = 4.5  # Up to so many may have been dropped, and match an episode by chance.
@@ -54,7 +54,7 @@ class _Entries:
 
     def __init__(self, files: Files, dataset: DatasetEntry, key: str, episode_slot: int) -> None:
         self._files, self._dataset, self._placement = files, dataset, dataset.episodes.videos[key]
-        self._video = video = files.video(dataset, key, episode_slot)
+        self._video = video = dataset.source.video(files, key, episode_slot)
         self._file = self._placement.numbers_of(episode_slot)
         self.episode_slots = episode_slots = self._placement.slots_in(self._file)
         self._length = dataset.episodes.length[episode_slots]
@@ -218,11 +218,11 @@ class _Entries:
         """Episodes of equal lengths fit any file, so file numbers that are all too high show only
         in an early file that is unused, and a last one that is missing.
         """
-        store = self._dataset.store
+        store, exists = self._dataset.store, self._dataset.source.has_video
         unused = [
-            f for f in self._unlisted_files() if self._is_skipped(f) and store.exists(self._name(f))
+            f for f in self._unlisted_files() if self._is_skipped(f) and exists(self._name(f))
         ]
-        if unused and not store.exists(
+        if unused and not exists(
             last := self._placement.file(int(self._placement.slots_in({})[-1]))
         ):
             raise DataError(
@@ -253,7 +253,7 @@ class _Entries:
     def _video_of(self, file: dict[str, int]) -> Video | None:
         """None if it is absent or is no video, and so says nothing."""
         try:
-            return self._files.video_named(self._dataset, self._name(file))
+            return self._dataset.source.video_named(self._files, self._name(file))
         except DataError:
             return None
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import ingest
-from ingest.trainers import lerobot_data
+from ingest.trainers import lerobot_data, settings
 from ingest.trainers.batches import TrainerLoader, equal_share
 from ingest.trainers.launcher import import_seam, launch, refuse, require_calls
 from ingest.trainers.lerobot_data import Mixture
@@ -106,6 +106,7 @@ class Adapter:
         else:
             _, stock = self._stock["make_dataloaders"](cfg, dataset, eval_dataset, 0, parallel_dims)
             config = self._config(cfg, eval_dataset, drops_frames=False)
+            config = _for_stock_validation(config)
             indices, split = _indices_of(stock.dataset), "all"
         sampler = equal_share(indices, rank, world_size)
         held_out = lerobot_data.loader_for(
@@ -167,6 +168,21 @@ class _ResumableLoader(TrainerLoader):
 
 def _has_recipe(cfg: Any) -> bool:
     return getattr(cfg.trainable_config, "recipe", None) is not None
+
+
+def _for_stock_validation(config: ingest.Config) -> ingest.Config:
+    """LeRobot's indices count every held-out frame, and validation is not augmented."""
+    tree = settings.as_tree(config)
+    tree["mixture"] = settings.without_rules(tree["mixture"])
+    tree["mixture"]["datasets"][0]["prompts"] = {}
+    refuse(
+        {
+            "sample.transforms": config.sample.transforms,
+            "camera_lag": config.mixture.datasets[0].camera_lag,
+        },
+        "With --dataset.eval_split, give it and the dataset in --ingest.config.",
+    )
+    return ingest.parse_config(tree)
 
 
 def _indices_of(dataset: Any) -> list[int]:

@@ -42,7 +42,9 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
     described = ingest.describe(plain)
     meta = _metadata(cfg, plain, described)
     numbers = [key for key, kind in described["streams"].items() if kind == "number"]
-    meta.stats = _statistics(settings.with_streams(plain, dict.fromkeys(numbers), Options()))
+    windows = _windows_of_deltas(plain, cfg, meta)
+    of_numbers = settings.with_streams(plain, {key: windows.get(key) for key in numbers}, Options())
+    meta.stats = _statistics(of_numbers)
     meta.stats |= _camera_statistics(cfg, meta)
     augmentation = cfg.dataset.image_transforms
     is_ours = augmentation.enable and augmentation.backend == "dataloader"
@@ -52,6 +54,17 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
         return train, None
     held_out = ingest.describe(plain, split="validation")
     return train, Mixture(config, meta, held_out["frames"], held_out["episodes"])
+
+
+def _windows_of_deltas(config: ingest.Config, cfg: Any, meta: Any) -> dict[str, list[int]]:
+    """A relative pose grows with its step in the window, so its statistics need all steps."""
+    from lerobot.datasets.factory import resolve_delta_timestamps
+
+    relative = [key for key, stream in (config.sample.streams or {}).items() if stream.delta]
+    if not relative:
+        return {}
+    seconds = resolve_delta_timestamps(cfg.trainable_config, meta, cfg.rename_map) or {}
+    return {k: [round(s * meta.fps) for s in seconds[k]] for k in relative if k in seconds}
 
 
 def dropped_frames(cfg: Any) -> dict[str, int]:
@@ -210,16 +223,15 @@ def _metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any
 
 def _statistics(config: ingest.Config) -> dict[str, dict[str, np.ndarray]]:
     """Of each stream of numbers, as in LeRobot's meta/stats.json."""
-    tree = settings.as_tree(config)
-    tree["sample"].pop("hook", None)  # It may need the cameras.
-    samples = list(weighed_samples(ingest.parse_config(tree)))
+    samples = list(weighed_samples(settings.numbers_only(config)))
     found = {}
-    for key in config.sample.streams or ():
+    for key, stream in (config.sample.streams or {}).items():
         having = [(s[key], count) for s, count in samples if s.get(f"{key}_mask", True)]
         values = np.array([np.atleast_1d(value) for value, _ in having], np.float64)
         if key == "action" or key.startswith("observation."):
             require_finite(key, values)
         values = values.repeat([count for _, count in having], axis=0)
+        values = values.reshape(-1, values.shape[-1]) if stream.window else values
         quantiles = np.quantile(values, list(_QUANTILES.values()), axis=0)
         found[key] = dict(zip(_QUANTILES, quantiles, strict=True)) | {
             "min": values.min(0),

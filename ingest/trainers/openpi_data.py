@@ -105,8 +105,7 @@ class Data:
         finish = AsLeRobot(chain, list(self._cameras), data.prompt_from_task)
         black = {key: np.zeros(shape, np.uint8) for key, shape in self._cameras.items()}
         windows = {key: stream.window for key, stream in streams.items() if key not in black}
-        tree = settings.as_tree(settings.with_streams(self.config, windows, Options()))
-        tree["sample"].pop("hook", None)  # It may need the cameras.
+        numbers = settings.numbers_only(settings.with_streams(self.config, windows, Options()))
         running = {key: normalize.RunningStats() for key in _NORMALISED}
         waiting: list[Sample] = []
 
@@ -117,7 +116,7 @@ class Data:
                 running[key].update(values)
             waiting.clear()
 
-        for sample, count in weighed_samples(ingest.parse_config(tree), most):
+        for sample, count in weighed_samples(numbers, most):
             result = finish(sample | black)
             waiting += [{key: result[key] for key in _NORMALISED}] * count
             if len(waiting) >= _STATISTICS_BATCH:

@@ -17,7 +17,16 @@ from ingest.trainers.launcher import refuse
 from ingest.trainers.opentau_samples import members_of
 from ingest.trainers.options import Options
 
-_OPENTAUS_OWN = "sources", "delta_dims", "transform", "group", "norm_stats", "task_from"
+_OPENTAUS_OWN = (
+    "sources",
+    "delta_dims",
+    "transform",
+    "group",
+    "norm_stats",
+    "task_from",
+    "poses",
+    "format",
+)
 
 
 def open_mixtures(cfg: Any, options: Options) -> tuple[Any, ingest.Config]:

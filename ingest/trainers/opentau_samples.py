@@ -28,6 +28,7 @@ SEAM = {
     "LeRobotDataset.get_episodes_file_paths": ["self"],
     "LeRobotDataset._get_feature_mapping_key": ["self"],
     "LeRobotDataset._get_name_map": ["self", "strict"],
+    "LeRobotDataset._resolve_task": ["self", "task_idx"],
     "LeRobotDataset._query_hf_dataset": ["self", "hard_indices"],
     "LeRobotDataset._query_videos": ["self", "query_timestamps", "ep_idx"],
 }
@@ -134,15 +135,20 @@ def loader_for(
         for m, own in zip(members, offsets, strict=True)
     ]
     single, single_names = _with_streams(config, members, cameras)
+    single["mixture"] = settings.without_rules(single["mixture"])
     for entry in single["mixture"]["datasets"]:
-        entry |= {"frame_ranges": {}, "drop_first": 0, "drop_last": 0}
+        entry |= {"frame_ranges": {}, "drop_first": 0, "drop_last": 0, "camera_lag": {}}
+    for entry in windowed["mixture"]["datasets"] if once else ():
+        entry["prompts"] = {}
     by_index = ingest.dataset(ingest.parse_config(single), split="all")
     starts = np.cumsum([0, *(len(member.dataset) for member in members)]).tolist()
-    sources = [
-        _Source(_without_rows(m.dataset), m.tags, offsets[n], names[n], single_names[n], starts[n])
-        for n, m in enumerate(members)
-    ]
     ours = ingest.parse_config(windowed)
+    sources = [
+        _Source(
+            _without_rows(m.dataset), m.tags, offsets[n], names[n], single_names[n], starts[n], own
+        )
+        for n, (m, own) in enumerate(zip(members, ours.mixture.datasets, strict=True))
+    ]
     if once:
         frames = range(ingest.describe(ours)["frames"])
         where |= {
@@ -205,6 +211,7 @@ class _Source:
     streams: dict[str, str]  # By stored feature, in a sample.
     single_streams: dict[str, str]  # The same, in a sample that was fetched by index.
     first_index: int
+    config: ingest.DatasetConfig
 
 
 def _finish(sources: list[_Source], by_index: ingest.IndexedDataset, sample: Sample) -> Sample:
@@ -212,6 +219,8 @@ def _finish(sources: list[_Source], by_index: ingest.IndexedDataset, sample: Sam
     dataset, reads = source.dataset, _Reads(source, by_index, sample)
     dataset.hf_dataset, dataset._query_hf_dataset = reads, reads.query_rows
     dataset._query_videos = reads.query_videos
+    if source.config.prompts:
+        dataset._resolve_task = lambda task_idx: sample["task"]
     # Unwrapped, since OpenTau answers any error by taking another sample at random.
     get_item = inspect.unwrap(type(dataset).__getitem__)
     return dict(get_item(dataset, reads.row)) | source.tags
@@ -283,6 +292,7 @@ class _Reads:
         if row in held:
             pixels = self._sample[source.streams[key]][held.index(row)]
         else:
+            row = min(max(row + source.config.camera_lag.get(key, 0), self._start), self._stop - 1)
             if row not in self._fetched:
                 self._fetched[row] = self._by_index[source.first_index + row]
             pixels = self._fetched[row][source.single_streams[key]][0]

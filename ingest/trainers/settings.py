@@ -33,6 +33,13 @@ def base_config(
         },
         "The trainer's own flags set the batch size and the length of the run.",
     )
+    refuse(
+        {
+            "poses": not options.config
+            and any(".poses" in o.partition("=")[0] for o in options.overrides)
+        },
+        "They need statistics of their own. Give the dataset and its poses in --ingest.config.",
+    )
     tree = as_tree(ingest.pin_commits(config.with_absolute_paths(), options.state))
     tree["loader"] = {"seed": seed or 0} | tree.get("loader", {}) | {"batch_size": batch_size}
     return ingest.parse_config(tree)
@@ -48,8 +55,11 @@ def with_streams(config: ingest.Config, windows: Windows, options: Options) -> i
     sample["streams"] = {}
     for key, window in windows.items():
         stream, name = given[key], f"{_OF_STREAMS}{key}"
+        # No trainer has relative poses of its own for every policy, so those are ours to make.
+        has_poses = stream.poses or any(key in d.poses for d in config.mixture.datasets)
+        is_subtracted = stream.delta and not has_poses
         refuse(
-            {f"{name}.normalize": stream.normalize, f"{name}.delta": stream.delta},
+            {f"{name}.normalize": stream.normalize, f"{name}.delta": is_subtracted},
             "The trainer does this itself, so that its checkpoint serves alone. Remove it.",
         )
         refuse(
@@ -59,8 +69,23 @@ def with_streams(config: ingest.Config, windows: Windows, options: Options) -> i
         settings = stream.model_dump(mode="json", exclude_unset=True, exclude={"horizon"})
         sample["streams"][key] = settings | {"offsets": window and list(window)}
     for dataset in tree["mixture"]["datasets"]:
-        dataset["sources"] = {k: v for k, v in dataset.get("sources", {}).items() if k in windows}
+        for setting in {"sources", "poses"} & dataset.keys():
+            dataset[setting] = {k: v for k, v in dataset[setting].items() if k in windows}
     return ingest.parse_config(tree)
+
+
+def numbers_only(config: ingest.Config) -> ingest.Config:
+    """For statistics: without the steps that may need the cameras."""
+    tree = as_tree(config)
+    tree["sample"] |= {"hook": None, "transforms": []}
+    return ingest.parse_config(tree)
+
+
+def without_rules(mixture: Tree) -> Tree:
+    """A mixture that leaves out no frame for its content."""
+    rules = {"where": None, "frame_weight": None}
+    datasets = [dataset | rules | {"drop_idle": None} for dataset in mixture["datasets"]]
+    return mixture | rules | {"datasets": datasets}
 
 
 def without_windows(config: ingest.Config) -> ingest.Config:
@@ -72,10 +97,11 @@ def without_windows(config: ingest.Config) -> ingest.Config:
 
 def streams_by_dataset(config: ingest.Config) -> list[dict[str, str]]:
     """Each dataset's features that can be delivered, after its `rename`, with their kinds."""
-    mixture = as_tree(config)["mixture"]
+    mixture = without_rules(as_tree(config)["mixture"])
     found = []
     for dataset, name in zip(mixture["datasets"], config.mixture.names(), strict=True):
-        alone = mixture | {"datasets": [dataset | {"name": name, "weight": None, "sources": {}}]}
+        plain: dict[str, Any] = {"name": name, "weight": None, "sources": {}, "poses": {}}
+        alone = mixture | {"datasets": [dataset | plain]}
         one = ingest.parse_config({"mixture": alone, "loader": {"batch_size": 1}})
         found.append(ingest.describe(one, split="all")["streams"])
     return found

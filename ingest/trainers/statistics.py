@@ -20,8 +20,8 @@ _AT_ONCE = 2048
 
 def weighed_samples(config: ingest.Config, most: int = MOST_FRAMES) -> Iterator[tuple[Sample, int]]:
     """Samples of a config that has no cameras, each with the number of times that it counts."""
-    indices, counts = np.unique(_indices(config, most), return_counts=True)
     samples = ingest.dataset(config)
+    indices, counts = np.unique(_indices(config, samples.frame_weights(), most), return_counts=True)
     with tqdm(total=len(indices), desc="Computing statistics", unit=" frames") as bar:
         for start in range(0, len(indices), _AT_ONCE):
             part = slice(start, start + _AT_ONCE)
@@ -38,16 +38,21 @@ def require_finite(name: str, values: np.ndarray) -> None:
         )
 
 
-def _indices(config: ingest.Config, most: int) -> np.ndarray:
+def _indices(config: ingest.Config, weights: np.ndarray, most: int) -> np.ndarray:
     """Every frame once if that is possible, and otherwise evenly spaced runs of each dataset."""
     described = ingest.describe(config)
     frames, datasets = described["frames"], described["datasets"]
-    if frames <= most and all(math.isclose(d["share"], d["frames"] / frames) for d in datasets):
+    goes_by_frames = all(math.isclose(d["share"], d["frames"] / frames) for d in datasets)
+    if frames <= most and goes_by_frames and np.allclose(weights, 1):
         return np.arange(frames)
     total, first, found = min(most, _WEIGHTED_PASSES * frames), 0, []
     for dataset in datasets:
         count, own = math.ceil(dataset["share"] * total), dataset["frames"]
-        if count >= own:
+        own_weights = weights[first : first + own]
+        if not np.allclose(own_weights, 1):  # Evenly spaced by weight.
+            points = (np.arange(count) + 0.5) * own_weights.sum() / max(count, 1)
+            found.append(first + np.searchsorted(np.cumsum(own_weights), points))
+        elif count >= own:
             found.append(first + np.arange(count) * own // count)
         elif count:
             runs, number = math.ceil(count / _RUN), np.arange(count)

@@ -5,7 +5,7 @@ from typing import Any
 
 import ingest
 
-__all__ = ["refusal", "run"]
+__all__ = ["refusal", "run", "samples_in_run"]
 
 
 def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str, Any]:
@@ -37,3 +37,8 @@ def refusal(config: "ingest.Config") -> str | None:
     except ingest.IngestError as error:
         return str(error)
     return None
+
+
+def samples_in_run(config: "ingest.Config") -> int:
+    """How many samples all trainers take in `train.steps`."""
+    return config.train.steps * config.train.workers * config.loader.batch_size

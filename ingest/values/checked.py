@@ -1,12 +1,17 @@
 """Builds each dataset's value transforms, and refuses those that cannot work."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.build import reading_map
+from ingest.config.imports import import_callable
+from ingest.errors import DataError
+from ingest.values.sample_transforms import SampleTransforms
 from ingest.values.stats_check import StatsUser, require_fitting
 from ingest.values.stats_file import StatsFiles
-from ingest.values.transforms import ValueTransforms, import_callable
+from ingest.values.transforms import ValueTransforms
 
 
 def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, ValueTransforms]:
@@ -16,6 +21,8 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
         for path in {config.sample.hook, *(m.config.transform for m in catalog.datasets)}:
             if path:
                 import_callable(path, "the transform or hook")
+        if statistics:
+            SampleTransforms(config.sample.transforms)
     transforms, files = {}, StatsFiles(config)
     for dataset in catalog.datasets:
         present = list(dataset.bindings) if statistics else []
@@ -23,13 +30,13 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
             config, dataset.number, dataset.name, present, files
         )
         if not own.transform and any(s.delta or s.normalize for s in own.streams.values()):
-            own.apply(
-                {
-                    name: np.zeros((1, *catalog.streams[name].time_axis, *binding.shape))
-                    for name, binding in dataset.bindings.items()
-                    if binding.feature.kind == "number"
-                }
-            )
+            zeros = {
+                name: np.zeros((1, *catalog.streams[name].time_axis, *binding.shape))
+                for name, binding in dataset.bindings.items()
+                if binding.feature.kind == "number"
+            }
+            with suppress(DataError):  # Zeros are no quaternion.
+                own.apply(zeros)
 
     def check_statistics(dataset: DatasetEntry) -> None:
         if transforms[dataset.number].normalisers and (

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ingest.arrays import Floats
+from ingest.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)
@@ -17,24 +17,28 @@ class Moments:
     variance: Floats
     low: Floats
     high: Floats
+    weight: int  # How often the values count in all. Without weights, that is `count`.
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
-        """`values` is [count, width]."""
+    def of(cls, values: np.ndarray, times: Ints | None = None) -> "Moments":
+        """`values` is [count, width]. Each row counts once, or so many `times`."""
         x = values.astype(np.float64)
-        return cls(len(x), x.mean(0), x.var(0), x.min(0), x.max(0))
+        mean = np.average(x, axis=0, weights=times)
+        variance = np.average((x - mean) ** 2, axis=0, weights=times)
+        weight = len(x) if times is None else int(times.sum())
+        return cls(len(x), mean, variance, x.min(0), x.max(0), weight)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Moments":
         mean, std, low, high = (np.array(saved[key]) for key in ("mean", "std", "min", "max"))
-        return cls(saved["count"], mean, std**2, low, high)
+        return cls(saved["count"], mean, std**2, low, high, saved["count"])
 
     def __add__(self, other: "Moments") -> "Moments":
-        count = self.count + other.count
-        share, gap = other.count / count, other.mean - self.mean
+        count, weight = self.count + other.count, self.weight + other.weight
+        share, gap = other.weight / weight, other.mean - self.mean
         variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Moments(count, self.mean + share * gap, variance, low, high)
+        return Moments(count, self.mean + share * gap, variance, low, high, weight)
 
     def to_dict(self) -> dict[str, Any]:
         arrays = {"mean": self.mean, "std": self.variance**0.5, "min": self.low, "max": self.high}

@@ -15,16 +15,15 @@ from pydantic import BaseModel
 
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.selection import select
 from ingest.config import Config, DatasetConfig, Source, StreamConfig
-from ingest.config.schema import absolute
+from ingest.config.fields import absolute
 from ingest.formats.prepared import read_origin
-from ingest.read.files import Files
-from ingest.read.reader import gather
-from ingest.read.rows import read_rows
+from ingest.sources.files import Files
+from ingest.values.poses import poses_of
 
 RECORD_KEY = "computed_from"
 _SELECTING = {"episodes", "exclude_episodes", "frame_ranges", "drop_first", "drop_last"}
+_RULES = {"where", "frame_weight", "drop_idle"}
 
 
 class StreamRecord(BaseModel):
@@ -43,6 +42,7 @@ class DatasetRecord(BaseModel):
     # tell such a dataset from its namesakes: the end of its path, and which frames it selects.
     path_end: str = ""
     selection: str | None = None
+    rules: dict[str, str] = {}  # Those that chose and weighted the frames.
 
 
 class Record(BaseModel):
@@ -71,11 +71,12 @@ def record_dataset(catalog: Catalog, dataset: DatasetEntry, files: Files) -> Dat
     return DatasetRecord(
         name=dataset.name,
         path=absolute(settings.path),
-        frames=training_frames(config, dataset),
+        frames=dataset.training_frames,
         transform=settings.transform,
         streams=streams,
         path_end=_distinct_end(absolute(settings.path), namesakes),
         selection=selection_digest(settings) if namesakes[absolute(settings.path)] > 1 else None,
+        rules=config.mixture.rules(settings),
     )
 
 
@@ -86,7 +87,8 @@ def stream_settings(config: Config, dataset: DatasetConfig, name: str) -> dict[s
     dims = dataset.delta_dims.get(name, stream.delta_dims) if stream.delta else None
     rate = config.sample.fps if any(window) and config.sample.fps != "native" else None
     is_horizon = window == tuple(range(len(window)))
-    return {
+    poses = [pose.model_dump() for pose in poses_of(config.sample.streams or {}, dataset, name)]
+    return ({"poses": json.dumps(poses)} if poses else {}) | {
         "window": f"horizon {len(window)}" if is_horizon else f"offsets {sorted(window)}",
         "sample.fps": "native" if rate is None else f"{rate:g}",
         "delta": stream.delta or "none",
@@ -111,10 +113,10 @@ def digests(
 ) -> dict[str, str]:
     """For each of the streams, a digest of its stored values in one episode."""
     dataset = dataset.narrowed(list(streams))
-    stored = read_rows(files, dataset, episode_slot).values
+    stored = dataset.rows(files, episode_slot).values
     frames = np.arange(dataset.episodes.length[episode_slot])
     return {
-        name: _digest(gather(stored, binding, frames).astype("<f4").tobytes())
+        name: _digest(binding.gather(stored, frames).astype("<f4").tobytes())
         for name, binding in dataset.bindings.items()
     }
 
@@ -127,12 +129,9 @@ def original_numbers(dataset: DatasetEntry) -> Ints:
     return dataset.episodes.index
 
 
-def training_frames(config: Config, dataset: DatasetEntry) -> int:
-    return select(dataset.episodes, dataset.config, config.mixture, "train").frames
-
-
 def selection_digest(dataset: DatasetConfig) -> str:
     settings = dataset.model_dump(mode="json", include=_SELECTING)
+    settings |= dataset.model_dump(mode="json", include=_RULES, exclude_none=True)
     return _digest(json.dumps(settings, sort_keys=True).encode())
 
 

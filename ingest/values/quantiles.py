@@ -23,16 +23,22 @@ class Counts:
     counts: Ints
 
     @classmethod
-    def of(cls, values: np.ndarray, within: Ints | None) -> "Counts":
-        """Of [count, width] values: their bins, or the exact values that lie `within` some bins."""
+    def of(cls, values: np.ndarray, within: Ints | None, times: Ints | None = None) -> "Counts":
+        """Of [count, width] values: their bins, or the exact values that lie `within` some bins.
+
+        Each row counts once, or so many `times`.
+        """
         bits = np.ascontiguousarray(values, np.float32).view(np.uint32).astype(np.int64)
         keys = np.where(bits & _SIGN, bits ^ _ALL, bits | _SIGN) | np.arange(bits.shape[1]) << 32
-        if within is None:
-            return cls(*np.unique(keys >> 16, return_counts=True))
-        wanted = np.zeros(keys.shape, bool)
-        for bins in within:
+        wanted = np.full(keys.shape, within is None)
+        for bins in () if within is None else within:
             wanted |= keys >> 16 == bins
-        return cls(*np.unique(keys[wanted], return_counts=True))
+        keys = (keys >> 16).ravel() if within is None else keys[wanted]
+        if times is None:
+            return cls(*np.unique(keys, return_counts=True))
+        keys, place = np.unique(keys, return_inverse=True)
+        each = np.broadcast_to(times[:, None], wanted.shape)[wanted]
+        return cls(keys, np.bincount(place, each, len(keys)).astype(np.int64))
 
     def __add__(self, other: "Counts") -> "Counts":
         keys, place = np.unique(np.append(self.keys, other.keys), return_inverse=True)

@@ -14,6 +14,7 @@ from ingest.config import Config, Fit, StreamConfig
 from ingest.errors import ConfigError, IngestError, nearest
 from ingest.values.padding import padded
 from ingest.values.resize import fit_into
+from ingest.values.sample_transforms import SampleTransforms
 from ingest.values.stats_check import StatsUser, require_fitting
 from ingest.values.stats_file import StatsFiles
 from ingest.values.transforms import ValueTransforms
@@ -72,11 +73,14 @@ class Preprocessor:
         self._streams = config.sample.streams or {}
         self._transforms: dict[frozenset[str], ValueTransforms] = {}
         self._files = StatsFiles(config)
+        self._last_steps = SampleTransforms(config.sample.transforms, is_training=False)
         if any(stream.normalize for stream in self._streams.values()):
             self._check_statistics()
 
     def observation(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Resizes, transforms, normalises and pads. The hook, which may augment, is not run.
+        """Resizes, transforms, normalises and pads.
+
+        The hook is not run, and `sample.transforms` run as they do in validation.
 
         Args:
             values: One sample's streams by name, without a batch axis. Other keys pass through.
@@ -105,7 +109,11 @@ class Preprocessor:
                 steps = () if stream.window is None else (len(stream.window),)
                 result[name] = np.zeros((*steps, 3, *stream.size), np.uint8)
                 result[f"{name}_mask"] = np.False_
-        return result
+        if not self._config.sample.transforms:
+            return result
+        batch = {name: _array(result[name])[None] for name in result.keys() & self._streams.keys()}
+        finished = self._last_steps(batch, np.zeros(1, np.uint64))
+        return result | {name: array[0] for name, array in finished.items()}
 
     def actions(
         self,
@@ -115,13 +123,13 @@ class Preprocessor:
         stream: str = "actions",
         width: int | None = None,
     ) -> np.ndarray:
-        """Undoes padding, normalising and deltas. The dataset's transform is not undone.
+        """Undoes padding, normalising, poses and deltas. A dataset's transform is not undone.
 
         Args:
             chunk: The predicted actions, without a batch axis.
             observation: The raw one, which deltas need.
             stream: The stream that was predicted.
-            width: The robot's number of action dimensions. By default, that of the statistics.
+            width: The chunk's number of real dimensions. By default, that of the statistics.
 
         Returns:
             The actions in the robot's units.
@@ -141,6 +149,7 @@ class Preprocessor:
             values = values[..., :width]
         if normaliser:
             values = normaliser.undo(values, transforms.is_scalar(stream, values))
+        others = {}
         if reference := self._streams[stream].delta:
             if reference not in (observation or {}):
                 raise ConfigError(
@@ -152,7 +161,11 @@ class Preprocessor:
                 if name in self._streams and not self._streams[name].size
                 if (array := _array(value)).dtype.kind not in "OU" and array.dtype != np.uint8
             }
-            values = transforms.shifted(stream, values, transforms.transformed(raw), +1)
+            others = transforms.transformed(raw)
+        if stream in transforms.poses:
+            values = transforms.posed(stream, values, others, undo=True)
+        if reference:
+            values = transforms.shifted(stream, values, others, +1)
         return np.asarray(values[0])
 
     def _check_statistics(self) -> None:

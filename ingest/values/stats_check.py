@@ -7,9 +7,9 @@ import numpy as np
 
 from ingest.catalog import DatasetEntry
 from ingest.config import Config, DatasetConfig
-from ingest.config.schema import absolute
+from ingest.config.fields import absolute
 from ingest.errors import ConfigError, DataError
-from ingest.read.files import Files
+from ingest.sources.files import Files
 from ingest.values import provenance
 from ingest.values.provenance import DatasetRecord
 from ingest.values.stats_file import StatsFile
@@ -82,9 +82,9 @@ def _changed_window_or_delta(record: DatasetRecord, user: StatsUser) -> str | No
         if name not in record.streams:
             continue
         now = provenance.stream_settings(user.config, user.settings, name)
-        for setting, then in record.streams[name].settings.items():
-            if now.get(setting) != then:
-                return f"with {setting}: {then} for {name!r}, which is now {now.get(setting)}"
+        for setting, then in ({"poses": "none"} | record.streams[name].settings).items():
+            if (new := now.get(setting, "none")) != then:
+                return f"with {setting}: {then} for {name!r}, which is now {new}"
     return None
 
 
@@ -142,10 +142,16 @@ def _warn_of_other_frames(file: StatsFile, record: DatasetRecord, user: StatsUse
     """It is no error, since a run that goes on with more or fewer episodes needs its old scale."""
     if user.dataset is None or not user.dataset.selection.frames:
         return
-    frames = provenance.training_frames(user.config, user.dataset)
+    frames = user.dataset.training_frames
     if frames != record.frames:
         logger.warning(
             "Warning: Dataset %r has %s training frames, but had %s when the statistics in %s "
             "were computed. Unless a policy depends on those, run `ingest stats CONFIG`.",
             *(user.name, f"{frames:,}", f"{record.frames:,}", file.location),
+        )
+    elif record.rules != user.config.mixture.rules(user.settings) and record.path == user.path:
+        logger.warning(
+            "Warning: Dataset %r had another where, frame_weight or drop_idle when the statistics "
+            "in %s were computed. Unless a policy depends on those, run `ingest stats CONFIG`.",
+            *(user.name, file.location),
         )

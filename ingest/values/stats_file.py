@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from ingest import limits
 from ingest.config import Config
-from ingest.config.schema import absolute
+from ingest.config.fields import absolute
 from ingest.errors import ConfigError
 from ingest.formats.info import read_json
 from ingest.formats.storage import Store

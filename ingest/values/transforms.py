@@ -1,32 +1,20 @@
-"""One dataset's steps on its tabular values: its transform, then deltas, then normalising."""
+"""One dataset's steps on its numbers: its transform, then deltas and poses, then normalising."""
 
-import pkgutil
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ingest.config import Config, StreamConfig
-from ingest.errors import ConfigError
+from ingest.config.curation import Pose
+from ingest.config.imports import import_callable
+from ingest.errors import ConfigError, IngestError
 from ingest.values.normalise import Array, Normaliser, load_normalisers
+from ingest.values.poses import converted, poses_of
 from ingest.values.stats_file import StatsFiles
 
 Values = dict[str, Array]
-
-
-def import_callable(path: str, setting: str) -> Callable[..., Any]:
-    """The function or class that `package.module:name` names."""
-    try:
-        found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot import {setting} {path!r}: {error}. Write it as package.module:name, and "
-            "install the module on every node, or ship it in the job's working_dir."
-        ) from None
-    if not callable(found):
-        raise ConfigError(f"{setting} {path!r} cannot be called. Write it as package.module:name.")
-    return found
 
 
 def call_user(path: str, setting: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,6 +37,7 @@ class ValueTransforms:
     transform: str | None
     delta_dims: dict[str, tuple[int, ...]]
     normalisers: dict[str, Normaliser]
+    poses: dict[str, tuple[Pose, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -58,7 +47,8 @@ class ValueTransforms:
         dataset = config.mixture.datasets[number]
         normalisers = load_normalisers(config, number, name, present, files)
         streams = config.sample.streams or {}
-        return cls(name, streams, dataset.transform, dataset.delta_dims, normalisers)
+        poses = {key: found for key in streams if (found := poses_of(streams, dataset, key))}
+        return cls(name, streams, dataset.transform, dataset.delta_dims, normalisers, poses)
 
     def apply(self, values: Values) -> Values:
         values = self.transformed(values)
@@ -66,6 +56,8 @@ class ValueTransforms:
         for name, stream in self.streams.items():
             if name in values and stream.delta:
                 result[name] = self.shifted(name, values[name], values, -1)
+            if name in values and name in self.poses:
+                result[name] = self.posed(name, result[name], values)
             if name in values and name in self.normalisers:
                 result[name] = self.normalisers[name].apply(
                     result[name], self.is_scalar(name, values[name])
@@ -75,24 +67,42 @@ class ValueTransforms:
     def is_scalar(self, name: str, values: Array) -> bool:
         return values.ndim == (1 if self.streams[name].window is None else 2)
 
-    def shifted(self, name: str, values: Array, others: Values, sign: int) -> Array:
-        """`values` plus or minus the current value of the stream that `name` is a delta from."""
-        stream = self.streams[name]
-        assert stream.delta is not None
-        if stream.delta not in others:
+    def posed(self, name: str, values: Array, others: Values, *, undo: bool = False) -> Array:
+        """`values` with their poses as the config asks for them or, with `undo`, as stored."""
+        current = self._current(name, others) if self.streams[name].delta else None
+        try:
+            return converted(values, self.poses[name], current, undo=undo)
+        except IngestError as error:
+            raise error.after(f"Dataset {self.dataset!r}, in the poses of {name!r}: ") from None
+
+    def _current(self, name: str, others: Values) -> Array:
+        """The current value of the stream that `name` is a delta from, with an axis of numbers."""
+        reference = self.streams[name].delta
+        if reference is None or reference not in others:
             raise ConfigError(
-                f"Dataset {self.dataset!r}: {name!r} is a delta from {stream.delta!r}, which is "
+                f"Dataset {self.dataset!r}: {name!r} is a delta from {reference!r}, which is "
                 "not among its numbers. Give it a source for that stream."
             )
-        current = others[stream.delta]
-        if window := self.streams[stream.delta].window:
+        current = others[reference]
+        if window := self.streams[reference].window:
             current = current[:, window.index(0)]
+        return current[:, None] if current.ndim == 1 else current
+
+    def shifted(self, name: str, values: Array, others: Values, sign: int) -> Array:
+        """`values` plus or minus the current value of the stream that `name` is a delta from."""
+        stream, current = self.streams[name], self._current(name, others)
         result = values.astype(np.float32)
         wide = result[..., None] if self.is_scalar(name, values) else result
-        current = current[:, None] if current.ndim == 1 else current
         current = current if stream.window is None else current[:, None]
         dims = self.delta_dims.get(name, stream.delta_dims)
         chosen = list(range(wide.shape[-1]) if dims is None else dims)
+        if poses := self.poses.get(name):
+            chosen = list(dims or ())  # What is beside a pose, such as a gripper, stays absolute.
+            if any(pose.start <= dim < pose.stop for pose in poses for dim in chosen):
+                raise ConfigError(
+                    f"Dataset {self.dataset!r}: the delta_dims of {name!r} reach into one of its "
+                    "poses. List only the other dimensions that are to be subtracted."
+                )
         if current.ndim != wide.ndim or max(chosen, default=0) >= min(
             wide.shape[-1], current.shape[-1]
         ):

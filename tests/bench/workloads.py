@@ -57,10 +57,8 @@ def clips(codec):
 def build(name, episodes=EPISODES, one_row_group=False):
     """The dataset's folder. Its episodes share one data file, and one video file per camera."""
     stored, _, codec = WORKLOADS[name]
-    root = (
-        WORK
-        / f"{name.removesuffix('_windows').removesuffix('_pass')}-{episodes}{'-one-group' * one_row_group}"
-    )
+    stem = name.removesuffix("_windows").removesuffix("_pass")
+    root = WORK / f"{stem}-{episodes}{'-one-group' * one_row_group}"
     if (root / "meta/info.json").exists():
         return root
     info = json.loads((footage() / "meta/info.json").read_text())

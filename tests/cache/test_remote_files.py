@@ -21,7 +21,7 @@ _buckets = itertools.count()
 @pytest.fixture
 def remote(s3, tmp_path, monkeypatch):
     """A dataset on S3 with a video of several chunks: its folder, a config and a counting proxy."""
-    monkeypatch.setattr("ingest.read.cached_files._CHUNK_BYTES", CHUNK)
+    monkeypatch.setattr("ingest.sources.cached_files._CHUNK_BYTES", CHUNK)
     noise = np.random.default_rng(0)
     episodes = [{TOP: noise.integers(0, 255, (20, 96, 96, 3), np.uint8)} for _ in range(8)]
     ingest.write_dataset(tmp_path / "d", episodes, 30)

@@ -36,7 +36,7 @@ def test_help_loads_no_heavy_library():
 
 
 def test_bench(marked, tmp_path, cluster):
-    config = saved(config_for(marked), tmp_path)
+    config = saved(config_for(marked, frame_cache_gb=0), tmp_path)
     result = command("ingest", "bench", config, "--seconds=2", "--loader.batch_size=8", "--json")
     found = json.loads(result.stdout)
     assert (

@@ -133,7 +133,7 @@ def test_one_pool_serves_every_pass_is_bounded_and_ends_with_the_iterator(marked
     assert len(set(found["pid"])) == 2 and len(set(found["position"])) == 300 * 32
     for number in range(5):
         assert sorted(found["index"][found["position"] // 300 == number]) == list(range(300))
-    assert set(batches.stats.stage_s) == {"plan", "read", "decode", "values", "pack"}
+    assert set(batches.stats.stage_s) == {"plan", "read", "values", "pack"}
     executor = [t for t in threading.enumerate() if "StreamingExecutor" in t.name][-1]
     _, source, pool = executor._topology.values()
     wait_until(functools.partial(getattr, pool.op, "_in_task_submission_backpressure"))

@@ -395,13 +395,13 @@ def test_thousands_of_files_in_bounded_memory_and_handles(tmp_path):
 
 
 def test_large_files_are_unpacked_once_per_machine(damaged, tmp_path, monkeypatch):
-    monkeypatch.setattr("ingest.read.files._LARGE_GROUP_BYTES", 0)
-    monkeypatch.setattr("ingest.read.files._LARGE_VIDEO_BYTES", 0)
+    monkeypatch.setattr("ingest.sources.lerobot._LARGE_GROUP_BYTES", 0)
+    monkeypatch.setattr("ingest.sources.files._LARGE_VIDEO_BYTES", 0)
     config = config_for(damaged, NUMBERS | {TOP: {}}, cache_dir=str(tmp_path / "cache"))
     first = in_order(config)
     assert_shows_its_row(first)
     with monkeypatch.context() as patch:
-        patch.setattr("ingest.read.files.read_track", None)
+        patch.setattr("ingest.sources.files.read_track", None)
         np.testing.assert_equal(in_order(config), first)
     edit_column(
         data_file(damaged), "observation.state", lambda v: [[x + 1 for x in row] for row in v]

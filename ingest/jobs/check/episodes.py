@@ -15,8 +15,8 @@ from ingest.errors import AmbiguousDataError, DataError
 from ingest.plan.plan import Samples
 from ingest.read.episode_frames import EpisodeFrames, find_episode_frames
 from ingest.read.reader import Reader
-from ingest.read.rows import Rows, read_rows
 from ingest.read.sync import pair_frames
+from ingest.sources.rows import Rows
 
 if TYPE_CHECKING:
     from ingest.decode.cameras import CameraDecoder
@@ -90,20 +90,22 @@ class _Checker:
         """Reads each stream alone if they fail together, so that one fault hides no other."""
         dataset = self._dataset
         try:
-            rows = read_rows(self._files, dataset, episode_slot)
+            rows = dataset.rows(self._files, episode_slot)
         except DataError:
             try:
-                rows = read_rows(
-                    self._files, dataclasses.replace(dataset, bindings={}), episode_slot
-                )
+                rows = dataset.narrowed([]).rows(self._files, episode_slot)
             except DataError as error:
                 self._note("rows", error)
                 return None
             for name, binding in dataset.bindings.items():
                 with self._noting("rows", binding.feature.key):
-                    own = read_rows(self._files, _only(dataset, name), episode_slot)
+                    own = _only(dataset, name).rows(self._files, episode_slot)
                     rows.values.update(own.values)
                     rows.images.update(own.images)
+        for key in rows.absent:
+            selected = dataset.selection.stretches(dataset.selection.episode_slot == episode_slot)
+            with self._noting("rows", key):
+                rows.require_values(key, selected.each_frame()[1])
         for key, values in rows.values.items():
             if values.dtype.kind == "f" and key != "timestamp" and not np.isfinite(values).all():
                 bad = np.unique(np.nonzero(~np.isfinite(values))[0])

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ingest.catalog import Catalog, DatasetEntry, open_catalog, open_dataset
-from ingest.catalog.build import for_each_dataset, join_datasets, open_store
+from ingest.catalog.build import for_each_dataset, join_datasets
 from ingest.catalog.plain import plain_catalog
 from ingest.config import Config, parse_config
-from ingest.errors import ConfigError, IngestError
+from ingest.errors import ConfigError, DataError, IngestError
 from ingest.formats.episodes import read_episodes
 from ingest.formats.info import read_info
 from ingest.jobs.check import fixes
@@ -18,6 +18,7 @@ from ingest.jobs.check.report import CheckReport
 from ingest.jobs.check.verdict import Verdict
 from ingest.jobs.portions import episode_portions, frames_in
 from ingest.runtime.tasks import Task, run_tasks
+from ingest.sources.choose import open_store
 from ingest.values.checked import transforms_for
 
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
@@ -137,7 +138,11 @@ def _count_all(config: Config, number: int, verdict: Verdict) -> None:
 def _alone(config: Config, number: int, verdict: Verdict) -> Catalog:
     """One dataset, with the settings that are to be suggested so far."""
     fixed = fixes.with_settings(config, number, verdict.fix)
-    return join_datasets(fixed, [open_dataset(fixed, number, verdict.name, "all")], partial=True)
+    try:
+        dataset = open_dataset(fixed, number, verdict.name, "all")
+    except DataError:  # If the rules met a faulty episode, that is to be listed with all others.
+        dataset = open_dataset(fixed, number, verdict.name, "all", applies_rules=False)
+    return join_datasets(fixed, [dataset], partial=True)
 
 
 def find_faults(

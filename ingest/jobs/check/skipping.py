@@ -8,7 +8,6 @@ import numpy as np
 from ingest.blocks.report import SkipCounter, Skipped, skip_cap
 from ingest.catalog import Catalog
 from ingest.catalog.plain import plain_catalog
-from ingest.catalog.selection import Selection
 from ingest.errors import DataError
 from ingest.jobs.check.run import find_faults
 
@@ -34,6 +33,6 @@ def without_faults(catalog: Catalog) -> Catalog:
         kept = ~np.isin(dataset.episodes.index[old.episode_slot], list(bad))
         if not kept.any():
             raise DataError(f"Dataset {dataset.name!r} has no valid episode. Remove it.")
-        selection = Selection(old.episode_slot[kept], old.start[kept], old.length[kept])
+        selection = old.stretches(kept)
         datasets.append(dataclasses.replace(dataset, selection=selection))
-    return Catalog(catalog.config, tuple(datasets), catalog.streams)
+    return dataclasses.replace(catalog, datasets=tuple(datasets))

@@ -3,16 +3,17 @@
 import difflib
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ingest.catalog.bindings import Binding, MissingSourceError, Names
-from ingest.catalog.build import open_store
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
 from ingest.errors import IngestError
-from ingest.formats.info import Info, read_info, read_modality
+from ingest.formats.info import Info
+from ingest.sources.choose import open_source
+from ingest.sources.extras import Extras
+from ingest.sources.files import Files
 
 _NOUNS = {"rgb": "cameras", "depth": "depth cameras", "number": "numbers", "string": "text"}
 _CAMERA_WORDS = "image", "video", "cam"
@@ -57,11 +58,9 @@ def read_offer(config: Config, number: int, name: str) -> Offer | None:
     """None if the dataset cannot be opened that far. Opening it in full will then say why."""
     dataset = config.mixture.datasets[number]
     try:
-        store, aliases = open_store(config, number), {}
-        info = read_info(store, dataset.pixels)
-        with suppress(IngestError):  # It matters only if a stream uses one of its names.
-            aliases = read_modality(store)
-        return Offer(number, name, info, Names(info, dataset, aliases))
+        source = open_source(config, number)
+        names = Names(source.info, dataset, Extras(source, Files(config.loader)))
+        return Offer(number, name, source.info, names)
     except IngestError:
         return None
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.plain import plain_catalog
@@ -16,6 +17,7 @@ from ingest.config import Config, DatasetConfig, Source
 from ingest.formats.info import Feature
 from ingest.formats.storage import Store
 from ingest.jobs.portions import episode_portions
+from ingest.sources.side_tables import SideFeature
 from ingest.values.resize import fitted_size, inner_box
 from ingest.write.meta import STANDARD_FEATURES, video_feature
 
@@ -25,11 +27,14 @@ GOP = 4  # The longest that is read as one run, so that no frame is decoded in v
 # they have to cut, and they refuse RGB, so it names the nearest format that they have.
 _DECLARED_ENCODING = {"codec": "h264", "pix_fmt": "yuv444p", "g": GOP, "crf": 12}
 _FILE_FRAMES = 5000
+# The rules' verdicts, as a side table. The rules themselves may need columns that are not copied.
+VERDICTS = ".prepare/curation.parquet"
 _READING = ("video_clock", "episodes_overlap", "task_from", "pixels")
 _DROPPED = (
     *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
     *("tolerance_s", "skip_timestamp_check", "align", "storage_options", "validation_episodes"),
     *("video_clock", "task_from", "pixels", "skip_unfinished_files", "commit"),
+    *("format", "grew_at", "tables", "where", "frame_weight", "drop_idle", "camera_lag"),
 )
 
 
@@ -92,15 +97,7 @@ class Layout:
         return features | {key: source[key].declared for key in self.depth_cameras}
 
     def source_files(self) -> list[str]:
-        source = self.source
-        placements = [source.episodes.data, *source.episodes.videos.values()]
-        return sorted(
-            {
-                placement.file(episode_slot)
-                for placement in placements
-                for episode_slot in source.selection.episode_slots
-            }
-        )
+        return self.source.source.stored_files(self.source.selection.episode_slots)
 
     @cached_property
     def signature(self) -> str:
@@ -111,14 +108,28 @@ class Layout:
         source = self.source
         fits = [self.catalog.streams[c.stream].config.fit for c in self.distinct_cameras]
         files = [(i.size, i.mtime_ns) for i in map(source.store.info, self.source_files())]
-        tasks = {number: texts[-1] for number, texts in source.task_table.texts.items()}
+        tasks = {number: texts[-1] for number, texts in source.source.task_table.texts.items()}
         facts = [
             *(source.store.location, source.config.align, tasks, self.min_psnr, fits),
             *(source.episodes.index.tolist(), source.episodes.length.tolist(), self.parts),
             *(self.features({"codec": "h264", "pix_fmt": "gbrp", "g": GOP}), files),
         ]
         facts += [setting for key in _READING if (setting := getattr(source.config, key))]
+        sides = [f.table for f in source.features.values() if isinstance(f, SideFeature)]
+        facts += sorted({table.digest for table in sides if table})
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def verdicts(self) -> pa.Table:
+        """The weight of each prepared frame, which is 0 if it is left out."""
+        selection, slots = self.source.selection, self.source.selection.episode_slots
+        lengths = self.source.episodes.length[slots]
+        firsts, (episode_slot, row) = np.cumsum(lengths) - lengths, selection.each_frame()
+        weight = np.zeros(lengths.sum())
+        kept = firsts[np.searchsorted(slots, episode_slot)] + row
+        weight[kept] = 1 if selection.weights is None else selection.weights
+        episode = np.repeat(np.arange(len(slots)), lengths)
+        frame = np.arange(len(weight)) - firsts[episode]
+        return pa.table({"episode_index": episode, "frame_index": frame, "weight": weight})
 
     def entry(self, config: Config) -> DatasetConfig:
         """The dataset's entry in the new config. Its episodes are numbered afresh, from 0."""
@@ -129,16 +140,21 @@ class Layout:
         if config.mixture.has_validation:
             held = held_out(source.episodes, given, config.mixture)[episode_slots]
             entry["validation_episodes"] = np.flatnonzero(held).tolist()
-        sources = {}
+        if config.mixture.rules(given):
+            entry |= {"tables": {"curation": VERDICTS}, "frame_weight": "curation.weight"}
+        sources, lags = {}, {}
         for name, binding in source.bindings.items():
             stored = [(p.feature.key, p.indices) for p in binding.parts]
             stored = [(self.cameras[name].key, None)] if name in self.cameras else stored
+            if lag := source.camera_lag.get(binding.feature.key):
+                lags[stored[0][0]] = lag
             parts = tuple(Source(key=given.rename.get(k, k), indices=i) for k, i in stored)
             if name in streams and parts != (streams[name].source or (Source(key=name),)):
                 sources[name] = parts
         numbers, ranges = source.episodes.index[episode_slots].tolist(), given.frame_ranges
         changes = {
             "sources": sources,
+            "camera_lag": lags,
             "pixels": {k: v for k, v in given.pixels.items() if k in self.depth_cameras},
             "rename": {k: v for k, v in given.rename.items() if k in source.features},
             "frame_ranges": {new: ranges[old] for new, old in enumerate(numbers) if old in ranges},

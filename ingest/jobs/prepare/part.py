@@ -18,7 +18,6 @@ from ingest.blocks.report import Report
 from ingest.decode import pixels
 from ingest.errors import ConfigError, DataError
 from ingest.formats.info import Feature
-from ingest.formats.storage import File
 from ingest.jobs.prepare.layout import GOP, Camera, Layout
 from ingest.plan.plan import Samples
 from ingest.values.transforms import ValueTransforms
@@ -86,7 +85,7 @@ def write_part(layout: Layout, number: int) -> dict[str, Any]:
         }
         record["episodes"].append(entry)
     for key, name in _first_depth_files(layout, number):
-        file = File(source.store, name)
+        file = source.source.open_video(name)
         put(file_name("v3.0", layout.depth_files[key][name], key), file.read(0, file.size))
     record["warnings"] = report.warnings
     layout.out.write(record_name(number), json.dumps(record).encode())
@@ -190,6 +189,15 @@ def _tables(layout: Layout, maker: BlockMaker, number: int) -> Iterator[dict[str
         rows = maker.reader.episode(source, episode_slot).rows
         values = rows.values
         frame = np.arange(source.episodes.length[episode_slot])
+        for key in rows.absent:
+            try:
+                rows.require_values(key, frame)
+            except DataError:
+                raise DataError(
+                    f"Dataset {source.name!r}, episode {source.episodes.index[episode_slot]}: the "
+                    f"side table of {key!r} lacks some of its frames, and a prepared dataset has "
+                    "a value in every row. Add them, or exclude the episode."
+                ) from None
         images = {key: _embedded(rows.images[key]) for key in layout.depth_images}
         yield (
             {key: values[key] for key in layout.tables}
@@ -218,7 +226,7 @@ def _depth_place(
 ) -> tuple[int, float]:
     """Depth is lossless, and its files are copied as they are."""
     source = layout.source
-    video = maker.reader.files.video(source, key, episode_slot)
+    video = source.source.video(maker.reader.files, key, episode_slot)
     seconds = (
         video.track.frame_pts[maker.reader.episode(source, episode_slot).frames[key]]
         / video.track.timescale

@@ -6,13 +6,15 @@ import os
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ingest import limits
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.probe import probe_gops
-from ingest.config import Config
+from ingest.config import Config, MixtureConfig
+from ingest.config.fields import absolute
 from ingest.config.load import given_settings
-from ingest.config.schema import absolute
 from ingest.config.yaml_text import to_yaml
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.formats.info import read_json
@@ -20,7 +22,7 @@ from ingest.formats.prepared import Origin, read_origin, write_origin
 from ingest.formats.storage import File, Store
 from ingest.jobs.check import without_faults
 from ingest.jobs.portions import frames_in
-from ingest.jobs.prepare.layout import Layout, lay_out
+from ingest.jobs.prepare.layout import VERDICTS, Layout, lay_out
 from ingest.jobs.prepare.part import psnr, record_name, write_part
 from ingest.jobs.prepare.quantiles import exact_quantiles
 from ingest.runtime.tasks import Task, run_tasks
@@ -77,7 +79,12 @@ def prepare(
             )
     datasets = [_finish(x, [records[id(x), n] or {} for n in range(len(x.parts))]) for x in layouts]
     entries = tuple(layout.entry(config) for layout in layouts)
-    mixture = config.mixture.model_copy(update={"datasets": entries})
+    for layout in layouts:
+        if config.mixture.rules(layout.source.config):
+            pq.write_table(layout.verdicts(), sink := pa.BufferOutputStream())
+            layout.out.write(VERDICTS, sink.getvalue().to_pybytes())
+    shared = config.mixture.model_dump(exclude_unset=True, exclude={"where", "frame_weight"})
+    mixture = MixtureConfig.model_validate(shared | {"datasets": entries})
     prepared = config.model_copy(update={"mixture": mixture})
     text = to_yaml(given_settings(prepared.without_secrets())).encode()
     root.write(_mark(text), b"")

@@ -11,7 +11,6 @@ from pathlib import Path
 from ingest.cache import locks, places
 from ingest.cache.area import Area, Group
 from ingest.cache.slots import SlotFile
-from ingest.catalog import DatasetEntry
 from ingest.config import LoaderConfig
 from ingest.config.secrets import scrubbed
 from ingest.formats.storage import File, Store, changed_in_use
@@ -28,12 +27,12 @@ _FEW = 1 / 16  # Of the chunk.
 
 
 class RemoteFiles:
-    """The node's copies of the files of those `datasets` that are remote. For any thread."""
+    """The node's copies of the files of those `stores` that are remote. For any thread."""
 
-    def __init__(self, loader: LoaderConfig, datasets: Sequence[DatasetEntry]) -> None:
+    def __init__(self, loader: LoaderConfig, stores: Sequence[Store]) -> None:
         self.groups = {
             store.identity: Group.of(scrubbed(store.location), store.identity)
-            for store in (dataset.store for dataset in datasets)
+            for store in stores
             if store.is_remote
         }
         self.fetching = threading.Semaphore(_CHUNKS_AT_ONCE)
@@ -43,17 +42,22 @@ class RemoteFiles:
                 folder, lambda _: places.remote_files_limit(loader), self.groups.values()
             )
 
-    def open(self, store: Store, name: str) -> File:
-        is_cached = store.identity in self.groups
-        return _CachedFile(store, name, self) if is_cached else File(store, name)
+    def open(self, store: Store, name: str, embedded: Callable[[], File] | None = None) -> File:
+        """`embedded` opens a file that is not an object of its own, but lies inside another."""
+        if store.identity in self.groups:
+            return _CachedFile(store, name, self, embedded)
+        return embedded() if embedded else File(store, name)
 
 
 class _CachedFile(File):
     """It sends no request for what any process of the node has fetched."""
 
-    def __init__(self, store: Store, name: str, remote: RemoteFiles) -> None:
+    def __init__(
+        self, store: Store, name: str, remote: RemoteFiles, embedded: Callable[[], File] | None
+    ) -> None:
         self.store, self.name, self.label = store, name, store.label(name)
         self._remote, self._area, self._group = remote, remote.area, remote.groups[store.identity]
+        self._open = embedded or partial(File, store, name, partial(self._note, "address"))
         self._opened: File | None = None
         self._opening = threading.Lock()
         self.size, self.stamp = json.loads(self._note("version", self._ask_for_version))
@@ -75,7 +79,7 @@ class _CachedFile(File):
         """The remote file, which is opened only when something has to be fetched."""
         with self._opening:
             if self._opened is None:
-                self._opened = File(self.store, self.name, partial(self._note, "address"))
+                self._opened = self._open()
             return self._opened
 
     def _from_origin(self, offset: int, count: int) -> bytes:

@@ -2,7 +2,7 @@ import os
 
 import pyarrow as pa
 
-from ingest.read.cache import DiskCache
+from ingest.cache.tables import DiskCache
 
 TABLE = pa.table({"x": range(1000)})
 

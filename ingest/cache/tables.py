@@ -4,8 +4,8 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import cachetools
 import pyarrow as pa
 import xxhash
 
-from ingest.cache import places
+from ingest.cache import locks, places
 from ingest.cache.area import counted_bytes, name_of
 
 T = TypeVar("T")
@@ -64,6 +64,16 @@ class DiskCache:
 
     def __init__(self, folder: str | None, limit: int) -> None:
         self._folder, self._limit = places.cache_folder(folder), limit
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Makes the node's other processes wait, so that only one works a table out."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # Without the lock, each does the work for itself.
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (lock := self._folder / "tables.lock").touch()
+                stack.enter_context(locks.locked(lock))
+            yield
 
     def find(self, key: str) -> pa.Table | None:
         try:

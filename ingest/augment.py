@@ -1,0 +1,135 @@
+"""Augmentations for `sample.transforms`. torchvision changes the pixels.
+
+Each draws its random numbers once for a sample, so all steps of a window are changed alike.
+`streams` names the cameras to change, and is by default all that the augmentation can take.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ingest.errors import ConfigError, SetupError, nearest
+
+try:
+    from torchvision.transforms.v2 import functional
+except ImportError as error:
+    raise SetupError(
+        f"ingest.augment needs torchvision ({error}). Install ingest's augment extra on every node."
+    ) from None
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """Cuts out [height, width], at one place in all its cameras. Validation gets the centre."""
+
+    size: Sequence[int]
+    streams: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if np.shape(self.size) != (2,) or min(self.size) < 1:
+            raise ValueError("size should be [height, width]")
+
+    def __call__(self, values: Values, rng: Any) -> Values:
+        places = rng.random((len(rng), 2))
+        return values | {n: self._cut(n, values[n], places) for n in _cameras(values, self.streams)}
+
+    def for_validation(self, values: Values) -> Values:
+        names = [n for n in _cameras(values, None) if self.streams is None or n in self.streams]
+        centres = {name: np.full((len(values[name]), 2), 0.5) for name in names}
+        return values | {name: self._cut(name, values[name], centres[name]) for name in names}
+
+    def _cut(self, name: str, frames: np.ndarray, places: np.ndarray) -> np.ndarray:
+        spare = np.subtract(frames.shape[-2:], self.size)
+        if spare.min() < 0:
+            raise ConfigError(
+                f"RandomCrop cuts {list(self.size)} out of {name!r}, which is only "
+                f"{list(frames.shape[-2:])}. Give that stream a larger size."
+            )
+        corners = (places * (spare + 1)).astype(int).tolist()
+        pairs = zip(torch.from_numpy(frames), corners, strict=True)
+        return torch.stack([functional.crop(own, *at, *self.size) for own, at in pairs]).numpy()
+
+
+@dataclass(frozen=True)
+class ColorJitter:
+    """Scales brightness, contrast and saturation by 1 ± so much, and turns the hue by ± so much."""
+
+    brightness: float = 0.2
+    contrast: float = 0.2
+    saturation: float = 0.2
+    hue: float = 0.0
+    streams: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        factors = self.brightness, self.contrast, self.saturation, 2 * self.hue
+        if not all(0 <= factor <= 1 for factor in factors):
+            raise ValueError("hue should be from 0 to 0.5, and the others from 0 to 1")
+
+    def __call__(self, values: Values, rng: Any) -> Values:
+        steps = [
+            (functional.adjust_brightness, 1, self.brightness),
+            (functional.adjust_contrast, 1, self.contrast),
+            (functional.adjust_saturation, 1, self.saturation),
+            (functional.adjust_hue, 0, self.hue),
+        ]
+        for name in _cameras(values, self.streams, colour_only=True):
+            draws = rng.uniform(-1, 1, (len(rng), len(steps))).tolist()
+            for own, drawn in zip(torch.from_numpy(values[name]), draws, strict=True):
+                frames = own
+                for (adjust, neutral, reach), draw in zip(steps, drawn, strict=True):
+                    frames = adjust(frames, neutral + reach * draw) if reach else frames
+                own.copy_(frames)
+        return values
+
+
+@dataclass(frozen=True)
+class CameraDropout:
+    """Blanks each camera with the chance `p`, and clears its mask. A sample keeps at least one."""
+
+    p: float = 0.1
+    streams: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.p <= 1:
+            raise ValueError("p should be from 0 to 1")
+
+    def __call__(self, values: Values, rng: Any) -> Values:
+        every, chosen = _cameras(values, None), _cameras(values, self.streams)
+        draws = rng.random((len(rng), len(every)))
+        masks = [values.get(f"{name}_mask", np.ones(len(rng), bool)) for name in every]
+        is_there = np.stack(masks, axis=1)
+        is_dropped = is_there & (draws < self.p) & np.isin(every, chosen)
+        has_none_left = ~(is_there & ~is_dropped).any(axis=1)
+        spared = np.where(is_there, draws, -1).argmax(axis=1)
+        is_dropped[has_none_left, spared[has_none_left]] = False
+        for sample, camera in np.argwhere(is_dropped).tolist():
+            frames = torch.from_numpy(values[every[camera]][sample])
+            functional.erase(frames, 0, 0, *frames.shape[-2:], torch.zeros(1), inplace=True)
+            masks[camera][sample] = False
+        return values
+
+
+def _cameras(values: Values, chosen: Sequence[str] | None, colour_only: bool = False) -> list[str]:
+    kinds = [(np.uint8, 3)] if colour_only else [(np.uint8, 3), (np.float32, 1)]
+    found = [
+        name
+        for name, value in values.items()
+        if np.ndim(value) >= 4 and (value.dtype, value.shape[-3]) in kinds
+        # A window of one matrix has the axes of a depth map, but is far smaller.
+        if value.dtype == np.uint8 or min(value.shape[-2:]) > 4
+    ]
+    for name in chosen or ():
+        if name not in found:
+            raise ConfigError(
+                f"An augmentation cannot take the stream {name!r}. {nearest(name, found)}"
+            )
+    if not found:
+        raise ConfigError(
+            "An augmentation has no camera to change. Remove it from sample.transforms."
+        )
+    return found if chosen is None else list(chosen)

@@ -1,0 +1,1 @@
+"""Episodes, rows and video files behind one interface, `DatasetSource`, with a file per format."""

@@ -1,0 +1,32 @@
+"""Opens a dataset of the mixture as the source that its format needs."""
+
+from ingest.config import Config
+from ingest.config.fields import absolute
+from ingest.config.imports import import_callable
+from ingest.errors import ConfigError
+from ingest.formats.info import read_info
+from ingest.formats.storage import Store
+from ingest.sources.lance import LanceSource
+from ingest.sources.lerobot import LeRobotSource
+from ingest.sources.source import DatasetSource
+
+
+def open_store(config: Config, number: int) -> Store:
+    """A dataset's folder. One on the Hub is fixed at a commit, which no later push changes."""
+    dataset = config.mixture.datasets[number]
+    options = {**config.mixture.storage_options, **(dataset.storage_options or {})}
+    return Store(absolute(dataset.path), options).pinned(dataset.commit)
+
+
+def open_source(config: Config, number: int) -> DatasetSource:
+    """The source knows its features, and has yet to read the rest of its metadata."""
+    dataset, store = config.mixture.datasets[number], open_store(config, number)
+    if dataset.format is None:
+        info = read_info(store, dataset.pixels)
+        return (LanceSource if info.is_lance else LeRobotSource)(store, dataset, info)
+    kind = import_callable(dataset.format, "format")
+    if not (isinstance(kind, type) and issubclass(kind, DatasetSource)):
+        raise ConfigError(f"format {dataset.format!r} is no source. Subclass ingest.EpisodeSource.")
+    if lacking := sorted(kind.__abstractmethods__):
+        raise ConfigError(f"format {dataset.format!r} lacks the methods {lacking}. Write them.")
+    return kind(store, dataset)  # type: ignore[call-arg]

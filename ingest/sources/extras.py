@@ -1,0 +1,146 @@
+"""The features that a dataset has besides those it declares: side tables' columns, and language.
+
+Nothing is read until a name is asked for, so a config that uses none of them pays nothing.
+"""
+
+import posixpath
+from functools import cached_property
+
+from ingest import limits
+from ingest.arrays import Ints
+from ingest.config import Source
+from ingest.config.fields import absolute
+from ingest.errors import ConfigError
+from ingest.formats.info import Feature, read_modality
+from ingest.formats.storage import Store
+from ingest.formats.tasks import read_subtasks, read_task_texts
+from ingest.sources.files import Files
+from ingest.sources.language import (
+    EVENTS,
+    PERSISTENT,
+    ROLES,
+    STYLES,
+    NumberedText,
+    StyledText,
+    TextFeature,
+)
+from ingest.sources.side_tables import SideTable
+from ingest.sources.source import DatasetSource
+from ingest.sources.table_files import ADVANTAGES
+
+_AS_TEXT = {"dtype": "string"}
+
+
+class Extras:
+    def __init__(self, source: DatasetSource, files: Files) -> None:
+        self._source, self.files = source, files
+        self.opened: dict[str, SideTable] = {}  # The tables that have been asked for.
+
+    @cached_property
+    def aliases(self) -> dict[str, Source]:
+        """GR00T's names."""
+        return read_modality(self._source.store)
+
+    @cached_property
+    def found_tables(self) -> dict[str, str]:
+        """The files of LeRobot's scores and of OpenTau's advantages, by their names as tables."""
+        store = self._source.store
+        if self._source.config.format:
+            return {}
+        scores = [name for name in store.files_under("scores") if name.endswith(".parquet")]
+        found = {"advantages": ADVANTAGES} if store.exists(ADVANTAGES) else {}
+        return found | {
+            name.removeprefix("scores/").removesuffix(".parquet"): name for name in scores
+        }
+
+    def table_names(self) -> list[str]:
+        return list(dict.fromkeys([*self._source.config.tables, *self.found_tables]))
+
+    def table(self, name: str) -> SideTable:
+        if name not in self.opened:
+            if name in self._source.config.tables:
+                store, file = self._place_of(name)
+                self.opened[name] = SideTable.open(self.files, name, store, file)
+            else:
+                store, file = self._source.store, self.found_tables[name]
+                self.opened[name] = SideTable.open(self.files, name, store, file, is_score=True)
+        return self.opened[name]
+
+    def columns_of(self, table: str) -> list[str]:
+        return list(self.table(table).contents(self.files).column_names)
+
+    def warnings(self, episode_slots: Ints) -> list[str]:
+        """Of the keys that the tables in use lack for these episodes, or have to spare."""
+        tables, episodes = self.opened.values(), self._source.episodes
+        return [
+            text for own in tables for text in own.warnings(self.files, episodes, episode_slots)
+        ]
+
+    def find(self, key: str) -> Feature | None:
+        """The feature `table.column`, `language.style` or `language.style.role`."""
+        if feature := self.language(key):
+            return feature
+        for name in self.table_names() if "." in key else ():
+            column = key.removeprefix(f"{name}.")
+            if column != key and column in self.columns_of(name):
+                return self.table(name).feature(self.files, column)
+        return None
+
+    def names(self) -> list[str]:
+        """Keys to offer in place of a misspelt one."""
+        columns = [
+            f"{table}.{column}" for table in self.opened for column in self.columns_of(table)
+        ]
+        return columns + [key for style in STYLES if self.language(key := f"language.{style}")]
+
+    def language(self, key: str) -> Feature | None:
+        features = self._source.info.features
+        prefix, _, rest = ("language.subtask" if key == "subtask" else key).partition(".")
+        style, _, role = rest.partition(".")
+        if prefix != "language" or style not in STYLES or role not in ("", *ROLES):
+            return None
+        if (column := STYLES[style]) in features:
+            return StyledText(
+                key, "string", (), "str", _AS_TEXT, column=column, style=style, role=role or None
+            )
+        if rest == "subtask" and "subtask_index" in features:
+            label, texts = read_subtasks(self._source.store)
+            return _numbered(key, "subtask_index", texts, label)
+        return None
+
+    def as_text(self, feature: Feature, asked_as: str) -> Feature:
+        """The text that a stored feature stands for, if any, and otherwise the feature itself."""
+        source, key = self._source, feature.key
+        if key in (PERSISTENT, EVENTS) and feature.kind == "unsupported":
+            return TextFeature(key, "string", (), "str", _AS_TEXT, column=key)
+        if not (asked_as.startswith("annotation.") or key.startswith("annotation.")):
+            return feature
+        annotated = {a.key for name, a in self.aliases.items() if name.startswith("annotation.")}
+        if key not in annotated or feature.kind != "number" or feature.shape:
+            return feature
+        label, texts = read_task_texts(source.store, source.info)
+        # Under another key if it is a standard column, which every sample has as a number too.
+        own_key = key if key.startswith("annotation.") else asked_as
+        return _numbered(own_key, key, texts, label)
+
+    def _place_of(self, name: str) -> tuple[Store, str]:
+        """A relative path is looked for in the working directory, and then in the dataset."""
+        own, path = self._source.store, self._source.config.tables[name]
+        folder, file = posixpath.split(absolute(path))
+        given = Store(folder, own.options if folder.startswith(f"{own.scheme}://") else {})
+        if given.exists(file):
+            return given, file
+        if not ("://" in path or path.startswith(("/", "~"))) and own.exists(path):
+            return own, path
+        raise ConfigError(
+            f"tables.{name} is {path}, but there is no such file. Give a path from the working "
+            f"directory or from the dataset's folder, to parquet or CSV of at most "
+            f"{limits.TABLE_BYTES >> 30} GiB."
+        )
+
+
+def _numbered(key: str, column: str, texts: dict[int, tuple[str, ...]], label: str) -> Feature:
+    table = {number: own[0] for number, own in texts.items() if len(own) == 1}
+    return NumberedText(
+        key, "string", (), "str", _AS_TEXT, column=column, table=table, table_label=label
+    )

@@ -1,0 +1,116 @@
+"""LeRobot's own storage, v2.0 to v3.0: rows in parquet files, and cameras in MP4 files."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ingest.arrays import Ints
+from ingest.errors import DataError
+from ingest.formats import listing
+from ingest.formats.episodes import read_episodes
+from ingest.formats.parquet import ParquetFile
+from ingest.formats.storage import File
+from ingest.formats.tasks import read_tasks
+from ingest.sources.files import Files
+from ingest.sources.source import DatasetSource, Map
+
+_LARGE_GROUP_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    table: pa.Table
+    spans: dict[int, list[tuple[int, int]]]  # Each episode's stretches of rows: start and count.
+    nbytes: int
+
+
+class WithLeRobotMetadata(DatasetSource):
+    """A source whose meta/ folder is LeRobot's."""
+
+    def read_metadata(self, cameras: Collection[str]) -> None:
+        store, info, config = self.store, self.info, self.config
+        self.episodes = read_episodes(store, info, cameras, config.skip_unfinished_files)
+        self.task_table = read_tasks(store, info, self.episodes, config.task_from)
+
+    def episode_facts(self) -> pa.Table:
+        return listing.read_all_columns(self.store, self.info.is_v3)
+
+
+class LeRobotSource(WithLeRobotMetadata):
+    def stored_columns(self, files: Files, episode_slot: int) -> tuple[str, Collection[str]]:
+        file = self._parquet(files, episode_slot)
+        return file.file.label, file.columns
+
+    def stored_rows(self, files: Files, episode_slot: int, columns: Sequence[str]) -> pa.Table:
+        """Trusts the file's episode_index over the episode table's offsets."""
+        file, episodes = self._parquet(files, episode_slot), self.episodes
+        episode, length = int(episodes.index[episode_slot]), int(episodes.length[episode_slot])
+        if "episode_index" not in file.columns:
+            table = file.read(columns)
+            if table.num_rows == episodes.data.file_length[episode_slot]:
+                table = table.slice(episodes.data.offset[episode_slot], length)
+            return table
+        groups = [self._group(files, file, g, columns) for g in file.groups_of(episode)]
+        pieces = [g.table.slice(*span) for g in groups for span in g.spans.get(episode, ())]
+        if not pieces:
+            raise DataError(
+                f"{file.file.label} has no rows of episode {episode}, though the episode table "
+                "points there. Correct the table, or the file's episode_index."
+            )
+        return pieces[0] if len(pieces) == 1 else pa.concat_tables(pieces)
+
+    def rows_version(self, files: Files, episode_slot: int) -> str:
+        return self._parquet(files, episode_slot).file.version()
+
+    def rows_versions(self, files: Files, episode_slots: Ints, each: Map) -> list[str]:
+        """Reads nothing of the files."""
+        names = sorted({*map(self.episodes.data.file, episode_slots.tolist())})
+        if self.store.commit:
+            return [self.store.commit, *names]
+        return list(each(lambda name: File(self.store, name).version(), names))
+
+    def require_rows(self, episode_slot: int) -> None:
+        File(self.store, self.episodes.data.file(episode_slot))
+
+    def stored_files(self, episode_slots: Ints) -> list[str]:
+        placements = [self.episodes.data, *self.episodes.videos.values()]
+        return sorted({place.file(slot) for place in placements for slot in episode_slots})
+
+    def _parquet(self, files: Files, episode_slot: int) -> ParquetFile:
+        name = self.episodes.data.file(episode_slot)
+        return files.memory.get(
+            (self.store.opening, name), lambda: ParquetFile(files.open(self.store, name))
+        )
+
+    def _group(
+        self, files: Files, file: ParquetFile, group: int, columns: Sequence[str]
+    ) -> _RowGroup:
+        def load() -> _RowGroup:
+            if file.group_bytes(group, columns) < _LARGE_GROUP_BYTES:
+                table = file.read(columns, group)
+                return _RowGroup(table, _spans(table, file), table.nbytes)
+            key = f"{file.file.version()}|{group}|{sorted(columns)}"
+            table, nbytes = files.unpacked(key, lambda: file.read(columns, group))
+            spans = _spans(table, file)
+            return _RowGroup(table, spans, nbytes + 200 * len(spans))
+
+        return files.memory.get((self.store.opening, file.file.name, group, *columns), load)
+
+
+def _spans(table: pa.Table, file: ParquetFile) -> dict[int, list[tuple[int, int]]]:
+    column = table["episode_index"]
+    if hasattr(column.type, "value_type"):
+        column = pa.compute.list_flatten(column)
+    episode = column.to_numpy()
+    if len(episode) != table.num_rows or episode.dtype.kind not in "iuf":
+        raise file.file.damaged("LeRobot data", "episode_index is not one number per row")
+    starts = np.flatnonzero(np.append(True, episode[1:] != episode[:-1])[: len(episode)])
+    spans: dict[int, list[tuple[int, int]]] = {}
+    counts = np.diff(starts, append=len(episode))
+    for number, start, count in zip(
+        *(a.tolist() for a in (episode[starts], starts, counts)), strict=True
+    ):
+        spans.setdefault(number, []).append((start, count))
+    return spans

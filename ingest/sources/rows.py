@@ -1,0 +1,136 @@
+"""One episode's rows as arrays, with absent standard columns derived."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ingest.arrays import Floats, Ints
+from ingest.errors import DataError, nearest
+from ingest.formats.info import ID_COLUMNS, Feature
+from ingest.formats.parquet import to_array
+from ingest.sources.files import Files
+from ingest.sources.language import TextFeature
+from ingest.sources.side_tables import SideFeature
+from ingest.sources.source import DatasetSource
+
+_STANDARD = ("timestamp", *ID_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Rows:
+    seconds: Floats
+    values: dict[str, NDArray[Any]]  # By stored key, the standard columns included.
+    images: dict[str, pa.ChunkedArray]  # Embedded image files, by stored key.
+    tasks: NDArray[np.object_]  # Each row's instruction.
+    # By the key of a side table's column, if some rows have no value there: which ones.
+    absent: dict[str, NDArray[np.bool_]]
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self.seconds, self.tasks, *self.values.values(), *self.images.values()]
+        return sum(array.nbytes for array in arrays)
+
+    def require_values(self, key: str, rows: Ints) -> None:
+        if key in self.absent and len(lacking := rows[self.absent[key][rows]]):
+            raise DataError(
+                f"the side table of {key!r} has no value for row {lacking[0]}. Add it there, or "
+                "leave out the samples that need it with `where`."
+            )
+
+
+def read_rows(
+    files: Files, source: DatasetSource, features: Mapping[str, Feature], episode_slot: int
+) -> Rows:
+    label, stored = source.stored_columns(files, episode_slot)
+    features = {k: f for k, f in features.items() if not f.is_video and k not in _STANDARD}
+    columns = {
+        feature.column if isinstance(feature, TextFeature) else key
+        for key, feature in features.items()
+        if not isinstance(feature, SideFeature)
+    }
+    if absent := sorted(columns.difference(stored)):
+        key = absent[0]
+        raise DataError(
+            f"{label} has no column {key!r}, though meta/info.json declares it. "
+            f"{nearest(key, stored)} Restore it, or leave it out of sample.streams."
+        )
+    wanted = [*sorted(columns), *(key for key in _STANDARD if key in stored)]
+    table = source.stored_rows(files, episode_slot, wanted)
+    if table.num_rows != (length := source.episodes.length[episode_slot]):
+        raise DataError(
+            f"{label} has {table.num_rows} rows of it, but the episode table gives "
+            f"the length {length}. Correct the table."
+        )
+    try:
+        rows = _convert(table, features, source, episode_slot)
+    except DataError as error:
+        raise error.after(f"in {label}, ") from None
+    for key, feature in features.items():
+        if isinstance(feature, SideFeature):
+            rows.values[key], is_absent = feature.values(files, rows.values)
+            if is_absent.any():
+                rows.absent[key] = is_absent
+    return rows
+
+
+def _convert(
+    table: pa.Table, features: dict[str, Feature], source: DatasetSource, episode_slot: int
+) -> Rows:
+    names = table.schema.names
+
+    def standard(key: str, dtype: str) -> NDArray[Any] | None:
+        if key not in names:
+            return None
+        return to_array(table[key], Feature(key, "number", (), dtype, {"dtype": dtype}))
+
+    count = np.arange(table.num_rows)
+    frame = standard("frame_index", "int64")
+    if frame is None:
+        frame = count
+    elif (np.diff(frame) < 0).any() and np.array_equal(np.sort(frame), count):
+        table, frame = table.take(np.argsort(frame)), count
+    seconds, index = standard("timestamp", "float64"), standard("index", "int64")
+    seconds = frame / source.info.fps if seconds is None else seconds
+    task = standard("task_index", "int64")
+    task = _only_task(source, episode_slot) if task is None else task
+    numbers, which = np.unique(task, return_inverse=True)
+    texts = source.task_table.of_episode(numbers.tolist(), source.episodes.tasks_of(episode_slot))
+    values = {
+        "timestamp": seconds.astype(np.float32),
+        "frame_index": frame,
+        "episode_index": np.full(len(count), source.episodes.index[episode_slot]),
+        "index": source.episodes.first_frame[episode_slot] + count if index is None else index,
+        "task_index": task,
+    }
+    images = {}
+    for key, feature in features.items():
+        if feature.is_image:
+            images[key] = _image_files(table[key], key)
+        elif isinstance(feature, TextFeature):
+            values[key] = feature.texts(table[feature.column], seconds)
+        elif not isinstance(feature, SideFeature):
+            values[key] = to_array(table[key], feature)
+    return Rows(seconds, values, images, np.array(list(texts.values()), object)[which], {})
+
+
+def _only_task(source: DatasetSource, episode_slot: int) -> Ints:
+    """`task_index` for a file that lacks the column, where the episode has a single task."""
+    numbers = source.task_table.numbers_of(source.episodes.tasks_of(episode_slot))
+    if len(numbers) != 1:
+        raise DataError("task_index is absent, and the episode has no single task. Add the column.")
+    return np.full(source.episodes.length[episode_slot], numbers[0])
+
+
+def _image_files(column: pa.ChunkedArray, key: str) -> pa.ChunkedArray:
+    if pa.types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0:
+        column = pa.compute.struct_field(column, "bytes")
+    if column.null_count or column.type not in (pa.binary(), pa.large_binary()):
+        raise DataError(
+            f"{key!r} has no embedded image in some rows. Write the dataset again with its "
+            "images embedded, or leave that camera out of sample.streams."
+        )
+    return column

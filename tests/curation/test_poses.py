@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+import ingest
+from tests.curation.support import config_with
+from tests.support import in_order
+
+FORMS = {
+    "quaternion_xyzw": lambda r: r.as_quat(canonical=True),
+    "quaternion_wxyz": lambda r: r.as_quat(canonical=True, scalar_first=True),
+    "euler_xyz": lambda r: r.as_euler("xyz"),
+    "euler_ZYZ_degrees": lambda r: r.as_euler("ZYZ", degrees=True),
+    "axis_angle": lambda r: r.as_rotvec(),
+    "rot6d_rows": lambda r: r.as_matrix()[:, :2].reshape(-1, 6),
+    "rot6d_columns": lambda r: np.hstack([r.as_matrix()[:, :, 0], r.as_matrix()[:, :, 1]]),
+}
+
+
+def motions(seed, count=12):
+    """Rigid motions as 4×4 matrices."""
+    matrices = np.tile(np.eye(4), (count, 1, 1))
+    matrices[:, :3, :3] = Rotation.random(count, seed).as_matrix()
+    matrices[:, :3, 3] = np.random.default_rng(seed).normal(size=(count, 3))
+    return matrices
+
+
+def numbers(matrices, form):
+    """Position, rotation, and a gripper that is half open."""
+    rotation = FORMS[form](Rotation.from_matrix(matrices[:, :3, :3]))
+    gripper = np.full((len(matrices), 1), 0.5)
+    return np.hstack([matrices[:, :3, 3], rotation, gripper]).astype(np.float32)
+
+
+def posed(root, stored, pose, **actions):
+    episode = {"state": numbers(motions(0), stored), "action": numbers(motions(1), stored)}
+    ingest.write_dataset(root, [episode], 30)
+    stream = {"source": "action", "horizon": 3, "delta": "state", "poses": [pose]} | actions
+    return config_with(root, {"state": {}, "actions": stream})
+
+
+@pytest.mark.filterwarnings("ignore:Gimbal lock")  # The config is first tried on no rotation.
+@pytest.mark.parametrize("stored", FORMS)
+@pytest.mark.parametrize("output", FORMS)
+def test_actions_become_rigid_motions_and_back(tmp_path, stored, output):
+    config = posed(tmp_path, stored, {"rotation": stored, "output": output})
+    sample = ingest.dataset(config)[4]
+    expected = numbers(np.linalg.inv(motions(0)[4]) @ motions(1)[4:7], output)
+    np.testing.assert_allclose(sample["actions"], expected, atol=1e-3, rtol=1e-5)
+    assert ingest.describe(config)["shapes"]["actions"] == expected.shape
+    back = ingest.Preprocessor(config).actions(sample["actions"], {"state": sample["state"]})
+    np.testing.assert_allclose(back, numbers(motions(1)[4:7], stored), atol=1e-3, rtol=1e-5)
+
+
+def test_statistics_measure_relative_poses_and_serving_undoes_all(tmp_path, in_process):
+    pose = {"rotation": "quaternion_wxyz", "output": "rot6d_rows"}
+    config = posed(tmp_path / "a", "quaternion_wxyz", pose, normalize="zscore", pad_to=16)
+    config = ingest.parse_config(config, [f"sample.norm_stats={tmp_path / 'stats'}"])
+    ingest.stats(config)
+    found = in_order(config)
+    np.testing.assert_allclose(found["actions"][..., :9].std(axis=(0, 1)), 1, atol=1e-3)
+    assert found["actions_dim_mask"][0].sum() == 10
+    back = ingest.Preprocessor(config).actions(found["actions"][0], {"state": found["state"][0]})
+    np.testing.assert_allclose(back, numbers(motions(1)[:3], "quaternion_wxyz"), atol=1e-4)
+    other = ingest.parse_config(config, ["sample.streams.actions.poses.0.output=rot6d_columns"])
+    with pytest.raises(ingest.ConfigError, match=r"poses.*ingest stats"):
+        in_order(other)
+
+
+@pytest.mark.parametrize(
+    ("pose", "words"),
+    [
+        ({"rotation": "quaternion"}, "quaternion_xyzw, quaternion_wxyz"),
+        ({"rotation": "euler_xxy"}, "three axes"),
+        ({"rotation": "rot6d_rows"}, "takes the dimensions 0 to 8"),
+        ({"rotation": "quaternion_xyzw"}, "which is no rotation as quaternion_xyzw"),
+    ],
+)
+def test_a_pose_that_does_not_fit_is_refused(tmp_path, pose, words):
+    with pytest.raises(ingest.IngestError, match=words):
+        in_order(posed(tmp_path, "euler_xyz", pose))
