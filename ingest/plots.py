@@ -1,6 +1,5 @@
 """Figures of datasets, batches and runs, for notebooks and for the check's page. Starts no Ray."""
 
-import io
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from ingest.catalog.build import join_datasets
 from ingest.catalog.plain import plain_catalog
 from ingest.config import Config
 from ingest.errors import ConfigError, DataError, nearest
+from ingest.figures import NotebookFigure, axes_grid, frame_grid, plain_text, show_frame
 from ingest.plan.plan import Samples
 from ingest.read.episode_frames import find_episode_frames
 from ingest.read.reader import Reader
@@ -26,24 +26,6 @@ from ingest.sources.files import Files
 from ingest.values.checked import transforms_for
 
 _EPISODES = 12
-
-
-class _Figure(Figure):
-    """Shows in Jupyter without pyplot."""
-
-    def _repr_png_(self) -> bytes:
-        self.savefig(buffer := io.BytesIO(), format="png")
-        return buffer.getvalue()
-
-
-def _grid(rows: int, columns: int, height: float) -> tuple[Figure, Any]:
-    figure = _Figure(figsize=(9, height), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False)
-
-
-def _text(text: object) -> str:
-    """Users' text, which matplotlib must not read as a formula."""
-    return str(text).replace("$", r"\$")
 
 
 def _dataset(config: Config, dataset: str | None) -> DatasetEntry:
@@ -60,19 +42,13 @@ def _spread(episode_slots: np.ndarray, count: int) -> list[int]:
     ].tolist()
 
 
-def _show(axes: Any, frame: Any, title: str) -> None:
-    frame = np.asarray(frame.cpu() if hasattr(frame, "cpu") else frame)
-    axes.imshow(frame[0] if len(frame) == 1 else frame.transpose(1, 2, 0))
-    axes.set_title(_text(title), fontsize=7)
-
-
 def timestamps(config: Config, dataset: str | None = None) -> Figure:
     """Each step's distance from 1/fps, and the drift from row/fps, for a dozen episodes."""
     return timestamps_of(config, _dataset(config, dataset))
 
 
 def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = ()) -> Figure:
-    figure, ((steps, drift),) = _grid(1, 2, 2.8)
+    figure, ((steps, drift),) = axes_grid(1, 2, 2.8)
     files, bare, fps = Files(config.loader), dataset.narrowed([]), dataset.info.fps
     episode_slots = [
         *np.searchsorted(dataset.episodes.index, first),
@@ -100,7 +76,7 @@ def lengths(config: Config, dataset: str | None = None) -> Figure:
 
 
 def lengths_of(dataset: DatasetEntry) -> Figure:
-    figure, ((axes,),) = _grid(1, 1, 2)
+    figure, ((axes,),) = axes_grid(1, 1, 2)
     axes.hist(dataset.episodes.length[dataset.selection.episode_slots], bins=30)
     axes.set(xlabel="frames", ylabel="episodes")
     axes.yaxis.get_major_locator().set_params(integer=True)
@@ -139,7 +115,7 @@ def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
                     )
     if not shots:
         raise DataError(f"Dataset {dataset.name!r} has no readable camera among the streams.")
-    return _pictures(list(shots.values()), 4)
+    return frame_grid(list(shots.values()), 4)
 
 
 def curation(config: Config, dataset: str | None = None, episode: int | None = None) -> Figure:
@@ -157,16 +133,13 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
     weights[own.each_frame()[1]] = 1 if own.weights is None else own.weights
     rows = np.unique(((np.arange(6) + 0.5) * length / 6).astype(np.int64))
     cameras = [name for name, binding in entry.bindings.items() if binding.feature.is_camera]
-    figure = _Figure(figsize=(9, 2 + 1.4 * len(cameras)), layout="constrained")
+    figure = NotebookFigure(figsize=(9, 2 + 1.4 * len(cameras)), layout="constrained")
     grid = figure.add_gridspec(len(cameras) + 1, 6, height_ratios=[*[1] * len(cameras), 1.2])
     for line, name in enumerate(cameras):
         for column, frame in enumerate(frames_at(config, entry, name, slot, rows)):
             state = "kept" if weights[rows[column]] else "dropped"
-            _show(
-                axes := figure.add_subplot(grid[line, column]),
-                frame,
-                f"row {rows[column]}: {state}",
-            )
+            axes = figure.add_subplot(grid[line, column])
+            show_frame(axes, frame, f"row {rows[column]}: {state}")
             axes.set_axis_off()
     axes = figure.add_subplot(grid[-1, :])
     edges = np.arange(length + 1) - 0.5
@@ -175,7 +148,9 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
     axes.stairs(np.where(weights == 0, top, 0), edges, fill=True, color="0.88", label="dropped")
     axes.set(xlabel="row", ylabel="weight", xlim=(edges[0], edges[-1]), ylim=(0, top))
     figure.legend(loc="outside lower right", ncols=2, frameon=False)
-    figure.suptitle(_text(f"{entry.name}, episode {episode}: {own.frames} of {length} frames kept"))
+    figure.suptitle(
+        plain_text(f"{entry.name}, episode {episode}: {own.frames} of {length} frames kept")
+    )
     return figure
 
 
@@ -190,16 +165,6 @@ def frames_at(
     return maker.make(Samples.of_episode(dataset.number, episode_slot, rows), Report())[stream]
 
 
-def _pictures(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:
-    figure, grid = _grid(len(rows), columns, len(rows) * (0.35 + 7 / columns))
-    for axes in grid.flat:
-        axes.set_axis_off()
-    for line, pictures in zip(grid, rows, strict=True):
-        for axes, picture in zip(line, pictures, strict=False):
-            _show(axes, *picture)
-    return figure
-
-
 def images(batch: Mapping[str, Any], stream: str, count: int = 6) -> Figure:
     """A camera of a batch's first samples: a column each, and a row per step of its window."""
     shots = batch[stream][:count]
@@ -207,7 +172,7 @@ def images(batch: Mapping[str, Any], stream: str, count: int = 6) -> Figure:
     ids = zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
     titles = [f"episode {episode}, frame {frame}" for episode, frame in ids]
     steps = range(shots.shape[1])
-    return _pictures(
+    return frame_grid(
         [list(zip(shots[:, t], titles, strict=False)) for t in steps], max(len(shots), 4)
     )
 
@@ -216,7 +181,7 @@ def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
     """The windows of a batch's first samples, a line per real dimension. Grey is padding."""
     if f"{stream}_is_pad" not in batch:
         raise ConfigError(f"The stream {stream!r} has no window. Give it a horizon or offsets.")
-    figure, (line,) = _grid(1, count, 2.6)
+    figure, (line,) = axes_grid(1, count, 2.6)
     for i, axes in zip(range(len(batch[stream])), line, strict=False):
         values = np.array(batch[stream][i].tolist())
         if (mask := batch.get(f"{stream}_dim_mask")) is not None:
@@ -231,14 +196,14 @@ def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
 
 def shares(description: Mapping[str, Any], delivered: Mapping[str, float]) -> Figure:
     """The shares that `describe` plans, beside counts such as `batches.stats.datasets`."""
-    figure, ((axes,),) = _grid(1, 1, 2.6)
+    figure, ((axes,),) = axes_grid(1, 1, 2.6)
     datasets, total = description["datasets"], sum(delivered.values())
     x = np.arange(len(datasets))
     axes.bar(x - 0.2, [d["share"] for d in datasets], 0.4, label="planned")
     axes.bar(
         x + 0.2, [delivered.get(d["name"], 0) / total for d in datasets], 0.4, label="delivered"
     )
-    axes.set_xticks(x, [_text(d["name"]) for d in datasets])
+    axes.set_xticks(x, [plain_text(d["name"]) for d in datasets])
     axes.set_ylabel("share of samples")
     axes.legend()
     return figure
@@ -246,7 +211,7 @@ def shares(description: Mapping[str, Any], delivered: Mapping[str, float]) -> Fi
 
 def stages(result: Mapping[str, Any]) -> Figure:
     """Where the workers' time went, from the result of `ingest.bench` or `ingest.training.run`."""
-    figure, ((axes,),) = _grid(1, 1, 2)
+    figure, ((axes,),) = axes_grid(1, 1, 2)
     seconds = result["stage_s"]
     axes.barh(list(seconds), [1000 * s / result["samples"] for s in seconds.values()])
     axes.invert_yaxis()
@@ -258,7 +223,7 @@ def run(run_dir: str | os.PathLike[str]) -> Figure:
     """Loss and wait per step, from a run's metrics.jsonl."""
     text = (Path(run_dir) / "metrics.jsonl").read_text(encoding="utf-8")
     lines = [json.loads(line) for line in text.splitlines()]
-    figure, ((loss, wait),) = _grid(1, 2, 2.8)
+    figure, ((loss, wait),) = axes_grid(1, 2, 2.8)
     for rank in sorted({line["rank"] for line in lines}):
         own = np.array([[x["step"], x["loss"], x["wait_s"]] for x in lines if x["rank"] == rank])
         loss.plot(own[:, 0], own[:, 1], linewidth=0.8)

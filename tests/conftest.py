@@ -122,7 +122,7 @@ def in_process(monkeypatch):
     def run_tasks(work, tasks, loader, title):
         return ((task, work(task.shared, task.own)) for task in tasks)
 
-    for module in ("check.run", "stats", "prepare.run"):
+    for module in ("check.run", "check.sync", "stats", "prepare.run"):
         monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", run_tasks)
 
 

@@ -9,7 +9,8 @@ import ingest
 from tests.support import ROOT
 
 ORDER = "arrays errors aloha augment limits hashing config cache formats sources catalog plan read "
-ORDER += "values decode write blocks runtime graph delivery plots jobs training trainers commands"
+ORDER += "values decode write sync blocks runtime graph delivery figures plots jobs training "
+ORDER += "trainers commands"
 
 
 def test_imports_point_down_and_few_rooms_import_ray():

@@ -118,7 +118,13 @@ def prepare(
 def check(
     target: Annotated[str, typer.Argument(help="A config, or a dataset's folder or URL.")],
     overrides: Overrides = None,
-    deep: Annotated[bool, typer.Option("--deep", help="Decode every frame.")] = False,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Decode every frame, and with --sync watch all episodes.")
+    ] = False,
+    sync: Annotated[
+        bool, typer.Option("--sync", help="Find cameras that are late, frozen, black or swapped.")
+    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too.")] = False,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -128,11 +134,10 @@ def check(
     def job() -> dict[str, Any]:
         from ingest.commands.next_step import next_step
 
-        found = ingest.check(config, deep=deep)
+        found = ingest.check(config, deep=deep, sync=sync)
         refusal = ingest.training.refusal(config) if found.usable else None
-        if (
-            refusal and "train" in config.model_fields_set
-        ):  # Otherwise it may be for another trainer.
+        # A config without that section may be for another trainer.
+        if refusal and "train" in config.model_fields_set:
             found.mixture_faults.append(refusal)
         if report:
             from ingest.formats.storage import Store
@@ -141,7 +146,9 @@ def check(
         result = found.to_dict()
         return result | next_step(result, target, overrides or [], _is_config(target), refusal)
 
-    raise typer.Exit(0 if _run(job, as_json, text.check)["usable"] else 1)
+    result = _run(job, as_json, text.check)
+    has_warnings = any(dataset["warnings"] for dataset in result["datasets"])
+    raise typer.Exit(0 if result["usable"] and not (strict and has_warnings) else 1)
 
 
 @command

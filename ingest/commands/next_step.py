@@ -16,6 +16,10 @@ def next_step(
         command, lead = "train", "Train on it:"
         if refusal:
             command, lead = "bench", f"`ingest train` cannot use it. {refusal}\nMeasure it:"
+        elif result["suggestion"] and is_config:
+            lead = "With or without those lines, train on it:"
+        elif result["suggestion"]:
+            target, lead = _NEW_CONFIG, f"To take them, save them as {_NEW_CONFIG}, then run:"
     elif not all(dataset["fixable"] for dataset in result["datasets"]):
         command, lead = "check", "Mend the faults, then run:"
     else:

@@ -78,6 +78,7 @@ def check(result: Result) -> str:
         found = f"{count} fault{'s' * (count > 1)}" if count else "no faults"
         size = f"{d['episodes']:,} episodes, {d['frames']:,} frames, " if d["episodes"] else ""
         lines.append(f"{d['name']}: {size}{found}")
+        lines += _lags(d)
         for prefix, findings in (("", d["faults"]), ("warning: ", d["warnings"])):
             for finding in findings:
                 where = "" if finding["episode"] is None else f"episode {finding['episode']}, "
@@ -89,6 +90,23 @@ def check(result: Result) -> str:
     if result["suggestion"]:
         lines.append(f"Merge these lines into the config:\n\n{result['suggestion'].rstrip()}\n")
     return "\n".join([*lines, result["before_next"], result["next"]])
+
+
+def _lags(dataset: Result) -> list[str]:
+    lines, watched = [], dataset["watched_episodes"]
+    if 0 < watched < dataset["episodes"]:
+        lines.append(f"  Watched {watched:,} of its episodes. --deep watches all that can be.")
+    for key, lag in dataset["camera_lag"].items():
+        if lag["frames"] is None:
+            lines.append(f"  lag of {key}: cannot tell, as {lag['reason']}")
+            continue
+        told = sum(episode["frames"] is not None for episode in lag["episodes"])
+        lines.append(
+            f"  lag of {key}: {lag['frames']} frame{'s' * (abs(lag['frames']) != 1)} "
+            f"({lag['ms']:.0f} ms), confidence {lag['confidence']:.2f}; {told} of {watched} "
+            "episodes tell by themselves"
+        )
+    return lines
 
 
 def stats(result: Result) -> str:

@@ -1,12 +1,15 @@
 """What `check` returns."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ingest.catalog import DatasetEntry
 from ingest.config import Config
 from ingest.config.yaml_text import to_yaml
 from ingest.jobs.check.verdict import Verdict
+
+if TYPE_CHECKING:
+    from ingest.jobs.check.sync import SyncResult
 
 
 @dataclass(repr=False)
@@ -17,6 +20,7 @@ class CheckReport:
     members: dict[str, DatasetEntry]
     sample_fix: dict[str, Any] = field(default_factory=dict)  # Replaces these keys of `sample`.
     needs_statistics: bool = False  # `ingest stats` has yet to be run, or to be run again.
+    sync: "dict[str, SyncResult]" = field(default_factory=dict)  # By dataset, for the page.
 
     @property
     def usable(self) -> bool:
@@ -25,9 +29,9 @@ class CheckReport:
     def suggestion(self) -> str:
         """YAML to merge into the config: the entries that need a change, and the valid streams."""
         entries = [
-            {"path": given.path, "name": verdict.name, **verdict.fix}
+            {"path": given.path, "name": verdict.name, **verdict.fix, **verdict.sync_fix}
             for given, verdict in zip(self.config.mixture.datasets, self.datasets, strict=True)
-            if verdict.fixable and (verdict.faults or verdict.fix)
+            if verdict.fixable and (verdict.faults or verdict.fix or verdict.sync_fix)
         ]
         tree: dict[str, Any] = {"mixture": {"datasets": entries}} if entries else {}
         sample = dict(self.sample_fix)

@@ -1,7 +1,7 @@
 """Checks every dataset in parallel, then tries the settings that it is about to suggest."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from ingest.catalog import Catalog, DatasetEntry, open_catalog, open_dataset
@@ -27,12 +27,16 @@ _SHARED = "To use this dataset, repair {}, or remove that from the streams of th
 _CHOOSE = "This dataset can be read in two ways. Choose one of the settings that its faults name."
 
 
-def check(target: Config | str | os.PathLike[str], *, deep: bool = False) -> CheckReport:
+def check(
+    target: Config | str | os.PathLike[str], *, deep: bool = False, sync: bool = False
+) -> CheckReport:
     """Lists all faults of some datasets, and the settings that would make them usable.
 
     Args:
         target: A config, or one dataset's folder or URL.
         deep: Whether to decode every frame, and not only each episode's first and last.
+        sync: Whether to compare the pictures' motion with the joints', in a sample of the episodes
+            or with `deep` in all. That finds cameras that are late, frozen, black or swapped.
 
     Returns:
         A report. Faults of the data are in it, and are not raised.
@@ -63,10 +67,28 @@ def check(target: Config | str | os.PathLike[str], *, deep: bool = False) -> Che
     report = CheckReport(
         given, verdicts, fitting.faults, {m.name: m for m in datasets}, fitting.sample
     )
+    if sync:
+        from ingest.jobs.check.sync import check_sync  # Imported late, since SciPy is slow to load.
+
+        report.sync = check_sync(_as_suggested(config, opened, verdicts), verdicts, config, deep)
     for number, verdict in enumerate(verdicts):
         config = fixes.with_settings(config, number, verdict.fix)
     _try_the_start(config, datasets, report)
     return report
+
+
+def _as_suggested(
+    config: Config, numbers: Iterable[int], verdicts: list[Verdict]
+) -> dict[int, DatasetEntry]:
+    """Those datasets that can be read with the suggested settings."""
+    datasets = {}
+    for number in numbers:
+        with suppress(IngestError):  # Its faults say why.
+            (dataset,) = _alone(config, number, verdicts[number]).datasets
+            datasets[number] = dataset.narrowed(
+                dataset.bindings.keys() - verdicts[number].drop_streams
+            )
+    return datasets
 
 
 def _try_the_start(config: Config, datasets: list[DatasetEntry], report: CheckReport) -> None:

@@ -18,3 +18,7 @@ class Verdict:
     fixable: bool = True
     warnings: list[Fault] = field(default_factory=list)  # These do not make it unusable.
     advice: str | None = None  # What to do if it is not fixable.
+    # The rest is from `sync`. By camera: its lag in the dataset, and in each episode.
+    camera_lag: dict[str, dict[str, Any]] = field(default_factory=dict)
+    watched_episodes: int = 0
+    sync_fix: dict[str, Any] = field(default_factory=dict)  # Settings that it is usable without.

@@ -1,0 +1,128 @@
+"""The tasks of `check --sync`: they decode episodes small, and observe each camera."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ingest.arrays import Floats
+from ingest.blocks.maker import BlockMaker
+from ingest.blocks.report import Report
+from ingest.catalog import Catalog, DatasetEntry, open_dataset
+from ingest.catalog.build import join_datasets
+from ingest.config import Config, DatasetConfig, SampleConfig
+from ingest.errors import DataError
+from ingest.jobs.check.fixes import with_sample, with_settings
+from ingest.plan.plan import Samples
+from ingest.sync.motion import SIZE, joint_motion
+from ingest.sync.observation import Observation
+from ingest.values.checked import transforms_for
+
+_STATE = "state of the robot"
+# Without `deep`: how many frames of 640×480 a dataset's sample may cost, and its other bounds.
+_BUDGET_FRAMES, _FEWEST_EPISODES, _MOST_EPISODES, _MOST_ROWS = 12_000, 6, 64, 1500
+_ROWS_AT_ONCE, _FEWEST_ROWS = 512, 10
+_UNSET = "sources", "delta_dims", "poses", "transform", "prompts", "rename", "camera_lag"
+
+
+@dataclass(frozen=True)
+class Watched:
+    """One episode."""
+
+    episode: int
+    rows: range
+    cameras: dict[str, Observation] = field(default_factory=dict)  # By stored key.
+    joint_ranges: Floats | None = None
+    problem: str | None = None  # Why it could not be watched.
+
+
+def camera_keys(dataset: DatasetEntry) -> list[str]:
+    """A tactile sensor's picture does not follow the joints."""
+    keys = [key for key, feature in dataset.features.items() if feature.is_camera]
+    return [key for key in keys if "tactile" not in key.lower()]
+
+
+def state_keys(dataset: DatasetEntry) -> list[str]:
+    """The stored features that hold the robot's state. Never actions, which run ahead of it."""
+    rename = dataset.config.rename
+    names = {
+        key: rename.get(key, key).lower()
+        for key, feature in dataset.info.features.items()
+        if feature.kind == "number" and feature.dtype != "bool" and len(feature.shape) <= 1
+    }
+    streams = [b for name, b in dataset.bindings.items() if name in ("state", "observation.state")]
+    words = "state", "joint", "qpos", "proprio"
+    choices = [
+        [key for key, name in names.items() if name == "observation.state"],
+        [p.feature.key for binding in streams for p in binding.parts if p.feature.key in names],
+        [k for k, name in names.items() if "action" not in name and any(w in name for w in words)],
+    ]
+    return list(dict.fromkeys(next(filter(None, choices), [])))
+
+
+def watching_catalog(config: Config, dataset: DatasetEntry) -> Catalog:
+    """The dataset with its state and its small cameras as streams, and with no lag corrected."""
+    streams = {key: {"size": SIZE, "fit": "stretch"} for key in camera_keys(dataset)}
+    sample = SampleConfig().model_dump() | {
+        "streams": streams | {_STATE: {"source": state_keys(dataset)}}
+    }
+    defaults = DatasetConfig(path=dataset.config.path).model_dump(include=set(_UNSET))
+    settings = dataset.config.model_dump(exclude_unset=True) | defaults
+    config = with_sample(with_settings(config, dataset.number, settings), sample)
+    mixture = config.mixture.model_copy(update={"on_error": "fail"})
+    loader = config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"})
+    config = config.model_copy(update={"mixture": mixture, "loader": loader})
+    own = open_dataset(config, dataset.number, dataset.name, "all", applies_rules=False)
+    return join_datasets(config, [dataclasses.replace(own, selection=dataset.selection)])
+
+
+def rows_to_watch(dataset: DatasetEntry, deep: bool) -> dict[int, range]:
+    """By episode slot. Without `deep`, the episodes are spread evenly, and long ones are cut."""
+    slots = dataset.selection.episode_slots
+    slots = slots[dataset.episodes.length[slots] >= _FEWEST_ROWS]
+    lengths = dataset.episodes.length[slots]
+    counts = lengths if deep else np.minimum(lengths, _MOST_ROWS)
+    chosen = np.arange(len(slots))
+    if len(slots) and not deep:
+        pixels = [math.prod(dataset.features[key].shape[-2:]) for key in camera_keys(dataset)]
+        cost = counts.mean() * sum(max(count / (640 * 480), 0.25) for count in pixels)
+        most = int(np.clip(_BUDGET_FRAMES / cost, _FEWEST_EPISODES, _MOST_EPISODES))
+        chosen = np.unique(np.linspace(0, len(slots) - 1, most).round().astype(int))
+    starts = (lengths - counts) // 2
+    return {int(slots[at]): range(starts[at], starts[at] + counts[at]) for at in chosen}
+
+
+def watch(catalog: Catalog, episodes: dict[int, range]) -> list[Watched]:
+    """`catalog` is a `watching_catalog`, and `episodes` has the rows for each slot."""
+    maker, found = BlockMaker(catalog, transforms_for(catalog)), []
+    (dataset,) = catalog.datasets
+    for slot, rows in episodes.items():
+        try:
+            found.append(_watch_one(maker, dataset, slot, rows))
+        except DataError as error:
+            found.append(Watched(int(dataset.episodes.index[slot]), rows, problem=str(error)))
+    return found
+
+
+def _watch_one(maker: BlockMaker, dataset: DatasetEntry, slot: int, rows: range) -> Watched:
+    keys, states = camera_keys(dataset), []
+    greys: dict[str, list[np.ndarray]] = {key: [] for key in keys}
+    colours = dict.fromkeys(keys, np.zeros(SIZE))
+    for start in rows[::_ROWS_AT_ONCE]:
+        some = np.arange(start, min(start + _ROWS_AT_ONCE, rows.stop))
+        block = maker.make(Samples.of_episode(dataset.number, slot, some), Report())
+        states.append(block[_STATE])
+        for key in keys:
+            greys[key].append(block[key].mean(axis=1, dtype=np.float32).astype(np.float16))
+            colours[key] = colours[key] + block[key].sum(axis=0, dtype=np.float64) / len(rows)
+    state = np.concatenate(states).reshape(len(rows), -1)
+    joints, cameras = joint_motion(state), {}
+    for key in keys:
+        pictures, colour = np.nan_to_num(np.concatenate(greys.pop(key))), colours[key]
+        if len(colour) == 1:  # Depth, which is scaled to grey levels.
+            scale = 255 / max(float(np.quantile(pictures[::16].astype(np.float32), 0.98)), 1e-3)
+            pictures, colour = np.clip(pictures * np.float32(scale), 0, 255), colour * scale
+        grey = np.rint(pictures).astype(np.uint8)
+        cameras[key] = Observation.of(grey, colour, joints, dataset.info.fps)
+    return Watched(int(dataset.episodes.index[slot]), rows, cameras, np.ptp(state, axis=0))

@@ -1,0 +1,42 @@
+"""All that is kept of one camera in one episode, once its pictures have been looked at."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ingest.arrays import Floats
+from ingest.sync.lag import Lag, drift_of, lag_of
+from ingest.sync.matching import FEWEST_ROWS, match
+from ingest.sync.motion import Pictures, picture_motion
+from ingest.sync.stills import Still, find_stills
+from ingest.sync.swaps import Signature
+
+_TRACED_ROWS = 600
+
+
+@dataclass(frozen=True)
+class Observation:
+    lag: Lag
+    scores: Floats | None  # None if there was nothing to match.
+    drift: tuple[int, int] | None
+    stills: list[Still]
+    signature: Signature
+    speeds: Floats  # [rows, 2], of the picture and of the joints, for a plot.
+
+    @classmethod
+    def of(cls, pictures: Pictures, colour: Floats, joints: Floats, fps: float) -> "Observation":
+        """`colour` is the mean picture, and `joints` is their motion."""
+        motion, scores, drift = picture_motion(pictures), None, None
+        if len(pictures) < FEWEST_ROWS:
+            lag = Lag(None, reason=f"it takes episodes of {FEWEST_ROWS} or more frames")
+        elif not joints.any():
+            lag = Lag(None, reason="the robot does not move")
+        else:
+            scores = match(motion, joints)
+            lag, drift = lag_of(scores), drift_of(scores)
+        stills = find_stills(pictures, joints, fps, lag.frames or 0)
+        if drift:
+            lag = Lag(None, min(lag.confidence, 0.4), "the lag is not steady")
+        speeds = np.column_stack([np.linalg.norm(side, axis=1) for side in (motion, joints)])
+        signature = Signature.of(colour, pictures, motion, joints)
+        return cls(lag, scores, drift, stills, signature, speeds[:_TRACED_ROWS])

@@ -1,0 +1,82 @@
+"""Finds the stretches in which a camera is black or frozen while the robot moves.
+
+A still picture alone is no fault: the camera may not see the joints that move. It is frozen if the
+picture jumps when the stretch ends, or if those same joints move it in the rest of the episode.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import gaussian_filter1d
+from scipy.optimize import nnls
+
+from ingest.arrays import Floats
+from ingest.sync.motion import SIZE, Pictures
+
+_SHORTEST_S, _FEWEST_ROWS = 0.3, 6
+_BLACK = 24  # In grey levels, as the next ones. A black picture has no brighter pixel.
+_LEAST_NOISE, _MOST_NOISE = 2.5, 8.0  # What a codec makes of one picture that is shown again.
+_JUMP = 2.5  # How many times larger than the changes after it a jump is.
+
+
+@dataclass(frozen=True)
+class Still:
+    kind: Literal["black", "frozen"]
+    start: int
+    stop: int
+
+
+def find_stills(pictures: Pictures, joints: Floats, fps: float, lag: int) -> list[Still]:
+    """`joints` is their motion, and `lag` the camera's as far as it is known."""
+    shortest = max(_FEWEST_ROWS, round(_SHORTEST_S * fps))
+    halves = pictures.reshape(-1, SIZE[0] // 2, 2, SIZE[1] // 2, 2).mean((2, 4), dtype=np.float32)
+    small = halves.reshape(len(pictures), -1)
+    shown = np.clip(np.arange(len(joints)) - lag, 0, len(joints) - 1)
+    speeds = np.abs(gaussian_filter1d(joints, 1, axis=0))[shown]
+    speed = np.linalg.norm(speeds, axis=1)
+    is_moving = speed > 0.25 * np.quantile(speed, 0.75) + 1e-6
+
+    def robot_moves(start: int, stop: int) -> bool:
+        inner = is_moving[start + 1 : stop - 2]
+        return bool(inner.sum() >= min(len(inner) / 2, max(fps, 2 * _FEWEST_ROWS)))
+
+    is_black = small.max(axis=1) < _BLACK
+    edges = np.flatnonzero(np.diff(is_black, prepend=False, append=False)).reshape(-1, 2).tolist()
+    found = [Still("black", a, b) for a, b in edges if b - a >= shortest and robot_moves(a, b)]
+
+    steps = np.abs(np.diff(small, axis=0))
+    noise = float(np.clip(0.1 * np.quantile(steps.max(axis=1), 0.9), _LEAST_NOISE, _MOST_NOISE))
+    change = steps.mean(axis=1)
+    for start, stop in _unchanging(small, noise, shortest):
+        if is_black[start] or not robot_moves(start, stop):
+            continue
+        after = change[stop : stop + 3]
+        jumps = len(after) and steps[stop - 1].max() > 3 * noise
+        jumps = jumps and change[stop - 1] > _JUMP * after.max()
+        is_whole = stop - start >= len(small) - 2
+        if is_whole or jumps or _should_have_moved(change, speeds, start, stop):
+            found.append(Still("frozen", start, stop))
+    return sorted(found, key=lambda still: still.start)
+
+
+def _unchanging(pictures: NDArray[Any], noise: float, shortest: int) -> list[tuple[int, int]]:
+    """The long stretches in which no pixel gets further than `noise` from its first value."""
+    starts = [0]
+    for row in range(1, len(pictures)):
+        if np.abs(pictures[row] - pictures[starts[-1]]).max() > noise:
+            starts.append(row)
+    stretches = zip(starts, [*starts[1:], len(pictures)], strict=True)
+    return [(start, stop) for start, stop in stretches if stop - start >= shortest]
+
+
+def _should_have_moved(change: NDArray[Any], speeds: Floats, start: int, stop: int) -> bool:
+    """Learns from the rest of the episode how much each joint changes the picture."""
+    elsewhere = np.r_[: max(start - 2, 0), stop + 2 : len(change)]
+    if len(elsewhere) < 20:
+        return False
+    smooth = gaussian_filter1d(change.astype(np.float64), 1)[elsewhere]
+    effects, _ = nnls(speeds[elsewhere], smooth, maxiter=100 * speeds.shape[1])
+    expected = np.mean(speeds[start + 1 : stop - 2] @ effects)
+    return bool(expected > 0.5 * smooth.mean() and change[start : stop - 1].mean() < expected / 15)
