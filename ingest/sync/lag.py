@@ -13,7 +13,9 @@ from ingest.sync.matching import FARTHEST, LAGS, PARTS, REACH, in_units_of_chanc
 # Scores are in units of what chance gives.
 _SURE = 4.5  # The least score of an answer, which has a confidence of one half.
 _USUAL_LAG, _DOUBT_PER_FRAME = 8, 0.2  # A larger lag is rare, so it needs a higher score.
-_SURE_OF_A_DRIFT, _GAIN_OF_A_DRIFT, _GAIN_OF_ANOTHER_LAG = 6.0, 1.5, 3.0
+_SURE_OF_A_DRIFT, _SURE_OF_ITS_ENDS = 6.0, 3.0
+# By how much a drift has to beat a steady lag, and an episode's own lag the other episodes'.
+_GAIN_OF_A_DRIFT, _GAIN_OF_ANOTHER_LAG = 1.25, 3.0
 _RIVAL = 0.7  # Another peak with this share of the best score leaves the lag open.
 _MOST_ERROR = 0.6  # In frames: the standard error that an answer may have.
 # Cameras that repeat frames are late by just half a frame, so rounding does not tip over there.
@@ -89,7 +91,7 @@ def drift_of(scores: Floats) -> tuple[int, int] | None:
         own[:change].sum() / math.sqrt(change), own[change:].sum() / math.sqrt(PARTS - change)
     )
     is_clear = own.sum() >= max(_SURE_OF_A_DRIFT, total[peak_of(total)] + _GAIN_OF_A_DRIFT)
-    if is_clear and weaker * math.sqrt(PARTS) >= _SURE:
+    if is_clear and weaker * math.sqrt(PARTS) >= _SURE_OF_ITS_ENDS:
         return int(ends[best, 0]), int(ends[best, 1])
     return None
 

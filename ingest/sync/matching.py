@@ -24,23 +24,25 @@ PARTS = 8  # Of an episode, each of which has scores of its own.
 FEWEST_ROWS = 48
 _PEAK_WIDTH = 8
 
-_FIT_WINDOWS, _FIT_MARGIN, _FIT_DIRECTIONS = (64, 128), 12, 4
+_FIT_WINDOWS, _FIT_MARGIN, _FIT_DIRECTIONS = (32, 64, 128), 12, 4
 _NEIGHBOURS, _LIKENESS_WINDOW, _EDGE = 20, 40, 3
 # Gaussian widths in rows. What is faster than the first is noise, such as a codec's flicker, and
 # what is slower than the second is no acceleration.
 _FAST, _SLOW = 0.7, 3.0
 
 
-def match(pictures: Floats, joints: Floats) -> Floats:
-    """[PARTS, LAGS], from each side's motion. Summed over the parts, chance has a spread of 1.
+def match(pictures: Floats, joints: Floats) -> tuple[Floats, Floats]:
+    """Two arrays of [PARTS, LAGS], from each side's motion. Lags of over half its length are NaN.
 
-    Lags of over half the episode's length are NaN.
+    The first is the surer. The second is from short windows, so it follows a lag that changes.
+    Summed over the parts, chance has a spread of 1 in each.
     """
-    views = [_fit(pictures, joints, window) for window in _FIT_WINDOWS]
-    views.append(_likeness(pictures, joints))
     is_scored = np.abs(LAGS) <= len(joints) // 2
-    scaled = [in_units_of_chance(np.where(is_scored, view, np.nan)) for view in views]
-    return in_units_of_chance(np.sum(scaled, axis=0))
+    views = [_likeness(pictures, joints), *(_fit(pictures, joints, size) for size in _FIT_WINDOWS)]
+    likeness, short, middle, long = (
+        in_units_of_chance(np.where(is_scored, view, np.nan)) for view in views
+    )
+    return in_units_of_chance(likeness + middle + long), in_units_of_chance(likeness + short)
 
 
 def in_units_of_chance(scores: Floats) -> Floats:

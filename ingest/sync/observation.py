@@ -9,7 +9,7 @@ from ingest.sync.lag import Lag, drift_of, lag_of
 from ingest.sync.matching import FEWEST_ROWS, match
 from ingest.sync.motion import Pictures, picture_motion
 from ingest.sync.stills import Still, find_stills
-from ingest.sync.swaps import Signature
+from ingest.sync.swaps import Signature, signature_of
 
 _TRACED_ROWS = 600
 
@@ -32,11 +32,11 @@ class Observation:
         elif not joints.any():
             lag = Lag(None, reason="the robot does not move")
         else:
-            scores = match(motion, joints)
-            lag, drift = lag_of(scores), drift_of(scores)
+            scores, local_scores = match(motion, joints)
+            lag, drift = lag_of(scores), drift_of(local_scores)
         stills = find_stills(pictures, joints, fps, lag.frames or 0)
         if drift:
             lag = Lag(None, min(lag.confidence, 0.4), "the lag is not steady")
         speeds = np.column_stack([np.linalg.norm(side, axis=1) for side in (motion, joints)])
-        signature = Signature.of(colour, pictures, motion, joints)
+        signature = signature_of(colour, pictures, motion, joints)
         return cls(lag, scores, drift, stills, signature, speeds[:_TRACED_ROWS])

@@ -48,15 +48,23 @@ def find_stills(pictures: Pictures, joints: Floats, fps: float, lag: int) -> lis
 
     steps = np.abs(np.diff(small, axis=0))
     noise = float(np.clip(0.1 * np.quantile(steps.max(axis=1), 0.9), _LEAST_NOISE, _MOST_NOISE))
-    change = steps.mean(axis=1)
+    change, largest = steps.mean(axis=1), steps.max(axis=1)
     for start, stop in _unchanging(small, noise, shortest):
-        if is_black[start] or not robot_moves(start, stop):
+        at_start, at_end = start <= 1, stop >= len(small) - 1
+        # A recorder that shifts its footage repeats the first or the last frame a few times.
+        is_padding = (at_start or at_end) and stop - start < 2 * shortest
+        if is_black[start] or is_padding or not robot_moves(start, stop):
             continue
-        after = change[stop : stop + 3]
-        jumps = len(after) and steps[stop - 1].max() > 3 * noise
-        jumps = jumps and change[stop - 1] > _JUMP * after.max()
-        is_whole = stop - start >= len(small) - 2
-        if is_whole or jumps or _should_have_moved(change, speeds, start, stop):
+        if at_end:
+            stops_at_once = largest[max(start - 2, 0) : start].max(initial=0) > 2 * noise
+            least_fit = 0.3 if stops_at_once else 0.6
+            is_frozen = at_start or _should_have_moved(change, speeds, start, stop, least_fit)
+        else:  # What only comes into view does so little by little.
+            jumps = change[stop - 1] > _JUMP * change[stop : stop + 3].max()
+            is_frozen = largest[stop - 1] > 3 * noise and (
+                jumps or _should_have_moved(change, speeds, start, stop, 0.3)
+            )
+        if is_frozen:
             found.append(Still("frozen", start, stop))
     return sorted(found, key=lambda still: still.start)
 
@@ -71,12 +79,24 @@ def _unchanging(pictures: NDArray[Any], noise: float, shortest: int) -> list[tup
     return [(start, stop) for start, stop in stretches if stop - start >= shortest]
 
 
-def _should_have_moved(change: NDArray[Any], speeds: Floats, start: int, stop: int) -> bool:
-    """Learns from the rest of the episode how much each joint changes the picture."""
+def _should_have_moved(
+    change: NDArray[Any], speeds: Floats, start: int, stop: int, least_fit: float
+) -> bool:
+    """Learns from the rest of the episode how much each joint changes the picture.
+
+    `least_fit` is the correlation that this has to reach there.
+    """
     elsewhere = np.r_[: max(start - 2, 0), stop + 2 : len(change)]
-    if len(elsewhere) < 20:
-        return False
     smooth = gaussian_filter1d(change.astype(np.float64), 1)[elsewhere]
+    if len(elsewhere) < 20 or not smooth.std():
+        return False
     effects, _ = nnls(speeds[elsewhere], smooth, maxiter=100 * speeds.shape[1])
-    expected = np.mean(speeds[start + 1 : stop - 2] @ effects)
-    return bool(expected > 0.5 * smooth.mean() and change[start : stop - 1].mean() < expected / 15)
+    expected = speeds @ effects
+    if not expected[elsewhere].std() or np.corrcoef(expected[elsewhere], smooth)[0, 1] < least_fit:
+        return False
+    # A camera that has the robot in view only now and then is often still when it should not be.
+    is_busy = expected[elsewhere] >= np.median(expected[elsewhere])
+    is_reliable = np.mean(smooth[is_busy] < 0.25 * expected[elsewhere][is_busy]) < 0.1
+    within = expected[start + 1 : stop - 2].mean()
+    is_far_less = within > max(0.5 * smooth.mean(), 15 * change[start : stop - 1].mean())
+    return bool(is_reliable and is_far_less)

@@ -1,5 +1,6 @@
 """`check --sync`: from the watched episodes to each camera's lag, the findings and their remedy."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,7 +76,7 @@ def _judge(result: SyncResult, dataset: DatasetEntry, verdict: Verdict) -> None:
     result.episodes = [watched for watched in result.episodes if not watched.problem]
     verdict.watched_episodes = len(result.episodes)
     _find_stills(result, dataset.info.fps)
-    _find_swaps(result)
+    _find_swaps(result, watching.camera_keys(dataset))
     lags = dict(dataset.camera_lag)
     for key in watching.camera_keys(dataset):
         lag = result.lags[key] = _find_lag(result, key, verdict)
@@ -113,15 +114,20 @@ def _find_stills(result: SyncResult, fps: float) -> None:
                 result.sightings.append(Sighting(warning, [key], np.unique(around).tolist()))
 
 
-def _find_swaps(result: SyncResult) -> None:
-    by_number = {watched.episode: watched for watched in result.episodes}
-    signatures = {
-        number: {key: observation.signature for key, observation in watched.cameras.items()}
-        for number, watched in by_number.items()
-    }
-    for number, first, second in find_swaps(signatures):
-        message = f"{first!r} and {second!r} each show what the other does in most episodes."
-        result.note(by_number[number], "swapped", message, first, second)
+def _find_swaps(result: SyncResult, keys: list[str]) -> None:
+    for first, second in itertools.combinations(keys, 2):
+        sound = {
+            watched.episode: watched
+            for watched in result.episodes
+            if not (watched.cameras[first].stills or watched.cameras[second].stills)
+        }
+        signatures = {
+            number: (watched.cameras[first].signature, watched.cameras[second].signature)
+            for number, watched in sound.items()
+        }
+        for number in find_swaps(signatures):
+            message = f"{first!r} and {second!r} each show what the other does in most episodes."
+            result.note(sound[number], "swapped", message, first, second)
 
 
 def _find_lag(result: SyncResult, key: str, verdict: Verdict) -> Lag:
