@@ -45,7 +45,7 @@ bench: install .venv-peers/installed
 	$(BIN)/python -m tests.bench.compare $(ARGS)
 
 bench-all: bench
-	for part in growth stalls shuffle soak; do $(BIN)/python -m tests.bench.$$part || exit; done
+	for part in growth curation stalls shuffle soak sync; do $(BIN)/python -m tests.bench.$$part || exit; done
 
 install: ffmpeg .venv/installed
 

@@ -71,8 +71,11 @@ def _checked(config: ingest.Config, options: Options) -> ingest.Config:
                 f"a dataset's {key}": any(getattr(d, key) for d in datasets)
                 for key in _OPENTAUS_OWN
             },
-            **{f"sample.{key}": value for key, value in sample},
-            "--ingest.sample": any(o.startswith("sample.") for o in options.overrides),
+            **{f"sample.{key}": value for key, value in sample if key != "transforms"},
+            "--ingest.sample": any(
+                override.startswith("sample.") and not override.startswith("sample.transforms")
+                for override in options.overrides
+            ),
             "a validation split of its own": config.mixture.has_validation,
         },
         "OpenTau's own config says what a sample holds, and which ones are held out.",

@@ -140,6 +140,7 @@ def loader_for(
         entry |= {"frame_ranges": {}, "drop_first": 0, "drop_last": 0, "camera_lag": {}}
     for entry in windowed["mixture"]["datasets"] if once else ():
         entry["prompts"] = {}
+    windowed["sample"]["transforms"] = () if once else config.sample.transforms
     by_index = ingest.dataset(ingest.parse_config(single), split="all")
     starts = np.cumsum([0, *(len(member.dataset) for member in members)]).tolist()
     ours = ingest.parse_config(windowed)

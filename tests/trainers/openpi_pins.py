@@ -33,7 +33,8 @@ def floats_only(item):
 if __name__ == "__main__":
     assert openpi.TESTED  # It can be imported where openpi is missing.
     options = Options(overrides=("loader.decode_workers=1", "loader.strict_batch_order=true"))
-    base = settings.base_config(options, {"datasets": [{"path": sys.argv[1]}]}, 8, 0)
+    mixture = {"datasets": [{"path": sys.argv[1]}], "where": "frame_index < 10"}
+    base = settings.base_config(options, mixture, 8, 0)
     config = settings.with_streams(base, {TOP: None, "action": range(5)}, options)
     trials = [AsLeRobot(chain, [TOP], True) for chain in (any_pixels, floats_only)]
     for trial in trials:

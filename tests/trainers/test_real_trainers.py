@@ -145,8 +145,11 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
         *[*torchrun(), "-m", "tests.trainers.watched_lerobot"],
         *[f"--ingest.config={config}", *sizes, *SMALL_ACT, "--output_dir=run", "--steps=4"],
         *["--ingest.loader.block_size=32", "--ingest.loader.strict_batch_order=true"],
+        "--ingest.mixture.where=frame_index < 16",
+        "--ingest.sample.transforms=[tests.plugins:darken]",
     )
-    both = samples_in(seen(tmp_path, 0) + seen(tmp_path, 1))
+    both = samples_in(steps := seen(tmp_path, 0) + seen(tmp_path, 1))
+    assert max(index % 20 for _, index in both) < 16 and max(s["brightest"] for s in steps) < 128
     assert len(set(both)) == 64 and sum(dataset for dataset, _ in both) == pytest.approx(16, abs=3)
     saved_with = tmp_path / "run/checkpoints/last"
     state = json.loads((saved_with / "training_state/ingest_state.json").read_text())
@@ -154,7 +157,7 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
     (file,) = saved_with.glob("pretrained_model/policy_preprocessor*normalizer*.safetensors")
     script = f"import safetensors.numpy as s; print(*s.load_file('{file}')['action.mean'])"
     mean = np.array(run_inside("lerobot", "-c", script).stdout.split(), float)
-    np.testing.assert_allclose(mean, [2.5, 10.5, 3, 3], atol=0.3)
+    np.testing.assert_allclose(mean, [2.5, 8.5, 3, 3], atol=0.3)
 
 
 def opentau_config(folder, name, datasets, second_camera=SIDE, policy=None, **mixture):
@@ -196,7 +199,7 @@ def test_opentau_gets_the_stock_loaders_batches(robot, in_turn, tmp_path):
     still = [{"root": with_an_image_camera(robot("three"))}]
     policy = {"type": "pi05_mem", "n_obs_steps": 3, "history_interval": 2}
     history = opentau_config(tmp_path, "b.json", still, STILL, policy, n_obs_history=3)
-    flags = ["--ingest.verify=6", ONE_WORKER]
+    flags = ["--ingest.verify=6", ONE_WORKER, "--ingest.mixture.frame_weight=frame_index % 3"]
     (text, status), (with_history, its_status) = in_turn(
         "opentau", [[mixture, *flags], [history, *flags]]
     )
@@ -208,19 +211,24 @@ def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tm
     shutil.copytree(robot("far", version="v2.1"), s3.root / "opentau/far")
     datasets = [
         {"path": "s3://opentau/far", "storage_options": s3.options(), "weight": 1},
-        {"path": robot("near", level=8), "weight": 1},
+        {"path": robot("near", level=8), "weight": 1, "prompts": {"task 0": ["reworded"]}},
     ]
     loader = {"cache_dir": str(tmp_path / "cache"), "strict_batch_order": True, "block_size": 16}
     ours = saved(config_for(datasets, **loader), tmp_path)
     theirs = opentau_config(tmp_path, "a.json", [{}], val_split_ratio=0.1)
     script = ["-m", "accelerate.commands.launch", "--cpu", "-m", "tests.trainers.watched_opentau"]
     flags = [f"--ingest.config={ours}", ONE_WORKER, "--output_dir=run", "--val_freq=18"]
+    flags.append("--ingest.sample.transforms=[tests.plugins:darken]")
     run_inside("opentau", *script, theirs, *flags, "--steps=7")
     (checkpoint,) = tmp_path.glob("run/checkpoints/*7/train_config.json")
     run_inside("opentau", *script, f"--config_path={checkpoint}", "--resume=true", "--steps=18")
     trained, held_out = (samples_in(seen(tmp_path, trains=trains)) for trains in (True, False))
     assert (len(trained), len(held_out), len({*trained, *held_out})) == (144, 16, 160)
     assert [round(mean) for mean in seen(tmp_path)[-1]["state_means"]] == [0, 8]
+    for trains in (True, False):
+        steps = seen(tmp_path, trains=trains)
+        assert any("reworded" in prompt for s in steps for prompt in s["prompts"]) == trains
+        assert (max(step["brightest"] for step in steps) < 0.6) == trains
 
 
 def test_our_side_of_openpi_under_its_pins(robot, run_inside):
@@ -229,7 +237,7 @@ def test_our_side_of_openpi_under_its_pins(robot, run_inside):
         "decoder": "pyav",
         "image": ["uint8", [8, 64, 96, 3]],
         "actions": ["float32", [8, 5, 4]],
-        "samples": 80,
+        "samples": 40,
         "takes_bytes": [True, False],
     }
 

@@ -29,6 +29,8 @@ class Watcher(torch.nn.Linear):
             "trains": self.training,
             "samples": list(zip(batch["dataset_repo_id"], *places, strict=True)),
             "state_means": self.means,
+            "prompts": batch["prompt"],
+            "brightest": batch["camera0"].max().item(),
         }
         with open(f"seen-{os.environ.get('RANK', 0)}.jsonl", "a") as file:
             print(json.dumps(line), file=file)

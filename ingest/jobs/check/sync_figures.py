@@ -31,7 +31,9 @@ def sighting_figures(result: SyncResult) -> dict[str, Callable[[], Figure]]:
 
 def _motion_and_lag(result: SyncResult, key: str) -> Figure:
     figure, ((motion,), (lags,)) = axes_grid(2, 1, 4.4)
-    clearest = max(result.episodes, key=lambda watched: watched.cameras[key].lag.confidence)
+    flagged = {own.warning.episode for own in result.sightings if key in own.keys}
+    sound = [watched for watched in result.episodes if watched.episode not in flagged]
+    clearest = max(sound or result.episodes, key=lambda own: own.cameras[key].lag.confidence)
     speeds = gaussian_filter1d(clearest.cameras[key].speeds, 1, axis=0)
     speeds /= np.quantile(speeds, 0.98, axis=0) + 1e-9
     rows = clearest.rows[: len(speeds)]
@@ -40,7 +42,6 @@ def _motion_and_lag(result: SyncResult, key: str) -> Figure:
     motion.set(xlabel=f"row of episode {clearest.episode}", ylabel="speed, scaled", yticks=[])
     motion.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
-    flagged = {own.warning.episode for own in result.sightings if key in own.keys}
     points: dict[str, list[tuple[int, float]]] = {"lag": [], "finding": []}
     untold = []
     for watched in result.episodes:
