@@ -17,7 +17,7 @@ from ingest.formats.info import Feature
 from ingest.formats.parquet import to_array
 from ingest.formats.storage import Store, changed_in_use
 from ingest.sources.files import Files
-from ingest.sources.table_files import parse_table
+from ingest.sources.table_files import parse_table, stray_text
 
 Columns = Mapping[str, NDArray[Any]]
 # The table is sorted by this column: the episode in its high half, and the frame in its low half.
@@ -95,7 +95,19 @@ class SideTable:
             found.append(
                 f"{about} has rows for episodes that the dataset lacks: {_listed(unknown)}."
             )
-        return found
+        return found + self.columns_with_stray_text(files)
+
+    def columns_with_stray_text(self, files: Files) -> list[str]:
+        """A sentence on each column of a CSV that is text because of a few cells."""
+        if self.file.lower().endswith((".parquet", ".json")):
+            return []
+        table = self.contents(files)
+        return [
+            f"the column {name!r} of {self.label} is read as text, since it has {stray!r}. If it "
+            "is numbers, write them plainly, and leave a cell empty where there is none."
+            for name in table.column_names
+            if (stray := stray_text(table[name]))
+        ]
 
     def feature(self, files: Files, column: str) -> "SideFeature":
         values, shape = self._load(files).table[column].combine_chunks(), []

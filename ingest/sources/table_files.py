@@ -13,8 +13,11 @@ import pyarrow.parquet as pq
 from ingest.errors import DataError
 
 ADVANTAGES = "meta/advantages.json"
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Those that spreadsheets save.
-_DECIMAL_COMMA = r"^[-+]?\d+(,\d+)?([eE][-+]?\d+)?$"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Those that spreadsheets save, the surest first.
+_GROUPING = r"[. \x{a0}\x{202f}]"
+_WITH_COMMA = rf"^[-+]?(\d+|\d{{1,3}}({_GROUPING}\d{{3}})+)(,\d+)?([eE][-+]?\d+)?$"
+_WITH_POINT = r"^[-+]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d+)?$"
+_NO_VALUE = r"(?i)^(#?n/?a|null|none)$"
 _MAY_BE_THOUSANDS = r"^[-+]?([1-9]\d{0,2},\d{3}|\d{1,3})$"
 _KEYS = "episode_index", "frame_index"
 _OPTIONS = (
@@ -56,10 +59,11 @@ def _csv(content: bytes, label: str) -> pa.Table:
     from charset_normalizer import from_bytes
 
     # Nothing counts as too messy for text, since a table of numbers looks nothing like prose.
-    decoded = from_bytes(content, cp_isolation=_ENCODINGS, threshold=10).best()
+    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=10)
+    decoded = min(readings, key=lambda own: _ENCODINGS.index(own.encoding), default=None)
     if decoded is None or not (text := str(decoded).lstrip("\ufeff").strip("\r\n")):
         raise DataError(f"{label} is empty, or is not text. Save it as CSV in UTF-8.")
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"(?m)^ +$", "", re.sub(r"\r\n?", "\n", text))
     # Above the header there may be a title, or a line that names the separator.
     header = re.search(r"^.*\bepisode_index\b", text, re.M | re.I)
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as engine:
@@ -111,12 +115,33 @@ def _typed(column: pa.ChunkedArray, delimiter: str) -> pa.ChunkedArray:
     column = pc.if_else(pc.equal(column, ""), None, column)
     if _all_match(column, "(?i)^(true|false)$"):
         return column.cast(pa.bool_())
+    cells = pc.replace_substring(column, "\N{MINUS SIGN}", "-")
+    cells = pc.if_else(pc.match_substring_regex(cells, _NO_VALUE), None, cells)
     # 1,234 may be over a thousand. It stays text then, which no expression takes as a number.
-    is_ambiguous = delimiter != ";" and _all_match(column, _MAY_BE_THOUSANDS)
-    has_comma = pc.any(pc.match_substring(column, ",")).as_py()
-    if has_comma and _all_match(column, _DECIMAL_COMMA) and not is_ambiguous:
-        return pc.replace_substring(column, ",", ".").cast(pa.float64())
-    return column
+    if delimiter != ";" and _all_match(cells, _MAY_BE_THOUSANDS) and _has(cells, ","):
+        return column
+    if _all_match(cells, _WITH_COMMA) and _has(cells, ","):
+        cells = pc.replace_substring(pc.replace_substring_regex(cells, _GROUPING, ""), ",", ".")
+    elif _all_match(cells, _WITH_POINT):
+        cells = pc.replace_substring(cells, ",", "")
+    else:
+        return column
+    # The engine has left 007 as text on purpose.
+    return column if _has(cells, r"^0\d") else cells.cast(pa.float64())
+
+
+def stray_text(column: pa.ChunkedArray) -> str | None:
+    """In a column of text that is meant to be numbers, the first cell that is no plain number."""
+    if not pa.types.is_string(column.type):
+        return None
+    cells = column.drop_null()
+    like_numbers = pc.sum(pc.match_substring_regex(cells, r"^[-+]?[\d.,]+$")).as_py() or 0
+    strays = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^[-+]?[\d.]+$")))
+    return strays[0].as_py() if len(strays) and 2 * like_numbers >= len(cells) else None
+
+
+def _has(column: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(column, pattern)).as_py())
 
 
 def _all_match(column: pa.ChunkedArray, pattern: str) -> bool:

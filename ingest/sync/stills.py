@@ -60,7 +60,7 @@ def find_stills(pictures: Pictures, joints: Floats, fps: float, lag: int) -> lis
             least_fit = 0.3 if stops_at_once else 0.6
             is_frozen = at_start or _should_have_moved(change, speeds, start, stop, least_fit)
         else:  # What only comes into view does so little by little.
-            jumps = change[stop - 1] > _JUMP * change[stop : stop + 3].max()
+            jumps = any(s[stop - 1] > _JUMP * s[stop : stop + 3].max() for s in (change, largest))
             is_frozen = largest[stop - 1] > 3 * noise and (
                 jumps or _should_have_moved(change, speeds, start, stop, 0.3)
             )
@@ -71,10 +71,14 @@ def find_stills(pictures: Pictures, joints: Floats, fps: float, lag: int) -> lis
 
 def _unchanging(pictures: NDArray[Any], noise: float, shortest: int) -> list[tuple[int, int]]:
     """The long stretches in which no pixel gets further than `noise` from its first value."""
-    starts = [0]
+    starts, first, steps = [0], 0, np.abs(np.diff(pictures, axis=0)).max(axis=1)
     for row in range(1, len(pictures)):
-        if np.abs(pictures[row] - pictures[starts[-1]]).max() > noise:
-            starts.append(row)
+        if np.abs(pictures[row] - pictures[first]).max() > noise:
+            # A keyframe of another quality shifts a picture that has been quite still, but little.
+            was_still = row - starts[-1] > 3 and np.median(steps[row - 4 : row - 1]) < noise / 2
+            if not (was_still and noise / 3 < steps[row - 1] < 2.5 * noise):
+                starts.append(row)
+            first = row
     stretches = zip(starts, [*starts[1:], len(pictures)], strict=True)
     return [(start, stop) for start, stop in stretches if stop - start >= shortest]
 

@@ -46,7 +46,8 @@ def shifts(name, episodes, fps):
         for (key, episode), frames in answers(verdict).items():
             kind, was = "dataset" if episode is None else "episode", before[key, episode]
             was = before[key, None] if was is None else was
-            counts[kind, "untold" if frames is None else frames - shift == was] += 1
+            outcome = "told only when shifted" if was is None else was + shift == frames
+            counts[kind, "untold" if frames is None else outcome] += 1
     return counts
 
 

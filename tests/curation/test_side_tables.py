@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ingest
+from ingest.sources.table_files import parse_table
 from tests.curation.support import LENGTHS, config_with, frames_where, kept
 from tests.support import NUMBERS, in_order
 
@@ -59,7 +60,11 @@ def test_a_csv_reads_alike_however_it_was_saved(labelled, tmp_path, content):
         ("episode_index,x\nfirst,1\n", "no number"),
         ("episode_index,x\n0,1\n1,1,5\n2,1\n", "cells"),
         ("episode_index,x,x\n0,1,2\n", "'x' twice"),
-        ('episode_index,x\n0,"1,234"\n1,"2,500"\n', "VARCHAR"),
+        (
+            'episode_index,x\n0,"1,234"\n1,"2,500"\n',
+            "'x' of .* is read as text, since it has '1,234'",
+        ),
+        ("episode_index,x\n0,1\n1,#DIV/0!\n2,3\n", "since it has '#DIV/0!'"),
         ("episode_index,x\n", "no rows"),
         ("", "empty"),
         ("PK\3\4", "Save it as CSV"),
@@ -69,6 +74,16 @@ def test_a_faulty_table_is_refused(root, content, words):
     (root / "labels.csv").write_text(content)
     with pytest.raises(ingest.IngestError, match=words):
         kept(root, tables={"labels": "labels.csv"}, where="labels.x > 0")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    ['"1,250.5"\t-2\tn/a', "1.250,5\t\N{MINUS SIGN}2\t", "1\xa0250,5\t-2\t#N/A"],
+)
+def test_numbers_are_read_as_spreadsheets_write_them(cells):
+    rows = [f"{episode};{cell}\n  \n" for episode, cell in enumerate(cells.split("\t"))]
+    table = parse_table(f"episode_index;x\n{''.join(rows)}".encode(), "labels.csv")
+    assert table["x"].to_pylist() == [1250.5, -2, None]
 
 
 def test_missing_keys_are_reported_and_never_made_up(root):

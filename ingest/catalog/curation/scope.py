@@ -75,7 +75,7 @@ class Scope:
         return pa.table({ROW: np.arange(count)} | {k: _struct(v) for k, v in tree.items()})
 
     def explain(self, setting: str, reason: str) -> str | None:
-        """A message of our own if the engine's `reason` is about a name that we do not know."""
+        """A message of our own if the engine's `reason` is about a name or a table's cell."""
         for path in self._unknown.get(setting, ()):
             if any(f'"{step}"' in reason.lower() for step in map(str.lower, path)):
                 name = ".".join(path)
@@ -83,6 +83,9 @@ class Scope:
                     f"{setting} uses the column {name!r}, which it does not have. "
                     f"{nearest(name, self._known())} Text goes in single quotes."
                 )
+        for table in self._extras.opened.values() if "VARCHAR" in reason else ():
+            for sentence in table.columns_with_stray_text(self._extras.files):
+                return f"{setting} cannot be evaluated: {reason}. Note that {sentence}"
         return None
 
     def _resolve(self, given: Path, setting: str) -> bool:
