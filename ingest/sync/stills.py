@@ -18,6 +18,7 @@ from ingest.sync.motion import SIZE, Pictures
 _SHORTEST_S, _FEWEST_ROWS = 0.3, 6
 _BLACK = 24  # In grey levels, as the next ones. A black picture has no brighter pixel.
 _LEAST_NOISE, _MOST_NOISE = 2.5, 8.0  # What a codec makes of one picture that is shown again.
+_SENSOR_NOISE = 0.1  # A mean change above this shows that a camera is live.
 _JUMP = 2.5  # How many times larger than the changes after it a jump is.
 
 
@@ -58,7 +59,10 @@ def find_stills(pictures: Pictures, joints: Floats, fps: float, lag: int) -> lis
         if at_end:
             stops_at_once = largest[max(start - 2, 0) : start].max(initial=0) > 2 * noise
             least_fit = 0.3 if stops_at_once else 0.6
-            is_frozen = at_start or _should_have_moved(change, speeds, start, stop, least_fit)
+            has_sensor_noise = np.quantile(change[start:stop], 0.75) > _SENSOR_NOISE
+            is_frozen = not has_sensor_noise and (
+                at_start or _should_have_moved(change, speeds, start, stop, least_fit)
+            )
         else:  # What only comes into view does so little by little.
             jumps = any(s[stop - 1] > _JUMP * s[stop : stop + 3].max() for s in (change, largest))
             is_frozen = largest[stop - 1] > 3 * noise and (

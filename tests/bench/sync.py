@@ -109,10 +109,11 @@ if __name__ == "__main__":
     trials = {trial.__name__: trial for trial in (shifts, other_joints, freezes, drifts, swaps)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", nargs="+", choices=trials, default=list(trials))
-    chosen = parser.parse_args().trials
+    parser.add_argument("--datasets", nargs="+", choices=REAL, default=list(REAL))
+    arguments = parser.parse_args()
     for module in ("run", "sync"):
         mock.patch(f"ingest.jobs.check.{module}.run_tasks", run_here).start()
-    for name, (fps, _, _) in REAL.items():
+    for name in arguments.datasets:
         episodes = planting.real_episodes(workloads.footage().parent, name)
-        for trial in chosen:
-            print(name, trial, dict(trials[trial](name, episodes, fps)), flush=True)
+        for trial in arguments.trials:
+            print(name, trial, dict(trials[trial](name, episodes, REAL[name][0])), flush=True)
