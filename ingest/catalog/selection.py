@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ingest.arrays import Floats, Ints
-from ingest.catalog.curation.idle import covered
+from ingest.catalog.curation.idle import covered, stretches
 from ingest.catalog.curation.marks import Marks
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.errors import ConfigError, DataError
@@ -152,12 +152,9 @@ def _by_marks(selection: Selection, marks: Marks, episodes: EpisodeTable) -> Sel
         dropped[rule] = int(np.count_nonzero(kept & ~verdict))
         kept &= verdict
 
-    opens = kept & ~np.append(False, kept[:-1])
-    opens[firsts] = kept[firsts]
-    closes = kept & np.append(opens[1:] | ~kept[1:], True)
-    start = np.flatnonzero(opens)
-    length = np.flatnonzero(closes) + 1 - start
-    return Selection(*locate(start), length, None if weights is None else weights[kept], dropped)
+    start, stop = stretches(kept, firsts)
+    kept_weights = None if weights is None else weights[kept]
+    return Selection(*locate(start), stop - start, kept_weights, dropped)
 
 
 def _bad_weight(weight: float, episode: int, row: int, count: int) -> ConfigError:

@@ -103,7 +103,15 @@ class ParquetFile:
                 f"{self.file.label} holds {size:,} bytes, over the limit of {limit:,} for such a "
                 "file. Split the dataset."
             )
-        start, data = (0, self._whole) if self._whole else self._fetch(group, columns)
+        return self._read(columns, groups, [] if group is None else [group])
+
+    def read_groups(self, columns: Sequence[str], groups: Sequence[int]) -> pa.Table:
+        return self._read(columns, groups, groups)
+
+    def _read(
+        self, columns: Sequence[str], groups: Sequence[int], ahead: Sequence[int]
+    ) -> pa.Table:
+        start, data = (0, self._whole) if self._whole else self._fetch(ahead, columns)
         with self._explained():
             reader = self._open(start, data, self._metadata).reader
             return reader.read_row_groups(groups, self._leaves_of(columns), use_threads=False)
@@ -121,11 +129,12 @@ class ParquetFile:
         row_group = self._metadata.row_group(group)
         return [row_group.column(leaf) for leaf in self._leaves_of(columns)]
 
-    def _fetch(self, group: int | None, columns: Sequence[str]) -> tuple[int, bytes]:
-        """A row group's columns in one request, unless much that is unwanted lies between."""
+    def _fetch(self, groups: Sequence[int], columns: Sequence[str]) -> tuple[int, bytes]:
+        """Row groups' columns in one request, unless much that is unwanted lies between."""
         spans = [
             (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size)
-            for chunk in ([] if group is None else self._chunks(group, columns))
+            for group in groups
+            for chunk in self._chunks(group, columns)
         ]
         start = min((offset for offset, _ in spans), default=0)
         count = max((offset + size for offset, size in spans), default=0) - start

@@ -61,6 +61,18 @@ class LeRobotSource(WithLeRobotMetadata):
             )
         return pieces[0] if len(pieces) == 1 else pa.concat_tables(pieces)
 
+    def stored_rows_of_many(
+        self, files: Files, episode_slots: Ints, columns: Sequence[str], each: Map
+    ) -> pa.Table | None:
+        """Where a file has a row group for each episode, those are read in one call."""
+        names = {*map(self.episodes.data.file, episode_slots.tolist())}
+        file, wanted = self._parquet(files, episode_slots[0]), self.episodes.index[episode_slots]
+        if len(names) == 1 and {"episode_index", *columns} <= file.columns:
+            groups = sorted({group for episode in wanted for group in file.groups_of(episode)})
+            if len(groups) == len(wanted):
+                return file.read_groups(columns, groups)
+        return super().stored_rows_of_many(files, episode_slots, columns, each)
+
     def rows_version(self, files: Files, episode_slot: int) -> str:
         return self._parquet(files, episode_slot).file.version()
 

@@ -15,7 +15,7 @@ from ingest.formats.parquet import to_array
 from ingest.sources.files import Files
 from ingest.sources.language import TextFeature
 from ingest.sources.side_tables import SideFeature
-from ingest.sources.source import DatasetSource
+from ingest.sources.source import DatasetSource, Map
 
 _STANDARD = ("timestamp", *ID_COLUMNS)
 
@@ -46,12 +46,7 @@ def read_rows(
     files: Files, source: DatasetSource, features: Mapping[str, Feature], episode_slot: int
 ) -> Rows:
     label, stored = source.stored_columns(files, episode_slot)
-    features = {k: f for k, f in features.items() if not f.is_video and k not in _STANDARD}
-    columns = {
-        feature.column if isinstance(feature, TextFeature) else key
-        for key, feature in features.items()
-        if not isinstance(feature, SideFeature)
-    }
+    features, columns = _needs(features)
     if absent := sorted(columns.difference(stored)):
         key = absent[0]
         raise DataError(
@@ -69,6 +64,48 @@ def read_rows(
         rows = _convert(table, features, source, episode_slot)
     except DataError as error:
         raise error.after(f"in {label}, ") from None
+    return _with_side_tables(rows, files, features)
+
+
+def read_many_rows(
+    files: Files, source: DatasetSource, features: Mapping[str, Feature], slots: Ints, each: Map
+) -> Rows | None:
+    """Several episodes' numbers and text, end to end, far sooner than one at a time.
+
+    None unless they are stored just as they should be. `read_rows` knows what to do then.
+    """
+    features, columns = _needs(features)
+    episodes, lengths = source.episodes, source.episodes.length[slots]
+    table = source.stored_rows_of_many(
+        files, slots, [*sorted(columns - {*_STANDARD}), *_STANDARD], each
+    )
+    if table is None or table.num_rows != lengths.sum():
+        return None
+    values = {key: _standard(table, key, "int64") for key in ID_COLUMNS}
+    firsts = np.cumsum(lengths) - lengths
+    is_in_order = values["frame_index"] == np.arange(table.num_rows) - firsts.repeat(lengths)
+    if not (is_in_order & (values["episode_index"] == episodes.index[slots].repeat(lengths))).all():
+        return None
+    seconds, tasks = _standard(table, "timestamp", "float64"), np.empty(table.num_rows, object)
+    for slot, first, length in zip(slots.tolist(), firsts.tolist(), lengths.tolist(), strict=True):
+        own = slice(first, first + length)
+        tasks[own] = _task_texts(source, slot, values["task_index"][own])
+    values |= {"timestamp": seconds.astype(np.float32)} | _values(table, features, seconds)
+    return _with_side_tables(Rows(seconds, values, {}, tasks, {}), files, features)
+
+
+def _needs(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], set[str]]:
+    """The features that rows hold besides the standard ones, and the stored columns of those."""
+    features = {k: f for k, f in features.items() if not f.is_video and k not in _STANDARD}
+    columns = {
+        feature.column if isinstance(feature, TextFeature) else key
+        for key, feature in features.items()
+        if not isinstance(feature, SideFeature)
+    }
+    return features, columns
+
+
+def _with_side_tables(rows: Rows, files: Files, features: Mapping[str, Feature]) -> Rows:
     for key, feature in features.items():
         if isinstance(feature, SideFeature):
             rows.values[key], is_absent = feature.values(files, rows.values)
@@ -77,15 +114,35 @@ def read_rows(
     return rows
 
 
+def _standard(table: pa.Table, key: str, dtype: str) -> NDArray[Any]:
+    return to_array(table[key], Feature(key, "number", (), dtype, {"dtype": dtype}))
+
+
+def _task_texts(source: DatasetSource, episode_slot: int, task: Ints) -> NDArray[np.object_]:
+    numbers, which = np.unique(task, return_inverse=True)
+    texts = source.task_table.of_episode(numbers.tolist(), source.episodes.tasks_of(episode_slot))
+    return np.array(list(texts.values()), object)[which]
+
+
+def _values(
+    table: pa.Table, features: Mapping[str, Feature], seconds: Floats
+) -> dict[str, NDArray[Any]]:
+    values: dict[str, NDArray[Any]] = {}
+    for key, feature in features.items():
+        if isinstance(feature, TextFeature):
+            values[key] = feature.texts(table[feature.column], seconds)
+        elif not (feature.is_image or isinstance(feature, SideFeature)):
+            values[key] = to_array(table[key], feature)
+    return values
+
+
 def _convert(
     table: pa.Table, features: dict[str, Feature], source: DatasetSource, episode_slot: int
 ) -> Rows:
     names = table.schema.names
 
     def standard(key: str, dtype: str) -> NDArray[Any] | None:
-        if key not in names:
-            return None
-        return to_array(table[key], Feature(key, "number", (), dtype, {"dtype": dtype}))
+        return _standard(table, key, dtype) if key in names else None
 
     count = np.arange(table.num_rows)
     frame = standard("frame_index", "int64")
@@ -97,8 +154,7 @@ def _convert(
     seconds = frame / source.info.fps if seconds is None else seconds
     task = standard("task_index", "int64")
     task = _only_task(source, episode_slot) if task is None else task
-    numbers, which = np.unique(task, return_inverse=True)
-    texts = source.task_table.of_episode(numbers.tolist(), source.episodes.tasks_of(episode_slot))
+    tasks = _task_texts(source, episode_slot, task)
     values = {
         "timestamp": seconds.astype(np.float32),
         "frame_index": frame,
@@ -106,15 +162,8 @@ def _convert(
         "index": source.episodes.first_frame[episode_slot] + count if index is None else index,
         "task_index": task,
     }
-    images = {}
-    for key, feature in features.items():
-        if feature.is_image:
-            images[key] = _image_files(table[key], key)
-        elif isinstance(feature, TextFeature):
-            values[key] = feature.texts(table[feature.column], seconds)
-        elif not isinstance(feature, SideFeature):
-            values[key] = to_array(table[key], feature)
-    return Rows(seconds, values, images, np.array(list(texts.values()), object)[which], {})
+    images = {key: _image_files(table[key], key) for key, own in features.items() if own.is_image}
+    return Rows(seconds, values | _values(table, features, seconds), images, tasks, {})
 
 
 def _only_task(source: DatasetSource, episode_slot: int) -> Ints:

@@ -55,6 +55,20 @@ class DatasetSource(ABC):
     def stored_files(self, episode_slots: Ints) -> list[str]:
         """The names of the files that hold these episodes."""
 
+    def stored_rows_of_many(
+        self, files: Files, episode_slots: Ints, columns: Sequence[str], each: Map
+    ) -> pa.Table | None:
+        """Some episodes' rows, end to end. None if they have to be read one at a time."""
+
+        def rows_of(slot: int) -> pa.Table | None:
+            if not set(columns) <= set(self.stored_columns(files, slot)[1]):
+                return None
+            return self.stored_rows(files, slot, columns).select(list(columns))
+
+        tables = list(each(rows_of, episode_slots.tolist()))
+        are_alike = all(own is not None and own.schema == tables[0].schema for own in tables)
+        return pa.concat_tables(tables) if are_alike else None
+
     def rows_versions(self, files: Files, episode_slots: Ints, each: Map) -> list[str]:
         """Texts of which one changes whenever the rows of one of these episodes may have."""
         return sorted({*each(lambda slot: self.rows_version(files, slot), episode_slots.tolist())})

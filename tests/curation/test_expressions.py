@@ -118,10 +118,18 @@ def test_verdicts_are_kept_until_the_rows_change(labelled, tmp_path, monkeypatch
     shutil.rmtree(root / "videos")
     before = kept(root, where="intervention")
     with monkeypatch.context() as patch:
-        patch.setattr("ingest.catalog.curation.marks.read_rows", None)
+        patch.setattr("ingest.catalog.curation.marks.read_many_rows", None)
         assert kept(root, where="intervention") == before
     edit_column(data_file(root), "intervention", lambda values: [False] * len(values))
     assert kept(root, where="intervention") == [frame for frame in before if frame[0] > 1]
+
+
+def test_rows_that_are_stored_out_of_order_get_their_own_verdicts(labelled, tmp_path):
+    root = shutil.copytree(labelled, tmp_path / "copy")
+    table = pq.read_table(data_file(root))
+    pq.write_table(table.take(np.r_[39:-1:-1, 40:100]), data_file(root), row_group_size=50)
+    edit_column(data_file(root, 1), "index", None)
+    assert kept(root, where="action[2] = 11") == frames_where(lambda e, row: row == 11)
 
 
 def test_an_episode_that_the_rules_cannot_read(labelled, tmp_path):

@@ -30,8 +30,10 @@ def by_openpis_rule(values):
 def test_the_defaults_are_openpis_filter(stretches):
     steps = np.array([[0, step] for step, count in stretches for _ in range(count)])
     values = np.cumsum(steps, axis=0)
-    found = moving_rows(values, DropIdle(stream="actions"))
-    assert np.flatnonzero(found).tolist() == by_openpis_rule(values)
+    twice = np.concatenate([values, values + values[-1]])
+    found = moving_rows(twice, DropIdle(stream="actions"), np.array([len(values)] * 2))
+    for episode, own in zip(np.split(twice, 2), np.split(found, 2), strict=True):
+        assert np.flatnonzero(own).tolist() == by_openpis_rule(episode)
 
 
 def test_a_stream_or_a_stored_column_is_watched(tmp_path):

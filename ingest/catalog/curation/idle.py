@@ -19,15 +19,16 @@ from ingest.config.curation import DropIdle
 Flags = NDArray[np.bool_]
 
 
-def moving_rows(values: NDArray[Any], rule: DropIdle) -> Flags:
-    """Which rows the rule keeps. `values` has the stream's value in each row of an episode."""
-    flat = values.reshape(len(values), -1).astype(np.float64)
-    flat = flat if rule.dims is None else flat[:, rule.dims]
-    change = np.abs(np.diff(flat, axis=0)).max(axis=1)
+def moving_rows(values: NDArray[Any], rule: DropIdle, lengths: Ints) -> Flags:
+    """Which rows the rule keeps. `values` are the stream's, in episodes of these `lengths`."""
+    flat = values.reshape(len(values), -1)
+    flat = (flat if rule.dims is None else flat[:, rule.dims]).astype(np.float64)
+    change, firsts = np.abs(np.diff(flat, axis=0)).max(axis=1), np.cumsum(lengths) - lengths
     is_still = np.append(False, (change < rule.threshold) | (change == 0))
-    start, stop = _stretches(is_still)
+    is_still[firsts] = False
+    start, stop = stretches(is_still, firsts)
     is_long = stop - start >= rule.min_idle
-    start, stop = _stretches(~covered(start[is_long], stop[is_long], len(values)))
+    start, stop = stretches(~covered(start[is_long], stop[is_long], len(values)), firsts)
     is_long = stop - start >= max(rule.min_moving, rule.trim_end + 1)
     return covered(start[is_long], stop[is_long] - rule.trim_end, len(values))
 
@@ -41,6 +42,9 @@ def covered(start: Ints, stop: Ints, count: int) -> Flags:
     return flags
 
 
-def _stretches(flags: Flags) -> tuple[Ints, Ints]:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-    return edges[::2], edges[1::2]
+def stretches(flags: Flags, firsts: Ints) -> tuple[Ints, Ints]:
+    """Where each stretch of set flags starts and stops. None goes on into one of the `firsts`."""
+    opens = flags & ~np.append(False, flags[:-1])
+    opens[firsts] = flags[firsts]
+    closes = flags & np.append(opens[1:] | ~flags[1:], True)
+    return np.flatnonzero(opens), np.flatnonzero(closes) + 1

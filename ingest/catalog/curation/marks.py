@@ -4,8 +4,9 @@ import json
 import logging
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,15 @@ from ingest.formats.info import ID_COLUMNS
 from ingest.formats.retries import retrying
 from ingest.sources.extras import Extras
 from ingest.sources.files import Files
-from ingest.sources.rows import Rows, read_rows
+from ingest.sources.rows import Rows, read_many_rows, read_rows
 from ingest.sources.source import DatasetSource, Map
 
 logger = logging.getLogger("ingest")
 IDLE, UNREADABLE = "drop_idle", "unreadable"
 # Raise this with any change that alters a verdict, so that those that were kept are made anew.
 _REVISION = 1
-_PORTION_FRAMES = 500_000
+# The engine takes a portion at once, and each of the threads that read takes a piece of that.
+_PORTION_FRAMES, _PIECE_FRAMES, _MOST_THREADS = 500_000, 50_000, 8
 Columns = dict[str, NDArray[Any]]
 
 
@@ -122,18 +124,36 @@ class _Scan:
     def _portions(self) -> Iterator[Columns]:
         lengths = self._source.episodes.length[self._slots]
         portion = (np.cumsum(lengths) - lengths) // _PORTION_FRAMES
-        for slots in np.split(self._slots, np.flatnonzero(np.diff(portion)) + 1):
-            files = Files(self._config.loader)  # A new one, which lets go of the last one's tables.
-            episodes = self._each(self._read, [files] * len(slots), slots.tolist())
-            if values := _joined([episode for episode in episodes if episode]):
-                yield values
+        with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as readers:
+            for slots in np.split(self._slots, np.flatnonzero(np.diff(portion)) + 1):
+                files = Files(self._config.loader)  # A new one lets go of the last one's tables.
+                pieces = readers.map(partial(self._read_many, files), self._pieces(slots))
+                if values := _joined([piece for piece in pieces if piece]):
+                    yield values
+
+    def _pieces(self, slots: Ints) -> list[Ints]:
+        """The episodes that are read together. A piece ends with a file of several episodes."""
+        episodes = self._source.episodes
+        piece = np.cumsum(episodes.length[slots]) // _PIECE_FRAMES
+        is_shared = episodes.data.file_length[slots] > episodes.length[slots]
+        ends_file = is_shared[1:] & (np.diff(episodes.data.offset[slots]) <= 0)
+        return np.split(slots, np.flatnonzero((np.diff(piece) > 0) | ends_file) + 1)
+
+    def _read_many(self, files: Files, slots: Ints) -> Columns:
+        source, with_retries = self._source, retrying(self._config.loader.retry_s)
+        with suppress(DataError):  # One at a time, it will be known whose fault that is.
+            if rows := with_retries(
+                read_many_rows, files, source, self._features, slots, self._each
+            ):
+                return self._needed(rows, source.episodes.length[slots])
+        episodes = self._each(partial(self._read, files), slots.tolist())
+        return _joined([episode for episode in episodes if episode])
 
     def _read(self, files: Files, episode_slot: int) -> Columns | None:
         source, with_retries = self._source, retrying(self._config.loader.retry_s)
         try:
-            return self._needed(
-                with_retries(read_rows, files, source, self._features, episode_slot)
-            )
+            rows = with_retries(read_rows, files, source, self._features, episode_slot)
+            return self._needed(rows, source.episodes.length[[episode_slot]])
         except DataError as error:
             error = error.after(f"episode {source.episodes.index[episode_slot]}: ")
             if self._config.mixture.on_error == "fail":
@@ -143,13 +163,14 @@ class _Scan:
             self._faults[episode_slot] = error
             return None
 
-    def _needed(self, rows: Rows) -> Columns:
+    def _needed(self, rows: Rows, lengths: Ints) -> Columns:
+        """`rows` are those of episodes with these `lengths`."""
         values: Columns = {}
         if self._idle and (rule := self._source.config.drop_idle):
             every = np.arange(len(rows.seconds))
             for part in self._idle.parts:
                 rows.require_values(part.feature.key, every)
-            values[IDLE] = moving_rows(self._idle.gather(rows.values, every), rule)
+            values[IDLE] = moving_rows(self._idle.gather(rows.values, every), rule, lengths)
         if self.evaluator:
             scope = self.evaluator.scope
             values |= {key: rows.values[key] for key in (*ID_COLUMNS, "timestamp", *scope.features)}

@@ -21,7 +21,7 @@ from ingest.values.checked import transforms_for
 
 _STATE = "state of the robot"
 # Without `deep`: how many frames of 640×480 a dataset's sample may cost, and its other bounds.
-_BUDGET_FRAMES, _FEWEST_EPISODES, _MOST_EPISODES, _MOST_ROWS = 12_000, 6, 64, 1500
+_BUDGET_FRAMES, _FEWEST_EPISODES, _MOST_EPISODES, _MOST_ROWS = 8000, 6, 64, 1500
 _ROWS_AT_ONCE, _FEWEST_ROWS = 512, 10
 _UNSET = "sources", "delta_dims", "poses", "transform", "prompts", "rename", "camera_lag"
 
