@@ -23,7 +23,7 @@ from ingest.plan.plan import Samples
 from ingest.read.episode_frames import find_episode_frames
 from ingest.read.reader import Reader
 from ingest.sources.files import Files
-from ingest.values.checked import transforms_for
+from ingest.values.transforms import ValueTransforms
 
 _EPISODES = 12
 
@@ -161,7 +161,7 @@ def frames_at(
     catalog = plain_catalog(
         join_datasets(config, [dataset], partial=True), dataset.narrowed([stream])
     )
-    maker = BlockMaker(catalog, transforms_for(catalog))
+    maker = BlockMaker(catalog, {dataset.number: ValueTransforms(dataset.name, {}, None, {}, {})})
     return maker.make(Samples.of_episode(dataset.number, episode_slot, rows), Report())[stream]
 
 

@@ -202,6 +202,12 @@ def test_describe_prints_what_each_rule_drops(labelled, tmp_path):
     assert "dropped by where 83 44.9%" in text and "seen 32.00 times" in text
 
 
+def test_an_episode_of_any_dataset_is_plotted(labelled):
+    entries = [labelled, {"path": labelled, "name": "few", "where": "intervention"}]
+    figure = ingest.plots.curation(config_for(entries, {TOP: {}}), "few", episode=2)
+    assert figure.get_suptitle() == "few, episode 2: 5 of 35 frames kept" and len(figure.axes) == 7
+
+
 def test_a_renamed_column_goes_by_its_new_name(labelled):
     found = kept(labelled, rename={"intervention": "human"}, where="human")
     assert found == frames_where(lambda e, row: row // 5 == 2)

@@ -121,6 +121,16 @@ def test_episodes_that_disagree_get_no_lag_and_are_not_excluded(check):
     assert "0 in episodes [0, 2]; 4 in episodes [1, 3]" in report.datasets[0].warnings[0].message
 
 
+def test_each_dataset_of_a_mixture_has_its_own_findings(tmp_path, in_process):
+    ingest.write_dataset(tmp_path / "a", [late(drawn_episode(0), 2)], 30)
+    ingest.write_dataset(tmp_path / "b", [drawn_episode(1), frozen(drawn_episode(2), 40, 80)], 30)
+    config = config_for([tmp_path / "a", tmp_path / "b"], {"above": {"source": TOP}})
+    report = ingest.check(config, sync=True)
+    fixes = [verdict.sync_fix for verdict in report.datasets]
+    assert fixes == [{"camera_lag": {TOP: 2}}, {"exclude_episodes": [1]}]
+    assert "<h3>Episode 1: " in report.to_html()
+
+
 def test_a_sample_is_watched_unless_deep(check, monkeypatch):
     monkeypatch.setattr("ingest.jobs.check.watching._MOST_EPISODES", 6)
     monkeypatch.setattr("ingest.jobs.check.watching._MOST_ROWS", 20)
