@@ -168,9 +168,11 @@ def _mixture_config(cfg: Any, options: Options) -> ingest.Config:
     mixture = tree["mixture"]
     mixture.setdefault("tolerance_s", cfg.tolerance_s)
     if cfg.dataset.eval_split:
+        # LeRobot evaluates only with this flag, so it may stand beside a split in the config.
+        own = config.mixture.validation_fraction
         refuse(
-            {"--dataset.eval_split": config.mixture.has_validation},
-            "The ingest config has a validation split of its own. Keep one of the two.",
+            {"--dataset.eval_split": own not in (0, cfg.dataset.eval_split)},
+            f"The ingest config has validation_fraction: {own}. Make the two equal.",
         )
         mixture["validation_fraction"] = cfg.dataset.eval_split
     for dataset in mixture["datasets"]:
