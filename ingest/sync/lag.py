@@ -97,9 +97,10 @@ def drift_of(scores: Floats) -> tuple[int, int] | None:
 
 
 def _has_rival(total: Floats, peak: int) -> bool:
-    is_high = np.nan_to_num(total) > _RIVAL * total[peak]
-    stretches = np.count_nonzero(is_high & ~np.append(False, is_high[:-1]))
-    return bool(stretches > 1)
+    """Whether a score is nearly as high beyond the slopes of the peak, down to half its height."""
+    scores = np.nan_to_num(total)
+    hill = np.cumsum(scores < total[peak] / 2)
+    return bool((scores[hill != hill[peak]] > _RIVAL * total[peak]).any())
 
 
 def _between_frames(total: Floats) -> float:

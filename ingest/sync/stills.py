@@ -19,7 +19,7 @@ _SHORTEST_S, _FEWEST_ROWS = 0.3, 6
 _BLACK = 24  # In grey levels, as the next ones. A black picture has no brighter pixel.
 _LEAST_NOISE, _MOST_NOISE = 2.5, 8.0  # What a codec makes of one picture that is shown again.
 _SENSOR_NOISE = 0.1  # A mean change above this shows that a camera is live.
-_JUMP = 2.5  # How many times larger than the changes after it a jump is.
+_JUMP = 2.5  # How many times larger than the changes around it a jump is.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ def find_stills(pictures: Pictures, joints: Floats, fps: float, lag: int) -> lis
                 at_start or _should_have_moved(change, speeds, start, stop, least_fit)
             )
         else:  # What only comes into view does so little by little.
-            jumps = any(s[stop - 1] > _JUMP * s[stop : stop + 3].max() for s in (change, largest))
+            around = np.r_[stop - 4 : stop - 2, stop : min(stop + 3, len(change))]
+            jumps = any(own[stop - 1] > _JUMP * own[around].max() for own in (change, largest))
             is_frozen = largest[stop - 1] > 3 * noise and (
                 jumps or _should_have_moved(change, speeds, start, stop, 0.3)
             )
@@ -79,7 +80,7 @@ def _unchanging(pictures: NDArray[Any], noise: float, shortest: int) -> list[tup
     for row in range(1, len(pictures)):
         if np.abs(pictures[row] - pictures[first]).max() > noise:
             # A keyframe of another quality shifts a picture that has been quite still, but little.
-            was_still = row - starts[-1] > 3 and np.median(steps[row - 4 : row - 1]) < noise / 2
+            was_still = row - starts[-1] > 3 and steps[row - 4 : row - 1].max() < noise / 2
             if not (was_still and noise / 3 < steps[row - 1] < 2.5 * noise):
                 starts.append(row)
             first = row

@@ -152,6 +152,12 @@ def test_a_real_lag_moves_with_a_planted_shift(data, check, name, expected):
     assert lags(check(episodes, REAL[name][0])) == expected | {TOP: expected[TOP] - 4}
 
 
+@pytest.mark.parametrize("name", ["g1", "gr1"])
+def test_untouched_recordings_have_no_faulty_episode(data, in_process, name):
+    (verdict,) = ingest.check(data / name, sync=True).datasets
+    assert verdict.watched_episodes == verdict.episodes and not findings(verdict)
+
+
 @pytest.mark.parametrize("name", ["tactile", "rgbd"])
 def test_depth_images_and_tactile_cameras_raise_nothing(data, in_process, name):
     (verdict,) = ingest.check(data / name, sync=True).datasets
