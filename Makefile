@@ -11,8 +11,14 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 demo: install
 	$(BIN)/ingest demo
 
+# Tests that start Ray run one at a time.
 test: install
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(MAKE) quick
+	$(BIN)/pytest -m "ray and not trainers"
+endif
 
 # All that needs no Ray, on every core.
 quick: install
