@@ -20,9 +20,9 @@ else
 	$(BIN)/pytest -m "ray and not trainers"
 endif
 
-# All that needs no Ray, on every core.
+# All that needs no Ray, on every core, each with one thread for its arithmetic.
 quick: install
-	$(BIN)/pytest -m "not ray and not trainers" -n auto $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray and not trainers" -n auto $(ARGS)
 
 # The graph on the oldest Ray, and decoding with the oldest PyAV.
 test-oldest-ray: install .venv/oldest-ray/installed
