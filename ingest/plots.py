@@ -161,7 +161,7 @@ def frames_at(
     catalog = plain_catalog(
         join_datasets(config, [dataset], partial=True), dataset.narrowed([stream])
     )
-    maker = BlockMaker(catalog, {dataset.number: ValueTransforms(dataset.name, {}, None, {}, {})})
+    maker = BlockMaker(catalog, {dataset.number: ValueTransforms.unchanged(dataset.name)})
     return maker.make(Samples.of_episode(dataset.number, episode_slot, rows), Report())[stream]
 
 

@@ -118,12 +118,10 @@ def each_decoder(request, monkeypatch):
 @pytest.fixture
 def in_process(monkeypatch):
     """Runs the jobs' tasks here, without Ray."""
-
-    def run_tasks(work, tasks, loader, title):
-        return ((task, work(task.shared, task.own)) for task in tasks)
+    from tests.support import run_here
 
     for module in ("check.run", "check.sync", "stats", "prepare.run"):
-        monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", run_tasks)
+        monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", run_here)
 
 
 @pytest.fixture(scope="session")

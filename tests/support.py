@@ -174,6 +174,11 @@ def ffmpeg(*arguments):
     subprocess.run(["ffmpeg", "-v", "error", "-y", *map(str, arguments)], check=True)
 
 
+def run_here(work, tasks, loader, title):
+    """Stands for `run_tasks`, in this process and without Ray."""
+    return ((task, work(task.shared, task.own)) for task in tasks)
+
+
 def command(module, *arguments, **options):
     line = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=360, **options)

@@ -50,6 +50,11 @@ class ValueTransforms:
         poses = {key: found for key in streams if (found := poses_of(streams, dataset, key))}
         return cls(name, streams, dataset.transform, dataset.delta_dims, normalisers, poses)
 
+    @classmethod
+    def unchanged(cls, dataset: str) -> "ValueTransforms":
+        """No steps at all, for jobs that want the values as they are stored."""
+        return cls(dataset, {}, None, {}, {})
+
     def apply(self, values: Values) -> Values:
         values = self.transformed(values)
         result = dict(values)

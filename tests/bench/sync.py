@@ -10,7 +10,7 @@ import numpy as np
 
 import ingest
 from tests.bench import workloads
-from tests.support import TOP
+from tests.support import TOP, run_here
 from tests.sync import planting
 from tests.sync.planting import REAL, STATE, WRIST, findings
 
@@ -99,10 +99,6 @@ def swaps(name, episodes, fps):
         counts["found" if number in found else "missed"] += 1
         counts["false"] += len(set(found) - {number})
     return counts
-
-
-def run_here(work, tasks, loader, title):
-    return ((task, work(task.shared, task.own)) for task in tasks)
 
 
 if __name__ == "__main__":

@@ -36,9 +36,7 @@ def record_name(number: int) -> str:
 def write_part(layout: Layout, number: int) -> dict[str, Any]:
     source, episode_slots = layout.source, layout.parts[number]
     fps, lengths = source.info.fps, source.episodes.length[episode_slots]
-    maker = BlockMaker(
-        layout.catalog, {source.number: ValueTransforms(source.name, {}, None, {}, {})}
-    )
+    maker = BlockMaker(layout.catalog, {source.number: ValueTransforms.unchanged(source.name)})
     # Spare frames fill each episode's last GOP, so that the next one starts on a keyframe.
     starts = np.append(0, np.cumsum(lengths + -lengths % GOP))
     record: dict[str, Any] = {"files": {}, "errors": {}, "episodes": []}
