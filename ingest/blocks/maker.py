@@ -3,7 +3,7 @@
 import logging
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from ingest.decode.cameras import CameraDecoder
 
 logger = logging.getLogger("ingest")
+
+
+class NotWanted(Exception):
+    """The block was given up half made, since nobody will read it."""
 
 
 class BlockMaker:
@@ -53,13 +57,15 @@ class BlockMaker:
         self._opening = threading.Lock()
         self._skips = SkipCounter(skip_cap(catalog))
         self._local = threading.local()
-        self._turns = Turns()
+        self.turns = Turns()
         cameras = [name for name, stream in catalog.streams.items() if stream.is_camera]
         self._canvases = Canvases(
             {name: catalog.columns[name] for name in cameras}, map_sample is not None
         )
 
-    def make(self, samples: Samples, report: Report) -> Values:
+    def make(
+        self, samples: Samples, report: Report, is_wanted: Callable[[], bool] = lambda: True
+    ) -> Values:
         """The samples as columns, in their order, less those that `report` lists as skipped.
 
         1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the packets of
@@ -68,6 +74,9 @@ class BlockMaker:
         3. `blocks/columns.py` runs `values/transforms.py` on the numbers, and then the user's hook.
         4. `values/sample_transforms.py` runs `sample.transforms` on the whole block.
         5. `blocks/mapping.py` runs a trainer's own function on each sample, if there is one.
+
+        Raises:
+            NotWanted: `is_wanted`, which is asked before each episode is decoded, said no.
         """
         decoder = self._decoder() if self._catalog.has_cameras else None
         cache = self._open_frame_cache(decoder, report) if decoder else None
@@ -79,8 +88,10 @@ class BlockMaker:
         report.decoder = decoder.name if decoder else None
         report.frames = sum(math.prod(camera.shape[:-3]) for camera in cameras.values())
         report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
-        with self._turns.take(len(samples)):
+        with self.turns.take(len(samples)):
             for episode_slice in episode_slices:
+                if not is_wanted():
+                    raise NotWanted
                 if decoder and not episode_slice.error:
                     _decode(decoder, episode_slice, cameras, cache, report)
             self._refuse_faults(episode_slices)

@@ -70,6 +70,7 @@ class Pipeline:
             raise ConfigError("A sampler keeps its own progress. Pass a sampler or a state.")
         indices = SamplerIndices(sampler, self.plan.frames, self.catalog.config.loader.batch_size)
         indices.block_size = sizes.block_size(self.catalog, 1, indices.total)
+        indices.starts_small = self.catalog.has_cameras
         return indices
 
 

@@ -45,11 +45,13 @@ def build(graph: Graph, address: Address, context: DataContext, node: str | None
     pool, loader = graph.pool, graph.pipeline.catalog.config.loader
     options = remote_options(pool, loader)
     node = node or ray.get_runtime_context().get_node_id()
-    with DataContext.current(_configured(context.copy(), graph, address)):
+    context = _configured(context.copy(), graph, address)
+    is_ordered = context.execution_options.preserve_order
+    with DataContext.current(context):
         rows = tickets(graph.gate, address, graph.work, pool.most, node)
     return rows.map_batches(
         ReadAndDecode,
-        fn_constructor_args=[graph.pipeline, graph.gate, address, graph.cores],
+        fn_constructor_args=[graph.pipeline, graph.gate, address, graph.cores, is_ordered],
         batch_size=1,
         batch_format="pyarrow",
         compute=ActorPoolStrategy(

@@ -140,6 +140,13 @@ class Gate:
             book.hear(worker)
         return not (channel.stopped_at and channel.last_used - channel.stopped_at > HEARTBEAT_S)
 
+    async def epoch_after(self, address: Address, known: int) -> int:
+        """For a worker: the reader's epoch, once that is a later one or a heartbeat is due."""
+        channel = self._channels[address.channel]
+        book = channel.ledgers.get(address.execution)
+        await channel.wait(lambda: book and book.epoch > known, HEARTBEAT_S)
+        return book.epoch if book else known
+
     async def listen(self, name: str) -> None:
         """For a reader, before it runs a dataset that may have run before, as for its schema."""
         channel = self._channels[name]
@@ -172,12 +179,12 @@ class Gate:
     async def _list_chapter(self, channel: _Channel, book: Ledger, address: Address) -> None:
         epoch, book.is_listing = book.epoch, True
         try:
-            specs = await asyncio.to_thread(book.pull)
+            specs = await asyncio.to_thread(list, book.pull())
         except IngestError as error:  # A sampler gave a bad index.
             if not address.has_own_reader:
                 raise
             channel.post(Notice(epoch, error=error))
-            book.specs, specs = None, []
+            specs = []
         finally:
             book.is_listing = False
             channel.wake()

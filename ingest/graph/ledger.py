@@ -42,6 +42,12 @@ class Ledger:
         """Replaces the work that is left. Blocks of earlier epochs are no longer wanted."""
         self.epoch, self.epoch_size = work.epoch, 0
         self.specs: Iterator[BlockSpec] | None = iter(work)
+        # An abandoned epoch may have left thousands of tickets, and dropping each takes a task.
+        # So they stand for the new blocks, unless listing those would run a user's sampler here.
+        if work.most_blocks is not None:
+            for number, spec in zip(sorted(self._waiting), self.specs, strict=False):
+                self._waiting[number] = spec
+                self.epoch_size += spec.stop - spec.start
 
     def has_room_for(self, work: Work) -> bool:
         """Whether enough chapters are left. Work of unknown length is given most of a graph's."""
@@ -64,9 +70,9 @@ class Ledger:
     def _next_length(self) -> int:
         return chapter_length(self._listed, self._shortest)
 
-    def pull(self) -> list[BlockSpec]:
-        """The next chapter's blocks. It may run a user's sampler, so it may be slow."""
-        return list(itertools.islice(self.specs or (), self._next_length))
+    def pull(self) -> Iterator[BlockSpec]:
+        """The next chapter's blocks. Listing them may run a user's sampler, so it may be slow."""
+        return itertools.islice(self.specs or (), self._next_length)
 
     def record(self, specs: list[BlockSpec]) -> None:
         if len(specs) < self._next_length:

@@ -7,14 +7,14 @@ import importlib
 import threading
 import time
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import pyarrow as pa
 import ray
 from ray.exceptions import RayError
 
-from ingest.blocks.maker import BlockMaker
+from ingest.blocks.maker import BlockMaker, NotWanted
 from ingest.blocks.pipeline import Pipeline
 from ingest.blocks.report import Report
 from ingest.errors import IngestError
@@ -29,7 +29,12 @@ class ReadAndDecode:
     """Two threads call it, so that one block is read while another is decoded."""
 
     def __init__(
-        self, pipeline: Pipeline, gate: Any, address: Address, cores: list[int] | None
+        self,
+        pipeline: Pipeline,
+        gate: Any,
+        address: Address,
+        cores: list[int] | None,
+        is_ordered: bool,
     ) -> None:
         if cores:
             move_to_cores(cores)
@@ -37,6 +42,8 @@ class ReadAndDecode:
         self._maker = BlockMaker(
             pipeline.catalog, pipeline.transforms, pipeline.map_sample, uses_caches=True
         )
+        self._is_ordered = is_ordered
+        self._oldest_wanted = 0  # The reader has abandoned all epochs before this one.
         self._name = uuid.uuid4().hex
         self._first_call = threading.Lock()
         self._warned: set[str] = set()
@@ -47,6 +54,10 @@ class ReadAndDecode:
         if self._first_call.acquire(blocking=False):
             actor = ray.get_runtime_context().current_actor
             threading.Thread(target=self._beat, args=[address, actor], daemon=True).start()
+        with self._maker.turns.in_line(ticket) if self._is_ordered else nullcontext():
+            return self._trade(address, ticket)
+
+    def _trade(self, address: Address, ticket: int) -> pa.Table:
         spec = ray.get(self._gate.begin.remote(address, ticket, self._name))
         if spec == "stop":  # Ray hands the reader no empty table, and it has to be woken.
             return pa.table({"stopped": [True]})
@@ -54,6 +65,8 @@ class ReadAndDecode:
         try:
             if spec != "drop":
                 table, notice = self._make(spec)
+        except NotWanted:
+            pass
         except IngestError as error:
             if not address.has_own_reader:
                 raise
@@ -69,7 +82,7 @@ class ReadAndDecode:
         report = Report()
         with report.timing("plan"):
             samples = self._pipeline.samples(spec)
-        columns = self._maker.make(samples, report)
+        columns = self._maker.make(samples, report, lambda: spec.epoch >= self._oldest_wanted)
         with report.timing("pack"):
             table = tables.to_table(columns)
         notice = None
@@ -82,8 +95,16 @@ class ReadAndDecode:
         """Tells the gate that this worker lives, and ends it if it is stuck in a stopped graph."""
         with suppress(RayError):
             while ray.get(self._gate.heartbeat.remote(address, self._name)):
-                time.sleep(HEARTBEAT_S)
+                self._rest(address)
             ray.kill(actor)
+
+    def _rest(self, address: Address) -> None:
+        """Until the next heartbeat, or until the reader begins another epoch of its sampler."""
+        if address.is_refillable:
+            news = self._gate.epoch_after.remote(address, self._oldest_wanted)
+            self._oldest_wanted = ray.get(news)
+        else:
+            time.sleep(HEARTBEAT_S)
 
 
 @functools.cache

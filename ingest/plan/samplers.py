@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
@@ -18,6 +19,10 @@ from ingest.plan.work import BlockSpec
 Sampler = Iterable[SupportsIndex] | Iterable[Sequence[SupportsIndex]]
 _LONGEST_ITERATOR = 10_000_000
 _FEWEST_TO_COMPARE = 16  # Fewer indices than this may be alike on two ranks by chance.
+# The trainer waits for a sampler's first block, since nothing could be made before it was known.
+# So the first few blocks come in parts, until the workers are ahead by a whole block. More parts
+# would gain nothing, because Ray's scheduler hands out only about twenty a second.
+_DIVIDED_BLOCKS, _PARTS = 4, 4
 
 
 class SamplerIndices:
@@ -30,6 +35,7 @@ class SamplerIndices:
     def __init__(self, sampler: Sampler, frames: int, batch_size: int) -> None:
         self._frames, self.batch_size = frames, batch_size
         self.block_size = batch_size
+        self.starts_small = False  # Whether the first blocks are slow enough to come in parts.
         self.replicas: int = getattr(sampler, "num_replicas", 1)  # As in a DistributedSampler.
         self.total: int | None = None
         self._sampler: Iterable[Any] = sampler
@@ -106,15 +112,29 @@ class SamplerWork:
 
     @property
     def most_blocks(self) -> int | None:
-        return self.share.most_blocks
+        whole = self.share.most_blocks
+        if whole is None:
+            return None
+        parts = math.ceil(self.indices.block_size / self._size_in(0))
+        return whole + min(whole, _DIVIDED_BLOCKS) * (parts - 1)
 
     def __iter__(self) -> Iterator[BlockSpec]:
         position = 0
-        for indices in self.indices.stretches(self.indices.block_size * self.world_size):
-            low, high = self._share_of(len(indices)).block(0, self.rank)
-            if high > low:
+        rounds = self.indices.stretches(self.indices.block_size * self.world_size)
+        for number, indices in enumerate(rounds):
+            first, end = self._share_of(len(indices)).block(0, self.rank)
+            size = self._size_in(number)
+            for low in range(first, end, size):
+                high = min(low + size, end)
                 yield BlockSpec(self.epoch, position + low, position + high, indices[low:high])
             position += len(indices)
+
+    def _size_in(self, round_number: int) -> int:
+        """The samples in each block of that round. A part of a block is whole batches."""
+        block_size, batch_size = self.indices.block_size, self.indices.batch_size
+        if not self.indices.starts_small or round_number >= _DIVIDED_BLOCKS:
+            return block_size
+        return min(block_size, batch_size * math.ceil(block_size / _PARTS / batch_size))
 
     def _share_of(self, total: int | None) -> RankShare:
         block_size, batch_size = self.indices.block_size, self.indices.batch_size

@@ -50,7 +50,7 @@ def data_loader(config):
                 yield batch | {"starts_epoch": count == start == 0}
 
 
-def in_epochs(config, has_sampler):
+def in_epochs(config, has_sampler, most_batches=None):
     """`ingest.loader` in the usual two loops. Its epochs are as long as the DataLoader's."""
     frames = ingest.describe(config)["frames"]
     sampler = torch.utils.data.DistributedSampler(range(frames), 1, 0) if has_sampler else None
@@ -58,7 +58,7 @@ def in_epochs(config, has_sampler):
         for epoch in itertools.count():
             if sampler:
                 sampler.set_epoch(epoch)
-            for number, batch in enumerate(loader):
+            for number, batch in enumerate(itertools.islice(loader, most_batches)):
                 yield batch | {"starts_epoch": number == 0}
 
 
@@ -105,18 +105,25 @@ def compare():
     def ours(settings):
         return ingest.batches(ingest.stream(settings), settings)
 
-    rate = ingest.bench(config(3), seconds=12)["samples_per_s"]
-    step_s = BATCH / (LOAD * rate)
+    def step_for(*overrides):
+        rate = ingest.bench(config(3, *overrides), seconds=12)["samples_per_s"]
+        step_s = BATCH / (LOAD * rate)
+        print(f"With {overrides}, {rate:.0f} samples/s, so a step is {step_s:.3f} s.", flush=True)
+        return step_s
+
+    # A sampler's frames share no GOP, like runs of one frame. Its trainer is slower to match.
+    step_s, sampler_step_s = step_for(), step_for("loader.run_length=1")
     loaders = {
         "ingest, default": lambda: ours(config(3)),
         "ingest, strict order": lambda: ours(config(3, "loader.strict_batch_order=true")),
         "ingest.loader, epochs by passes": lambda: in_epochs(config(3), False),
         "ingest.loader, epochs by a sampler": lambda: in_epochs(config(3), True),
+        "ingest.loader, a sampler's epochs cut short": lambda: in_epochs(config(3), True, 20),
         "DataLoader, ordered, restarted each epoch": lambda: data_loader(config(3)),
     }
-    print(f"The loader makes {rate:.0f} samples/s, so a step takes {step_s:.3f} s.", flush=True)
     print(f"A sampler's block takes one worker {sampler_block_s(config(3)):.1f} s.", flush=True)
-    return step_s, {name: waits(make(), step_s) for name, make in loaders.items()}
+    steps = {name: sampler_step_s if "sampler" in name else step_s for name in loaders}
+    return steps, {name: waits(make(), steps[name]) for name, make in loaders.items()}
 
 
 def table(rounds):
@@ -132,14 +139,14 @@ def table(rounds):
     }
     lines = [f"| Loader | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
     for name in rounds[0][1]:
-        figures = ({f(found[name], step_s) for step_s, found in rounds} for f in columns.values())
+        figures = ({f(found[name], step[name]) for step, found in rounds} for f in columns.values())
         cells = ("–".join(f"{x:g}" for x in sorted({min(own), max(own)})) for own in figures)
         lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
 def chart(results, path):
-    figure = Figure(figsize=(8, 7), layout="constrained")
+    figure = Figure(figsize=(8, 8), layout="constrained")
     grid = figure.subplots(len(results), sharex=True, sharey=True)
     for axes, (name, (found, *_)) in zip(grid, results.items(), strict=True):
         axes.plot(range(2, len(found) + 2), found, linewidth=0.8, color="#1a66c2")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.blocks.maker import BlockMaker
+from ingest.blocks.maker import BlockMaker, NotWanted
 from ingest.blocks.pipeline import Pipeline
 from ingest.blocks.report import Report
 from ingest.decode.packets import ClipDecoder
@@ -70,6 +70,13 @@ def test_later_passes_and_runs_decode_nothing(marked, each_decoder, map_sample, 
     for later in (run, Run(config, map_sample)):
         np.testing.assert_equal(later.next_pass(), expected)
         assert later.cached == 1
+
+
+def test_a_block_that_is_given_up_half_made_harms_no_later_one(marked):
+    run, answers = Run(config := config_for(marked, STREAMS)), iter([True, True, False])
+    with pytest.raises(NotWanted):
+        run._maker.make(run._pipeline.plan.samples(0, 64), Report(), answers.__next__)
+    np.testing.assert_equal(run.next_pass(), decoded(config))
 
 
 def test_a_frame_that_several_windows_want_is_decoded_once(marked, monkeypatch):

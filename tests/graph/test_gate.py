@@ -9,6 +9,7 @@ from ingest.graph import gate, ledger
 from ingest.graph.chapters import CHAPTERS, chapter_length, chapters_for
 from ingest.graph.messages import Address, Notice
 from ingest.plan.ranges import Ranges
+from ingest.plan.samplers import SamplerIndices
 from ingest.plan.shares import RankShare
 from ingest.plan.work import PlannedWork
 
@@ -25,7 +26,7 @@ def clock(monkeypatch):
 
 def listed(is_ordered):
     book = ledger.Ledger(ENDLESS, 4, is_ordered)
-    book.record(book.pull())
+    book.record(list(book.pull()))
     return book
 
 
@@ -57,6 +58,40 @@ def test_the_source_is_held_until_the_workers_are_near(monkeypatch):
 def test_a_retried_ticket_gets_the_same_block(is_ordered, starts):
     book = listed(is_ordered)
     assert [book.begin(ticket, "worker").start for ticket in (3, 1, 3)] == starts
+
+
+@pytest.mark.parametrize(("count", "starts"), [(20, [0, 10, None]), (40, [0, 10, 20])])
+def test_the_tickets_of_an_abandoned_epoch_serve_the_next(count, starts):
+    book = listed(True)
+    book.begin(0, "worker")
+    book.take_up(SamplerIndices(range(count), 100, 10).work(epoch=1))
+    specs = [book.begin(ticket, "worker") for ticket in (0, 1, 2, 3)]
+    assert [spec and spec.start for spec in specs] == [None, *starts]
+    book.record(list(book.pull()))
+    assert book.epoch_size == count and book.specs is None
+
+
+def test_a_worker_hears_at_once_of_the_next_epoch(monkeypatch):
+    monkeypatch.setattr(gate, "HEARTBEAT_S", 1000)
+
+    async def run():
+        own = gate.Gate()
+        await own.open(OWN, ENDLESS, 4, True)
+        listening = asyncio.create_task(own.epoch_after(OWN, 0))
+        await own.chapter(OWN, 0)
+        assert not listening.done()
+        await own.refill(OWN, SamplerIndices(range(30), 100, 10).work(epoch=1))
+        assert await listening == 1
+
+    asyncio.run(run())
+
+
+def test_a_chapter_that_is_being_listed_takes_nothing_from_the_next_epoch():
+    book = ledger.Ledger(ENDLESS, 4, True)
+    under_way = book.pull()
+    book.take_up(SamplerIndices(range(30), 100, 10).work(epoch=1))
+    assert [spec.epoch for spec in under_way] == [0] * 4
+    assert [spec.start for spec in book.pull()] == [0, 10, 20]
 
 
 def test_a_lost_worker_is_noticed_while_others_deliver(clock):
