@@ -1,6 +1,8 @@
 PYTHON ?= python3.11
 PEERS_PYTHON ?= python3.12
 BIN := .venv/bin
+# A process on every core, each with one thread for its arithmetic.
+PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto
 export RAY_USAGE_STATS_ENABLED := 0
 # Ray starts many processes, and each would compile torch afresh.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,22 +13,21 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 demo: install
 	$(BIN)/ingest demo
 
-# Tests that start Ray run one at a time.
+# The tests that start Ray run one at a time, and the others beside them.
 test: install
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(MAKE) quick
-	$(BIN)/pytest -m "ray and not trainers"
+	$(PARALLEL) --dist loadgroup
 endif
 
-# All that needs no Ray, on every core, each with one thread for its arithmetic.
+# All that needs no Ray.
 quick: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not ray and not trainers" -n auto $(ARGS)
+	$(PARALLEL) -m "not ray and not trainers" --dist worksteal $(ARGS)
 
 # The graph on the oldest Ray, and decoding with the oldest PyAV.
 test-oldest-ray: install .venv/oldest-ray/installed
-	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(BIN)/pytest tests/graph tests/decode \
+	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(PARALLEL) --dist loadgroup tests/graph tests/decode \
 		tests/read/test_inputs.py -k "not torchcodec and not thousands" $(ARGS)
 
 test-trainers: trainers

@@ -25,11 +25,14 @@ os.environ |= {
 }
 
 
+@pytest.hookimpl(tryfirst=True)  # Before pytest-xdist reads the groups.
 def pytest_collection_modifyitems(items):
-    """Marks the tests that start Ray, which `make quick` leaves out."""
+    """Marks the tests that start Ray: `make quick` leaves them out, and one process runs them."""
     for item in items:
         if {"cluster", "nodes"} & set(item.fixturenames):
             item.add_marker(pytest.mark.ray)
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +69,7 @@ def copy_of(data, tmp_path):
 
 @pytest.fixture(scope="session")
 def fork_server():
-    """Makes Ray's workers start sooner."""
+    """Makes Ray's workers, and `python -m ingest` and `python -m train`, start sooner."""
     from tests.servers import forking
 
     with forking(sys.executable) as address, pytest.MonkeyPatch.context() as patch:

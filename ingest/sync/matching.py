@@ -79,11 +79,11 @@ def _fit(pictures: Floats, joints: Floats, size: int) -> Floats:
         if sizes[0] < 1e-6:
             continue
         partners = ((start - LAGS) % count).tolist()
-        bases = {
-            at: bases[at] if at in bases else _basis(centred(joint_windows[at]), least_energy)
-            for at in dict.fromkeys(partners)
-        }
-        explained = np.array([np.sum((bases[at].T @ directions) ** 2, axis=0) for at in partners])
+        new = sorted(set(partners) - bases.keys())
+        bases |= zip(new, _bases(centred(joint_windows[new]), least_energy), strict=True)
+        bases = {at: bases[at] for at in partners}
+        along = directions.T @ np.stack([bases[at] for at in partners])
+        explained = np.sum(along**2, axis=-1)
         # The logarithm of what is left over, since 99% explained says far more than 90%.
         own = -np.log(1.01 - explained) @ (sizes / sizes.sum())
         share = np.bincount(_parts(count)[start : start + size], taper**4, PARTS)
@@ -91,11 +91,14 @@ def _fit(pictures: Floats, joints: Floats, size: int) -> Floats:
     return scores
 
 
-def _basis(window: Floats, least_energy: float) -> Floats:
-    """Orthogonal columns that span the joints' velocities. Those of faint motions are shorter."""
-    energies, axes = np.linalg.eigh(window.T @ window)
-    ridge = 1e-3 * (energies.sum() + least_energy) + 1e-12
-    return np.asarray(window @ axes / np.sqrt(energies + ridge))
+def _bases(windows: Floats, least_energy: float) -> Floats:
+    """For each window, orthogonal columns that span the joints' velocities.
+
+    The columns of faint motions are shorter.
+    """
+    energies, axes = np.linalg.eigh(np.swapaxes(windows, 1, 2) @ windows)
+    ridge = 1e-3 * (energies.sum(axis=1, keepdims=True) + least_energy) + 1e-12
+    return np.asarray(windows @ axes / np.sqrt(energies + ridge)[:, None])
 
 
 def _likeness(picture_motion: Floats, joint_motion: Floats) -> Floats:

@@ -149,7 +149,8 @@ class Unsized:
         ([], []),
     ],
 )
-def test_other_kinds_of_sampler(config, sampler, expected):
+def test_other_kinds_of_sampler(config, sampler, expected, monkeypatch):
+    monkeypatch.setattr("ingest.delivery.feed._HEAD_START_S", 0)  # Five batches never come.
     loader = local_loader(config, sampler=sampler)
     assert indices(loader) == indices(loader) == expected
     assert isinstance(sampler, Unsized) or len(loader) == len(list(loader))

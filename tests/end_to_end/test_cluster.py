@@ -150,34 +150,46 @@ def test_a_run_survives_every_fault_with_each_sample_once(nodes, seen, marked, t
     assert sorted(p for x in metrics(tmp_path) for p in x["positions"]) == list(range(18_000))
 
 
-def test_a_worker_that_cannot_restart_is_an_error_not_a_hang(nodes, marked, tmp_path):
+def test_a_worker_restarts_while_it_can_and_is_then_an_error_not_a_hang(nodes, marked, tmp_path):
+    """Ray warns that a restart fails if the actor's arguments have left the object store."""
     for node in nodes.worker_nodes - {nodes.h100}:  # An earlier test may have left one.
         nodes.remove_node(node)
     doomed = nodes.add_node(num_cpus=1, **STORE)
     script = """
-import sys, ray, ingest
+import gc, os, signal, sys, numpy, ray, ingest
+from ingest.graph import gate
+
+class ImpatientGate(gate.Gate):
+    def __init__(self):
+        super().__init__()
+        import ingest.graph.ledger
+        ingest.graph.ledger._LOST_S = 20
+
+gate.Gate = ImpatientGate
 config = ingest.load_config(sys.argv[1])
 ingest.connect()
 ray.util.placement_group([{"CPU": 3}]).wait(60)  # The H100 node has no room.
-for batch in ingest.batches(ingest.stream(config), config):
-    open(sys.argv[2] + "/" + batch["node"][0], "w").close()
+batches = ingest.batches(ingest.stream(config), config)
+first = int(next(batches)["pid"][0])
+gc.collect()
+crowd = [ray.put(numpy.zeros(100 << 20, "uint8")) for _ in range(6)]  # More than the store holds.
+del crowd
+os.kill(first, signal.SIGKILL)
+for batch in batches:
+    if batch["pid"][0] != first:
+        open(sys.argv[2] + "/" + batch["node"][0], "w").close()
 """
-    config = config_for(
-        marked,
-        NUMBERS,
-        "sample.hook=tests.plugins:note_worker",
-        strict_batch_order=True,
-        block_size=64,
-        decode_workers=1,
-        stall_timeout_s=40,
-    )
+    hook = "sample.hook=tests.plugins:note_worker"
+    loader = {"strict_batch_order": True, "block_size": 64, "decode_workers": 1}
+    config = config_for(marked, NUMBERS, hook, **loader)
     line = [sys.executable, "-c", script, saved(config, tmp_path), tmp_path]
     environment = os.environ | {"RAY_ADDRESS": nodes.address}
     with subprocess.Popen(line, env=environment, stderr=subprocess.PIPE, text=True) as driver:
         try:
             wait_until((tmp_path / doomed.node_id).exists)
             nodes.remove_node(doomed, allow_graceful=False)
-            assert "ingest.errors.LostWorkerError: " in driver.communicate(timeout=120)[1]
+            printed = driver.communicate(timeout=120)[1]
+            assert "ingest.errors.LostWorkerError: Decode workers were lost" in printed
             assert driver.returncode == 1
         finally:
             driver.kill()

@@ -1,9 +1,9 @@
 """Our index of an MP4 against FFmpeg's own scan of it."""
 
-import json
 import struct
-import subprocess
+from fractions import Fraction
 
+import av
 import pytest
 
 import ingest
@@ -22,20 +22,13 @@ from tests.support import (
 
 
 def assert_agrees_with_ffmpeg(path):
-    entries = [
-        "-select_streams",
-        "v:0",
-        "-show_entries",
-        "packet=pts,pos,size,flags:stream=time_base",
-    ]
-    scan = json.loads(
-        subprocess.check_output(["ffprobe", "-v", "error", *entries, "-of", "json", path])
-    )
     track = read_track(File(Store(str(path.parent)), path.name))
-    assert scan["streams"][0]["time_base"] == f"1/{track.timescale}", path
-    # FFmpeg marks with a D the packets that are decoded and not shown.
-    shown = [packet for packet in scan["packets"] if "D" not in packet["flags"]]
-    theirs = sorted((p["pts"], int(p["pos"]), int(p["size"]), "K" in p["flags"]) for p in shown)
+    with av.open(path) as container:
+        video = container.streams.video[0]
+        assert video.time_base == Fraction(1, track.timescale), path
+        # FFmpeg marks as discarded the packets that are decoded and not shown.
+        shown = [p for p in container.demux(video) if p.size and not p.is_discard]
+        theirs = sorted((p.pts, p.pos, p.size, p.is_keyframe) for p in shown)
     packets = track.frame_packet
     is_key = track.packet_entry[packets] == packets
     ours = track.frame_pts, track.packet_offset[packets], track.packet_size[packets], is_key

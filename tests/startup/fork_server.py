@@ -1,56 +1,85 @@
-"""Starts Ray's worker processes as forks of one that has imported Ray and torch already.
+"""Starts Ray's workers and our commands as forks of a process that has imported Ray and torch.
 
-Each actor is a new process, which would spend 2 to 10 s on those imports. Here the process that Ray
-starts only hands its arguments, variables and output to a fork, and each ends when the other does.
+Each is a new process, which would spend 2 to 10 s on those imports. Here the process that was
+started only hands its arguments, variables and output to a fork, and each ends when the other does.
 No module of ingest is imported beforehand.
 """
 
+import atexit
 import gc
 import importlib
 import json
 import os
 import runpy
+import signal
 import socket
-import socketserver
 import sys
 import threading
 
 LIBRARIES = "torch._dynamo", "pandas", "pyarrow.dataset", "av", "requests"
 
 
-def run_in_a_fork(address):
-    """Runs this process's script in a fork of the server. It does not return."""
+def run_in_a_fork(address, module=None):
+    """Runs `module`, or else this process's script, in a fork of the server. It does not return."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [b"\n"], [0, 1, 2])
-        request = [sys.argv, sys.path, dict(os.environ), os.getcwd()]
+        request = [module, sys.argv, sys.path, dict(os.environ), os.getcwd()]
         connection.sendall(json.dumps(request).encode() + b"\n")
-        connection.recv(1)
-    os._exit(0)
+        status = connection.recv(1)
+    os._exit(status[0] if status else 1)
 
 
-class Fork(socketserver.StreamRequestHandler):
-    def handle(self):
-        self.server.socket.close()
-        _, streams, _, _ = socket.recv_fds(self.request, 1, 3)
+class Server:
+    def __init__(self, address):
+        self.listener, self.caller, self.status = socket.socket(socket.AF_UNIX), None, 1
+        self.listener.bind(address)
+        self.listener.listen(1000)
+        atexit.register(self.tell_the_status)  # Before any library's handler, so it runs last.
+
+    def fork_for_each_caller(self):
+        """It returns only in a fork."""
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that forks leave no zombies.
+        while True:
+            caller, _ = self.listener.accept()
+            if os.fork() == 0:
+                break
+            caller.close()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self.listener.close()
+        self.caller = caller
+
+    def run_for_the_caller(self):
+        _, streams, _, _ = socket.recv_fds(self.caller, 1, 3)
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
             os.close(stream)
-        sys.argv[:], paths, variables, folder = json.loads(self.rfile.readline())
-        sys.path[:] = [os.path.dirname(sys.argv[0]), *paths]
+        module, sys.argv[:], paths, variables, folder = json.loads(
+            self.caller.makefile().readline()
+        )
+        sys.path[:] = [folder if module else os.path.dirname(sys.argv[0]), *paths]
         os.environ.clear()
         os.environ.update(variables)
         os.chdir(folder)
         threading.Thread(target=self.end_with_the_caller, daemon=True).start()
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        try:
+            if module:
+                runpy.run_module(module, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(sys.argv[0], run_name="__main__")
+            self.status = 0
+        except SystemExit as end:
+            self.status = 1 if isinstance(end.code, str) else end.code or 0
+            raise
 
     def end_with_the_caller(self):
-        self.request.recv(1)
+        self.caller.recv(1)
         os._exit(1)
 
-
-class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
-    max_children = request_queue_size = 1000
+    def tell_the_status(self):
+        if self.caller:
+            sys.__stdout__.flush()
+            self.caller.sendall(bytes([self.status]))
 
 
 def import_libraries():
@@ -63,8 +92,9 @@ def import_libraries():
 
 
 if __name__ == "__main__":
-    with Server(sys.argv[1], Fork) as server:
-        print("Listening.", flush=True)  # Callers wait their turn until the imports are done.
-        import_libraries()
-        gc.freeze()
-        server.serve_forever(poll_interval=0.1)
+    server = Server(sys.argv[1])
+    print("Listening.", flush=True)  # Callers wait their turn until the imports are done.
+    import_libraries()
+    gc.freeze()
+    server.fork_for_each_caller()
+    server.run_for_the_caller()

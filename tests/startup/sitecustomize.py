@@ -8,7 +8,9 @@ import sys
 gc.set_threshold(100_000)
 
 # If Ray renames this script, its workers start in the ordinary way, and the tests are only slower.
-if sys.argv[0].endswith("default_worker.py") and os.environ.get("INGEST_TEST_FORK_SERVER"):
+is_worker = sys.argv[0].endswith("default_worker.py")
+is_command = sys.orig_argv[1:3] in (["-m", "ingest"], ["-m", "train"])
+if (is_worker or is_command) and (address := os.environ.get("INGEST_TEST_FORK_SERVER")):
     import fork_server
 
-    fork_server.run_in_a_fork(os.environ["INGEST_TEST_FORK_SERVER"])
+    fork_server.run_in_a_fork(address, sys.orig_argv[2] if is_command else None)

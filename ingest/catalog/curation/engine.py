@@ -1,5 +1,6 @@
 """DuckDB, shut off from files and the network, and what it can tell of an expression."""
 
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Expression:
                 "only what would follow WHERE, with text in single quotes."
             )
         nodes = list(_nodes(tree))
-        _refuse_chance(engine, setting, {node.get("function_name") for node in nodes})
+        _refuse_chance(setting, {node.get("function_name") for node in nodes})
         return cls(
             setting,
             text,
@@ -87,15 +88,20 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
             waiting += reversed(node)
 
 
-def _refuse_chance(engine: Engine, setting: str, functions: set[str | None]) -> None:
+def _refuse_chance(setting: str, functions: set[str | None]) -> None:
     """Each rank evaluates the expression for itself, and so does a resumed run."""
-    query = """
-        SELECT function_name FROM duckdb_functions() GROUP BY function_name
-        HAVING bool_or(stability = 'VOLATILE') OR bool_and(stability <> 'CONSISTENT')
-    """
-    volatile = {name for (name,) in engine.execute(query).fetchall()}
-    if found := sorted(volatile.intersection(functions)):
+    if found := sorted(_volatile_functions().intersection(functions)):
         raise ConfigError(
             f"{setting} calls {found[0]}(), so two ranks would select different frames. For a "
             "random choice that stays the same, use hash(episode_index, frame_index) % 10 = 0."
         )
+
+
+@functools.cache  # Listing them takes longer than all else that a small dataset's rules do.
+def _volatile_functions() -> frozenset[str]:
+    query = """
+        SELECT function_name FROM duckdb_functions() GROUP BY function_name
+        HAVING bool_or(stability = 'VOLATILE') OR bool_and(stability <> 'CONSISTENT')
+    """
+    with connect() as engine:
+        return frozenset(name for (name,) in engine.execute(query).fetchall())
