@@ -8,11 +8,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+from typer.testing import CliRunner
 
 import ingest
 from ingest.blocks.block import Block
@@ -21,6 +23,7 @@ from ingest.blocks.pipeline import Pipeline
 from ingest.blocks.report import Report
 from ingest.catalog import open_catalog
 from ingest.catalog.probe import probe_gops
+from ingest.commands.cli import app
 from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import collator
@@ -182,6 +185,12 @@ def run_here(work, tasks, loader, title):
 def command(module, *arguments, **options):
     line = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=360, **options)
+
+
+def command_here(*arguments):
+    """Runs a command of ours in this process, which spares it the imports."""
+    with mock.patch("ingest.keep_quiet"):  # It would silence pytest's log handlers for good.
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def metrics(run_dir):

@@ -6,14 +6,11 @@ import subprocess
 import sys
 from functools import partial
 
-from typer.testing import CliRunner
-
 import ingest
 from ingest.cache import area
 from ingest.cache.places import frames_limit
 from ingest.cache.slots import SlotFile
-from ingest.commands.cli import app
-from tests.support import ROOT, TOP, config_for, saved
+from tests.support import ROOT, TOP, command_here, config_for, saved
 
 LIMIT = 3 << 20
 WRITER = f"""
@@ -63,8 +60,7 @@ def test_the_command_shows_and_clears_only_what_is_ours(marked, tmp_path):
     before = samples[0]
 
     def run(*arguments):
-        result = CliRunner().invoke(app, ["cache", *map(str, arguments)], catch_exceptions=False)
-        return result.stdout
+        return command_here("cache", *arguments).stdout
 
     shown = run(path := saved(config, tmp_path))
     assert "of 1.00 GB" in shown and f"{marked}, {TOP} at 32×96" in shown

@@ -15,7 +15,7 @@ from tests.support import (
     NUMBERS,
     TOP,
     assert_shows_its_row,
-    command,
+    command_here,
     config_for,
     data_file,
     edit_column,
@@ -195,10 +195,10 @@ def test_a_prepared_dataset_keeps_the_verdicts(labelled, tmp_path, in_process):
 def test_describe_prints_what_each_rule_drops(labelled, tmp_path):
     rules = {"where": "episode_index < 2", "frame_weight": "intervention", "drop_first": 1}
     path = saved(config_with(labelled, NUMBERS, "train.steps=10", **rules), tmp_path)
-    (found,) = json.loads(command("ingest", "describe", path, "--json").stdout)["datasets"]
+    (found,) = json.loads(command_here("describe", path, "--json").stdout)["datasets"]
     assert found["dropped"] == {"drop_first": 4, "where": 83, "frame_weight": 88}
     assert (found["frames"], found["share"], found["times_seen"]["mean"]) == (10, 1, 32)
-    text = " ".join(command("ingest", "describe", path).stdout.split())
+    text = " ".join(command_here("describe", path).stdout.split())
     assert "dropped by where 83 44.9%" in text and "seen 32.00 times" in text
 
 

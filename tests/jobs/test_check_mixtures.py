@@ -2,18 +2,15 @@
 
 import random
 import shutil
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from ruamel.yaml import YAML
-from typer.testing import CliRunner
 
 import ingest
-from ingest.commands.cli import app
 from ingest.training.policy import ChunkPolicy
-from tests.support import NUMBERS, TOP, config_for, edit_json, local_batches, saved
+from tests.support import NUMBERS, TOP, command_here, config_for, edit_json, local_batches, saved
 
 WRIST = "observation.images.wrist"
 STREAMS = {
@@ -56,9 +53,7 @@ def merge(config, suggestion):
 
 
 def run_check(config, folder):
-    with mock.patch("ingest.keep_quiet"):  # It would silence pytest's log handlers for good.
-        line = ["check", str(saved(config, folder))]
-        result = CliRunner().invoke(app, line, catch_exceptions=False)
+    result = command_here("check", saved(config, folder))
     return result.exit_code, result.stdout
 
 

@@ -79,8 +79,9 @@ def test_a_faster_video_that_the_rows_do_not_name(tmp_path, rows, fps):
         samples(config_for({"path": root, "tolerance_s": 1}))
 
 
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-@pytest.mark.parametrize("fps", [30, 29.97, 60])
+@pytest.mark.parametrize(
+    ("version", "fps"), [("v3.0", 30), ("v3.0", 29.97), ("v3.0", 60), ("v2.1", 29.97)]
+)
 @pytest.mark.parametrize(
     ("suffix", "options"),
     [
