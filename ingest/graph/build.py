@@ -8,7 +8,7 @@ import ray
 from ray.data import ActorPoolStrategy, DataContext, Dataset
 
 from ingest.blocks.pipeline import Pipeline
-from ingest.graph.messages import Address
+from ingest.graph.messages import Address, Meeting
 from ingest.graph.source import tickets
 from ingest.graph.stats_leak import trim_statistics
 from ingest.graph.worker import ReadAndDecode
@@ -32,7 +32,7 @@ class Graph:
     pool: Pool
     gate: Any
     cores: list[int] | None = None  # Of this machine, for the workers to run on.
-    start_together: tuple[str, int] | None = None
+    meeting: Meeting | None = None
 
 
 def build(graph: Graph, address: Address, context: DataContext, node: str | None = None) -> Dataset:
@@ -48,7 +48,7 @@ def build(graph: Graph, address: Address, context: DataContext, node: str | None
     context = _configured(context.copy(), graph, address)
     is_ordered = context.execution_options.preserve_order
     with DataContext.current(context):
-        rows = tickets(graph.gate, address, graph.work, pool.most, node)
+        rows = tickets(graph.gate, address, graph.work, pool.most, node, graph.meeting)
     return rows.map_batches(
         ReadAndDecode,
         fn_constructor_args=[graph.pipeline, graph.gate, address, graph.cores, is_ordered],

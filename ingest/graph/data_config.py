@@ -9,6 +9,8 @@ from ray.train import DataConfig
 from ingest.config import Config
 from ingest.errors import ConfigError
 from ingest.graph.build import Graph
+from ingest.graph.gate import shared_gate
+from ingest.graph.messages import Meeting
 from ingest.graph.stream import Stream, build_with_origin, origin_of
 from ingest.plan.samplers import SamplerWork
 from ingest.plan.work import PlannedWork
@@ -66,14 +68,15 @@ class _StreamDataConfig(DataConfig):
         if not (isinstance(dataset, Stream) and nodes) or (indices and indices.total is None):
             shards: list[DataIterator] = dataset.streaming_split(world_size, equal=False)
             return shards
-        graphs = self._graph_for_each_rank(name, graph, world_size)
+        graphs = self._graph_for_each_rank(name, graph, nodes)
         return [
             build_with_origin(own, dataset.context, node).iterator()
             for own, node in zip(graphs, nodes, strict=True)
         ]
 
-    def _graph_for_each_rank(self, name: str, whole: Graph, world_size: int) -> list[Graph]:
-        pipeline = whole.pipeline
+    def _graph_for_each_rank(self, name: str, whole: Graph, nodes: list[str]) -> list[Graph]:
+        """`nodes` has each rank's node."""
+        pipeline, world_size = whole.pipeline, len(nodes)
         works: list[PlannedWork] | list[SamplerWork]
         if isinstance(whole.work, SamplerWork):
             works = [whole.work.indices.work(0, rank, world_size) for rank in range(world_size)]
@@ -93,7 +96,12 @@ class _StreamDataConfig(DataConfig):
             most_blocks=works[0].most_blocks,
         )
         # A pool that grew before a slower rank had started its own would take that rank's CPUs.
-        together = (uuid.uuid4().hex, world_size) if pool.most > pool.size else None
+        meeting = (
+            Meeting(whole.gate, uuid.uuid4().hex, world_size) if pool.most > pool.size else None
+        )
+        # One gate could not keep up with hundreds of ranks, so each further node gets its own.
+        gates = [whole.gate if node == nodes[0] else shared_gate(node) for node in nodes]
         return [
-            Graph(pipeline, work, block_size, pool, whole.gate, None, together) for work in works
+            Graph(pipeline, work, block_size, pool, gate, None, meeting)
+            for work, gate in zip(works, gates, strict=True)
         ]

@@ -65,7 +65,7 @@ def start(
 def run(graph: Graph, context: DataContext, *, is_refillable: bool = False) -> "Execution":
     """Starts a graph that this process alone will read, with no operator of the user's after it."""
     name = uuid.uuid4().hex
-    address = Address(name, name, is_refillable, graph.start_together)
+    address = Address(name, name, is_refillable)
     timeout_s = graph.pipeline.catalog.config.loader.stall_timeout_s
     execution = Execution(build(graph, address, context).iterator(), graph.gate, address, timeout_s)
     if graph.pool.cpus:

@@ -18,7 +18,7 @@ import ray
 
 from ingest.errors import IngestError
 from ingest.graph.ledger import HEARTBEAT_S, Ledger
-from ingest.graph.messages import Address, News, Notice
+from ingest.graph.messages import Address, Meeting, News, Notice
 from ingest.plan.work import BlockSpec, Work
 
 # No call waits for longer than these, so a caller that has died leaves nothing behind.
@@ -35,7 +35,7 @@ class _Channel:
     notices: deque[Notice] = field(default_factory=lambda: deque(maxlen=_MOST_NOTICES))
     waiters: set[asyncio.Future[None]] = field(default_factory=set)
     earlier: set[str] = field(default_factory=set)  # Executions from before the reader came.
-    awaited_arrivals: int = 0
+    meeting: asyncio.Future[None] | None = None  # Done once all the other ranks have started.
     stopped_at: float | None = None
     last_used: float = field(default_factory=time.monotonic)
 
@@ -60,24 +60,35 @@ class _Channel:
 class Gate:
     def __init__(self) -> None:
         self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
-        self._arrivals: Counter[str] = Counter()
+        self._arrivals: Counter[str] = Counter()  # By meeting.
 
     async def open(
-        self, address: Address, work: Work, shortest_chapter: int, is_ordered: bool
+        self,
+        address: Address,
+        work: Work,
+        shortest_chapter: int,
+        is_ordered: bool,
+        meeting: Meeting | None = None,
     ) -> None:
         """For the source, before its first chapter."""
         self._forget_the_unused()
         channel = self._channels[address.channel]
         if address.execution not in channel.ledgers:
             channel.ledgers[address.execution] = Ledger(work, shortest_chapter, is_ordered)
-            if address.start_together:
-                # Each time that the ranks iterate, they wait for each other again.
-                group, size = address.start_together
-                self._arrivals[group] += 1
-                channel.awaited_arrivals = size * math.ceil(self._arrivals[group] / size)
-                for other in self._channels.values():
-                    other.wake()
+            if meeting:
+                all_have_come = meeting.gate.meet.remote(meeting.name, meeting.ranks)
+                channel.meeting = asyncio.ensure_future(all_have_come)
+                channel.meeting.add_done_callback(lambda _: channel.wake())
             channel.wake()
+
+    async def meet(self, name: str, ranks: int) -> None:
+        """For a rank's gate: returns once all ranks have come. They meet anew at each iteration."""
+        self._arrivals[name] += 1
+        awaited = ranks * math.ceil(self._arrivals[name] / ranks)
+        channel = self._channels[name]
+        if self._arrivals[name] == awaited:
+            channel.wake()
+        await channel.wait(lambda: self._arrivals[name] >= awaited, _FORGET_S)
 
     async def chapter(self, address: Address, number: int) -> range | None:
         """For the source: a chapter's tickets. None means to ask again."""
@@ -92,8 +103,7 @@ class Gate:
                 return number < len(book.chapters)
             if book.specs is None:
                 return not address.is_refillable
-            group, _ = address.start_together or ("", 0)
-            return book.wants_a_chapter and self._arrivals[group] >= channel.awaited_arrivals
+            return book.wants_a_chapter and (channel.meeting is None or channel.meeting.done())
 
         await channel.wait(may_answer, _CHAPTER_WAIT_S)
         if channel.stopped_at:  # Any ticket will do to wake the reader, which then ends the graph.
@@ -201,10 +211,10 @@ class Gate:
                 del self._channels[name]
 
 
-def shared_gate() -> Any:
-    """The handle of this process's gate, which serves all its streams and ends when it does."""
+def shared_gate(node: str | None = None) -> Any:
+    """This process's gate on a node, by default its own. It ends when the process does."""
     context = ray.get_runtime_context()
-    node, job = context.get_node_id(), context.get_job_id()
+    node, job = node or context.get_node_id(), context.get_job_id()
     if f"{node}/{job}" not in _gates:
         actor = ray.remote(Gate).options(
             num_cpus=0,

@@ -1,6 +1,7 @@
 """What the source, the workers and the reader say to the gate, and hear from it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ingest.errors import IngestError
 
@@ -12,13 +13,20 @@ class Address:
     channel: str  # Its readers listen here. Executions of one `ray.data.Dataset` share a channel.
     execution: str
     is_refillable: bool = False  # It waits for more work, where another would end.
-    # If the pools of several ranks start together: a name for them all, and their number.
-    start_together: tuple[str, int] | None = None
 
     @property
     def has_own_reader(self) -> bool:
         """Whether one of our readers started this execution, and is the only one to read it."""
         return self.channel == self.execution
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the graphs of several ranks wait for each other before they start."""
+
+    gate: Any
+    name: str
+    ranks: int
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,15 @@ from ray.data.block import BlockMetadata
 
 from ingest.errors import LostWorkerError
 from ingest.graph.chapters import CHAPTERS, LONGEST, MOST_AT_ONCE, chapters_for
-from ingest.graph.messages import Address
+from ingest.graph.messages import Address, Meeting
 
 if TYPE_CHECKING:  # The source's process starts sooner without the plan's imports.
     from ingest.plan.work import Work
 
 
-def tickets(gate: Any, address: Address, work: "Work", workers: int, node: str) -> Dataset:
+def tickets(
+    gate: Any, address: Address, work: "Work", workers: int, node: str, meeting: Meeting | None
+) -> Dataset:
     """A dataset with one ticket for each block of `work`. Its tasks run on `node`.
 
     Each read task returns one table, its chapter. Asked for more blocks than there are tasks, Ray
@@ -28,7 +30,7 @@ def tickets(gate: Any, address: Address, work: "Work", workers: int, node: str) 
     every row becomes a block of its own.
     """
     blocks = None if address.is_refillable else work.most_blocks
-    source = Tickets(gate, address, work, max(64, 2 * workers), blocks)
+    source = Tickets(gate, address, work, max(64, 2 * workers), blocks, meeting)
     longest = LONGEST if blocks is None else max(2, min(LONGEST, blocks))
     return ray.data.read_datasource(
         source,
@@ -46,16 +48,18 @@ def tickets(gate: Any, address: Address, work: "Work", workers: int, node: str) 
 
 class Tickets(Datasource):
     def __init__(
-        self, gate: Any, address: Address, work: "Work", shortest: int, blocks: int | None
+        self,
+        gate: Any,
+        address: Address,
+        work: "Work",
+        shortest: int,
+        blocks: int | None,
+        meeting: Meeting | None,
     ) -> None:
         super().__init__()
         self.chapters = chapters_for(blocks, shortest)
-        self._gate, self._address, self._work, self._shortest = (
-            gate,
-            address,
-            ray.put(work),
-            shortest,
-        )
+        self._gate, self._address, self._meeting = gate, address, meeting
+        self._work, self._shortest = ray.put(work), shortest
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -71,7 +75,7 @@ class Tickets(Datasource):
         if not address.execution:
             address = dataclasses.replace(address, execution=uuid.uuid4().hex)
         is_ordered = data_context is not None and data_context.execution_options.preserve_order
-        opening = self._work, self._shortest, is_ordered
+        opening = self._work, self._shortest, is_ordered, self._meeting
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
         return [
             ReadTask(
@@ -85,7 +89,7 @@ class Tickets(Datasource):
 
 
 def _read_chapter(
-    gate: Any, address: Address, number: int, opening: tuple[Any, int, bool] | None
+    gate: Any, address: Address, number: int, opening: tuple[Any, int, bool, Meeting | None] | None
 ) -> Iterator[pa.Table]:
     if opening:
         ray.get(gate.open.remote(address, *opening))

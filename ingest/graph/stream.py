@@ -97,7 +97,7 @@ def stream(
 
 def build_with_origin(graph: Graph, context: DataContext, rank_node: str | None = None) -> Dataset:
     """A dataset that anyone may run, any number of times. With `rank_node`, a rank's shard."""
-    address = Address(uuid.uuid4().hex, "", start_together=graph.start_together)
+    address = Address(uuid.uuid4().hex, "")
     dataset = build(graph, address, context, rank_node)
     dataset.context.set_config(_ORIGIN, Origin(ray.put(graph), address, rank_node is not None))
     return dataset

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -193,6 +194,31 @@ for batch in batches:
             assert driver.returncode == 1
         finally:
             driver.kill()
+
+
+def test_ranks_on_two_nodes_have_a_gate_each_and_share_one_pass(nodes, marked, tmp_path):
+    node = nodes.add_node(num_cpus=1, **STORE)
+    script = """
+import json, sys, ray, ingest
+config = ingest.load_config(sys.argv[1])
+streams = {"train": ingest.stream(config)}
+shards = ingest.data_config(config).configure(streams, 2, None, sys.argv[2:])
+ranks = [ingest.batches(shard["train"], config, format="numpy") for shard in shards]
+positions = [int(p) for rank in ranks for batch in rank for p in batch["position"]]
+actors = ray._private.state.actors(job_id=ray.get_runtime_context().job_id).values()
+gates = [actor["Address"]["NodeID"] for actor in actors if actor["ActorClassName"] == "Gate"]
+print("RESULT", json.dumps([sorted(positions), gates]))
+"""
+    config = config_for(marked, NUMBERS, passes=1, block_size=32)
+    line = [sys.executable, "-c", script, saved(config, tmp_path), nodes.h100.node_id, node.node_id]
+    environment = os.environ | {"RAY_ADDRESS": nodes.address}
+    try:
+        printed = subprocess.check_output(line, env=environment, text=True, timeout=240)
+    finally:
+        nodes.remove_node(node)
+    positions, gates = json.loads(re.search("RESULT (.*)", printed)[1])
+    assert positions == list(range(300))
+    assert len(gates) == 2 and node.node_id in gates
 
 
 def test_the_graph_starts_with_decoding_on_a_gpu(nodes, marked, tmp_path):

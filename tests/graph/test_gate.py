@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from ingest.graph import gate, ledger
 from ingest.graph.chapters import CHAPTERS, chapter_length, chapters_for
-from ingest.graph.messages import Address, Notice
+from ingest.graph.messages import Address, Meeting, Notice
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import SamplerIndices
 from ingest.plan.shares import RankShare
@@ -50,6 +51,26 @@ def test_the_source_is_held_until_the_workers_are_near(monkeypatch):
         assert len((await own.news("run", 60, False)).notices) == 1
         await own.stop("run")
         assert await own.begin(OWN, 4, "worker") == "stop"
+
+    asyncio.run(run())
+
+
+def test_ranks_on_two_gates_start_together_at_each_iteration(monkeypatch):
+    monkeypatch.setattr(gate, "_CHAPTER_WAIT_S", 0.01)
+
+    async def run():
+        first, second = gate.Gate(), gate.Gate()
+        meeting = Meeting(SimpleNamespace(meet=SimpleNamespace(remote=first.meet)), "all", 2)
+        for iteration in "ab":
+            address = Address("rank", iteration)
+            await second.open(address, ENDLESS, 4, False, meeting)
+            await second.open(address, ENDLESS, 4, False, meeting)  # As when Ray retries the task.
+            assert await second.chapter(address, 0) is None
+            await first.open(address, ENDLESS, 4, False, meeting)
+            for own in (first, second):
+                while (tickets := await own.chapter(address, 0)) is None:
+                    pass
+                assert tickets == range(4)
 
     asyncio.run(run())
 
