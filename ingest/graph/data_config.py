@@ -13,7 +13,7 @@ from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Meeting
 from ingest.graph.stream import Stream, build_with_origin, origin_of
 from ingest.plan.samplers import SamplerWork
-from ingest.plan.work import PlannedWork
+from ingest.plan.work import PlannedWork, Work
 from ingest.runtime.cluster import look_at_cluster
 from ingest.runtime.pool import plan_pool
 
@@ -77,7 +77,7 @@ class _StreamDataConfig(DataConfig):
     def _graph_for_each_rank(self, name: str, whole: Graph, nodes: list[str]) -> list[Graph]:
         """`nodes` has each rank's node."""
         pipeline, world_size = whole.pipeline, len(nodes)
-        works: list[PlannedWork] | list[SamplerWork]
+        works: list[Work]
         if isinstance(whole.work, SamplerWork):
             works = [whole.work.indices.work(0, rank, world_size) for rank in range(world_size)]
             block_size = whole.block_size

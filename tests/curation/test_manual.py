@@ -61,10 +61,13 @@ def test_a_recipe_does_what_its_title_says(cubes, monkeypatch, title):
     assert RECIPES[title](samples(ingest.load_config("run.yaml"), 256))
 
 
-def test_a_source_and_a_transform_of_ones_own(tmp_path):
+def test_a_source_and_a_transform_of_ones_own(tmp_path, monkeypatch):
     module, script = blocks(ROOT / "docs/extending.md", "python")
     (tmp_path / "my_robot.py").write_text(module)
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "assert " in script
+    exec(script, {"__name__": "__main__"})
 
 
 def test_the_curated_mixture_is_killed_and_loses_and_repeats_nothing(

@@ -1,6 +1,6 @@
 import shutil
-import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.fs
@@ -29,7 +29,7 @@ def test_s3_gives_the_same_samples(s3, bucket, marked):
 
 
 @pytest.mark.parametrize("retry_s", [60, 0])
-def test_failing_reads_are_retried_and_never_skipped(s3, bucket, retry_s):
+def test_failing_reads_are_retried_and_never_skipped(s3, bucket, retry_s, monkeypatch):
     from ingest.blocks.maker import BlockMaker
     from ingest.blocks.report import Report
     from ingest.catalog import open_catalog
@@ -48,11 +48,11 @@ def test_failing_reads_are_retried_and_never_skipped(s3, bucket, retry_s):
         proxy.failing = True
         if retry_s:
 
-            def recover():
-                wait_until(lambda: proxy.refused > 20)
+            def recover(seconds):
                 proxy.failing = False
 
-            threading.Thread(target=recover).start()
+            # The outage outlasts the S3 client's own retries, and ends at our first pause.
+            monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=recover))
             assert maker.make(block, Report())["position"].tolist() == list(range(64))
         else:
             with pytest.raises(ingest.StorageError, match="Cannot read s3://robots"):
