@@ -22,7 +22,7 @@ _FEWEST_TO_COMPARE = 16  # Fewer indices than this may be alike on two ranks by 
 # The trainer waits for a sampler's first block, since nothing could be made before it was known.
 # So the first few blocks come in parts, until the workers are ahead by a whole block. More parts
 # would gain nothing, because Ray's scheduler hands out only about twenty a second.
-_DIVIDED_BLOCKS, _PARTS = 4, 4
+_PARTS = 4, 4, 4, 4, 2, 2, 2, 2
 
 
 class SamplerIndices:
@@ -115,8 +115,9 @@ class SamplerWork:
         whole = self.share.most_blocks
         if whole is None:
             return None
-        parts = math.ceil(self.indices.block_size / self._size_in(0))
-        return whole + min(whole, _DIVIDED_BLOCKS) * (parts - 1)
+        divided = range(min(whole, len(_PARTS)))
+        parts = [math.ceil(self.indices.block_size / self._size_in(number)) for number in divided]
+        return whole - len(divided) + sum(parts)
 
     def __iter__(self) -> Iterator[BlockSpec]:
         position = 0
@@ -132,9 +133,11 @@ class SamplerWork:
     def _size_in(self, round_number: int) -> int:
         """The samples in each block of that round. A part of a block is whole batches."""
         block_size, batch_size = self.indices.block_size, self.indices.batch_size
-        if not self.indices.starts_small or round_number >= _DIVIDED_BLOCKS:
+        if not self.indices.starts_small or round_number >= len(_PARTS):
             return block_size
-        return min(block_size, batch_size * math.ceil(block_size / _PARTS / batch_size))
+        return min(
+            block_size, batch_size * math.ceil(block_size / _PARTS[round_number] / batch_size)
+        )
 
     def _share_of(self, total: int | None) -> RankShare:
         block_size, batch_size = self.indices.block_size, self.indices.batch_size

@@ -12,19 +12,19 @@ def work_of(config, count, rank=0, world_size=1):
 @pytest.mark.parametrize(
     ("streams", "batch_size", "sizes"),
     [
-        (None, 32, [32] * 16 + [128, 60]),
-        (None, 48, [48, 48, 32] * 4 + [128, 60]),
-        (None, 256, [128] * 5 + [60]),
-        (NUMBERS, 32, [128] * 5 + [60]),
+        (None, 32, [32] * 16 + [64] * 8 + [128, 60]),
+        (None, 48, [48, 48, 32] * 4 + [96, 32] * 4 + [128, 60]),
+        (None, 256, [128] * 9 + [60]),
+        (NUMBERS, 32, [128] * 9 + [60]),
     ],
 )
 def test_an_epoch_with_cameras_starts_with_small_blocks(marked, streams, batch_size, sizes):
-    work = work_of(config_for(marked, streams, batch_size=batch_size, block_size=128), 700)
+    work = work_of(config_for(marked, streams, batch_size=batch_size, block_size=128), 1212)
     assert [len(spec.indices) for spec in work] == sizes
     assert work.most_blocks == len(sizes)
 
 
-@pytest.mark.parametrize("count", [1, 33, 130, 1000, 2100])
+@pytest.mark.parametrize("count", [1, 33, 130, 1000, 3500])
 def test_small_blocks_leave_each_rank_its_share(marked, count):
     for rank in range(3):
         work = work_of(config_for(marked, block_size=128), count, rank, 3)
