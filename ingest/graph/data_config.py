@@ -96,9 +96,8 @@ class _StreamDataConfig(DataConfig):
             most_blocks=works[0].most_blocks,
         )
         # A pool that grew before a slower rank had started its own would take that rank's CPUs.
-        meeting = (
-            Meeting(whole.gate, uuid.uuid4().hex, world_size) if pool.most > pool.size else None
-        )
+        may_grow = pool.most > pool.size
+        meeting = Meeting(whole.gate, uuid.uuid4().hex, world_size) if may_grow else None
         # One gate could not keep up with hundreds of ranks, so each further node gets its own.
         gates = [whole.gate if node == nodes[0] else shared_gate(node) for node in nodes]
         return [

@@ -135,9 +135,8 @@ class SamplerWork:
         block_size, batch_size = self.indices.block_size, self.indices.batch_size
         if not self.indices.starts_small or round_number >= len(_PARTS):
             return block_size
-        return min(
-            block_size, batch_size * math.ceil(block_size / _PARTS[round_number] / batch_size)
-        )
+        batches = math.ceil(block_size / _PARTS[round_number] / batch_size)
+        return min(block_size, batches * batch_size)
 
     def _share_of(self, total: int | None) -> RankShare:
         block_size, batch_size = self.indices.block_size, self.indices.batch_size

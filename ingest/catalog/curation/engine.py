@@ -97,7 +97,7 @@ def _refuse_chance(setting: str, functions: set[str | None]) -> None:
         )
 
 
-@functools.cache  # Listing them takes longer than all else that a small dataset's rules do.
+@functools.cache  # Listing them is slow, and a mixture may have thousands of expressions.
 def _volatile_functions() -> frozenset[str]:
     query = """
         SELECT function_name FROM duckdb_functions() GROUP BY function_name
