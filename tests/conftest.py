@@ -20,6 +20,11 @@ os.environ |= {
     ),
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # One process fewer for each start of training.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    # Ray's own monitors would take a tenth of the tests' CPU time.
+    "RAY_enable_metrics_collection": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It looks for new logs twice a second.
+    "RAY_worker_niceness": "0",  # By default Ray's workers give way to every other process.
     "RAY_ADDRESS": "local",
     "RAY_DATA_METADATA_PREFETCH_ON_THREAD": "0",  # As `import ingest` sets it.
 }
@@ -33,6 +38,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.ray)
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+@pytest.fixture(autouse=True)
+def giving_way_to_ray(request):
+    """The tests with Ray are the longest queue, so the other processes lower their priority."""
+    beside_ray = os.getenv("PYTEST_XDIST_WORKER") and not request.node.get_closest_marker("ray")
+    if beside_ray and os.nice(0) == 0:
+        os.nice(10)
 
 
 @pytest.fixture(autouse=True)

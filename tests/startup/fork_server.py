@@ -3,6 +3,9 @@
 Each is a new process, which would spend 2 to 10 s on those imports. Here the process that was
 started only hands its arguments, variables and output to a fork, and each ends when the other does.
 No module of ingest is imported beforehand.
+
+Ray starts a worker through a script that imports Ray, works out a command, and replaces itself with
+that command. A fork runs the script too, and hands the command back to the process it stands for.
 """
 
 import atexit
@@ -16,7 +19,8 @@ import socket
 import sys
 import threading
 
-LIBRARIES = "torch._dynamo", "pandas", "pyarrow.dataset", "av", "requests"
+LIBRARIES = "torch._dynamo", "pandas", "pyarrow.dataset", "av", "requests", "omegaconf"
+EXECUTE = b"\xfe"  # In place of an exit status, it says that a command follows.
 
 
 def run_in_a_fork(address, module=None):
@@ -27,6 +31,8 @@ def run_in_a_fork(address, module=None):
         request = [module, sys.argv, sys.path, dict(os.environ), os.getcwd()]
         connection.sendall(json.dumps(request).encode() + b"\n")
         status = connection.recv(1)
+        if status == EXECUTE:
+            os.execvpe(*json.loads(connection.makefile().readline()))
     os._exit(status[0] if status else 1)
 
 
@@ -62,6 +68,7 @@ class Server:
         os.environ.update(variables)
         os.chdir(folder)
         threading.Thread(target=self.end_with_the_caller, daemon=True).start()
+        os.execvp = self.execute_in_the_caller
         try:
             if module:
                 runpy.run_module(module, run_name="__main__", alter_sys=True)
@@ -71,6 +78,10 @@ class Server:
         except SystemExit as end:
             self.status = 1 if isinstance(end.code, str) else end.code or 0
             raise
+
+    def execute_in_the_caller(self, file, args):
+        self.caller.sendall(EXECUTE + json.dumps([file, args, dict(os.environ)]).encode() + b"\n")
+        os._exit(0)
 
     def end_with_the_caller(self):
         self.caller.recv(1)
