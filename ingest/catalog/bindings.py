@@ -70,7 +70,11 @@ class Binding:
             if self.shape and not part.feature.shape:
                 values = values[..., None]
             parts.append(values if part.indices is None else values.take(part.indices, axis=-1))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, -1, dtype=self.dtype)
+        with np.errstate(over="ignore"):  # What float32 cannot hold becomes infinite.
+            if len(parts) > 1:
+                return np.concatenate(parts, -1, dtype=self.dtype)
+            is_float = parts[0].dtype.kind == "f"
+            return parts[0].astype(self.dtype, copy=False) if is_float else parts[0]
 
 
 class Names:
