@@ -161,9 +161,32 @@ class ParquetFile:
 
 
 def to_array(column: pa.ChunkedArray, feature: Feature, dtype: str | None = None) -> NDArray[Any]:
-    """A number or string column as [rows, *feature.shape]. Never shares Arrow's memory."""
+    """Copies a number or string column into an array of [rows, *feature.shape]."""
+    values = _flattened(column, feature)
+    return _cast(values, feature, dtype or feature.dtype).reshape(len(column), *feature.shape)
+
+
+def to_stored_array(column: pa.ChunkedArray, feature: Feature) -> NDArray[Any]:
+    """Does as `to_array`, but in a wider type where `feature.dtype` would lose stored values.
+
+    That is float64 for floats that are stored as float64 or as integers of over 16 bits, and uint64
+    for integers of which some are beyond int64.
+    """
+    values, dtype = _flattened(column, feature), feature.dtype
+    kind = values.type
+    if dtype == "float32" and (
+        kind == pa.float64() or (pa.types.is_integer(kind) and kind.bit_width > 16)
+    ):
+        dtype = "float64"
+    elif dtype == "int64" and kind == pa.uint64() and (pc.max(values).as_py() or 0) >= 2**63:
+        dtype = "uint64"
+    return _cast(values, feature, dtype).reshape(len(column), *feature.shape)
+
+
+def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
+    """Returns all of a column's values in row order, after checking its shape."""
     values = column.combine_chunks()
-    rows, shape = len(values), []
+    shape = []
     while True:
         values = getattr(values, "storage", values)
         if pa.types.is_dictionary(values.type):
@@ -186,7 +209,7 @@ def to_array(column: pa.ChunkedArray, feature: Feature, dtype: str | None = None
             f"{feature.key!r} is declared with shape {list(feature.shape or [1])}, but is stored "
             f"with shape {shape or [1]}. Correct its shape in meta/info.json, or rewrite the file."
         )
-    return _cast(values, feature, dtype or feature.dtype).reshape(rows, *feature.shape)
+    return values
 
 
 def to_column(values: NDArray[Any]) -> pa.Array:

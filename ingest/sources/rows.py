@@ -11,19 +11,22 @@ from numpy.typing import NDArray
 from ingest.arrays import Floats, Ints
 from ingest.errors import DataError, nearest
 from ingest.formats.info import ID_COLUMNS, Feature
-from ingest.formats.parquet import to_array
+from ingest.formats.parquet import to_array, to_stored_array
 from ingest.sources.files import Files
 from ingest.sources.language import TextFeature
 from ingest.sources.side_tables import SideFeature
 from ingest.sources.source import DatasetSource, Map
 
 _STANDARD = ("timestamp", *ID_COLUMNS)
+_TIMESTAMP = Feature("timestamp", "number", (), "float32", {"dtype": "float32"})
 
 
 @dataclass(frozen=True)
 class Rows:
     seconds: Floats
-    values: dict[str, NDArray[Any]]  # By stored key, the standard columns included.
+    # By stored key, the standard columns included. As `to_stored_array` gives them, so their type
+    # may be wider than the one that a stream delivers.
+    values: dict[str, NDArray[Any]]
     images: dict[str, pa.ChunkedArray]  # Embedded image files, by stored key.
     tasks: NDArray[np.object_]  # Each row's instruction.
     # By the key of a side table's column, if some rows have no value there: which ones.
@@ -90,7 +93,7 @@ def read_many_rows(
     for slot, first, length in zip(slots.tolist(), firsts.tolist(), lengths.tolist(), strict=True):
         own = slice(first, first + length)
         tasks[own] = _task_texts(source, slot, values["task_index"][own])
-    values |= {"timestamp": seconds.astype(np.float32)} | _values(table, features, seconds)
+    values |= {"timestamp": _timestamps(table, seconds)} | _values(table, features, seconds)
     return _with_side_tables(Rows(seconds, values, {}, tasks, {}), files, features)
 
 
@@ -118,6 +121,13 @@ def _standard(table: pa.Table, key: str, dtype: str) -> NDArray[Any]:
     return to_array(table[key], Feature(key, "number", (), dtype, {"dtype": dtype}))
 
 
+def _timestamps(table: pa.Table, seconds: Floats) -> NDArray[Any]:
+    """Returns the timestamp column at its stored precision, or as float32 if it is derived."""
+    if "timestamp" not in table.schema.names:
+        return seconds.astype(np.float32)
+    return to_stored_array(table["timestamp"], _TIMESTAMP)
+
+
 def _task_texts(source: DatasetSource, episode_slot: int, task: Ints) -> NDArray[np.object_]:
     numbers, which = np.unique(task, return_inverse=True)
     texts = source.task_table.of_episode(numbers.tolist(), source.episodes.tasks_of(episode_slot))
@@ -132,7 +142,7 @@ def _values(
         if isinstance(feature, TextFeature):
             values[key] = feature.texts(table[feature.column], seconds)
         elif not (feature.is_image or isinstance(feature, SideFeature)):
-            values[key] = to_array(table[key], feature)
+            values[key] = to_stored_array(table[key], feature)
     return values
 
 
@@ -156,7 +166,7 @@ def _convert(
     task = _only_task(source, episode_slot) if task is None else task
     tasks = _task_texts(source, episode_slot, task)
     values = {
-        "timestamp": seconds.astype(np.float32),
+        "timestamp": _timestamps(table, seconds),
         "frame_index": frame,
         "episode_index": np.full(len(count), source.episodes.index[episode_slot]),
         "index": source.episodes.first_frame[episode_slot] + count if index is None else index,
