@@ -8,7 +8,7 @@ mixture:
       episodes: null            # Episode numbers to use. Null: all.
       exclude_episodes: []      # Episode numbers to leave out.
       validation_episodes: null  # Episode numbers to hold out. Null: by validation_fraction.
-      grew_at: []               # Each later round's first episode. A round is split by itself.
+      grew_at: null             # For a run begun with 0.1: keeps its split, in rounds that start here.
       drop_first: 0             # Frames at each episode's start that are no sample of their own.
       drop_last: 0              # The same at each episode's end.
       frame_ranges: {}          # {episode: [[start, stop], …]} to keep. Other episodes stay whole.
@@ -17,13 +17,14 @@ mixture:
       frame_weight: null        # Null: the mixture's.
       drop_idle: null           # {stream, dims, threshold, min_idle, min_moving, trim_end}.
       prompts: {}               # {task: [paraphrases]}, of which a training sample gets one.
-      annotations: numbers      # Or text: how a stream gets one of GR00T's annotations.
+      annotations: text         # Or numbers: how a stream gets one of GR00T's annotations.
       tactile: true             # False switches off each camera with "tactile" in its key.
       rename: {}                # {stored key: the key that streams use}.
       sources: {}               # {stream: source}, in place of the stream's own source.
       delta_dims: {}            # {stream: [dimensions]}, in place of the stream's own delta_dims.
       poses: {}                 # {stream: [poses]}, in place of the stream's own poses.
       transform: null           # package.module:function, on batches of this dataset's numbers.
+      inverse_transform: null   # package.module:function that undoes it, for serving.
       group: null               # Datasets of one group share statistics. Null: its own.
       norm_stats: null          # A norm_stats.json, or its folder, in place of sample.norm_stats.
       tolerance_s: null         # Null: the mixture's.
@@ -68,11 +69,11 @@ loader:
   batch_size: 32                # Per trainer.
   seed: 0                       # Of the shuffle, and of the trainer's model.
   shuffle: true                 # False: each dataset's frames as stored.
-  passes: null                  # Null: endless. N: every frame N times, whatever the weights.
+  passes: null                  # Null: endless. N: every frame N times, but none of weight 0.
   strict_batch_order: false     # True: the same batches on every run, at the slowest block's pace.
   run_length: null              # Frames taken from a GOP at once. Null: by GOP. 1: exactly uniform.
   block_size: null              # Samples per task. Null: by sample size and number of trainers.
-  decode_workers: null          # Null: one per free CPU, and more as nodes join.
+  decode_workers: null          # Null: one per free CPU, and more as nodes join. 0: in this process.
   decoder: auto                 # Or pyav, or torchcodec. Auto: pyav, but torchcodec with cuda.
   decode_device: cpu            # Or cuda, for NVDEC through torchcodec.
   decode_gpu_share: 0.25        # Of a GPU, per worker, with cuda.

@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import hashlib
+import logging
 
 from ingest.blocks.mapping import MapSample
 from ingest.catalog import Split, open_catalog
 from ingest.catalog.probe import probe_gops
 from ingest.config import Config
 from ingest.errors import ConfigError
+from ingest.formats.retries import retrying
 from ingest.plan import sizes
 from ingest.plan.commits import as_saved
 from ingest.plan.plan import Plan, Samples, seed_of
@@ -17,6 +20,9 @@ from ingest.plan.shares import RankShare
 from ingest.plan.state import Saved, read_state
 from ingest.plan.work import BlockSpec
 from ingest.values.checked import transforms_for
+from ingest.values.transforms import ValueTransforms
+
+logger = logging.getLogger("ingest")
 
 
 class Pipeline:
@@ -27,18 +33,29 @@ class Pipeline:
     def __init__(
         self, config: Config, split: Split = "train", state: Saved | None = None, epoch: int = 0
     ) -> None:
-        """`state` is the progress that has been made in `epoch`."""
+        """`state` is the progress so far, and `epoch` the number that its blocks will carry."""
         saved = None if state is None else read_state(state)
-        config = as_saved(config, saved)
+        given, config = config, as_saved(config, saved)
         self.catalog = open_catalog(config.with_absolute_paths(), split)
-        self.transforms = transforms_for(self.catalog)
+        _warn_of_stored_split(given, config)
+        self.transforms = retrying(config.loader.retry_s)(transforms_for, self.catalog)
+        self.statistics = {
+            dataset.name: _digests(self.transforms[dataset.number])
+            for dataset in self.catalog.datasets
+            if self.transforms[dataset.number].normalisers
+        }
         self.epoch, self._is_resumed = epoch, saved is not None
         self._gops = probe_gops(self.catalog)
-        self.plan = Plan(self.catalog, self._gops, saved, epoch)
+        self.plan = Plan(self.catalog, self._gops, saved, epoch, self.statistics)
 
     def plan_of(self, epoch: int) -> Plan:
         """Each epoch after the first has a plan of its own, with another seed."""
         return self.plan if epoch == self.epoch else _fresh_plan(self, epoch)
+
+    def renumbered(self) -> "Pipeline":
+        """Returns this pipeline with its remaining samples numbered without gaps."""
+        plan = Plan(self.catalog, self._gops, self.plan.state, 0, self.statistics, new_phase=True)
+        return self.resumed_at(self.epoch, plan)
 
     def resumed_at(self, epoch: int, plan: Plan) -> "Pipeline":
         """This pipeline, starting from another plan of the same datasets."""
@@ -76,4 +93,20 @@ class Pipeline:
 
 @functools.lru_cache(maxsize=4)  # Blocks of neighbouring epochs are in flight together.
 def _fresh_plan(pipeline: Pipeline, epoch: int) -> Plan:
-    return Plan(pipeline.catalog, pipeline._gops, None, epoch)
+    return Plan(pipeline.catalog, pipeline._gops, None, epoch, pipeline.statistics)
+
+
+def _digests(transforms: ValueTransforms) -> dict[str, str]:
+    return {
+        stream: hashlib.sha256(scaling.centre.tobytes() + scaling.scale.tobytes()).hexdigest()[:12]
+        for stream, scaling in transforms.normalisers.items()
+    }
+
+
+def _warn_of_stored_split(given: Config, resumed: Config) -> None:
+    pairs = zip(given.mixture.datasets, resumed.mixture.datasets, strict=True)
+    if any(a.grew_at != b.grew_at and a.validation_episodes is None for a, b in pairs):
+        logger.warning(
+            "Warning: This run keeps the validation split of release 0.1, which only its data "
+            "state knows. Read its validation split with ingest.pin_commits(config, state)."
+        )

@@ -21,6 +21,7 @@ from ingest.config import Config, DatasetConfig, StreamConfig
 from ingest.errors import ConfigError, IngestError, nearest
 from ingest.formats.episodes import EpisodeTable
 from ingest.formats.info import Feature, Info
+from ingest.formats.retries import retrying
 from ingest.formats.storage import Store
 from ingest.formats.tasks import listed_texts
 from ingest.sources.choose import open_source
@@ -141,16 +142,22 @@ class Catalog:
         weights: list[float] = []
         for dataset in self.datasets:
             frames, weight = dataset.selection.frames, dataset.config.weight
-            goes_by_frames = frames == 0 or self.config.loader.passes is not None
-            weights.append(frames if weight is None or goes_by_frames else weight)
+            if weight is None or frames == 0:
+                weight = frames
+            elif self.config.loader.passes is not None:
+                # A dataset of weight 0 may be in the mixture only to be validated on.
+                weight = frames if weight or self.split == "validation" else 0
+            weights.append(weight)
         return weights
 
     @property
     def has_cameras(self) -> bool:
         return any(stream.is_camera for stream in self.streams.values())
 
-    def warn(self) -> None:
-        """Logs what each dataset's metadata holds that the samples will not."""
+    def warn(self, *, has_sampler: bool = False) -> None:
+        """Logs what the config and each dataset's metadata hold that the samples will not."""
+        if self.split != "validation" and (ignored := self._ignored_weights(has_sampler)):
+            logger.warning("Warning: %s", ignored)
         for dataset in self.datasets:
             for warning in dataset.warnings:
                 logger.warning("Warning: Dataset %r: %s", dataset.name, warning)
@@ -161,6 +168,22 @@ class Catalog:
                     "comes equally often, so frame_weight only leaves out those of weight 0.",
                     dataset.name,
                 )
+
+    def _ignored_weights(self, has_sampler: bool) -> str | None:
+        weights = [dataset.config.weight for dataset in self.datasets]
+        if has_sampler:
+            has_frame_weights = any(dataset.selection.is_weighted for dataset in self.datasets)
+            if has_frame_weights or (len(weights) > 1 and None not in weights):
+                return (
+                    "A sampler alone chooses the frames, so weight and frame_weight do not apply. "
+                    "To follow them, build it from ingest.dataset(config).frame_weights()."
+                )
+        elif self.config.loader.passes is not None and sum(map(bool, weights)) > 1:
+            return (
+                "With loader.passes every frame comes equally often, so the datasets' weights "
+                "only leave out those of weight 0."
+            )
+        return None
 
 
 @contextmanager
@@ -182,8 +205,12 @@ def reading_map(config: Config) -> Callable[..., Iterator[Any]]:
 
 
 def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
-    """`work(number)` for each dataset."""
-    return list(reading_map(config)(work, range(len(config.mixture.datasets))))
+    """Calls `work(number)` for each dataset, and retries it while the storage fails."""
+
+    def with_retries(number: int) -> T:
+        return retrying(config.loader.retry_s)(work, number)
+
+    return list(reading_map(config)(with_retries, range(len(config.mixture.datasets))))
 
 
 def open_catalog(config: Config, split: Split = "train") -> Catalog:
@@ -194,8 +221,8 @@ def open_catalog(config: Config, split: Split = "train") -> Catalog:
     datasets = for_each_dataset(config, lambda n: open_dataset(config, n, names[n], split))
     if not any(dataset.selection.frames for dataset in datasets):
         raise ConfigError(
-            "The validation split is empty. Set mixture.validation_fraction, and use datasets of "
-            "two or more episodes."
+            "The validation split is empty. Set mixture.validation_fraction and use datasets of "
+            "two or more episodes, or list some that are in use in validation_episodes."
         )
     return replace(join_datasets(config, datasets), split=split)
 

@@ -10,10 +10,10 @@ import numpy as np
 from ingest.arrays import Floats, Ints
 from ingest.catalog.curation.idle import covered, stretches
 from ingest.catalog.curation.marks import Marks
+from ingest.catalog.split import held_out
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.errors import ConfigError, DataError
 from ingest.formats.episodes import EpisodeTable
-from ingest.hashing import hash64, text_key
 
 Split = Literal["train", "validation", "all"]
 
@@ -177,6 +177,7 @@ def require_frames(selection: Selection, episodes: EpisodeTable) -> None:
         "drop_idle": "drop_idle finds no stretch that moves for long enough. Lower its threshold, "
         "min_moving or trim_end",
         "camera_lag": "camera_lag is longer than they are. Correct it",
+        "validation": "all are held out. Choose fewer with validation_episodes, or [] for none",
     }
     others = "Loosen episodes, exclude_episodes, drop_first, drop_last and frame_ranges"
     raise ConfigError(
@@ -211,29 +212,6 @@ def _refuse_faulty_entries(
     if len(episode_slots) < asked.sum():
         error.cured_by({"exclude_episodes": sorted({*faulty, *dataset.exclude_episodes})})
     raise error
-
-
-def held_out(episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig) -> np.ndarray:
-    """Whether each episode is for validation: at least one of two or more, and never all.
-
-    Each round of collection is split by itself, so that a later one moves no earlier episode.
-    """
-    index = episodes.index
-    if dataset.validation_episodes is not None or not mixture.validation_fraction:
-        return np.isin(index, dataset.validation_episodes or ())
-    among = episodes.length > 0
-    # Entries of one dataset have to agree, or one would train on what another holds out.
-    if dataset.episodes and sum(other.path == dataset.path for other in mixture.datasets) == 1:
-        among &= np.isin(index, dataset.episodes)
-    rounds = np.searchsorted(sorted(dataset.grew_at), index, "right")
-    is_held = np.zeros(len(index), bool)
-    for number, own in enumerate(np.unique(rounds[among])):
-        episode_slots = np.flatnonzero(among & (rounds == own))
-        count = round(mixture.validation_fraction * len(episode_slots))
-        count = min(max(count, 0 if number else 1), len(episode_slots) - 1)
-        keys = hash64(text_key(dataset.folder), mixture.validation_seed, index[episode_slots])
-        is_held[episode_slots[np.argsort(keys)[:count]]] = True
-    return is_held
 
 
 def _stretches(episodes: EpisodeTable, episode_slots: Ints, dataset: DatasetConfig) -> Ints:

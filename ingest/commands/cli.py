@@ -45,10 +45,17 @@ def _load(target: str, overrides: list[str] | None) -> "ingest.Config":
     return ingest.parse_config({"mixture": {"datasets": [{"path": target}]}}, overrides or ())
 
 
-def _run(job: Callable[[], Any], as_json: bool, as_text: Callable[[Any], str]) -> Any:
+def _has_workers(config: "ingest.Config") -> bool:
+    return config.loader.decode_workers != 0
+
+
+def _run(
+    job: Callable[[], Any], as_json: bool, as_text: Callable[[Any], str], uses_ray: bool
+) -> Any:
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
-        ingest.keep_quiet()
+        if uses_ray:
+            ingest.keep_quiet()
         result = job()
         print(json.dumps(result) if as_json else as_text(result), file=stdout)
     return result
@@ -59,7 +66,12 @@ def train(config: ConfigPath, overrides: Overrides = None, as_json: Json = False
     """Trains a policy on the config's mixture. The same train.run_dir again resumes the run."""
     loaded = _load(config, overrides)
     started_at = psutil.Process().create_time()
-    _run(lambda: ingest.training.run(loaded, started_at=started_at), as_json, format_summary)
+    _run(
+        lambda: ingest.training.run(loaded, started_at=started_at),
+        as_json,
+        format_summary,
+        uses_ray=True,
+    )
 
 
 @command
@@ -86,6 +98,7 @@ def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = Fa
         lambda: ingest.describe(loaded, samples=samples) | {"samples": samples},
         as_json,
         text.describe,
+        uses_ray=False,
     )
 
 
@@ -98,7 +111,7 @@ def bench(
 ) -> None:
     """Measures the loader alone: samples/s, waits, and seconds per stage."""
     loaded = _load(config, overrides)
-    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench)
+    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench, _has_workers(loaded))
 
 
 @command
@@ -111,7 +124,12 @@ def prepare(
 ) -> None:
     """Rewrites the needed streams at training size, which reads several times faster."""
     loaded = _load(config, overrides)
-    _run(lambda: ingest.prepare(loaded, out, min_psnr=min_psnr), as_json, text.prepare)
+    _run(
+        lambda: ingest.prepare(loaded, out, min_psnr=min_psnr),
+        as_json,
+        text.prepare,
+        _has_workers(loaded),
+    )
 
 
 @command
@@ -146,7 +164,7 @@ def check(
         result = found.to_dict()
         return result | next_step(result, target, overrides or [], _is_config(target), refusal)
 
-    result = _run(job, as_json, text.check)
+    result = _run(job, as_json, text.check, _has_workers(config))
     has_warnings = any(dataset["warnings"] for dataset in result["datasets"])
     raise typer.Exit(0 if result["usable"] and not (strict and has_warnings) else 1)
 
@@ -162,7 +180,7 @@ def stats(
 ) -> None:
     """Computes the statistics for normalising, and writes norm_stats.json. Decodes no video."""
     loaded = _load(config, overrides)
-    _run(lambda: ingest.stats(loaded, out), as_json, text.stats)
+    _run(lambda: ingest.stats(loaded, out), as_json, text.stats, _has_workers(loaded))
 
 
 @command

@@ -65,7 +65,7 @@ class DatasetConfig(Section):
     episodes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
     exclude_episodes: tuple[Index, ...] = ()
     validation_episodes: tuple[Index, ...] | None = None
-    grew_at: tuple[Index, ...] = ()
+    grew_at: tuple[Index, ...] | None = None
     drop_first: Index = 0
     drop_last: Index = 0
     frame_ranges: dict[Index, tuple[tuple[Index, Index], ...]] = {}
@@ -74,13 +74,14 @@ class DatasetConfig(Section):
     frame_weight: Expression | None = None
     drop_idle: DropIdle | None = None
     prompts: Prompts = {}
-    annotations: Literal["numbers", "text"] = "numbers"
+    annotations: Literal["numbers", "text"] = "text"
     tactile: bool = True
     rename: dict[str, str] = {}
     sources: dict[str, Sources] = {}
     delta_dims: dict[str, tuple[Index, ...]] = {}
     poses: dict[str, tuple[Pose, ...]] = {}
     transform: str | None = None
+    inverse_transform: str | None = None
     group: Annotated[str, Field(min_length=1)] | None = None
     norm_stats: Location | None = None
     tolerance_s: Amount | None = None
@@ -95,10 +96,17 @@ class DatasetConfig(Section):
     commit: Annotated[str, Field(pattern="^[0-9a-f]{40}$")] | None = None
     storage_options: dict[str, Any] | None = Field(default=None, repr=False)
 
+    @field_validator("grew_at")
+    @classmethod
+    def _none_if_empty(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return value or None
+
     @model_validator(mode="after")
-    def _check_commit(self) -> Self:
+    def _check_pairs(self) -> Self:
         if self.commit and not self.path.startswith("hf://"):
             raise ValueError("has a commit, but its path is not on the Hub (hf://). Remove commit")
+        if self.inverse_transform and not self.transform:
+            raise ValueError("has an inverse_transform, but no transform. Set both, or neither")
         return self
 
     @property
@@ -247,7 +255,7 @@ class LoaderConfig(Section):
     strict_batch_order: bool = False
     run_length: Annotated[Count, Field(le=1024)] | None = None
     block_size: Count | None = None
-    decode_workers: Count | None = None
+    decode_workers: Index | None = None
     decoder: Literal["auto", "torchcodec", "pyav"] = "auto"
     decode_device: Literal["cpu", "cuda"] = "cpu"
     decode_gpu_share: Annotated[Positive, Field(le=1)] = 0.25

@@ -14,7 +14,7 @@ from ingest.blocks.block import BlockSource
 from ingest.blocks.report import SkipCounter
 from ingest.delivery.batching import Epoch, Item, cut
 from ingest.delivery.collate import Batch, Collate
-from ingest.delivery.prefetch import Prefetcher
+from ingest.delivery.prefetch import OnDemand, Prefetcher
 from ingest.delivery.progress import ProgressTracker
 
 logger = logging.getLogger("ingest")
@@ -50,13 +50,21 @@ class Feed:
         collate: Collate,
         names: Sequence[str] = (),
         skip_cap: int = 0,
+        prefetches: bool = True,
     ) -> None:
-        """`names` are the datasets', and more than `skip_cap` faulty episodes are an error."""
+        """`names` are the datasets', and more than `skip_cap` faulty episodes are an error.
+
+        Unless it `prefetches`, there is no thread, and each batch is made when it is asked for.
+        """
         self.stats = Stats()
         self._names, self._skips = dict(enumerate(names)), SkipCounter(skip_cap)
         self._warned: set[str] = set()
         items = cut(source, epochs, batch_size, collate)
-        self._items = Prefetcher(items, _READY_BATCHES, source.stop, _HEAD_START_S)
+        self._items: Prefetcher[Item] | OnDemand[Item]
+        if prefetches:
+            self._items = Prefetcher(items, _READY_BATCHES, source.stop, _HEAD_START_S)
+        else:
+            self._items = OnDemand(items, source.stop)
         self._finalize = weakref.finalize(self, self._items.close)
         # Registered after Ray's own handler, so that the graph stops before Ray does.
         atexit.register(self._finalize)

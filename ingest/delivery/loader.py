@@ -6,9 +6,8 @@ from typing import Any
 
 from typing_extensions import Self
 
-from ingest.blocks.block import RefillableSource, StartBlocks
+from ingest.blocks.block import StartBlocks
 from ingest.blocks.mapping import MapSample
-from ingest.blocks.pipeline import Pipeline
 from ingest.catalog import Split
 from ingest.config import Config
 from ingest.delivery.collate import Batch, Collate, Device, Format, collator
@@ -16,10 +15,10 @@ from ingest.delivery.feed import Stats
 from ingest.delivery.identity import RankIdentity
 from ingest.delivery.planned_epochs import PlannedEpochs
 from ingest.delivery.sampled_epochs import SampledEpochs
+from ingest.delivery.start import start_blocks
 from ingest.errors import ConfigError
+from ingest.plan.layout import Saved
 from ingest.plan.samplers import Sampler
-from ingest.plan.state import Saved
-from ingest.plan.work import Work
 
 
 def loader(
@@ -35,6 +34,8 @@ def loader(
 ) -> "Loader":
     """This rank's batches. Ray is started, or joined, when iteration begins.
 
+    With `loader.decode_workers: 0` there is no Ray: the iterating thread makes the samples itself.
+
     Args:
         config: The mixture, its streams and the loader's settings.
         rank: By default that of torch.distributed, JAX or the launcher. It is looked up again when
@@ -47,8 +48,7 @@ def loader(
         map_sample: Runs last, in the workers, on each sample. It gets a dict of NumPy values,
             which also has `episode_row`, the frame's place in its episode. It returns the dict of
             arrays, numbers and text that is batched in its place, with any keys and shapes.
-            `position` and `dataset_index` are added to that again. The memory of its frames is
-            used again for later samples, so copy any that you keep.
+            `position` and `dataset_index` are added to that again.
 
     Returns:
         An iterable of dicts, whose workers last until it is closed or dropped.
@@ -57,23 +57,8 @@ def loader(
         ConfigError: The config asks for what the datasets lack, or the rank is out of range.
         DataError: A dataset's metadata is damaged.
     """
-    start_blocks = functools.partial(_start_graph, map_sample=map_sample)
-    return Loader(config, rank, world_size, sampler, split, collator(format, device), start_blocks)
-
-
-def _start_graph(
-    pipeline: Pipeline,
-    work: Work,
-    block_size: int,
-    world_size: int,
-    *,
-    is_refillable: bool = False,
-    map_sample: MapSample | None = None,
-) -> RefillableSource:
-    from ingest.graph import execution  # Late, so that making a loader does not load Ray.
-
-    pipeline = pipeline.mapped(map_sample)
-    return execution.start(pipeline, work, block_size, world_size, is_refillable=is_refillable)
+    start = functools.partial(start_blocks, map_sample=map_sample)
+    return Loader(config, rank, world_size, sampler, split, collator(format, device), start)
 
 
 class Loader:
@@ -87,13 +72,13 @@ class Loader:
         sampler: Sampler | None,
         split: Split,
         collate: Collate,
-        start_blocks: StartBlocks = _start_graph,
+        start: StartBlocks = start_blocks,
     ) -> None:
         self.sampler, self.batch_size = sampler, config.loader.batch_size
         self._who = RankIdentity(rank, world_size)
         kind = PlannedEpochs if sampler is None else SampledEpochs
-        self._epochs = kind(config, split, self._who, collate, start_blocks)
-        self._epochs.pipeline.catalog.warn()
+        self._epochs = kind(config, split, self._who, collate, start)
+        self._epochs.pipeline.catalog.warn(has_sampler=sampler is not None)
 
     @property
     def rank(self) -> int:

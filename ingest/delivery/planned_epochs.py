@@ -17,12 +17,12 @@ from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.feed import Feed, Stats
 from ingest.delivery.identity import RankIdentity
-from ingest.delivery.loader_state import Layout
 from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.progress_store import Post, ProgressStore, first_claim, name_for
 from ingest.delivery.steps import StepCounter
 from ingest.errors import ConfigError
 from ingest.plan.commits import with_commits
+from ingest.plan.layout import Layout
 from ingest.plan.ranges import Ranges
 from ingest.plan.shares import RankShare
 from ingest.plan.state import HubCommit, Saved, read_state
@@ -120,8 +120,9 @@ class PlannedEpochs:
         if layout.has_all_ranks:  # The rest of the plan may then be dealt to the ranks in any way.
             layout = Layout(layout.epoch, layout.ended)
         else:
-            is_same_plan = (
-                pipeline.plan.state.model_copy(update={"commits": saved.commits}) == saved
+            is_same_plan = (pipeline.plan.state.names, pipeline.plan.state.mix) == (
+                saved.names,
+                saved.mix,
             )
             is_same_rank = (
                 layout.world_size == self._who.world_size and self._who.rank in layout.ranks
@@ -172,7 +173,8 @@ class PlannedEpochs:
             pipeline, PlannedWork(left, number, later), share.block_size, share.world_size
         )
         names, cap = pipeline.catalog.names, skip_cap(pipeline.catalog)
-        return Feed(source, epochs, batch_size, self._collate, names, cap)
+        prefetches = self._config.loader.decode_workers != 0
+        return Feed(source, epochs, batch_size, self._collate, names, cap, prefetches)
 
     def _agree_on_commits(self) -> None:
         """Ranks ask the Hub at different moments, and a push may come in between."""

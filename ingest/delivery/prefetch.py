@@ -3,11 +3,27 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class OnDemand(Generic[T]):
+    """Has a `Prefetcher`'s interface, and runs the generator in its consumer's thread."""
+
+    depth = 0
+
+    def __init__(self, items: Iterator[T], interrupt: Callable[[], None]) -> None:
+        self._items, self._interrupt = items, interrupt
+
+    def __next__(self) -> T:
+        return next(self._items)
+
+    def close(self) -> None:
+        self._items = iter(())
+        self._interrupt()
 
 
 class Prefetcher(Generic[T]):

@@ -66,7 +66,10 @@ class SampledEpochs:
         blocks = self._start_blocks(pipeline, work, indices.block_size, sharers, is_refillable=True)
         source = self._source = _SourceOfEpochs(blocks, epoch)
         names, cap = pipeline.catalog.names, skip_cap(pipeline.catalog)
-        return Feed(source, source.epochs(), self._batch_size, self._collate, names, cap)
+        prefetches = pipeline.catalog.config.loader.decode_workers != 0
+        return Feed(
+            source, source.epochs(), self._batch_size, self._collate, names, cap, prefetches
+        )
 
     def _refuse_a_shared_sampler(self, indices: SamplerIndices) -> None:
         if self._split != "train" or indices.replicas > 1 or not (digest := indices.digest()):

@@ -14,8 +14,8 @@ from ingest.config import Config
 from ingest.graph.build import Graph, build
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Address
+from ingest.plan.layout import Saved
 from ingest.plan.samplers import Sampler, SamplerWork
-from ingest.plan.state import Saved
 from ingest.plan.work import PlannedWork
 from ingest.runtime.cluster import look_at_cluster
 from ingest.runtime.pool import plan_pool

@@ -14,7 +14,7 @@ def pin_commits(config: Config, state: Saved | None = None) -> Config:
     Args:
         config: A dataset that has a `commit` keeps it.
         state: A data state, whose commits are taken before those that the revisions have now.
-            It also gives each dataset its `grew_at`, so that no episode changes its split.
+            That of a run begun with release 0.1 also gives the validation split of that run.
 
     Returns:
         The config with a `commit` for each hf:// dataset.
@@ -40,7 +40,7 @@ def as_saved(config: Config, saved: DataState | None) -> Config:
         return config
     datasets = []
     for name, dataset in zip(config.mixture.names(), config.mixture.datasets, strict=True):
-        if name in saved.grew_at and not dataset.grew_at:
+        if name in saved.grew_at and config.mixture.validation_fraction and not dataset.grew_at:
             dataset = dataset.model_copy(update={"grew_at": tuple(saved.grew_at[name])})
         datasets.append(dataset)
     mixture = config.mixture.model_copy(update={"datasets": tuple(datasets)})

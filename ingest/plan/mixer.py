@@ -30,7 +30,7 @@ class MixSpec:
     """All that decides the mix. Tuples have an entry per dataset."""
 
     frames: tuple[int, ...]
-    weights: tuple[int, ...]  # Unused when `passes` is set.
+    weights: tuple[int, ...]  # With `passes`, only whether each is 0 counts.
     passes: int | None
     shuffle: bool
     seed: int
@@ -98,7 +98,7 @@ class Mixer:
         return {d: Ranges.union(sets) for d, sets in found.items()}
 
     def _left(self, dataset: int, passes: int) -> int:
-        draws = passes * self.spec.frames[dataset]
+        draws = passes * self.spec.frames[dataset] if self.spec.weights[dataset] else 0
         return draws - (len(self._spent[dataset].within(0, draws)) if dataset in self._spent else 0)
 
     def _skip_spent(self, dataset: int, nth: Ints) -> Ints:

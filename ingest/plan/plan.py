@@ -15,7 +15,7 @@ from ingest.plan.mixer import MixSpec
 from ingest.plan.order import FrameOrder, choose_runs
 from ingest.plan.parts import Part, parts_of
 from ingest.plan.ranges import Ranges
-from ingest.plan.state import DataState, HubCommit
+from ingest.plan.state import DataState, Digests, HubCommit
 from ingest.plan.weighted import WeightedOrder
 
 
@@ -46,11 +46,26 @@ class Plan:
     """Which sample stands at each position of one epoch."""
 
     def __init__(
-        self, catalog: Catalog, gops: Sequence[int], saved: DataState | None = None, epoch: int = 0
+        self,
+        catalog: Catalog,
+        gops: Sequence[int],
+        saved: DataState | None = None,
+        epoch: int = 0,
+        statistics: Digests | None = None,
+        new_phase: bool = False,
     ) -> None:
+        """Plans `epoch` from its start, or the rest of the epoch that was `saved`.
+
+        Args:
+            statistics: Digests of what the samples are normalised with, for the data state.
+            new_phase: Numbers the remaining samples anew, even if the mix has not changed.
+        """
+        epoch = saved.epoch if saved else epoch
         seed = seed_of(catalog, epoch)
         parts = _parts(catalog, gops, saved, seed)
-        self.state = state = _start(catalog, parts, saved, seed)
+        state = _start(catalog, parts, saved, epoch, new_phase)
+        kept = _kept_statistics(saved.statistics if saved else {}, statistics or {})
+        self.state = state = state.model_copy(update={"statistics": kept})
         self._mixer = state.mixer()
         self._done = Ranges(state.done)
         self._dataset_of_part = np.array([part.dataset for part in parts])
@@ -111,9 +126,12 @@ def seed_of(catalog: Catalog, epoch: int) -> int:
 def _parts(catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed: int) -> list[Part]:
     loader = catalog.config.loader
     if saved and (saved.mix.seed, saved.mix.shuffle) != (seed, loader.shuffle):
+        # A later epoch's seed is derived from the setting, and does not tell what that was.
+        seed_then = "another loader.seed" if saved.epoch else f"loader.seed: {saved.mix.seed}"
+        shuffle_then = f"loader.shuffle: {str(saved.mix.shuffle).lower()}"
         raise ConfigError(
-            f"The saved data state has loader.seed: {saved.mix.seed} and loader.shuffle: "
-            f"{str(saved.mix.shuffle).lower()}. Set them back to resume, or start a new run."
+            f"The saved data state has {shuffle_then if saved.mix.seed == seed else seed_then}. "
+            "Set it back to resume, or start a new run."
         )
     parts, longest = [], sizes.longest_run(catalog)
     for dataset, gop in zip(catalog.datasets, gops, strict=True):
@@ -122,16 +140,21 @@ def _parts(catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed:
     return parts
 
 
-def _start(catalog: Catalog, parts: list[Part], saved: DataState | None, seed: int) -> DataState:
+def _start(
+    catalog: Catalog, parts: list[Part], saved: DataState | None, epoch: int, new_phase: bool
+) -> DataState:
     loader, datasets = catalog.config.loader, {part.name: part.state for part in parts}
     depth = max(state.runs.length for state in datasets.values())
     frames = tuple(part.selection.frames for part in parts)
+    weights = _whole_numbers(_weights(catalog, parts))
+    if loader.passes:
+        weights = tuple(n if weight else 0 for n, weight in zip(frames, weights, strict=True))
     spec = MixSpec(
         frames=frames,
-        weights=frames if loader.passes else _whole_numbers(_weights(catalog, parts)),
+        weights=weights,
         passes=loader.passes,
         shuffle=loader.shuffle,
-        seed=seed,
+        seed=seed_of(catalog, epoch),
         lanes=sizes.lanes(catalog, depth),
         depth=depth,
     )
@@ -144,22 +167,38 @@ def _start(catalog: Catalog, parts: list[Part], saved: DataState | None, seed: i
     grew_at = {
         dataset.name: sorted({*dataset.config.grew_at, int(dataset.episodes.index[-1]) + 1})
         for dataset in catalog.datasets
-        if catalog.config.mixture.validation_fraction and len(dataset.episodes.index)
-        if dataset.config.validation_episodes is None
+        if dataset.config.grew_at and len(dataset.episodes.index)
     }
     if saved is None:
-        return DataState(datasets=datasets, names=names, mix=spec, commits=commits, grew_at=grew_at)
-    commits = saved.commits | commits
-    if (saved.names, saved.mix) == (names, spec):
-        return saved.model_copy(update={"commits": commits})
+        return DataState(
+            datasets=datasets, names=names, mix=spec, epoch=epoch, commits=commits, grew_at=grew_at
+        )
+    commits, grew_at = saved.commits | commits, saved.grew_at | grew_at
+    if (saved.names, saved.mix) == (names, spec) and not new_phase:
+        return saved.model_copy(update={"commits": commits, "grew_at": grew_at})
     return DataState(
         datasets=datasets | saved.folded(),
         names=names,
         mix=spec,
+        epoch=epoch,
         first_position=saved.first_position + Ranges(saved.done).end,
         commits=commits,
-        grew_at=saved.grew_at | grew_at,
+        grew_at=grew_at,
     )
+
+
+def _kept_statistics(saved: Digests, now: Digests) -> Digests:
+    """Refuses statistics other than the saved ones, on whose scale the policy was trained."""
+    for dataset, streams in now.items():
+        for stream, digest in streams.items():
+            if saved.get(dataset, {}).get(stream, digest) != digest:
+                raise ConfigError(
+                    f"Dataset {dataset!r}: {stream!r} is normalised otherwise than when the data "
+                    "state was saved, and the policy depends on the old scale. Restore its "
+                    "normalize setting and its statistics; ingest.copy_statistics keeps them with "
+                    "a run. To change the scale on purpose, delete 'statistics' from the state."
+                )
+    return saved | now
 
 
 def _weights(catalog: Catalog, parts: list[Part]) -> list[float]:

@@ -8,16 +8,16 @@ begins.
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ingest.errors import ConfigError
+from ingest.plan.layout import Layout, Saved
 from ingest.plan.mixer import Mixer, MixSpec
 from ingest.plan.order import Runs
 from ingest.plan.ranges import Ranges
 
 Pairs = list[tuple[int, int]]
-# One saved state, or each rank's.
-Saved = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Digests = dict[str, dict[str, str]]  # By dataset and stream.
 
 
 class DatasetState(BaseModel):
@@ -45,8 +45,28 @@ class DataState(BaseModel):
     first_position: int = 0  # Within a phase, positions count from this one.
     done: Pairs = []  # Positions delivered in this phase.
     commits: dict[str, HubCommit] = {}  # Of the hf:// datasets, by name.
-    # Of the datasets that validation_fraction splits: where each round of collection ends.
+    epoch: int = 0  # Of a loader with `passes`. Each has a seed of its own.
+    statistics: Digests = {}  # Of what each stream is normalised with.
+    # Of the datasets that keep the split of release 0.1: where each round of collection ends.
     grew_at: dict[str, list[int]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, saved: Any) -> Any:
+        """Reads a state of release 0.1, which has no `epoch` of its own."""
+        if not isinstance(saved, Mapping) or "epoch" in saved:
+            return saved
+        one_round = {name: [0] for name in saved.get("datasets", ())}
+        return {
+            **saved,
+            "epoch": (saved.get("loader") or {}).get("epoch", 0),
+            "grew_at": one_round | saved.get("grew_at", {}),
+        }
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the plan is finite, and all of it has been delivered."""
+        return self.mixer().total == len(Ranges(self.done))
 
     def frames_of(self, name: str) -> int | None:
         if name in self.names:
@@ -72,13 +92,7 @@ class DataState(BaseModel):
         return datasets
 
     def to_dict(self) -> dict[str, Any]:
-        """Has the keys that came after the first release only where they say something."""
-        saved = self.model_dump(mode="json")
-        for part in (saved, *saved["datasets"].values()):
-            for key in ("commits", "grew_at", "rules", "phase", "frames"):
-                if key in part and not part[key]:
-                    del part[key]
-        return saved
+        return self.model_dump(mode="json")
 
 
 def as_pairs(ranges: Ranges) -> Pairs:
@@ -89,7 +103,7 @@ def read_state(saved: Saved) -> DataState:
     try:
         given = [saved] if isinstance(saved, Mapping) else saved
         first, *others = (DataState.model_validate(state) for state in given)
-    except (ValidationError, TypeError, ValueError) as error:
+    except (ValidationError, AttributeError, TypeError, ValueError) as error:
         version = saved.get("version") if isinstance(saved, Mapping) else None
         if version not in (None, 1):
             raise ConfigError(
@@ -117,4 +131,5 @@ def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     Raises:
         ConfigError: They are not data states, or are of different runs.
     """
-    return read_state(states).to_dict()
+    merged, layout = read_state(states).to_dict(), Layout.read(states)
+    return merged | {"loader": layout.to_dict()} if layout.world_size else merged

@@ -1,17 +1,13 @@
-"""Runs a one-off job's portions as Ray tasks, with a progress bar."""
+"""Runs a one-off job's portions with a progress bar: as Ray tasks, or in this process."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ray
 from tqdm.auto import tqdm
 
 from ingest.config import LoaderConfig
-from ingest.runtime.cluster import look_at_cluster
-from ingest.runtime.failures import unwrap_error
-from ingest.runtime.pool import plan_pool, remote_options
-from ingest.runtime.start import connect
 
 T = TypeVar("T")
 
@@ -26,27 +22,45 @@ class Task:
 def run_tasks(
     work: Callable[[Any, Any], T], tasks: Sequence[Task], loader: LoaderConfig, title: str
 ) -> Iterator[tuple[Task, T]]:
-    """Each task with `work(task.shared, task.own)`, in the order they finish."""
+    """Yields each task with `work(task.shared, task.own)`, in the order they finish."""
     if not tasks:
         return
+    if loader.decode_workers == 0:
+        results = ((task, work(task.shared, task.own)) for task in tasks)
+    else:
+        results = _on_ray(work, tasks, loader)
+    frames = sum(task.frames for task in tasks)
+    with closing(results), tqdm(total=frames, desc=title, unit=" frames") as bar:
+        for task, result in results:
+            bar.update(task.frames)
+            yield task, result
+
+
+def _on_ray(
+    work: Callable[[Any, Any], T], tasks: Sequence[Task], loader: LoaderConfig
+) -> Generator[tuple[Task, T], None, None]:
+    # Imported late, so that a job without workers never loads Ray.
+    import ray
+
+    from ingest.runtime.cluster import look_at_cluster
+    from ingest.runtime.failures import unwrap_error
+    from ingest.runtime.pool import plan_pool, remote_options
+    from ingest.runtime.start import connect
+
     connect()
     pool = plan_pool(look_at_cluster(), loader.model_copy(update={"decode_device": "cpu"}))
     remote = ray.remote(work).options(**remote_options(pool, loader))
     most = min(pool.most, 2 * pool.size)  # Tasks that wait for room make an autoscaler add it.
     waiting, running, stored = list(reversed(tasks)), dict[Any, Task](), dict[int, Any]()
     try:
-        with tqdm(total=sum(t.frames for t in tasks), desc=title, unit=" frames") as bar:
-            while waiting or running:
-                while waiting and len(running) < most:
-                    task = waiting.pop()
-                    if id(task.shared) not in stored:
-                        stored = {id(task.shared): ray.put(task.shared)}
-                    running[remote.remote(stored[id(task.shared)], task.own)] = task
-                (ready,), _ = ray.wait(list(running))
-                task = running.pop(ready)
-                result = ray.get(ready)
-                bar.update(task.frames)
-                yield task, result
+        while waiting or running:
+            while waiting and len(running) < most:
+                task = waiting.pop()
+                if id(task.shared) not in stored:
+                    stored = {id(task.shared): ray.put(task.shared)}
+                running[remote.remote(stored[id(task.shared)], task.own)] = task
+            (ready,), _ = ray.wait(list(running))
+            yield running.pop(ready), ray.get(ready)
     except Exception as error:
         raise unwrap_error(error) or error from None
     finally:

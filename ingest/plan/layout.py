@@ -1,10 +1,11 @@
 """What a `Loader` adds to the data state: its epoch, and how the plan was dealt to its ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ingest.plan.state import Saved
+# One saved data state, or each rank's.
+Saved = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
