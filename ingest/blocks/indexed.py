@@ -27,7 +27,7 @@ def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
 
     Returns:
         A sequence of samples. Indices count the selected frames of all datasets in config order,
-        as a sampler's do, and a sample's `position` is its index.
+        as a sampler's do. A sample's `position` is -1, as it has no place in a stream.
 
     Raises:
         ConfigError: The config asks for what the datasets lack.
@@ -52,14 +52,18 @@ class IndexedDataset:
         self._epoch = epoch
 
     def frame_weights(self) -> Floats:
-        """Each index's `frame_weight`, scaled so that those of each dataset average 1."""
-        selections = [dataset.selection for dataset in self._pipeline.catalog.datasets]
-        weights = [
-            own.weights / own.weights.mean() if own.weights is not None else np.ones(own.frames)
-            for own in selections
-            if own.frames
-        ]
-        return np.concatenate(weights)
+        """Returns how often each index comes in the endless stream, scaled to average 1.
+
+        That is its dataset's share of the samples, divided among the frames by `frame_weight`.
+        """
+        by_dataset = []
+        for dataset in self._pipeline.catalog.datasets:
+            selection, share = dataset.selection, dataset.config.weight
+            frames = np.ones(selection.frames) if selection.weights is None else selection.weights
+            if len(frames):
+                by_dataset.append(frames / frames.sum() * (len(frames) if share is None else share))
+        weights: Floats = np.concatenate(by_dataset)
+        return weights / weights.mean()
 
     def __len__(self) -> int:
         return self._pipeline.plan.frames
@@ -81,11 +85,12 @@ class IndexedDataset:
         samples = self._pipeline.plan.indexed(
             0, wanted, seed_of(self._pipeline.catalog, self._epoch)
         )
-        samples.position[:] = wanted
+        samples.position[:] = wanted  # For hooks and augmentations, which are seeded by it.
         report = Report()
         columns = self._maker().make(samples, report)
         if report.skipped:
             raise DataError(f"{report.skipped[0].reason} Add the episode to exclude_episodes.")
+        columns["position"] = np.full(len(wanted), -1)
         report.log_new_warnings(self._warned)
         return [{name: column[at] for name, column in columns.items()} for at in range(len(wanted))]
 

@@ -52,8 +52,18 @@ class Pipeline:
         """Each epoch after the first has a plan of its own, with another seed."""
         return self.plan if epoch == self.epoch else _fresh_plan(self, epoch)
 
-    def renumbered(self) -> "Pipeline":
-        """Returns this pipeline with its remaining samples numbered without gaps."""
+    def balanced(self, world_size: int) -> "Pipeline":
+        """Returns a pipeline whose remaining samples can give each rank equally many batches.
+
+        What another number of ranks left of a finite plan may all lie in one rank's blocks. It is
+        then numbered anew, without gaps.
+        """
+        share = self.share(self.plan, 0, world_size)
+        if share.total is None or not len(share.done):
+            return self
+        counts = [share.samples_left(rank) for rank in range(world_size)]
+        if min(counts) * share.batch_size >= max(counts):
+            return self
         plan = Plan(self.catalog, self._gops, self.plan.state, 0, self.statistics, new_phase=True)
         return self.resumed_at(self.epoch, plan)
 

@@ -40,7 +40,7 @@ class Batches(Iterator[Batch]):
         self._feed = Feed(source, [epoch or Epoch()], batch_size, collate, names, cap)
         self._tracker = ProgressTracker(pipeline.plan.state, share) if pipeline and share else None
         self._audit = source if isinstance(source, AuditedSource) else None
-        self._world_size = world_size
+        self._world_size, self._has_ended = world_size, False
 
     @property
     def stats(self) -> Stats:
@@ -48,12 +48,14 @@ class Batches(Iterator[Batch]):
         return self._feed.stats
 
     def __next__(self) -> Batch:
-        is_tracked = not (self._audit and self._audit.problem)
-        batch = self._feed.next_batch(0, self._tracker if is_tracked else None)
-        if batch is None:
+        tracker = None if self._audit and self._audit.problem else self._tracker
+        if self._has_ended or (taken := self._feed.take(0, tracker)) is None:
             self.close()
             raise StopIteration
-        return batch
+        if tracker:
+            tracker.add(taken.positions)
+        self._has_ended = taken.is_last
+        return taken.batch
 
     def close(self) -> None:
         """Stops the workers."""

@@ -14,6 +14,8 @@ from ingest.delivery.collate import Batch, Collate
 from ingest.plan.shares import RankShare
 from ingest.values.transforms import Values
 
+_NONE = np.empty(0, np.int64)
+
 
 @dataclass
 class Epoch:
@@ -43,15 +45,20 @@ class Item:
     reports: list[Report]  # Of the blocks that were begun since the item before.
     finish: Callable[[], Batch] | None = None
     count: int = 0
-    positions: Ints | None = None  # None where a user's operator has removed the column.
-    datasets: Ints | None = None
-    is_end: bool = False  # Of its epoch.
+    # Both are empty where a user's operator has removed the column.
+    positions: Ints = field(default_factory=lambda: _NONE)
+    datasets: Ints = field(default_factory=lambda: _NONE)
+    is_end: bool = False  # It is the last of its epoch.
 
 
 def cut(
-    blocks: Iterable[Block], epochs: Iterable[Epoch], batch_size: int, collate: Collate
+    blocks: Iterable[Block],
+    epochs: Iterable[Epoch],
+    batch_size: int,
+    collate: Collate,
+    may_skip: bool = False,
 ) -> Generator[Item, None, None]:
-    """Each epoch's batches, and then its end.
+    """Yields each epoch's batches. Its last batch is marked, or else an empty item follows.
 
     Blocks arrive in any order, so one of the next epoch may overtake the last of this one. It is
     held back until this epoch has all its samples.
@@ -59,7 +66,8 @@ def cut(
     arriving = iter(blocks)
     early: defaultdict[int, deque[Block]] = defaultdict(deque)
     for epoch in epochs:
-        held, cutter = early.pop(epoch.number, deque()), _Cutter(epoch, batch_size, collate)
+        held = early.pop(epoch.number, deque())
+        cutter = _Cutter(epoch, batch_size, collate, may_skip)
         while not (cutter.has_all or epoch.is_abandoned):
             block = held.popleft() if held else next(arriving, None)
             if block is None:
@@ -89,11 +97,13 @@ class _Cutter:
     epoch: Epoch
     batch_size: int
     collate: Collate
+    may_skip: bool
     parts: deque[Values] = field(default_factory=deque)
     reports: list[Report] = field(default_factory=list)
     held: int = 0  # Samples in `parts`.
     seen: int = 0  # Samples that have come or were skipped.
     batches: int = 0
+    has_ended: bool = False
 
     @property
     def has_all(self) -> bool:
@@ -107,7 +117,9 @@ class _Cutter:
         if len(block):
             self.parts.append(block.columns)
             self.held += len(block)
-        while self.held >= (size := self._next_size()):
+        # Where the rest may be skipped, only a sample beyond a batch shows that it is not the last.
+        spare = self.may_skip and self.epoch.samples is not None and not self.has_all
+        while self.held >= (size := self._next_size()) + spare:
             yield self._batch(size)
         if len(self.reports) > 64:  # So that too many skips are noticed even if no batch follows.
             yield Item(self.epoch.number, self._take_reports())
@@ -115,7 +127,8 @@ class _Cutter:
     def finish(self) -> Iterator[Item]:
         while self.held:
             yield self._batch(min(self.held, self._next_size()))
-        yield Item(self.epoch.number, self._take_reports(), is_end=True)
+        if not self.has_ended:
+            yield Item(self.epoch.number, self._take_reports(), is_end=True)
 
     def _next_size(self) -> int:
         if self.epoch.batches is None or self.epoch.samples is None:
@@ -136,16 +149,16 @@ class _Cutter:
         positions, datasets = (
             _whole_numbers(taken, name) for name in ("position", "dataset_index")
         )
-        return Item(
-            self.epoch.number, self._take_reports(), self.collate(taken), size, positions, datasets
-        )
+        self.has_ended = self.has_all and not self.held
+        reports, finish = self._take_reports(), self.collate(taken)
+        return Item(self.epoch.number, reports, finish, size, positions, datasets, self.has_ended)
 
     def _take_reports(self) -> list[Report]:
         reports, self.reports = self.reports, []
         return reports
 
 
-def _whole_numbers(parts: list[Values], name: str) -> Ints | None:
+def _whole_numbers(parts: list[Values], name: str) -> Ints:
     columns = [part.get(name) for part in parts]
     usable = [c for c in columns if c is not None and c.ndim == 1 and c.dtype.kind == "i"]
-    return np.concatenate(usable) if len(usable) == len(parts) else None
+    return np.concatenate(usable) if len(usable) == len(parts) else _NONE

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ingest.arrays import Ints
 from ingest.blocks.block import BlockSource
 from ingest.blocks.report import SkipCounter
 from ingest.delivery.batching import Epoch, Item, cut
@@ -39,6 +40,13 @@ class Stats:
     cached_frames: int = 0  # Those of them that came from the frame cache.
 
 
+@dataclass(frozen=True)
+class Taken:
+    batch: Batch
+    positions: Ints
+    is_last: bool  # Of its epoch.
+
+
 class Feed:
     """Dropping or closing it stops its source."""
 
@@ -59,7 +67,7 @@ class Feed:
         self.stats = Stats()
         self._names, self._skips = dict(enumerate(names)), SkipCounter(skip_cap)
         self._warned: set[str] = set()
-        items = cut(source, epochs, batch_size, collate)
+        items = cut(source, epochs, batch_size, collate, may_skip=skip_cap > 0)
         self._items: Prefetcher[Item] | OnDemand[Item]
         if prefetches:
             self._items = Prefetcher(items, _READY_BATCHES, source.stop, _HEAD_START_S)
@@ -77,8 +85,8 @@ class Feed:
         atexit.unregister(self._finalize)
         self._finalize()
 
-    def next_batch(self, epoch: int, tracker: ProgressTracker | None) -> Batch | None:
-        """The next batch of `epoch`, recorded in `tracker`. None at that epoch's end."""
+    def take(self, epoch: int, tracker: ProgressTracker | None) -> Taken | None:
+        """Returns the next batch of `epoch`, or None at its end. `tracker` learns of skips only."""
         start = time.perf_counter()
         self.stats.queue_depth = self._items.depth
         try:
@@ -88,8 +96,8 @@ class Feed:
                 self._count_reports(item, tracker)
                 if item.finish:
                     batch = item.finish()
-                    self._count_samples(item, tracker)
-                    return batch
+                    self._count_samples(item)
+                    return Taken(batch, item.positions, item.is_end)
                 if item.is_end:
                     break
             return None
@@ -116,11 +124,8 @@ class Feed:
                 if self._skips.add(skipped):
                     logger.warning("Skipping: %s", skipped.reason)
 
-    def _count_samples(self, item: Item, tracker: ProgressTracker | None) -> None:
+    def _count_samples(self, item: Item) -> None:
         self.stats.samples += item.count
-        if tracker and item.positions is not None:
-            tracker.add(item.positions)
-        if item.datasets is not None:
-            for number, count in Counter(item.datasets.tolist()).items():
-                if number in self._names:
-                    self.stats.datasets[self._names[number]] += count
+        for number, count in Counter(item.datasets.tolist()).items():
+            if number in self._names:
+                self.stats.datasets[self._names[number]] += count

@@ -1,21 +1,22 @@
 """`ingest.batches`: finds out what a Ray dataset is, and reads it as a source of blocks."""
 
-import logging
+import sys
 
 from ray.data import DataIterator, Dataset
 
+from ingest.blocks.block import BlockSource
+from ingest.blocks.in_process import InProcessBlocks
 from ingest.config import Config
 from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batches import Batches
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Device, Format, collator
+from ingest.errors import ConfigError
 from ingest.graph import execution
-from ingest.graph.stream import Stream, origin_of, without_origin
+from ingest.graph.stream import Stream, is_divided, origin_of, without_origin
 from ingest.plan.samplers import SamplerWork
 from ingest.plan.work import PlannedWork
 from ingest.runtime.launchers import find_rank
-
-logger = logging.getLogger("ingest")
 
 
 def batches(
@@ -37,28 +38,43 @@ def batches(
         An iterator of dicts. The graph starts at once, and stops when the iterator is closed.
 
     Raises:
+        ConfigError: Several ranks would each get the whole stream, or Ray Train has divided it
+            without `data_config`.
         IngestError: While iterating: the first fault that a worker met, or a lost worker.
     """
     collate, loader = collator(format, device), config.loader
     iterator = dataset.iterator() if isinstance(dataset, Dataset) else dataset
     context = iterator.get_context()
     origin = origin_of(context)
+    source: BlockSource
     if origin is None:  # The dataset is not one of our streams.
         source = execution.Execution(iterator, None, None, loader.stall_timeout_s)
         return Batches(source, loader.batch_size, collate)
     graph = origin.graph
     pipeline, work = graph.pipeline, graph.work
     share = work.first if isinstance(work, PlannedWork) else None
-    if share and isinstance(dataset, Dataset) and find_rank().number != 0:
-        logger.warning(
-            "Warning: This process is one of several ranks, and a stream is not divided among "
-            "them: with the same config, each gets the same samples. Use ingest.loader, or a Ray "
-            "Train shard."
+    if not (isinstance(dataset, Dataset) or is_divided(context)) and _is_train_worker():
+        raise ConfigError(
+            "Ray Train has divided this stream in its default way, which drops the last samples of "
+            "a finite stream and forgets its order. Pass dataset_config=ingest.data_config(config) "
+            "to the trainer."
         )
+    is_whole = not is_divided(context) and not hasattr(iterator, "world_size")
+    if share and is_whole and pipeline.catalog.split != "validation" and find_rank().world_size > 1:
+        raise ConfigError(
+            "This process is one of several ranks, and a stream is not divided among them, so each "
+            "would get the same samples. Use ingest.loader, or a Ray Train shard. To give one rank "
+            "all samples, pass rank=0 and world_size=1 to ingest.loader."
+        )
+    is_in_process = pipeline.catalog.config.loader.decode_workers == 0
     if origin.is_rank_shard:  # Ray Train has been given a graph for each rank.
         assert isinstance(work, PlannedWork | SamplerWork)
         own = work.first if isinstance(work, PlannedWork) else work.share
-        source = execution.run(graph, without_origin(context))
+        source = (
+            InProcessBlocks(pipeline, work)
+            if is_in_process
+            else execution.run(graph, without_origin(context))
+        )
         return Batches(
             source,
             loader.batch_size,
@@ -78,13 +94,17 @@ def batches(
         else:
             share = pipeline.share(pipeline.plan)
             work, block_size = PlannedWork(share), share.block_size
-        source = execution.start(
-            pipeline,
-            work,
-            block_size,
-            sharers,
-            is_refillable=is_open,
-            context=without_origin(context),
+        source = (
+            InProcessBlocks(pipeline, work)
+            if is_in_process
+            else execution.start(
+                pipeline,
+                work,
+                block_size,
+                sharers,
+                is_refillable=is_open,
+                context=without_origin(context),
+            )
         )
         return Batches(source, loader.batch_size, collate, pipeline, share)
     # The user has added operators, or has split the stream, so their dataset is run as it is.
@@ -92,3 +112,13 @@ def batches(
     audited = AuditedSource(source, pipeline, graph.block_size) if share else source
     world_size = iterator.world_size() if hasattr(iterator, "world_size") else 1
     return Batches(audited, loader.batch_size, collate, pipeline, share, world_size=world_size)
+
+
+def _is_train_worker() -> bool:
+    if (train := sys.modules.get("ray.train")) is None:
+        return False
+    try:
+        train.get_context().get_world_rank()
+    except RuntimeError:  # Ray's answer outside a training function.
+        return False
+    return True

@@ -110,7 +110,11 @@ class Loader:
             raise
 
     def __len__(self) -> int:
-        """This rank's batches in an epoch, or about its share of one pass of an endless stream."""
+        """Counts this rank's batches in an epoch.
+
+        Raises:
+            TypeError: The stream is endless, or its sampler has no length.
+        """
         self._follow_launcher()
         if isinstance(self._epochs, PlannedEpochs):
             return len(self._epochs)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import logging
 import math
 from collections.abc import Iterator
@@ -13,19 +12,20 @@ from ingest.blocks.pipeline import Pipeline
 from ingest.blocks.report import skip_cap
 from ingest.catalog import Split
 from ingest.config import Config
+from ingest.delivery.agreement import first_commits, require_same_frames
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Batch, Collate
-from ingest.delivery.feed import Feed, Stats
+from ingest.delivery.epoch_progress import EpochProgress
+from ingest.delivery.feed import Feed, Stats, Taken
 from ingest.delivery.identity import RankIdentity
 from ingest.delivery.progress import ProgressTracker
-from ingest.delivery.progress_store import Post, ProgressStore, first_claim, name_for
-from ingest.delivery.steps import StepCounter
+from ingest.delivery.progress_store import name_for
 from ingest.errors import ConfigError
 from ingest.plan.commits import with_commits
 from ingest.plan.layout import Layout
 from ingest.plan.ranges import Ranges
 from ingest.plan.shares import RankShare
-from ingest.plan.state import HubCommit, Saved, read_state
+from ingest.plan.state import Saved, read_state
 from ingest.plan.work import PlannedWork
 
 logger = logging.getLogger("ingest")
@@ -43,51 +43,37 @@ class PlannedEpochs:
         self._collate, self._start_blocks = collate, start
         self._loaded: Saved | None = None
         self._layout = Layout()
-        self._current: _EpochProgress | None = None  # None until an epoch has been begun.
+        self._current: EpochProgress | None = None  # None until an epoch has been begun.
 
     def __len__(self) -> int:
-        plan, who = self.pipeline.plan, self._who
-        per_step = self._config.loader.batch_size * who.world_size
-        if plan.total is None:
-            return math.ceil(plan.frames / per_step)
-        if self._layout.epoch != self.pipeline.epoch:
-            plan = self.pipeline.plan_of(self._layout.epoch)
-        whole = dataclasses.replace(self._fresh_share(), total=plan.total, done=Ranges())
-        return min(math.ceil((plan.total or 0) / per_step), whole.samples_left(who.rank))
+        share = self._fresh_share()
+        if share.total is None:
+            raise TypeError(
+                "This loader is endless, so it has no length, and a loop over it never ends. Count "
+                "steps, or set loader.passes: 1 to make each iteration one epoch. The number of "
+                "frames is ingest.describe(config)['frames']."
+            )
+        batches = math.ceil(share.total / (share.batch_size * share.world_size))
+        return min(batches, share.samples_left(share.rank))
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._layout.ended:
-            self._layout, self._current = Layout(self._layout.epoch + 1), None
-            if self.feed:
-                self.feed.stats = Stats()
-        if self._current is None:
-            self._agree_on_commits()
-            self._current = self._begin_epoch()
-        epoch, current, iterator = self._layout.epoch, self._current, object()
+        current = self._epoch_under_way()
         current.post()  # Before the slow start, as it replaces what an earlier attempt posted.
+        epoch = self._layout.epoch
         feed = self.feed = self.feed or self._start(current)
-        try:
-            for count in itertools.count(1):
-                if current is not self._current or self._layout.ended:
-                    return  # Another iterator has finished this epoch meanwhile.
-                if (batch := feed.next_batch(epoch, current.tracker)) is None:
-                    break
-                current.batches += 1
-                current.steps.gave(iterator, count)
-                current.post()
-                yield batch
-        except GeneratorExit:
-            if current.steps.dropped(iterator) and feed is self.feed:
-                current.post()
-            raise
-        if feed is self.feed:
-            current.post(stopped=True)
-            self._layout = dataclasses.replace(self._layout, ended=True)
+
+        def take() -> Taken | None:
+            taken = feed.take(epoch, current.tracker)
+            if taken is None and feed is self.feed:
+                current.end()
+            return taken
+
+        return current.batches(take)
 
     def close(self) -> None:
         if self.feed and self._current:
             self.feed.close()
-            self._current.post(stopped=True)
+            self._current.stop()
         self.feed = None
 
     def start_over(self) -> None:
@@ -106,7 +92,8 @@ class PlannedEpochs:
             progress = self._current.store.read()
             state, ranks = self._current.tracker.state(progress.items()), tuple(sorted(progress))
             share = self._current.tracker.share
-            layout = dataclasses.replace(layout, block_size=share.block_size)
+            ended = self._current.has_given_all
+            layout = dataclasses.replace(layout, block_size=share.block_size, ended=ended)
             if len(ranks) < world_size:
                 logger.warning(
                     "This data state covers only the ranks %s. Save each rank's.", list(ranks)
@@ -118,12 +105,11 @@ class PlannedEpochs:
         saved, layout = read_state(state), Layout.read(state)
         pipeline = Pipeline(self._config, self._split, state, layout.epoch)
         if layout.has_all_ranks:  # The rest of the plan may then be dealt to the ranks in any way.
-            layout = Layout(layout.epoch, layout.ended)
+            layout = Layout(layout.epoch, layout.ended or saved.is_finished)
+            pipeline = pipeline.balanced(self._who.world_size)
         else:
-            is_same_plan = (pipeline.plan.state.names, pipeline.plan.state.mix) == (
-                saved.names,
-                saved.mix,
-            )
+            now = pipeline.plan.state
+            is_same_plan = (now.names, now.mix) == (saved.names, saved.mix)
             is_same_rank = (
                 layout.world_size == self._who.world_size and self._who.rank in layout.ranks
             )
@@ -136,21 +122,34 @@ class PlannedEpochs:
         self.close()
         self.pipeline, self._loaded, self._layout, self._current = pipeline, state, layout, None
 
-    def _begin_epoch(self) -> "_EpochProgress":
+    def _epoch_under_way(self) -> EpochProgress:
+        """Returns the current epoch, or begins the next if that has given its last batch."""
+        last = self._current
+        if last and not last.has_ended:
+            return last
+        if last or self._layout.ended:
+            self._layout = Layout(self._layout.epoch + 1)
+            if self.feed:
+                self.feed.stats = Stats()
+        if not last:
+            self._agree_with_other_ranks()
         layout, who = self._layout, self._who
         plan = self.pipeline.plan_of(layout.epoch)
         share = self.pipeline.share(plan, who.rank, who.world_size)
         block_size = layout.block_size or share.block_size
         share = dataclasses.replace(share, block_size=block_size, even_tail=layout.even_tail)
-        name = name_for(self._split, share.batch_size, block_size, plan.state.to_dict())
-        return _EpochProgress(name, ProgressTracker(plan.state, share))
+        settings = self._split, share.batch_size, self._config.loader.block_size
+        name = name_for(settings, self.pipeline.plan.state.to_dict())
+        tracker, peeks = ProgressTracker(plan.state, share), last.peeks if last else 0
+        self._current = EpochProgress(name, layout.epoch, tracker, peeks)
+        return self._current
 
     def _fresh_share(self) -> RankShare:
         """This rank's share of any epoch that starts from its beginning."""
         plan = self.pipeline.plan_of(self.pipeline.epoch + 1)
         return self.pipeline.share(plan, self._who.rank, self._who.world_size)
 
-    def _start(self, current: "_EpochProgress") -> Feed:
+    def _start(self, current: EpochProgress) -> Feed:
         """Starts a graph for what is left of this epoch, and for all later ones."""
         number, share = self._layout.epoch, current.tracker.share
         batch_size = share.batch_size
@@ -159,7 +158,7 @@ class PlannedEpochs:
         if share.total is not None:
             first.samples = left.samples_left(share.rank)
         if first.batches is not None:  # A state of this rank alone says nothing of the others.
-            first.batches = first.batches - current.batches if self._layout.has_all_ranks else None
+            first.batches = first.batches - current.steps if self._layout.has_all_ranks else None
         later = None if share.total is None else self._fresh_share()
         epochs: Iterator[Epoch] = iter([first])
         if later:
@@ -176,29 +175,10 @@ class PlannedEpochs:
         prefetches = self._config.loader.decode_workers != 0
         return Feed(source, epochs, batch_size, self._collate, names, cap, prefetches)
 
-    def _agree_on_commits(self) -> None:
-        """Ranks ask the Hub at different moments, and a push may come in between."""
+    def _agree_with_other_ranks(self) -> None:
         commits = self.pipeline.plan.state.commits
-        if not commits or self._loaded is not None or self._layout.epoch:
-            return
-        own = {name: commit.model_dump() for name, commit in commits.items()}
-        asked = name_for(
-            "commits", [(d.path, d.name, d.commit) for d in self._config.mixture.datasets]
-        )
-        first = json.loads(first_claim(asked, json.dumps(own), self._who.world_size))
-        if first != own:
-            agreed = {name: HubCommit(**commit) for name, commit in first.items()}
-            self.pipeline = Pipeline(with_commits(self._config, agreed), self._split)
-
-
-class _EpochProgress:
-    """One epoch that is under way: what this rank has delivered, and where it tells the others."""
-
-    def __init__(self, name: str, tracker: ProgressTracker) -> None:
-        share = tracker.share
-        self.tracker, self.steps, self.batches = tracker, StepCounter(), 0
-        self.store = ProgressStore(name, share.rank, share.world_size, tracker.progress)
-
-    def post(self, stopped: bool = False) -> None:
-        steps = self.steps
-        self.store.post(Post(steps.moment, self.tracker.progress, steps.loop_start, stopped))
+        if commits and self._loaded is None:
+            agreed = first_commits(self._config, self.pipeline, self._who)
+            if agreed != commits:
+                self.pipeline = Pipeline(with_commits(self._config, agreed), self._split)
+        require_same_frames(self.pipeline, self._who)

@@ -29,6 +29,10 @@ class ProgressTracker:
         self._compact()
         return self._progress
 
+    def progress_after(self, positions: Ints) -> Progress:
+        """Returns what the progress would be with these positions too, and does not record them."""
+        return self.share.advanced(self.progress, positions - self.start.first_position)
+
     def state(self, progress: Iterable[tuple[int, Progress]] | None = None) -> DataState:
         """The data state, given some ranks and the progress of each. By default, this rank's."""
         if progress is None:

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from ingest.delivery.steps import Moment
 from ingest.plan.shares import Progress
 
 logger = logging.getLogger("ingest")
@@ -29,28 +28,33 @@ _posting: "weakref.WeakValueDictionary[str, ProgressStore]" = weakref.WeakValueD
 
 
 class Post(NamedTuple):
-    moment: Moment
+    epoch: int
+    steps: int  # The batches that the rank has taken in that epoch.
     progress: Progress
     loop_start: int = 0  # The steps that were taken before the current training loop.
     stopped: bool = False  # No batch follows, so nobody need wait for one.
 
 
 class ProgressStore:
-    def __init__(self, name: str, rank: int, world_size: int, start: Progress) -> None:
-        """`name` is alike on all ranks, and `start` is any rank's progress before a batch."""
-        self._name, self._rank, self._world_size = f"ingest/{name}", rank, world_size
-        self._own = self._start = Post(Moment(), start)
+    """One epoch's posts. It writes over those of the epoch before last, so the keys are bounded."""
+
+    def __init__(self, name: str, rank: int, world_size: int, start: Post) -> None:
+        """`name` is alike on all ranks, and `start` is any rank's post before a batch."""
+        self._name = f"ingest/{name}/{start.epoch % 2}"
+        self._rank, self._world_size = rank, world_size
+        self._own = self._start = start
         self._store = shared_store(world_size)
 
     def post(self, post: Post) -> None:
         self._own = post
         prefix = f"{self._name}/{self._rank}"
         other = _posting.get(prefix, self)._own
-        if not self._store or (other.moment > post.moment and not other.stopped):
+        is_behind_other = (other.epoch, other.steps) > (post.epoch, post.steps)
+        if not self._store or (is_behind_other and not other.stopped):
             return
         _posting[prefix] = self
         try:
-            for slot in (_slot(post.moment), "last"):
+            for slot in (post.steps % _HISTORY, "last"):
                 self._store.set(f"{prefix}/{slot}", json.dumps(post))
         except dist.DistError:  # The rank that ran the store has finished.
             self._store = None
@@ -69,8 +73,8 @@ class ProgressStore:
         """Never one of a later step, whose batch the saved weights have not been trained on."""
         while True:
             last = self._posted(rank, "last") or self._start
-            wanted = self._same_moment(last)
-            is_behind = last.moment.steps < wanted.steps and not last.stopped
+            wanted = self._same_step(last)
+            is_behind = last.steps < wanted and not last.stopped
             if not is_behind or time.monotonic() >= deadline:
                 break
             time.sleep(0.02)
@@ -78,35 +82,31 @@ class ProgressStore:
             logger.warning(
                 "Rank %d has not taken batch %d, so this data state leaves that batch to come "
                 "again. If it belongs to this step, call dist.barrier() first.",
-                *(rank, wanted.steps),
+                *(rank, wanted),
             )
-        if last.moment <= wanted:
+        if last.steps <= wanted:
             return None if is_behind and last is self._start else last
-        earlier = (self._posted(rank, _slot(moment)) for moment in (wanted, Moment(wanted.steps)))
-        return next((post for post in earlier if post and post.moment <= wanted), None)
+        earlier = self._posted(rank, wanted % _HISTORY)
+        return earlier if earlier and earlier.steps <= wanted else None
 
-    def _same_moment(self, other: Post) -> Moment:
-        """This rank's moment, as the rank that posted `other` counts.
+    def _same_step(self, other: Post) -> int:
+        """Returns this rank's step, as the rank that posted `other` counts.
 
         Ranks run the same loops. If one has passed the step at which the other began its loop, and
         began none there, then the other took some batches alone, and the loops are what match.
         """
         own = self._own
         earlier, later = sorted([own, other], key=lambda post: post.loop_start)
-        if earlier.moment.steps <= later.loop_start + 1:
-            return own.moment
-        return Moment(own.moment.steps - own.loop_start + other.loop_start, own.moment.looks)
+        if earlier.steps <= later.loop_start + 1:
+            return own.steps
+        return own.steps - own.loop_start + other.loop_start
 
-    def _posted(self, rank: int, slot: str) -> Post | None:
+    def _posted(self, rank: int, slot: int | str) -> Post | None:
         key = f"{self._name}/{rank}/{slot}"
         if not (self._store and self._store.check([key])):
             return None
-        moment, *rest = json.loads(self._store.get(key))
-        return Post(Moment(*moment), *rest)
-
-
-def _slot(moment: Moment) -> str:
-    return f"{moment.steps % _HISTORY}.{moment.looks % _HISTORY}"
+        post = Post(*json.loads(self._store.get(key)))
+        return post if post.epoch == self._start.epoch else None
 
 
 def name_for(*facts: object) -> str:

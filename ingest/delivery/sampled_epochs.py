@@ -17,6 +17,8 @@ from ingest.delivery.progress_store import first_claim, name_for
 from ingest.errors import ConfigError
 from ingest.plan.samplers import Sampler, SamplerIndices, SamplerWork
 
+_COMPARED_EPOCHS = 3  # Each comparison of the ranks' samplers leaves a key in rank 0's store.
+
 
 class SampledEpochs:
     def __init__(
@@ -38,7 +40,8 @@ class SampledEpochs:
     def run(self, sampler: Sampler) -> Iterator[Batch]:
         """One epoch. As with a DataLoader, starting it abandons any that is under way."""
         indices = self.pipeline.run_sampler(sampler)
-        self._refuse_a_shared_sampler(indices)
+        if self._epoch.number + 1 < _COMPARED_EPOCHS:
+            self._refuse_a_shared_sampler(indices)
         if indices.total == 0:
             return
         self._epoch.is_abandoned = True
@@ -49,8 +52,10 @@ class SampledEpochs:
             self.feed = self._start(epoch, work)
         feed = self.feed
         feed.stats = Stats()
-        while not epoch.is_abandoned and (batch := feed.next_batch(epoch.number, None)) is not None:
-            yield batch
+        while not epoch.is_abandoned and (taken := feed.take(epoch.number, None)):
+            yield taken.batch
+            if taken.is_last:
+                return
 
     def close(self) -> None:
         if self.feed:

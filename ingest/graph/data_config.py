@@ -11,7 +11,7 @@ from ingest.errors import ConfigError
 from ingest.graph.build import Graph
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Meeting
-from ingest.graph.stream import Stream, build_with_origin, origin_of
+from ingest.graph.stream import Stream, build_with_origin, mark_divided, origin_of, pool_settings
 from ingest.plan.samplers import SamplerWork
 from ingest.plan.work import PlannedWork, Work
 from ingest.runtime.cluster import look_at_cluster
@@ -58,6 +58,7 @@ class _StreamDataConfig(DataConfig):
         assert origin is not None
         graph = origin.graph
         dataset.context.execution_options.preserve_order |= self._strict
+        mark_divided(dataset.context)
         indices = graph.work.indices if isinstance(graph.work, SamplerWork) else None
         if indices and indices.replicas > 1 and world_size > 1:
             raise ConfigError(
@@ -82,6 +83,7 @@ class _StreamDataConfig(DataConfig):
             works = [whole.work.indices.work(0, rank, world_size) for rank in range(world_size)]
             block_size = whole.block_size
         else:
+            pipeline = pipeline.balanced(world_size)
             shares = [pipeline.share(pipeline.plan, rank, world_size) for rank in range(world_size)]
             works, block_size = [PlannedWork(share) for share in shares], shares[0].block_size
         # The trainers hold their CPUs by now. But all streams are divided before any starts, so
@@ -90,7 +92,7 @@ class _StreamDataConfig(DataConfig):
         self._has_reserved |= is_main
         pool = plan_pool(
             look_at_cluster(),
-            pipeline.catalog.config.loader,
+            pool_settings(pipeline.catalog.config),
             sharers=world_size,
             may_reserve=is_main,
             most_blocks=works[0].most_blocks,

@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from ingest.blocks.pipeline import Pipeline
 from ingest.catalog import Split
-from ingest.config import Config
+from ingest.config import Config, LoaderConfig
 from ingest.graph.build import Graph, build
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Address
@@ -21,7 +21,7 @@ from ingest.runtime.cluster import look_at_cluster
 from ingest.runtime.pool import plan_pool
 from ingest.runtime.start import connect
 
-_ORIGIN = "ingest.origin"
+_ORIGIN, _DIVIDED = "ingest.origin", "ingest.divided"
 
 
 class Stream(Dataset):
@@ -73,7 +73,7 @@ def stream(
         SetupError: The cluster has too few CPUs, or cannot be reached.
     """
     pipeline = Pipeline(config, split, state)
-    pipeline.catalog.warn()
+    pipeline.catalog.warn(has_sampler=sampler is not None)
     work: PlannedWork | SamplerWork
     if sampler is not None:
         work = pipeline.run_sampler(sampler).work()
@@ -87,12 +87,18 @@ def stream(
         block_size = work.first.block_size
     # The workers reserve no CPUs, which leaves room for trainers and for the user's own operators.
     pool = plan_pool(
-        look_at_cluster(), config.loader, may_reserve=False, most_blocks=work.most_blocks
+        look_at_cluster(), pool_settings(config), may_reserve=False, most_blocks=work.most_blocks
     )
     graph = Graph(pipeline, work, block_size, pool, shared_gate())
     dataset = build_with_origin(graph, DataContext.get_current())
     dataset.__class__ = Stream
     return dataset
+
+
+def pool_settings(config: Config) -> LoaderConfig:
+    """Returns the loader's settings for a graph, which needs a worker if Ray is to run it."""
+    loader = config.loader
+    return loader.model_copy(update={"decode_workers": 1}) if loader.decode_workers == 0 else loader
 
 
 def build_with_origin(graph: Graph, context: DataContext, rank_node: str | None = None) -> Dataset:
@@ -106,6 +112,15 @@ def build_with_origin(graph: Graph, context: DataContext, rank_node: str | None 
 def origin_of(context: DataContext) -> Origin | None:
     origin: Origin | None = context.get_config(_ORIGIN)
     return origin
+
+
+def mark_divided(context: DataContext) -> None:
+    """Records that `data_config`, and not Ray Train's default, divides this dataset."""
+    context.set_config(_DIVIDED, True)
+
+
+def is_divided(context: DataContext) -> bool:
+    return bool(context.get_config(_DIVIDED))
 
 
 def without_origin(context: DataContext) -> DataContext:

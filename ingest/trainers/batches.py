@@ -35,7 +35,8 @@ class InWorkers:
 
     def __call__(self, sample: Sample) -> Sample:
         packed = {"episode_index": sample["episode_index"], "frame_index": sample["episode_row"]}
-        with _ONE_SAMPLE_AT_A_TIME:
+        # With no decode workers, the generators are the trainer's own.
+        with _ONE_SAMPLE_AT_A_TIME, kept_generators():
             seed_generators(self.seed, int(sample["position"]))
             finished = self.finish(sample)
         for path, value in flatten(finished).items():

@@ -66,7 +66,7 @@ def test_every_pass_has_every_frame_once_in_a_new_order(roots, gops, seed, batch
 @pytest.mark.parametrize("gop", [1, 2, 250])
 @pytest.mark.parametrize("passes", [1, 3])
 def test_finite_passes_ignore_weights_and_keep_the_tail(roots, gop, passes):
-    datasets = [{"path": roots[name], "weight": w} for name, w in (("a", 9), ("b", 0), ("c", 1))]
+    datasets = [{"path": roots[name], "weight": w} for name, w in (("a", 9), ("b", 0.1), ("c", 1))]
     found = plan(datasets, [gop] * 3, passes=passes).samples(0, 10**6)
     assert found.position.tolist() == list(range(700 * passes))
     for number, lengths in enumerate([(41, 60, 1, 37), (7, 300, 251), (3,)]):
