@@ -3,7 +3,7 @@
 A faulty entry is noted and not refused here, since its episode may be one that nobody asks for.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,9 +75,16 @@ class EpisodeTable:
 
 
 def read_episodes(
-    store: Store, info: Info, cameras: Collection[str], skip_unfinished: bool = False
+    store: Store,
+    info: Info,
+    cameras: Collection[str],
+    skip_unfinished: bool = False,
+    recount: Callable[[EpisodeTable], dict[int, int]] | None = None,
 ) -> EpisodeTable:
-    """The episode table, with the placements of the video features in `cameras` only."""
+    """Reads the episode table, with the placements of the video features in `cameras` only.
+
+    `recount` gets the table as it is stated, and returns the lengths to use instead, by slot.
+    """
     if info.is_v3:
         wanted = [
             f"{prefix}/{name}"
@@ -93,7 +100,12 @@ def read_episodes(
         entries = listing.read_v3(store, wanted, skip_unfinished)
     else:
         entries = listing.read_v2(store, skip_unfinished)
-    return table_of(entries, store, info, cameras, skip_unfinished and not info.is_lance)
+    skip_unfinished &= not info.is_lance
+    table = table_of(entries, store, info, cameras, skip_unfinished)
+    if not (recount and (lengths := recount(table))):
+        return table
+    entries.columns["length"][list(lengths)] = list(lengths.values())
+    return table_of(entries, store, info, cameras, skip_unfinished)
 
 
 def _templates(

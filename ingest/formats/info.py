@@ -1,4 +1,4 @@
-"""meta/info.json and GR00T's meta/modality.json: what a dataset declares."""
+"""meta/info.json: what a dataset declares."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ingest import limits
-from ingest.config import Pixels, Source
+from ingest.config import Pixels
 from ingest.errors import ConfigError, DataError, nearest
 from ingest.formats.storage import File, Store
 from ingest.formats.templates import Template
@@ -17,6 +17,9 @@ from ingest.formats.templates import Template
 Kind = Literal["number", "string", "video", "depth", "image", "depth_image", "unsupported"]
 CAMERA_KINDS = ("video", "depth", "image", "depth_image")
 ID_COLUMNS = ("frame_index", "episode_index", "index", "task_index")
+STANDARD_COLUMNS = ("timestamp", *ID_COLUMNS)
+_NUMBER_TYPES = {"b?float|double": "float32", "u?int(?!er)": "int64", "bool": "bool"}
+_AXIS_NAMES = {"height": "h", "h": "h", "rows": "h", "width": "w", "w": "w", "cols": "w"}
 
 
 @dataclass(frozen=True)
@@ -128,11 +131,12 @@ def _parse_info(raw: dict[str, Any], pixels: Mapping[str, Pixels]) -> Info:
     if not 0 < fps < math.inf:
         raise ValueError(f"fps is {fps}, and must be positive")
     features = {
-        key: _parse_feature(key, value, pixels.get(key)) for key, value in raw["features"].items()
+        key: parse_feature(key, value, pixels.get(key)) for key, value in raw["features"].items()
     }
-    features.setdefault("timestamp", _parse_feature("timestamp", {"dtype": "float32"}))
-    for key in ID_COLUMNS:
-        features.setdefault(key, _parse_feature(key, {"dtype": "int64"}))
+    for key in STANDARD_COLUMNS:
+        if key not in features or features[key].kind != "number":
+            dtype = "int64" if key in ID_COLUMNS else "float32"
+            features[key] = parse_feature(key, {"dtype": dtype})
     return Info(
         version=version,
         fps=fps,
@@ -145,30 +149,75 @@ def _parse_info(raw: dict[str, Any], pixels: Mapping[str, Pixels]) -> Info:
     )
 
 
-def _parse_feature(key: str, raw: dict[str, Any], pixels: Pixels | None = None) -> Feature:
-    stored = str(raw["dtype"])
-    shape = tuple(int(side) for side in raw.get("shape") or (1,))
+def parse_feature(key: str, raw: Any, pixels: Pixels | None = None) -> Feature:
+    """Reads a declaration. An odd one gives an unsupported feature, since nothing may use it."""
+    raw = {"dtype": None} | (raw if isinstance(raw, dict) else {})
+    stored, shape = str(raw["dtype"]), _shape(raw.get("shape"))
     if stored in ("video", "image"):
-        return _parse_camera(key, raw, shape, pixels)
+        try:
+            return _parse_camera(key, raw, shape, pixels)
+        except (TypeError, ValueError) as error:
+            return Feature(key, "unsupported", (), f"{stored} with a faulty info: {error}", raw)
     shape = () if shape == (1,) else shape
     if stored == "string" and not shape:
         return Feature(key, "string", (), "str", raw)
-    for pattern, dtype in (("b?float|double", "float32"), ("u?int", "int64"), ("bool", "bool")):
-        if re.match(pattern, stored) and all(side > 0 for side in shape):
-            return Feature(key, "number", shape, dtype, raw)
+    for pattern, dtype in _NUMBER_TYPES.items():
+        if re.match(pattern, stored):
+            if all(shape):
+                return Feature(key, "number", shape, dtype, raw)
+            stored += f" of the shape {json.dumps(raw['shape'])}"
+            break
     return Feature(key, "unsupported", shape, stored, raw)
+
+
+def _shape(declared: Any) -> tuple[int, ...]:
+    """Returns a declared shape, with 0 for a length that is open or is no number."""
+
+    def length(side: Any) -> int:
+        try:
+            return max(int(side), 0)
+        except (TypeError, ValueError, OverflowError):
+            return 0
+
+    sides = declared if isinstance(declared, list | tuple) else [declared]
+    return tuple(map(length, sides)) if declared else (1,)
+
+
+def _axes(raw: Mapping[str, Any]) -> str:
+    """Returns a camera's `names` as letters, such as "whc". Empty unless they name its axes."""
+    names = raw.get("names")
+    if isinstance(names, dict):
+        names = list(names.values())
+    if isinstance(names, list) and len(names) == 1:
+        names = names[0]
+    if not isinstance(names, list | tuple):
+        return ""
+    axes = "".join(_AXIS_NAMES.get(str(name).lower(), "c") for name in names)
+    return axes if sorted(axes) in (["h", "w"], ["c", "h", "w"]) else ""
+
+
+def puts_width_first(declared: Mapping[str, Any]) -> bool:
+    """Says whether a camera's `names` have the width before the height."""
+    return _axes(declared).replace("c", "") == "wh"
+
+
+def _camera_shape(raw: dict[str, Any], shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Returns channels, height and width. A side that is not declared is 0."""
+    sides, channels = list(shape), 1 if len(shape) == 2 and raw["dtype"] == "image" else 3
+    if len(shape) == 3:
+        at = _axes(raw).find("c")
+        if at < 0 or not 0 < shape[at] <= 4 or all(0 < side <= 4 for side in shape[::2]):
+            at = 0 if 0 < shape[0] <= 4 and not 0 < shape[2] <= 4 else 2
+        channels = sides.pop(at) or 3
+    height, width = sides[:2] if len(sides) > 1 else (0, 0)
+    return (channels, width, height) if puts_width_first(raw) else (channels, height, width)
 
 
 def _parse_camera(
     key: str, raw: dict[str, Any], shape: tuple[int, ...], pixels: Pixels | None
 ) -> Feature:
     details = {**(raw.get("video_info") or {}), **(raw.get("info") or {})}
-    channels_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
-    height, width = shape[1:] if channels_first else (*shape, 0)[:2]
-    if len(shape) == 3:
-        channels = shape[0 if channels_first else 2]
-    else:
-        channels = 1 if len(shape) == 2 and raw["dtype"] == "image" else 3
+    channels, height, width = _camera_shape(raw, shape)
     is_depth_map = bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
     if pixels == "rgb8" or not (pixels or is_depth_map or channels != 3):
         rgb = (3, height, width)
@@ -189,31 +238,3 @@ def _parse_camera(
         logarithmic=bool(details.get("video.use_log", default.logarithmic)),
     )
     return Feature(key, "depth", (1, height, width), "float32", raw, scale, unit, is_depth_map=True)
-
-
-def read_modality(store: Store) -> dict[str, Source]:
-    """GR00T's names, such as state.left_arm, each as a stored feature or a slice of one."""
-    name = "meta/modality.json"
-    if not store.exists(name):
-        return {}
-    raw = read_json(store, name)
-    defaults = {
-        "state": "observation.state",
-        "action": "action",
-        "video": "observation.images.{}",
-        "annotation": "annotation.{}",
-    }
-    aliases = {}
-    try:
-        for section, default in defaults.items():
-            for entry_name, entry in raw.get(section, {}).items():
-                indices = range(entry["start"], entry["end"]) if "start" in entry else None
-                aliases[f"{section}.{entry_name}"] = Source(
-                    key=entry.get("original_key") or default.format(entry_name),
-                    indices=tuple(indices[: limits.VECTOR_WIDTH]) if indices else None,
-                )
-                if indices is not None and not indices:
-                    raise ValueError(f"{section}.{entry_name} ends before it starts")
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise DataError(f"{store.label(name)} is not usable: {error}. Correct the file.") from None
-    return aliases

@@ -31,16 +31,19 @@ def is_unfinished(file: File) -> bool:
     return begun and (file.size < 12 or file.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC)
 
 
-class _Window(io.RawIOBase):
-    """A file for pyarrow with one span fetched ahead.
+class FileWindow(io.RawIOBase):
+    """A file object for pyarrow or PyAV, with one span fetched ahead.
 
     Reads go through `File`, which tells a failing store from a damaged file; pyarrow cannot.
     """
 
-    def __init__(self, file: File, start: int, data: bytes) -> None:
+    def __init__(self, file: File, start: int = 0, data: bytes = b"") -> None:
         self._file, self._start, self._data, self._at = file, start, data, 0
 
     def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
@@ -79,6 +82,7 @@ class ParquetFile:
         self._owners = [field.name for field in fields for _ in range(_leaf_count(field.type))]
         self.columns = frozenset(self._owners)
         self.num_row_groups: int = self._metadata.num_row_groups
+        self.num_rows: int = self._metadata.num_rows
 
     @property
     def nbytes(self) -> int:
@@ -118,7 +122,7 @@ class ParquetFile:
 
     def _open(self, start: int, data: bytes, metadata: pq.FileMetaData | None) -> pq.ParquetFile:
         whole = len(data) == self.file.size
-        source = pa.BufferReader(data) if whole else _Window(self.file, start, data)
+        source = pa.BufferReader(data) if whole else FileWindow(self.file, start, data)
         return pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
 
     def _leaves_of(self, columns: Sequence[str]) -> list[int]:

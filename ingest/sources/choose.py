@@ -6,6 +6,8 @@ from ingest.config.imports import import_callable
 from ingest.errors import ConfigError
 from ingest.formats.info import read_info
 from ingest.formats.storage import Store
+from ingest.sources.files import Files
+from ingest.sources.inferred import settled_info
 from ingest.sources.lance import LanceSource
 from ingest.sources.lerobot import LeRobotSource
 from ingest.sources.source import DatasetSource
@@ -19,7 +21,13 @@ def open_store(config: Config, number: int) -> Store:
 
 
 def open_source(config: Config, number: int) -> DatasetSource:
-    """The source knows its features, and has yet to read the rest of its metadata."""
+    """Returns a source that knows its features, and has yet to read the rest of its metadata."""
+    source = _as_declared(config, number)
+    source.info = settled_info(source, lambda: Files(config.loader))
+    return source
+
+
+def _as_declared(config: Config, number: int) -> DatasetSource:
     dataset, store = config.mixture.datasets[number], open_store(config, number)
     if dataset.format is None:
         info = read_info(store, dataset.pixels)

@@ -65,7 +65,7 @@ class EpisodeSource(DatasetSource):
         listed = listing.from_entries(entries, f"list_episodes() of {self._about}")
         self.episodes = table_of(listed, self.store, self.info, cameras)
         texts = dict(enumerate(self.episodes.task_lists))
-        self.task_table = TaskTable(self._about, texts, None, False)
+        self.task_table = TaskTable(self._about, texts, None, lists_count=True)
 
     def episode_facts(self) -> pa.Table:
         return self._facts

@@ -1,6 +1,7 @@
-"""The features that a dataset has besides those it declares: side tables' columns, and language.
+"""The features that a dataset has besides those it declares.
 
-Nothing is read until a name is asked for, so a config that uses none of them pays nothing.
+Those are side tables' columns, language, and columns that meta/info.json leaves out. Nothing is
+read until a name is asked for, so a config that uses none of them pays nothing.
 """
 
 import posixpath
@@ -10,11 +11,13 @@ from ingest import limits
 from ingest.arrays import Ints
 from ingest.config import Source
 from ingest.config.fields import absolute
-from ingest.errors import ConfigError
-from ingest.formats.info import Feature, read_modality
+from ingest.errors import ConfigError, DataError
+from ingest.formats.info import Feature
+from ingest.formats.modality import PREFIXES, Modality, read_modality
 from ingest.formats.storage import Store
 from ingest.formats.tasks import read_subtasks, read_task_texts
 from ingest.sources.files import Files
+from ingest.sources.inferred import StoredData
 from ingest.sources.language import (
     EVENTS,
     PERSISTENT,
@@ -35,11 +38,16 @@ class Extras:
     def __init__(self, source: DatasetSource, files: Files) -> None:
         self._source, self.files = source, files
         self.opened: dict[str, SideTable] = {}  # The tables that have been asked for.
+        self._stored = StoredData(source, files)
 
     @cached_property
+    def _modality(self) -> Modality:
+        return read_modality(self._source.store)
+
+    @property
     def aliases(self) -> dict[str, Source]:
         """GR00T's names."""
-        return read_modality(self._source.store)
+        return self._modality.aliases
 
     @cached_property
     def found_tables(self) -> dict[str, str]:
@@ -86,12 +94,32 @@ class Extras:
                 return self.table(name).feature(self.files, column)
         return None
 
+    def inferred(self, key: str) -> Feature | None:
+        """Returns a stored column as a feature, where meta/info.json lacks it or is of no use.
+
+        This reads data, so ask only when nothing else has the name.
+        """
+        declared = self._source.info.features.get(key)
+        if declared is None and key.startswith(PREFIXES) and key in self._modality.faults:
+            raise DataError(self._modality.faults[key])
+        if self._source.config.format or (
+            declared and declared.declared["dtype"] in ("image", "video", "language")
+        ):
+            return None
+        return self._stored.feature(key)
+
+    def undeclared(self) -> list[str]:
+        """Lists the stored columns that meta/info.json lacks. This reads data too."""
+        stored = [] if self._source.config.format else self._stored.columns
+        return [key for key in stored if key not in self._source.info.features]
+
     def names(self) -> list[str]:
         """Keys to offer in place of a misspelt one."""
         columns = [
             f"{table}.{column}" for table in self.opened for column in self.columns_of(table)
         ]
-        return columns + [key for style in STYLES if self.language(key := f"language.{style}")]
+        styles = [key for style in STYLES if self.language(key := f"language.{style}")]
+        return columns + styles + self.undeclared()
 
     def language(self, key: str) -> Feature | None:
         features = self._source.info.features

@@ -18,6 +18,7 @@ import xxhash
 from ingest.arrays import Ints
 from ingest.config.secrets import scrubbed
 from ingest.errors import ConfigError, DataError, IngestError, SetupError, StorageError
+from ingest.formats.episodes import EpisodeTable
 from ingest.formats.storage import File, Store
 from ingest.sources.files import Files
 from ingest.sources.lerobot import WithLeRobotMetadata
@@ -59,6 +60,13 @@ class _Table:
             yield _kept_open(*place, self.stamp, os.getpid())
 
 
+class _Columns(frozenset[str]):
+    """The keys of frames.lance's columns. An undeclared one may have had dots for underscores."""
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or super().__contains__(_stored_as(str(key)))
+
+
 class LanceSource(WithLeRobotMetadata):
     def read_metadata(self, cameras: Collection[str]) -> None:
         if self.store.scheme not in ("file", "s3"):
@@ -66,11 +74,12 @@ class LanceSource(WithLeRobotMetadata):
                 f"Lance storage is read from a folder or from s3://, but this is at "
                 f"{self.store.scheme}://. Download it, and give the folder as its path."
             )
-        super().read_metadata(cameras)
         self._frames = _Table.newest(self.store, _FRAMES)
+        super().read_metadata(cameras)
         with self._frames.opened() as dataset:
             stored = set(dataset.schema.names)
-        self._columns = {key for key in self.info.features if _stored_as(key) in stored}
+        keys = {_stored_as(key): key for key in self.info.features}
+        self._columns = _Columns(keys.get(name, name) for name in stored)
         self._video_rows: dict[str, int] = {}  # By the name that the MP4 file had.
         if cameras and self.info.video_path:
             self._videos = _Table.newest(self.store, _VIDEOS)
@@ -98,6 +107,13 @@ class LanceSource(WithLeRobotMetadata):
             else:
                 table = dataset.to_table(columns=names, filter=f"episode_index = {episode}")
         return table.rename_columns(list(columns))
+
+    def count_rows(self, episodes: EpisodeTable, episode_slots: list[int]) -> dict[int, int]:
+        with self._frames.opened() as dataset:
+            return {
+                slot: dataset.count_rows(f"episode_index = {episodes.index[slot]}")
+                for slot in episode_slots
+            }
 
     def rows_version(self, files: Files, episode_slot: int) -> str:
         return self._frames.stamp

@@ -1,5 +1,6 @@
 """LeRobot's own storage, v2.0 to v3.0: rows in parquet files, and cameras in MP4 files."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 from ingest.arrays import Ints
 from ingest.errors import DataError
 from ingest.formats import listing
-from ingest.formats.episodes import read_episodes
+from ingest.formats.episodes import EpisodeTable, read_episodes
 from ingest.formats.parquet import ParquetFile
 from ingest.formats.storage import File
 from ingest.formats.tasks import read_tasks
@@ -31,11 +32,40 @@ class WithLeRobotMetadata(DatasetSource):
 
     def read_metadata(self, cameras: Collection[str]) -> None:
         store, info, config = self.store, self.info, self.config
-        self.episodes = read_episodes(store, info, cameras, config.skip_unfinished_files)
+        skip_unfinished = config.skip_unfinished_files
+        self.episodes = read_episodes(store, info, cameras, skip_unfinished, self._recount_empty)
         self.task_table = read_tasks(store, info, self.episodes, config.task_from)
 
     def episode_facts(self) -> pa.Table:
         return listing.read_all_columns(self.store, self.info.is_v3)
+
+    @abstractmethod
+    def count_rows(self, episodes: EpisodeTable, episode_slots: list[int]) -> dict[int, int]:
+        """Counts some episodes' stored rows, by slot. Leaves out those that cannot be counted."""
+
+    def _recount_empty(self, episodes: EpisodeTable) -> dict[int, int]:
+        """Returns the lengths of the episodes that are listed as empty but have rows, by slot.
+
+        Any other wrong length shows when its episode is read. These would never be read.
+        """
+        is_empty = (episodes.length == 0) & ~np.isin(episodes.index, self.config.exclude_episodes)
+        is_empty[[*episodes.faults, *episodes.unfinished_slots]] = False
+        if not (slots := np.flatnonzero(is_empty).tolist()):
+            return {}
+        counts = self.count_rows(episodes, slots)
+        lengths = {slot: count for slot, count in counts.items() if count}
+        findings = {
+            "but they have rows, which are used": sorted(lengths),
+            "and their data file is too damaged to confirm it": sorted({*slots} - {*counts}),
+        }
+        self.warnings = [
+            f"the episode table gives the length 0 to the episodes "
+            f"{episodes.index[own[:20]].tolist()}, {finding}. Correct that, or add them to "
+            "exclude_episodes."
+            for finding, own in findings.items()
+            if own
+        ]
+        return lengths
 
 
 class LeRobotSource(WithLeRobotMetadata):
@@ -72,6 +102,23 @@ class LeRobotSource(WithLeRobotMetadata):
             if len(groups) == len(wanted):
                 return file.read_groups(columns, groups)
         return super().stored_rows_of_many(files, episode_slots, columns, each)
+
+    def count_rows(self, episodes: EpisodeTable, episode_slots: list[int]) -> dict[int, int]:
+        data, last, by_file = episodes.data, len(episodes.index) - 1, dict[str, list[int]]()
+        for slot in episode_slots:
+            # An entry that names no file is looked for in those of its neighbours.
+            near = {max(slot - 1, 0), min(slot + 1, last)} if slot in data.faults else {slot}
+            for name in {data.file(own) for own in near if own not in data.faults}:
+                by_file.setdefault(name, []).append(slot)
+        counts, unreadable = dict.fromkeys(episode_slots, 0), set()
+        for name, slots in by_file.items():
+            try:
+                if self.store.exists(name) and (stored := File(self.store, name)).size:
+                    for slot, count in _count_in(ParquetFile(stored), episodes, slots).items():
+                        counts[slot] += count
+            except DataError:
+                unreadable.update(slots)
+        return {slot: count for slot, count in counts.items() if count or slot not in unreadable}
 
     def rows_version(self, files: Files, episode_slot: int) -> str:
         return self._parquet(files, episode_slot).file.version()
@@ -111,13 +158,31 @@ class LeRobotSource(WithLeRobotMetadata):
         return files.memory.get((self.store.opening, file.file.name, group, *columns), load)
 
 
+def _count_in(file: ParquetFile, episodes: EpisodeTable, slots: list[int]) -> dict[int, int]:
+    """Counts the rows that a file has of episodes that are listed as empty, by slot."""
+    if "episode_index" not in file.columns:
+        # With other episodes in the file, spare rows make it refuse all of those.
+        is_alone = len(slots) == 1 and episodes.data.file_length[slots[0]] == 0
+        return {slots[0]: file.num_rows} if is_alone else {}
+    numbers = episodes.index[slots].tolist()
+    groups = sorted({group for number in numbers for group in file.groups_of(number)})
+    spans = _spans(file.read_groups(["episode_index"], groups), file) if groups else {}
+    return {
+        slot: sum(count for _, count in spans.get(number, ()))
+        for slot, number in zip(slots, numbers, strict=True)
+    }
+
+
 def _spans(table: pa.Table, file: ParquetFile) -> dict[int, list[tuple[int, int]]]:
     column = table["episode_index"]
     if hasattr(column.type, "value_type"):
         column = pa.compute.list_flatten(column)
     episode = column.to_numpy()
     if len(episode) != table.num_rows or episode.dtype.kind not in "iuf":
-        raise file.file.damaged("LeRobot data", "episode_index is not one number per row")
+        raise DataError(
+            f"{file.file.label} stores episode_index as {table['episode_index'].type}, which is "
+            "not one number per row. Rewrite that column as integers."
+        )
     starts = np.flatnonzero(np.append(True, episode[1:] != episode[:-1])[: len(episode)])
     spans: dict[int, list[tuple[int, int]]] = {}
     counts = np.diff(starts, append=len(episode))

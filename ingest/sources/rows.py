@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from ingest.arrays import Floats, Ints
 from ingest.errors import DataError, nearest
-from ingest.formats.info import ID_COLUMNS, Feature
+from ingest.formats.info import ID_COLUMNS, STANDARD_COLUMNS, Feature
 from ingest.formats.parquet import to_array, to_stored_array
 from ingest.sources.files import Files
+from ingest.sources.images import ImageFiles, Images, images_of
 from ingest.sources.language import TextFeature
 from ingest.sources.side_tables import SideFeature
 from ingest.sources.source import DatasetSource, Map
 
-_STANDARD = ("timestamp", *ID_COLUMNS)
 _TIMESTAMP = Feature("timestamp", "number", (), "float32", {"dtype": "float32"})
 
 
@@ -27,7 +27,7 @@ class Rows:
     # By stored key, the standard columns included. As `to_stored_array` gives them, so their type
     # may be wider than the one that a stream delivers.
     values: dict[str, NDArray[Any]]
-    images: dict[str, pa.ChunkedArray]  # Embedded image files, by stored key.
+    images: dict[str, Images]  # Each row's image file, by stored key.
     tasks: NDArray[np.object_]  # Each row's instruction.
     # By the key of a side table's column, if some rows have no value there: which ones.
     absent: dict[str, NDArray[np.bool_]]
@@ -36,6 +36,11 @@ class Rows:
     def nbytes(self) -> int:
         arrays = [self.seconds, self.tasks, *self.values.values(), *self.images.values()]
         return sum(array.nbytes for array in arrays)
+
+    def image_version(self, key: str) -> str:
+        """Returns text that changes with a camera's image files. Empty if they are embedded."""
+        images = self.images[key]
+        return images.version if isinstance(images, ImageFiles) else ""
 
     def require_values(self, key: str, rows: Ints) -> None:
         if key in self.absent and len(lacking := rows[self.absent[key][rows]]):
@@ -50,13 +55,14 @@ def read_rows(
 ) -> Rows:
     label, stored = source.stored_columns(files, episode_slot)
     features, columns = _needs(features)
-    if absent := sorted(columns.difference(stored)):
+    if absent := sorted(key for key in columns if key not in stored):
         key = absent[0]
+        claim = "meta/info.json declares it" if key in source.info.features else "other files do"
         raise DataError(
-            f"{label} has no column {key!r}, though meta/info.json declares it. "
-            f"{nearest(key, stored)} Restore it, or leave it out of sample.streams."
+            f"{label} has no column {key!r}, though {claim}. {nearest(key, stored)} Name the "
+            "column that is stored, add this one, or leave it out of sample.streams."
         )
-    wanted = [*sorted(columns), *(key for key in _STANDARD if key in stored)]
+    wanted = [*sorted(columns), *(key for key in STANDARD_COLUMNS if key in stored)]
     table = source.stored_rows(files, episode_slot, wanted)
     if table.num_rows != (length := source.episodes.length[episode_slot]):
         raise DataError(
@@ -64,7 +70,7 @@ def read_rows(
             f"the length {length}. Correct the table."
         )
     try:
-        rows = _convert(table, features, source, episode_slot)
+        rows = _convert(files, table, features, source, episode_slot)
     except DataError as error:
         raise error.after(f"in {label}, ") from None
     return _with_side_tables(rows, files, features)
@@ -80,7 +86,7 @@ def read_many_rows(
     features, columns = _needs(features)
     episodes, lengths = source.episodes, source.episodes.length[slots]
     table = source.stored_rows_of_many(
-        files, slots, [*sorted(columns - {*_STANDARD}), *_STANDARD], each
+        files, slots, [*sorted(columns - {*STANDARD_COLUMNS}), *STANDARD_COLUMNS], each
     )
     if table is None or table.num_rows != lengths.sum():
         return None
@@ -99,7 +105,7 @@ def read_many_rows(
 
 def _needs(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], set[str]]:
     """The features that rows hold besides the standard ones, and the stored columns of those."""
-    features = {k: f for k, f in features.items() if not f.is_video and k not in _STANDARD}
+    features = {k: f for k, f in features.items() if not f.is_video and k not in STANDARD_COLUMNS}
     columns = {
         feature.column if isinstance(feature, TextFeature) else key
         for key, feature in features.items()
@@ -147,7 +153,11 @@ def _values(
 
 
 def _convert(
-    table: pa.Table, features: dict[str, Feature], source: DatasetSource, episode_slot: int
+    files: Files,
+    table: pa.Table,
+    features: dict[str, Feature],
+    source: DatasetSource,
+    episode_slot: int,
 ) -> Rows:
     names = table.schema.names
 
@@ -172,7 +182,11 @@ def _convert(
         "index": source.episodes.first_frame[episode_slot] + count if index is None else index,
         "task_index": task,
     }
-    images = {key: _image_files(table[key], key) for key, own in features.items() if own.is_image}
+    images = {
+        key: images_of(files, source.store, key, table[key])
+        for key, own in features.items()
+        if own.is_image
+    }
     return Rows(seconds, values | _values(table, features, seconds), images, tasks, {})
 
 
@@ -182,14 +196,3 @@ def _only_task(source: DatasetSource, episode_slot: int) -> Ints:
     if len(numbers) != 1:
         raise DataError("task_index is absent, and the episode has no single task. Add the column.")
     return np.full(source.episodes.length[episode_slot], numbers[0])
-
-
-def _image_files(column: pa.ChunkedArray, key: str) -> pa.ChunkedArray:
-    if pa.types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0:
-        column = pa.compute.struct_field(column, "bytes")
-    if column.null_count or column.type not in (pa.binary(), pa.large_binary()):
-        raise DataError(
-            f"{key!r} has no embedded image in some rows. Write the dataset again with its "
-            "images embedded, or leave that camera out of sample.streams."
-        )
-    return column

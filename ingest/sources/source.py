@@ -27,6 +27,7 @@ class DatasetSource(ABC):
 
     episodes: EpisodeTable  # These two are there after `read_metadata`.
     task_table: TaskTable
+    warnings: Sequence[str] = ()  # What `read_metadata` found wrong, and got past.
 
     def __init__(self, store: Store, config: DatasetConfig, info: Info) -> None:
         self.store, self.config, self.info = store, config, info
@@ -61,7 +62,8 @@ class DatasetSource(ABC):
         """Some episodes' rows, end to end. None if they have to be read one at a time."""
 
         def rows_of(slot: int) -> pa.Table | None:
-            if not set(columns) <= set(self.stored_columns(files, slot)[1]):
+            stored = self.stored_columns(files, slot)[1]
+            if not all(key in stored for key in columns):
                 return None
             return self.stored_rows(files, slot, columns).select(list(columns))
 
