@@ -15,6 +15,8 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
+from ingest import limits
+from ingest.config.bounds import TOO_DEEP, require_bounded, require_bounded_aliases
 from ingest.config.curation import transform_name
 from ingest.config.imports import import_path
 from ingest.config.schema import Config
@@ -35,11 +37,13 @@ class _DatesAsText(SafeConstructor):
 _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", _DatesAsText.construct_yaml_str)
 
 
-def _yaml() -> YAML:
+def _parse_yaml(text: str | bytes) -> Any:
     # YAML 1.2, in which 1e-4 is a number, 010 is ten and a repeated key is an error.
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _DatesAsText
-    return yaml
+    document = yaml.compose(text)
+    require_bounded_aliases(document)
+    return None if document is None else yaml.constructor.construct_document(document)
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -57,8 +61,19 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     """
     file = Path(path).expanduser()
     try:
-        content = file.read_bytes()
-        tree = json.loads(content) if file.suffix.lower() == ".json" else _yaml().load(content)
+        with file.open("rb") as opened:
+            content = opened.read(limits.CONFIG_BYTES + 1)
+        if len(content) > limits.CONFIG_BYTES:
+            raise ConfigError(
+                f"The config {file} is over the limit of {limits.CONFIG_BYTES >> 20} MiB. Move "
+                "long lists of episodes or frames to a side table, and choose by `where`."
+            )
+        tree = json.loads(content) if file.suffix.lower() == ".json" else _parse_yaml(content)
+        require_bounded(tree)
+    except ConfigError:
+        raise
+    except RecursionError:
+        raise ConfigError(TOO_DEEP) from None
     except OSError as error:
         raise ConfigError(
             f"Cannot read the config {file}: {error.strerror}. Give a YAML or JSON file."
@@ -72,7 +87,23 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         ) from None
     if file.name == "config.json" and (beside := file.absolute().with_name(RUN_STATS)).is_dir():
         tree = _with_statistics_in(beside, tree)
+    if file.name == "config.json":
+        _keep_stored_split(tree)
     return parse_config({} if tree is None else tree, overrides)
+
+
+def _keep_stored_split(tree: Any) -> None:
+    """Gives the config of a run that release 0.1 stored the validation split of that run.
+
+    A run's config has every setting. That release wrote `grew_at` as a list, or not at all.
+    """
+    with suppress(KeyError, TypeError):  # The schema will say what is malformed.
+        for dataset in (
+            tree["mixture"]["datasets"] if tree["mixture"]["validation_fraction"] else ()
+        ):
+            is_complete = all(key in dataset for key in ("tactile", "align", "drop_first"))
+            if is_complete and dataset.get("grew_at", []) == []:
+                dataset["grew_at"] = [0]
 
 
 def _with_statistics_in(folder: Path, tree: Any) -> Any:
@@ -111,8 +142,9 @@ def parse_config(tree: Mapping[str, Any] | Config, overrides: Iterable[str] = ()
                 tree["sample"]["transforms"][number] = transform
     if not isinstance(tree, Mapping):
         raise ConfigError("A config is a mapping of sections, with at least mixture.datasets.")
+    require_bounded(tree)
     if overrides := list(overrides):
-        tree = _override(tree, overrides)
+        require_bounded(tree := _override(tree, overrides))
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
@@ -185,8 +217,11 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
                 )
             value = _swap(_value_of(key, text), "${", _ESCAPED)
             OmegaConf.update(node, _keep_dots(key, tree), value, merge=False)
+        changed = _swap(OmegaConf.to_container(node), _ESCAPED, "${")
     except ConfigError:
         raise
+    except RecursionError:
+        raise ConfigError(TOO_DEEP) from None
     except (OmegaConfBaseException, YAMLError, TypeError, ValueError) as error:
         is_sensitive = may_hold_secrets(override)
         reason = _without_quotations(error) if is_sensitive else str(error).splitlines()[0]
@@ -194,16 +229,15 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
             f"Cannot apply the override {_shown(override)!r}: {reason}. "
             "List entries count from 0, and the value is YAML."
         ) from None
-    changed = _swap(OmegaConf.to_container(node), _ESCAPED, "${")
     return _leaves(changed, lambda leaf: leaf.content if isinstance(leaf, _Kept) else leaf)
 
 
 def _value_of(key: str, text: str) -> Any:
     """An expression is taken as it is typed, where YAML would misread SQL's quotes."""
     if not key.endswith((".where", ".frame_weight")):
-        return _yaml().load(text)
+        return _parse_yaml(text)
     with suppress(YAMLError):
-        value = _yaml().load(text)
+        value = _parse_yaml(text)
         is_quoted = (
             isinstance(value, str) and text[:1] in "'\"" and not re.fullmatch(r"[\w.]+", value)
         )

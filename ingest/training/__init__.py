@@ -20,6 +20,7 @@ def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str
 
     Raises:
         IngestError: The config, a dataset or the cluster is not fit for the run.
+        SystemExit: A SIGTERM came. The last step's checkpoint has been saved.
     """
     started_at = started_at or time.time()
     # Imported late, so that --help and a malformed config need no torch or Ray.

@@ -19,6 +19,7 @@ from ingest.training.display import Display
 from ingest.training.loop import CONFIG, RESUMED_FROM, train_loop
 from ingest.training.metrics import STATUS, SUMMARY
 from ingest.training.model import require_fit
+from ingest.training.preemption import checkpoint_on_sigterm
 from ingest.training.resources import scaling_for
 from ingest.training.run_dir import RunDir
 
@@ -43,12 +44,19 @@ def _run(config: ingest.Config, display: Display) -> dict[str, Any]:
         return {"steps": step, "resumed_from": step, "samples": 0, "run_dir": settings.run_dir}
 
     warnings = _without_validation(config)
+    trained_on = saved.data["datasets"] if saved else {}
+    with _writing_to(run_dir):
+        untrained = [name for name in config.mixture.names() if name not in trained_on]
+        given, config = config, ingest.copy_statistics(config, run_dir.location, replace=untrained)
     display.show("Starting Ray")
     ingest.connect()
     scaling = scaling_for(settings)
     display.show("Planning")
-    _train_stream(config)  # Whatever is wrong with it shows now, before any trainer starts.
-    _claim(config, run_dir)
+    # Whatever is wrong with it shows now, before any trainer starts, with the user's own paths.
+    _train_stream(config if saved else given)
+    with _writing_to(run_dir):
+        run_dir.write_json(CONFIG, config.without_secrets().model_dump(mode="json"))
+        run_dir.write_json(STATUS, {}, durable=False)
     # Ray Train calls a function again for each new group of workers, so a restart resumes too.
     datasets: dict[str, Any] = {"train": lambda: _train_stream_with_retries(config)}
     if config.mixture.has_validation:
@@ -60,7 +68,11 @@ def _run(config: ingest.Config, display: Display) -> dict[str, Any]:
     )
     try:
         display.follow(run_dir, step)
-        with TemporaryDirectory() as scratch, _interruptible():
+        with (
+            TemporaryDirectory() as scratch,
+            checkpoint_on_sigterm(run_dir, lambda: display.first_batch_s is not None),
+            _interruptible(),
+        ):
             TorchTrainer(
                 train_loop,
                 train_loop_config={"config": config, "description": description},
@@ -119,17 +131,17 @@ def _train_stream_with_retries(config: ingest.Config) -> ray.data.Dataset:
 
 def _validation_stream(config: ingest.Config) -> ray.data.Dataset:
     """The same samples for every run of this mixture, whatever `loader.seed` is."""
-    loader = {"passes": 1, "shuffle": True, "strict_batch_order": True, "decode_workers": 1}
+    loader = {"passes": 1, "shuffle": True, "strict_batch_order": True}
+    loader |= {"decode_workers": int(config.loader.decode_workers != 0)}
     loader |= {"seed": config.mixture.validation_seed, "block_size": config.loader.batch_size}
     fixed = config.model_copy(update={"loader": config.loader.model_copy(update=loader)})
     return ingest.stream(fixed, split="validation")
 
 
-def _claim(config: ingest.Config, run_dir: RunDir) -> None:
+@contextmanager
+def _writing_to(run_dir: RunDir) -> Iterator[None]:
     try:
-        config = ingest.copy_statistics(config, run_dir.location)
-        run_dir.write_json(CONFIG, config.without_secrets().model_dump(mode="json"))
-        run_dir.write_json(STATUS, {}, durable=False)
+        yield
     except OSError as error:
         raise ingest.SetupError(
             f"Cannot write to {run_dir.location}: {error}. Choose another train.run_dir."

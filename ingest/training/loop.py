@@ -1,6 +1,6 @@
 """What each Ray Train worker runs."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import ray.train
@@ -14,6 +14,7 @@ from ingest.training import checkpoints
 from ingest.training.metrics import STATUS, Journal, Recorder
 from ingest.training.model import build, restore
 from ingest.training.network import bind_gloo_to
+from ingest.training.preemption import StopRequest
 from ingest.training.run_dir import RunDir
 from ingest.training.validation import read_held_out, validate
 
@@ -69,8 +70,8 @@ def train_loop(arguments: dict[str, Any]) -> None:
                 saver.save(step, weights, data, first=journal.keep)
 
     last = None
-    with batches:
-        while step < settings.steps:
+    with batches, closing(StopRequest(run_dir, side)) as stop:
+        while step < settings.steps and not stop.has_come():
             batch = next(batches, None) if config.loader.passes else next(batches)
             if config.loader.passes and not _sum([batch is not None], side)[0]:
                 break

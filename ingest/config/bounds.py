@@ -1,0 +1,67 @@
+"""Refuses a config that is too large or too deep, before anything walks or copies it."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+from ingest import limits
+from ingest.errors import ConfigError
+
+TOO_DEEP = (
+    f"The config nests over {limits.CONFIG_DEPTH} levels deep, or an alias contains itself. "
+    "Flatten it."
+)
+
+
+def require_bounded(tree: Any) -> None:
+    """Checks nested dicts and lists."""
+
+    def children(node: Any) -> Iterable[Any] | None:
+        if isinstance(node, Mapping):
+            return node.values()
+        return node if isinstance(node, list | tuple) else None
+
+    if _count(tree, children)[0] > limits.CONFIG_VALUES:
+        raise ConfigError(
+            f"The config has over {limits.CONFIG_VALUES:,} values. Move long lists of episodes or "
+            "frames to a side table, and choose by `where`."
+        )
+
+
+def require_bounded_aliases(document: Any) -> None:
+    """Checks a YAML document's nodes, since to build it would already expand its merge keys."""
+
+    def children(node: Any) -> Iterable[Any] | None:
+        if isinstance(node, MappingNode):
+            return itertools.chain.from_iterable(node.value)
+        return node.value if isinstance(node, SequenceNode) else None
+
+    expanded, written = _count(document, children)
+    if expanded - written > limits.CONFIG_ALIASED_VALUES:
+        raise ConfigError(
+            f"The config's aliases repeat over {limits.CONFIG_ALIASED_VALUES:,} values. Use fewer "
+            "aliases, or aliases of smaller values."
+        )
+
+
+def _count(root: Any, children: Callable[[Any], Iterable[Any] | None]) -> tuple[int, int]:
+    """Returns the number of values with each alias expanded, and with each counted once."""
+    known: dict[int, tuple[int, int, Any]] = {}  # Values, levels and the node itself, by its id.
+    written = 0
+
+    def measure(node: Any, depth: int) -> tuple[int, int]:
+        nonlocal written
+        written += 1
+        if (inner := children(node)) is None:
+            return 1, 0
+        if id(node) not in known and depth < limits.CONFIG_DEPTH:
+            sizes = [measure(child, depth + 1) for child in inner]
+            levels = 1 + max((levels for _, levels in sizes), default=0)
+            known[id(node)] = 1 + sum(values for values, _ in sizes), levels, node
+        if id(node) not in known or depth + known[id(node)][1] > limits.CONFIG_DEPTH:
+            raise ConfigError(TOO_DEEP)
+        return known[id(node)][:2]
+
+    return measure(root, 0)[0], written
