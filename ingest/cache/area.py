@@ -7,9 +7,10 @@ the oldest file made room for each new one, a shuffled pass would evict most fra
 back to them, and pay for writing them all.
 
     AREA/count              The bytes in use. It is a hint that saves listing the files.
+    AREA/lock               Held by whoever changes the count.
     AREA/users/NAME         The groups of a run. It is locked for as long as that run lives.
     AREA/GROUP/about        What the group holds, in words.
-    AREA/GROUP/NAME         A file of slots.
+    AREA/GROUP/NAME         A file of slots, or a file or folder of a copy (see copies.py).
 """
 
 import os
@@ -27,7 +28,7 @@ import xxhash
 from ingest.cache import locks
 from ingest.cache.slots import SlotFile
 
-_USERS, _COUNT, _ABOUT = "users", "count", "about"
+_USERS, _COUNT, _ABOUT, LOCK = "users", "count", "about", "lock"
 _COUNT_FORMAT = struct.Struct("<qqd")  # The bytes, the disk's capacity, and when that was measured.
 _RECOUNT_S = 60.0  # The count misses what others have deleted, so it is made afresh this often.
 _REST_S = 5.0  # How long a process does not ask again, after it was refused room.
@@ -88,6 +89,12 @@ class Area:
         self._refusal = time.monotonic(), file.size, leaving
         return False
 
+    def reserve(self, group: Group, size: int) -> bool:
+        """Counts `size` bytes that the caller will write into `group`, if there is room."""
+        with suppress(OSError), self._counting() as count:
+            return self._reserve(self.folder / group.name, size, count)
+        return False
+
     def has_free_disk(self) -> bool:
         """A file takes its room on the disk only as its slots are written, so writers ask too."""
         with suppress(OSError):
@@ -109,9 +116,16 @@ class Area:
                 os.utime(self.folder / name)  # Groups are evicted in the order of their last use.
 
     def _create(self, file: SlotFile, count: "_Count", leaving: float = 0) -> bool:
-        about = file.path.with_name(_ABOUT)
-        text = b"" if about.exists() else os.fsencode(self._own[about.parent.name].about)
-        size = file.size + len(text)
+        if not self._reserve(file.path.parent, file.size, count, leaving):
+            return False
+        with file.path.open("xb") as created:
+            created.truncate(file.size)
+        return True
+
+    def _reserve(self, group: Path, size: int, count: "_Count", leaving: float = 0) -> bool:
+        about = group / _ABOUT
+        text = b"" if about.exists() else os.fsencode(self._own[group.name].about)
+        size += len(text)
         room = int(self._room(count) * (1 - leaving))
         if size > room:
             return False
@@ -127,11 +141,9 @@ class Area:
         if shortage() > 0:
             return False
         count.add(size)  # First, so that a kill leaves the count too high rather than too low.
-        file.path.parent.mkdir(exist_ok=True)
+        group.mkdir(exist_ok=True)
         if text:
             about.write_bytes(text)
-        with file.path.open("xb") as created:
-            created.truncate(file.size)
         return True
 
     def _replace(self, file: SlotFile) -> bool:
@@ -156,14 +168,14 @@ class Area:
         freed = 0
         for group in groups:
             last_used = group.stat().st_mtime
-            for path in sorted(group.iterdir(), key=lambda path: path.name == _ABOUT):
-                if freed >= wanted_bytes:
+            for path in sorted(_files_in(group), key=lambda path: path.name in (_ABOUT, LOCK)):
+                if freed >= wanted_bytes and path.name not in (_ABOUT, LOCK):
                     os.utime(group, (last_used, last_used))
                     count.add(-freed)
                     return
                 freed += _size(path)
                 path.unlink(missing_ok=True)
-            group.rmdir()
+            shutil.rmtree(group)
         count.add(-freed)
 
     def _groups_in_use(self) -> set[str]:
@@ -180,7 +192,7 @@ class Area:
         """Has sole use of the area, which is made anew if somebody has deleted it."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        with locks.locked(self.folder):
+        with locks.locked(self.folder / LOCK, create=True):
             self._hold_groups()
             yield _Count(self.folder)
 
@@ -226,7 +238,11 @@ def groups_in(folder: Path) -> list[Path]:
 
 
 def bytes_in(group: Path) -> int:
-    return sum(map(_size, group.glob("*")))
+    return sum(map(_size, _files_in(group)))
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
 def capacity(folder: Path) -> int:
@@ -247,7 +263,7 @@ def about(group: Path) -> str:
 
 def counted_bytes(folder: Path) -> int:
     """The bytes in an area by its count, for a process that does not use that area."""
-    with suppress(OSError), locks.locked(folder):
+    with suppress(OSError), locks.locked(folder / LOCK, create=True):
         return _Count(folder).used
     return 0
 
@@ -255,7 +271,7 @@ def counted_bytes(folder: Path) -> int:
 def empty(folder: Path) -> None:
     """Deletes all groups of an area, also those that are in use."""
     if folder.is_dir():
-        with locks.locked(folder):
+        with locks.locked(folder / LOCK, create=True):
             for group in groups_in(folder):
                 shutil.rmtree(group)
             (folder / _COUNT).unlink(missing_ok=True)

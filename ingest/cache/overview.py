@@ -20,9 +20,14 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
     Returns:
         The `folder`, and the `bytes` and `limit_bytes` of its `frames`, `remote_files` and
         `tables`. The first two list their `contents`. Bytes count from when they are reserved.
+        Where the default folder cannot be used, `folder` is None and `problem` says why.
     """
     loader = _loader_of(config)
     folder = places.cache_folder(loader.cache_dir)
+    if folder == places.NO_FOLDER:
+        nothing = {"bytes": 0, "limit_bytes": 0}
+        parts = {part: nothing | {"contents": []} for part in ("frames", "remote_files")}
+        return {"folder": None, "problem": places.why_no_default(), **parts, "tables": nothing}
     frames, remote = _part(folder / places.FRAMES), _part(folder / places.REMOTE_FILES)
     frames_limit = places.frames_limit(loader, capacity(folder / places.FRAMES))
     table_limit = max(0, int(loader.cache_dir_gb * 2**30) - remote["bytes"])
@@ -47,7 +52,7 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
         SetupError: The files cannot be deleted.
     """
     usage = cache_usage(config)
-    folder = Path(usage["folder"])
+    folder = places.cache_folder(_loader_of(config).cache_dir)
     try:
         empty(folder / places.FRAMES)
         empty(folder / places.REMOTE_FILES)
