@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 _WORKER_BYTES = 3 << 29  # A worker with torch loaded, its caches and two blocks.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers its batch and interactive steps from here.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,19 @@ def slurm_bytes(variables: Mapping[str, str]) -> int | None:
     return (per_node or per_cpu * cpus) << 20 or None
 
 
+def slurm_cpus(variables: Mapping[str, str]) -> int | None:
+    """Returns the CPUs of this process's SLURM task, or else those of its job on this node."""
+    name = "SLURM_CPUS_PER_TASK" if _is_slurm_task(variables) else "SLURM_CPUS_ON_NODE"
+    return int(text) if (text := variables.get(name, "")).isdigit() else None
+
+
+def _is_slurm_task(variables: Mapping[str, str]) -> bool:
+    """A batch script and salloc's shell see SLURM_CPUS_PER_TASK too, but have all tasks' CPUs."""
+    step = variables.get("SLURM_STEP_ID", "0" if "SLURM_STEP_TASKS_PER_NODE" in variables else "")
+    is_by_srun = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP
+    return is_by_srun and variables.get("SLURM_CPUS_PER_TASK", "").isdigit()
+
+
 def workers_for_rank(machine: Machine, world_size: int) -> int:
     """How many workers one rank may run on its own machine.
 
@@ -53,9 +67,9 @@ def workers_for_rank(machine: Machine, world_size: int) -> int:
     variables = machine.variables
     ranks = ranks_on_node(variables, world_size)
     cores = min(machine.own_cores, min(machine.launchers_cores, machine.container_cpus) // ranks)
-    if variables.get("SLURM_CPUS_PER_TASK", "").isdigit():
-        ranks_in_task = ranks if "LOCAL_WORLD_SIZE" in variables else 1
-        cores = min(cores, int(variables["SLURM_CPUS_PER_TASK"]) // ranks_in_task)
+    if (granted := slurm_cpus(variables)) is not None:
+        has_own_task = _is_slurm_task(variables) and "LOCAL_WORLD_SIZE" not in variables
+        cores = min(cores, granted // (1 if has_own_task else ranks))
     memory = min(machine.container_bytes, slurm_bytes(variables) or machine.container_bytes)
     beside_trainer = cores - 1 if cores > 2 else cores
     return max(1, int(min(beside_trainer, memory / ranks / _WORKER_BYTES)))

@@ -8,6 +8,8 @@ from ingest.runtime.cluster import Cluster, Node
 from ingest.runtime.pool import plan_pool
 
 HEAD, H100, DECODE = Node("head", 4), Node("h100", 192, True), Node("decode", 32)
+SRUN = "SLURM_STEP_ID=0"
+SBATCH = "SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=12 SLURM_CPUS_ON_NODE=96"
 
 
 @pytest.mark.parametrize(
@@ -50,8 +52,12 @@ def test_gpu_workers_are_as_many_as_fit():
         (192, 192, 192, 6, "LOCAL_WORLD_SIZE=1", 4),
         (96, 192, 192, 2000, "LOCAL_WORLD_SIZE=8", 23),  # torchrun --numa-binding.
         (12, 96, 192, 2000, "SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_CPUS_PER_TASK=12", 11),
-        (96, 192, 192, 2000, "SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=12", 11),
-        (64, 192, 192, 2000, "LOCAL_WORLD_SIZE=8 SLURM_CPUS_PER_TASK=64", 7),  # srun torchrun.
+        (96, 192, 192, 2000, f"{SRUN} SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=12", 11),
+        (192, 192, 192, 2000, f"{SRUN} LOCAL_WORLD_SIZE=8 SLURM_CPUS_PER_TASK=64", 7),  # torchrun.
+        (96, 96, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=8", 11),  # torchrun without srun.
+        (192, 192, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=8", 11),  # SLURM binds no cores.
+        (96, 96, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=8 SLURM_STEP_ID=4294967290", 11),  # salloc.
+        (96, 96, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=1", 95),
         (12, 96, 192, 2000, "SLURM_NTASKS_PER_NODE=8 SLURM_MEM_PER_NODE=49152", 4),
         (2, 2, 2, 16, "LOCAL_WORLD_SIZE=8", 1),
     ],
