@@ -26,6 +26,7 @@ os.environ |= {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It looks for new logs twice a second.
     "RAY_worker_niceness": "0",  # By default Ray's workers give way to every other process.
     "RAY_ADDRESS": "local",
+    "RAY_enable_output_error_log_if_still_retry": "0",  # As `ingest.connect` sets it.
     "RAY_DATA_METADATA_PREFETCH_ON_THREAD": "0",  # As `import ingest` sets it.
 }
 
@@ -56,6 +57,15 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder, original = tmp_path_factory.mktemp("cache"), places.cache_folder
     monkeypatch.setattr(places, "cache_folder", lambda setting: original(setting or str(folder)))
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    """Keeps the default cache of workers and commands out of the real home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache-home")))
+        patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)  # A pod has no default cache.
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -103,9 +113,9 @@ def cluster(fork_server):
     """One Ray of two CPUs for all tests. Commands that the tests start join it."""
     import ray
 
-    import ingest
-
-    ingest.connect(num_cpus=2, object_store_memory=2 << 30)
+    ray.init(
+        num_cpus=2, object_store_memory=2 << 30, include_dashboard=False, logging_level="warning"
+    )
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     yield
     os.environ["RAY_ADDRESS"] = "local"

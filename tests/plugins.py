@@ -111,3 +111,14 @@ def model_beside_a_late_checkpoint(description, late, run_dir):
 
     shutil.copytree(late, Path(run_dir, "checkpoints", Path(late).name), dirs_exist_ok=True)
     return ChunkPolicy(description, width=8)
+
+
+def model_of_the_highest_state(description):
+    """A model whose loss is the batch's largest `state[0]`, which tells how that is normalised."""
+    import torch
+
+    class Model(torch.nn.Linear):
+        def forward(self, batch):
+            return batch["state"][:, 0].max() + 0 * (self.weight + self.bias).sum()
+
+    return Model(1, 1)

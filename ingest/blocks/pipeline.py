@@ -115,7 +115,7 @@ def _digests(transforms: ValueTransforms) -> dict[str, str]:
 
 def _warn_of_stored_split(given: Config, resumed: Config) -> None:
     pairs = zip(given.mixture.datasets, resumed.mixture.datasets, strict=True)
-    if any(a.grew_at != b.grew_at and a.validation_episodes is None for a, b in pairs):
+    if any(b.grew_at and not a.grew_at and a.validation_episodes is None for a, b in pairs):
         logger.warning(
             "Warning: This run keeps the validation split of release 0.1, which only its data "
             "state knows. Read its validation split with ingest.pin_commits(config, state)."

@@ -124,6 +124,10 @@ def stats(result: Result) -> str:
 
 def cache(result: Result) -> str:
     lines = [f"Freed {_gigabytes(result['freed_bytes'])}."] if "freed_bytes" in result else []
+    if result["folder"] is None:
+        return (
+            f"Nothing is cached, since {result['problem']}. Set loader.cache_dir to a local disk."
+        )
     lines.append(f"Cache folder: {result['folder']}")
     titles = {"frames": "Frames", "remote_files": "Remote files", "tables": "Tables"}
     for key, title in titles.items():

@@ -40,8 +40,9 @@ def as_saved(config: Config, saved: DataState | None) -> Config:
         return config
     datasets = []
     for name, dataset in zip(config.mixture.names(), config.mixture.datasets, strict=True):
-        if name in saved.grew_at and config.mixture.validation_fraction and not dataset.grew_at:
-            dataset = dataset.model_copy(update={"grew_at": tuple(saved.grew_at[name])})
+        if name in saved.grew_at and config.mixture.validation_fraction:
+            rounds = sorted({*saved.grew_at[name], *(dataset.grew_at or ())})
+            dataset = dataset.model_copy(update={"grew_at": tuple(rounds)})
         datasets.append(dataset)
     mixture = config.mixture.model_copy(update={"datasets": tuple(datasets)})
     return with_commits(config.model_copy(update={"mixture": mixture}), saved.commits)

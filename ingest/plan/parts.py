@@ -75,7 +75,7 @@ def _changed(
     if now:
         cause += f", or the values that {' and '.join(now)} go by"
     advice = "To pass over faulty episodes, use mixture.on_error: skip."
-    if catalog.config.mixture.validation_fraction and dataset.config.grew_at == (0,):
+    if catalog.config.mixture.validation_fraction and dataset.config.grew_at:
         advice += " If it has only grown, set its grew_at to [the first new episode's number]."
     return ConfigError(
         f"Dataset {dataset.name!r} has changed since the data state was saved: "

@@ -30,7 +30,7 @@ def config(marked):
 
 
 def test_the_samples_are_the_streams(config):
-    samples, expected = ingest.dataset(config), in_order(config) | {"position": np.arange(337)}
+    samples, expected = ingest.dataset(config), in_order(config) | {"position": np.full(337, -1)}
     assert len(samples) == 337
     wanted = [336, 0, 40, 40, np.int64(7)]
     for index, sample in zip(
@@ -55,7 +55,7 @@ def test_a_plain_dataloader_with_workers(config):
     samples = ingest.dataset(config)
     assert samples[0]["frame_index"] == 0  # The workers are forked from a process that has decoded.
     found = joined(DataLoader(samples, 64, shuffle=True, num_workers=2, timeout=60))
-    assert sorted(found["position"]) == list(range(337))
+    assert len(set(zip(found["dataset_index"], found["index"], strict=True))) == 337
     assert_shows_its_row(found)
 
 

@@ -95,7 +95,9 @@ def test_one_sampler_on_two_ranks_is_refused(config, join):
         next(iter(local_loader(config, sampler=range(64))))
 
 
-def test_an_undivided_stream_on_a_second_rank_is_warned_of(config, join, cluster, caplog):
-    join(1)
-    ingest.batches(ingest.stream(config), config).close()
-    assert "each gets the same samples" in caplog.text
+def test_an_undivided_stream_is_refused_on_each_of_several_ranks(config, join, cluster):
+    stream = ingest.stream(config)
+    for rank in range(2):
+        join(rank)
+        with pytest.raises(ingest.ConfigError, match="each would get the same samples"):
+            ingest.batches(stream, config)

@@ -52,7 +52,7 @@ def test_breaks_and_closing_carry_on(config):
     assert sorted(indices(first)) == list(range(300))
 
 
-@pytest.mark.parametrize("taken", [0, 3, 10])
+@pytest.mark.parametrize("taken", [0, 3, 9])
 def test_resuming_in_a_later_epoch(config, taken):
     loader, resumed = local_loader(config), local_loader(config)
     list(loader), list(loader)

@@ -1,45 +1,43 @@
-"""Two ranks' boards on the store of a process group that no launcher started."""
+"""Two ranks' loaders on the store of a process group that no launcher started."""
 
+import itertools
 import threading
 
 import pytest
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401  (It registers the backend.)
 
-from ingest.delivery import progress_store
-from ingest.delivery.steps import StepCounter
+import ingest
+from ingest.delivery import agreement, progress_store
+from ingest.plan.ranges import Ranges
+from tests.support import NUMBERS, config_for, write_marked
 
 
-class Rank:
-    """Posts as a loader does. Its progress is the number of batches that it has taken."""
+@pytest.fixture
+def store(monkeypatch):
+    monkeypatch.setattr(progress_store, "_LAG_S", 0)
+    monkeypatch.setattr(progress_store, "_posting", {})
+    monkeypatch.setattr(agreement, "_agreed", {})
+    dist.init_process_group("fake", store=(store := dist.HashStore()), rank=0, world_size=2)
+    yield store
+    dist.destroy_process_group()
 
-    def __init__(self, number):
-        self.board, self.steps, self.taken = (
-            progress_store.ProgressStore("test", number, 2, (0, [])),
-            StepCounter(),
-            0,
-        )
-        self.post()
 
-    def post(self, stopped=False):
-        self.board.post(
-            progress_store.Post(self.steps.moment, (self.taken, []), self.steps.loop_start, stopped)
-        )
+def loader(path, rank, **settings):
+    """Each block is one batch, so the ranks' batches take turns along the positions."""
+    config = config_for(path, NUMBERS, batch_size=4, block_size=4, decode_workers=0, **settings)
+    return ingest.loader(config, rank=rank, world_size=2, format="numpy")
 
-    def __iter__(self):
-        iterator = object()
-        try:
-            for count in range(1, 1000):
-                self.taken += 1
-                self.steps.gave(iterator, count)
-                self.post()
-                yield
-        finally:
-            self.steps.dropped(iterator)
-            self.post()
 
-    def sees(self):
-        return [progress[0] for _, progress in sorted(self.board.read().items())]
+@pytest.fixture
+def both(marked, store):
+    return loader(marked, 0), loader(marked, 1)
+
+
+def steps_saved(loader):
+    """Each rank's batches in the data state."""
+    done = Ranges(loader.state_dict()["done"])
+    return [sum(done.covers(at, at + 4) for at in range(4 * rank, 400, 8)) for rank in range(2)]
 
 
 def take(iterator, count):
@@ -48,57 +46,75 @@ def take(iterator, count):
     return iterator
 
 
-@pytest.fixture
-def both(monkeypatch):
-    monkeypatch.setattr(progress_store, "_LAG_S", 0)
-    monkeypatch.setattr(progress_store, "_posting", {})
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
-    yield Rank(0), Rank(1)
-    dist.destroy_process_group()
-
-
 def test_a_rank_that_is_behind_is_waited_for(both, monkeypatch):
     monkeypatch.setattr(progress_store, "_LAG_S", 60)
     loops = take(iter(both[0]), 3), take(iter(both[1]), 2)
     threading.Timer(0.3, next, [loops[1]]).start()
-    assert both[0].sees() == [3, 3]
+    assert steps_saved(both[0]) == [3, 3]
 
 
 def test_only_a_rank_that_has_stopped_may_be_behind_without_a_warning(both, caplog):
     _loops = take(iter(both[0]), 3), take(iter(both[1]), 2)
-    both[1].post(stopped=True)
-    assert both[0].sees() == [3, 2] and not caplog.text
-    both[1].post()
-    assert both[0].sees() == [3, 2] and "Rank 1 has not taken batch 3" in caplog.text
+    assert steps_saved(both[0]) == [3, 2] and "Rank 1 has not taken batch 3" in caplog.text
+    caplog.clear()
+    both[1].close()
+    assert steps_saved(both[0]) == [3, 2] and not caplog.text
 
 
 @pytest.mark.parametrize("ahead", [0, 4])
-@pytest.mark.parametrize("extra", [1, 3])
-@pytest.mark.parametrize("looker", [0, 1])
-def test_batches_that_one_rank_takes_before_its_loop(both, caplog, looker, extra, ahead):
-    take(iter(both[looker]), extra)
+@pytest.mark.parametrize(("taken", "counted"), [(1, 0), (3, 3)])
+@pytest.mark.parametrize("alone", [0, 1])
+def test_batches_that_one_rank_takes_before_its_loop(both, caplog, alone, taken, counted, ahead):
+    take(iter(both[alone]), taken)
     _loops = take(iter(both[0]), 9), take(iter(both[1]), 9 + ahead)
-    assert both[0].sees() == [9 + extra * (rank == looker) for rank in range(2)]
+    assert steps_saved(both[0]) == [9 + counted * (rank == alone) for rank in range(2)]
     assert not caplog.text
 
 
+@pytest.mark.parametrize("keeps_iterator", [False, True])
 @pytest.mark.parametrize("at", [1, 5, 9])
-def test_a_look_within_the_loop(both, caplog, at):
+def test_a_peek_within_the_loop(both, caplog, at, keeps_iterator):
     _other = take(iter(both[1]), 12)
-    own = take(iter(both[0]), at)
-    next(iter(both[0]))
-    take(own, 9 - at)
-    assert both[0].sees() == [10, 9] and not caplog.text
+    loop = take(iter(both[0]), at)
+    _kept = take(iter(both[0]), 1) if keeps_iterator else next(iter(both[0]))
+    assert steps_saved(both[0]) == [at, at]
+    take(loop, 10 - at)
+    assert steps_saved(both[0]) == [10, 10] and not caplog.text
 
 
-def test_a_script_that_only_ever_looks(both):
-    for rank, count in zip(both, (5, 7), strict=True):
-        for _ in range(count):
-            next(iter(rank))
-    assert both[0].sees() == [5, 5]
+def test_a_script_that_only_ever_peeks_moves_on(both):
+    firsts = [[next(iter(rank))["position"][0] for _ in range(8)] for rank in both]
+    next(iter(both[1]))
+    assert firsts[0] == [0, 0, 0, 0, 8, 16, 24, 32] and steps_saved(both[0]) == [5, 5]
 
 
-def test_a_second_loader_does_not_write_over_the_first(both):
+def test_a_second_loader_does_not_write_over_the_first(both, marked):
     _loops = take(iter(both[0]), 5), take(iter(both[1]), 5)
-    next(iter(Rank(1)))
-    assert both[0].sees() == [5, 5]
+    next(iter(loader(marked, 1)))
+    assert steps_saved(both[0]) == [5, 5]
+
+
+def test_epochs_leave_no_keys_behind_and_a_rank_may_be_an_epoch_ahead(store, tmp_path):
+    root = write_marked(tmp_path / "small", [40], cameras=())
+    ranks, keys = [loader(root, rank, passes=1) for rank in range(2)], []
+    for _ in range(6):
+        assert [len(list(rank)) for rank in ranks] == [5, 5]
+        keys.append(store.num_keys())
+    assert keys[1] == keys[-1]
+    list(ranks[1])
+    _loops = take(iter(ranks[1]), 4), take(iter(ranks[0]), 3)
+    assert steps_saved(ranks[0]) == [3, 3]
+
+
+def test_ranks_with_unlike_copies_of_a_dataset_are_refused(store, tmp_path, monkeypatch):
+    def start(rank, node, lengths, agreed):
+        monkeypatch.setattr(agreement, "_agreed", agreed)  # Each rank is a process of its own.
+        root = write_marked(tmp_path / node / "cubes", lengths, cameras=())
+        return list(itertools.islice(loader(root, rank), 2))
+
+    known = {}, {}
+    for rank in range(2):
+        assert start(rank, f"first-{rank}", [20, 20], known[rank])
+    assert start(0, "grown", [20, 20, 9], known[0])
+    with pytest.raises(ingest.ConfigError, match="'cubes': ranks 0 and 1 have selected different"):
+        start(1, "grown-further", [20, 20, 9, 9], known[1])

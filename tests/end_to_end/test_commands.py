@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from tests.support import (
     edit_column,
     metrics,
     saved,
+    wait_until,
     with_entry,
     write_marked,
 )
@@ -105,3 +107,19 @@ def test_weights_and_data_state_come_from_one_checkpoint(marked, tmp_path, clust
     ]
     summary = train.run(config_for(marked, NUMBERS, *settings, "train.steps=3"))
     assert (summary["resumed_from"], summary["steps"]) == (0, 3)
+
+
+def test_sigterm_saves_a_checkpoint_of_the_last_step(marked, tmp_path, cluster):
+    settings = "train.workers=2", "train.steps=1000000", "train.checkpoint_every=1000000"
+    config = config_for(marked, NUMBERS, *settings, "train.run_dir=run", decode_workers=0)
+    line = [sys.executable, "-m", "ingest", "train", saved(config, tmp_path)]
+    alone = os.environ | {"INGEST_TEST_FORK_SERVER": ""}  # The signal has to reach the command.
+    with subprocess.Popen(line, cwd=tmp_path, env=alone, stderr=subprocess.PIPE, text=True) as run:
+        wait_until(lambda: len(metrics(tmp_path / "run")) > 400 or run.poll() is not None)
+        run.terminate()
+        _, errors = run.communicate(timeout=120)
+    step = metrics(tmp_path / "run")[-1]["step"]
+    assert run.returncode == 143 and f"resumes from step {step}." in errors, errors
+    state = json.loads((tmp_path / f"run/checkpoints/step-{step:08d}/state.json").read_text())
+    assert sum(stop - start for start, stop in state["data"]["done"]) == step * 2 * 32
+    assert not (tmp_path / "run/stop-requested").exists()

@@ -20,7 +20,7 @@ if rank == 0:
 loader = ingest.loader(config)
 dist.init_process_group("gloo", rank=rank)
 if rank == 0:
-    seen += next(iter(loader))["position"].tolist()  # As to log an image.
+    next(iter(loader))  # As to log an image.
 for step, batch in enumerate(loader, 1):
     if step <= 11:  # After that, the other rank runs ahead, as under gradient accumulation.
         dist.all_reduce(torch.ones(1))

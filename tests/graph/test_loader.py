@@ -32,7 +32,7 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
     wait_until(
         lambda: not psutil.pid_exists(keeper) or psutil.Process(keeper).status() == "zombie", 60
     )
-    assert len(trained) == (2 * 11 + 1) * 32
+    assert len(trained) == 2 * 11 * 32
     assert sorted([*trained, *joined(loader)["position"]]) == list(range(2400))
 
 

@@ -113,3 +113,19 @@ def test_a_stream_with_an_operator_runs_while_the_first_holds_the_free_cpus(mark
         run_config=ray.train.RunConfig(storage_path=str(tmp_path / "ray")),
     ).fit()
     assert (tmp_path / "count").read_text() == "10"
+
+
+def test_a_shard_that_was_divided_without_data_config_is_refused(marked, tmp_path):
+    config = config_for(marked, NUMBERS, passes=1)
+
+    def loop():
+        with pytest.raises(ingest.ConfigError) as refusal:
+            ingest.batches(ray.train.get_dataset_shard("train"), config)
+        (tmp_path / "message").write_text(str(refusal.value))
+
+    TorchTrainer(
+        loop,
+        datasets={"train": ingest.stream(config)},
+        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "ray")),
+    ).fit()
+    assert "dataset_config=ingest.data_config(config)" in (tmp_path / "message").read_text()

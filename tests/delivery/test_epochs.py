@@ -1,0 +1,148 @@
+"""Where an epoch ends, what a peek leaves, and what the weights mean for each way of reading."""
+
+import itertools
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import ingest
+from tests.support import (
+    NUMBERS,
+    config_for,
+    data_file,
+    edit_column,
+    joined,
+    local_batches,
+    local_loader,
+    with_entry,
+    write_marked,
+)
+
+
+@pytest.fixture
+def config(marked):
+    return config_for(marked, NUMBERS, passes=1, decode_workers=0)
+
+
+def indices(batches):
+    return [index for batch in batches for index in batch["index"].tolist()]
+
+
+@pytest.mark.parametrize("make", [ingest.loader, local_loader])
+@pytest.mark.parametrize("batch_size", [30, 32])
+def test_epochs_that_are_stopped_by_length(config, make, batch_size):
+    loader = make(ingest.parse_config(config, [f"loader.batch_size={batch_size}"]))
+    epochs = [indices(itertools.islice(loader, len(loader))) for _ in range(4)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(300))] * 4
+    assert len(set(map(tuple, epochs))) == 4
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_state_of_an_epochs_last_batch_resumes_with_a_whole_epoch(config, is_marked):
+    loader, resumed = ingest.loader(config), ingest.loader(config)
+    *_, state = [loader.state_dict() for _ in loader]
+    state["loader"]["ended"] = is_marked  # Release 0.1 left it false.
+    resumed.load_state_dict(state)
+    assert len(resumed) == 10 and indices(resumed) == indices(loader)
+
+
+def test_an_epoch_whose_last_block_is_skipped_ends_on_its_last_batch(tmp_path):
+    root = write_marked(tmp_path / "a", [8, 8, 8], cameras=())
+    edit_column(data_file(root), "timestamp", with_entry(20, 9.0))
+    settings = {"passes": 1, "shuffle": False, "batch_size": 8, "block_size": 8}
+    loader = ingest.loader(
+        config_for(root, NUMBERS, "mixture.on_error=skip", decode_workers=0, **settings)
+    )
+    assert [indices(itertools.islice(loader, 2)) for _ in range(2)] == [list(range(16))] * 2
+
+
+@pytest.mark.parametrize("peeks", [1, 3])
+def test_a_peek_on_one_rank_changes_nothing(config, peeks):
+    def rank_0(peeks):
+        loader = ingest.loader(config, rank=0, world_size=2)
+        for _ in range(peeks):
+            next(iter(loader))["index"].zero_()
+        assert not loader.state_dict()["done"]
+        return [batch["index"].tolist() for batch in loader]
+
+    assert rank_0(peeks) == rank_0(0) and len(rank_0(0)) == 5
+
+
+def test_a_peeked_batch_comes_after_the_workers_were_stopped(config):
+    with ingest.loader(config) as loader:
+        next(iter(loader))
+    assert sorted(indices(loader)) == list(range(300))
+
+
+def test_a_checkpoint_at_the_first_step_counts_that_step(config):
+    loader, resumed = ingest.loader(config), ingest.loader(config)
+    first = next(loop := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert indices(resumed) == indices(loop) and len(set(indices([first]))) == 32
+
+
+def test_what_one_rank_left_of_an_epoch_is_dealt_to_all_ranks(marked):
+    config = config_for(marked, NUMBERS, passes=1, decode_workers=0, batch_size=4, block_size=150)
+    loader = ingest.loader(config)
+    seen, ranks = indices(itertools.islice(loader, 70)), []
+    for rank in range(2):
+        resumed = ingest.loader(config, rank=rank, world_size=2)
+        resumed.load_state_dict(loader.state_dict())
+        ranks.append(list(resumed))
+    assert list(map(len, ranks)) == [3, 3] and len(resumed) == 38
+    assert sorted(seen + indices(ranks[0] + ranks[1])) == list(range(300))
+
+
+def test_merged_states_of_a_later_epoch_resume_a_loader_and_a_stream(config):
+    seen, states = [], []
+    for rank in range(2):
+        loader = ingest.loader(config, rank=rank, world_size=2)
+        list(loader)
+        seen += indices(itertools.islice(loader, 2))
+        states.append(json.loads(json.dumps(loader.state_dict())))
+    merged, resumed = ingest.merge_states(states), ingest.loader(config)
+    resumed.load_state_dict(merged)
+    assert sorted(seen + indices(resumed)) == list(range(300))
+    assert sorted(seen + indices(local_batches(config, merged))) == list(range(300))
+    with pytest.raises(ingest.ConfigError, match=r"covers only the ranks \[0\] of 2"):
+        resumed.load_state_dict(ingest.merge_states(states[:1]))
+
+
+def test_an_endless_loader_has_no_length(marked):
+    loader = ingest.loader(config_for(marked, NUMBERS))
+    with pytest.raises(TypeError, match=r"endless.*loader\.passes"):
+        len(loader)
+    assert loader
+
+
+def test_a_sample_by_index_has_no_position(config):
+    sample = ingest.dataset(config)[128]
+    assert (sample["index"], sample["position"]) == (128, -1)
+
+
+def weighted(marked, *weights, **loader):
+    held_out = {"validation_episodes": [0]}
+    datasets = [{"path": marked, "weight": weight, **held_out} for weight in weights]
+    return config_for(datasets, NUMBERS, decode_workers=0, **loader)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_weight_0_is_left_out_of_finite_passes_but_is_validated_on(marked, shuffle, caplog):
+    config = weighted(marked, 0, 1, passes=2, shuffle=shuffle)
+    assert Counter(joined(ingest.loader(config))["dataset_index"].tolist()) == {1: 2 * 259}
+    assert [d["share"] for d in ingest.describe(config)["datasets"]] == [0, 1] and not caplog.text
+    assert set(joined(ingest.loader(config, split="validation"))["dataset_index"]) == {0, 1}
+
+
+def test_weights_that_do_not_apply_are_named(marked, caplog):
+    ingest.loader(weighted(marked, 1, 3, passes=1))
+    assert "weights only leave out those of weight 0" in caplog.text
+    ingest.loader(weighted(marked, 1, 3), sampler=range(9))
+    assert "A sampler alone chooses the frames" in caplog.text
+
+
+def test_a_samplers_weights_have_the_datasets_shares(marked):
+    weights = ingest.dataset(weighted(marked, 0, 1, 3)).frame_weights()
+    np.testing.assert_allclose(weights.reshape(3, -1).mean(axis=1), [0, 0.75, 2.25])
