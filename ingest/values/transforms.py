@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ingest.config import Config, StreamConfig
-from ingest.config.curation import Pose
+from ingest.config.curation import Pose, rotation_width
 from ingest.config.imports import import_callable
 from ingest.errors import ConfigError, IngestError
 from ingest.values.normalise import Array, Normaliser, load_normalisers
@@ -107,6 +107,15 @@ class ValueTransforms:
                 raise ConfigError(
                     f"Dataset {self.dataset!r}: the delta_dims of {name!r} reach into one of its "
                     "poses. List only the other dimensions that are to be subtracted."
+                )
+            spans = [(p.reference_start or 0, p.reference_rotation or p.rotation) for p in poses]
+            if any(
+                0 <= dim - at < 3 + rotation_width(form) for at, form in spans for dim in chosen
+            ):
+                raise ConfigError(
+                    f"Dataset {self.dataset!r}: the delta_dims of {name!r} would subtract part of "
+                    f"a pose of {stream.delta!r}. Order the two streams' dimensions alike, with "
+                    "their sources' indices."
                 )
         if current.ndim != wide.ndim or max(chosen, default=0) >= min(
             wide.shape[-1], current.shape[-1]

@@ -79,3 +79,48 @@ def test_statistics_measure_relative_poses_and_serving_undoes_all(tmp_path, in_p
 def test_a_pose_that_does_not_fit_is_refused(tmp_path, pose, words):
     with pytest.raises(ingest.IngestError, match=words):
         in_order(posed(tmp_path, "euler_xyz", pose))
+
+
+def two_arms(root, state_poses, action_poses, **actions):
+    """The state has seven joints before its two poses. Each action stays where its arm is."""
+    arms = np.hstack([numbers(motions(seed), "euler_xyz") for seed in (0, 1)])
+    state = np.hstack([np.full((12, 7), 0.3, np.float32), arms])
+    ingest.write_dataset(root, [{"state": state, "action": arms}], 30)
+    state_poses, action_poses = (
+        [{"rotation": "euler_xyz"} | pose for pose in poses]
+        for poses in (state_poses, action_poses)
+    )
+    stream = {"source": "action", "delta": "state", "poses": action_poses} | actions
+    return config_with(root, {"state": {"poses": state_poses}, "actions": stream}), state, arms
+
+
+@pytest.mark.parametrize("second", [{"start": 7}, {"start": 7, "reference_start": 14}])
+def test_poses_pair_with_those_of_the_reference(tmp_path, second):
+    config, state, arms = two_arms(tmp_path, [{"start": 7}, {"start": 14}], [{"start": 0}, second])
+    still = ([0] * 6 + [0.5]) * 2
+    np.testing.assert_allclose(in_order(config)["actions"], [still] * 12, atol=1e-5)
+    back = ingest.Preprocessor(config).actions(still, {"state": state[3]})
+    np.testing.assert_allclose(back, arms[3], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("poses", "settings", "words"),
+    [
+        ([{"start": 0}], {}, "Give each a reference_start"),
+        ([{"start": 0, "reference_start": 0}], {}, r"poses start at \[7, 14\]"),
+        ([{"start": 0, "reference_start": 7}], {"delta_dims": [8]}, "part of a pose of 'state'"),
+    ],
+)
+def test_a_pose_with_no_clear_reference_is_refused(tmp_path, poses, settings, words):
+    config, _, _ = two_arms(tmp_path, [{"start": 7}, {"start": 14}], poses, **settings)
+    with pytest.raises(ingest.ConfigError, match=words):
+        in_order(config)
+
+
+def test_statistics_of_wrongly_paired_poses_are_refused(tmp_path, in_process):
+    """A file records where each reference started, which once was where the pose itself does."""
+    config, _, _ = two_arms(tmp_path / "a", [{"start": 7}], [{"start": 0}], normalize="zscore")
+    config = ingest.parse_config(config, [f"sample.norm_stats={tmp_path / 'stats.json'}"])
+    ingest.stats(ingest.parse_config(config, ["sample.streams.state.poses=[]"]))
+    with pytest.raises(ingest.ConfigError, match=r"poses.*ingest stats"):
+        in_order(config)
