@@ -5,6 +5,7 @@ from . import training as training
 from .blocks.describe import describe as describe
 from .blocks.indexed import IndexedDataset as IndexedDataset
 from .blocks.indexed import dataset as dataset
+from .cache.copies import cached_copy as cached_copy
 from .cache.overview import cache_usage as cache_usage
 from .cache.overview import clear_cache as clear_cache
 from .config import Config as Config
@@ -44,9 +45,9 @@ from .runtime.logs import keep_quiet as keep_quiet
 from .runtime.start import connect as connect
 from .sources.custom import EpisodeSource as EpisodeSource
 from .sources.source import DatasetSource as DatasetSource
+from .values.resize import resize as resize
 from .values.sample_transforms import SampleGenerators as SampleGenerators
 from .values.serving import Preprocessor as Preprocessor
-from .values.serving import resize as resize
 from .values.stats_copy import copy_statistics as copy_statistics
 from .write.dataset import write_dataset as write_dataset
 from .write.files import Encoding as Encoding

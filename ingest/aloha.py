@@ -38,8 +38,21 @@ def to_openpi(values: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     return result
 
 
+def from_openpi(values: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Undoes `to_openpi`, as a dataset's `inverse_transform`."""
+    result = dict(values)
+    if "state" in values:
+        state = result["state"] = _with_joints_reversed(values["state"])
+        angle = _CHECKPOINT_RAD[0] + state[..., _GRIPPERS] * np.ptp(_CHECKPOINT_RAD)
+        opening = _HORN_M * np.sin(angle) + np.sqrt(_LINK_M**2 - (_HORN_M * np.cos(angle)) ** 2)
+        state[..., _GRIPPERS] = (opening - _OPENING_M[0]) / np.ptp(_OPENING_M)
+    if "actions" in values:
+        result["actions"] = actions_to_robot(values["actions"])
+    return result
+
+
 def actions_to_robot(actions: ArrayLike) -> NDArray[np.float32]:
-    """Undoes `to_openpi` on the result of `Preprocessor.actions`."""
+    """Undoes `to_openpi` on the actions of a `Preprocessor` that has `undo_transform=False`."""
     result = _with_joints_reversed(actions)
     angle = result[..., _GRIPPERS] + _CHECKPOINT_RAD[0]
     result[..., _GRIPPERS] = (angle - _COMMAND_RAD[0]) / np.ptp(_COMMAND_RAD)

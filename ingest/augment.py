@@ -86,6 +86,9 @@ class ColorJitter:
                 own.copy_(frames)
         return values
 
+    def for_validation(self, values: Values) -> Values:
+        return values
+
 
 @dataclass(frozen=True)
 class CameraDropout:
@@ -111,6 +114,9 @@ class CameraDropout:
             frames = torch.from_numpy(values[every[camera]][sample])
             functional.erase(frames, 0, 0, *frames.shape[-2:], torch.zeros(1), inplace=True)
             masks[camera][sample] = False
+        return values
+
+    def for_validation(self, values: Values) -> Values:
         return values
 
 

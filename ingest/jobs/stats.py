@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from ingest.runtime.tasks import Task, run_tasks
 from ingest.sources.files import Files
 from ingest.values.checked import transforms_for
 from ingest.values.moments import Moments
-from ingest.values.provenance import RECORD_KEY, Record, record_dataset
+from ingest.values.provenance import RECORD_KEY, DatasetRecord, Record, record_dataset
 from ingest.values.quantiles import Counts, Search
 from ingest.values.stats_file import STATS_FILE, group_folder, group_of
 
@@ -69,7 +69,8 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
     )
     store.warn_if_temporary()
     groups: dict[str, list[Catalog]] = {}
-    for catalog in _tabular(config):
+    whole = open_catalog(config)
+    for catalog in _tabular(whole):
         (dataset,) = catalog.datasets
         group = "all" if pooled else group_of(config, dataset.number, dataset.name)
         groups.setdefault(group, []).append(catalog)
@@ -87,15 +88,22 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
     for start in range(0, len(names), _GROUPS_AT_ONCE):
         wave = {group: groups[group] for group in names[start : start + _GROUPS_AT_ONCE]}
         for group, numbers in _measure(wave, config).items():
-            content = {"norm_stats": numbers, RECORD_KEY: _record(wave[group], config)}
+            content = {"norm_stats": numbers, RECORD_KEY: _record(wave[group], whole)}
             store.write(files[group], json.dumps(content, indent=1).encode())
             results[group] = {"file": store.label(files[group]), "norm_stats": numbers}
     return {"out": location, "groups": results}
 
 
-def _record(catalogs: list[Catalog], config: Config) -> dict[str, Any]:
-    files = Files(config.loader)
-    datasets = reading_map(config)(lambda c: record_dataset(c, c.datasets[0], files), catalogs)
+def _record(catalogs: list[Catalog], whole: Catalog) -> dict[str, Any]:
+    files = Files(whole.config.loader)
+
+    def record(catalog: Catalog) -> DatasetRecord:
+        (own,) = catalog.datasets
+        return record_dataset(
+            whole, replace(whole.datasets[own.number], selection=own.selection), files
+        )
+
+    datasets = reading_map(whole.config)(record, catalogs)
     return Record(datasets=list(datasets)).model_dump(mode="json")
 
 
@@ -106,9 +114,9 @@ def _is_ours(content: Any) -> bool:
     )
 
 
-def _tabular(config: Config) -> Iterator[Catalog]:
+def _tabular(catalog: Catalog) -> Iterator[Catalog]:
     """A catalog for each dataset, without its cameras."""
-    catalog = open_catalog(config)
+    config = catalog.config
     streams = {name: stream for name, stream in catalog.streams.items() if not stream.is_camera}
     if not any(stream.kind == "number" for stream in streams.values()):
         raise ConfigError("No stream holds numbers. Add one to sample.streams.")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ingest.config import Config
 from ingest.errors import ConfigError, nearest
-from ingest.values.stats_file import StatsFiles
+from ingest.values.stats_file import StatsFile, StatsFiles
 
 Array = NDArray[Any]
 _NEEDS = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "minmax": ("min", "max")}
@@ -25,6 +25,8 @@ class Normaliser:
     label: str
     centre: Array
     scale: Array
+    # The stream's width in each dataset that they were computed from. openpi's files do not say.
+    widths: frozenset[int] = frozenset()
 
     def apply(self, values: Array, scalar: bool = False) -> Array:
         centre, scale = self.cut(None if scalar else values.shape[-1])
@@ -34,9 +36,20 @@ class Normaliser:
         centre, scale = self.cut(None if scalar else values.shape[-1])
         return np.asarray(values.astype(np.float32, copy=False) * scale + centre)
 
+    @property
+    def unpadded_width(self) -> int:
+        """The width less the last dimensions that are always 0, as padding is in openpi's files."""
+        is_real = (np.abs(self.centre) > _EPSILON) | (self.scale != 1)
+        return len(np.trim_zeros(is_real, "b"))
+
+    def fits(self, width: int) -> bool:
+        """Tells whether these can be the statistics of values that are so wide."""
+        is_rest_zero = (np.abs(self.centre[width:]) <= _EPSILON).all()
+        return width <= len(self.centre) and (width in self.widths or bool(is_rest_zero))
+
     def cut(self, width: int | None) -> tuple[Array, Array]:
-        """For values of this width, or for scalars. openpi's files may be padded past it."""
-        if (width or 1) > len(self.centre) or self.centre[width or 1 :].any():
+        """Returns the centre and the scale for values of this width, or for scalars."""
+        if not self.fits(width or 1):
             raise ConfigError(
                 f"{self.label} are {len(self.centre)} wide, but the stream is {width or 1} wide. "
                 "Run `ingest stats` with this config."
@@ -65,10 +78,11 @@ def load_normalisers(
     file = files.find(number, name)
     if file is None:
         raise ConfigError(f"{location} does not exist. Run `ingest stats CONFIG` to write it.")
-    return {key: _build(location, file.streams, key, method) for key, method in methods.items()}
+    return {key: _build(file, key, method) for key, method in methods.items()}
 
 
-def _build(location: str, stats: dict[str, Any], stream: str, method: str) -> Normaliser:
+def _build(file: StatsFile, stream: str, method: str) -> Normaliser:
+    location, stats = file.location, file.streams
     if stream not in stats:
         raise ConfigError(
             f"{location} has no statistics for {stream!r}. {nearest(stream, stats)} "
@@ -91,6 +105,7 @@ def _build(location: str, stats: dict[str, Any], stream: str, method: str) -> No
     scale = (spread + _EPSILON) / (1 if method == "zscore" else 2)
     centre = a if method == "zscore" else np.where(constant, (a + b) / 2, a + scale)
     label = f"The statistics of {stream!r} in {location}"
-    return Normaliser(
-        label, centre.astype(np.float32), np.where(constant, 1, scale).astype(np.float32)
-    )
+    recorded = [d.streams.get(stream) for d in file.record.datasets] if file.record else []
+    widths = frozenset(own.width or len(centre) for own in recorded if own)
+    scale = np.where(constant, 1, scale)
+    return Normaliser(label, centre.astype(np.float32), scale.astype(np.float32), widths)

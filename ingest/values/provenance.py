@@ -15,10 +15,11 @@ from pydantic import BaseModel
 
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.config import Config, DatasetConfig, Source, StreamConfig
+from ingest.config import Config, DatasetConfig, StreamConfig
 from ingest.config.fields import absolute
 from ingest.formats.prepared import read_origin
 from ingest.sources.files import Files
+from ingest.values.layout import Layouts, read_layouts, sources_of
 from ingest.values.poses import poses_of
 
 RECORD_KEY = "computed_from"
@@ -30,6 +31,7 @@ class StreamRecord(BaseModel):
     sources: list[str]  # As the config gives it, and as stored, if that is spelt otherwise.
     settings: dict[str, str]  # From `stream_settings`.
     digests: dict[int, str]  # By episode.
+    width: int | None = None  # In this dataset, which may be less than that of shared statistics.
 
 
 class DatasetRecord(BaseModel):
@@ -43,6 +45,7 @@ class DatasetRecord(BaseModel):
     path_end: str = ""
     selection: str | None = None
     rules: dict[str, str] = {}  # Those that chose and weighted the frames.
+    layouts: Layouts = {}
 
 
 class Record(BaseModel):
@@ -77,6 +80,7 @@ def record_dataset(catalog: Catalog, dataset: DatasetEntry, files: Files) -> Dat
         path_end=_distinct_end(absolute(settings.path), namesakes),
         selection=selection_digest(settings) if namesakes[absolute(settings.path)] > 1 else None,
         rules=config.mixture.rules(settings),
+        layouts=read_layouts(catalog, dataset, files),
     )
 
 
@@ -101,7 +105,7 @@ def source_spellings(
 ) -> list[str]:
     """A stream's source as the config gives it and, if the dataset is open, as it is stored."""
     stored_key = {used: stored for stored, used in settings.rename.items()}
-    given = settings.sources.get(name) or _stream(config, name).source or (Source(key=name),)
+    given = sources_of(config, settings, name)
     spellings = [_spell((stored_key.get(part.key, part.key), part.indices) for part in given)]
     if dataset and name in dataset.bindings:
         spellings.append(_spell((p.feature.key, p.indices) for p in dataset.bindings[name].parts))

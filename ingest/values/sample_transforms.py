@@ -1,6 +1,9 @@
 """Runs `sample.transforms` on a block, with random numbers that depend on each sample alone."""
 
 import inspect
+import pickle
+import random
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +13,11 @@ from ingest.config.curation import TransformCall, transform_name
 from ingest.config.imports import import_callable
 from ingest.errors import ConfigError, IngestError
 from ingest.hashing import Keys, hash64
+from ingest.values.stand_ins import are_equal
 from ingest.values.transforms import Values
 
 _SETTING = "sample.transforms"
+_TRIALS = 64  # Enough to catch a change that is made to one sample in ten.
 _KEPT = "position", "dataset_index", "episode_index"  # Progress is told by these.
 
 
@@ -54,12 +59,22 @@ class SampleGenerators:
         return draw
 
 
+class _IsRandom(BaseException):
+    """Ends a transform at its first draw. No `except Exception` of the user's may catch it."""
+
+
+class _NoGenerators(SampleGenerators):
+    def __getitem__(self, sample: int) -> np.random.Generator:
+        raise _IsRandom
+
+
 class SampleTransforms:
-    """In validation and in serving, only a transform's `for_validation` runs, if it has one."""
+    """Outside training, `for_validation` runs in a transform's place, and random ones are off."""
 
     def __init__(self, settings: Sequence[Any], is_training: bool = True) -> None:
         self._is_training = is_training
         self._steps = [(transform_name(setting), _built(setting)) for setting in settings]
+        self._is_random: dict[int, bool] = {}  # By step, once it has run outside training.
 
     def __call__(self, columns: Values, keys: Keys) -> Values:
         kept = {name: columns[name].copy() for name in _KEPT if name in columns}
@@ -69,9 +84,46 @@ class SampleTransforms:
             elif hasattr(transform, "for_validation"):
                 result = transform.for_validation(dict(columns))
             else:
-                continue
+                result = self._unless_random(number, columns, keys)
             columns = _as_columns(name, result, columns, len(keys))
         return columns | kept
+
+    def _unless_random(self, number: int, columns: Values, keys: Keys) -> Any:
+        """Runs a step, or returns `columns` unchanged if it has ever drawn a random number."""
+        if self._is_random.get(number):
+            return columns
+        name, transform = self._steps[number]
+
+        def run(count: int, shift: int = 0) -> Values:
+            given = {key: column[:count].copy() for key, column in columns.items()}
+            if "position" in given:  # It may seed a generator of its own with this.
+                given["position"] += shift
+            result = transform(dict(given), _NoGenerators(keys[:count]))
+            return _as_columns(name, result, given, count)
+
+        try:
+            before = _global_generators()
+            result = run(len(keys))
+            # torchvision, for one, draws from a global generator. So may another thread, and
+            # therefore only results that differ are proof.
+            if number not in self._is_random or _global_generators() != before:
+                first = run(1)
+                for trial in range(_TRIALS):
+                    again = run(1, trial)
+                    if not all(are_equal(first[k], again.get(k)) for k in first.keys() - _KEPT):
+                        raise _IsRandom
+        except _IsRandom:
+            self._is_random[number] = True
+            return columns
+        self._is_random.setdefault(number, False)
+        return result
+
+
+def _global_generators() -> bytes:
+    """Returns the states of Python's, NumPy's and torch's global generators."""
+    torch = sys.modules.get("torch")
+    of_torch = torch and torch.get_rng_state().numpy()
+    return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
 
 
 def _built(setting: Any) -> Any:

@@ -1,119 +1,121 @@
 """The training stream's steps for one observation, and their inverse for actions. Without Ray."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
-from ingest.catalog import open_dataset
-from ingest.config import Config, Fit, StreamConfig
-from ingest.errors import ConfigError, IngestError, nearest
+from ingest.catalog.streams import STANDARD_COLUMNS
+from ingest.config import Config
+from ingest.errors import ConfigError, nearest
 from ingest.values.padding import padded
-from ingest.values.resize import fit_into
 from ingest.values.sample_transforms import SampleTransforms
-from ingest.values.stats_check import StatsUser, require_fitting
-from ingest.values.stats_file import StatsFiles
-from ingest.values.transforms import ValueTransforms
+from ingest.values.served_actions import Prediction
+from ingest.values.served_dataset import ServedDataset
+from ingest.values.served_streams import as_array, check_keys
+from ingest.values.stand_ins import Sample, StandIn, WithStandIns, are_equal
+from ingest.values.transforms import Values, call_user
+
+_REMEMBERED = 256  # Processed values, by which `actions` tells that it was not given raw ones.
+_HOOK_TRIALS = 32
+_Fingerprint = tuple[str, int]
 
 
-def resize(image: ArrayLike, size: Sequence[int], fit: Fit = "pad_center") -> np.ndarray:
-    """Resizes images exactly as training does.
+class _Inputs(dict[str, Any]):
+    """A result of `observation`, which knows the values that are no longer raw."""
 
-    Args:
-        image: uint8 [..., 3, h, w] or [..., h, w, 3], as an array or a tensor. Depth
-            has one channel.
-        size: The height and the width.
-        fit: How to reach that size, as in a stream's config.
-
-    Returns:
-        uint8 [..., 3, *size], or for depth float32 [..., 1, *size].
-
-    Raises:
-        ConfigError: The image has another type or number of channels.
-    """
-    config = StreamConfig(size=(size[0], size[1]), fit=fit)
-    frames = _channels_first(image)
-    out = torch.zeros(*frames.shape[:-2], *size, dtype=frames.dtype)
-    each = frames.reshape(-1, *frames.shape[-3:])
-    for target, frame in zip(out.view(-1, *out.shape[-3:]), each, strict=True):
-        fit_into(target, frame, config.fit)
-    return out.numpy()
-
-
-def _channels_first(image: Any) -> torch.Tensor:
-    frames = image.cpu() if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
-    channels = 3 if frames.dtype == torch.uint8 else 1
-    if frames.ndim >= 3 and channels in (frames.shape[-3], frames.shape[-1]):
-        frames = frames if frames.shape[-3] == channels else frames.movedim(-1, -3)
-        return frames if channels == 3 else frames.float()
-    raise ConfigError(
-        f"An image is {frames.dtype} {list(frames.shape)}. Give colour as uint8 [3, H, W] or "
-        "[H, W, 3], and depth as millimetres in [1, H, W]."
-    )
+    processed: Collection[_Fingerprint] = ()
 
 
 class Preprocessor:
-    """For serving a policy. It needs the config and the statistics, and no dataset.
+    """Gives a policy training's inputs, and turns its output back into the robot's actions.
 
-    `dataset` names the robot whose transform, deltas and statistics apply. Statistics that were
-    computed from another dataset, or with other settings, are refused with a `ConfigError`.
+    It needs the config and the statistics, and no dataset.
+
+    Args:
+        config: The one that the policy was trained with.
+        dataset: In a mixture, the robot whose transform, deltas and statistics apply.
+        undo_transform: What `actions` does if the dataset's `transform` changes the predicted
+            stream. True undoes that with its `inverse_transform`, False returns the transformed
+            units, and None refuses.
+        predicted: The streams that the policy does not take, which an observation may lack. By
+            default, those whose name or source starts with `action` or `next.` (unless their
+            window is in the past), and those whose window reaches into the future.
+
+    Raises:
+        ConfigError: The statistics were computed from another dataset, or with other settings.
     """
 
-    def __init__(self, config: Config, dataset: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dataset: str | None = None,
+        undo_transform: bool | None = None,
+        *,
+        predicted: Collection[str] | None = None,
+    ) -> None:
         names = config.mixture.names()
         if dataset is None and len(names) == 1:
             dataset = names[0]
         if dataset is None or dataset not in names:
             raise ConfigError(f"Name the dataset to serve as. {nearest(dataset or '', names)}")
-        self._config, self._dataset, self._number = config, dataset, names.index(dataset)
-        self._streams = config.sample.streams or {}
-        self._transforms: dict[frozenset[str], ValueTransforms] = {}
-        self._files = StatsFiles(config)
+        self._sample, self._undo_transform = config.sample, undo_transform
+        self._dataset = ServedDataset(config, dataset)
+        self._streams = self._dataset.streams
         self._last_steps = SampleTransforms(config.sample.transforms, is_training=False)
-        if any(stream.normalize for stream in self._streams.values()):
-            self._check_statistics()
+        self._has_untried_hook = bool(config.sample.hook)
+        self._processed: deque[_Fingerprint] = deque(maxlen=_REMEMBERED)
+        if predicted is None:
+            predicted = [name for name, stream in self._streams.items() if stream.looks_predicted]
+            if not config.sample.streams:  # Then all features are streams, whatever they are for.
+                predicted = [name for name in self._streams if not name.startswith("observation.")]
+        self._predicted = {predicted} if isinstance(predicted, str) else set(predicted)
+        for name in self._predicted:
+            self._require_stream(name)
 
     def observation(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Resizes, transforms, normalises and pads.
-
-        The hook is not run, and `sample.transforms` run as they do in validation.
+        """Runs all of training's steps on one observation, other than the random transforms.
 
         Args:
-            values: One sample's streams by name, without a batch axis. Other keys pass through.
+            values: One sample's streams by name, without a batch axis, and `task` if the hook or a
+                transform reads it. A stream's `_is_pad` may be given. Other keys pass through.
 
         Returns:
-            The streams as the model saw them in training, with their masks.
+            The streams as the model saw them in training, with their masks, and the keys that the
+            hook and the transforms add. Keys that they make from a predicted stream are left out.
 
         Raises:
-            ConfigError: A value has the wrong shape, or its statistics are missing.
+            ConfigError: A stream is missing, misspelt or of the wrong shape or type, or its
+                statistics are missing.
         """
-        result, numbers = dict(values), {}
-        for name in values.keys() & self._streams.keys():
-            stream, array = self._streams[name], _array(values[name])
-            if stream.size:
-                result[name] = resize(array, stream.size, stream.fit)
-            elif array.dtype == np.uint8 and array.ndim >= 3:
-                result[name] = _channels_first(array).numpy()
-            elif array.dtype.kind not in "OU":
-                numbers[name] = self._batched(name, array)
-            if stream.optional:
-                result[f"{name}_mask"] = np.True_
-        for name, array in self._transforms_for(numbers).apply(numbers).items():
-            result |= self._padded(name, array)
+        check_keys(values, self._streams, self._predicted)
+        raw = self._checked(values, cameras=True)
+        sample, absent = self._before_hook(values, raw), set[str]()
         for name, stream in self._streams.items():
-            if stream.optional and stream.size and name not in values:
-                steps = () if stream.window is None else (len(stream.window),)
-                result[name] = np.zeros((*steps, 3, *stream.size), np.uint8)
-                result[f"{name}_mask"] = np.False_
-        if not self._config.sample.transforms:
-            return result
-        batch = {name: _array(result[name])[None] for name in result.keys() & self._streams.keys()}
-        finished = self._last_steps(batch, np.zeros(1, np.uint64))
-        return result | {name: array[0] for name, array in finished.items()}
+            is_blank = name not in self._predicted or stream.is_camera or name in values
+            if stream.config.optional and name not in raw and is_blank:
+                like = stream.checked(values[name]) if name in values else None
+                sample |= {name: stream.blank(like)[()]} | stream.masks({}, is_present=False)
+                absent.add(name)
+        if self._sample.hook or self._sample.transforms:
+            finishing = self._finishing(sample, absent, _widest(raw))
+            if self._has_untried_hook:
+                self._require_repeatable(finishing, raw)
+            sample = finishing.result(sample)
+        else:
+            sample = self._finished(sample, absent)
+        if "dataset_index" not in values:
+            sample.pop("dataset_index", None)
+        inputs = _Inputs({**values, **sample})
+        numbers = [k for k in raw if not self._streams[k].takes_as_frames(raw[k])]
+        self._forget({_fingerprint(name, raw[name]) for name in numbers})
+        changed = [name for name in numbers if not are_equal(raw[name], inputs[name])]
+        inputs.processed = [_fingerprint(name, inputs[name]) for name in changed]
+        self._processed.extend(inputs.processed)
+        return inputs
 
     def actions(
         self,
@@ -122,90 +124,170 @@ class Preprocessor:
         *,
         stream: str = "actions",
         width: int | None = None,
+        hooks_undone: bool = False,
     ) -> np.ndarray:
-        """Undoes padding, normalising, poses and deltas. A dataset's transform is not undone.
+        """Undoes padding, normalising, poses, deltas and, with `undo_transform`, the transform.
 
         Args:
-            chunk: The predicted actions, without a batch axis.
+            chunk: The predicted actions. It may also be one step, or a batch of chunks that were
+                all predicted from the one observation.
             observation: The raw one, which deltas need.
             stream: The stream that was predicted.
-            width: The chunk's number of real dimensions. By default, that of the statistics.
+            width: Its number of real dimensions, if it is padded and nothing else tells.
+            hooks_undone: Says that you have undone on `chunk` whatever `sample.hook` and
+                `sample.transforms` do to this stream.
 
         Returns:
-            The actions in the robot's units.
+            The actions as the dataset stores them, with the leading axes of `chunk`.
 
         Raises:
-            ConfigError: The width or the observation is needed, and is missing.
+            ConfigError: A step cannot be undone, or a value is missing or has the wrong shape.
         """
-        if stream not in self._streams:
-            raise ConfigError(f"There is no stream {stream!r}. {nearest(stream, self._streams)}")
-        values = _array(chunk).astype(np.float32)[None]
-        transforms = self._transforms_for({stream: values})
-        normaliser = transforms.normalisers.get(stream)
-        if self._streams[stream].pad_to:
-            width = width or (len(normaliser.centre) if normaliser else None)
-            if not width:
-                raise ConfigError(f"{stream!r} is padded, and has no statistics. Pass its width.")
-            values = values[..., :width]
-        if normaliser:
-            values = normaliser.undo(values, transforms.is_scalar(stream, values))
-        others = {}
-        if reference := self._streams[stream].delta:
-            if reference not in (observation or {}):
+        self._require_stream(stream)
+        observation = {} if observation is None else observation
+        self._require_raw(observation)
+        raw = self._checked({k: v for k, v in observation.items() if k != stream}, cameras=False)
+        reference = self._streams[stream].config.delta
+        if reference and reference not in raw:
+            raise ConfigError(f"{stream!r} is a delta. Pass the observation, with {reference!r}.")
+        prediction = Prediction(self._dataset, self._streams[stream], as_array(chunk), raw, width)
+        if (self._sample.hook or self._sample.transforms) and not hooks_undone:
+            self._require_unchanged(stream, prediction, observation, raw)
+        return prediction.restored(self._undo_transform)
+
+    def _require_stream(self, name: str) -> None:
+        if name not in self._streams:
+            raise ConfigError(f"There is no stream {name!r}. {nearest(name, self._streams)}")
+
+    def _checked(self, values: Mapping[str, Any], cameras: bool) -> Values:
+        """Returns the streams that are there, less the optional ones whose mask is false."""
+        return {
+            name: stream.checked(values[name])
+            for name, stream in self._streams.items()
+            if name in values and (cameras or not stream.is_camera)
+            if not stream.config.optional or as_array(values.get(f"{name}_mask", True)).all()
+        }
+
+    def _before_hook(self, values: Mapping[str, Any], raw: Values) -> Sample:
+        """Runs the transform, deltas, poses and normalising, and adds the masks."""
+        dataset, streams = self._dataset, self._streams
+        batch = {k: v[None] for k, v in raw.items() if not streams[k].takes_as_frames(v)}
+        if dataset.settings.transform and batch:
+            stand_ins = dataset.stand_ins(_widest(raw), self._predicted, is_stored=True)
+            what = f"The transform of {dataset.name!r}"
+            batch = WithStandIns(dataset.transform, batch, stand_ins, what).result(batch)
+        steps = dataclasses.replace(dataset.steps(batch), transform=None)
+        for name, value in batch.items():
+            normaliser, pad_to = steps.normalisers.get(name), streams[name].config.pad_to
+            step = value.shape[1 + len(streams[name].time_axis) :]
+            width = (step or (1,))[-1] + dataset.widening(name)
+            if width > (pad_to or width) or (normaliser and not normaliser.fits(width)):
+                trained = len(normaliser.centre) if normaliser else f"at most {pad_to}"
                 raise ConfigError(
-                    f"{stream!r} is a delta. Pass the observation, with {reference!r}."
+                    f"The observation's {name!r} has the shape {list(raw[name].shape)}, which "
+                    f"gives {width} dimensions where training had {trained}. Pass one sample's "
+                    "value, as the dataset stores it."
                 )
-            raw = {
-                name: self._batched(name, array)
-                for name, value in (observation or {}).items()
-                if name in self._streams and not self._streams[name].size
-                if (array := _array(value)).dtype.kind not in "OU" and array.dtype != np.uint8
-            }
-            others = transforms.transformed(raw)
-        if stream in transforms.poses:
-            values = transforms.posed(stream, values, others, undo=True)
-        if reference:
-            values = transforms.shifted(stream, values, others, +1)
-        return np.asarray(values[0])
+        sample: Sample = raw | {name: value[0] for name, value in steps.apply(batch).items()}
+        for name in raw:
+            sample |= streams[name].masks(values)
+        given = {key: values[key] for key in STANDARD_COLUMNS if key in values}
+        return {"dataset_index": np.int64(dataset.number)} | given | sample
 
-    def _check_statistics(self) -> None:
-        """A dataset's values are compared only if its path is new, and it is on this disk."""
-        file = self._files.find(self._number, self._dataset)
-        if file is None or file.record is None:
-            return
-        user = StatsUser(self._config, self._number, self._dataset, None)
-        if "://" not in user.path and all(old.path != user.path for old in file.record.datasets):
-            with suppress(IngestError):
-                dataset = open_dataset(self._config, self._number, self._dataset, "train")
-                user = dataclasses.replace(user, dataset=dataset)
-        require_fitting(file, user)
+    def _finishing(self, sample: Sample, absent: set[str], width: int) -> WithStandIns:
+        """Runs `_finished`, with stand-ins for what the user's code reads and `sample` lacks."""
+        stand_ins = self._dataset.stand_ins(width, self._predicted, is_stored=False)
+        stand_ins += [_made_up_column(key) for key in STANDARD_COLUMNS]
+        return WithStandIns(
+            lambda own: self._finished(own, absent), sample, stand_ins, self._last_settings()
+        )
 
-    def _transforms_for(self, values: Mapping[str, Any]) -> ValueTransforms:
-        if (present := frozenset(values)) not in self._transforms:
-            self._transforms[present] = ValueTransforms.of(
-                self._config, self._number, self._dataset, list(present), self._files
-            )
-        return self._transforms[present]
+    def _last_settings(self) -> str:
+        used = [f"sample.{key}" for key in ("hook", "transforms") if getattr(self._sample, key)]
+        return " or ".join(used)
 
-    def _batched(self, name: str, array: np.ndarray) -> np.ndarray:
-        window = self._streams[name].window
-        if window and array.shape[:1] != (len(window),):
-            raise ConfigError(
-                f"{name!r} has shape {list(array.shape)}, but its window has {len(window)} steps. "
-                "Stack the steps along the first axis."
-            )
-        return (array.astype(np.float32) if array.dtype.kind == "f" else array)[None]
+    def _finished(self, sample: Sample, absent: set[str]) -> Sample:
+        """Runs the hook, padding and `sample.transforms`. Absent streams stay blank."""
+        before = sample
+        if hook := self._sample.hook:
+            blanks = {name: np.copy(sample[name]) for name in absent}
+            sample = call_user(hook, "sample.hook", sample) | blanks
+        columns = {key: _as_column(value) for key, value in sample.items()}
+        for name in columns.keys() & self._streams.keys():
+            stream = self._streams[name]
+            dtype = stream.dtype or _as_column(before.get(name, sample[name])).dtype
+            columns[name] = columns[name].astype(dtype, copy=False)
+            if stream.config.pad_to:
+                columns[name], mask = padded(columns[name], name, stream.config, self._dataset.name)
+                columns[f"{name}_dim_mask"] = mask[None] & (name not in absent)
+        columns = self._last_steps(columns, np.zeros(1, np.uint64))
+        return {key: column[0] for key, column in columns.items()}
 
-    def _padded(self, name: str, batched: np.ndarray) -> dict[str, np.ndarray]:
-        stream, array = self._streams[name], batched[0]
-        if not stream.pad_to:
-            return {name: array}
-        values, mask = padded(batched, name, stream, self._dataset)
-        return {name: values[0], f"{name}_dim_mask": mask}
+    def _require_repeatable(self, finishing: WithStandIns, raw: Values) -> None:
+        """Refuses a hook that augments, which would add its noise to the robot's observations."""
+        for _ in range(_HOOK_TRIALS):
+            if changed := sorted(finishing.random_keys() & raw.keys()):
+                raise ConfigError(
+                    f"sample.hook changes {changed[0]!r} at random. Move that part to "
+                    "sample.transforms, where it runs in training only, or serve with the override "
+                    "sample.hook=null."
+                )
+        self._has_untried_hook = False
+
+    def _require_unchanged(
+        self, name: str, prediction: Prediction, observation: Mapping[str, Any], raw: Values
+    ) -> None:
+        """Tries the hook and the transforms on made-up actions, and on the predicted ones."""
+        stream = self._streams[name]
+        sample = self._before_hook(observation, raw)
+        for key, camera in self._streams.items():
+            if camera.is_camera:  # Blank frames spare the resizing.
+                sample |= camera.stand_in(0, is_stored=False, is_predicted=False).make(0)
+                if key in observation and not (camera.config.size or camera.layout):
+                    sample[key] = camera.checked(observation[key])
+        made_up = stream.stand_in(prediction.width, is_stored=False, is_predicted=True).make(0)
+        for actions in (made_up[name], *prediction.values[: int(prediction.is_whole)]):
+            given = actions.astype(stream.dtype or np.float32)
+            found = self._finishing(sample | made_up | {name: given}, set(), prediction.width)
+            if stream.config.pad_to:
+                given = padded(given[None], name, stream.config, self._dataset.name)[0][0]
+            if not are_equal(found.first[name], given):
+                raise ConfigError(
+                    f"{self._last_settings()} changes {name!r}, which cannot be undone here. Undo "
+                    "that on the policy's output, and then pass hooks_undone=True. Or make it the "
+                    "dataset's transform, with an inverse_transform."
+                )
+
+    def _require_raw(self, observation: Mapping[str, Any]) -> None:
+        processed = {*self._processed, *getattr(observation, "processed", ())}
+        for name in observation.keys() & {name for name, _ in processed}:
+            if _fingerprint(name, observation[name]) in processed:
+                raise ConfigError(
+                    f"The observation's {name!r} is one that `observation` returned. Pass "
+                    "`actions` the raw observation, as the robot gave it."
+                )
+
+    def _forget(self, raw: set[_Fingerprint]) -> None:
+        """Forgets processed values that have since come from the robot, as zeros may."""
+        kept = [fingerprint for fingerprint in list(self._processed) if fingerprint not in raw]
+        self._processed = deque(kept, _REMEMBERED)
 
 
-def _array(value: Any) -> np.ndarray:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        value = value.float() if value.dtype == torch.bfloat16 else value
-    return np.asarray(value)
+def _fingerprint(name: str, value: Any) -> _Fingerprint:
+    array = as_array(value)
+    return name, hash(array.astype(np.float32).tobytes()) if array.dtype.kind in "biuf" else 0
+
+
+def _widest(raw: Values) -> int:
+    """Guesses the width of a stream that nothing describes, from the observed vectors."""
+    return max((value.shape[-1] for value in raw.values() if value.ndim in (1, 2)), default=1)
+
+
+def _made_up_column(key: str) -> StandIn:
+    values = ("", "a made-up task") if key == "task" else np.array([0, 999_983])
+    return StandIn(key, [key], lambda trial: {key: values[trial]})
+
+
+def _as_column(value: Any) -> np.ndarray:
+    array = as_array(value)
+    return (array.astype(object) if array.dtype.kind == "U" else array)[None]

@@ -43,14 +43,14 @@ class StatsUser:
         return [name for name in names if self.dataset is None or name in self.dataset.bindings]
 
 
-def require_fitting(file: StatsFile, user: StatsUser) -> None:
-    """Raises a `ConfigError` unless some dataset in the file's record is this one, as configured.
+def require_fitting(file: StatsFile, user: StatsUser) -> DatasetRecord | None:
+    """Returns the record of this dataset, as configured, or raises a `ConfigError` if it has none.
 
     A dataset that names a file in its own `norm_stats` borrows it on purpose, so then only the
-    windows and deltas have to agree. A file without a record fits anything.
+    windows and deltas have to agree. A file without a record fits anything. Both give None.
     """
     if file.record is None:
-        return
+        return None
     records = file.record.datasets
     same_path = [record for record in records if record.path == user.path]
     if user.settings.norm_stats and not same_path:
@@ -62,10 +62,10 @@ def require_fitting(file: StatsFile, user: StatsUser) -> None:
             problem = _changed_setting(record, user) or _other_dataset(record, user)
             if problem is None:
                 _warn_of_other_frames(file, record, user)
-                return
+                return record
             problems.append(problem)
     if not all(problems):
-        return
+        return None
     mend = "Run `ingest stats CONFIG` to compute them again"
     if user.settings.norm_stats:
         mend = "Remove this dataset's norm_stats, and run `ingest stats CONFIG`"

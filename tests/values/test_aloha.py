@@ -23,6 +23,8 @@ def test_values_are_those_of_openpis_aloha_inputs():
     np.testing.assert_allclose(
         ingest.aloha.actions_to_robot(found["actions"])[0, 0], VECTOR, atol=1e-6
     )
+    for back in ingest.aloha.from_openpi(found).values():
+        np.testing.assert_allclose(back.ravel(), VECTOR, atol=1e-5)
     with pytest.raises(ingest.ConfigError, match="14 wide"):
         ingest.aloha.to_openpi({"state": np.zeros((1, 7))})
 
@@ -34,5 +36,6 @@ def test_the_manuals_aloha_config_converts_before_it_normalises(tmp_path):
         json.dumps({"norm_stats": {"state": identity}})
     )
     config = ingest.parse_config(YAML(typ="safe").load(text), [f"sample.norm_stats={stats}"])
-    served = ingest.Preprocessor(config).observation({"state": VECTOR})["state"]
+    observation = {"state": VECTOR, "base_0_rgb": np.zeros((8, 8, 3), np.uint8)}
+    served = ingest.Preprocessor(config).observation(observation)["state"]
     np.testing.assert_allclose(served[:7], [*JOINTS[0], -0.513078], atol=1e-5)

@@ -1,0 +1,78 @@
+"""The types and shapes of one dataset's streams, which serving needs and a config does not state.
+
+`ingest stats` records them in norm_stats.json, so that a robot does not need the datasets.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from ingest.catalog import Catalog, DatasetEntry
+from ingest.catalog.bindings import common_dtype
+from ingest.config import Config, DatasetConfig, Source, StreamConfig
+from ingest.sources.files import Files
+
+_EXAMPLES = 6
+
+
+class StreamLayout(BaseModel):
+    sources: tuple[Source, ...]
+    kind: str  # number, string, rgb or depth.
+    dtype: str  # Across the mixture, before deltas and normalising.
+    # Of one step as it is stored or, if this dataset lacks the stream, as another delivers it.
+    shape: tuple[int, ...]
+    stored_dtype: str | None  # None if this dataset lacks the stream.
+    examples: list[Any] = []  # Stored rows on which to try the dataset's transform, if it has one.
+
+
+Layouts = dict[str, StreamLayout]
+
+
+def sources_of(config: Config, dataset: DatasetConfig, name: str) -> tuple[Source, ...]:
+    """Returns a stream's sources in one dataset, with the defaults filled in."""
+    stream = (config.sample.streams or {}).get(name, StreamConfig())
+    return dataset.sources.get(name) or stream.source or (Source(key=name),)
+
+
+def read_layouts(catalog: Catalog, dataset: DatasetEntry, files: Files) -> Layouts:
+    """Describes each stream of `catalog`. Rows are read only if the dataset has a transform."""
+    examples = _read_examples(dataset, files) if dataset.config.transform else {}
+    layouts = {}
+    for name, stream in catalog.streams.items():
+        own = dataset.bindings.get(name)
+        held = [other.bindings[name] for other in catalog.datasets if name in other.bindings]
+        layouts[name] = StreamLayout(
+            sources=sources_of(catalog.config, dataset.config, name),
+            kind=stream.kind,
+            dtype=common_dtype({binding.dtype for binding in held}) if held else stream.dtype,
+            shape=own.shape if own else held[0].delivered_shape if held else stream.step_shape,
+            stored_dtype=own.dtype if own else None,
+            examples=examples.get(name, []),
+        )
+    return layouts
+
+
+def example_batch(layouts: Layouts, streams: Mapping[str, StreamConfig]) -> dict[str, np.ndarray]:
+    """Builds what a transform takes from the example rows. A window cycles through them."""
+    batch = {}
+    for name, layout in layouts.items():
+        if layout.examples and name in streams:
+            dtype = object if layout.kind == "string" else layout.stored_dtype
+            rows, window = np.array(layout.examples, dtype), streams[name].window
+            at = np.arange(len(rows))
+            batch[name] = rows[(at[:, None] + np.arange(len(window))) % len(at) if window else at]
+    return batch
+
+
+def _read_examples(dataset: DatasetEntry, files: Files) -> dict[str, list[Any]]:
+    dataset = dataset.narrowed([k for k, b in dataset.bindings.items() if not b.feature.is_camera])
+    slots, starts = dataset.selection.episode_slot, dataset.selection.start
+    stored = dataset.rows(files, int(slots[0])).values
+    rows = starts[0] + np.arange(_EXAMPLES) * dataset.selection.length[0] // _EXAMPLES
+    gathered = {name: binding.gather(stored, rows) for name, binding in dataset.bindings.items()}
+    return {
+        name: np.nan_to_num(values, posinf=0, neginf=0).tolist()  # JSON has no NaN.
+        for name, values in gathered.items()
+    }
