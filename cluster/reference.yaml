@@ -62,6 +62,10 @@ sample:
       delta_dims: null          # The dimensions to subtract on. Null: all, or with poses none.
       poses: []                 # [{start, rotation, output, reference_start, reference_rotation}].
       normalize: null           # zscore, quantile or minmax.
+      float_dtype: null         # float32 or float64. Null: float32, and an error if that flattens.
+      allow_nonfinite: false    # True delivers NaNs and infinities, which are otherwise faults.
+      allow_delta_jumps: false  # True if a jump of a full turn is real, and no angle that wraps.
+      allow_name_mismatch: false  # True if a dimension's name is meant to be at another index.
   norm_stats: null              # A folder of <group>/norm_stats.json, or one .json file for all.
   hook: null                    # package.module:function, on each sample before padding.
   transforms: []                # Each package.module:function or {call, args}. On batches, last.
@@ -81,7 +85,7 @@ loader:
   retry_s: 120.0                # How long a failing read is tried again.
   stall_timeout_s: 900.0        # How long one block may take before the run stops with an error.
   cache_mb: 512                 # Per worker, for rows and video indexes.
-  cache_dir: null               # Each node's cache, best on NVMe. Null: in the temporary folder.
+  cache_dir: null               # Each node's cache. Null: ~/.cache/ingest, if on a local disk.
   cache_dir_gb: 32.0            # The most that it holds of remote files and large files' tables.
   frame_cache_gb: null          # And of resized frames. 0: none. Null: a quarter of the free disk.
   runtime_env: null             # Ray's runtime_env, for the workers alone.

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
+from ingest.catalog.dimension_names import DimensionNames, declared_names, modality_names
 from ingest.config import DatasetConfig, Source, StreamConfig
 from ingest.config.curation import Pose
 from ingest.errors import ConfigError, DataError, nearest
@@ -40,6 +41,13 @@ class Part:
         shape = self.feature.shape
         return shape if self.indices is None else (*shape[:-1], len(self.indices))
 
+    def take(self, stored: dict[str, NDArray[Any]], rows: Ints) -> NDArray[Any]:
+        """Takes the part's values at some of an episode's rows, in their stored type."""
+        values = stored[self.feature.key].take(rows, axis=0)
+        if self.indices is None:
+            return values
+        return (values if self.feature.shape else values[..., None]).take(self.indices, axis=-1)
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -50,6 +58,7 @@ class Binding:
     dtype: str
     offsets: Ints | None  # The window, in this dataset's rows.
     poses: tuple[Pose, ...] = ()
+    names: DimensionNames = ()  # Of the last axis, if the stream holds numbers.
 
     @property
     def feature(self) -> Feature:
@@ -66,15 +75,24 @@ class Binding:
         """The stream's values at some of an episode's rows, from its stored columns."""
         parts = []
         for part in self.parts:
-            values = stored[part.feature.key].take(rows, axis=0)
-            if self.shape and not part.feature.shape:
-                values = values[..., None]
-            parts.append(values if part.indices is None else values.take(part.indices, axis=-1))
+            values = part.take(stored, rows)
+            if values.dtype == np.uint64 and self.dtype == "int64":
+                values = _as_int64(values, part.feature.key, rows)
+            parts.append(values[..., None] if self.shape and not part.shape else values)
         with np.errstate(over="ignore"):  # What float32 cannot hold becomes infinite.
             if len(parts) > 1:
                 return np.concatenate(parts, -1, dtype=self.dtype)
             is_float = parts[0].dtype.kind == "f"
             return parts[0].astype(self.dtype, copy=False) if is_float else parts[0]
+
+
+def _as_int64(values: NDArray[Any], key: str, rows: Ints) -> Ints:
+    if len(large := np.argwhere(values >= np.uint64(2**63))):
+        raise DataError(
+            f"{key!r} is {values[tuple(large[0])]} in row {rows[tuple(large[0][: rows.ndim])]}, "
+            "which int64 cannot hold. Leave it out of sample.streams."
+        )
+    return values.astype(np.int64)
 
 
 class Names:
@@ -161,7 +179,24 @@ class Names:
             offsets = np.clip(rows, -(2**40), 2**40).astype(np.int64)
         poses = self._dataset.poses.get(name, stream.poses)
         _check_poses(name, poses, shape if parts[0].feature.kind == "number" else ())
-        return Binding(parts, shape, "float32" if poses else dtype, offsets, poses)
+        if stream.float_dtype == "float64":
+            if poses:
+                raise ConfigError(
+                    f"the stream {name!r} has poses, which are computed in float32. Remove its "
+                    "float_dtype."
+                )
+            dtype = "float64" if dtype == "float32" and not parts[0].feature.is_camera else dtype
+        names = tuple(own for part in parts for own in self._dimension_names(part))
+        return Binding(parts, shape, "float32" if poses else dtype, offsets, poses, names)
+
+    def _dimension_names(self, part: Part) -> DimensionNames:
+        if part.feature.kind != "number":
+            return ()
+        names = declared_names(part.feature)
+        if len(names) > 1 and not any(names):
+            with suppress(DataError):  # As in `_aliases_to_offer`.
+                names = modality_names(part.feature, self._extras.aliases)
+        return names if part.indices is None else tuple(names[at] for at in part.indices)
 
     def present(self, stream: StreamConfig, name: str) -> list[str]:
         """The stored keys of those of a stream's default sources that the dataset has."""
@@ -255,4 +290,5 @@ def _why_not(feature: Feature) -> str:
 
 
 def common_dtype(dtypes: set[str]) -> str:
-    return next(dtype for dtype in ("float32", "int64", "bool", "uint8", "str") if dtype in dtypes)
+    widest_first = "float64", "float32", "int64", "bool", "uint8", "str"
+    return next(dtype for dtype in widest_first if dtype in dtypes)

@@ -15,6 +15,7 @@ import pyarrow as pa
 from ingest import limits
 from ingest.catalog.bindings import Binding, MissingSourceError, Names
 from ingest.catalog.curation.marks import mark_frames
+from ingest.catalog.dimension_order import Member, first_conflict
 from ingest.catalog.selection import Selection, Split, episodes_to_use, require_frames, select
 from ingest.catalog.streams import STANDARD_COLUMNS, Column, Stream, unify
 from ingest.config import Config, DatasetConfig, StreamConfig
@@ -245,6 +246,10 @@ def join_datasets(
         )
         for name, stream in configs.items()
     }
+    if conflict := first_conflict(
+        configs, [Member(d.name, d.config, d.bindings) for d in datasets]
+    ):
+        raise ConfigError(str(conflict))
     taken = set(STANDARD_COLUMNS)
     for name, stream in streams.items():
         if clash := taken & set(stream.columns()):
@@ -270,9 +275,14 @@ def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
     streams = config.sample.streams
     if not streams:
         return None
-    plain = StreamConfig()
-    kept = {k: s for k, s in streams.items() if not (k in STANDARD_COLUMNS and s == plain)}
-    return kept or {"timestamp": plain}
+    of_floats = {"float_dtype", "allow_nonfinite"}  # No standard column holds floats.
+    kept = {
+        name: stream
+        for name, stream in streams.items()
+        if name not in STANDARD_COLUMNS
+        or stream.model_dump(exclude_defaults=True, exclude=of_floats)
+    }
+    return kept or {"timestamp": StreamConfig(float_dtype="float32")}
 
 
 def open_dataset(

@@ -7,10 +7,18 @@ from ingest.config import Config, SampleConfig, StreamConfig
 
 
 def plain_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
-    """One dataset's streams at their sizes, with no windows, lag, padding, transforms or hook."""
+    """One dataset's streams at their sizes, with no windows, lag, padding, transforms or hook.
+
+    Their numbers are not checked, since such a job also reads the rows that no sample sees.
+    """
     config = catalog.config
     streams = {
-        name: StreamConfig(size=stream.config.size, fit=stream.config.fit)
+        name: StreamConfig(
+            size=stream.config.size,
+            fit=stream.config.fit,
+            float_dtype=stream.config.float_dtype or "float32",
+            allow_nonfinite=True,
+        )
         for name, stream in catalog.streams.items()
         if name in dataset.bindings
     }

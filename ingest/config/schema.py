@@ -190,6 +190,10 @@ class StreamConfig(Section):
     delta_dims: tuple[Index, ...] | None = None
     poses: tuple[Pose, ...] = ()
     normalize: Literal["zscore", "quantile", "minmax"] | None = None
+    float_dtype: Literal["float32", "float64"] | None = None
+    allow_nonfinite: bool = False
+    allow_delta_jumps: bool = False
+    allow_name_mismatch: bool = False
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -197,6 +201,11 @@ class StreamConfig(Section):
             raise ValueError("has both offsets and horizon. Keep one: horizon N is offsets 0..N-1")
         if self.delta_dims is not None and self.delta is None:
             raise ValueError("has delta_dims but no delta. Set delta to the stream to subtract")
+        if self.float_dtype == "float64" and (self.delta or self.poses or self.normalize):
+            raise ValueError(
+                "has float_dtype: float64, but delta, poses and normalize compute in float32. "
+                "Remove those, or give the large values a stream of their own"
+            )
         return self
 
     @property

@@ -1,0 +1,76 @@
+"""Reads the names of a feature's dimensions, in each of the forms that datasets declare them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ingest.config import Source
+from ingest.formats.info import Feature
+
+# Such a name only repeats the index.
+_GENERIC = re.compile(
+    r"((motor|dim|dimension|axis|state|action|obs|observation|feature|value|index|dof)s?_?){0,3}\d*"
+    r"|[adsx]_?\d+"
+)
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Name:
+    """A dimension's name. Two are equal if they stand for the same thing."""
+
+    text: str = field(compare=False)  # As declared.
+    words: str  # In lower case, with underscores between them.
+    # The lowest number among names like this one. Where joints count from 0 in one dataset and
+    # from 1 in another, joint_1 is not the same joint in both.
+    counts_from: int | None = None
+
+
+DimensionNames = tuple[Name | None, ...]
+
+
+def declared_names(feature: Feature) -> DimensionNames:
+    """Returns a name for each entry of the last axis, or None where it has none that tells."""
+    width, raw = (feature.shape or (1,))[-1], feature.declared.get("names")
+    if len(feature.shape) > 1:  # A flat list then names the axes.
+        raw = raw[-1] if isinstance(raw, list) and raw and isinstance(raw[-1], list) else None
+    texts = _flat(raw)
+    if len(texts) != width:
+        return (None,) * width
+    words = [re.sub(r"[\W_]+", "_", text.lower()).strip("_") for text in texts]
+    lowest: dict[str, int] = {}
+    for own in words:
+        if number := _NUMBER.search(own):
+            family = _NUMBER.sub("#", own, 1)
+            lowest[family] = min(lowest.get(family, int(number[0][:9])), int(number[0][:9]))
+    return tuple(
+        None if _GENERIC.fullmatch(own) else Name(text, own, lowest.get(_NUMBER.sub("#", own, 1)))
+        for text, own in zip(texts, words, strict=True)
+    )
+
+
+def modality_names(feature: Feature, aliases: Mapping[str, Source]) -> DimensionNames:
+    """Names the dimensions after GR00T's slices of the feature, such as left_arm[0]."""
+    names: list[Name | None] = [None] * (feature.shape or (1,))[-1]
+    for alias, source in aliases.items():
+        for number, index in enumerate(source.indices or () if source.key == feature.key else ()):
+            if 0 <= index < len(names):
+                text = f"{alias.partition('.')[2]}[{number}]"
+                names[index] = Name(text, text.lower())
+    return tuple(names)
+
+
+def _flat(raw: Any) -> list[str]:
+    """Flattens [a, b], [[a, b]], {motors: [a, b]} and {a: 0, b: 1}."""
+    if isinstance(raw, dict):
+        if all(type(index) is int for index in raw.values()):
+            return sorted(raw, key=raw.__getitem__)
+        groups = {key: _flat(value) for key, value in raw.items()}
+        texts = [text for own in groups.values() for text in own]
+        if len(set(texts)) == len(texts):
+            return texts
+        return [f"{key}.{text}" for key, own in groups.items() for text in own]
+    if isinstance(raw, list):
+        return [text for value in raw for text in _flat(value)]
+    return [raw if isinstance(raw, str) else ""]

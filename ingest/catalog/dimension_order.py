@@ -1,0 +1,192 @@
+"""Finds a dimension's name at two indices: in a stream's datasets, or in a delta's two sides."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ingest.catalog.bindings import Binding
+from ingest.catalog.dimension_names import DimensionNames, Name
+from ingest.config import DatasetConfig, StreamConfig
+from ingest.config.curation import rotation_width
+
+_QUANTITY = re.compile(r"(.+)_(pos|vel|acc|eff|torque|current)(?:ition|ocity|eleration|ort)?")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One dataset of a mixture, as far as its names go."""
+
+    name: str
+    config: DatasetConfig
+    bindings: Mapping[str, Binding]
+
+
+@dataclass(frozen=True)
+class Reordering:
+    """The `sources` entry that puts one dataset's stream in order."""
+
+    dataset: str
+    stream: str
+    source: Any
+
+
+@dataclass(frozen=True)
+class Conflict:
+    problem: str
+    stream: str
+    cure: Reordering | None
+
+    def __str__(self) -> str:
+        remedy = "Choose and order the dimensions with a source's indices."
+        if cure := self.cure:
+            line = json.dumps({cure.stream: cure.source}, ensure_ascii=False)
+            line = re.sub(r'"([A-Za-z][\w.]*)"', r"\1", line)
+            remedy = f"Give the dataset {cure.dataset!r} the line `sources: {line}`."
+        return (
+            f"{self.problem} {remedy} If the order is meant, set "
+            f"sample.streams.{self.stream}.allow_name_mismatch: true."
+        )
+
+
+def first_conflict(
+    streams: Mapping[str, StreamConfig], members: Sequence[Member]
+) -> Conflict | None:
+    """Compares each dataset with those before it, and then its deltas with their references."""
+    checked = {name: stream for name, stream in streams.items() if not stream.allow_name_mismatch}
+    layouts: dict[tuple[str, str | None], dict[Any, Member]] = {}
+    for member in members:
+        for name in (name for name in checked if name in member.bindings):
+            binding = member.bindings[name]
+            # A transform may reorder, so only datasets with the same one can be compared.
+            earlier = layouts.setdefault((name, member.config.transform), {})
+            if any(binding.names) and (binding.names, binding.poses) not in earlier:
+                for other in earlier.values():
+                    if conflict := _between_datasets(name, other, member):
+                        return conflict
+                earlier[binding.names, binding.poses] = member
+        for name, stream in checked.items() if not member.config.transform else ():
+            is_delta = {name, stream.delta} <= member.bindings.keys()
+            if is_delta and (conflict := _within_delta(name, stream, member)):
+                return conflict
+    return None
+
+
+def _between_datasets(stream: str, first: Member, second: Member) -> Conflict | None:
+    bindings = first.bindings[stream], second.bindings[stream]
+    is_as_stored = bindings[0].poses == bindings[1].poses or not any(
+        pose.widening for binding in bindings for pose in binding.poses
+    )
+    names = [_delivered_names(binding, keeps_places=is_as_stored) for binding in bindings]
+    if bindings[0].poses == bindings[1].poses:
+        names = [binding.names for binding in bindings]
+    places = [_places(own) for own in names]
+    shared = [name for name in places[0] if name in places[1]]
+    moved = [
+        name
+        for name in shared
+        if not (places[0][name] <= places[1][name] or places[1][name] <= places[0][name])
+    ]
+    if not moved:
+        return None
+    cure = None
+    for own, member in ((1, second), (0, first)) if is_as_stored else ():
+        wanted = {at: name for name in shared for at in places[1 - own][name]}
+        cure = cure or _reordering(member, stream, names[own], wanted, len(names[own]))
+    at = [min(places[own][moved[0]] - places[1 - own][moved[0]]) for own in (0, 1)]
+    problem = (
+        f"The stream {stream!r} has {moved[0].text!r} at index {at[0]} in {first.name!r}, but at "
+        f"{at[1]} in {second.name!r}. The orders are {_listed(names[0])} and {_listed(names[1])}."
+    )
+    return Conflict(problem, stream, cure)
+
+
+def _within_delta(stream: str, config: StreamConfig, member: Member) -> Conflict | None:
+    reference = config.delta or ""
+    own, other = member.bindings[stream].names, member.bindings[reference].names
+    pairs = [(i, j) for i, j in _pairs(stream, config, member) if i < len(own) and j < len(other)]
+    for i, j in pairs:
+        a, b = own[i], other[j]
+        if a and a != b and (a in other or (b and (b in own or _is_other_quantity(a, b)))):
+            wanted = {j: name for i, j in pairs if (name := own[i]) and name in other}
+            cure = _reordering(member, reference, other, wanted, len(other)) if a in other else None
+            subtracted = repr(b.text) if b else "an unnamed dimension"
+            problem = (
+                f"Dataset {member.name!r}: the delta of {stream!r} from {reference!r} would "
+                f"subtract {subtracted} from {a.text!r}, at index {i}. The orders are "
+                f"{_listed(own)} and {_listed(other)}."
+            )
+            if not cure:
+                problem += " Leave out of delta_dims what is to stay absolute."
+            return Conflict(problem, stream, cure)
+    return None
+
+
+def _pairs(stream: str, config: StreamConfig, member: Member) -> Iterator[tuple[int, int]]:
+    """Yields each index of a delta's stream with the index of the reference that it meets."""
+    binding, reference = member.bindings[stream], member.bindings[config.delta or ""]
+    dims = member.config.delta_dims.get(stream, config.delta_dims)
+    if dims is None:
+        dims = () if binding.poses else tuple(range(len(binding.names)))
+    yield from zip(dims, dims, strict=True)
+    forms = {pose.start: pose.rotation for pose in reference.poses}
+    for pose in binding.poses:
+        start = pose.start if pose.reference_start is None else pose.reference_start
+        is_alike = (pose.reference_rotation or forms.get(start, pose.rotation)) == pose.rotation
+        count = pose.stop - pose.start if is_alike else 3
+        yield from ((pose.start + step, start + step) for step in range(count))
+
+
+def _delivered_names(binding: Binding, keeps_places: bool) -> DimensionNames:
+    """Blanks the names of rotations that are converted, as they describe the stored form."""
+    names = list(binding.names)
+    for pose in sorted(binding.poses, key=lambda pose: -pose.start):
+        if pose.output not in (None, pose.rotation):
+            width = rotation_width(pose.rotation if keeps_places else pose.output or "")
+            names[pose.start + 3 : pose.stop] = [None] * width
+    return tuple(names)
+
+
+def _is_other_quantity(first: Name, second: Name) -> bool:
+    """Tells whether the names are such as left.pos and left.vel."""
+    a, b = _QUANTITY.fullmatch(first.words), _QUANTITY.fullmatch(second.words)
+    return bool(a and b and a[1] == b[1] and a[2] != b[2])
+
+
+def _places(names: DimensionNames) -> dict[Name, set[int]]:
+    places: dict[Name, set[int]] = {}
+    for at, name in enumerate(names):
+        if name:
+            places.setdefault(name, set()).add(at)
+    return places
+
+
+def _reordering(
+    member: Member, stream: str, names: DimensionNames, wanted: Mapping[int, Name], width: int
+) -> Reordering | None:
+    """Moves the `wanted` names to their indices. The other dimensions fill the gaps, in order."""
+    free = {name: sorted(places) for name, places in _places(names).items()}
+    placed = {at: free[wanted[at]].pop(0) for at in sorted(wanted) if free[wanted[at]]}
+    if max(placed) >= width:
+        return None
+    rest = iter(sorted(set(range(width)) - set(placed.values())))
+    order = [placed[at] if at in placed else next(rest) for at in range(width)]
+    if order == list(range(width)):
+        return None
+    stored = [
+        (member.config.rename.get(part.feature.key, part.feature.key), index)
+        for part in member.bindings[stream].parts
+        for index in part.indices or range((part.feature.shape or (1,))[-1])
+    ]
+    parts = [
+        {"key": key, "indices": [index for _, index in run]}
+        for key, run in itertools.groupby((stored[at] for at in order), lambda entry: entry[0])
+    ]
+    return Reordering(member.name, stream, parts[0] if len(parts) == 1 else parts)
+
+
+def _listed(names: Iterable[Name | None]) -> str:
+    texts = [name.text if name else "?" for name in names]
+    return f"[{', '.join(texts[:64])}{', …' if texts[64:] else ''}]"
