@@ -1,7 +1,7 @@
 """Lays the episode slices of a block out as columns: values, the per-sample hook, then padding."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ingest.catalog import Catalog, Column, DatasetEntry
 from ingest.errors import ConfigError
 from ingest.read.reader import EpisodeSlice
 from ingest.values.padding import padded
-from ingest.values.transforms import Values, ValueTransforms, call_user
+from ingest.values.transforms import Values, call_user
 
 
 def blank(column: Column, count: int) -> np.ndarray:
@@ -40,7 +40,6 @@ def by_dataset(
 
 def assemble(
     catalog: Catalog,
-    transforms: Mapping[int, ValueTransforms],
     episode_slices: Sequence[EpisodeSlice],
     cameras: Values,
     position: Ints,
@@ -61,7 +60,6 @@ def assemble(
                 columns[f"{name}_mask"][block_rows] = name in dataset.bindings
             if stream.time_axis and name not in dataset.bindings:
                 columns[f"{name}_is_pad"][block_rows] = True
-        values = transforms[dataset.number].apply(values)
         if hook := catalog.config.sample.hook:
             _run_hook(hook, catalog, dataset, columns, block_rows, values)
         else:

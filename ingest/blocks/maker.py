@@ -11,6 +11,7 @@ import numpy as np
 from ingest.blocks.canvas import Canvases
 from ingest.blocks.columns import assemble
 from ingest.blocks.mapping import MapSample, map_samples
+from ingest.blocks.numbers import NumberSteps
 from ingest.blocks.prompts import paraphrase
 from ingest.blocks.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.blocks.turns import Turns
@@ -45,7 +46,8 @@ class BlockMaker:
         uses_caches: bool = False,
     ) -> None:
         """A job that reads everything once has no use for the caches of frames and remote files."""
-        self._catalog, self._transforms, self._map_sample = catalog, transforms, map_sample
+        self._catalog, self._map_sample = catalog, map_sample
+        self._numbers = NumberSteps(catalog, transforms)
         loader = catalog.config.loader
         self.reader = Reader(
             catalog, Files(loader, [d.store for d in catalog.datasets if uses_caches])
@@ -71,7 +73,8 @@ class BlockMaker:
         1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the packets of
            the other frames.
         2. `decode/cameras.py` decodes those, and `values/resize.py` fits them to their size.
-        3. `blocks/columns.py` runs `values/transforms.py` on the numbers, and then the user's hook.
+        3. `blocks/numbers.py` runs `values/transforms.py` on the numbers and checks them, and
+           `blocks/columns.py` runs the user's hook.
         4. `values/sample_transforms.py` runs `sample.transforms` on the whole block.
         5. `blocks/mapping.py` runs a trainer's own function on each sample, if there is one.
 
@@ -94,16 +97,15 @@ class BlockMaker:
                     raise NotWanted
                 if decoder and not episode_slice.error:
                     _decode(decoder, episode_slice, cameras, cache, report)
-            self._refuse_faults(episode_slices)
             with report.timing("values"):
+                self._numbers.apply(episode_slices)
+                self._refuse_faults(episode_slices)
                 valid = [
                     episode_slice for episode_slice in episode_slices if not episode_slice.error
                 ]
                 if self._is_training:
                     paraphrase(valid, samples)
-                columns = assemble(
-                    self._catalog, self._transforms, valid, cameras, samples.position
-                )
+                columns = assemble(self._catalog, valid, cameras, samples.position)
                 if self._map_sample:
                     columns["episode_row"] = samples.frame
                 columns = self._without_skipped(columns, episode_slices, samples, report)

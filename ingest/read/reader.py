@@ -1,7 +1,7 @@
 """Gathers the windows of a block's samples, episode by episode."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,6 +61,7 @@ class EpisodeSlice:
     block_rows: Ints  # The block's rows that these samples fill.
     ids: dict[str, NDArray[Any]] = field(default_factory=dict)  # Standard columns and _is_pad.
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
+    rows: Rows | None = None  # The whole episode's, without its images.
     clips: list[Clip] = field(default_factory=list)
     stills: list[tuple[bytes, list[Target]]] = field(default_factory=list)
     # Frames that came from the frame cache, and those that it is to get once they are decoded.
@@ -167,6 +168,9 @@ class Reader:
         episode_slice.ids["task"], episode_slice.warning = (
             episode.rows.tasks[frames],
             episode.warning,
+        )
+        episode_slice.rows = (
+            replace(episode.rows, images={}) if episode.rows.images else episode.rows
         )
         wanted = []
         for name, binding in dataset.bindings.items():

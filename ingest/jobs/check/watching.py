@@ -23,6 +23,7 @@ _STATE = "state of the robot"
 # Without `deep`: how many frames of 640×480 a dataset's sample may cost, and its other bounds.
 _BUDGET_FRAMES, _FEWEST_EPISODES, _MOST_EPISODES, _MOST_ROWS = 8000, 6, 64, 1500
 _ROWS_AT_ONCE, _FEWEST_ROWS = 512, 10
+_UNCHECKED = {"allow_nonfinite": True, "float_dtype": "float32"}
 _UNSET = "sources", "delta_dims", "poses", "transform", "prompts", "rename", "camera_lag"
 
 
@@ -65,7 +66,7 @@ def watching_catalog(config: Config, dataset: DatasetEntry) -> Catalog:
     """The dataset with its state and its small cameras as streams, and with no lag corrected."""
     streams = {key: {"size": SIZE, "fit": "stretch"} for key in camera_keys(dataset)}
     sample = SampleConfig().model_dump() | {
-        "streams": streams | {_STATE: {"source": state_keys(dataset)}}
+        "streams": streams | {_STATE: {"source": state_keys(dataset), **_UNCHECKED}}
     }
     defaults = DatasetConfig(path=dataset.config.path).model_dump(include=set(_UNSET))
     settings = dataset.config.model_dump(exclude_unset=True) | defaults

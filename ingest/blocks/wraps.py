@@ -1,0 +1,77 @@
+"""Finds the samples in which a plain delta spans the point where an angle wraps.
+
+Nothing declares a dimension an angle, so its values have to show it. They lie within one turn, in
+radians or in degrees, and are smooth but for jumps of almost exactly that turn.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingest.arrays import Ints
+
+Array = NDArray[Any]
+TURNS = {"radians": 2 * math.pi, "degrees": 360.0}
+# These are in turns.
+_REACH = 1.02  # A command may overshoot the end of the range a little.
+_LEAST_SLACK, _MOST_SLACK = 1 / 50, 1 / 8  # By how much a wrap's jump may miss a whole turn.
+_USUAL_STEP = 1 / 10  # What moves further than this in most rows is noise, and no angle.
+
+
+def suspects(steps: Array, current: Array, turn: float) -> tuple[Ints, Ints]:
+    """Lists the samples and dimensions that may span a wrap, cheaply enough for every block.
+
+    Args:
+        steps: [samples, steps, dimensions] of the stream, before the subtraction.
+        current: [samples, dimensions] that are subtracted.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_far = np.abs(steps - current[:, None]) > turn / 2
+        if not is_far.any():
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+        sample, dim = np.nonzero(is_far.any(axis=1) & (np.abs(current) <= _REACH * turn))
+        path = np.column_stack([current[sample, dim], steps[sample, :, dim]])
+        jumps = (np.abs(np.diff(path)) > turn / 2).any(axis=1)
+        is_suspect = jumps & ~(np.abs(path) > _REACH * turn).any(axis=1)
+    return sample[is_suspect], dim[is_suspect]
+
+
+def windings(own: Array, reference: Array, turn: float) -> tuple[Ints, Ints] | None:
+    """Counts the turns to add to each row of one dimension, and of its reference, to unwrap both.
+
+    Rows that are NaN are passed over. Returns None unless the two are one angle that wraps.
+    """
+    counts = [_count_wraps(series, turn) for series in (own, reference)]
+    gaps = (own - reference) / turn + counts[0] - counts[1]
+    if not len(gaps := gaps[np.isfinite(gaps)]):
+        return None
+    wraps = bool(counts[0].any() or counts[1].any())
+    # The two may start on either side of the wrap, and may never cross it.
+    usual = float(np.median(gaps))
+    offset = round(usual)
+    if abs(usual - offset) > (_MOST_SLACK if wraps else _LEAST_SLACK):
+        offset = 0
+    # If one jumps and the other travels the whole way after it, then the jump was real.
+    if not (wraps or offset) or np.abs(gaps - offset).max() > 0.75:
+        return None
+    return counts[0] - offset, counts[1]
+
+
+def _count_wraps(series: Array, turn: float) -> Ints:
+    counts = np.zeros(len(series), np.int64)
+    rows = np.flatnonzero(np.isfinite(series))
+    values = series[rows].astype(np.float64) / turn
+    steps = np.diff(values)
+    is_jump = np.abs(steps) > 0.5
+    if not is_jump.any() or max(np.ptp(values), np.abs(values).max()) > _REACH:
+        return counts
+    levels = np.unique(values)
+    is_switch = len(levels) == 2 and 0 in levels  # Such as a gripper's open and closed.
+    misses = np.abs(steps - np.rint(steps))
+    if is_switch or np.median(misses) > _USUAL_STEP:
+        return counts
+    slack = np.clip(3 * misses[~is_jump].max(initial=0), _LEAST_SLACK, _MOST_SLACK)
+    counts[rows[1:]] = np.where(is_jump & (misses <= slack), -np.sign(steps), 0)
+    return np.cumsum(counts)
