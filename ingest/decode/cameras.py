@@ -78,6 +78,6 @@ class CameraDecoder:
                 raise DataError(
                     f"{label} is declared with shape {list(out.shape)}, but is stored with shape "
                     f"{list(frame.shape)}. Correct meta/info.json, or give {name!r} a size."
-                )
+                ).cured_by({"size": list(frame.shape[1:])})
             fit_into(out, frame, config.fit)
             drawn[name] = out

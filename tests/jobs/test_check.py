@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ingest
+from tests.number_support import with_lines
 from tests.support import (
     TOP,
     assert_shows_its_row,
@@ -78,12 +79,24 @@ def test_two_embedded_cameras_and_one_of_depth(tmp_path, in_process):
     assert verdict.fix == {"pixels": {"far": "one_channel"}}
 
 
-def test_a_wrong_frame_size_drops_the_stream_not_the_episodes(damaged, in_process):
+def test_a_wrong_frame_size_gets_a_size_and_keeps_the_camera(damaged, in_process):
     edit_json(
         damaged / "meta/info.json", lambda info: info["features"][TOP].update(shape=[8, 8, 3])
     )
-    (verdict,) = ingest.check(damaged).datasets
-    assert (verdict.drop_streams, verdict.fix, len(verdict.faults)) == ([TOP], {}, 7)
+    report = ingest.check(damaged)
+    (verdict,) = report.datasets
+    assert (verdict.drop_streams, verdict.fix, len(verdict.faults)) == ([], {}, 7)
+    assert report.sample_fix["streams"][TOP] == {"size": [32, 96]}
+    assert_shows_its_row(samples(with_lines(config_for(damaged), report)))
+
+
+def test_a_lost_camera_is_dropped_and_the_rest_is_tried(damaged, in_process):
+    shutil.rmtree(damaged / "videos")
+    edit_column(data_file(damaged), "action", with_entry(4, [float("nan")] * 3))
+    report = ingest.check(damaged)
+    (verdict,) = report.datasets
+    assert (verdict.drop_streams, verdict.fix) == ([TOP], {"exclude_episodes": [0]})
+    assert ingest.check(with_lines(config_for(damaged), report)).usable
 
 
 @pytest.mark.parametrize(

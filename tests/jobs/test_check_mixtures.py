@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from ruamel.yaml import YAML
 
 import ingest
 from ingest.training.policy import ChunkPolicy
+from tests.number_support import with_lines
 from tests.support import NUMBERS, TOP, command_here, config_for, edit_json, local_batches, saved
 
 WRIST = "observation.images.wrist"
@@ -40,18 +40,6 @@ def random_robot(root, draw):
     return robot(root, draw.choice([10, 30]), cameras, {key: draw.randint(2, 5) for key in keys})
 
 
-def merge(config, suggestion):
-    """As a user would: an entry's lines go to the dataset of that path."""
-    tree, lines = (
-        config.model_dump(mode="json", exclude_unset=True),
-        YAML(typ="safe").load(suggestion),
-    )
-    for entry in lines.get("mixture", {}).get("datasets", ()):
-        next(d for d in tree["mixture"]["datasets"] if d["path"] == entry["path"]).update(entry)
-    tree["sample"] |= lines.get("sample", {})
-    return ingest.parse_config(tree)
-
-
 def run_check(config, folder):
     result = command_here("check", saved(config, folder))
     return result.exit_code, result.stdout
@@ -66,7 +54,7 @@ def test_check_merge_check_train(seed, tmp_path, in_process, monkeypatch):
     report = ingest.check(config)
     assert not report.usable
     assert [(d.fixable, d.episodes) for d in report.datasets] == [(True, 2)] * 3
-    config = merge(config, report.suggestion())
+    config = with_lines(config, report)
     if report.needs_statistics:
         ingest.stats(config)
     second = ingest.check(config)
@@ -106,6 +94,23 @@ def test_one_run_lists_all_and_offers_features_of_the_same_kind(tmp_path, in_pro
     with pytest.raises(ingest.ConfigError) as refusal:
         ingest.describe(config_for(roots[2], streams))
     assert "observation.state" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("lost", [["top_2"], ["top_2", "side"]])
+def test_a_camera_whose_files_are_missing_is_not_offered(tmp_path, in_process, lost):
+    cameras = {f"observation.images.{name}": (16, 16) for name in ("top_2", "side")}
+    roots = [
+        robot(tmp_path / "a", 30, {TOP: (16, 16)}, {"action": 3}),
+        robot(tmp_path / "b", 30, cameras, {"action": 3}),
+    ]
+    for name in lost:
+        shutil.rmtree(roots[1] / f"videos/observation.images.{name}")
+    config = config_for(roots, {"top": {"source": TOP}, "action": {}})
+    report = ingest.check(config)
+    expected = {} if "side" in lost else {"sources": {"top": "observation.images.side"}}
+    assert report.datasets[1].fix == expected
+    assert "No episode of" in report.datasets[1].faults[0].message
+    assert ingest.check(with_lines(config, report)).usable
 
 
 def test_a_wrong_setting_is_not_blamed_on_the_files(marked, tmp_path, in_process):

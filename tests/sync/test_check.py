@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -34,7 +35,13 @@ def lags(report):
 
 
 def suggested(report):
-    return YAML(typ="safe", pure=True).load(report.suggestion())["mixture"]["datasets"][0]
+    """The dataset's entry, with the lines of its lag uncommented."""
+    as_printed, uncommented = (
+        YAML(typ="safe", pure=True).load(text)["mixture"]["datasets"][0]
+        for text in (report.suggestion(), re.sub("# (?=camera_lag|  )", "", report.suggestion()))
+    )
+    assert "camera_lag" not in as_printed
+    return uncommented
 
 
 def test_the_suggested_lag_cures_the_finding(check):

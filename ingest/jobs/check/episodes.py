@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ingest.blocks.columns import blank
+from ingest.blocks.number_checks import NumberChecks
 from ingest.catalog import Catalog, DatasetEntry
+from ingest.catalog.curation.idle import stretches
 from ingest.catalog.plain import plain_catalog
-from ingest.errors import AmbiguousDataError, DataError
+from ingest.errors import AmbiguousDataError, ConfigError, DataError
 from ingest.plan.plan import Samples
 from ingest.read.episode_frames import EpisodeFrames, find_episode_frames
 from ingest.read.reader import Reader
@@ -32,6 +34,9 @@ class Fault:
     key: str | None = None  # The stored feature, where one alone is at fault.
     settings: Mapping[str, Any] = field(default_factory=dict)  # That would pass it.
     needs_choice: bool = False  # Its message names two settings, and the user has to pick one.
+    stream: str | None = None  # The stream, where one alone is at fault.
+    # Where the episode also has sound samples: [start, stop] of the rows that start the others.
+    rows: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass
@@ -46,19 +51,33 @@ class Portion:
     deep: bool
 
 
-def check_episodes(catalog: Catalog, portion: Portion) -> Findings:
-    """`catalog` holds one dataset."""
-    checker = _Checker(catalog, portion.deep)
+@dataclass(frozen=True)
+class Subject:
+    """One dataset to check."""
+
+    plain: Catalog  # Its `plain_catalog`.
+    numbers: NumberChecks | None  # With its windows and transforms, unless those cannot work.
+
+    @property
+    def dataset(self) -> DatasetEntry:
+        return self.plain.datasets[0]
+
+
+def check_episodes(subject: Subject, portion: Portion) -> Findings:
+    checker = _Checker(subject, portion.deep)
     for episode_slot in portion.episode_slots:
         checker.check(episode_slot)
     return Findings(checker.faults, checker.warnings)
 
 
 class _Checker:
-    def __init__(self, catalog: Catalog, deep: bool) -> None:
-        (self._dataset,) = catalog.datasets
-        self._catalog, self._deep = catalog, deep
-        self._files = Reader(catalog).files
+    def __init__(self, subject: Subject, deep: bool) -> None:
+        self._dataset, self._catalog, self._numbers = (
+            subject.dataset,
+            subject.plain,
+            subject.numbers,
+        )
+        self._deep, self._files = deep, Reader(subject.plain).files
         self._cameras: dict[str, tuple[Catalog, Reader, CameraDecoder]] = {}
         self._episode = 0
         self.faults: list[Fault] = []
@@ -68,6 +87,8 @@ class _Checker:
         dataset = self._dataset
         self._episode = int(dataset.episodes.index[episode_slot])
         rows = self._rows(episode_slot)
+        if rows is not None:
+            self._check_numbers(rows, episode_slot)
         footage: dict[str, EpisodeFrames] = {}
         for key in dataset.episodes.videos:
             with self._noting("video", key):
@@ -83,7 +104,7 @@ class _Checker:
         for name, binding in dataset.bindings.items():
             key = binding.feature.key
             if key in footage or key in rows.images:
-                with self._noting("decode", key):
+                with self._noting("decode", key, name):
                     self._decode(name, episode_slot, footage.get(key))
 
     def _rows(self, episode_slot: int) -> Rows | None:
@@ -102,16 +123,36 @@ class _Checker:
                     own = _only(dataset, name).rows(self._files, episode_slot)
                     rows.values.update(own.values)
                     rows.images.update(own.images)
-        for key in rows.absent:
-            selected = dataset.selection.stretches(dataset.selection.episode_slot == episode_slot)
-            with self._noting("rows", key):
-                rows.require_values(key, selected.each_frame()[1])
-        for key, values in rows.values.items():
-            if values.dtype.kind == "f" and key != "timestamp" and not np.isfinite(values).all():
-                bad = np.unique(np.nonzero(~np.isfinite(values))[0])
-                message = f"{key!r} is NaN or infinite in {len(bad)} rows, first in row {bad[0]}."
-                self.faults.append(Fault(self._episode, "values", message, key))
+                    rows.absent.update(own.absent)
         return rows
+
+    def _check_numbers(self, rows: Rows, episode_slot: int) -> None:
+        needed = {key for key, feature in self._dataset.features.items() if not feature.is_camera}
+        if self._numbers is None or not needed <= rows.values.keys():
+            return
+        try:
+            found = list(self._numbers.faults(rows, episode_slot))
+        except ConfigError as error:  # A transform's, which the other episodes would only repeat.
+            message = str(error).removeprefix(f"Dataset {self._dataset.name!r}: ")
+            self.faults.append(Fault(None, "metadata", message))
+            self._numbers = None
+            return
+        selection = self._dataset.selection
+        selected = selection.length[selection.episode_slot == episode_slot].sum() if found else 0
+        for own in found:
+            is_bad = np.isin(np.arange(len(rows.seconds)), own.frames)
+            bad = np.transpose(stretches(is_bad, np.zeros(1, np.int64))).tolist()
+            self.faults.append(
+                Fault(
+                    self._episode,
+                    "rows" if own.is_absent else "values",
+                    own.message,
+                    own.key,
+                    own.settings,
+                    stream=own.stream,
+                    rows=list(map(tuple, bad)) if is_bad.sum() < selected else [],
+                )
+            )
 
     def _decode(self, name: str, episode_slot: int, footage: EpisodeFrames | None) -> None:
         """The first and last frame, or with `deep` all, whatever the timestamps say."""
@@ -136,18 +177,20 @@ class _Checker:
                 )
             decoder.decode_into(episode_slice, {name: blank(own.columns[name], len(part))})
 
-    def _note(self, kind: str, error: DataError, key: str | None = None) -> None:
+    def _note(
+        self, kind: str, error: DataError, key: str | None = None, stream: str | None = None
+    ) -> None:
         needs_choice = isinstance(error, AmbiguousDataError)
-        fault = Fault(self._episode, kind, str(error), key, error.settings, needs_choice)
+        fault = Fault(self._episode, kind, str(error), key, error.settings, needs_choice, stream)
         if fault not in self.faults[-8:]:
             self.faults.append(fault)
 
     @contextmanager
-    def _noting(self, kind: str, key: str) -> Iterator[None]:
+    def _noting(self, kind: str, key: str, stream: str | None = None) -> Iterator[None]:
         try:
             yield
         except DataError as error:
-            self._note(kind, error, key)
+            self._note(kind, error, key, stream)
 
 
 def _only(dataset: DatasetEntry, name: str) -> DatasetEntry:

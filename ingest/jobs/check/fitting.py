@@ -4,14 +4,16 @@ Opening a mixture stops at the first of these. So `check` mends them all beforeh
 and then goes through the episodes of the mended mixture.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ingest.catalog.bindings import Names
 from ingest.catalog.build import for_each_dataset, stream_configs
+from ingest.catalog.dimension_order import Member, first_conflict
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
-from ingest.jobs.check import sources
+from ingest.jobs.check import fixes, sources
 from ingest.jobs.check.episodes import Fault
 from ingest.jobs.check.sources import Offer
 from ingest.jobs.check.verdict import Verdict
@@ -24,11 +26,20 @@ _STATS_FOLDER = "norm_stats"
 class Fitting:
     faults: list[str] = field(default_factory=list)  # Of the datasets together.
     sample: dict[str, Any] = field(default_factory=dict)  # Settings that replace the config's.
+    # By dataset: the stored features that were chosen for the streams that it lacks.
+    offered: dict[int, set[str]] = field(default_factory=dict)
 
 
-def fit_together(config: Config, verdicts: list[Verdict]) -> Fitting:
-    """Adds each dataset's own faults and settings to its verdict, and returns the others."""
-    read = for_each_dataset(config, lambda n: sources.read_offer(config, n, verdicts[n].name))
+def fit_together(
+    config: Config, verdicts: list[Verdict], useless: Mapping[int, Collection[str]]
+) -> Fitting:
+    """Adds each dataset's own faults and settings to its verdict, and returns the others.
+
+    `useless` has, by dataset, the stored features that are not to be offered as sources.
+    """
+    read = for_each_dataset(
+        config, lambda n: sources.read_offer(config, n, verdicts[n].name, useless.get(n, ()))
+    )
     offers = [offer for offer in read if offer]
     return _Fitter(config, verdicts, offers).fit() if offers else Fitting()
 
@@ -49,6 +60,7 @@ class _Fitter:
         for name, kind in kinds.items():
             self._fit_shapes(name, kind)
         self._fit_deltas()
+        self._fit_orders()
         self._fit_rates()
         self._name_statistics()
         if self._is_changed:
@@ -87,6 +99,8 @@ class _Fitter:
             if keys := chosen.get(name):
                 own[name] = keys[0] if len(keys) == 1 else keys
                 offer.bindings[name] = offer.binding_of(keys)
+                offered = self._result.offered.setdefault(offer.number, set())
+                offered.update(part.feature.key for part in offer.bindings[name].parts)
             else:
                 own.pop(name, None)
                 self._change(name, optional=True)
@@ -100,7 +114,8 @@ class _Fitter:
 
     def _fit_shapes(self, name: str, kind: str) -> None:
         stream = self._streams[name]
-        shapes = {o.name: o.bindings[name].shape for o in self._offers if name in o.bindings}
+        having = [offer for offer in self._offers if name in offer.bindings]
+        shapes = {offer.name: offer.bindings[name].delivered_shape for offer in having}
         if not shapes:
             if any(name in offer.lacking for offer in self._offers) and not stream.size:
                 self._remove(name, f"No dataset has the stream {name!r}.")
@@ -147,7 +162,8 @@ class _Fitter:
         dataset, verdict = self._config.mixture.datasets[offer.number], self._verdicts[offer.number]
         width, other = ((offer.bindings[n].shape or (1,))[-1] for n in (name, stream.delta or ""))
         dims = dataset.delta_dims.get(name, stream.delta_dims)
-        dims = tuple(range(width)) if dims is None else dims
+        if dims is None:
+            dims = () if dataset.poses.get(name, stream.poses) else tuple(range(width))
         shared = [dim for dim in dims if dim < min(width, other)]
         if len(shared) < len(dims) and not dataset.transform:
             message = (
@@ -157,6 +173,35 @@ class _Fitter:
             verdict.faults.append(Fault(None, "metadata", message))
             given = {key: list(value) for key, value in dataset.delta_dims.items()}
             verdict.fix["delta_dims"] = verdict.fix.get("delta_dims", given) | {name: shared}
+
+    def _fit_orders(self) -> None:
+        """Reorders dimensions by their names. Opening reports a conflict that this cannot cure."""
+        offers = {offer.name: offer for offer in self._offers}
+        members = {name: self._member(offer) for name, offer in offers.items()}
+        tried = []
+        while conflict := first_conflict(self._streams, list(members.values())):
+            if (cure := conflict.cure) is None or cure in tried:
+                return
+            tried.append(cure)
+            verdict = self._verdicts[offers[cure.dataset].number]
+            message = conflict.problem.removeprefix(f"Dataset {cure.dataset!r}: ")
+            message += (
+                f" The lines below reorder {cure.stream!r}. If the order is meant, set "
+                f"sample.streams.{conflict.stream}.allow_name_mismatch: true instead."
+            )
+            verdict.faults.append(Fault(None, "metadata", message))
+            given = members[cure.dataset].config.model_dump(mode="json")["sources"]
+            verdict.fix["sources"] = given | {cure.stream: cure.source}
+            members[cure.dataset] = self._member(offers[cure.dataset])
+
+    def _member(self, offer: Offer) -> Member:
+        """Binds a dataset's streams again, with the settings that are to be suggested so far."""
+        fixed = fixes.with_settings(self._config, offer.number, self._verdicts[offer.number].fix)
+        entry = fixed.mixture.datasets[offer.number]
+        names = Names(offer.info, entry, offer.extras)
+        again = replace(offer, names=names, bindings={}, lacking={})
+        again.bind(self._streams, entry.sources)
+        return Member(offer.name, entry, again.bindings)
 
     def _fit_rates(self) -> None:
         for name, stream in self._streams.items():
@@ -194,7 +239,7 @@ class _Fitter:
             offer.bindings.pop(name, None)
             entry = self._config.mixture.datasets[offer.number].model_dump(mode="json")
             fix = self._verdicts[offer.number].fix
-            for setting in ("sources", "delta_dims"):
+            for setting in ("sources", "delta_dims", "poses"):
                 if name in (own := fix.get(setting, entry[setting])):
                     fix[setting] = {key: value for key, value in own.items() if key != name}
 

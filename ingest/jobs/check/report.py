@@ -1,5 +1,6 @@
 """What `check` returns."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,17 @@ from ingest.jobs.check.verdict import Verdict
 
 if TYPE_CHECKING:
     from ingest.jobs.check.sync import SyncResult
+
+
+_ENTRY_INDENT = " " * 6
+_LAG_LINES = re.compile(rf"^{_ENTRY_INDENT}camera_lag:.*\n(?:{_ENTRY_INDENT} .*\n)*", re.MULTILINE)
+
+
+def _commented_out(lag: re.Match[str]) -> str:
+    """Correcting a lag that the robot also has makes a policy worse, so the user has to choose."""
+    lines = ["Only if the robot will not have the same lag when it runs the policy:"]
+    lines += [line.removeprefix(_ENTRY_INDENT) for line in lag[0].splitlines()]
+    return "".join(f"{_ENTRY_INDENT}# {line}\n" for line in lines)
 
 
 @dataclass(repr=False)
@@ -27,22 +39,15 @@ class CheckReport:
         return not self.mixture_faults and not any(dataset.faults for dataset in self.datasets)
 
     def suggestion(self) -> str:
-        """YAML to merge into the config: the entries that need a change, and the valid streams."""
+        """Returns YAML to merge into the config: the entries and streams that need a change."""
         entries = [
             {"path": given.path, "name": verdict.name, **verdict.fix, **verdict.sync_fix}
             for given, verdict in zip(self.config.mixture.datasets, self.datasets, strict=True)
             if verdict.fixable and (verdict.faults or verdict.fix or verdict.sync_fix)
         ]
         tree: dict[str, Any] = {"mixture": {"datasets": entries}} if entries else {}
-        sample = dict(self.sample_fix)
-        if dropped := {name for d in self.datasets if d.fixable for name in d.drop_streams}:
-            given = self.config.model_dump(mode="json", exclude_unset=True).get("sample", {})
-            streams = (given | sample).get("streams") or {
-                n: {} for m in self.members.values() for n in m.bindings
-            }
-            sample["streams"] = {k: v for k, v in streams.items() if k not in dropped}
-        tree |= {"sample": sample} if sample else {}
-        return to_yaml(tree) if tree else ""
+        tree |= {"sample": self.sample_fix} if self.sample_fix else {}
+        return _LAG_LINES.sub(_commented_out, to_yaml(tree)) if tree else ""
 
     def to_dict(self) -> dict[str, Any]:
         return {

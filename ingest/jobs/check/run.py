@@ -4,17 +4,19 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from ingest.catalog import Catalog, DatasetEntry, open_catalog, open_dataset
+from ingest.blocks.number_checks import NumberChecks
+from ingest.catalog import Catalog, DatasetEntry, open_catalog
 from ingest.catalog.build import for_each_dataset, join_datasets
 from ingest.catalog.plain import plain_catalog
 from ingest.config import Config, parse_config
-from ingest.errors import ConfigError, DataError, IngestError
+from ingest.errors import ConfigError, IngestError
 from ingest.formats.episodes import read_episodes
 from ingest.formats.info import read_info
 from ingest.jobs.check import fixes
-from ingest.jobs.check.episodes import Fault, Findings, Portion, check_episodes
+from ingest.jobs.check.episodes import Fault, Findings, Portion, Subject, check_episodes
 from ingest.jobs.check.fitting import fit_together
 from ingest.jobs.check.report import CheckReport
+from ingest.jobs.check.trials import CORRECT, Trials, open_alone
 from ingest.jobs.check.verdict import Verdict
 from ingest.jobs.portions import episode_portions, frames_in
 from ingest.runtime.tasks import Task, run_tasks
@@ -22,8 +24,6 @@ from ingest.sources.choose import open_store
 from ingest.values.checked import transforms_for
 
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
-_CORRECT = "Correct the setting that its fault names."
-_SHARED = "To use this dataset, repair {}, or remove that from the streams of the whole mixture."
 _CHOOSE = "This dataset can be read in two ways. Choose one of the settings that its faults name."
 
 
@@ -47,34 +47,53 @@ def check(
     """
     bare = {"mixture": {"datasets": [{"path": target}]}}
     given = target if isinstance(target, Config) else parse_config(bare)
-    names = given.mixture.names()
-    verdicts = [Verdict(n, d.path) for n, d in zip(names, given.mixture.datasets, strict=True)]
-    fitting = fit_together(given, verdicts)
-    config = fixes.with_sample(given, fitting.sample)
-
-    found = for_each_dataset(config, lambda number: _open(config, number, verdicts[number]))
-    opened = {catalog.datasets[0].number: catalog for catalog in found if catalog}
-    plain = {n: plain_catalog(c, c.datasets[0]) for n, c in opened.items()}
-    for number, findings in find_faults(plain, config, deep, "Checking").items():
-        verdicts[number].faults += findings.faults
-        verdicts[number].warnings += findings.warnings
-    _suggest(plain, verdicts, config)
+    useless: dict[int, set[str]] = {}  # By dataset: features that were offered, tried and failed.
+    while True:
+        verdicts = [
+            Verdict(name, dataset.path)
+            for name, dataset in zip(given.mixture.names(), given.mixture.datasets, strict=True)
+        ]
+        fitting = fit_together(given, verdicts, useless)
+        config = fixes.with_sample(given, fitting.sample)
+        opened, trials = _check_episodes(config, verdicts, deep)
+        failed = {n: dead & fitting.offered.get(n, set()) for n, dead in trials.dead.items()}
+        if not any(failed.values()):
+            break
+        for number, keys in failed.items():
+            useless.setdefault(number, set()).update(keys)
     for verdict in verdicts:
         if not (verdict.fixable or verdict.advice):
             needs_choice = any(fault.needs_choice for fault in verdict.faults)
             verdict.advice = _CHOOSE if needs_choice else _REPAIR
     datasets = [catalog.datasets[0] for catalog in opened.values()]
-    report = CheckReport(
-        given, verdicts, fitting.faults, {m.name: m for m in datasets}, fitting.sample
-    )
+    members = {dataset.name: dataset for dataset in datasets}
+    report = CheckReport(given, verdicts, fitting.faults, members, fitting.sample | trials.sample)
+    config = fixes.with_sample(config, trials.sample)
     if sync:
         from ingest.jobs.check.sync import check_sync  # Imported late, since SciPy is slow to load.
 
         report.sync = check_sync(_as_suggested(config, opened, verdicts), verdicts, config, deep)
     for number, verdict in enumerate(verdicts):
         config = fixes.with_settings(config, number, verdict.fix)
-    _try_the_start(config, datasets, report)
+    _try_the_start(config, trials.datasets(), report)
     return report
+
+
+def _check_episodes(
+    config: Config, verdicts: list[Verdict], deep: bool
+) -> tuple[dict[int, Catalog], Trials]:
+    """Adds the episodes' faults and their remedies to the verdicts of the datasets that open."""
+    found = for_each_dataset(config, lambda number: _open(config, number, verdicts[number]))
+    opened = {catalog.datasets[0].number: catalog for catalog in found if catalog}
+    for number, findings in find_faults(opened, config, deep, "Checking").items():
+        verdict = verdicts[number]
+        verdict.faults += findings.faults
+        verdict.warnings += findings.warnings
+        if any(fault.episode is None for fault in findings.faults):
+            verdict.fixable, verdict.advice = False, CORRECT
+    trials = Trials(config, opened, verdicts, find_faults, deep)
+    trials.run()
+    return opened, trials
 
 
 def _as_suggested(
@@ -84,7 +103,7 @@ def _as_suggested(
     datasets = {}
     for number in numbers:
         with suppress(IngestError):  # Its faults say why.
-            (dataset,) = _alone(config, number, verdicts[number]).datasets
+            (dataset,) = open_alone(config, number, verdicts[number]).datasets
             datasets[number] = dataset.narrowed(
                 dataset.bindings.keys() - verdicts[number].drop_streams
             )
@@ -123,14 +142,14 @@ def _open(config: Config, number: int, verdict: Verdict) -> Catalog | None:
     """One dataset alone. Past a fault in its metadata that a setting cures, it tries that."""
     while True:
         try:
-            catalog = _alone(config, number, verdict)
+            catalog = open_alone(config, number, verdict)
         except IngestError as error:
             message = str(error).removeprefix(f"Dataset {verdict.name!r}: ")
             verdict.faults.append(Fault(None, "metadata", message, settings=error.settings))
             if verdict.fix | dict(error.settings) == verdict.fix:
                 verdict.fixable = False
                 if isinstance(error, ConfigError):
-                    verdict.advice = _CORRECT
+                    verdict.advice = CORRECT
                 _count_all(config, number, verdict)
                 return None
             verdict.fix |= error.settings
@@ -157,71 +176,30 @@ def _count_all(config: Config, number: int, verdict: Verdict) -> None:
         verdict.episodes, verdict.frames = len(lengths), int(lengths.sum())
 
 
-def _alone(config: Config, number: int, verdict: Verdict) -> Catalog:
-    """One dataset, with the settings that are to be suggested so far."""
-    fixed = fixes.with_settings(config, number, verdict.fix)
-    try:
-        dataset = open_dataset(fixed, number, verdict.name, "all")
-    except DataError:  # If the rules met a faulty episode, that is to be listed with all others.
-        dataset = open_dataset(fixed, number, verdict.name, "all", applies_rules=False)
-    return join_datasets(fixed, [dataset], partial=True)
-
-
 def find_faults(
     catalogs: Mapping[int, Catalog], config: Config, deep: bool, title: str
 ) -> dict[int, Findings]:
+    """Checks each of the `catalogs`, which hold one dataset and are given by its number."""
     tasks = [
-        Task(catalog, Portion(episode_slots, deep), frames_in(catalog.datasets[0], episode_slots))
-        for catalog in catalogs.values()
-        for episode_slots in episode_portions(catalog.datasets[0], 5000 if deep else 50_000)
+        Task(subject, Portion(episode_slots, deep), frames_in(subject.dataset, episode_slots))
+        for subject in map(_subject, catalogs.values())
+        for episode_slots in episode_portions(subject.dataset, 5000 if deep else 50_000)
     ]
     found = {number: Findings() for number in catalogs}
     for task, findings in run_tasks(check_episodes, tasks, config.loader, title):
-        found[task.shared.datasets[0].number].faults += findings.faults
-        found[task.shared.datasets[0].number].warnings += findings.warnings
+        own = found[task.shared.dataset.number]
+        own.faults += [f for f in findings.faults if f.episode is not None or f not in own.faults]
+        own.warnings += findings.warnings
     for findings in found.values():
         findings.faults.sort(key=lambda fault: fault.episode or 0)
         findings.warnings.sort(key=lambda warning: warning.episode or 0)
     return found
 
 
-def _can_drop(names: list[str], config: Config) -> bool:
-    """Not if other datasets would lose them too, or if other settings refer to them."""
-    first, *others = config.mixture.datasets
-    deltas = {stream.delta for stream in (config.sample.streams or {}).values()}
-    return not others and not set(names) & {*first.sources, *first.delta_dims, *deltas}
-
-
-def _suggest(catalogs: Mapping[int, Catalog], verdicts: list[Verdict], config: Config) -> None:
-    trials, remaining = {}, {}
-    for number, catalog in catalogs.items():
-        verdict, (dataset,) = verdicts[number], catalog.datasets
-        dead = fixes.dead_features(dataset, verdict.faults)
-        verdict.drop_streams = [
-            name for name, b in dataset.bindings.items() if dead & {p.feature.key for p in b.parts}
-        ]
-        remaining[number] = [fault for fault in verdict.faults if fault.key not in dead]
-        looser = fixes.looser_settings(dataset, remaining[number])
-        verdict.fix |= looser
-        kept = [name for name in dataset.bindings if name not in verdict.drop_streams]
-        verdict.fixable = bool(kept) and (not dead or _can_drop(verdict.drop_streams, config))
-        if kept and not verdict.fixable:
-            verdict.advice = _SHARED.format(" and ".join(map(repr, verdict.drop_streams)))
-        if looser and kept:
-            try:
-                loosened = _alone(config, number, verdict)
-                trials[number] = plain_catalog(loosened, loosened.datasets[0].narrowed(kept))
-            except IngestError:  # The settings give a stream a kind that the config rules out.
-                verdict.fixable, verdict.advice = False, _CORRECT
-    for number, findings in find_faults(trials, config, False, "Trying settings").items():
-        # The trial decodes few frames, and its settings must not settle what the user has to.
-        remaining[number] = findings.faults + [
-            fault
-            for fault in remaining[number]
-            if fault.needs_choice or (fault.kind == "decode" and not fault.settings)
-        ]
-    for number, faults in remaining.items():
-        verdict, (dataset,) = verdicts[number], catalogs[number].datasets
-        if bad := {fault.episode for fault in faults if fault.episode is not None}:
-            verdict.fix["exclude_episodes"] = sorted({*bad, *dataset.config.exclude_episodes})
-            verdict.fixable &= len(bad) < verdict.episodes
+def _subject(catalog: Catalog) -> Subject:
+    (dataset,) = catalog.datasets
+    numbers = None
+    with suppress(IngestError):  # The job meets this error again when it starts.
+        transforms = transforms_for(catalog, statistics=False)[dataset.number]
+        numbers = NumberChecks(catalog.streams, dataset, transforms)
+    return Subject(plain_catalog(catalog, dataset), numbers)

@@ -7,7 +7,6 @@ import numpy as np
 
 from ingest.blocks.report import SkipCounter, Skipped, skip_cap
 from ingest.catalog import Catalog
-from ingest.catalog.plain import plain_catalog
 from ingest.errors import DataError
 from ingest.jobs.check.run import find_faults
 
@@ -18,13 +17,11 @@ def without_faults(catalog: Catalog) -> Catalog:
     """With `on_error: skip`, the catalog less the episodes that a stream would skip."""
     if catalog.config.mixture.on_error != "skip":
         return catalog
-    plain = {dataset.number: plain_catalog(catalog, dataset) for dataset in catalog.datasets}
-    faults = find_faults(plain, catalog.config, False, "Checking")
+    each = {d.number: dataclasses.replace(catalog, datasets=(d,)) for d in catalog.datasets}
+    faults = find_faults(each, catalog.config, False, "Checking")
     counter, datasets = SkipCounter(skip_cap(catalog)), []
     for dataset in catalog.datasets:
-        bad = {
-            f.episode or 0: f.message for f in faults[dataset.number].faults if f.kind != "values"
-        }
+        bad = {f.episode: f.message for f in faults[dataset.number].faults if f.episode is not None}
         for episode, message in bad.items():
             reason = f"Dataset {dataset.name!r}, episode {episode}: {message}"
             counter.add(Skipped(dataset=dataset.name, episode=episode, reason=reason, positions=[]))

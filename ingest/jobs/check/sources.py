@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,9 @@ class Offer:
     number: int
     name: str
     info: Info
+    extras: Extras
     names: Names
+    useless: Collection[str]  # Stored features that fail in every episode.
     bindings: dict[str, Binding] = field(default_factory=dict)
     lacking: dict[str, str] = field(default_factory=dict)  # By stream: why it has no source.
 
@@ -46,6 +48,7 @@ class Offer:
     def unused(self, kind: str) -> list[str]:
         """The features of a kind that no stream takes yet."""
         taken = {part.feature.key for binding in self.bindings.values() for part in binding.parts}
+        taken.update(self.useless)
         features = {key: self.binding_of([key]).feature for key in self.names.everything()}
         return [
             key
@@ -54,13 +57,15 @@ class Offer:
         ]
 
 
-def read_offer(config: Config, number: int, name: str) -> Offer | None:
+def read_offer(config: Config, number: int, name: str, useless: Collection[str]) -> Offer | None:
     """None if the dataset cannot be opened that far. Opening it in full will then say why."""
     dataset = config.mixture.datasets[number]
     try:
         source = open_source(config, number)
-        names = Names(source.info, dataset, Extras(source, Files(config.loader)))
-        return Offer(number, name, source.info, names)
+        extras = Extras(source, Files(config.loader))
+        return Offer(
+            number, name, source.info, extras, Names(source.info, dataset, extras), useless
+        )
     except IngestError:
         return None
 
@@ -106,13 +111,19 @@ def choose_sources(
 
 
 def explain(offer: Offer, name: str, kind: str, chosen: list[str] | None) -> str:
-    unused = offer.unused(kind)
+    unused, problem = offer.unused(kind), offer.lacking[name]
+    if useless := [key for key in sorted(offer.useless) if _kind_in(offer, key) == kind]:
+        problem += f" No episode of {' or '.join(useless)} can be read."
     if not unused:
-        return f"{offer.lacking[name]} It has no other {_NOUNS[kind]}."
-    listed = f"{offer.lacking[name]} Its unused {_NOUNS[kind]}: {', '.join(unused)}."
+        return f"{problem} It has no other {_NOUNS[kind]}."
+    listed = f"{problem} Its unused {_NOUNS[kind]}: {', '.join(unused)}."
     if not chosen:
         return f"{listed} If one of them is this stream, name it in the dataset's sources."
     return f"{listed} The lines below take {' and '.join(chosen)}. Change that if it is wrong."
+
+
+def _kind_in(offer: Offer, key: str) -> str:
+    return stream_kind(offer.info.features[key])
 
 
 def _keys(name: str, stream: StreamConfig) -> list[str]:
