@@ -4,8 +4,8 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +13,9 @@ import cachetools
 import pyarrow as pa
 import xxhash
 
-from ingest.cache import locks, places
+from ingest.cache import places
 from ingest.cache.area import counted_bytes, name_of
+from ingest.cache.lease import lease
 
 T = TypeVar("T")
 _PARTIAL = f"{places.TABLE_SUFFIX}-partial"
@@ -65,15 +66,9 @@ class DiskCache:
     def __init__(self, folder: str | None, limit: int) -> None:
         self._folder, self._limit = places.cache_folder(folder), limit
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Makes the node's other processes wait, so that only one works a table out."""
-        with ExitStack() as stack:
-            with suppress(OSError):  # Without the lock, each does the work for itself.
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                (lock := self._folder / "tables.lock").touch()
-                stack.enter_context(locks.locked(lock))
-            yield
+    def lease(self, key: str, while_waiting: Callable[[], None]) -> AbstractContextManager[None]:
+        """Lets one process of the node compute the table of `key`, while the others wait."""
+        return lease(self._folder / f"{name_of(key)}{_PARTIAL}", while_waiting)
 
     def find(self, key: str) -> pa.Table | None:
         try:

@@ -159,11 +159,14 @@ def _by_marks(selection: Selection, marks: Marks, episodes: EpisodeTable) -> Sel
 
 def _bad_weight(weight: float, episode: int, row: int, count: int) -> ConfigError:
     found = "null or NaN" if np.isnan(weight) else "negative" if weight < 0 else "infinite"
-    remedy = "coalesce(…, 0)" if np.isnan(weight) else "least(greatest(…, 0), 100)"
+    remedy = (
+        "Say what a missing value weighs, as coalesce(…, 0) or CASE WHEN score IS NULL THEN 1 does"
+        if np.isnan(weight)
+        else "Make it a number from 0 up, as least(greatest(…, 0), 100) does"
+    )
     return ConfigError(
         f"frame_weight is {found} in episode {episode}, row {row}, and is unusable in {count:,} "
-        f"frames in all. Make it a number from 0 up, as {remedy} does, or leave those frames out "
-        "with where."
+        f"frames in all. {remedy}, or leave those frames out with where."
     )
 
 

@@ -14,7 +14,7 @@ from ingest.arrays import Ints
 from ingest.errors import ConfigError, nearest
 from ingest.formats.episodes import EpisodeTable
 from ingest.formats.info import Feature
-from ingest.formats.parquet import to_array
+from ingest.formats.parquet import to_array, to_stored_array
 from ingest.formats.storage import Store, changed_in_use
 from ingest.sources.files import Files
 from ingest.sources.table_files import parse_table, stray_text
@@ -141,7 +141,7 @@ class SideTable:
             return self._sorted(parse_table(stored, self.label))
 
         def load() -> _Loaded:
-            table, nbytes = files.unpacked(f"side table 1|{self.digest}", unpack)
+            table, nbytes = files.unpacked(f"side table 2|{self.digest}", unpack)
             return _Loaded(table, table[_KEY].to_numpy(), nbytes)
 
         return files.memory.get(("side table", self.digest), load)
@@ -200,9 +200,11 @@ class SideFeature(Feature):
         is_absent = column.is_null().to_numpy()
         if self.kind == "string":  # An empty cell is an empty text.
             return to_array(column.cast(pa.string()).fill_null(""), self), np.zeros_like(is_absent)
-        values = np.zeros((len(column), *self.shape), self.dtype)
-        if not is_absent.all():
-            values[~is_absent] = to_array(column.drop_null(), self)
+        if is_absent.all():
+            return np.zeros((len(column), *self.shape), self.dtype), is_absent
+        present = to_stored_array(column.drop_null(), self)
+        values = np.zeros((len(column), *self.shape), present.dtype)
+        values[~is_absent] = present
         return values, is_absent
 
 

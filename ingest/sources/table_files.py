@@ -17,7 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Those that spreadsheets save, the 
 _GROUPING = r"[. \x{a0}\x{202f}]"
 _WITH_COMMA = rf"^[-+]?(\d+|\d{{1,3}}({_GROUPING}\d{{3}})+)(,\d+)?([eE][-+]?\d+)?$"
 _WITH_POINT = r"^[-+]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d+)?$"
-_NO_VALUE = r"(?i)^(#?n/?a|null|none)$"
+_NO_VALUE = r"(?i)^(#?n/?a|nan|null|none)$"
 _MAY_BE_THOUSANDS = r"^[-+]?([1-9]\d{0,2},\d{3}|\d{1,3})$"
 _KEYS = "episode_index", "frame_index"
 _OPTIONS = (
@@ -44,7 +44,10 @@ def parse_table(content: bytes, label: str) -> pa.Table:
 
 def _advantages(content: bytes, label: str) -> pa.Table:
     try:
-        entries = [(*key.split(","), value) for key, value in json.loads(content).items()]
+        entries = [
+            (*key.split(","), "nan" if value is None else value)
+            for key, value in json.loads(content).items()
+        ]
         episodes, seconds, values = ([float(entry[at]) for entry in entries] for at in range(3))
     except (ValueError, TypeError, AttributeError, IndexError) as error:
         raise DataError(

@@ -8,7 +8,7 @@ import pytest
 
 import ingest
 from tests.curation.support import add_column, config_with, kept
-from tests.support import NUMBERS, in_order, samples, write_marked
+from tests.support import NUMBERS, config_for, in_order, samples, write_marked
 
 
 def entry(style, content, **more):
@@ -47,10 +47,22 @@ def test_groots_annotations_arrive_as_text(data):
     key, root = "annotation.human.action.task_description", data / "gr1"
     texts = [json.loads(line) for line in (root / "meta/tasks.jsonl").read_text().splitlines()]
     table = {line["task_index"]: line["task"] for line in texts}
-    numbers = in_order(config_with(root, {key: {}}))[key]
-    found = in_order(config_with(root, {key: {}}, annotations="text"))[key]
+    numbers = in_order(config_with(root, {key: {}}, annotations="numbers"))[key]
+    found = in_order(config_with(root, {key: {}}))[key]
     assert found.tolist() == [table[number] for number in numbers]
     assert {e for e, _ in kept(root, where=f"{key} LIKE '%pear%'")} == {0}
+
+
+def test_an_annotation_means_the_same_in_each_dataset_of_a_mixture(tmp_path):
+    key, entries = "annotation.human.validity", []
+    for name, texts in {"a": ["valid", "invalid"], "b": ["invalid", "valid"]}.items():
+        episode = {"action": np.zeros(2), "task": texts, key: np.arange(2)}
+        ingest.write_dataset(root := tmp_path / name, [episode], 30, version="v2.1")
+        (root / "meta/modality.json").write_text('{"annotation": {"human.validity": {}}}')
+        entries.append({"path": root, "where": f"{key} = 'valid'"})
+    assert in_order(config_for(entries, {key: {}}))[key].tolist() == ["valid", "valid"]
+    entries = [entry | {"annotations": "numbers"} for entry in entries]
+    assert in_order(config_for(entries, {key: {}}))[key].tolist() == [0, 1]
 
 
 def test_paraphrases_are_drawn_by_the_seed(labelled):

@@ -1,8 +1,10 @@
 """The recipes and the examples of the manual, as they are written there."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -59,6 +61,25 @@ def test_a_recipe_does_what_its_title_says(cubes, monkeypatch, title):
     assert f"## {title}\n\n```yaml\n{recipes[title]}" in (ROOT / "docs/curation.md").read_text()
     (cubes / "run.yaml").write_text(recipes[title])
     assert RECIPES[title](samples(ingest.load_config("run.yaml"), 256))
+
+
+@pytest.mark.parametrize("unscored", [float("nan"), None, "absent"])
+def test_the_advantage_recipe_draws_no_frame_without_a_score(
+    cubes, tmp_path, monkeypatch, unscored
+):
+    monkeypatch.chdir(shutil.copytree(cubes, tmp_path / "copy"))
+    scores = {f"0,{row / 30}": row / 30 for row in range(60)}
+    scores |= {} if unscored == "absent" else {f"1,{row / 30}": unscored for row in range(60)}
+    Path("data/cubes/meta/advantages.json").write_text(json.dumps(scores))
+    recipe = blocks(ROOT / "docs/curation.md", "yaml")[2]
+    Path("run.yaml").write_text(recipe)
+    found = samples(ingest.load_config("run.yaml"), 512)
+    assert set(found["index"]) == set(range(18, 60))
+    assert found["advantage"].mean() == pytest.approx(
+        np.average(ROW[18:] / 30, weights=np.exp(ROW[18:] / 30)), abs=0.02
+    )
+    with pytest.raises(ingest.ConfigError, match="frame_weight is null or NaN in episode 1"):
+        samples(ingest.load_config("run.yaml", ["mixture.datasets.0.where=null"]))
 
 
 def test_a_source_and_a_transform_of_ones_own(tmp_path, monkeypatch):

@@ -1,14 +1,11 @@
-"""DuckDB, shut off from files and the network, and what it can tell of an expression."""
+"""DuckDB, shut off from files, the network and the node's locale, and what it lists of itself."""
 
 import functools
-import json
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import duckdb
-
-from ingest.errors import ConfigError
 
 _SHUT_OFF: dict[str, Any] = {
     "enable_external_access": False,
@@ -16,92 +13,60 @@ _SHUT_OFF: dict[str, Any] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
     "temp_directory": "",
-    "lock_configuration": True,
 }
-_CLAUSES = "modifiers", "where_clause", "group_expressions", "having", "sample", "qualify"
+_SETTINGS = "SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SET lock_configuration = true"
 Engine = duckdb.DuckDBPyConnection
 
 
-def connect() -> Engine:
-    return duckdb.connect(config=_SHUT_OFF)
-
-
-@dataclass(frozen=True)
-class Expression:
-    setting: str
-    text: str
-    columns: list[tuple[str, ...]]  # Each name that may be a column's, split at unquoted dots.
-    tables: set[str]  # Those that its subqueries read, in lower case.
-    has_window: bool
-
-    @classmethod
-    def parse(cls, engine: Engine, setting: str, text: str) -> "Expression":
-        query = "SELECT json_serialize_sql(?::VARCHAR)"
-        ((answer,),) = engine.execute(query, [f"SELECT {text}\n"]).fetchall()
-        tree = json.loads(answer)
-        if tree["error"] or not _is_one_expression(tree["statements"]):
-            raise ConfigError(
-                f"{setting} is not one SQL expression: {tree.get('error_message', text)}. Write "
-                "only what would follow WHERE, with text in single quotes."
-            )
-        nodes = list(_nodes(tree))
-        _refuse_chance(setting, {node.get("function_name") for node in nodes})
-        return cls(
-            setting,
-            text,
-            [tuple(node["column_names"]) for node in nodes if node.get("class") == "COLUMN_REF"],
-            {node["table_name"].lower() for node in nodes if node.get("type") == "BASE_TABLE"},
-            any(node.get("class") == "WINDOW" for node in nodes),
-        )
-
-    @property
-    def sql(self) -> str:
-        """It ends its own line, so that a comment in it hides nothing that follows."""
-        return f"({self.text}\n)"
+def connect(*, is_single_threaded: bool = False) -> Engine:
+    """Opens an empty database. On one thread, rows are combined in the same order in every run."""
+    engine = duckdb.connect(config=_SHUT_OFF | ({"threads": 1} if is_single_threaded else {}))
+    engine.execute(_SETTINGS)
+    return engine
 
 
 def reason_of(error: Exception) -> str:
-    """The engine's complaint, without the query that we built around the expression."""
+    """Returns the engine's complaint, without the query that we built around the expression."""
     return str(error).split("\n")[0].strip().rstrip(".!")
 
 
-def _is_one_expression(statements: list[Any]) -> bool:
-    select = statements[0]["node"] if len(statements) == 1 else {}
-    items = select.get("select_list", ())
-    return (
-        len(items) == 1
-        and not items[0]["alias"]
-        and items[0]["class"] != "STAR"
-        and select["from_table"]["type"] == "EMPTY"
-        and not any(select.get(clause) for clause in _CLAUSES)
-    )
+@dataclass(frozen=True)
+class Functions:
+    """DuckDB's built-in functions, by name."""
 
+    aggregates: frozenset[str]
+    volatile: frozenset[str]  # Those whose result may change from one query to the next.
+    macros: dict[str, frozenset[str]]  # The words in each one's definition.
+    copies: dict[str, int]  # How often each macro repeats an argument.
 
-def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
-    waiting = [tree]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, dict):
-            yield node
-            waiting += reversed(node.values())
-        elif isinstance(node, list):
-            waiting += reversed(node)
-
-
-def _refuse_chance(setting: str, functions: set[str | None]) -> None:
-    """Each rank evaluates the expression for itself, and so does a resumed run."""
-    if found := sorted(_volatile_functions().intersection(functions)):
-        raise ConfigError(
-            f"{setting} calls {found[0]}(), so two ranks would select different frames. For a "
-            "random choice that stays the same, use hash(episode_index, frame_index) % 10 = 0."
-        )
+    def with_macros(self, names: frozenset[str]) -> frozenset[str]:
+        """Adds the macros that use one of `names`, directly or through other macros."""
+        users = {macro for macro, words in self.macros.items() if words & names}
+        return names if users <= names else self.with_macros(names | users)
 
 
 @functools.cache  # Listing them is slow, and a mixture may have thousands of expressions.
-def _volatile_functions() -> frozenset[str]:
+def functions() -> Functions:
     query = """
-        SELECT function_name FROM duckdb_functions() GROUP BY function_name
-        HAVING bool_or(stability = 'VOLATILE') OR bool_and(stability <> 'CONSISTENT')
+        SELECT
+            function_name,
+            bool_or(function_type = 'aggregate'),
+            bool_or(stability = 'VOLATILE') OR bool_and(stability <> 'CONSISTENT'),
+            max(macro_definition),
+            arg_max(parameters, macro_definition)
+        FROM duckdb_functions() WHERE function_type NOT LIKE 'table%' GROUP BY function_name
     """
     with connect() as engine:
-        return frozenset(name for (name,) in engine.execute(query).fetchall())
+        rows = engine.execute(query).fetchall()
+    macros, copies = {}, {}
+    for name, _, _, definition, parameters in rows:
+        if definition:
+            words = re.findall(r"\w+", re.sub(r"'[^']*'", "", definition.lower()))
+            macros[name] = frozenset(words) - set(parameters)
+            copies[name] = max([1, *map(words.count, parameters)])
+    return Functions(
+        frozenset(name for name, is_aggregate, *_ in rows if is_aggregate),
+        frozenset(name for name, _, is_volatile, *_ in rows if is_volatile),
+        macros,
+        copies,
+    )

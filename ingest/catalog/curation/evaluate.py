@@ -1,6 +1,7 @@
 """Evaluates a dataset's `where` and `frame_weight` on its frames."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import duckdb
@@ -8,57 +9,95 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ingest.catalog.bindings import Names
-from ingest.catalog.curation import engine
-from ingest.catalog.curation.engine import Expression
-from ingest.catalog.curation.scope import FRAMES, ROW, TASK, Scope
-from ingest.errors import ConfigError
-from ingest.formats.info import ID_COLUMNS
-from ingest.sources.extras import Extras
-from ingest.sources.source import DatasetSource
+from ingest.catalog.curation import determinism, engine, missing
+from ingest.catalog.curation.cancellation import raise_if_cancelled
+from ingest.catalog.curation.expression import FRAMES, ROW, WEIGHT, WHERE, Expression
+from ingest.catalog.curation.scope import Scope
+from ingest.errors import ConfigError, nearest
 
-WHERE, WEIGHT = "where", "frame_weight"
 Columns = dict[str, NDArray[Any]]
+_POLL_S = 0.05
 
 
 class Evaluator:
-    """Refuses a faulty expression as it is built, before any row has been read."""
+    """Runs queries in a thread of its own, so that the caller can read on, or be interrupted."""
 
-    def __init__(
-        self, source: DatasetSource, names: Names, extras: Extras, texts: Mapping[str, str]
-    ) -> None:
-        self._engine = engine.connect()
-        self._expressions = {k: Expression.parse(self._engine, k, v) for k, v in texts.items()}
-        self.scope = Scope(source, names, extras, list(self._expressions.values()))
-        self.tables = self.scope.whole_tables()
-        for name, table in self.tables.items():
-            self._engine.register(name, table)
-        no_rows = {
-            key: np.zeros((0, *feature.shape), object if feature.dtype == "str" else feature.dtype)
-            for key, feature in self.scope.features.items()
-        }
-        no_rows |= {key: np.zeros(0, np.int64) for key in ID_COLUMNS}
-        no_rows |= {"timestamp": np.zeros(0, np.float32), TASK: np.zeros(0, object)}
-        self._engine.register(FRAMES, self.scope.table(no_rows))
-        for expression in self._expressions.values():
-            self._check_type(expression)
+    def __init__(self, scope: Scope, expressions: Sequence[Expression]) -> None:
+        self._scope, self._expressions = scope, {e.setting: e for e in expressions}
+        combines_rows = any(e.has_window or e.has_subquery for e in expressions)
+        self._engine = engine.connect(is_single_threaded=combines_rows)
+        self._engine.execute(missing.MACROS)
+        self._set_strict_case(True)
+        self._thread = ThreadPoolExecutor(1)
+        self._queries: list[Future[Any]] = []
 
     def close(self) -> None:
+        """Stops the query that is running, if any."""
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        while running := [query for query in self._queries if not query.done()]:
+            self._engine.interrupt()  # It is lost between two queries, so it is repeated.
+            wait(running, _POLL_S)
         self._engine.close()
 
-    def evaluate(self, frames: pa.Table) -> Columns:
-        """By setting, each frame's result. A weight that is NULL is NaN."""
+    def check(self) -> None:
+        """Refuses a faulty expression before any row has been read. Call it first."""
+        tables = self._scope.whole_tables
+        for setting, expression in self._expressions.items():
+            for name in set(expression.tables) - {FRAMES, *map(str.lower, tables)}:
+                error = determinism.reads_elsewhere(setting, repr(name))
+                raise ConfigError(f"{error} {nearest(name, self._scope.table_names())}")
+            for name in determinism.CLOCK_NAMES & self._scope.unknown_names(setting):
+                raise determinism.varying(setting, f"uses {name}")
+        for name, table in tables.items():
+            self._engine.register(name, table)
+        self._engine.register(FRAMES, self._scope.empty_table())
+        self._queries.append(self._thread.submit(self._check_types))
+        self._wait()
+        self._queries.clear()
+
+    def submit(self, frames: pa.Table) -> None:
+        """Starts on some frames once the last ones are done, so that two tables are in memory."""
+        self._wait()
+        self._queries.append(self._thread.submit(self._evaluate, frames))
+
+    def results(self) -> list[Columns]:
+        """Returns each submitted table's results by setting. A missing weight is NaN."""
+        self._wait()
+        return [query.result() for query in self._queries]
+
+    def _wait(self) -> None:
+        for query in self._queries[-1:]:
+            while wait([query], _POLL_S).not_done:
+                raise_if_cancelled()
+            query.result()
+
+    def _evaluate(self, frames: pa.Table) -> Columns:
         frames = frames.set_column(0, ROW, pa.array(np.arange(frames.num_rows)))
         self._engine.register(FRAMES, frames)
         found, where = {}, self._expressions.get(WHERE)
         matches = f"coalesce({where.sql}::BOOLEAN, false)" if where else "true"
         if where:
             found[WHERE] = self._each_row(where, matches, frames.num_rows)
+            if missing.STRICT_CASE in where.sql:
+                self._refuse_ambiguous_else(where, matches, found[WHERE])
         if weight := self._expressions.get(WEIGHT):
             # A frame that is filtered out need have no weight, and may not even allow one.
             sql = f"coalesce(CASE WHEN {matches} THEN {weight.sql}::DOUBLE END, 'NaN'::DOUBLE)"
             found[WEIGHT] = self._each_row(weight, sql, frames.num_rows)
         return found
+
+    def _refuse_ambiguous_else(self, where: Expression, sql: str, kept: NDArray[np.bool_]) -> None:
+        """Raises if ELSE would keep a frame only because a value is missing, as may be meant."""
+        self._set_strict_case(False)
+        if (self._each_row(where, sql, len(kept)) & ~kept).any():
+            raise ConfigError(
+                "where would keep some frames only because a null or NaN skips a branch of CASE or "
+                "if. Say what they get, as with CASE WHEN score IS NULL THEN false WHEN …"
+            )
+        self._set_strict_case(True)
+
+    def _set_strict_case(self, is_strict: bool) -> None:
+        self._engine.execute(f"CREATE OR REPLACE MACRO {missing.STRICT_CASE} AS {is_strict}")
 
     def _each_row(self, expression: Expression, sql: str, count: int) -> NDArray[Any]:
         result = self._run(expression, sql)
@@ -69,25 +108,27 @@ class Evaluator:
         in_order[rows] = values
         return in_order
 
-    def _check_type(self, expression: Expression) -> None:
-        kind, types = self._run(expression, expression.sql).schema.types[1], pa.types
-        is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
-        if not (is_number or types.is_boolean(kind) or types.is_null(kind)):
-            wanted = "true or false" if expression.setting == WHERE else "a number"
-            raise ConfigError(
-                f"{expression.setting} gives {kind}, and has to give {wanted} for each frame. "
-                "Compare or convert it. Lists count from 1."
-            )
+    def _check_types(self) -> None:
+        for expression in self._expressions.values():
+            kind, types = self._run(expression, expression.sql).schema.types[1], pa.types
+            is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
+            if not (is_number or types.is_boolean(kind) or types.is_null(kind)):
+                wanted = "true or false" if expression.setting == WHERE else "a number"
+                raise ConfigError(
+                    f"{expression.setting} gives {kind}, and has to give {wanted} for each frame. "
+                    "Compare or convert it. Lists count from 1."
+                )
 
     def _run(self, expression: Expression, sql: str) -> pa.Table:
         try:
-            return self._engine.sql(f'SELECT "{ROW}", {sql} FROM {FRAMES}').to_arrow_table()
+            query = f'SELECT "{ROW}", {sql} AS "ingest result" FROM {FRAMES}'
+            return self._engine.sql(query).to_arrow_table()
         except duckdb.Error as error:
             setting, reason = expression.setting, engine.reason_of(error)
-            if isinstance(error, duckdb.PermissionException):
-                reason = "it may read no file or URL. Give that in tables"
+            if "depth limit" in reason:
+                reason = "it is nested too deeply. Use fewer levels of subqueries and functions"
             elif ROW in reason:
                 reason = "it has an aggregate. Add OVER (), or OVER (PARTITION BY episode_index)"
             raise ConfigError(
-                self.scope.explain(setting, reason) or f"{setting} cannot be evaluated: {reason}."
+                self._scope.explain(setting, reason) or f"{setting} cannot be evaluated: {reason}."
             ) from None

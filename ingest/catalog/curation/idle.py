@@ -1,7 +1,8 @@
 """Finds the frames of an episode in which the robot is at work.
 
 A row is *still* if no dimension differs from the row before by `threshold` or more. The first row
-is never still. With min_idle 3, min_moving 4 and trim_end 1, where a dot is a still row:
+is never still, and a NaN differs from nothing.
+With min_idle 3, min_moving 4 and trim_end 1, where a dot is a still row:
 
     rows       x x . x x . . . x x . . . . x x x x
     idle                 - - -     - - - -             Three or more still rows in a row.
@@ -22,8 +23,10 @@ Flags = NDArray[np.bool_]
 def moving_rows(values: NDArray[Any], rule: DropIdle, lengths: Ints) -> Flags:
     """Which rows the rule keeps. `values` are the stream's, in episodes of these `lengths`."""
     flat = values.reshape(len(values), -1)
-    flat = (flat if rule.dims is None else flat[:, rule.dims]).astype(np.float64)
-    change, firsts = np.abs(np.diff(flat, axis=0)).max(axis=1), np.cumsum(lengths) - lengths
+    flat = (flat if rule.dims is None else flat[:, rule.dims]).astype(np.float64, copy=False)
+    with np.errstate(invalid="ignore"):
+        change = np.fmax.reduce(np.abs(np.diff(flat, axis=0)), axis=1, initial=0)
+    firsts = np.cumsum(lengths) - lengths
     is_still = np.append(False, (change < rule.threshold) | (change == 0))
     is_still[firsts] = False
     start, stop = stretches(is_still, firsts)

@@ -3,9 +3,9 @@
 import json
 import logging
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
+from ingest.cache.tables import DiskCache
 from ingest.catalog.bindings import Binding, Names
+from ingest.catalog.curation.cancellation import raise_if_cancelled
+from ingest.catalog.curation.expression import EPISODES, Expression, engine_version
 from ingest.catalog.curation.idle import moving_rows
+from ingest.catalog.curation.scope import Scope
 from ingest.config import Config, StreamConfig
 from ingest.errors import ConfigError, DataError
 from ingest.formats.info import ID_COLUMNS
@@ -28,8 +32,8 @@ from ingest.sources.source import DatasetSource, Map
 
 logger = logging.getLogger("ingest")
 IDLE, UNREADABLE = "drop_idle", "unreadable"
-# Raise this with any change that alters a verdict, so that those that were kept are made anew.
-_REVISION = 1
+# Raise this with any change to parsing or to a rule's result, so that cached ones are not used.
+_REVISION = 2
 # The engine takes a portion at once, and each of the threads that read takes a piece of that.
 _PORTION_FRAMES, _PIECE_FRAMES, _MOST_THREADS = 500_000, 50_000, 8
 Columns = dict[str, NDArray[Any]]
@@ -44,81 +48,114 @@ class Marks:
 
 
 def mark_frames(
-    config: Config, source: DatasetSource, names: Names, extras: Extras, slots: Ints, each: Map
+    config: Config,
+    source: DatasetSource,
+    names: Names,
+    extras: Extras,
+    slots: Ints,
+    each: Map,
+    *,
+    as_float32: bool = False,
 ) -> Marks | None:
-    """None if the dataset has no rules. `each` is the `map` to read with."""
+    """Evaluates the rules, or finds their cached results. Returns None if there are no rules.
+
+    `each` is the `map` to read with. With `as_float32`, expressions see rounded columns.
+    """
     if not (rules := config.mixture.rules(source.config)) or not len(slots):
         return None
-    with ExitStack() as stack:
-        scan = _Scan(config, source, names, slots, each)
-        if texts := {setting: text for setting, text in rules.items() if setting != IDLE}:
-            # Imported late, as a run without expressions need not load the engine.
-            from ingest.catalog.curation.evaluate import Evaluator
-
-            scan.evaluator = Evaluator(source, names, extras, texts)
-            stack.callback(scan.evaluator.close)
-        disk, key = extras.files.disk, scan.key(rules, extras)
-        with disk.alone():  # A node's other ranks wait here, and then find it.
-            if key is None or (table := disk.find(key)) is None:
+    disk = extras.files.disk
+    expressions = [_parsed(disk, name, text) for name, text in rules.items() if name != IDLE]
+    scan = _Scan(config, source, names, extras, expressions, slots, each, as_float32)
+    if (key := scan.key(rules)) is None:
+        table = pa.table(scan.verdicts())
+    elif (table := disk.find(key)) is None:
+        with disk.lease(key, raise_if_cancelled):  # A node's other ranks wait, and then find it.
+            if (table := disk.find(key)) is None:
                 table = pa.table(scan.verdicts())
-                if key and UNREADABLE not in table.column_names:
+                if UNREADABLE not in table.column_names:
                     disk.put(key, table)
     return Marks(slots, {name: table[name].to_numpy() for name in table.column_names})
 
 
+def _parsed(disk: DiskCache, setting: str, text: str) -> Expression:
+    """Parses an expression, unless this node has done so before."""
+    key = f"expression|{_REVISION}|{engine_version()}|{setting}|{text}"
+    if (table := disk.find(key)) is not None:
+        return Expression(**json.loads(table["json"][0].as_py()))
+    from ingest.catalog.curation.parsing import parse  # Imported late, as it loads DuckDB.
+
+    expression = parse(setting, text)
+    disk.put(key, pa.table({"json": [json.dumps(asdict(expression))]}))
+    return expression
+
+
 class _Scan:
     def __init__(
-        self, config: Config, source: DatasetSource, names: Names, slots: Ints, each: Map
+        self,
+        config: Config,
+        source: DatasetSource,
+        names: Names,
+        extras: Extras,
+        expressions: list[Expression],
+        slots: Ints,
+        each: Map,
+        as_float32: bool,
     ) -> None:
         self._config, self._source, self._slots, self._each = config, source, slots, each
+        self._extras, self._expressions, self._as_float32 = extras, expressions, as_float32
         self._idle = _idle_binding(config, source, names)
+        self._scope = Scope(source, names, extras, expressions)
         self._faults: dict[int, DataError] = {}  # By slot.
-        self.evaluator: Any = None
 
     @property
     def _features(self) -> dict[str, Any]:
         of_idle = (
             {part.feature.key: part.feature for part in self._idle.parts} if self._idle else {}
         )
-        return of_idle | (self.evaluator.scope.features if self.evaluator else {})
+        return of_idle | self._scope.features
 
-    def key(self, rules: dict[str, str], extras: Extras) -> str | None:
+    def key(self, rules: dict[str, str]) -> str | None:
         """A digest of all that has a say in the verdicts. None if some file is missing."""
-        source, episodes = self._source, self._source.episodes
+        source, episodes, extras = self._source, self._source.episodes, self._extras
+        tables = self._scope.whole_tables  # This opens them, and so lists them in `extras`.
         try:
             versions = source.rows_versions(extras.files, self._slots, self._each)
         except DataError:
             return None
         facts = [_REVISION, rules, versions, source.store.identity, source.info.fps]
+        facts += [engine_version() if self._expressions else None, self._as_float32]
         facts += [source.config.rename, source.config.task_from, episodes.task_lists]
         facts += [repr([self._features, self._idle, source.task_table.texts])]
         facts += [{name: table.digest for name, table in extras.opened.items()}]
         digest = xxhash.xxh3_128(json.dumps(facts).encode())
         for numbers in (episodes.index, episodes.length, episodes.first_frame, episodes.task_list):
             digest.update(numbers[self._slots].tobytes())
-        if self.evaluator and "episodes" in self.evaluator.tables:
-            digest.update(repr(self.evaluator.tables["episodes"].to_pydict()).encode())
+        if EPISODES in tables:
+            columns = tables[EPISODES].to_pydict()  # Their order differs between processes.
+            digest.update(repr([(name, columns[name]) for name in sorted(columns)]).encode())
         return f"marks|{digest.hexdigest()}"
 
     def verdicts(self) -> Columns:
-        """The engine works on one portion, on all cores, while the next one is read."""
-        evaluator, moving, waiting = self.evaluator, [], []
-        results: list[Future[Columns]] = []
-        with ThreadPoolExecutor(1) as engine:
+        """Evaluates the rules. The engine works on one portion while the next one is read."""
+        evaluator, moving, waiting = None, [], []
+        with ExitStack() as stack:
+            if self._expressions:
+                from ingest.catalog.curation.evaluate import Evaluator  # It loads DuckDB.
+
+                evaluator = stack.enter_context(closing(Evaluator(self._scope, self._expressions)))
+                evaluator.check()
             for values in self._portions():
+                raise_if_cancelled()
                 if self._idle:
                     moving.append(values[IDLE])
-                if evaluator and evaluator.scope.needs_all_rows:
-                    waiting.append(evaluator.scope.table(values))
+                if evaluator and self._scope.needs_all_rows:
+                    waiting.append(self._scope.table(values))
                 elif evaluator:
-                    table = evaluator.scope.table(values)
-                    if results:
-                        results[-1].result()  # So that no more than two portions are in memory.
-                    results.append(engine.submit(evaluator.evaluate, table))
-            if waiting:
-                results.append(engine.submit(evaluator.evaluate, pa.concat_tables(waiting)))
-        found = {IDLE: np.concatenate(moving)} if moving else {}
-        found |= _joined([result.result() for result in results])
+                    evaluator.submit(self._scope.table(values))
+            if evaluator and waiting:
+                evaluator.submit(pa.concat_tables(waiting, promote_options="permissive"))
+            found = {IDLE: np.concatenate(moving)} if moving else {}
+            found |= _joined(evaluator.results()) if evaluator else {}
         return self._with_unreadable(found) if self._faults else found
 
     def _portions(self) -> Iterator[Columns]:
@@ -170,11 +207,13 @@ class _Scan:
             every = np.arange(len(rows.seconds))
             for part in self._idle.parts:
                 rows.require_values(part.feature.key, every)
-            values[IDLE] = moving_rows(self._idle.gather(rows.values, every), rule, lengths)
-        if self.evaluator:
-            scope = self.evaluator.scope
+            values[IDLE] = moving_rows(_as_stored(self._idle, rows), rule, lengths)
+        if self._expressions:
+            scope = self._scope
             values |= {key: rows.values[key] for key in (*ID_COLUMNS, "timestamp", *scope.features)}
             values |= {"task": rows.tasks} if scope.uses_tasks else {}
+        if self._as_float32:
+            values |= {k: v.astype(np.float32) for k, v in values.items() if v.dtype == np.float64}
         return values
 
     def _with_unreadable(self, found: Columns) -> Columns:
@@ -197,7 +236,24 @@ class _Scan:
 
 
 def _joined(parts: list[Columns]) -> Columns:
-    return {key: np.concatenate([part[key] for part in parts]) for key in next(iter(parts), ())}
+    return {key: _concatenated([part[key] for part in parts]) for key in next(iter(parts), ())}
+
+
+def _concatenated(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    is_mixed = {array.dtype.name for array in arrays} == {"int64", "uint64"}
+    if is_mixed and all((array >= 0).all() for array in arrays):  # NumPy would make them floats.
+        return np.concatenate(arrays, dtype=np.uint64, casting="unsafe")
+    return np.concatenate(arrays)
+
+
+def _as_stored(binding: Binding, rows: Rows) -> NDArray[np.float64]:
+    """Returns a stream's values in all rows, without the cast to float32 that a sample gets."""
+    parts = []
+    for part in binding.parts:
+        values = rows.values[part.feature.key]
+        values = values if part.feature.shape else values[:, None]
+        parts.append(values if part.indices is None else values.take(part.indices, axis=-1))
+    return np.concatenate(parts, -1, dtype=np.float64)
 
 
 def _idle_binding(config: Config, source: DatasetSource, names: Names) -> Binding | None:

@@ -14,15 +14,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ingest.catalog.bindings import Names
-from ingest.catalog.curation.engine import Expression
+from ingest.catalog.curation.expression import EPISODES, FRAMES, ROW, Expression
 from ingest.errors import ConfigError, nearest
 from ingest.formats.info import ID_COLUMNS, Feature
 from ingest.formats.parquet import to_column
 from ingest.sources.extras import Extras
 from ingest.sources.source import DatasetSource
 
-FRAMES, EPISODES, TASK = "frames", "episodes", "task"
-ROW = "ingest row"  # The column that numbers the rows, which a window function may reorder.
+TASK = "task"
 Path = tuple[str, ...]
 
 
@@ -42,21 +41,41 @@ class Scope:
         self._unknown: dict[str, list[Path]] = {}  # By setting. A lambda's parameter is here too.
         self._subqueried = {name for expression in expressions for name in expression.tables}
         for expression in expressions:
-            for path in expression.columns:
-                if not self._resolve(path, expression.setting):
+            for path in map(tuple, expression.columns):
+                if not self._resolve(path, expression):
                     self._unknown.setdefault(expression.setting, []).append(path)
+        if FRAMES in self._subqueried:  # A NATURAL JOIN uses the keys without naming them.
+            self._columns |= {(key,): _Column(FRAMES, key) for key in ID_COLUMNS[:2]}
         self.needs_all_rows = FRAMES in self._subqueried or any(e.has_window for e in expressions)
 
     @property
     def uses_tasks(self) -> bool:
         return _Column(FRAMES, TASK) in self._columns.values()
 
+    @cached_property
     def whole_tables(self) -> dict[str, pa.Table]:
         """The other tables that the expressions use in any way, by name."""
         used = {column.table.lower() for column in self._columns.values()} | self._subqueried
         sides = [name for name in self._side_names(bool(used - {FRAMES})) if name.lower() in used]
         tables = {name: self._extras.table(name).contents(self._extras.files) for name in sides}
         return tables | ({EPISODES: self._episodes} if EPISODES in used else {})
+
+    def table_names(self) -> list[str]:
+        return [FRAMES, EPISODES, *self._side_names()]
+
+    def unknown_names(self, setting: str) -> set[str]:
+        """Returns the names in an expression that are no column's, in lower case."""
+        return {".".join(path).lower() for path in self._unknown.get(setting, ())}
+
+    def empty_table(self) -> pa.Table:
+        """Returns `frames` without rows, for checking an expression's types."""
+        values = {
+            key: np.zeros((0, *feature.shape), object if feature.dtype == "str" else feature.dtype)
+            for key, feature in self.features.items()
+        }
+        values |= {key: np.zeros(0, np.int64) for key in ID_COLUMNS}
+        values |= {"timestamp": np.zeros(0, np.float32), TASK: np.zeros(0, object)}
+        return self.table(values)
 
     def table(self, values: Mapping[str, NDArray[Any]]) -> pa.Table:
         """`values` has some frames' `features`, standard columns and task."""
@@ -88,13 +107,19 @@ class Scope:
                 return f"{setting} cannot be evaluated: {reason}. Note that {sentence}"
         return None
 
-    def _resolve(self, given: Path, setting: str) -> bool:
-        is_of_frames = len(given) > 1 and given[0].lower() == FRAMES
-        path = given[1:] if is_of_frames else given
+    def _resolve(self, given: Path, expression: Expression) -> bool:
+        setting, table = expression.setting, given[0].lower()
+        is_qualified = len(given) > 1 and table in (FRAMES, *expression.aliases)
+        if is_qualified and self._add(given[1:], setting, prefers_frames=True):
+            return True
+        return self._add(given, setting, prefers_frames=False)
+
+    def _add(self, path: Path, setting: str, prefers_frames: bool) -> bool:
+        """Adds the column that `path` starts with to `frames`. Returns False if there is none."""
         for count in range(len(path), 0, -1):  # What follows the name may be a field of its value.
             name = ".".join(path[:count])
             found = self._of_frames(name)
-            if not is_of_frames:
+            if not (found and prefers_frames):
                 found += self._of_tables(name, only_declared=bool(found))
             if len(found) > 1:
                 choices = " or ".join(f"{column.table}.{name}" for column in found)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.plain import plain_catalog
-from ingest.catalog.selection import held_out
+from ingest.catalog.split import held_out
 from ingest.config import Config, DatasetConfig, Source
 from ingest.formats.info import Feature
 from ingest.formats.storage import Store
