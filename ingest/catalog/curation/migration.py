@@ -1,0 +1,28 @@
+"""Recognises the fingerprint that release 0.1 gave to the weights from a float64 column."""
+
+import numpy as np
+
+from ingest.catalog.bindings import Names
+from ingest.catalog.build import Catalog, DatasetEntry, reading_map
+from ingest.catalog.curation.marks import mark_frames
+from ingest.catalog.selection import Selection, episodes_to_use, select
+from ingest.sources.extras import Extras
+from ingest.sources.files import Files
+
+
+def float32_fingerprint(catalog: Catalog, dataset: DatasetEntry, part: Selection) -> str | None:
+    """Returns the fingerprint of `part` with columns rounded to float32, as in that release.
+
+    Returns None if it has no weights, or if rounding changes more than those.
+    """
+    if part.weights is None:
+        return None
+    config, source, own = catalog.config, dataset.source, dataset.config
+    extras, slots = Extras(source, Files(config.loader)), episodes_to_use(dataset.episodes, own)
+    names = Names(source.info, own, extras)
+    marks = mark_frames(config, source, names, extras, slots, reading_map(config), as_float32=True)
+    lags = dataset.camera_lag.values()
+    old = select(dataset.episodes, own, config.mixture, catalog.split, lags, marks)
+    old = old.stretches(np.isin(old.episode_slot, part.episode_slot))
+    is_same = np.array_equal(old.each_frame(), part.each_frame())
+    return old.fingerprint(dataset.episodes) if is_same else None
