@@ -145,7 +145,6 @@ class _Scan:
                 evaluator = stack.enter_context(closing(Evaluator(self._scope, self._expressions)))
                 evaluator.check()
             for values in self._portions():
-                raise_if_cancelled()
                 if self._idle:
                     moving.append(values[IDLE])
                 if evaluator and self._scope.needs_all_rows:
@@ -161,12 +160,19 @@ class _Scan:
     def _portions(self) -> Iterator[Columns]:
         lengths = self._source.episodes.length[self._slots]
         portion = (np.cumsum(lengths) - lengths) // _PORTION_FRAMES
-        with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as readers:
+        readers = ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS))
+        try:
             for slots in np.split(self._slots, np.flatnonzero(np.diff(portion)) + 1):
                 files = Files(self._config.loader)  # A new one lets go of the last one's tables.
-                pieces = readers.map(partial(self._read_many, files), self._pieces(slots))
-                if values := _joined([piece for piece in pieces if piece]):
+                pieces = []
+                for piece in readers.map(partial(self._read_many, files), self._pieces(slots)):
+                    raise_if_cancelled()
+                    pieces += [piece] if piece else []
+                if values := _joined(pieces):
+                    pieces.clear()
                     yield values
+        finally:
+            readers.shutdown(wait=False, cancel_futures=True)
 
     def _pieces(self, slots: Ints) -> list[Ints]:
         """The episodes that are read together. A piece ends with a file of several episodes."""
