@@ -38,7 +38,8 @@ from .jobs.check import CheckReport as CheckReport
 from .jobs.check import check as check
 from .jobs.demo import write_demo as write_demo
 from .jobs.prepare import prepare as prepare
-from .jobs.stats import stats as stats
+from .jobs.stats.files import stats as stats
+from .jobs.stats.pooled import pooled_statistics as pooled_statistics
 from .plan.commits import pin_commits as pin_commits
 from .plan.state import merge_states as merge_states
 from .runtime.logs import keep_quiet as keep_quiet

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 
 import ingest
@@ -53,6 +54,22 @@ def test_statistics_of_the_first_release(marked):
     streams = {"state": NUMBERS["state"] | {"normalize": "zscore"}}
     found = in_order(config_for(marked, streams, f"sample.norm_stats={STORED / 'stats-1'}"))
     np.testing.assert_allclose([found["state"].mean(), found["state"].std()], [0, 1], atol=1e-4)
+
+
+def test_statistics_with_a_version_1_record(marked):
+    """They are of the same dataset at another path, with a transform."""
+    entry = {"path": marked, "transform": "tests.plugins:double_state"}
+    streams = {"actions": NUMBERS["actions"] | {"normalize": "zscore", "pad_to": 5}}
+    streams["state"] = NUMBERS["state"] | {"normalize": "zscore"}
+    config = config_for(entry, streams, f"sample.norm_stats={STORED / 'computed-from-1'}")
+    found = in_order(config)
+    np.testing.assert_allclose([found["state"].mean(), found["state"].std()], [0, 1], atol=1e-4)
+    elsewhere = ingest.parse_config(config, ["mixture.datasets.0.path=/gone/marked"])
+    stored = in_order(config_for(marked, NUMBERS))["actions"][7]
+    served = ingest.Preprocessor(elsewhere).actions(found["actions"][7])
+    np.testing.assert_allclose(served, stored, atol=1e-4)
+    with pytest.raises(ingest.ConfigError, match="with the transform"):
+        in_order(ingest.parse_config(config, ["mixture.datasets.0.transform=null"]))
 
 
 def test_a_version_1_state_in_a_trainers_checkpoint(marked):

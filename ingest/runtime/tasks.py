@@ -44,10 +44,11 @@ def _on_ray(
 
     from ingest.runtime.cluster import look_at_cluster
     from ingest.runtime.failures import unwrap_error
+    from ingest.runtime.launchers import find_rank
     from ingest.runtime.pool import plan_pool, remote_options
-    from ingest.runtime.start import connect
+    from ingest.runtime.start import connect_rank
 
-    connect()
+    connect_rank(find_rank().world_size)  # A launcher's ranks compute statistics.
     pool = plan_pool(look_at_cluster(), loader.model_copy(update={"decode_device": "cpu"}))
     remote = ray.remote(work).options(**remote_options(pool, loader))
     most = min(pool.most, 2 * pool.size)  # Tasks that wait for room make an autoscaler add it.

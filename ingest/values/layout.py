@@ -14,7 +14,7 @@ from ingest.catalog.bindings import common_dtype
 from ingest.config import Config, DatasetConfig, Source, StreamConfig
 from ingest.sources.files import Files
 
-_EXAMPLES = 6
+_SPACED_EXAMPLES, _MOST_EXAMPLES = 8, 40
 
 
 class StreamLayout(BaseModel):
@@ -67,12 +67,20 @@ def example_batch(layouts: Layouts, streams: Mapping[str, StreamConfig]) -> dict
 
 
 def _read_examples(dataset: DatasetEntry, files: Files) -> dict[str, list[Any]]:
+    """Takes evenly spaced rows of the first and the last stretch, and those with the extremes."""
     dataset = dataset.narrowed([k for k, b in dataset.bindings.items() if not b.feature.is_camera])
-    slots, starts = dataset.selection.episode_slot, dataset.selection.start
-    stored = dataset.rows(files, int(slots[0])).values
-    rows = starts[0] + np.arange(_EXAMPLES) * dataset.selection.length[0] // _EXAMPLES
-    gathered = {name: binding.gather(stored, rows) for name, binding in dataset.bindings.items()}
-    return {
-        name: np.nan_to_num(values, posinf=0, neginf=0).tolist()  # JSON has no NaN.
-        for name, values in gathered.items()
-    }
+    selection, parts = dataset.selection, []
+    for at in (0, -1):
+        stored = dataset.rows(files, int(selection.episode_slot[at])).values
+        rows = selection.start[at] + np.arange(selection.length[at])
+        parts.append({name: own.gather(stored, rows) for name, own in dataset.bindings.items()})
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in dataset.bindings}
+    count = int(selection.length[[0, -1]].sum())
+    chosen = (np.arange(_SPACED_EXAMPLES) * count // _SPACED_EXAMPLES).tolist()
+    for name, values in columns.items():
+        if values.dtype.kind in "iuf":
+            columns[name] = np.nan_to_num(values, posinf=0, neginf=0)  # JSON has no NaN.
+            flat = columns[name].reshape(count, -1)
+            chosen += np.ravel([flat.argmin(0), flat.argmax(0)], "F").tolist()
+    chosen = list(dict.fromkeys(chosen))[:_MOST_EXAMPLES]
+    return {name: values[chosen].tolist() for name, values in columns.items()}

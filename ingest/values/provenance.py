@@ -1,13 +1,14 @@
 """The record, in norm_stats.json, of the datasets and settings that it was computed from.
 
 A path cannot identify a dataset, since datasets are moved, mounted elsewhere and prepared. So the
-record holds a digest of each stream's stored values in two episodes.
+record holds a digest of each stream's stored values in two episodes. Nor can a name identify a
+transform, so it also holds what that makes of some stored rows.
 """
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -17,9 +18,11 @@ from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.config import Config, DatasetConfig, StreamConfig
 from ingest.config.fields import absolute
+from ingest.config.imports import import_callable
+from ingest.errors import ConfigError
 from ingest.formats.prepared import read_origin
 from ingest.sources.files import Files
-from ingest.values.layout import Layouts, read_layouts, sources_of
+from ingest.values.layout import Layouts, example_batch, read_layouts, sources_of
 from ingest.values.poses import poses_of
 
 RECORD_KEY = "computed_from"
@@ -32,6 +35,7 @@ class StreamRecord(BaseModel):
     settings: dict[str, str]  # From `stream_settings`.
     digests: dict[int, str]  # By episode.
     width: int | None = None  # In this dataset, which may be less than that of shared statistics.
+    transformed: list[list[float]] | None = None  # From `transformed_examples`, unless random.
 
 
 class DatasetRecord(BaseModel):
@@ -46,6 +50,7 @@ class DatasetRecord(BaseModel):
     selection: str | None = None
     rules: dict[str, str] = {}  # Those that chose and weighted the frames.
     layouts: Layouts = {}
+    weight: float | None = None  # From `weight_of`. Release 0.1 always counted frames.
 
 
 class Record(BaseModel):
@@ -53,7 +58,9 @@ class Record(BaseModel):
     datasets: list[DatasetRecord]
 
 
-def record_dataset(catalog: Catalog, dataset: DatasetEntry, files: Files) -> DatasetRecord:
+def record_dataset(
+    catalog: Catalog, dataset: DatasetEntry, files: Files, widths: Mapping[str, int]
+) -> DatasetRecord:
     config, settings = catalog.config, dataset.config
     names = [name for name in dataset.bindings if catalog.streams[name].kind == "number"]
     numbers = original_numbers(dataset)
@@ -62,11 +69,15 @@ def record_dataset(catalog: Catalog, dataset: DatasetEntry, files: Files) -> Dat
         int(numbers[episode_slot]): digests(dataset, episode_slot, names, files)
         for episode_slot in first_and_last
     }
+    layouts = read_layouts(catalog, dataset, files)
+    made, again = (transformed_examples(config, settings, layouts) or {} for _ in range(2))
     streams = {
         name: StreamRecord(
             sources=list(dict.fromkeys(source_spellings(config, settings, name, dataset))),
             settings=stream_settings(config, settings, name),
             digests={episode: found[name] for episode, found in by_episode.items()},
+            width=widths.get(name),
+            transformed=made.get(name) if made.get(name) == again.get(name) else None,
         )
         for name in names
     }
@@ -80,8 +91,40 @@ def record_dataset(catalog: Catalog, dataset: DatasetEntry, files: Files) -> Dat
         path_end=_distinct_end(absolute(settings.path), namesakes),
         selection=selection_digest(settings) if namesakes[absolute(settings.path)] > 1 else None,
         rules=config.mixture.rules(settings),
-        layouts=read_layouts(catalog, dataset, files),
+        layouts=layouts,
+        weight=weight_of(config, settings),
     )
+
+
+def weight_of(config: Config, dataset: DatasetConfig) -> float | None:
+    """Returns the weight of a dataset in training, or None if that is its number of frames."""
+    return None if config.loader.passes and dataset.weight else dataset.weight
+
+
+def transformed_examples(
+    config: Config, dataset: DatasetConfig, layouts: Layouts
+) -> dict[str, list[list[float]]] | None:
+    """Runs the transform on the example rows. Returns each dimension's min, mean, rms and max.
+
+    That is None if it cannot be imported here, and empty if it fails.
+    """
+    streams = config.sample.streams or {}
+    if not (dataset.transform and (batch := example_batch(layouts, streams))):
+        return None
+    try:
+        transform = import_callable(dataset.transform, "the transform")
+    except ConfigError:  # It may exist only in the workers' runtime_env.
+        return None
+    try:
+        made = {name: np.asarray(value) for name, value in transform(dict(batch)).items()}
+    except Exception:
+        return {}
+    found = {}
+    for name in (key for key in batch if key in made and layouts[key].kind == "number"):
+        x = np.nan_to_num(made[name].astype(np.float64), posinf=0, neginf=0)
+        x = x.reshape(-1, x.shape[-1] if x.ndim > 1 + bool(streams[name].window) else 1)
+        found[name] = np.array([x.min(0), x.mean(0), (x**2).mean(0) ** 0.5, x.max(0)]).tolist()
+    return found
 
 
 def stream_settings(config: Config, dataset: DatasetConfig, name: str) -> dict[str, str]:

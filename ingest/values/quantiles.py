@@ -26,49 +26,61 @@ class Counts:
     def of(cls, values: np.ndarray, within: Ints | None, times: Ints | None = None) -> "Counts":
         """Of [count, width] values: their bins, or the exact values that lie `within` some bins.
 
-        Each row counts once, or so many `times`.
+        Each value counts once, or so many `times`, which has the same shape.
         """
         bits = np.ascontiguousarray(values, np.float32).view(np.uint32).astype(np.int64)
         keys = np.where(bits & _SIGN, bits ^ _ALL, bits | _SIGN) | np.arange(bits.shape[1]) << 32
         wanted = np.full(keys.shape, within is None)
         for bins in () if within is None else within:
-            wanted |= keys >> 16 == bins
-        keys = (keys >> 16).ravel() if within is None else keys[wanted]
+            wanted |= keys >> 16 == bins[: keys.shape[1]]  # Others of its group may be wider.
+        keys = keys >> 16 if within is None else keys
         if times is None:
-            return cls(*np.unique(keys, return_counts=True))
+            return cls(*np.unique(keys[wanted], return_counts=True))
+        wanted &= times > 0
+        return cls._summed(keys[wanted], times[wanted])
+
+    @classmethod
+    def _summed(cls, keys: Ints, times: Ints) -> "Counts":
         keys, place = np.unique(keys, return_inverse=True)
-        each = np.broadcast_to(times[:, None], wanted.shape)[wanted]
-        return cls(keys, np.bincount(place, each, len(keys)).astype(np.int64))
+        counts = np.zeros(len(keys), np.int64)
+        np.add.at(counts, place, times)
+        return cls(keys, counts)
 
     def __add__(self, other: "Counts") -> "Counts":
-        keys, place = np.unique(np.append(self.keys, other.keys), return_inverse=True)
-        counts = np.zeros(len(keys), np.int64)
-        np.add.at(counts, place, np.append(self.counts, other.counts))
-        return Counts(keys, counts)
+        return self._summed(np.append(self.keys, other.keys), np.append(self.counts, other.counts))
+
+    def before(self, keys: Ints) -> Ints:
+        """Counts the values below each of `keys`."""
+        below: Ints = np.append(0, np.cumsum(self.counts))[np.searchsorted(self.keys, keys)]
+        return below
 
     def find(self, ranks: Ints) -> tuple[Ints, Ints]:
         """The key at each rank, and the rank among the values of that key."""
-        ends = np.cumsum(self.counts)
-        at = np.searchsorted(ends, ranks, "right")
-        return self.keys[at], ranks - (ends - self.counts)[at]
+        starts = np.append(0, np.cumsum(self.counts))
+        at = np.searchsorted(starts, ranks, "right") - 1
+        return np.append(self.keys, 0)[at], ranks - starts[at]  # Past the end, the key is 0.
 
 
 class Search:
-    """Between the passes. Interpolates as `numpy.quantile` does."""
+    """Between the passes. Interpolates as `numpy.quantile` does, and gives 0 without data."""
 
-    def __init__(
-        self, coarse: Counts, count: int, width: int, levels: Mapping[str, float] = LEVELS
-    ) -> None:
-        self._names = list(levels)
-        places = np.array(list(levels.values())) * (count - 1)
+    def __init__(self, coarse: Counts, width: int, levels: Mapping[str, float] = LEVELS) -> None:
+        firsts = coarse.before(np.arange(width + 1) << 16)
+        self._names, self._has_data = list(levels), np.diff(firsts) > 0
+        last = np.maximum(np.diff(firsts) - 1, 0)
+        places = np.array(list(levels.values()))[:, None] * last
         below = places.astype(np.int64)
-        self._weight = (places - below)[:, None]
-        ranks = np.append(below, np.minimum(below + 1, count - 1))
-        self.bins, self._within = coarse.find(ranks[:, None] + count * np.arange(width))
+        self._weight = places - below
+        ranks = np.vstack([below, np.minimum(below + 1, last)])
+        self.bins, self._within = coarse.find(ranks + firsts[:-1])
 
     def finish(self, fine: Counts) -> dict[str, Floats]:
-        before = np.append(0, np.cumsum(fine.counts))[np.searchsorted(fine.keys, self.bins << 16)]
-        keys = fine.find(before + self._within)[0] & _ALL
+        first = self.bins << 16
+        keys = fine.find(fine.before(first) + self._within)[0]
+        # A user's random transform gives other values in the second pass. The bin is then all
+        # that is known, which is within 1% of the quantile.
+        keys = keys.clip(first, first | 0xFFFF) & _ALL
         bits = np.where(keys & _SIGN, keys ^ _SIGN, keys ^ _ALL).astype(np.uint32)
-        low, high = np.split(bits.view(np.float32).astype(np.float64), 2)
+        values = np.where(self._has_data, bits.view(np.float32), 0)
+        low, high = np.split(values.astype(np.float64), 2)
         return dict(zip(self._names, low + (high - low) * self._weight, strict=True))

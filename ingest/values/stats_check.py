@@ -60,8 +60,10 @@ def require_fitting(file: StatsFile, user: StatsUser) -> DatasetRecord | None:
         problems = []
         for record in same_path + same_name or records:
             problem = _changed_setting(record, user) or _other_dataset(record, user)
-            if problem is None:
+            if not (problem := problem or _changed_transform(record, user)):
                 _warn_of_other_frames(file, record, user)
+                if user.dataset and record is records[0]:
+                    _warn_of_other_shares(file, records, user.config)
                 return record
             problems.append(problem)
     if not all(problems):
@@ -104,6 +106,21 @@ def _changed_setting(record: DatasetRecord, user: StatsUser) -> str | None:
     return _changed_window_or_delta(record, user)
 
 
+def _changed_transform(record: DatasetRecord, user: StatsUser) -> str | None:
+    made = provenance.transformed_examples(user.config, user.settings, record.layouts)
+    streams = user.config.sample.streams or {}
+    if made is None or (not made and streams.keys() - record.layouts.keys()):
+        return None  # It may have failed for lack of examples of a new stream.
+    for name in user.streams:
+        if name in record.streams and (recorded := record.streams[name].transformed):
+            then, now = np.array(recorded), np.array(made.get(name, ()))
+            # Machines round unlike, and a value near 0 may have gone through a larger one.
+            limit = 1e-4 * np.abs(then).max(0) + 1e-6 * max(np.abs(then).max(), 1)
+            if now.shape != then.shape or (np.abs(now - then) > limit).any():
+                return f"when the transform {record.transform} gave other values for {name!r}"
+    return None
+
+
 def _other_dataset(record: DatasetRecord, user: StatsUser) -> str | None:
     is_same_path = record.path == user.path
     if is_same_path and record.selection not in (None, provenance.selection_digest(user.settings)):
@@ -136,6 +153,23 @@ def _has_recorded_values(record: DatasetRecord, user: StatsUser) -> bool | None:
                 return True
             verdict = False
     return verdict
+
+
+def _warn_of_other_shares(file: StatsFile, records: list[DatasetRecord], config: Config) -> None:
+    datasets = dict(zip(config.mixture.names(), config.mixture.datasets, strict=True))
+
+    def shares(weights: list[float | None]) -> np.ndarray:
+        own = [r.frames if w is None else w for r, w in zip(records, weights, strict=True)]
+        return np.array(own) / (sum(own) or 1)
+
+    if len(records) > 1 and all(record.name in datasets for record in records):
+        now = shares([provenance.weight_of(config, datasets[record.name]) for record in records])
+        if now.any() and not np.allclose(now, shares([r.weight for r in records]), atol=1e-3):
+            logger.warning(
+                "Warning: The datasets had other shares when the statistics in %s were computed. "
+                "Unless a policy depends on those, run `ingest stats CONFIG`.",
+                file.location,
+            )
 
 
 def _warn_of_other_frames(file: StatsFile, record: DatasetRecord, user: StatsUser) -> None:

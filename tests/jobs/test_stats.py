@@ -35,7 +35,7 @@ def test_quantiles_are_exact(values):
     def count(within):
         return Counts.of(values[::2], within) + Counts.of(values[1::2], within)
 
-    search = Search(count(None), *values.shape)
+    search = Search(count(None), values.shape[1])
     found = search.finish(count(search.bins))
     expected = np.quantile(values.astype(np.float64), [0.01, 0.99], axis=0)
     np.testing.assert_allclose([found["q01"], found["q99"]], expected, rtol=1e-9, atol=1e-7)

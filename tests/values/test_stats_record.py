@@ -94,6 +94,26 @@ def test_a_changed_setting(robots, config, override, message):
 
 
 @pytest.mark.parametrize(
+    ("code", "fits"),
+    [
+        (lambda state: state + state * np.float32(1 + 1e-7), True),
+        (lambda state: state * 2.01, False),
+        (lambda state: state[..., ::-1] * 2, False),
+        (lambda state: state.clip(max=23) * 2, False),  # Only in an episode's last frame.
+    ],
+)
+def test_a_transform_whose_code_has_changed(robots, config, monkeypatch, code, fits):
+    entry = {"path": robots[0], "name": "arm", "transform": "tests.plugins:double_state"}
+    ingest.stats(config(entry))
+    monkeypatch.setattr("tests.plugins.double_state", lambda v: v | {"state": code(v["state"])})
+    if fits:
+        return assert_fits(config(entry))
+    assert_refused(config(entry), message := "double_state gave other values for 'state'")
+    with pytest.raises(ingest.ConfigError, match=message):
+        ingest.Preprocessor(config(entry | {"path": "/gone/data"}))
+
+
+@pytest.mark.parametrize(
     "where",
     ["sample.streams.actions.delta_dims=[0]", "mixture.datasets.0.delta_dims={actions: [0]}"],
 )

@@ -15,8 +15,7 @@ def exact_quantiles(layout: Layout) -> Statistics:
     """Of the features that hold numbers. One data file is in memory at a time."""
     widths = {key: (feature.shape or (1,))[-1] for key, feature in layout.numbers.items()}
     searches = {
-        key: Search(counts, int(counts.counts.sum()) // widths[key], widths[key], LEVELS)
-        for key, counts in _count(layout, None).items()
+        key: Search(counts, widths[key], LEVELS) for key, counts in _count(layout, None).items()
     }
     fine = _count(layout, {key: search.bins for key, search in searches.items()})
     return {

@@ -1,0 +1,96 @@
+"""Writes the statistics of what enters normalising, per dataset or group, in openpi's layout."""
+
+import json
+import os
+import posixpath
+from dataclasses import replace
+from typing import Any
+
+from ingest import limits
+from ingest.catalog import Catalog, open_catalog
+from ingest.catalog.build import reading_map
+from ingest.config import Config
+from ingest.config.fields import absolute
+from ingest.errors import ConfigError
+from ingest.formats.info import read_json
+from ingest.formats.storage import Store
+from ingest.jobs.stats.scan import Member, measure, members_of
+from ingest.sources.files import Files
+from ingest.values.provenance import RECORD_KEY, DatasetRecord, Record, record_dataset
+from ingest.values.quantiles import LEVELS
+from ingest.values.stats_file import STATS_FILE, group_folder, group_of
+
+_GROUPS_AT_ONCE = 64  # Bounds the histograms that the driver holds.
+
+
+def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """Computes the statistics for normalising, over the training split. It opens no video.
+
+    Each frame counts as often as training delivers it: by its dataset's `weight` and its own
+    `frame_weight`. What `pad_to` adds does not count.
+
+    Args:
+        config: The mixture and its streams.
+        out: A folder for <group>/norm_stats.json, or one .json file for all datasets. By default
+            `sample.norm_stats`, and else ./norm_stats.
+
+    Returns:
+        By group, the file, and each stream's mean, std, min, max, q01, q99 and count.
+
+    Raises:
+        ConfigError: A file that is not ours would be overwritten, or no stream holds numbers.
+        DataError: An episode is faulty, or holds a NaN.
+    """
+    sample = config.sample.model_copy(update={"hook": None, "transforms": ()})  # They come later.
+    config = config.model_copy(update={"sample": sample}).with_absolute_paths()
+    location = absolute(os.fspath(out or config.sample.norm_stats or "norm_stats"))
+    pooled = location.endswith(".json")
+    store = Store(
+        posixpath.dirname(location) if pooled else location, config.mixture.storage_options
+    )
+    store.warn_if_temporary()
+    groups: dict[str, list[Member]] = {}
+    whole = open_catalog(config)
+    for member in members_of(whole):
+        group = "all" if pooled else group_of(config, member.dataset.number, member.dataset.name)
+        groups.setdefault(group, []).append(member)
+    files = {
+        g: posixpath.basename(location) if pooled else f"{group_folder(g)}/{STATS_FILE}"
+        for g in groups
+    }
+    for name in files.values():
+        if store.exists(name) and not _is_ours(read_json(store, name, limits.TABLE_BYTES)):
+            raise ConfigError(
+                f"{store.label(name)} was not written by `ingest stats`, and would be lost. "
+                "Move it away, or choose another --out."
+            )
+    results, names = {}, list(groups)
+    for start in range(0, len(names), _GROUPS_AT_ONCE):
+        wave = {group: groups[group] for group in names[start : start + _GROUPS_AT_ONCE]}
+        measured, widths = measure(wave, LEVELS)
+        for group, numbers in measured.items():
+            content = {"norm_stats": numbers, RECORD_KEY: _record(wave[group], whole, widths)}
+            store.write(files[group], json.dumps(content, indent=1).encode())
+            results[group] = {"file": store.label(files[group]), "norm_stats": numbers}
+    return {"out": location, "groups": results}
+
+
+def _record(
+    members: list[Member], whole: Catalog, widths: dict[int, dict[str, int]]
+) -> dict[str, Any]:
+    files = Files(whole.config.loader)
+
+    def record(member: Member) -> DatasetRecord:
+        number = member.dataset.number
+        dataset = replace(whole.datasets[number], selection=member.dataset.selection)
+        return record_dataset(whole, dataset, files, widths[number])
+
+    datasets = reading_map(whole.config)(record, members)
+    return Record(datasets=list(datasets)).model_dump(mode="json")
+
+
+def _is_ours(content: Any) -> bool:
+    streams = content.get("norm_stats") if isinstance(content, dict) else None
+    return isinstance(streams, dict) and all(
+        isinstance(s, dict) and "count" in s for s in streams.values()
+    )

@@ -1,0 +1,182 @@
+"""One set of statistics of what a mixture delivers, for a trainer that normalises by itself."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ingest.arrays import Ints
+from ingest.blocks.mapping import MapSample
+from ingest.blocks.report import Report
+from ingest.catalog import Catalog, open_catalog
+from ingest.catalog.selection import Selection
+from ingest.config import Config
+from ingest.hashing import permute, text_key
+from ingest.jobs.stats.scan import Member, Numbers, measure, members_of
+from ingest.plan.plan import Samples
+from ingest.runtime.tasks import Task, run_tasks
+from ingest.values.quantiles import LEVELS
+from ingest.values.stand_ins import are_equal
+from ingest.values.transforms import Values
+
+_FRAMES_IN_PROCESS = 1 << 18  # So few are done about as soon as Ray has started.
+_TRIED_SAMPLES = 8
+_SMALL_FRAME = (16, 16)
+
+
+def pooled_statistics(
+    config: Config,
+    quantiles: Mapping[str, float] = LEVELS,
+    *,
+    map_sample: MapSample | None = None,
+    max_frames: int | None = None,
+) -> Numbers:
+    """Computes one set of statistics for all datasets, after the hook and `sample.transforms`.
+
+    Frames count as in `stats`, and `normalize` and random transforms are off. Min and max cover
+    whole windows. So do the others for a relative stream, such as a delta. For any other stream
+    they take each sample's own frame. Video is decoded only to try whether the numbers depend on
+    it, and in full only if they do.
+
+    Args:
+        config: The mixture and its streams.
+        quantiles: The levels by name, as in {"q50": 0.5}.
+        map_sample: As for `loader`. The numbers that it returns are then measured in place of the
+            streams, over whole windows. A NaN among them does not count.
+        max_frames: Takes only about so many frames, at random, and the same ones each time.
+
+    Returns:
+        By stream, the mean, std, min, max and quantiles of each real dimension, and the count.
+
+    Raises:
+        ConfigError: No stream holds numbers.
+        DataError: An episode is faulty, or holds a NaN.
+    """
+    catalog = open_catalog(config.with_absolute_paths())
+    frames = sum(dataset.selection.frames for dataset in catalog.datasets)
+    loader = config.loader.model_copy(update={"decode_device": "cpu"})
+    if min(frames, max_frames or frames) <= _FRAMES_IN_PROCESS and not loader.runtime_env:
+        loader = loader.model_copy(update={"decode_workers": 0})
+    catalog = replace(catalog, config=catalog.config.model_copy(update={"loader": loader}))
+    members = [replace(member, map_sample=map_sample) for member in members_of(catalog)]
+    tasks = [Task(member, _alone(catalog, member), _TRIED_SAMPLES) for member in members]
+    tried = [result for _, result in run_tasks(_try, tasks, loader, "Trying")]
+    # A stream that is relative in one dataset counts whole in all, so that their shares hold.
+    relative = {name for _, names in tried for name in names}
+    own_steps = {
+        name: stream.config.window.index(0)
+        for name, stream in catalog.streams.items()
+        if stream.config.window and 0 in stream.config.window
+        if not (map_sample or stream.config.delta or name in relative)
+    }
+    members = [replace(member, own_steps=own_steps) for member, _ in tried]
+    if max_frames and frames > max_frames:
+        shares = np.array(catalog.weights) / sum(catalog.weights)
+        members = [_sampled(m, int(max_frames * shares[m.dataset.number]) + 1) for m in members]
+    return measure({"": sorted(members, key=lambda m: m.dataset.number)}, quantiles)[0][""]
+
+
+def _alone(catalog: Catalog, member: Member) -> Catalog:
+    """Returns the catalog of a member's dataset, with its cameras."""
+    dataset = replace(catalog.datasets[member.dataset.number], selection=member.dataset.selection)
+    return replace(catalog, datasets=(dataset,))
+
+
+def _try(member: Member, with_cameras: Catalog) -> tuple[Member, set[str]]:
+    """Returns the member with the cameras that its numbers need, and its relative streams."""
+    sample = member.catalog.config.sample
+    has_last_steps = bool(sample.hook or sample.transforms or member.map_sample)
+    if has_last_steps and with_cameras.has_cameras:
+        member = _cheapest(member, with_cameras)
+    has_user_code = has_last_steps or member.dataset.config.transform
+    return member, set(_relative(member) if has_user_code and not member.map_sample else ())
+
+
+def _cheapest(member: Member, with_cameras: Catalog) -> Member:
+    """Tries no frames, then small and full-size blank ones, until the numbers are the real ones."""
+    selection, real = member.dataset.selection, replace(member, catalog=with_cameras)
+    slots, frames = _frames_at(selection, _spread(selection.frames))
+    kept, expected = _made(real, slots, frames)
+    if not len(kept):  # All of these episodes are skipped for their video.
+        return real
+    _, again = _made(real, slots, frames)
+    steady = [name for name in expected if are_equal(expected[name], again[name])]
+    small = {
+        name: replace(own, step_shape=(own.step_shape[0], *_SMALL_FRAME)) if own.is_camera else own
+        for name, own in with_cameras.streams.items()
+    }
+    for streams in (member.catalog.streams, small, with_cameras.streams):
+        blank = replace(member, catalog=replace(member.catalog, streams=streams))
+        with suppress(Exception):  # The user's code may fail in any way on what it never gets.
+            _, found = _made(blank, slots, frames)
+            if all(are_equal(found[name][kept], expected[name]) for name in steady):
+                return blank
+    return real
+
+
+def _relative(member: Member) -> Iterator[str]:
+    """Yields the streams in which a row has unlike values in the windows of unlike samples."""
+    dataset = member.dataset
+    slots, frames = _frames_at(dataset.selection, _spread(dataset.selection.frames))
+    for name, binding in dataset.bindings.items():
+        offsets = binding.offsets
+        if offsets is None or not offsets.any() or binding.feature.kind != "number":
+            continue
+        own, far = np.abs(offsets).argmin(), np.abs(offsets).argmax()
+        for step in {far, np.where(offsets == 0, np.inf, np.abs(offsets)).argmin()}:
+            both = _is_selected(dataset.selection, slots, frames + offsets[step])
+            if not both.any():
+                continue
+            # A step of one sample is step 0 of another.
+            one, other = (
+                _made(member, slots[both], frames[both] + shift)[1].get(name)
+                for shift in (0, offsets[step])
+            )
+            if one is not None and other is not None:  # Or else they were skipped.
+                is_whole = one.shape[1] == len(offsets)
+                if not (is_whole and np.allclose(one[:, step], other[:, own], equal_nan=True)):
+                    yield name
+
+
+def _made(member: Member, slots: Ints, frames: Ints) -> tuple[Ints, Values]:
+    """Makes some samples, and returns which of them were not skipped, with their numbers."""
+    numbers = np.full(len(frames), member.dataset.number)
+    columns = member.maker().make(Samples(np.arange(len(frames)), numbers, slots, frames), Report())
+    return columns["position"], member.numbers(columns)
+
+
+def _spread(frames: int) -> Ints:
+    return _drawn(min(frames, _TRIED_SAMPLES), frames, "trial")
+
+
+def _drawn(count: int, frames: int, key: str) -> Ints:
+    """Draws some of a selection's frames by their number, without replacement."""
+    return np.sort(permute(np.arange(count), np.full(count, frames), np.full(count, text_key(key))))
+
+
+def _frames_at(selection: Selection, numbers: Ints) -> tuple[Ints, Ints]:
+    """Returns the episode slots and the rows of some of a selection's frames."""
+    firsts = np.cumsum(selection.length) - selection.length
+    at = np.searchsorted(firsts, numbers, "right") - 1
+    return selection.episode_slot[at], selection.start[at] + numbers - firsts[at]
+
+
+def _is_selected(selection: Selection, slots: Ints, rows: Ints) -> np.ndarray:
+    is_inside = (slots[:, None] == selection.episode_slot) & (rows[:, None] >= selection.start)
+    return np.asarray((is_inside & (rows[:, None] < selection.start + selection.length)).any(1))
+
+
+def _sampled(member: Member, count: int) -> Member:
+    """Keeps `count` frames of a dataset, which together weigh as much as all did."""
+    whole = member.dataset.selection
+    if count >= whole.frames:
+        return member
+    chosen = _drawn(count, whole.frames, member.dataset.name)
+    weights = None if whole.weights is None else whole.weights[chosen]
+    some = Selection(*_frames_at(whole, chosen), np.ones(count, np.int64), weights)
+    return replace(
+        member,
+        catalog=replace(member.catalog, datasets=(replace(member.dataset, selection=some),)),
+        weight=member.weight * whole.total_weight / some.total_weight,
+    )
