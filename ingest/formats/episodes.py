@@ -17,6 +17,8 @@ from ingest.formats.parquet import is_unfinished
 from ingest.formats.storage import File, Store
 from ingest.formats.templates import NUMBER_PLACEHOLDERS, Template, assign_numbers
 
+_PLACE_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -85,21 +87,12 @@ def read_episodes(
 
     `recount` gets the table as it is stated, and returns the lengths to use instead, by slot.
     """
-    if info.is_v3:
-        wanted = [
-            f"{prefix}/{name}"
-            for prefix, (template, _) in _templates(store, info, cameras).items()
-            for name in {
-                "chunk_index",
-                "file_index",
-                "from_timestamp",
-                "to_timestamp",
-                *template.fields,
-            }
-        ]
-        entries = listing.read_v3(store, wanted, skip_unfinished)
-    else:
-        entries = listing.read_v2(store, skip_unfinished)
+    wanted = [
+        f"{prefix}/{name}"
+        for prefix, (template, _) in _templates(store, info, cameras).items()
+        for name in {*_PLACE_COLUMNS, *template.fields}
+    ]
+    entries = listing.read_listing(store, info, wanted, skip_unfinished)
     skip_unfinished &= not info.is_lance
     table = table_of(entries, store, info, cameras, skip_unfinished)
     if not (recount and (lengths := recount(table))):
@@ -181,7 +174,7 @@ def _placement(
     """`prefix` starts the names of the columns that are about these files."""
     index = entries.columns["episode_index"].astype(np.int64)
     known = {"episode_index": index, "episode_chunk": index // info.chunks_size}
-    if not info.is_v3:
+    if info.version.startswith("v2") and f"{prefix}/file_index" not in entries.columns:
         known |= {"chunk_index": known["episode_chunk"], "file_index": index}
     for name in {*NUMBER_PLACEHOLDERS, *template.fields} - known.keys():
         if (stated := entries.columns.get(f"{prefix}/{name}")) is not None:

@@ -10,7 +10,9 @@ from typing import Any, Literal
 from ingest import limits
 from ingest.config import Pixels
 from ingest.errors import ConfigError, DataError, nearest
-from ingest.formats.storage import File, Store
+from ingest.formats.diagnosis import CONVERT_V1, no_dataset
+from ingest.formats.json_files import parse_json
+from ingest.formats.storage import Store
 from ingest.formats.templates import Template
 
 # "depth" is a video of one channel, and "depth_image" an embedded image of one channel.
@@ -78,37 +80,33 @@ class Info:
     video_path: Template | None
     robot_type: str | None
     is_lance: bool = False
+    declares_episodes: bool = True  # False if total_episodes is 0.
 
     @property
     def is_v3(self) -> bool:
-        return self.version.startswith("v3")
+        """Says whether the layout is v3's, by the version or else by the path of the data files."""
+        by_file = "file_index" in self.data_path.fields
+        return self.version.startswith("v3") or (
+            by_file and "episode_index" not in self.data_path.fields
+        )
 
 
 def read_json(store: Store, name: str, limit: int = limits.INFO_BYTES) -> Any:
-    try:
-        return json.loads(store.read(name, limit))
-    except DataError:
-        raise
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise File(store, name).damaged("JSON", error) from None
+    return parse_json(store, name, limit)
 
 
 def read_info(store: Store, pixels: Mapping[str, Pixels]) -> Info:
     """`pixels` is the dataset's setting of that name."""
     if not store.exists("meta/info.json"):
-        job = " A job runs in a copy of its --working-dir, so give an absolute path or a URL."
-        raise DataError(
-            f"{store.location} has no meta/info.json. Set path to a LeRobot dataset's top folder, "
-            f"which holds meta/ and data/.{job if store.is_job_copy else ''}"
-        )
+        raise no_dataset(store)
     return checked_info(read_json(store, "meta/info.json"), pixels, store.label("meta/info.json"))
 
 
 def checked_info(raw: Any, pixels: Mapping[str, Pixels], label: str) -> Info:
     try:
         info = _parse_info(raw, pixels)
-    except DataError:
-        raise
+    except DataError as error:
+        raise error.after(f"{label}: ") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise DataError(f"{label} is not usable: {reason}. Correct the file.") from None
@@ -124,9 +122,12 @@ def checked_info(raw: Any, pixels: Mapping[str, Pixels], label: str) -> Info:
 def _parse_info(raw: dict[str, Any], pixels: Mapping[str, Pixels]) -> Info:
     version = "v" + str(raw["codebase_version"]).removeprefix("v")
     if version.split(".")[0] not in ("v2", "v3"):
-        raise ValueError(f"format {version} is not read; convert it to v2.0, v2.1 or v3.0")
+        remedy = CONVERT_V1 if version.startswith("v1") else "Export it as v3.0, or upgrade ingest"
+        raise DataError(
+            f"codebase_version is {version}, and only v2.0, v2.1 and v3.0 are read. {remedy}."
+        )
     if raw.get("storage_format") not in (None, "parquet", "lerobot", "lance"):
-        raise ValueError(f"{raw['storage_format']} storage is not read; export it as parquet")
+        raise DataError(f"{raw['storage_format']} storage is not read. Export it as parquet.")
     fps = float(raw["fps"])
     if not 0 < fps < math.inf:
         raise ValueError(f"fps is {fps}, and must be positive")
@@ -146,6 +147,7 @@ def _parse_info(raw: dict[str, Any], pixels: Mapping[str, Pixels]) -> Info:
         video_path=Template.parse(raw["video_path"]) if raw.get("video_path") else None,
         robot_type=raw.get("robot_type"),
         is_lance=raw.get("storage_format") == "lance",
+        declares_episodes=raw.get("total_episodes") != 0,
     )
 
 

@@ -1,7 +1,6 @@
-"""The episode table as it is stored: JSON lines in v2, and parquet files in v3."""
+"""The episode table as it is stored: usually JSON lines in v2, and parquet files in v3."""
 
-import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +10,13 @@ import pyarrow as pa
 from ingest import limits
 from ingest.arrays import Floats
 from ingest.errors import DataError
-from ingest.formats.parquet import ParquetFile, UnfinishedFileError, is_unfinished
+from ingest.formats.info import Info
+from ingest.formats.json_files import UnfinishedFileError, json_entries
+from ingest.formats.meta_tables import FOLDER, LINES, PARQUET, find_table
+from ingest.formats.parquet import ParquetFile, is_unfinished
 from ingest.formats.storage import File, Store
 
 SKIP_UNFINISHED = {"skip_unfinished_files": True}
-_V2_TABLE = "meta/episodes.jsonl"
 _TASKS = "tasks"
 _SOURCE = "source file"
 
@@ -39,44 +40,75 @@ class Listing:
         return self.sources[int(self.columns[_SOURCE][episode_slot])]
 
 
-def read_v2(store: Store, skip_unfinished: bool) -> Listing:
-    label = store.label(_V2_TABLE)
-    entries, is_cut = _v2_entries(store)
+def read_listing(
+    store: Store, info: Info, wanted: Collection[str], skip_unfinished: bool
+) -> Listing:
+    """Reads the episode table, with those of the `wanted` columns that any of its entries has."""
+    names = _files(store, info)
+    if names[0].endswith(PARQUET):
+        return _from_parquet(store, names, wanted, skip_unfinished)
+    label = store.label(names[0])
+    entries, is_cut = _json_entries(store, names[0])
     if is_cut and not skip_unfinished:
         raise _unfinished(f"the last line of {label}", len(entries))
-    listing = from_entries(entries, label)
+    # A v2 dataset that was made from a v3 one may still list its places in the old files.
+    listing = from_entries(entries, label, wanted if info.is_v3 else ())
     listing.unfinished = [f"the last line of {label}"] if is_cut else []
     return listing
 
 
-def _v2_entries(store: Store) -> tuple[list[dict[str, Any]], bool]:
+def _files(store: Store, info: Info) -> list[str]:
+    if names := find_table(store, "episodes", FOLDER if info.is_v3 else LINES):
+        return names
+    if not (info.declares_episodes or store.files_under("data")):
+        raise nothing_recorded(store, "total_episodes is 0, and it has no episode table or data")
+    usual = "meta/episodes/" if info.is_v3 else "meta/episodes.jsonl"
+    raise DataError(
+        f"{store.label(usual)}, the episode table, is missing. If this is a partial copy, download "
+        "it. If the recorder died before it wrote the table, that has to be rebuilt."
+    )
+
+
+def nothing_recorded(store: Store, evidence: str) -> DataError:
+    return DataError(
+        f"Nothing is recorded in {store.location}: {evidence}. Record and save an episode, or "
+        "remove the dataset from the mixture."
+    )
+
+
+def _json_entries(store: Store, name: str) -> tuple[list[dict[str, Any]], bool]:
     """The whole lines' entries, and whether a line that was cut short follows them."""
     entries = []
     try:
-        for entry in json_lines(store, _V2_TABLE, "episode_index"):
+        for entry in json_entries(store, name, "episode_index"):
             entries.append(entry)
     except UnfinishedFileError:
         return entries, True
     return entries, False
 
 
-def from_entries(entries: Iterable[Mapping[str, Any]], label: str) -> Listing:
+def from_entries(
+    entries: Sequence[Mapping[str, Any]], label: str, wanted: Collection[str] = ()
+) -> Listing:
     lists, rows = dict[tuple[str, ...], int](), []
     for entry in entries:
         tasks = lists.setdefault(_texts(entry.get(_TASKS)), len(lists))
         rows.append((entry["episode_index"], _number(entry.get("length")), tasks, 0))
     values = np.array(rows, np.float64).reshape(-1, 4).T
     columns = dict(zip(("episode_index", "length", _TASKS, _SOURCE), values, strict=True))
+    for name in wanted:
+        if any(name in entry for entry in entries):
+            columns[name] = np.array([_number(entry.get(name)) for entry in entries])
     return _one_each(Listing(columns, [label], list(lists), []))
 
 
-def read_all_columns(store: Store, is_v3: bool) -> pa.Table:
+def read_all_columns(store: Store, info: Info) -> pa.Table:
     """The table with the columns that its writer added, but without the statistics of features."""
-    if not is_v3:
-        return as_table(_v2_entries(store)[0])
-    entries = []
-    for name in store.files_under("meta/episodes"):
-        if name.endswith(".parquet") and not is_unfinished(stored := File(store, name)):
+    names, entries = _files(store, info), []
+    if not names[0].endswith(PARQUET):
+        return as_table(_json_entries(store, names[0])[0])
+    for name in names:
+        if not is_unfinished(stored := File(store, name)):
             file = ParquetFile(stored)
             columns = [column for column in file.columns if not column.startswith("stats/")]
             entries += file.read(columns, limit=limits.TABLE_BYTES).to_pylist()
@@ -95,11 +127,9 @@ def as_table(entries: Sequence[Mapping[str, Any]]) -> pa.Table:
     return pa.table(columns)
 
 
-def read_v3(store: Store, wanted: Collection[str], skip_unfinished: bool) -> Listing:
-    """Has those of the `wanted` columns that any of the table's files has."""
-    names = [name for name in store.files_under("meta/episodes") if name.endswith(".parquet")]
-    if not names:
-        raise DataError(f"{store.label('meta/episodes')} has no parquet files. Restore them.")
+def _from_parquet(
+    store: Store, names: list[str], wanted: Collection[str], skip_unfinished: bool
+) -> Listing:
     wanted = ["episode_index", "length", *wanted]
     parts, sources, unfinished, lists = [], list[str](), [], dict[tuple[str, ...], int]()
     for name in names:
@@ -129,23 +159,6 @@ def read_v3(store: Store, wanted: Collection[str], skip_unfinished: bool) -> Lis
         for column in {"length"}.union(*parts)
     }
     return _one_each(Listing(columns, sources, list(lists), unfinished))
-
-
-def json_lines(store: Store, name: str, number_key: str) -> Iterator[dict[str, Any]]:
-    """Each line's object, in which `number_key` is a whole number."""
-    lines = store.read(name, limits.TABLE_BYTES).splitlines(keepends=True)
-    for number, line in enumerate(lines, 1):
-        if not line.strip(b" \t\r\n\xef\xbb\xbf"):
-            continue
-        try:
-            entry = json.loads(line)
-            entry[number_key] = int(np.int64(entry[number_key]))
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            damage = File(store, name).damaged("JSON lines", f"line {number}: {reason}")
-            is_cut = line.startswith(b"{") and not line.rstrip(b" ").endswith((b"\n", b"\r", b"}"))
-            raise (UnfinishedFileError(str(damage)) if is_cut else damage) from None
-        yield entry
 
 
 def _unfinished(what: str, whole: int) -> DataError:

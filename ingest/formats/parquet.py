@@ -13,16 +13,14 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ingest.errors import DataError
+from ingest.formats.diagnosis import unreadable
 from ingest.formats.info import Feature
+from ingest.formats.json_files import UnfinishedFileError
 from ingest.formats.storage import File
 
 # Skipping fewer bytes than this saves less than another request costs.
 _SMALL = 256 << 10
 _MAGIC = b"PAR1"
-
-
-class UnfinishedFileError(DataError):
-    """The file begins as it should, and then stops."""
 
 
 def is_unfinished(file: File) -> bool:
@@ -161,7 +159,7 @@ class ParquetFile:
         try:
             yield
         except (pa.ArrowException, OSError) as error:
-            raise self.file.damaged("parquet", error) from None
+            raise unreadable(self.file, "parquet", error) from None
 
 
 def to_array(column: pa.ChunkedArray, feature: Feature, dtype: str | None = None) -> NDArray[Any]:

@@ -33,7 +33,10 @@ def read_origin(store: Store) -> Origin | None:
     try:
         return Origin(**read_json(store, _NAME, limits.TABLE_BYTES))
     except TypeError as error:
-        raise DataError(f"{store.label(_NAME)} is damaged ({error}). Restore it.") from None
+        raise DataError(
+            f"{store.label(_NAME)} is not a record that this release writes ({error}). Upgrade "
+            "ingest if a later one prepared the dataset, or else prepare it again."
+        ) from None
 
 
 def write_origin(store: Store, origin: Origin) -> None:

@@ -13,7 +13,8 @@ from ingest import limits
 from ingest.errors import AmbiguousDataError, DataError
 from ingest.formats.episodes import EpisodeTable
 from ingest.formats.info import Info
-from ingest.formats.listing import json_lines
+from ingest.formats.json_files import json_entries
+from ingest.formats.meta_tables import LINES, PARQUET, find_table
 from ingest.formats.parquet import ParquetFile
 from ingest.formats.storage import File, Store
 
@@ -79,25 +80,28 @@ def read_tasks(store: Store, info: Info, episodes: EpisodeTable, believe: Belief
 
 def read_task_texts(store: Store, info: Info) -> tuple[str, dict[int, tuple[str, ...]]]:
     """The task table's label, and its texts by task_index."""
-    name = "meta/tasks.parquet"
-    if not info.is_v3 or (not store.exists(name) and store.exists("meta/tasks.jsonl")):
-        name = "meta/tasks.jsonl"
-    return _read_texts(store, name, "task")
+    return _read_texts(store, "task", PARQUET if info.is_v3 else LINES)
 
 
 def read_subtasks(store: Store) -> tuple[str, dict[int, tuple[str, ...]]]:
     """The same of the table that `subtask_index` points into."""
-    return _read_texts(store, "meta/subtasks.parquet", "subtask")
+    return _read_texts(store, "subtask", PARQUET)
 
 
-def _read_texts(store: Store, name: str, what: str) -> tuple[str, dict[int, tuple[str, ...]]]:
+def _read_texts(store: Store, what: str, usual_form: str) -> tuple[str, dict[int, tuple[str, ...]]]:
+    if not (names := find_table(store, f"{what}s", usual_form)):
+        raise DataError(
+            f"{store.label(f'meta/{what}s{usual_form}')} is missing. If this is a partial copy, "
+            f"download it. Otherwise write it, with the columns {what}_index and {what}."
+        )
+    read = _from_parquet if names[0].endswith(PARQUET) else _from_json
+    pairs = (pair for name in names for pair in read(store, name, what))
     texts: dict[int, tuple[str, ...]] = {}
-    pairs = _from_lines(store, name) if name.endswith("jsonl") else _from_parquet(store, name, what)
     for number, text in pairs:
         known = texts.get(number, ())
         if not (known and _shared(known, [text])):
             texts[number] = (*known, text)
-    return store.label(name), texts
+    return store.label(names[0]), texts
 
 
 def listed_texts(episodes: EpisodeTable) -> list[str]:
@@ -117,10 +121,10 @@ def _lists_count(texts: dict[int, tuple[str, ...]], episodes: EpisodeTable) -> b
     return bool(_shared(listed, in_table)) or len(distinct) > len(texts) or len(episodes.index) < 2
 
 
-def _from_lines(store: Store, name: str) -> Iterator[tuple[int, str]]:
-    for entry in json_lines(store, name, "task_index"):
-        if entry.get("task") is not None:
-            yield entry["task_index"], str(entry["task"])
+def _from_json(store: Store, name: str, what: str) -> Iterator[tuple[int, str]]:
+    for entry in json_entries(store, name, f"{what}_index"):
+        if entry.get(what) is not None:
+            yield entry[f"{what}_index"], str(entry[what])
 
 
 def _from_parquet(store: Store, name: str, what: str) -> Iterator[tuple[int, str]]:

@@ -53,19 +53,25 @@ class Template:
             )
         return name
 
-    def stored_numbers(self, store: Store, key: str) -> set[tuple[int, ...]]:
-        """For each stored file that fits this template, its numbers in the order of `fields`."""
-        # A number that no real path holds marks where each placeholder is.
-        marks = {field: 10**30 + number for number, field in enumerate(self.fields)}
-        marked = self.fill(key, marks)
-        pattern = re.escape(marked)
+    def pattern(self, key: str) -> re.Pattern[str]:
+        """Returns what matches this template's paths, with a group for each of `fields`."""
+        marks = self._marks()
+        pattern = re.escape(self.fill(key, marks))
         for field, mark in marks.items():
             pattern = pattern.replace(str(mark), f"(?P<{field}>[0-9]{{1,18}})", 1)
             pattern = pattern.replace(str(mark), "[0-9]+")
+        return re.compile(pattern)
+
+    def _marks(self) -> dict[str, int]:
+        """Returns numbers that no real path holds, to show where each placeholder is."""
+        return {field: 10**30 + number for number, field in enumerate(self.fields)}
+
+    def stored_numbers(self, store: Store, key: str) -> set[tuple[int, ...]]:
+        """For each stored file that fits this template, its numbers in the order of `fields`."""
+        marks = self._marks()
+        marked = self.fill(key, marks)
         fixed = marked[: min(marked.index(str(mark)) for mark in marks.values())]
-        matches = (
-            re.fullmatch(pattern, name) for name in store.files_under(posixpath.dirname(fixed))
-        )
+        matches = map(self.pattern(key).fullmatch, store.files_under(posixpath.dirname(fixed)))
         return {tuple(int(match[field]) for field in self.fields) for match in matches if match}
 
 
@@ -100,8 +106,9 @@ def assign_numbers(
         raise DataError(
             f"The path template {template.text!r} needs {listed}, and the episode table and the "
             f"stored files leave {'several ways' if readings else 'no way'} to fill that in. In "
-            "meta/info.json, call the numbers chunk_index and file_index, and give each episode's "
-            "in the episode table."
+            "meta/info.json, make the template name the files as they are stored: by "
+            "episode_index as in v2, or by chunk_index and file_index as in v3, whose episode "
+            "table has to give those."
         )
     return dict(zip(template.fields, readings.popitem()[1], strict=True))
 

@@ -54,6 +54,8 @@ class EpisodeSource(DatasetSource):
 
     def read_metadata(self, cameras: Collection[str]) -> None:
         entries = [dict(entry) for entry in self.list_episodes()]
+        if not entries:
+            raise DataError(f"list_episodes() of {self._about} gave no episodes. Check the path.")
         for entry in entries:
             if missing := {"episode_index", "length", "task"} - entry.keys():
                 raise DataError(

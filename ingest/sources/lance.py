@@ -46,6 +46,11 @@ class _Table:
     @classmethod
     def newest(cls, store: Store, name: str) -> "_Table":
         if not store.exists(name):
+            if store.exists("data") and not store.exists(_FRAMES):
+                raise DataError(
+                    f"{store.label(name)} is missing, but there is data/. If that holds the rows "
+                    "as parquet, remove storage_format from meta/info.json."
+                )
             raise DataError(f"{store.label(name)} is missing. Restore or download it.")
         with _explained(store, name):
             dataset = _open(store.label(name), _lance_options(store), None)
@@ -68,13 +73,17 @@ class _Columns(frozenset[str]):
 
 
 class LanceSource(WithLeRobotMetadata):
+    @functools.cached_property
+    def _frames(self) -> _Table:
+        """`read_metadata` fixes this, before the source is sent to any worker."""
+        return _Table.newest(self.store, _FRAMES)
+
     def read_metadata(self, cameras: Collection[str]) -> None:
         if self.store.scheme not in ("file", "s3"):
             raise ConfigError(
                 f"Lance storage is read from a folder or from s3://, but this is at "
                 f"{self.store.scheme}://. Download it, and give the folder as its path."
             )
-        self._frames = _Table.newest(self.store, _FRAMES)
         super().read_metadata(cameras)
         with self._frames.opened() as dataset:
             stored = set(dataset.schema.names)

@@ -1,7 +1,8 @@
 """LeRobot's own storage, v2.0 to v3.0: rows in parquet files, and cameras in MP4 files."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 from ingest.arrays import Ints
 from ingest.errors import DataError
 from ingest.formats import listing
+from ingest.formats.diagnosis import misplaced
 from ingest.formats.episodes import EpisodeTable, read_episodes
 from ingest.formats.parquet import ParquetFile
 from ingest.formats.storage import File
@@ -34,10 +36,13 @@ class WithLeRobotMetadata(DatasetSource):
         store, info, config = self.store, self.info, self.config
         skip_unfinished = config.skip_unfinished_files
         self.episodes = read_episodes(store, info, cameras, skip_unfinished, self._recount_empty)
+        episodes = self.episodes
+        if not (episodes.length.any() or episodes.faults or episodes.unfinished_files):
+            raise listing.nothing_recorded(store, "its episode table lists no frames")
         self.task_table = read_tasks(store, info, self.episodes, config.task_from)
 
     def episode_facts(self) -> pa.Table:
-        return listing.read_all_columns(self.store, self.info.is_v3)
+        return listing.read_all_columns(self.store, self.info)
 
     @abstractmethod
     def count_rows(self, episodes: EpisodeTable, episode_slots: list[int]) -> dict[int, int]:
@@ -131,7 +136,8 @@ class LeRobotSource(WithLeRobotMetadata):
         return list(each(lambda name: File(self.store, name).version(), names))
 
     def require_rows(self, episode_slot: int) -> None:
-        File(self.store, self.episodes.data.file(episode_slot))
+        with self._finding_data(name := self.episodes.data.file(episode_slot)):
+            File(self.store, name)
 
     def stored_files(self, episode_slots: Ints) -> list[str]:
         placements = [self.episodes.data, *self.episodes.videos.values()]
@@ -139,9 +145,27 @@ class LeRobotSource(WithLeRobotMetadata):
 
     def _parquet(self, files: Files, episode_slot: int) -> ParquetFile:
         name = self.episodes.data.file(episode_slot)
-        return files.memory.get(
-            (self.store.opening, name), lambda: ParquetFile(files.open(self.store, name))
-        )
+
+        def load() -> ParquetFile:
+            with self._finding_data(name):
+                file = files.open(self.store, name)
+            return ParquetFile(file)
+
+        return files.memory.get((self.store.opening, name), load)
+
+    @contextmanager
+    def _finding_data(self, name: str) -> Iterator[None]:
+        """Says so if a data file is absent because the data is stored in another way."""
+        try:
+            yield
+        except DataError as error:
+            if self.store.exists("frames.lance"):
+                raise DataError(
+                    f"{self.store.label(name)} is missing, but there is frames.lance. Set "
+                    'storage_format to "lance" in meta/info.json.'
+                ) from None
+            templates = [(self.info.data_path, "")]
+            raise misplaced(self.store, name, "data_path", templates) or error from None
 
     def _group(
         self, files: Files, file: ParquetFile, group: int, columns: Sequence[str]

@@ -8,6 +8,8 @@ import pyarrow as pa
 
 from ingest.arrays import Ints
 from ingest.config import DatasetConfig
+from ingest.errors import DataError
+from ingest.formats.diagnosis import misplaced
 from ingest.formats.episodes import EpisodeTable
 from ingest.formats.info import Info
 from ingest.formats.storage import File, Store
@@ -84,7 +86,12 @@ class DatasetSource(ABC):
 
     def open_video(self, name: str, files: Files | None = None) -> File:
         """An MP4 file, by the name that `episodes` gives it. `files` may have a copy of it."""
-        return files.open(self.store, name) if files else File(self.store, name)
+        try:
+            return files.open(self.store, name) if files else File(self.store, name)
+        except DataError as error:
+            path, features = self.info.video_path, self.info.features.values()
+            templates = [(path, f.key) for f in features if path and f.declared["dtype"] == "video"]
+            raise misplaced(self.store, name, "video_path", templates) or error from None
 
     def video_named(self, files: Files, name: str) -> Video:
         return files.memory.get(
