@@ -15,6 +15,7 @@ import torch
 
 from ingest.errors import DataError, SetupError
 from ingest.formats import timestamps
+from ingest.formats.parquet import to_column
 
 TOLERANCE_S = 1e-4
 
@@ -108,9 +109,4 @@ def encode_rows(episodes: Sequence[Mapping[str, Any]], fps: float) -> bytes:
 
 
 def _to_arrow(column: Any) -> pa.Array:
-    if isinstance(column, pa.Array):
-        return column
-    array = pa.array(column.ravel())
-    for width in reversed(column.shape[1:] if column.shape[1:] != (1,) else ()):
-        array = pa.FixedSizeListArray.from_arrays(array, width)
-    return array
+    return to_column(column) if isinstance(column, np.ndarray) else column
