@@ -100,14 +100,16 @@ class Names:
 
     def __init__(self, info: Info, dataset: DatasetConfig, extras: Extras) -> None:
         self._info, self._dataset, self._extras = info, dataset, extras
+        features = dict(info.features)
         for stored in dataset.rename:
-            if stored not in info.features:
+            if not (found := features.get(stored) or extras.inferred(stored)):
                 raise ConfigError(
                     f"rename lists {stored!r}, which it does not have (write stored: as used). "
-                    + nearest(stored, info.features)
+                    + nearest(stored, [*features, *extras.undeclared()])
                 )
+            features[stored] = found
         self._features: dict[str, Feature] = {}
-        for stored, feature in info.features.items():
+        for stored, feature in features.items():
             used = dataset.rename.get(stored, stored)
             if used in self._features:
                 raise ConfigError(
@@ -139,10 +141,21 @@ class Names:
 
     def of_frames(self, name: str) -> Feature | None:
         """The feature that an expression means by `name`, if the frames themselves have it."""
-        feature = self._features.get(name)
+        feature = self._usable(self._features.get(name))
         if feature is None and name.startswith("annotation.") and name in self._extras.aliases:
             feature = self._info.features.get(self._extras.aliases[name].key)
         return self._extras.as_text(feature, name) if feature else self._extras.language(name)
+
+    def inferred(self, name: str) -> Feature | None:
+        """Returns the stored column of that name, if meta/info.json lacks it. This reads data."""
+        return None if name in self._dataset.rename else self._extras.inferred(name)
+
+    def _usable(self, feature: Feature | None) -> Feature | None:
+        """Returns a feature as it is stored, if its declaration is of no use."""
+        if feature is None or feature.kind != "unsupported":
+            return feature
+        found = self._extras.inferred(feature.key)
+        return found if found and found.kind != "unsupported" else feature
 
     def camera_lag(self) -> dict[str, int]:
         """The dataset's `camera_lag` by stored key."""
@@ -218,10 +231,11 @@ class Names:
         return feature.is_camera and not self._dataset.tactile and "tactile" in keys.lower()
 
     def _find(self, source: Source, stream: str, wants_camera: bool) -> Part:
-        feature, available = self._features.get(source.key), None
+        feature, available = self._usable(self._features.get(source.key)), None
         may_be_alias = feature is None and source.key.startswith(_MODALITY_PREFIXES)
         if may_be_alias and (alias := self._extras.aliases.get(source.key)):
-            feature, available = self._info.features.get(alias.key), alias.indices
+            feature = self._info.features.get(alias.key) or self._extras.inferred(alias.key)
+            available = alias.indices
             if feature is None:
                 raise _missing(
                     f"the stream {stream!r} needs {source.key!r}, which meta/modality.json maps to "
@@ -233,6 +247,7 @@ class Names:
             feature = self._extras.as_text(feature, source.key)
         if feature is None and not wants_camera:
             feature = self._extras.find(source.key)
+        feature = feature or self.inferred(source.key)
         if feature is None:
             renamed = self._dataset.rename.get(source.key)
             others = [*self._features, *self._aliases_to_offer(), *self._extras.names()]

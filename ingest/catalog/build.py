@@ -76,7 +76,7 @@ class DatasetEntry:
     @property
     def warnings(self) -> list[str]:
         """What the metadata holds that the samples will not."""
-        found = list(self.table_warnings)
+        found = [*self.source.warnings, *self.table_warnings]
         if self.left_out:
             listed = "; ".join(f"{key!r} {reason}" for key, reason in self.left_out.items())
             found.append(

@@ -211,7 +211,8 @@ class Reader:
             # The offset places the rows in a file that has no episode_index.
             offset = int(dataset.episodes.data.offset[episode_slot])
             count = len(episode.rows.seconds)
-            return Footage((*place, offset), episode.rows_version, count, 1), rows
+            version = episode.rows_version + episode.rows.image_version(key)
+            return Footage((*place, offset), version, count, 1), rows
         video, span = dataset.source.video(self.files, key, episode_slot), episode.spans[key]
         # The parameter sets in force have a say in the pixels, so they count as part of the file.
         version = f"{video.file.version()}|{episode.setups[key]}"

@@ -86,8 +86,15 @@ class EpisodeSource(DatasetSource):
                     f"read_episode() of {self._about} gave {len(found.get(key, ()))} rows of "
                     f"{key!r}, but the episode's length is {length}. Correct one of the two."
                 )
-            is_image = self.info.features[key].is_image
-            arrays[key] = pa.array(found[key]) if is_image else to_column(np.asarray(found[key]))
+            values, is_image = found[key], self.info.features[key].is_image
+            try:
+                arrays[key] = pa.array(values) if is_image else to_column(np.asarray(values))
+            except (pa.ArrowException, ValueError) as error:
+                form = "each frame as the bytes of a PNG or JPEG" if is_image else "one array"
+                raise DataError(
+                    f"read_episode() of {self._about} gave {key!r} in a form that is not read "
+                    f"({error}). Give {form}."
+                ) from None
         return pa.table(arrays)
 
     def rows_version(self, files: Files, episode_slot: int) -> str:

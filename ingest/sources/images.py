@@ -106,6 +106,8 @@ def _name_in(store: Store, key: str, path: str) -> str:
 def _stamps(files: Files, store: Store, key: str, names: list[str]) -> dict[str, str]:
     if store.commit:
         return dict.fromkeys(names, store.commit)
+    if not store.is_remote:
+        _refuse_outside_links(store, key, names)
     stamps = {}
     for name in names:
         if store.is_remote:
@@ -119,6 +121,20 @@ def _stamps(files: Files, store: Store, key: str, names: list[str]) -> dict[str,
             )
         stamps[name] = stamp
     return stamps
+
+
+def _refuse_outside_links(store: Store, key: str, names: list[str]) -> None:
+    """Allows only the links of the Hub's cache, which keeps all of a dataset's files in blobs/."""
+    folders = [os.path.realpath(store.path())]
+    beside_info = os.path.dirname(os.path.realpath(store.path("meta/info.json")))
+    folders += [beside_info] if os.path.basename(beside_info) == "blobs" else []
+    inside = tuple(os.path.join(folder, "") for folder in folders)
+    for name in names:
+        if not os.path.realpath(store.path(name)).startswith(inside):
+            raise DataError(
+                f"{key!r} has the image path {name!r}, which a symbolic link leads outside the "
+                "dataset. Replace the link with the files, as `cp -rL` does."
+            )
 
 
 def _local_stamp(store: Store, name: str) -> str | None:

@@ -78,6 +78,23 @@ def test_a_path_cannot_lead_outside_the_dataset(tmp_path, path):
         in_order(config_for(root))
 
 
+@pytest.mark.parametrize("name", [FIRST, "images"])
+def test_nor_can_a_symbolic_link(tmp_path, name):
+    root = with_paths(tmp_path / "d")
+    (root / name).symlink_to((root / name).rename(tmp_path / "d-outside"))
+    with pytest.raises(ingest.DataError, match="symbolic link leads outside the dataset"):
+        in_order(config_for(root))
+
+
+def test_images_are_read_through_the_links_of_the_hubs_cache(tmp_path):
+    root = with_paths(tmp_path / "snapshots/commit")
+    (tmp_path / "blobs").mkdir()
+    for number, path in enumerate([path for path in root.rglob("*") if path.is_file()]):
+        path.symlink_to(path.rename(tmp_path / f"blobs/{number}"))
+    (tmp_path / "link").symlink_to(root)
+    assert_shows_its_row(in_order(config_for(tmp_path / "link")))
+
+
 def test_check_finds_a_missing_image_and_prepare_reads_the_rest(tmp_path, in_process):
     root = with_paths(tmp_path / "d")
     (root / "images/top/1/1.png").unlink()

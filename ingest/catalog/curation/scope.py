@@ -133,8 +133,9 @@ class Scope:
         if name.lower() == TASK:
             return [_Column(FRAMES, TASK)]
         feature = self._names.of_frames(_spelling(name, self._names.known()) or name)
-        if feature is None:
-            return []
+        return [] if feature is None else self._use(name, feature)
+
+    def _use(self, name: str, feature: Feature) -> list[_Column]:
         if feature.kind not in ("number", "string"):
             raise ConfigError(
                 f"An expression uses {name!r}, which is neither numbers nor text. Put what it is "
@@ -152,7 +153,13 @@ class Scope:
         if found or only_declared:
             return found
         others = [EPISODES, *(table for table in self._side_names() if table not in declared)]
-        return self._matches(name, others, []) or self._matches(name, [], others)
+        found = self._matches(name, others, []) or self._matches(name, [], others)
+        return found or self._undeclared(name)
+
+    def _undeclared(self, name: str) -> list[_Column]:
+        """Returns a stored column that meta/info.json lacks. Any other of its name comes first."""
+        feature = self._names.inferred(_spelling(name, self._extras.undeclared()) or name)
+        return [] if feature is None else self._use(name, feature)
 
     def _matches(self, name: str, as_prefix: list[str], as_owner: list[str]) -> list[_Column]:
         for table in as_prefix:
