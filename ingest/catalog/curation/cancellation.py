@@ -8,16 +8,16 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
-_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+_cancelled: ContextVar[tuple[threading.Event, ...]] = ContextVar("cancelled", default=())
 
 
 @contextmanager
 def cancellable(work: Callable[[int], T]) -> Iterator[Callable[[int], T]]:
     """Wraps `work` for a thread pool. Rules that still run when the block is left are cancelled."""
-    event = threading.Event()
+    event, outer = threading.Event(), _cancelled.get()
 
     def wrapped(number: int) -> T:
-        token = _cancelled.set(event)
+        token = _cancelled.set((*outer, event))
         try:
             return work(number)
         finally:
@@ -30,5 +30,5 @@ def cancellable(work: Callable[[int], T]) -> Iterator[Callable[[int], T]]:
 
 
 def raise_if_cancelled() -> None:
-    if (event := _cancelled.get()) and event.is_set():
+    if any(event.is_set() for event in _cancelled.get()):
         raise CancelledError
