@@ -6,6 +6,7 @@ make its loaders, and save a checkpoint.
 
 import functools
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -68,7 +69,9 @@ class Adapter:
         if cfg.resume:
             self._options = self._options.resumed(cfg.checkpoint_path / _STATE)
         if self._options.config:
-            return lerobot_data.open_mixture(cfg, self._options)
+            train, validation = lerobot_data.open_mixture(cfg, self._options)
+            self._options = replace(self._options, statistics=train.statistics)
+            return train, validation
         dataset, held_out = self._stock["make_train_eval_datasets"](cfg)
         layout = dataset.meta.storage_format
         refuse(

@@ -14,7 +14,6 @@ from ingest.trainers import settings
 from ingest.trainers.batches import Batch, InWorkers, Sample, TrainerLoader, as_tensors, unpack
 from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
-from ingest.trainers.statistics import require_finite, weighed_samples
 
 logger = logging.getLogger("ingest")
 _CAMERA_KINDS = "rgb", "depth"
@@ -29,6 +28,7 @@ class Mixture:
     meta: Any
     num_frames: int
     num_episodes: int
+    statistics: dict[str, Any]  # Of the streams of numbers, as lists.
     image_transforms: Any = None
 
 
@@ -36,35 +36,29 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
     """The training split of `--ingest.config`, and the validation split if there is one."""
     from lerobot.transforms import ImageTransforms
 
-    config = _mixture_config(cfg, options)
+    whole = _mixture_config(cfg, options)
+    config = _with_dropped_frames(whole, cfg)
     keys = list(config.sample.streams or ()) or _shared_features(config)
     plain = settings.with_streams(settings.without_windows(config), dict.fromkeys(keys), options)
     described = ingest.describe(plain)
     meta = _metadata(cfg, plain, described)
-    numbers = [key for key, kind in described["streams"].items() if kind == "number"]
-    windows = _windows_of_deltas(plain, cfg, meta)
-    of_numbers = settings.with_streams(plain, {key: windows.get(key) for key in numbers}, Options())
-    meta.stats = _statistics(of_numbers)
-    meta.stats |= _camera_statistics(cfg, meta)
+    of_cameras = _camera_statistics(cfg, meta)
+    # Frames at which the policy starts no sample are still its targets, so they count.
+    statistics = options.statistics or _statistics(for_policy(whole, cfg, meta, options), described)
+    meta.stats = of_cameras | {
+        key: {name: np.array(values) for name, values in own.items()}
+        for key, own in statistics.items()
+    }
     augmentation = cfg.dataset.image_transforms
     is_ours = augmentation.enable and augmentation.backend == "dataloader"
     transforms = ImageTransforms(augmentation) if is_ours else None
-    train = Mixture(config, meta, described["frames"], described["episodes"], transforms)
+    train = Mixture(
+        config, meta, described["frames"], described["episodes"], statistics, transforms
+    )
     if not config.mixture.has_validation:
         return train, None
     held_out = ingest.describe(plain, split="validation")
-    return train, Mixture(config, meta, held_out["frames"], held_out["episodes"])
-
-
-def _windows_of_deltas(config: ingest.Config, cfg: Any, meta: Any) -> dict[str, list[int]]:
-    """A relative pose grows with its step in the window, so its statistics need all steps."""
-    from lerobot.datasets.factory import resolve_delta_timestamps
-
-    relative = [key for key, stream in (config.sample.streams or {}).items() if stream.delta]
-    if not relative:
-        return {}
-    seconds = resolve_delta_timestamps(cfg.trainable_config, meta, cfg.rename_map) or {}
-    return {k: [round(s * meta.fps) for s in seconds[k]] for k in relative if k in seconds}
+    return train, Mixture(config, meta, held_out["frames"], held_out["episodes"], statistics)
 
 
 def dropped_frames(cfg: Any) -> dict[str, int]:
@@ -103,14 +97,16 @@ def loader_for(config: ingest.Config, dataset: Any, **arguments: Any) -> Trainer
     """Batches as `dataset` would give them. `arguments` are for `ingest.loader`."""
     meta, streams = dataset.meta, config.sample.streams or {}
     colour = [key for key in meta.camera_keys if key in streams and key not in meta.depth_keys]
+    is_mixture = isinstance(dataset, Mixture)
     form = _Form(
         squeezed=[k for k in meta.video_keys if k in streams and len(streams[k].window or ()) == 1],
         floats=[key for key in colour if key not in meta.video_keys],
         ours=[
             "position",
             "episode_row",
-            *([] if isinstance(dataset, Mixture) else ["dataset_index"]),
+            *([] if is_mixture else ["dataset_index"]),
         ],
+        action_mean=dataset.statistics.get("action", {}).get("mean", []) if is_mixture else [],
     )
     if dataset.image_transforms is None:
         return TrainerLoader(ingest.loader(config, **arguments), form)
@@ -126,11 +122,18 @@ class _Form:
     squeezed: list[str]  # A video's window of one step has no time axis.
     floats: list[str]  # Cameras that are stored as images come in 0..1.
     ours: list[str]  # Keys that LeRobot does not have.
+    # Fills the padding. LeRobot normalises that too, and zeros would become far-off targets.
+    action_mean: list[float]
     batch_axes: int = 1
 
     def __call__(self, batch: Batch) -> Batch:
         batch = {key: value for key, value in batch.items() if key not in self.ours}
         batch |= {key: batch[key].squeeze(self.batch_axes) for key in self.squeezed}
+        if self.action_mean and "action_dim_mask" in batch:
+            action, is_real = batch["action"], batch["action_dim_mask"]
+            between = [1] * (action.ndim - is_real.ndim)
+            is_real = is_real.reshape(*is_real.shape[:-1], *between, -1)
+            batch["action"] = torch.where(is_real, action, action.new_tensor(self.action_mean))
         return batch | {key: batch[key].float() / 255 for key in self.floats}
 
 
@@ -175,7 +178,12 @@ def _mixture_config(cfg: Any, options: Options) -> ingest.Config:
             f"The ingest config has validation_fraction: {own}. Make the two equal.",
         )
         mixture["validation_fraction"] = cfg.dataset.eval_split
-    for dataset in mixture["datasets"]:
+    return ingest.parse_config(tree)
+
+
+def _with_dropped_frames(config: ingest.Config, cfg: Any) -> ingest.Config:
+    tree = settings.as_tree(config)
+    for dataset in tree["mixture"]["datasets"]:
         dataset |= {key: max(n, dataset.get(key, 0)) for key, n in dropped_frames(cfg).items()}
     return ingest.parse_config(tree)
 
@@ -223,26 +231,26 @@ def _metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any
     return meta
 
 
-def _statistics(config: ingest.Config) -> dict[str, dict[str, np.ndarray]]:
-    """Of each stream of numbers, as in LeRobot's meta/stats.json."""
-    samples = list(weighed_samples(settings.numbers_only(config)))
-    found = {}
-    for key, stream in (config.sample.streams or {}).items():
-        having = [(s[key], count) for s, count in samples if s.get(f"{key}_mask", True)]
-        values = np.array([np.atleast_1d(value) for value, _ in having], np.float64)
-        if key == "action" or key.startswith("observation."):
-            require_finite(key, values)
-        values = values.repeat([count for _, count in having], axis=0)
-        values = values.reshape(-1, values.shape[-1]) if stream.window else values
-        quantiles = np.quantile(values, list(_QUANTILES.values()), axis=0)
-        found[key] = dict(zip(_QUANTILES, quantiles, strict=True)) | {
-            "min": values.min(0),
-            "max": values.max(0),
-            "mean": values.mean(0),
-            "std": values.std(0),
-            "count": np.array([len(having)]),
-        }
+def _statistics(config: ingest.Config, described: dict[str, Any]) -> dict[str, Any]:
+    """Computes them for each stream of numbers, in the layout of LeRobot's meta/stats.json."""
+    found = ingest.pooled_statistics(_with_needed_windows(config), _QUANTILES)
+    for key, own in found.items():
+        padding = [0.0] * ((described["shapes"][key] or (1,))[-1] - len(own["mean"]))
+        found[key] = {name: [v] if name == "count" else v + padding for name, v in own.items()}
     return found
+
+
+def _with_needed_windows(config: ingest.Config) -> ingest.Config:
+    """Removes the windows if they would only repeat the rows, which spares most of the work."""
+    sample, mixture = config.sample, config.mixture
+    has_steps = sample.hook or sample.transforms or any(d.transform for d in mixture.datasets)
+    has_deltas = any(stream.delta for stream in (sample.streams or {}).values())
+    leaves_out_frames = any(
+        d.drop_first or d.drop_last or d.frame_ranges or d.camera_lag or mixture.rules(d)
+        for d in mixture.datasets
+    )
+    needs_windows = has_steps or has_deltas or leaves_out_frames
+    return config if needs_windows else settings.without_windows(config)
 
 
 def _camera_statistics(cfg: Any, meta: Any) -> dict[str, dict[str, torch.Tensor]]:

@@ -18,7 +18,6 @@ from ingest.trainers import openpi_data
 from ingest.trainers.batches import flatten, seed_generators
 from ingest.trainers.launcher import import_seam, launch, moved, refuse
 from ingest.trainers.options import Options
-from ingest.trainers.statistics import MOST_FRAMES
 from ingest.trainers.verify import Place, verify
 
 TESTED = "openpi at commit 15a9616"
@@ -149,7 +148,7 @@ def _compute_norm_stats(options: Options) -> None:
 
     parser = argparse.ArgumentParser("compute_norm_stats.py")
     parser.add_argument("--config-name", "--config_name", required=True)
-    parser.add_argument("--max-frames", "--max_frames", type=int, default=MOST_FRAMES)
+    parser.add_argument("--max-frames", "--max_frames", type=int, default=openpi_data.MAX_FRAMES)
     arguments = parser.parse_args()
     config = get_config(arguments.config_name)
     refuse(

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,11 @@ from ingest.trainers.batches import (
 )
 from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
-from ingest.trainers.statistics import MOST_FRAMES, require_finite, weighed_samples
 
 logger = logging.getLogger("ingest")
 _NORMALISED = "state", "actions"
-_STATISTICS_BATCH = 1024
+MAX_FRAMES = 1 << 18  # For the statistics, since openpi's transforms run on one frame at a time.
+_STATISTICS = "mean", "std", "q01", "q99"
 _NOT_STREAMS = "prompt", "task", "index", "episode_index", "frame_index", "task_index"
 
 
@@ -62,12 +63,16 @@ class Data:
 
     def loader(self, shuffle: bool, skip_norm_stats: bool, **arguments: Any) -> TrainerLoader:
         """Batches after all of openpi's transforms. `arguments` are for `ingest.loader`."""
+        from openpi import transforms
         from openpi.training.data_loader import transform_dataset
 
-        chain = transform_dataset(_Echo(), self.data_config, skip_norm_stats=skip_norm_stats)
-        finish = AsLeRobot(
-            chain.__getitem__, list(self._cameras), self.data_config.prompt_from_task
-        )
+        data = self.data_config
+        before_model = dataclasses.replace(data, model_transforms=transforms.Group())
+        normalised = transform_dataset(_Echo(), before_model, skip_norm_stats=skip_norm_stats)
+        # openpi normalises padding too, which would make targets far outside the real ones' range.
+        first = WithoutPadding(normalised.__getitem__, data.action_sequence_keys, ["actions"], 0)
+        chain = transforms.compose([first, *data.model_transforms.inputs])
+        finish = AsLeRobot(chain, list(self._cameras), data.prompt_from_task)
         config = (
             self.config if shuffle else ingest.parse_config(self.config, ["loader.shuffle=false"])
         )
@@ -75,58 +80,41 @@ class Data:
         return TrainerLoader(ingest.loader(config, map_sample=in_workers, **arguments), unpack)
 
     def require_statistics(self, reuse: Path | None = None) -> None:
-        """Computes them if openpi has found none. A mixture has its own, kept in `reuse`."""
+        """Computes them for a mixture, or if openpi has found none. A run keeps them in `reuse`."""
         from openpi.shared import normalize
 
-        config = self._train_config
-        if self._options.config and reuse:
-            is_kept = config.resume and (reuse / "norm_stats.json").exists()
-            found = normalize.load(reuse) if is_kept else self.compute_statistics(reuse)
-        elif self.data_config.norm_stats is None:
-            refuse(
-                {f"assets_dir={config.data.assets.assets_dir}": config.data.assets.assets_dir},
-                f"It holds no statistics for {self.data_config.asset_id!r}. Correct or remove it.",
-            )
-            found = self.compute_statistics(config.assets_dirs / self.data_config.asset_id)
+        config, found = self._train_config, self.data_config.norm_stats
+        if reuse and config.resume and (reuse / "norm_stats.json").exists():
+            found = normalize.load(reuse)
+        elif reuse and self._options.config:
+            found = self.compute_statistics(reuse)
         else:
-            return
+            if found is None:
+                assets = config.data.assets.assets_dir
+                refuse(
+                    {f"assets_dir={assets}": assets},
+                    f"It holds no statistics for {self.data_config.asset_id!r}. Correct or "
+                    "remove it.",
+                )
+                found = self.compute_statistics(config.assets_dirs / self.data_config.asset_id)
+            if reuse:
+                _save(found, reuse)
         asset_id = self.data_config.asset_id or "mixture"
         self.data_config = dataclasses.replace(
             self.data_config, norm_stats=found, asset_id=asset_id
         )
 
-    def compute_statistics(self, folder: Path, most: int = MOST_FRAMES) -> dict[str, Any]:
-        """Writes `folder`/norm_stats.json. The transforms get black frames, so no video is read."""
+    def compute_statistics(self, folder: Path, max_frames: int = MAX_FRAMES) -> dict[str, Any]:
+        """Writes `folder`/norm_stats.json, of what the repack and data transforms give."""
         from openpi import transforms
         from openpi.shared import normalize
 
-        data, streams = self.data_config, self.config.sample.streams or {}
+        data = self.data_config
         chain = transforms.compose([*data.repack_transforms.inputs, *data.data_transforms.inputs])
-        finish = AsLeRobot(chain, list(self._cameras), data.prompt_from_task)
-        black = {key: np.zeros(shape, np.uint8) for key, shape in self._cameras.items()}
-        windows = {key: stream.window for key, stream in streams.items() if key not in black}
-        numbers = settings.numbers_only(settings.with_streams(self.config, windows, Options()))
-        running = {key: normalize.RunningStats() for key in _NORMALISED}
-        waiting: list[Sample] = []
-
-        def count_waiting() -> None:
-            for key in _NORMALISED if waiting else ():
-                values = np.stack([np.asarray(sample[key], np.float64) for sample in waiting])
-                require_finite(key, values)
-                running[key].update(values)
-            waiting.clear()
-
-        for sample, count in weighed_samples(numbers, most):
-            result = finish(sample | black)
-            waiting += [{key: result[key] for key in _NORMALISED}] * count
-            if len(waiting) >= _STATISTICS_BATCH:
-                count_waiting()
-        count_waiting()
-        found = {key: running[key].get_statistics() for key in _NORMALISED}
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Ranks may write it at once.
-            normalize.save(scratch, found)
-            Path(scratch, "norm_stats.json").replace(folder / "norm_stats.json")
+        measured = measure(
+            self.config, chain, list(self._cameras), data.prompt_from_task, max_frames
+        )
+        _save({key: normalize.NormStats(**own) for key, own in measured.items()}, folder)
         logger.warning("The statistics are in %s.", folder / "norm_stats.json")
         return dict(normalize.load(folder))
 
@@ -149,6 +137,75 @@ class Data:
             return list(config.sample.streams or settings.streams_by_dataset(config)[0])
         taken = (key.removesuffix("_is_pad") for key in flatten(first.structure).values())
         return [key for key in dict.fromkeys(taken) if key not in _NOT_STREAMS]
+
+
+def measure(
+    config: ingest.Config,
+    chain: Callable[[Sample], Sample],
+    cameras: list[str],
+    prompt_from_task: bool,
+    max_frames: int,
+) -> dict[str, dict[str, np.ndarray]]:
+    """Computes the statistics of the state and the actions that `chain` makes of the samples."""
+    streams = list(config.sample.streams or ())
+    real = WithoutPadding(functools.partial(_to_normalise, chain), streams, _NORMALISED, np.nan)
+    finish = InWorkers(AsLeRobot(real, cameras, prompt_from_task), config.loader.seed)
+    found = unpack(ingest.pooled_statistics(config, map_sample=finish, max_frames=max_frames))
+    return {key: {name: np.array(found[key][name]) for name in _STATISTICS} for key in _NORMALISED}
+
+
+def _to_normalise(chain: Callable[[Sample], Sample], item: Sample) -> Sample:
+    place = f"episode {item['episode_index']}, frame {item['frame_index']}"
+    result = chain(item)
+    for key in _NORMALISED:
+        if not np.isfinite(np.asarray(result[key])).all():
+            raise ingest.DataError(
+                f"After openpi's transforms, {key!r} is NaN or infinite in {place}, so it has no "
+                "statistics. Correct the transforms, or exclude the episode."
+            )
+    return {key: np.asarray(result[key], np.float64) for key in _NORMALISED}
+
+
+def _save(statistics: dict[str, Any], folder: Path) -> None:
+    from openpi.shared import normalize
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Ranks may write it at once.
+        normalize.save(scratch, statistics)
+        Path(scratch, "norm_stats.json").replace(folder / "norm_stats.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class WithoutPadding:
+    """Runs `chain`, and sets to `fill` the dimensions of its `results` that come from `pad_to`.
+
+    openpi's transforms drop our masks, and may move dimensions. So a padded sample runs a second
+    time with other padding in its `streams`, and the dimensions that then differ are no data.
+    """
+
+    chain: Callable[[Sample], Sample]
+    streams: Sequence[str]
+    results: Sequence[str]
+    fill: float
+
+    def __call__(self, item: Sample) -> Sample:
+        masks = {key: item.get(f"{key}_dim_mask") for key in self.streams}
+        padding = {key: ~mask for key, mask in masks.items() if mask is not None and not mask.all()}
+        if not padding:
+            return self.chain(item)
+        other = copy.deepcopy(item)  # The transforms write into their inputs.
+        for shift, (key, is_padding) in enumerate(padding.items(), 1):
+            other[key][..., is_padding] += shift  # Unlike shifts, so that no delta cancels them.
+        with kept_generators():
+            shifted = self.chain(other)
+        result = self.chain(item)
+        for key in self.results:
+            values = np.asarray(result[key])
+            differs = (values != np.asarray(shifted[key])).reshape(-1, values.shape[-1]).any(0)
+            # More would mean that a transform mixes padding into real dimensions, or is random.
+            if differs.sum() <= max(int(is_padding.sum()) for is_padding in padding.values()):
+                result[key] = np.where(differs, values.dtype.type(self.fill), values)
+        return result
 
 
 class _Echo:

@@ -22,11 +22,13 @@ class Options:
     verify: int = 0  # Batches to compare with the stock loader's, in place of training.
     overrides: tuple[str, ...] = ()
     state: dict[str, Any] | None = None  # The data state to go on from.
+    statistics: dict[str, Any] | None = None  # Of a mixture, which a resumed run keeps.
 
     def save(self, state: dict[str, Any], file: Path) -> None:
         """Writes the data state, and the flags that a resumed run needs."""
         public = [o for o in self.overrides if not any(word in o for word in _MAY_HOLD_SECRETS)]
         content = {"version": 1, "config": self.config, "overrides": public, "data": state}
+        content |= {"statistics": self.statistics} if self.statistics else {}
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(".partial")
         partial.write_text(json.dumps(content))
@@ -47,6 +49,7 @@ class Options:
                 config=self.config or saved["config"],
                 overrides=(*earlier, *self.overrides),
                 state=saved["data"],
+                statistics=saved.get("statistics"),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise ingest.ConfigError(

@@ -74,13 +74,6 @@ def with_streams(config: ingest.Config, windows: Windows, options: Options) -> i
     return ingest.parse_config(tree)
 
 
-def numbers_only(config: ingest.Config) -> ingest.Config:
-    """For statistics: without the steps that may need the cameras."""
-    tree = as_tree(config)
-    tree["sample"] |= {"hook": None, "transforms": []}
-    return ingest.parse_config(tree)
-
-
 def without_rules(mixture: Tree) -> Tree:
     """A mixture that leaves out no frame for its content."""
     rules = {"where": None, "frame_weight": None}

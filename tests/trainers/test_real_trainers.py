@@ -146,6 +146,7 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
         *[f"--ingest.config={config}", *sizes, *SMALL_ACT, "--output_dir=run", "--steps=4"],
         *["--ingest.loader.block_size=32", "--ingest.loader.strict_batch_order=true"],
         "--ingest.mixture.where=frame_index < 16",
+        "--ingest.loader.runtime_env={env_vars: {A: b}}",  # So the statistics need Ray's workers.
         "--ingest.sample.transforms=[tests.plugins:darken]",
     )
     both = samples_in(steps := seen(tmp_path, 0) + seen(tmp_path, 1))
@@ -154,6 +155,7 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
     saved_with = tmp_path / "run/checkpoints/last"
     state = json.loads((saved_with / "training_state/ingest_state.json").read_text())
     assert state["data"]["done"] == [[0, 64]]
+    assert state["statistics"]["action"]["max"][:2] == [4, 20]  # Windows reach the last frame.
     (file,) = saved_with.glob("pretrained_model/policy_preprocessor*normalizer*.safetensors")
     script = f"import safetensors.numpy as s; print(*s.load_file('{file}')['action.mean'])"
     mean = np.array(run_inside("lerobot", "-c", script).stdout.split(), float)

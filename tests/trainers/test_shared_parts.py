@@ -17,7 +17,6 @@ from ingest.trainers import settings
 from ingest.trainers.batches import InWorkers, TrainerLoader, equal_share, unpack
 from ingest.trainers.launcher import import_seam, require_calls
 from ingest.trainers.options import Options, split_flags
-from ingest.trainers.statistics import weighed_samples
 from ingest.trainers.verify import verify
 from tests.support import (
     NUMBERS,
@@ -180,15 +179,6 @@ def test_verify(marked, capsys, change, words):
         verify(TrainerLoader(mapped(config, None), dict), stock, 2, unused=["position"])
     assert ended.value.code == bool(words)
     assert (words or "Equal in all") in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("most", [200, 100_000])
-def test_statistics_weigh_each_dataset_by_its_share(marked, most):
-    datasets = [{"path": marked, "episodes": [0], "weight": 3}, {"path": marked, "weight": 1}]
-    found = list(weighed_samples(config_for(datasets, NUMBERS), most))
-    counts = np.bincount([s["dataset_index"] for s, _ in found], [count for _, count in found])
-    assert counts[0] / counts.sum() == pytest.approx(0.75, abs=0.01)
-    assert [count for _, count in weighed_samples(config_for(marked, NUMBERS))] == [1] * 300
 
 
 def test_ranks_validate_on_as_many_samples():

@@ -20,7 +20,8 @@ from ingest.values.quantiles import LEVELS
 from ingest.values.stand_ins import are_equal
 from ingest.values.transforms import Values
 
-_FRAMES_IN_PROCESS = 1 << 18  # So few are done about as soon as Ray has started.
+# So few frames are done about as soon as Ray has started. Code that runs on each sample is slower.
+_IN_PROCESS, _IN_PROCESS_BY_SAMPLE = 1 << 18, 1 << 14
 _TRIED_SAMPLES = 8
 _SMALL_FRAME = (16, 16)
 
@@ -56,21 +57,22 @@ def pooled_statistics(
     catalog = open_catalog(config.with_absolute_paths())
     frames = sum(dataset.selection.frames for dataset in catalog.datasets)
     loader = config.loader.model_copy(update={"decode_device": "cpu"})
-    if min(frames, max_frames or frames) <= _FRAMES_IN_PROCESS and not loader.runtime_env:
+    few = _IN_PROCESS_BY_SAMPLE if map_sample or config.sample.hook else _IN_PROCESS
+    if min(frames, max_frames or frames) <= few and not loader.runtime_env:
         loader = loader.model_copy(update={"decode_workers": 0})
     catalog = replace(catalog, config=catalog.config.model_copy(update={"loader": loader}))
     members = [replace(member, map_sample=map_sample) for member in members_of(catalog)]
     tasks = [Task(member, _alone(catalog, member), _TRIED_SAMPLES) for member in members]
-    tried = [result for _, result in run_tasks(_try, tasks, loader, "Trying")]
+    tried = list(run_tasks(_try, tasks, loader, "Trying"))
     # A stream that is relative in one dataset counts whole in all, so that their shares hold.
-    relative = {name for _, names in tried for name in names}
+    relative = {name for _, (_, names) in tried for name in names}
     own_steps = {
         name: stream.config.window.index(0)
         for name, stream in catalog.streams.items()
         if stream.config.window and 0 in stream.config.window
         if not (map_sample or stream.config.delta or name in relative)
     }
-    members = [replace(member, own_steps=own_steps) for member, _ in tried]
+    members = [replace(task.shared, catalog=own, own_steps=own_steps) for task, (own, _) in tried]
     if max_frames and frames > max_frames:
         shares = np.array(catalog.weights) / sum(catalog.weights)
         members = [_sampled(m, int(max_frames * shares[m.dataset.number]) + 1) for m in members]
@@ -83,14 +85,14 @@ def _alone(catalog: Catalog, member: Member) -> Catalog:
     return replace(catalog, datasets=(dataset,))
 
 
-def _try(member: Member, with_cameras: Catalog) -> tuple[Member, set[str]]:
-    """Returns the member with the cameras that its numbers need, and its relative streams."""
+def _try(member: Member, with_cameras: Catalog) -> tuple[Catalog, set[str]]:
+    """Returns a catalog with the cameras that the numbers need, and the relative streams."""
     sample = member.catalog.config.sample
     has_last_steps = bool(sample.hook or sample.transforms or member.map_sample)
     if has_last_steps and with_cameras.has_cameras:
         member = _cheapest(member, with_cameras)
     has_user_code = has_last_steps or member.dataset.config.transform
-    return member, set(_relative(member) if has_user_code and not member.map_sample else ())
+    return member.catalog, set(_relative(member) if has_user_code and not member.map_sample else ())
 
 
 def _cheapest(member: Member, with_cameras: Catalog) -> Member:

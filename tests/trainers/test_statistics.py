@@ -1,0 +1,161 @@
+"""The launchers' statistics, with stand-ins for what they ask of LeRobot and openpi."""
+
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace as Namespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import ingest
+from ingest.trainers import lerobot_data, openpi_data
+from ingest.trainers.batches import as_tensors
+from ingest.trainers.options import Options
+from tests.support import TOP, config_for, saved
+
+STATE = "observation.state"
+PADDED = {STATE: {"pad_to": 4}, "action": {"pad_to": 4}}
+
+
+def write(root, action):
+    frames = np.zeros((len(action), 32, 32, 3), np.uint8)
+    action = np.float32(action)
+    ingest.write_dataset(root, [{STATE: action - 1, "action": action, TOP: frames}] * 2, 30)
+    return root
+
+
+def scale_last_step(sample):
+    """A hook that needs the policy's window, and the camera."""
+    assert sample["action"].shape[0] == 8 and sample[TOP].ndim == 3
+    return sample | {"action": sample["action"] * 100}
+
+
+@pytest.fixture
+def unlike(tmp_path):
+    """A narrow robot, and a wide one whose last joint has the mean 50 and the spread 1."""
+    wide = np.tile([[1, 2, 49], [3, 4, 51]], (10, 1))
+    return [write(tmp_path / "narrow", wide[:, :2]), write(tmp_path / "wide", wide)]
+
+
+@pytest.fixture
+def open_in_lerobot(monkeypatch, tmp_path):
+    """Opens a mixture for a policy that predicts 8 steps, and starts no sample in the last 7."""
+    lerobot = mock.MagicMock()
+    for module in ("transforms", "datasets", "datasets.factory", "utils.constants"):
+        monkeypatch.setitem(sys.modules, f"lerobot.{module}", lerobot)
+    lerobot.resolve_delta_timestamps.return_value = {"action": [step / 30 for step in range(8)]}
+    lerobot.LeRobotDatasetMetadata.create = lambda name, fps, features, root: Namespace(
+        fps=fps,
+        features=features,
+        info=Namespace(),
+        camera_keys=[*features.keys() & {TOP}],
+        video_keys=[*features.keys() & {TOP}],
+        depth_keys=[],
+    )
+    cfg = Namespace(
+        trainable_config=Namespace(
+            drop_n_last_frames=7, input_features={}, normalization_mapping={}
+        ),
+        dataset=mock.Mock(episodes=None, exclude_episodes=None, eval_split=0),
+        **dict.fromkeys(("sample_weighting", "is_reward_model_training", "seed")),
+        batch_size=52,
+        tolerance_s=1e-4,
+        rename_map={},
+    )
+    cfg.dataset.image_transforms.enable = False
+
+    def open_mixture(config, resumes=None):
+        options = Options(str(saved(config, tmp_path)))
+        mixture, _ = lerobot_data.open_mixture(
+            cfg, options.resumed(resumes) if resumes else options
+        )
+        return mixture, lerobot_data.for_policy(mixture.config, cfg, mixture.meta, options)
+
+    return open_mixture
+
+
+@pytest.mark.parametrize(
+    ("override", "factor"),
+    [("sample.hook=null", 1), (f"sample.hook={__name__}:scale_last_step", 100)],
+)
+def test_lerobot_counts_every_frame_after_the_hook(open_in_lerobot, tmp_path, override, factor):
+    ramp = np.arange(20)
+    mixture, _ = open_in_lerobot(config_for(write(tmp_path / "a", ramp[:, None]), None, override))
+    found = mixture.meta.stats["action"]
+    assert mixture.num_frames == 26 and found["count"] == [40]
+    np.testing.assert_allclose(
+        [found[name] / factor for name in ("max", "mean", "std", "q50")],
+        [[19], [9.5], [ramp.std()], [9.5]],
+    )
+
+
+def test_lerobot_neither_counts_nor_learns_padding(open_in_lerobot, unlike):
+    mixture, config = open_in_lerobot(config_for(unlike, PADDED, decode_workers=0))
+    found = mixture.meta.stats["action"]
+    np.testing.assert_allclose(
+        [found[name] for name in ("mean", "std", "min")],
+        [[2, 3, 50, 0], [1, 1, 1, 0], [1, 2, 49, 0]],
+    )
+    batch = next(iter(lerobot_data.loader_for(config, mixture)))
+    narrow, wide = (batch["action"][batch["dataset_index"] == n][..., 2] for n in range(2))
+    assert (narrow.unique().tolist(), wide.unique().tolist()) == ([50], [49, 51])
+
+
+def test_a_resumed_lerobot_run_keeps_its_statistics(open_in_lerobot, tmp_path):
+    first, later = (write(tmp_path / f"{n}", np.full((9, 1), n)) for n in (1, 5))
+    mixture, _ = open_in_lerobot(config_for(first))
+    Options(statistics=mixture.statistics).save(None, file := tmp_path / "state.json")
+    for resumes, mean in ((file, 1), (None, 3)):
+        mixture, _ = open_in_lerobot(config_for([first, later]), resumes)
+        assert mixture.meta.stats["action"]["mean"] == pytest.approx([mean])
+
+
+def as_openpi(item):
+    """Moves dimensions, drops the masks, and takes a delta in place, as its transforms may."""
+    item["action"][:, 0] -= item[STATE][0]
+    return {"state": item[STATE].flip(-1), "actions": item["action"], "image": item[TOP]}
+
+
+def test_openpi_neither_counts_nor_learns_padding(unlike):
+    streams = PADDED | {"action": {"pad_to": 4, "horizon": 1}, TOP: {}}
+    config = config_for(unlike, streams)
+    found = openpi_data.measure(config, as_openpi, [TOP], False, 1000)
+    np.testing.assert_allclose(found["state"]["mean"], [0, 49, 2, 1])
+    np.testing.assert_allclose(found["actions"]["mean"], [1, 3, 50, 0])
+    np.testing.assert_allclose(found["actions"]["std"], [0, 1, 1, 0], atol=1e-9)
+
+    def normalised(item):
+        return {"actions": as_openpi(item)["actions"] - torch.tensor([0, 0, 50, 0])}
+
+    chain = openpi_data.WithoutPadding(normalised, ["action"], ["actions"], 0)
+    narrow, wide = (chain(as_tensors(ingest.dataset(config)[at]))["actions"] for at in (0, 40))
+    assert (narrow.tolist(), wide.tolist()) == ([[1, 2, 0, 0]], [[1, 2, -1, 0]])
+
+
+def test_openpi_refuses_a_nan_from_its_transforms(unlike):
+    config = config_for(unlike[1], {STATE: {}, "action": {}})
+    with pytest.raises(ingest.DataError, match="'state' is NaN or infinite in episode 0, frame"):
+        openpi_data.measure(config, lambda item: {"state": item[STATE] / 0}, [], False, 1000)
+
+
+def test_a_resumed_openpi_run_keeps_its_statistics(monkeypatch, tmp_path):
+    @dataclass
+    class DataConfig:
+        norm_stats: str
+        asset_id: str = "arm"
+
+    normalize = Namespace(
+        save=lambda folder, text: (tmp_path / folder / "norm_stats.json").write_text(text),
+        load=lambda folder: (folder / "norm_stats.json").read_text(),
+    )
+    monkeypatch.setitem(sys.modules, "openpi.shared", Namespace(normalize=normalize))
+    for in_assets, resume in (("first", False), ("computed again", True)):
+        data = Namespace(
+            data_config=DataConfig(in_assets),
+            _train_config=Namespace(resume=resume),
+            _options=Options(),
+        )
+        openpi_data.Data.require_statistics(data, tmp_path / "run")
+        assert data.data_config.norm_stats == "first"
