@@ -8,7 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
-from ingest.catalog.dimension_names import DimensionNames, declared_names, modality_names
+from ingest.catalog.dimension_names import (
+    DimensionNames,
+    comparable,
+    declared_names,
+    modality_names,
+)
 from ingest.config import DatasetConfig, Source, StreamConfig
 from ingest.config.curation import Pose
 from ingest.errors import ConfigError, DataError, nearest
@@ -206,9 +211,10 @@ class Names:
         if part.feature.kind != "number":
             return ()
         names = declared_names(part.feature)
-        if len(names) > 1 and not any(names):
+        if len(names) > 1 and not any(comparable(names)[0]):
             with suppress(DataError):  # As in `_aliases_to_offer`.
-                names = modality_names(part.feature, self._extras.aliases)
+                sliced = modality_names(part.feature, self._extras.aliases)
+                names = sliced if any(sliced) else names
         return names if part.indices is None else tuple(names[at] for at in part.indices)
 
     def present(self, stream: StreamConfig, name: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from ingest.config import Source
 from ingest.formats.info import Feature
 
-# Such a name only repeats the index.
+# Such a name only repeats the index, unless a feature has them out of order.
 _GENERIC = re.compile(
     r"((motor|dim|dimension|axis|state|action|obs|observation|feature|value|index|dof)s?_?){0,3}\d*"
     r"|[adsx]_?\d+"
@@ -25,13 +25,15 @@ class Name:
     # The lowest number among names like this one. Where joints count from 0 in one dataset and
     # from 1 in another, joint_1 is not the same joint in both.
     counts_from: int | None = None
+    is_generic: bool = field(default=False, compare=False)  # Such as motor_3.
+    is_shuffled: bool = field(default=False, compare=False)  # Generic, and not declared in order.
 
 
 DimensionNames = tuple[Name | None, ...]
 
 
 def declared_names(feature: Feature) -> DimensionNames:
-    """Returns a name for each entry of the last axis, or None where it has none that tells."""
+    """Returns a name for each entry of the last axis, or None where it has none."""
     width, raw = (feature.shape or (1,))[-1], feature.declared.get("names")
     if len(feature.shape) > 1:  # A flat list then names the axes.
         raw = raw[-1] if isinstance(raw, list) and raw and isinstance(raw[-1], list) else None
@@ -44,10 +46,24 @@ def declared_names(feature: Feature) -> DimensionNames:
         if number := _NUMBER.search(own):
             family = _NUMBER.sub("#", own, 1)
             lowest[family] = min(lowest.get(family, int(number[0][:9])), int(number[0][:9]))
-    return tuple(
-        None if _GENERIC.fullmatch(own) else Name(text, own, lowest.get(_NUMBER.sub("#", own, 1)))
-        for text, own in zip(texts, words, strict=True)
-    )
+    generic = [own for own in words if _GENERIC.fullmatch(own) and _NUMBER.search(own)]
+    numbers = [int(own[:9]) for own in _NUMBER.findall(" ".join(generic))]
+    is_shuffled = len(set(numbers)) == len(numbers) and numbers != sorted(numbers)
+    names: list[Name | None] = []
+    for text, own in zip(texts, words, strict=True):
+        is_generic, first = bool(_GENERIC.fullmatch(own)), lowest.get(_NUMBER.sub("#", own, 1))
+        is_void = is_generic and first is None
+        names.append(
+            None if is_void else Name(text, own, first, is_generic, is_generic and is_shuffled)
+        )
+    return tuple(names)
+
+
+def comparable(*sides: DimensionNames) -> list[DimensionNames]:
+    """Blanks the generic names, unless their order in one of the sides shows that they tell."""
+    if any(name and name.is_shuffled for side in sides for name in side):
+        return list(sides)
+    return [tuple(None if name and name.is_generic else name for name in side) for side in sides]
 
 
 def modality_names(feature: Feature, aliases: Mapping[str, Source]) -> DimensionNames:

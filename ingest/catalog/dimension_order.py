@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ingest.catalog.bindings import Binding
-from ingest.catalog.dimension_names import DimensionNames, Name
+from ingest.catalog.dimension_names import DimensionNames, Name, comparable
 from ingest.config import DatasetConfig, StreamConfig
 from ingest.config.curation import rotation_width
 
@@ -82,6 +82,7 @@ def _between_datasets(stream: str, first: Member, second: Member) -> Conflict | 
     names = [_delivered_names(binding, keeps_places=is_as_stored) for binding in bindings]
     if bindings[0].poses == bindings[1].poses:
         names = [binding.names for binding in bindings]
+    names = comparable(*names)
     places = [_places(own) for own in names]
     shared = [name for name in places[0] if name in places[1]]
     moved = [
@@ -105,7 +106,7 @@ def _between_datasets(stream: str, first: Member, second: Member) -> Conflict | 
 
 def _within_delta(stream: str, config: StreamConfig, member: Member) -> Conflict | None:
     reference = config.delta or ""
-    own, other = member.bindings[stream].names, member.bindings[reference].names
+    own, other = comparable(member.bindings[stream].names, member.bindings[reference].names)
     pairs = [(i, j) for i, j in _pairs(stream, config, member) if i < len(own) and j < len(other)]
     for i, j in pairs:
         a, b = own[i], other[j]

@@ -58,6 +58,17 @@ def test_arms_in_another_order(tmp_path, declare):
     assert meant[0].tolist() == meant[-1, ::-1].tolist()
 
 
+def test_generic_names_count_once_they_are_out_of_order(tmp_path):
+    orders = "motor_0 motor_1", "motor_1 motor_0"
+    roots = [named(tmp_path / str(n), action=order) for n, order in enumerate(orders)]
+    assert (
+        cured(config_for(roots, **HERE))["action"].tolist()
+        == [[*map(value, orders[0].split())]] * 4
+    )
+    both = named(tmp_path / "d", action=orders[0], state=orders[1])
+    assert not cured(config_for(both, DELTA, **HERE))["actions"].any()
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_wider_robot_is_reordered(tmp_path, order):
     roots = [
@@ -95,7 +106,7 @@ def test_slices_of_modality_json_name_the_dimensions(tmp_path):
     ("first", "second"),
     [
         ("leader_left leader_right", "follower_right follower_left"),
-        ("motor_0 motor_1", "motor_1 motor_0"),
+        ("left motor_0 motor_1", "motor_0 motor_1"),
         ("joint_0 joint_1 joint_2", "joint_1 joint_2 joint_3"),
         ("x y x y", "x y"),
     ],
