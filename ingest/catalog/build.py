@@ -275,12 +275,13 @@ def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
     streams = config.sample.streams
     if not streams:
         return None
-    of_floats = {"float_dtype", "allow_nonfinite"}  # No standard column holds floats.
+    # No standard column holds floats, or has named dimensions.
+    of_checks = {"float_dtype", "allow_nonfinite", "allow_name_mismatch"}
     kept = {
         name: stream
         for name, stream in streams.items()
         if name not in STANDARD_COLUMNS
-        or stream.model_dump(exclude_defaults=True, exclude=of_floats)
+        or stream.model_dump(exclude_defaults=True, exclude=of_checks)
     }
     return kept or {"timestamp": StreamConfig(float_dtype="float32")}
 

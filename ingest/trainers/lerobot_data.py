@@ -39,7 +39,9 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
     whole = _mixture_config(cfg, options)
     config = _with_dropped_frames(whole, cfg)
     keys = list(config.sample.streams or ()) or _shared_features(config)
-    plain = settings.with_streams(settings.without_windows(config), dict.fromkeys(keys), options)
+    plain = settings.with_streams(
+        settings.without_windows(config), dict.fromkeys(keys), options, _unread(cfg, keys)
+    )
     described = ingest.describe(plain)
     meta = _metadata(cfg, plain, described)
     of_cameras = _camera_statistics(cfg, meta)
@@ -90,7 +92,15 @@ def for_policy(config: ingest.Config, cfg: Any, meta: Any, options: Options) -> 
     )
     keys = [k for k, f in meta.features.items() if k not in unused and f["dtype"] != "language"]
     windows = {k: [round(s * meta.fps) for s in seconds[k]] if k in seconds else None for k in keys}
-    return settings.with_streams(config, windows, options)
+    return settings.with_streams(config, windows, options, _unread(cfg, keys) - {*meta.camera_keys})
+
+
+def _unread(cfg: Any, keys: list[str]) -> set[str]:
+    """Lists the features that LeRobot puts in a batch, but whose numbers no policy reads."""
+    read = {"action", "observation.state", "observation.environment_state"}
+    read |= {"next.reward"} if cfg.is_reward_model_training else set()
+    read |= {k for k, f in (cfg.trainable_config.input_features or {}).items() if f.type == "ENV"}
+    return {key for key in keys if cfg.rename_map.get(key, key) not in read}
 
 
 def loader_for(config: ingest.Config, dataset: Any, **arguments: Any) -> TrainerLoader:

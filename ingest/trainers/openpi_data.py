@@ -48,7 +48,7 @@ class Data:
         base = settings.base_config(options, own, batch_size, train_config.seed)
         horizon = range(train_config.model.action_horizon)
         windows = {k: horizon if k in data.action_sequence_keys else None for k in self._keys(base)}
-        self.config = settings.with_streams(base, windows, options)
+        self.config = settings.with_streams(base, windows, options, self._unread(list(windows)))
         described = ingest.describe(self.config)
         self._cameras = {
             key: described["shapes"][key]
@@ -130,11 +130,22 @@ class Data:
 
     def _keys(self, config: ingest.Config) -> list[str]:
         """The features that the repacking takes. With none, the transforms may take any."""
+        return self._repacked() or list(
+            config.sample.streams or settings.streams_by_dataset(config)[0]
+        )
+
+    def _unread(self, keys: list[str]) -> set[str]:
+        """Lists the features that are not known to reach the model."""
+        actions = self.data_config.action_sequence_keys
+        read = self._repacked() or [k for k in keys if k in actions or k.endswith(_NORMALISED)]
+        return set(keys) - set(read)
+
+    def _repacked(self) -> list[str]:
         from openpi.transforms import RepackTransform
 
         first = next(iter(self.data_config.repack_transforms.inputs), None)
         if not isinstance(first, RepackTransform):
-            return list(config.sample.streams or settings.streams_by_dataset(config)[0])
+            return []
         taken = (key.removesuffix("_is_pad") for key in flatten(first.structure).values())
         return [key for key in dict.fromkeys(taken) if key not in _NOT_STREAMS]
 

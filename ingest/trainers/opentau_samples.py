@@ -34,6 +34,8 @@ SEAM = {
 }
 _IDS = "index", "episode_index", "frame_index", "task_index"
 _READ_IF_THERE = "timestamp", "response", "memory", "mistake"
+# OpenTau casts to float32 itself, and features that share a stream need not mean the same.
+_AS_STOCK = {"float_dtype": "float32", "allow_name_mismatch": True}
 Offsets = dict[str, tuple[int, ...]]  # By stored feature: the rows around a sample that it needs.
 
 
@@ -179,7 +181,7 @@ def _with_streams(
             kind = f"{feature['dtype']} {list(feature['shape'])} at {hash(window):x}"
             seen[kind] += 1
             name = names[-1][key] = f"{kind} #{seen[kind]}"
-            streams[name] = {"offsets": list(window), "optional": True}
+            streams[name] = {"offsets": list(window), "optional": True, **_AS_STOCK}
         entry |= {
             "sources": {name: key for key, name in names[-1].items()},
             "weight": member.weight,

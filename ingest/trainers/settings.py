@@ -1,6 +1,6 @@
 """Joins what a trainer asks for with what the user's ingest config says."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import ingest
@@ -10,6 +10,7 @@ from ingest.trainers.options import Options
 Tree = dict[str, Any]
 Windows = Mapping[str, Sequence[int] | None]  # By stream. None is one step, with no time axis.
 _OF_STREAMS = "sample.streams."
+_UNCHECKED = {"allow_nonfinite": True, "allow_name_mismatch": True, "float_dtype": "float32"}
 
 
 def base_config(
@@ -45,11 +46,18 @@ def base_config(
     return ingest.parse_config(tree)
 
 
-def with_streams(config: ingest.Config, windows: Windows, options: Options) -> ingest.Config:
-    """The config with exactly these streams. Each keeps what else the user has said of it."""
+def with_streams(
+    config: ingest.Config, windows: Windows, options: Options, unused: Collection[str] = ()
+) -> ingest.Config:
+    """The config with exactly these streams. Each keeps what else the user has said of it.
+
+    The policy does not read those that are `unused`, so their numbers are delivered unchecked,
+    unless the config lists them.
+    """
     tree = as_tree(config)
     sample = tree.setdefault("sample", {})
-    sample["streams"] = {key: {} for key in windows} | (sample.get("streams") or {})
+    defaults = {key: dict(_UNCHECKED) if key in unused else {} for key in windows}
+    sample["streams"] = defaults | (sample.get("streams") or {})
     overrides = [o for o in options.overrides if o.startswith(_OF_STREAMS)]
     given = ingest.parse_config(tree, overrides).sample.streams or {}
     sample["streams"] = {}
