@@ -109,8 +109,23 @@ def test_a_camera_whose_files_are_missing_is_not_offered(tmp_path, in_process, l
     report = ingest.check(config)
     expected = {} if "side" in lost else {"sources": {"top": "observation.images.side"}}
     assert report.datasets[1].fix == expected
-    assert "No episode of" in report.datasets[1].faults[0].message
+    assert "Too few episodes of" in report.datasets[1].faults[0].message
     assert ingest.check(with_lines(config, report)).usable
+
+
+@pytest.mark.parametrize("has_another", [True, False])
+def test_a_camera_that_lacks_most_files_gives_way_to_a_whole_one(tmp_path, has_another):
+    names = ["top_2", "side"] if has_another else ["top_2"]
+    frames = {f"observation.images.{name}": np.zeros((4, 16, 16, 3), np.uint8) for name in names}
+    ingest.write_dataset(root := tmp_path / "b", [frames] * 4, 30, version="v2.1")
+    for file in sorted(root.glob("videos/*/*top_2/*.mp4"))[1:]:
+        file.unlink()
+    for streams in ({"top": {"source": TOP}}, None):
+        config = config_for(root, streams, decode_workers=0)
+        fixed = with_lines(config, ingest.check(config))
+        assert ingest.check(fixed).usable
+        assert len(ingest.dataset(fixed)) == (16 if has_another else 4)
+        assert list(ingest.describe(fixed)["streams"].values()).count("rgb") == 1
 
 
 def test_a_wrong_setting_is_not_blamed_on_the_files(marked, tmp_path, in_process):

@@ -26,8 +26,9 @@ _STATS_FOLDER = "norm_stats"
 class Fitting:
     faults: list[str] = field(default_factory=list)  # Of the datasets together.
     sample: dict[str, Any] = field(default_factory=dict)  # Settings that replace the config's.
-    # By dataset: the stored features that were chosen for the streams that it lacks.
-    offered: dict[int, set[str]] = field(default_factory=dict)
+    # By dataset: the stored features that were chosen for the streams that it lacks, and for each
+    # whether another could take its place.
+    offered: dict[int, dict[str, bool]] = field(default_factory=dict)
 
 
 def fit_together(
@@ -91,7 +92,7 @@ class _Fitter:
             if (kind := stream_kind(binding.feature)) != kinds[name]:
                 del offer.bindings[name]
                 offer.lacking[name] = f"the stream {name!r} is {kind} here, and else {kinds[name]}."
-        chosen = sources.choose_sources(offer, self._streams, kinds)
+        chosen, bound = sources.choose_sources(offer, self._streams, kinds), dict(offer.bindings)
         messages = {n: sources.explain(offer, n, kinds[n], chosen.get(n)) for n in offer.lacking}
         entry = self._config.mixture.datasets[offer.number].model_dump(mode="json")
         own, verdict = dict(entry["sources"]), self._verdicts[offer.number]
@@ -99,8 +100,13 @@ class _Fitter:
             if keys := chosen.get(name):
                 own[name] = keys[0] if len(keys) == 1 else keys
                 offer.bindings[name] = offer.binding_of(keys)
-                offered = self._result.offered.setdefault(offer.number, set())
-                offered.update(part.feature.key for part in offer.bindings[name].parts)
+                stored = [part.feature.key for part in offer.bindings[name].parts]
+                rivals = replace(offer, useless={*offer.useless, *stored}, bindings=bound)
+                has_rival = (
+                    sources.choose_sources(rivals, self._streams, kinds).keys() == chosen.keys()
+                )
+                offered = self._result.offered.setdefault(offer.number, {})
+                offered |= dict.fromkeys(stored, has_rival)
             else:
                 own.pop(name, None)
                 self._change(name, optional=True)

@@ -77,12 +77,25 @@ def _timestamp_settings(curable: Sequence[Fault]) -> dict[str, Any]:
     return settings
 
 
-def dead_features(dataset: DatasetEntry, faults: Sequence[Fault]) -> set[str]:
-    """Finds the stored features that leave no sample in any episode."""
+def dead_features(dataset: DatasetEntry, faults: Sequence[Fault], share: float = 1.0) -> set[str]:
+    """Finds the stored features that leave no sample in at least this share of the episodes."""
     hopeless = [f for f in faults if not (f.settings or f.needs_choice or f.rows)]
     hits = {(fault.key, fault.episode) for fault in hopeless if fault.key}
     counts = Counter(key for key, _ in hits)
-    return {key for key, count in counts.items() if count == len(dataset.selection.episode_slots)}
+    return {
+        key
+        for key, count in counts.items()
+        if count >= share * len(dataset.selection.episode_slots)
+    }
+
+
+def dispensable(dataset: DatasetEntry, keys: set[str]) -> set[str]:
+    """Keeps the stored features that a policy can do without: no action, state or last camera."""
+    needed = ["action", "observation.state"]
+    needed += [dataset.config.drop_idle.stream] if dataset.config.drop_idle else []
+    kept = {binding.feature.key for name, binding in dataset.bindings.items() if name in needed}
+    cameras = {key for key, feature in dataset.features.items() if feature.is_camera}
+    return keys - kept - (cameras if cameras <= keys else set())
 
 
 def without_samples(dataset: DatasetEntry, faults: Sequence[Fault]) -> dict[str, Any]:

@@ -56,7 +56,14 @@ def check(
         fitting = fit_together(given, verdicts, useless)
         config = fixes.with_sample(given, fitting.sample)
         opened, trials = _check_episodes(config, verdicts, deep)
-        failed = {n: dead & fitting.offered.get(n, set()) for n, dead in trials.dead.items()}
+        failed = {
+            number: {
+                key
+                for key, has_rival in offered.items()
+                if key in (trials.weak if has_rival else trials.dead).get(number, ())
+            }
+            for number, offered in fitting.offered.items()
+        }
         if not any(failed.values()):
             break
         for number, keys in failed.items():

@@ -28,7 +28,7 @@ class Offer:
     info: Info
     extras: Extras
     names: Names
-    useless: Collection[str]  # Stored features that fail in every episode.
+    useless: Collection[str]  # Stored features that were offered, and failed.
     bindings: dict[str, Binding] = field(default_factory=dict)
     lacking: dict[str, str] = field(default_factory=dict)  # By stream: why it has no source.
 
@@ -113,7 +113,7 @@ def choose_sources(
 def explain(offer: Offer, name: str, kind: str, chosen: list[str] | None) -> str:
     unused, problem = offer.unused(kind), offer.lacking[name]
     if useless := [key for key in sorted(offer.useless) if _kind_in(offer, key) == kind]:
-        problem += f" No episode of {' or '.join(useless)} can be read."
+        problem += f" Too few episodes of {' and '.join(useless)} can be read."
     if not unused:
         return f"{problem} It has no other {_NOUNS[kind]}."
     listed = f"{problem} Its unused {_NOUNS[kind]}: {', '.join(unused)}."

@@ -46,6 +46,7 @@ class Trials:
         self._find_faults, self._deep = find_faults, deep
         self.sample: dict[str, Any] = {}
         self.dead: dict[int, set[str]] = {}  # By dataset: stored features that are of no use.
+        self.weak: dict[int, set[str]] = {}  # Those that fail in half of the episodes or more.
 
     def run(self) -> None:
         faults = {n: self._verdicts[n].faults for n in self._catalogs}
@@ -83,7 +84,11 @@ class Trials:
             self._set_streams(self._streams() | {name: self._streams()[name] | own})
         if changes or verdict.fix != before:
             return True
-        if dead := remedies.dead_features(dataset, faults):
+        self.weak[number] = weak = remedies.dead_features(dataset, faults, 0.5)
+        dead = remedies.dead_features(dataset, faults)
+        if is_alone and not self._config.sample.streams:  # Then nobody has asked for them.
+            dead |= remedies.dispensable(dataset, weak - dead)
+        if dead:
             return self._drop(number, dead)
         verdict.fix |= remedies.without_samples(dataset, faults)
         return verdict.fix != before
@@ -135,7 +140,7 @@ class Trials:
                 fix["delta_dims"] = given | {stream: kept}
 
     def _drop(self, number: int, dead: set[str]) -> bool:
-        """Leaves out the streams of features that fail in every episode, if nothing needs them."""
+        """Leaves out the streams of faulty features, if nothing needs them."""
         verdict, (dataset,) = self._verdicts[number], self._catalogs[number].datasets
         self.dead.setdefault(number, set()).update(dead)
         names = [n for n, b in dataset.bindings.items() if dead & {p.feature.key for p in b.parts}]
