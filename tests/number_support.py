@@ -57,7 +57,8 @@ def assert_check_agrees(config, episodes):
         in_order(config)
     stored = set(range(report.datasets[0].episodes))
     if stored - set(episodes):
-        skipping, skips = ingest.parse_config(config, ["mixture.on_error=skip"]), Report()
+        lenient = ["mixture.on_error=skip", "mixture.max_skipped_episodes=9"]
+        skipping, skips = ingest.parse_config(config, lenient), Report()
         delivered = in_order(skipping, report=skips)["episode_index"]
         assert set(delivered.tolist()) == stored - set(episodes)
         assert sorted({skipped.episode for skipped in skips.skipped}) == episodes

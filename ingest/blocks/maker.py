@@ -11,11 +11,11 @@ import numpy as np
 from ingest.blocks.canvas import Canvases
 from ingest.blocks.columns import assemble
 from ingest.blocks.mapping import MapSample, map_samples
-from ingest.blocks.numbers import NumberSteps
+from ingest.blocks.numbers import NumberSteps, require_finite_pixels
 from ingest.blocks.prompts import paraphrase
 from ingest.blocks.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.blocks.turns import Turns
-from ingest.catalog import Catalog
+from ingest.catalog import Catalog, Stream
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
 from ingest.read.cached_frames import BlockFrames, FrameCache
@@ -96,7 +96,7 @@ class BlockMaker:
                 if not is_wanted():
                     raise NotWanted
                 if decoder and not episode_slice.error:
-                    _decode(decoder, episode_slice, cameras, cache, report)
+                    _decode(self._catalog.streams, decoder, episode_slice, cameras, cache, report)
             with report.timing("values"):
                 self._numbers.apply(episode_slices)
                 self._refuse_faults(episode_slices)
@@ -175,6 +175,7 @@ class BlockMaker:
 
 
 def _decode(
+    streams: Mapping[str, Stream],
     decoder: "CameraDecoder",
     episode_slice: EpisodeSlice,
     cameras: Values,
@@ -184,6 +185,7 @@ def _decode(
     try:
         with report.timing("decode"):
             decoder.decode_into(episode_slice, cameras)
+            require_finite_pixels(streams, episode_slice, cameras)
     except DataError as error:
         episode_slice.error = error
         return

@@ -61,14 +61,16 @@ class NumberChecks:
         """
         doubtful = [np.zeros(0, np.int64)]
         for name in self._narrowed:
-            if not (values[name].max() < LARGE and values[name].min() > -LARGE):
+            if not (values[name].max(initial=0) < LARGE and values[name].min(initial=0) > -LARGE):
                 large = (values[name] >= LARGE) | (values[name] <= -LARGE)
                 doubtful.append(np.flatnonzero(large.reshape(len(large), -1).any(axis=1)))
         transformed, result = self._steps(values)
         if bad := self._not_finite(result):
             raise DataError(f"{next(iter(bad))!r} is NaN or infinite.")
-        for name, turn in itertools.product(self._deltas, wraps.TURNS.values()):
-            doubtful.append(wraps.suspects(*self._operands(name, transformed), turn)[0])
+        for name in self._deltas:
+            operands = self._operands(name, transformed)
+            doubtful += [wraps.suspects(*operands, turn)[0] for turn in wraps.TURNS.values()]
+            doubtful.append(wraps.opposed(*operands))
         return result, np.concatenate(doubtful)
 
     def faults(self, rows: Rows, episode_slot: int) -> Iterator[NumberFault]:
@@ -141,7 +143,7 @@ class NumberChecks:
             return False
         numbers = [array for array in values.values() if array.dtype.kind == "f"]
         # Half of the largest float32, so that no difference overflows.
-        return not rows.absent and all(np.abs(array).max() < 2.0**126 for array in numbers)
+        return not rows.absent and all(np.abs(array).max(initial=0) < 2.0**126 for array in numbers)
 
     def _unusable(self, rows: Rows, frames: Ints) -> Iterator[tuple[int, str | DataError]]:
         """Yields each sample's row with its error, or with the stream that is not finite."""
@@ -222,7 +224,7 @@ class NumberChecks:
         for name in self._narrowed:
             for part in self._bindings[name].parts:
                 key, column = part.feature.key, rows.values[part.feature.key]
-                if column.itemsize < 8 or (column.max() < LARGE and column.min() > -LARGE):
+                if column.itemsize < 8 or np.abs(column).max(initial=0) < LARGE:
                     continue
                 seen = np.unique(self._seen(name, rows, frames))
                 stored = part.take(rows.values, seen).reshape(len(seen), -1)
@@ -297,6 +299,21 @@ class NumberChecks:
         own, reference, width = self._series(name, rows, frames)
         dims, found = self._subtracted(name, width), dict[int, str]()
         names = () if self._transforms.transform else self._bindings[name].names
+        seen = self._seen(name, rows, frames).reshape(len(frames), -1)
+        for form, (count, length, _) in wraps.FLIPPING.items():
+            for at in wraps.flips(own, reference, form):
+                steps, current = (
+                    own[seen, at : at + count],
+                    reference[frames, None, at : at + count],
+                )
+                if len(wrong := np.argwhere((steps * current).sum(axis=-1) < -(length**2) / 2)):
+                    flipped = [dims[dim % len(dims)] for dim in range(at, at + count)]
+                    found |= dict.fromkeys(
+                        flipped,
+                        f"dimensions {flipped} of {name!r} change their sign like {form}, between "
+                        f"{self._deltas[name]!r} in row {frames[wrong[0, 0]]} and row "
+                        f"{seen[tuple(wrong[0])]}, so their delta is off.",
+                    )
         for unit, turn in wraps.TURNS.items():
             with np.errstate(invalid="ignore", over="ignore"):
                 moves = np.concatenate([np.diff(own, axis=0), np.diff(reference, axis=0)])
@@ -308,7 +325,6 @@ class NumberChecks:
                     continue
                 if not (counts := wraps.windings(own[:, at], reference[:, at], turn)):
                     continue
-                seen = self._seen(name, rows, frames).reshape(len(frames), -1)
                 steps, current = own[seen, at], reference[frames, at]
                 chosen, _ = wraps.suspects(steps[..., None], current[:, None], turn)
                 is_wrong = counts[0][seen[chosen]] != counts[1][frames[chosen], None]

@@ -6,10 +6,26 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ingest.blocks.number_checks import NumberChecks
-from ingest.catalog import Catalog
+from ingest.catalog import Catalog, Stream
 from ingest.errors import DataError
 from ingest.read.reader import EpisodeSlice
-from ingest.values.transforms import ValueTransforms
+from ingest.values.transforms import Values, ValueTransforms
+
+
+def require_finite_pixels(
+    streams: Mapping[str, Stream], episode_slice: EpisodeSlice, cameras: Values
+) -> None:
+    """Refuses NaNs and infinities in a slice's decoded images. No video can store them."""
+    for name, binding in episode_slice.dataset.bindings.items():
+        if binding.feature.kind == "depth_image" and not streams[name].config.allow_nonfinite:
+            for at, block_row in enumerate(episode_slice.block_rows.tolist()):
+                if not np.isfinite(cameras[name][block_row]).all():
+                    raise DataError(
+                        f"{name!r} has pixels that are NaN or infinite in the sample of row "
+                        f"{episode_slice.ids['frame_index'][at]}. If they mark missing depth, set "
+                        f"sample.streams.{name}.allow_nonfinite: true, and replace them in "
+                        "sample.transforms."
+                    )
 
 
 class NumberSteps:

@@ -2,12 +2,15 @@
 
 Nothing declares a dimension an angle, so its values have to show it. They lie within one turn, in
 radians or in degrees, and are smooth but for jumps of almost exactly that turn.
+
+A rotation vector wraps by changing its sign at a length of π, and a quaternion may at any time.
 """
 
 import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
@@ -18,6 +21,8 @@ TURNS = {"radians": 2 * math.pi, "degrees": 360.0}
 _REACH = 1.02  # A command may overshoot the end of the range a little.
 _LEAST_SLACK, _MOST_SLACK = 1 / 50, 1 / 8  # By how much a wrap's jump may miss a whole turn.
 _USUAL_STEP = 1 / 10  # What moves further than this in most rows is noise, and no angle.
+# Each form's width, its length where it flips, and by how much it may miss that length.
+FLIPPING = {"a rotation vector": (3, math.pi, 0.15), "a quaternion": (4, 1.0, 1e-3)}
 
 
 def suspects(steps: Array, current: Array, turn: float) -> tuple[Ints, Ints]:
@@ -36,6 +41,50 @@ def suspects(steps: Array, current: Array, turn: float) -> tuple[Ints, Ints]:
         jumps = (np.abs(np.diff(path)) > turn / 2).any(axis=1)
         is_suspect = jumps & ~(np.abs(path) > _REACH * turn).any(axis=1)
     return sample[is_suspect], dim[is_suspect]
+
+
+def opposed(steps: Array, current: Array) -> Ints:
+    """Lists the samples that may span a quaternion's flip. The arguments are as for `suspects`."""
+    width, length, slack = FLIPPING["a quaternion"]
+    sample, start = np.nonzero(np.abs(_lengths(current, width) - length) < slack)
+    if not len(sample):
+        return sample
+    dims = start[:, None] + np.arange(width)
+    own, reference = steps[sample[:, None], :, dims], current[sample[:, None], dims]
+    return sample[(np.einsum("ndt,nd->nt", own, reference) < 0).any(axis=1)]
+
+
+def flips(own: Array, reference: Array, form: str) -> list[int]:
+    """Lists the first dimension of each rotation of this form that changes its sign.
+
+    Args:
+        own: [rows, dimensions] of the stream, in one episode.
+        reference: The same of the stream that is subtracted.
+    """
+    width, length, slack = FLIPPING[form]
+    before = np.concatenate([own[:-1], reference[:-1], reference])
+    after = np.concatenate([own[1:], reference[1:], own])
+    is_full = np.abs(_lengths(np.stack([before, after]), width) - length) < slack
+    misses = _lengths(before + after, width)
+    row, start = np.nonzero(is_full.all(axis=0) & (misses < _USUAL_STEP * length))
+    # One number alone that changes its sign is a gripper, or an angle for `windings`.
+    at = row[:, None], start[:, None] + np.arange(width)
+    is_flip = (before[at] * after[at] < -((_LEAST_SLACK * length) ** 2)).sum(axis=1) > 1
+    found: list[int] = []
+    for _, first in sorted(zip(misses[row, start][is_flip], start[is_flip].tolist(), strict=True)):
+        if all(abs(first - other) >= width for other in found):
+            moves = np.fmin(misses[:, first], _lengths(before - after, width)[:, first])
+            found += [first] if np.nanmedian(moves) < _USUAL_STEP * length else []
+    return found
+
+
+def _lengths(values: Array, width: int) -> Array:
+    """Returns the Euclidean length of each `width` neighbours along the last axis."""
+    if values.shape[-1] < width:
+        return values[..., :0]
+    windows = sliding_window_view(values, width, axis=-1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(np.sqrt(np.einsum("...w,...w->...", windows, windows)))
 
 
 def windings(own: Array, reference: Array, turn: float) -> tuple[Ints, Ints] | None:

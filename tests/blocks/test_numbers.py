@@ -6,7 +6,7 @@ import pytest
 
 import ingest
 from tests.number_support import HERE, assert_check_agrees, counted, robot, with_lines
-from tests.support import config_for, data_file, edit_column, in_order, local_batches
+from tests.support import config_for, data_file, edit_column, in_order, local_batches, with_images
 
 STATE = {"source": "observation.state"}
 CHUNK = {"source": "action", "horizon": 4}
@@ -107,6 +107,33 @@ def test_an_episode_is_skipped_whole_however_blocks_are_cut(tmp_path):
     assert np.bincount(episodes).tolist() == [12, 0, 12, 12, 12, 12]
 
 
+def test_a_depth_image_that_is_not_finite(tmp_path):
+    root, frames = with_nan(tmp_path, episodes=()), np.ones((72, 4, 4), np.float32)
+    frames[12, 1, 1] = np.nan
+    with_images(root, "depth", frames, "TIFF")
+    streams = {"depth": {"offsets": [1, 0]}}
+    with pytest.raises(ingest.DataError, match=r"episode 1: 'depth' has pixels .* row 0\b"):
+        in_order(config_for(root, streams))
+    assert_check_agrees(config_for(root, streams, **HERE), [1])
+    allowed = config_for(root, {"depth": {"allow_nonfinite": True}}, **HERE)
+    assert np.isnan(in_order(allowed)["depth"]).sum() == 1 and ingest.check(allowed).usable
+
+
+def test_prepare_refuses_skips_and_keeps_what_the_loader_does(tmp_path):
+    made = [counted(number) | {"clock": TIMES} for number in range(6)]
+    made[1]["action"][6] = np.nan
+    streams = DELTA | {"clock": {"float_dtype": "float64"}}
+    config = config_for(robot(tmp_path / "d", made), streams, **HERE)
+    with pytest.raises(ingest.DataError, match="episode 1: 'actions' is NaN or infinite in row 6"):
+        ingest.prepare(config, tmp_path / "refused")
+    for number, setting in enumerate([SKIP, "sample.streams.actions.allow_nonfinite=true"]):
+        own = ingest.parse_config(config, [setting])
+        prepared = ingest.load_config(ingest.prepare(own, tmp_path / str(number))["config"])
+        found, expected = in_order(prepared), in_order(own)
+        for name in streams:
+            np.testing.assert_array_equal(found[name], expected[name], strict=True)
+
+
 def test_statistics_leave_out_what_the_loader_skips(tmp_path):
     config = config_for(with_nan(tmp_path), DELTA, SKIP, **HERE)
     (found,) = ingest.stats(config, tmp_path / "stats")["groups"].values()
@@ -124,6 +151,16 @@ def test_statistics_leave_out_what_the_loader_skips(tmp_path):
 def test_check_keeps_the_sound_samples(tmp_path, row, episodes, fix):
     config = config_for(with_nan(tmp_path, row=row, episodes=episodes), DELTA, **HERE)
     assert assert_check_agrees(config, list(episodes)).datasets[0].fix == fix
+
+
+@pytest.mark.parametrize(("key", "frames"), [("force", 72), ("action", 24)])
+def test_check_gives_up_a_spare_feature_before_most_episodes(tmp_path, key, frames):
+    made = [counted(number) | {"force": np.ones((12, 2))} for number in range(6)]
+    for episode in made[2:]:
+        episode[key][:] = np.nan
+    config = config_for(robot(tmp_path / "d", made), **HERE)
+    fixed = with_lines(config, assert_check_agrees(config, [2, 3, 4, 5]))
+    assert len(in_order(fixed)["action"]) == frames
 
 
 @pytest.mark.parametrize("key", ["action", "observation.state"])
@@ -156,6 +193,7 @@ def with_column(tmp_path, values):
         (TIMES, {"delta": "first"}),
         ((TIMES * 1e3).astype(np.int64), {"source": ["clock", "action"]}),
         ((TIMES * 1e3).astype(np.int64), {"delta": "first"}),
+        (2**30 + 1 + np.arange(12, dtype=np.int32), {"delta": "first"}),
     ],
 )
 def test_values_that_float32_flattens(tmp_path, values, stream):
@@ -250,6 +288,37 @@ def test_a_wrap_counts_only_within_a_sample_and_after_the_transform(tmp_path):
 def test_a_command_and_a_state_on_either_side_of_the_wrap(tmp_path):
     root = following(tmp_path, np.full(12, 3.13), np.full(12, -3.14))
     assert_check_agrees(config_for(root, DELTA, **HERE), [1])
+
+
+TURNING = RISING[:, None] * 0.02 + 0.01
+AXIS = np.float32([0.6, -0.8, 0])
+ROTATIONS = {
+    "a rotation vector": wrapped(np.pi + TURNING, -np.pi, 2 * np.pi) * AXIS,
+    "a quaternion": np.c_[np.cos(TURNING) * AXIS, np.sin(TURNING)] * np.sign(TURNING),
+}
+
+
+@pytest.mark.parametrize("form", ROTATIONS)
+def test_a_delta_of_a_rotation_that_changes_its_sign(tmp_path, form):
+    pose = np.c_[np.full((12, 3), 0.03), ROTATIONS[form]]
+    made = [dict.fromkeys(["action", "observation.state"], own) for own in (pose[:6], pose)]
+    config = config_for(robot(tmp_path / "d", made), DELTA, **HERE)
+    with pytest.raises(ingest.DataError, match=rf"episode 1: .* sign like {form}.*\.poses"):
+        in_order(config)
+    assert assert_check_agrees(config, [1]).datasets[0].fix == {
+        "delta_dims": {"actions": [0, 1, 2]}
+    }
+    assert_check_agrees(ingest.parse_config(config, ["mixture.datasets.0.drop_first=6"]), [])
+    rotation = "quaternion_xyzw" if "quaternion" in form else "axis_angle"
+    posed = f"sample.streams.actions.poses=[{{rotation: {rotation}, output: axis_angle}}]"
+    assert np.abs(in_order(ingest.parse_config(config, [posed]))["actions"]).max() < 0.13
+
+
+def test_a_gripper_of_either_sign_and_noise_are_no_rotation(tmp_path):
+    still = np.c_[np.full((12, 3), 0.022), np.sign(RISING + 0.5)]
+    noise = np.random.default_rng(0).uniform(-np.pi, np.pi, (40000, 4))
+    made = [dict.fromkeys(["action", "observation.state"], own) for own in (still, noise)]
+    assert ingest.check(config_for(robot(tmp_path / "d", made), DELTA, **HERE)).usable
 
 
 SWITCH = np.repeat([0.0, 1.0, 0.0], 4)

@@ -2,6 +2,6 @@
 
 from ingest.jobs.check.report import CheckReport
 from ingest.jobs.check.run import check
-from ingest.jobs.check.skipping import without_faults
+from ingest.jobs.check.skipping import require_sound_numbers, without_faults
 
-__all__ = ["CheckReport", "check", "without_faults"]
+__all__ = ["CheckReport", "check", "require_sound_numbers", "without_faults"]

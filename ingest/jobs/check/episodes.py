@@ -10,7 +10,8 @@ import numpy as np
 
 from ingest.blocks.columns import blank
 from ingest.blocks.number_checks import NumberChecks
-from ingest.catalog import Catalog, DatasetEntry
+from ingest.blocks.numbers import require_finite_pixels
+from ingest.catalog import Catalog, DatasetEntry, Stream
 from ingest.catalog.curation.idle import stretches
 from ingest.catalog.plain import plain_catalog
 from ingest.errors import AmbiguousDataError, ConfigError, DataError
@@ -56,6 +57,7 @@ class Subject:
     """One dataset to check."""
 
     plain: Catalog  # Its `plain_catalog`.
+    streams: Mapping[str, Stream]  # As configured.
     numbers: NumberChecks | None  # With its windows and transforms, unless those cannot work.
 
     @property
@@ -72,11 +74,8 @@ def check_episodes(subject: Subject, portion: Portion) -> Findings:
 
 class _Checker:
     def __init__(self, subject: Subject, deep: bool) -> None:
-        self._dataset, self._catalog, self._numbers = (
-            subject.dataset,
-            subject.plain,
-            subject.numbers,
-        )
+        self._dataset, self._catalog = subject.dataset, subject.plain
+        self._configured, self._numbers = subject.streams, subject.numbers
         self._deep, self._files = deep, Reader(subject.plain).files
         self._cameras: dict[str, tuple[Catalog, Reader, CameraDecoder]] = {}
         self._episode = 0
@@ -175,7 +174,9 @@ class _Checker:
                 (episode_slice,) = reader.read(
                     Samples.of_episode(self._dataset.number, episode_slot, part)
                 )
-            decoder.decode_into(episode_slice, {name: blank(own.columns[name], len(part))})
+            cameras = {name: blank(own.columns[name], len(part))}
+            decoder.decode_into(episode_slice, cameras)
+            require_finite_pixels(self._configured, episode_slice, cameras)
 
     def _note(
         self, kind: str, error: DataError, key: str | None = None, stream: str | None = None

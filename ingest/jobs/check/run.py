@@ -209,4 +209,4 @@ def _subject(catalog: Catalog) -> Subject:
     with suppress(IngestError):  # The job meets this error again when it starts.
         transforms = transforms_for(catalog, statistics=False)[dataset.number]
         numbers = NumberChecks(catalog.streams, dataset, transforms)
-    return Subject(plain_catalog(catalog, dataset), numbers)
+    return Subject(plain_catalog(catalog, dataset), catalog.streams, numbers)

@@ -1,4 +1,4 @@
-"""Applies `on_error: skip` to jobs that have to know all their episodes before they start."""
+"""Applies `on_error` to jobs that have to know all their episodes before they start."""
 
 import dataclasses
 import logging
@@ -11,6 +11,20 @@ from ingest.errors import DataError
 from ingest.jobs.check.run import find_faults
 
 logger = logging.getLogger("ingest")
+
+
+def require_sound_numbers(catalog: Catalog) -> None:
+    """Raises what a stream would for faulty numbers, for a job that only copies them."""
+    each = {}
+    for dataset in catalog.datasets if catalog.config.mixture.on_error == "fail" else ():
+        if names := [name for name in dataset.bindings if catalog.streams[name].kind == "number"]:
+            each[dataset.number] = dataclasses.replace(catalog, datasets=(dataset.narrowed(names),))
+    for number, findings in find_faults(each, catalog.config, False, "Checking").items():
+        if fault := next((own for own in findings.faults if own.kind == "values"), None):
+            raise DataError(
+                f"Dataset {each[number].datasets[0].name!r}, episode {fault.episode}: "
+                f"{fault.message} `ingest check` lists every fault."
+            )
 
 
 def without_faults(catalog: Catalog) -> Catalog:

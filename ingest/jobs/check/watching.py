@@ -64,7 +64,7 @@ def state_keys(dataset: DatasetEntry) -> list[str]:
 
 def watching_catalog(config: Config, dataset: DatasetEntry) -> Catalog:
     """The dataset with its state and its small cameras as streams, and with no lag corrected."""
-    streams = {key: {"size": SIZE, "fit": "stretch"} for key in camera_keys(dataset)}
+    streams = {key: {"size": SIZE, "fit": "stretch", **_UNCHECKED} for key in camera_keys(dataset)}
     sample = SampleConfig().model_dump() | {
         "streams": streams | {_STATE: {"source": state_keys(dataset), **_UNCHECKED}}
     }

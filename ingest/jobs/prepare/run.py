@@ -20,7 +20,7 @@ from ingest.errors import ConfigError, DataError, SetupError
 from ingest.formats.info import read_json
 from ingest.formats.prepared import Origin, read_origin, write_origin
 from ingest.formats.storage import File, Store
-from ingest.jobs.check import without_faults
+from ingest.jobs.check import require_sound_numbers, without_faults
 from ingest.jobs.portions import frames_in
 from ingest.jobs.prepare.layout import VERDICTS, Layout, lay_out
 from ingest.jobs.prepare.part import psnr, record_name, write_part
@@ -58,6 +58,7 @@ def prepare(
     catalog = open_catalog(config, "all")
     catalog.warn()
     probe_gops(catalog)
+    require_sound_numbers(catalog)
     catalog = without_faults(catalog)
     layouts = [
         lay_out(catalog, m, root.below(group_folder(m.name)), min_psnr) for m in catalog.datasets
