@@ -314,11 +314,11 @@ class NumberChecks:
                         f"{self._deltas[name]!r} in row {frames[wrong[0, 0]]} and row "
                         f"{seen[tuple(wrong[0])]}, so their delta is off.",
                     )
+        with np.errstate(invalid="ignore", over="ignore"):
+            moves = np.diff(own, axis=0), np.diff(reference, axis=0), own - reference
+            largest = np.abs(np.concatenate(moves)).max(axis=0)
         for unit, turn in wraps.TURNS.items():
-            with np.errstate(invalid="ignore", over="ignore"):
-                moves = np.concatenate([np.diff(own, axis=0), np.diff(reference, axis=0)])
-                jumps = ~(np.abs(np.concatenate([moves, own - reference])) <= turn / 2)
-            for at in np.flatnonzero(jumps.any(axis=0)).tolist():
+            for at in np.flatnonzero(~(largest <= turn / 2)).tolist():
                 dim = dims[at % len(dims)]
                 label = names[dim].text if names and names[dim] else ""  # type: ignore[union-attr]
                 if _NO_ANGLE.search(label.lower()) and not re.search("roll|pitch|yaw|rot", label):

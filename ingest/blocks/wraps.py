@@ -64,17 +64,26 @@ def flips(own: Array, reference: Array, form: str) -> list[int]:
     width, length, slack = FLIPPING[form]
     before = np.concatenate([own[:-1], reference[:-1], reference])
     after = np.concatenate([own[1:], reference[1:], own])
-    is_full = np.abs(_lengths(np.stack([before, after]), width) - length) < slack
-    misses = _lengths(before + after, width)
-    row, start = np.nonzero(is_full.all(axis=0) & (misses < _USUAL_STEP * length))
+    with np.errstate(invalid="ignore"):
+        is_far = (np.abs(before - after) > 0.9 * length) & (np.abs(before + after) < 0.1 * length)
+    row, start = np.nonzero(is_far)  # Some number of each flip is like these.
+    start = np.clip(start[:, None] - np.arange(width), 0, own.shape[1] - width).ravel()
+    if not len(row) or own.shape[1] < width:
+        return []
+    at = row.repeat(width)[:, None], start[:, None] + np.arange(width)
+    pair = np.stack([before[at], after[at]])
+    misses = _lengths(pair.sum(axis=0), width)[:, 0]
+    is_flip = (np.abs(_lengths(pair, width)[..., 0] - length) < slack).all(axis=0)
+    is_flip &= misses < _USUAL_STEP * length
     # One number alone that changes its sign is a gripper, or an angle for `windings`.
-    at = row[:, None], start[:, None] + np.arange(width)
-    is_flip = (before[at] * after[at] < -((_LEAST_SLACK * length) ** 2)).sum(axis=1) > 1
+    is_flip &= (pair.prod(axis=0) < -((_LEAST_SLACK * length) ** 2)).sum(axis=1) > 1
     found: list[int] = []
-    for _, first in sorted(zip(misses[row, start][is_flip], start[is_flip].tolist(), strict=True)):
-        if all(abs(first - other) >= width for other in found):
-            moves = np.fmin(misses[:, first], _lengths(before - after, width)[:, first])
-            found += [first] if np.nanmedian(moves) < _USUAL_STEP * length else []
+    for first in dict.fromkeys(start[is_flip][np.argsort(misses[is_flip])].tolist()):
+        old, new = (values[:, first : first + width] for values in (before, after))
+        moves = np.fmin(_lengths(old + new, width), _lengths(old - new, width))
+        is_smooth = np.nanmedian(moves) < _USUAL_STEP * length
+        if is_smooth and all(abs(first - other) >= width for other in found):
+            found.append(first)
     return found
 
 
