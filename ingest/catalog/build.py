@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from ingest import limits
 from ingest.catalog.bindings import Binding, MissingSourceError, Names
+from ingest.catalog.curation.cancellation import cancellable
 from ingest.catalog.curation.marks import mark_frames
 from ingest.catalog.dimension_order import Member, first_conflict
 from ingest.catalog.selection import Selection, Split, episodes_to_use, require_frames, select
@@ -211,7 +212,8 @@ def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
     def with_retries(number: int) -> T:
         return retrying(config.loader.retry_s)(work, number)
 
-    return list(reading_map(config)(with_retries, range(len(config.mixture.datasets))))
+    with cancellable(with_retries) as each:
+        return list(reading_map(config)(each, range(len(config.mixture.datasets))))
 
 
 def open_catalog(config: Config, split: Split = "train") -> Catalog:
