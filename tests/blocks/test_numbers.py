@@ -134,6 +134,17 @@ def test_prepare_refuses_skips_and_keeps_what_the_loader_does(tmp_path):
             np.testing.assert_array_equal(found[name], expected[name], strict=True)
 
 
+def test_statistics_refuse_what_the_loader_refuses(tmp_path):
+    angles = wrapped(181 + RISING * 3.0, -180, 360)
+    for words, root, streams in [
+        ("episode 1: .* in row 6", with_nan(tmp_path / "a"), DELTA),
+        ("episode 1: .* wraps", following(tmp_path / "b", angles, angles), DELTA),
+        ("would flatten", with_column(tmp_path / "c", TIMES), None),
+    ]:
+        with pytest.raises(ingest.DataError, match=words):
+            ingest.stats(config_for(root, streams, **HERE), tmp_path / "stats")
+
+
 def test_statistics_leave_out_what_the_loader_skips(tmp_path):
     config = config_for(with_nan(tmp_path), DELTA, SKIP, **HERE)
     (found,) = ingest.stats(config, tmp_path / "stats")["groups"].values()
