@@ -29,7 +29,8 @@ quick: install
 # The graph on the oldest Ray, and decoding with the oldest PyAV.
 test-oldest-ray: install .venv/oldest-ray/installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(PARALLEL) --dist loadgroup tests/graph tests/decode \
-		tests/read/test_inputs.py -k "not torchcodec and not thousands" $(ARGS)
+		tests/formats/test_containers.py tests/read/test_inputs.py \
+		-k "not torchcodec and not thousands" $(ARGS)
 
 test-trainers: trainers
 	$(BIN)/pytest -m trainers tests/trainers $(ARGS)

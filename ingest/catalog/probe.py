@@ -4,10 +4,11 @@ import numpy as np
 
 from ingest.catalog.build import Catalog, DatasetEntry, for_each_dataset
 from ingest.errors import DataError
-from ingest.formats.mp4 import read_track
+from ingest.formats.containers import read_track
 
 # One embedded image costs a read of its whole row group, as one frame of a long GOP does.
 _IMAGE_SPAN = 256
+_SAMPLED_PACKETS = 1000  # Of a video that has to be read through to be indexed.
 
 
 def probe_gops(catalog: Catalog) -> list[int]:
@@ -47,7 +48,8 @@ def _gop(dataset: DatasetEntry, episode_slot: int) -> int:
     spans = [_IMAGE_SPAN for feature in dataset.features.values() if feature.is_image]
     for key, placement in dataset.episodes.videos.items():
         try:
-            spans.append(read_track(dataset.source.open_video(placement.file(episode_slot))).gop)
+            file = dataset.source.open_video(placement.file(episode_slot))
+            spans.append(read_track(file, _SAMPLED_PACKETS).gop)
         except DataError as error:
             if episode_slot in placement.faults and len(placement.faults) < len(
                 dataset.episodes.index

@@ -13,12 +13,13 @@ from ingest.decode import pixels
 from ingest.decode.library import library_for
 from ingest.decode.packets import ClipDecoder
 from ingest.errors import DataError, SetupError
+from ingest.formats import avc
 from ingest.read.clips import Target
 from ingest.read.reader import EpisodeSlice
 from ingest.values.resize import fit_into
 
 # Raise this with any change of ours that alters a pixel, so that cached frames are made anew.
-_REVISION = 1
+_REVISION = 2
 
 
 class CameraDecoder:
@@ -50,7 +51,10 @@ class CameraDecoder:
             is_colour = feature.kind == "video"
             for raw in (self._colour if is_colour else self._depth).frames(clip):
                 if is_colour:
-                    pixels.require_8_bits(raw.bit_depth, raw.pixel_format, feature, clip.label)
+                    if raw.bit_depth > 8 and (
+                        raw.pixel_format.startswith(("gray", "ya")) or avc.is_monochrome(clip.codec)
+                    ):
+                        pixels.refuse_deep_grey(raw.bit_depth, feature, clip.label)
                     frame = raw.rgb()
                 else:
                     frame = pixels.one_channel_frame(raw, feature, clip.label)

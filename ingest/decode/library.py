@@ -10,7 +10,7 @@ import torch
 
 from ingest.config import LoaderConfig
 from ingest.errors import SetupError
-from ingest.formats.mp4 import Codec
+from ingest.formats.track import Codec
 
 Packet = tuple[memoryview, int, bool]  # Its data, its pts, and whether it is a keyframe.
 
@@ -45,6 +45,7 @@ class Library(Protocol):
     NAME: str
     VERSION: str  # Its own, and that of its FFmpeg.
     REMEDY: str  # What to do if it lacks a codec.
+    REPORTS_CONCEALMENT: bool  # Whether damage that FFmpeg conceals is an error too.
 
     def open_decoder(self, codec: Codec, device: str, pixel_format: str | None) -> PacketDecoder:
         """`pixel_format` is that of the frames, if it is known."""
@@ -63,6 +64,16 @@ def library_for(loader: LoaderConfig) -> Library:
             return _load("torchcodec")
         except SetupError:
             raise missing from None
+
+
+def damage_checker(library: Library) -> Library | None:
+    """Returns a library to find the damage that `library` conceals, if one is needed and there."""
+    if library.REPORTS_CONCEALMENT:
+        return None
+    try:
+        return _load("pyav")
+    except SetupError:
+        return None
 
 
 @functools.cache

@@ -1,15 +1,16 @@
-"""Decodes a clip's wanted frames, and checks that each one came."""
+"""Decodes a clip's wanted frames, and refuses those that may be damaged."""
 
+import collections
 from collections.abc import Iterator
 from contextlib import suppress
 
 import cachetools
 
 from ingest import limits
-from ingest.decode.library import Frame, Library, Packet, PacketDecoder
+from ingest.decode.library import Frame, Library, Packet, PacketDecoder, damage_checker
 from ingest.errors import DataError, SetupError
 from ingest.formats import avc, parameter_sets
-from ingest.formats.mp4 import Codec
+from ingest.formats.track import Codec
 from ingest.read.clips import Clip
 
 # NVDEC reads these. For others, torchcodec would decode on the CPU and convert twice.
@@ -26,30 +27,39 @@ class ClipDecoder:
     def __init__(self, library: Library, device: str) -> None:
         self._library, self._device = library, device
         self._open = cachetools.LRUCache[tuple[Codec, bytes], PacketDecoder](32)
+        checker = damage_checker(library)
+        self._checker = ClipDecoder(checker, "cpu") if checker else None
 
     def frames(self, clip: Clip) -> Iterator[Frame]:
-        """A frame for each pts in `clip.wanted`."""
-        carried_by = parameter_sets.finder(clip.codec.header)
+        """Yields a frame for each pts in `clip.wanted`.
+
+        They are sound only if the iteration ends without an error: a B-frame comes out before the
+        later frame that it refers to, and so before that one's damage is known.
+        """
+        if self._checker:
+            with suppress(SetupError):  # It may lack a codec that the chosen library has.
+                collections.deque(self._checker.frames(clip), maxlen=0)
+        carried_by = parameter_sets.finder(clip.codec)
         first, *later = (carried_by(data) for data, _, _ in clip.packets)
         key = clip.codec, first
         decoder = self._open.pop(key, None) or self._make(clip)
-        if all(setup in first for setup in later):
-            self._open[key] = decoder
-        missing = set(clip.wanted)
+        packets = list(_needed_packets(clip))
+        # A decoder may drop a damaged frame without an error, and decode the next ones without it.
+        # But it also drops sound frames at the start of an open GOP.
+        start = min(clip.wanted) if clip.starts_on_open_gop else packets[0][1]
+        missing = {pts for _, pts, _ in packets if pts >= start} | set(clip.wanted)
         try:
-            for frame in decoder.decode(_needed_packets(clip)):
+            for frame in decoder.decode(packets):
                 if frame.pts in missing:
                     missing.remove(frame.pts)
-                    yield frame
-                if not missing:
-                    return
+                    if frame.pts in clip.wanted:
+                        yield frame
         except RuntimeError as error:
-            self._open.pop(key, None)
-            raise DataError(f"{clip.label} does not decode ({error}). Restore it.") from None
-        raise DataError(
-            f"{clip.label} is damaged: no frame came of the packet with pts {min(missing)}. "
-            "Restore it."
-        )
+            raise _damaged(clip, f"it does not decode ({error})") from None
+        if missing:
+            raise _damaged(clip, f"no frame came of the packet with pts {min(missing)}")
+        if all(setup in first for setup in later):
+            self._open[key] = decoder
 
     def _make(self, clip: Clip) -> PacketDecoder:
         on_cpu = self._open_on("cpu", clip)
@@ -81,8 +91,19 @@ class ClipDecoder:
 
 
 def _needed_packets(clip: Clip) -> Iterator[Packet]:
-    """All but the H.264 frames that nobody wants and no other frame refers to."""
-    prefix = avc.length_bytes(clip.codec.header)
+    """Yields all but the H.264 B-frames that nobody wants and no other frame refers to."""
+    is_h264, prefix = clip.codec.name == "h264", clip.codec.nal_length_size
+    latest = clip.packets[0][1]
     for data, pts, is_key in clip.packets:
-        if not (prefix and pts not in clip.wanted and avc.is_disposable(data, prefix)):
+        may_skip = is_h264 and pts < latest and pts not in clip.wanted
+        if not (may_skip and avc.is_disposable(data, prefix)):
             yield data, pts, is_key
+        latest = max(latest, pts)
+
+
+def _damaged(clip: Clip, reason: str) -> DataError:
+    start_s = clip.packets[0][1] / clip.timescale
+    stop_s = max(pts for _, pts, _ in clip.packets) / clip.timescale
+    return DataError(
+        f"{clip.label} is damaged between {start_s:.3f} and {stop_s:.3f} s: {reason}. Restore it."
+    )

@@ -13,18 +13,15 @@ from ingest.errors import DataError
 from ingest.formats.info import DepthScale, Feature
 
 _IMAGE_FORMATS = ["PNG", "TIFF", "JPEG", "WEBP", "GIF"]
-_PNG_BIT_DEPTH_AT = 24
+_PNG_BIT_DEPTH_AT, _PNG_COLOUR_TYPE_AT, _PNG_GREY_WITH_ALPHA = 24, 25, 4
 _ONE_CHANNEL_MODES = ("1", "L", "I", "I;16", "I;16B", "I;16L", "F")  # Pillow's names.
 
 
-def require_8_bits(bit_depth: int, stored_as: str, feature: Feature, label: str) -> None:
-    """Refuses to make 8-bit RGB of deeper pixels, unless the user has asked for that."""
-    if bit_depth <= 8 or feature.may_lose_bits:
-        return
-    problem = f"{label} is declared as RGB, but is {stored_as}, of {bit_depth} bits."
-    if stored_as.startswith("gray"):
+def refuse_deep_grey(bit_depth: int, feature: Feature, label: str) -> None:
+    """Refuses to make 8-bit RGB of deeper grey, which is usually depth, unless the user asks."""
+    if bit_depth > 8 and not feature.may_lose_bits:
+        problem = f"{label} is declared as RGB, but is gray, of {bit_depth} bits."
         raise _use_setting(problem, feature, "one_channel", "get the stored values")
-    raise _use_setting(problem, feature, "rgb8", "accept 8 bits")
 
 
 def one_channel_frame(raw: Frame, feature: Feature, label: str) -> torch.Tensor:
@@ -53,11 +50,11 @@ def rgb_image(data: bytes, feature: Feature, label: str) -> torch.Tensor:
     """uint8 [3, H, W]."""
     image = _open(data, label)
     if image.mode.startswith(("I", "F")):
-        require_8_bits(16 if ";" in image.mode else 32, "gray", feature, label)
+        refuse_deep_grey(16 if ";" in image.mode else 32, feature, label)
         if image.mode.startswith("I;16"):  # Pillow would clip these values, not scale them.
             image = PIL.Image.fromarray((np.array(image) >> 8).astype(np.uint8))
-    elif image.format == "PNG":  # Pillow cuts deep colour to 8 bits without saying so.
-        require_8_bits(data[_PNG_BIT_DEPTH_AT], "colour", feature, label)
+    elif image.format == "PNG" and data[_PNG_COLOUR_TYPE_AT] == _PNG_GREY_WITH_ALPHA:
+        refuse_deep_grey(data[_PNG_BIT_DEPTH_AT], feature, label)  # Pillow opens it as 8-bit RGBA.
     PIL.ImageOps.exif_transpose(image, in_place=True)
     return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
 

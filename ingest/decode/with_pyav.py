@@ -10,10 +10,11 @@ from numpy.typing import DTypeLike
 
 from ingest.decode.library import Packet
 from ingest.errors import SetupError
-from ingest.formats.mp4 import Codec
+from ingest.formats.track import Codec
 
 NAME = "pyav"
 REMEDY = "Install PyAV's own wheel with `pip install av`, or set loader.decoder: torchcodec."
+REPORTS_CONCEALMENT = True
 
 try:
     import av
@@ -30,23 +31,52 @@ _ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 def open_decoder(codec: Codec, device: str, pixel_format: str | None) -> "_Decoder":
     try:
         return _Decoder(codec)
-    except (av.FFmpegError, IndexError) as error:
+    except (av.FFmpegError, IndexError, ValueError) as error:
         raise RuntimeError(error) from None
+
+
+def _context_for(codec: Codec) -> Any:
+    """Makes a decoder's context from the parameters of a file that is not a plain MP4."""
+    assert codec.parameters is not None
+    # FFmpeg's own decoder of AV1 works only on a GPU.
+    context: Any = av.CodecContext.create({"av1": "libdav1d"}.get(codec.name, codec.name), "r")
+    given = codec.parameters
+    context.extradata, context.width, context.height = codec.extradata, given.width, given.height
+    context.codec_tag = given.codec_tag.to_bytes(4, "little").decode()
+    context.bits_per_coded_sample = given.bits_per_coded_sample
+    context.colorspace, context.color_range = given.colorspace, given.color_range
+    if given.pixel_format:
+        context.pix_fmt = given.pixel_format
+    return context
 
 
 class _Decoder:
     def __init__(self, codec: Codec) -> None:
-        self._container = av.open(io.BytesIO(codec.header), "r", format="mp4")
-        self._context: Any = self._container.streams.video[0].codec_context
+        if codec.parameters:
+            self._context: Any = _context_for(codec)
+        else:
+            self._container = av.open(io.BytesIO(codec.header), "r", format="mp4")
+            self._context = self._container.streams.video[0].codec_context
         if self._context is None:
             raise RuntimeError("this FFmpeg does not know it")
         self._context.thread_count = 1
-        if codec.reorder_depth and self._context.name == "h264":
+        if self._context.name == "libdav1d":  # It then checks the bits that end each tile.
+            self._context.options = {"strict": "strict"}
+        elif self._context.name != "h264":
+            # H.264's decoder flags the frames that it conceals. With `explode`, it would also fail
+            # on sound pictures: at the start of an open GOP, and for a camera's malformed metadata.
+            self._context.options = {"err_detect": "crccheck+explode"}
+        elif codec.reorder_depth:
             # Otherwise FFmpeg guesses how many frames to hold back, and drops some while it learns.
             self._context.options = {"strict": "strict"}
         self.size = self._context.height, self._context.width
+        self.rotation = codec.parameters.rotation if codec.parameters else 0.0
         self._context.open()
         self._converters: dict[tuple[str, int, int], Any] = {}
+        self._only_logs_damage = self._context.name == "ffv1"
+        if self._only_logs_damage:
+            av.logging.set_level(max(av.logging.get_level() or 0, av.logging.ERROR))
+            av.logging.set_skip_repeated(False)
 
     def decode(self, packets: Iterable[Packet]) -> Iterator["_Frame"]:
         try:
@@ -55,10 +85,22 @@ class _Decoder:
                 packet = av.Packet(len(data))  # FFmpeg's own buffer has the padding that it needs.
                 memoryview(packet)[:] = data
                 packet.pts, packet.is_keyframe = pts, is_key
-                yield from (_Frame(raw, self) for raw in self._context.decode(packet))
-            yield from (_Frame(raw, self) for raw in self._context.decode(None))
+                yield from self._frames(packet)
+            yield from self._frames(None)
         except av.FFmpegError as error:
             raise RuntimeError(error.strerror) from None
+
+    def _frames(self, packet: Any) -> list["_Frame"]:
+        if self._only_logs_damage:
+            with av.logging.Capture() as logs:
+                decoded = self._context.decode(packet)
+            if errors := [text for level, _, text in logs if level <= av.logging.ERROR]:
+                raise RuntimeError(errors[0].strip())
+        else:
+            decoded = self._context.decode(packet)
+        if any(raw.is_corrupt for raw in decoded):
+            raise RuntimeError("FFmpeg marks a frame as corrupt")
+        return [_Frame(raw, self) for raw in decoded]
 
     def to_rgb(self, raw: Any) -> np.ndarray:
         """[H, W, 3]."""
@@ -104,7 +146,8 @@ def _rows(plane: Any, dtype: DTypeLike) -> np.ndarray:
 class _Frame:
     def __init__(self, raw: Any, decoder: _Decoder) -> None:
         self.pts, self.pixel_format = raw.pts, raw.format.name
-        self.bit_depth, self.rotation = raw.format.components[0].bits, raw.rotation
+        self.bit_depth = raw.format.components[0].bits
+        self.rotation = raw.rotation or decoder.rotation
         self._raw, self._decoder = raw, decoder
 
     def planes(self) -> list[np.ndarray]:

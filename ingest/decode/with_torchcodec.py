@@ -1,7 +1,10 @@
 """Decoding with torchcodec, which needs the system's FFmpeg and can use a GPU."""
 
 import dataclasses
+import math
+import struct
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -9,13 +12,27 @@ import torch
 
 from ingest.decode.library import Packet
 from ingest.errors import SetupError
-from ingest.formats.mp4 import Codec
+from ingest.formats.track import Codec
 
 NAME = "torchcodec"
 REMEDY = (
     "Install FFmpeg with its shared libraries on every node: `apt-get install ffmpeg`, "
     "`brew install ffmpeg`, or `conda install -c conda-forge ffmpeg`. AV1 needs libdav1d."
 )
+REPORTS_CONCEALMENT = False  # Its frames lack FFmpeg's error flags, and it takes no codec options.
+# FFmpeg's names for the values of AVColorSpace and AVColorRange.
+_COLOR_SPACES = {
+    0: "gbr",
+    1: "bt709",
+    4: "fcc",
+    5: "bt470bg",
+    6: "smpte170m",
+    7: "smpte240m",
+    8: "ycgco",
+    9: "bt2020nc",
+    10: "bt2020c",
+}
+_COLOR_RANGES = {1: "tv", 2: "pc"}
 _OR_PYAV = "Or decode on the CPU with loader.decoder: pyav."
 
 try:
@@ -41,10 +58,31 @@ def open_decoder(codec: Codec, device: str, pixel_format: str | None) -> "_Decod
         raise RuntimeError(error) from None
 
 
+def _parameters(codec: Codec) -> Any:
+    if (given := codec.parameters) is None:
+        stream: Any = decoders.Demuxer(codec.header).streams[0]
+        return stream.codec_parameters
+    angle = math.radians(given.rotation)
+    cos, sin = round(math.cos(angle) * 2**16), round(math.sin(angle) * 2**16)
+    matrix = struct.pack("=9i", cos, -sin, 0, sin, cos, 0, 0, 0, 1 << 30)
+    return decoders.VideoCodecParameters(
+        codec.name,
+        time_base=Fraction(1, 1000),  # Any will do, since pts only name the frames.
+        extradata=codec.extradata or None,
+        codec_tag=given.codec_tag,
+        bits_per_coded_sample=given.bits_per_coded_sample,
+        coded_side_data={"Display Matrix": matrix} if given.rotation else None,
+        width=given.width,
+        height=given.height,
+        pixel_format=given.pixel_format,
+        color_space=_COLOR_SPACES.get(given.colorspace),
+        color_range=_COLOR_RANGES.get(given.color_range),
+    )
+
+
 class _Decoder:
     def __init__(self, codec: Codec, device: str, pixel_format: str | None) -> None:
-        stream: Any = decoders.Demuxer(codec.header).streams[0]
-        found = stream.codec_parameters
+        found = _parameters(codec)
         # FFmpeg learns this from the first packets, which a header alone does not have.
         delay = max(found.video_delay or 0, codec.reorder_depth)
         settings = dataclasses.replace(

@@ -25,7 +25,7 @@ _MOST_REDIRECTS = 8
 _WINDOW_S = 300  # The Hub's quotas start afresh this often.
 _MOST_WAIT_S = 2 * _WINDOW_S + 10
 _REFUSED = 401, 403
-_EXPIRED = 400, 401, 403, 410  # What CDNs answer for an old signature.
+_EXPIRED = 400, 401, 403, 404, 410  # What CDNs answer for an old signature or content.
 # Gives the text that others have found, unless that is the stale text which it is passed. Otherwise
 # it calls the function, and tells the others.
 Shared = Callable[[Callable[[], str], str | None], str]

@@ -1,4 +1,4 @@
-"""Finds the codec setup that a packet carries in itself, which replaces the MP4 header's.
+"""Finds the codec setup that a packet carries in itself, which replaces the file header's.
 
 A file that was joined from unlike encodings has one header, so each part brings its own setup:
 H.264's and HEVC's parameter sets, AV1's sequence header, or MPEG-4's object layer. A decoder
@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 
 from ingest.formats import avc
+from ingest.formats.track import Codec
 
 Finder = Callable[[memoryview], bytes]
 _AV1_SEQUENCE_HEADER, _AV1_TEMPORAL_DELIMITER = 1, 2
@@ -16,29 +17,26 @@ _MPEG4_PICTURE_CODES = (b"\0\0\1\xb3", b"\0\0\1\xb6")  # A group of pictures, an
 
 
 @functools.lru_cache(256)
-def finder(header: bytes) -> Finder:
-    """For the codec of an MP4 header, a function that gives a packet's setup, or no bytes."""
-    if prefix := avc.length_bytes(header):
-        return functools.partial(_h264_sets, prefix=prefix)
-    _, is_hevc, record = header.partition(b"hvcC\x01")
-    if is_hevc and len(record) > 20:
-        return functools.partial(_hevc_sets, prefix=(record[20] & 3) + 1)
-    if b"av1C" in header:
-        return _av1_sequence_header
-    if b"mp4v" in header:
-        return _mpeg4_headers
-    return lambda packet: b""
+def finder(codec: Codec) -> Finder:
+    """Returns a function that gives the setup in a packet of this codec, or no bytes."""
+    finders: dict[str, Finder] = {
+        "h264": functools.partial(_h264_sets, prefix=codec.nal_length_size),
+        "hevc": functools.partial(_hevc_sets, prefix=codec.nal_length_size),
+        "av1": _av1_sequence_header,
+        "mpeg4": _mpeg4_headers,
+    }
+    return finders.get(codec.name, lambda packet: b"")
 
 
-def outlast_keyframes(header: bytes) -> bool:
+def outlast_keyframes(codec: Codec) -> bool:
     """Whether a keyframe of this codec may rely on the setup in an earlier packet."""
-    return b"avcC\x01" in header or b"hvcC\x01" in header
+    return codec.name in ("h264", "hevc")
 
 
 def _h264_sets(packet: memoryview, prefix: int) -> bytes:
     found = b""
-    for unit in avc.units(packet, prefix):
-        kind = unit[prefix] & 0x1F
+    for header, unit in avc.units(packet, prefix):
+        kind = header & 0x1F
         if 1 <= kind <= 5:  # The picture has begun.
             break
         if kind in (7, 8):  # A sequence or picture parameter set.
@@ -48,8 +46,8 @@ def _h264_sets(packet: memoryview, prefix: int) -> bytes:
 
 def _hevc_sets(packet: memoryview, prefix: int) -> bytes:
     found = b""
-    for unit in avc.units(packet, prefix):
-        kind = unit[prefix] >> 1 & 0x3F
+    for header, unit in avc.units(packet, prefix):
+        kind = header >> 1 & 0x3F
         if kind < 32:  # The picture has begun.
             break
         if kind in (32, 33, 34):  # A video, sequence or picture parameter set.

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import pyarrow.fs as pafs
 import pydantic
+import xxhash
 
 from ingest.config.fields import absolute
 from ingest.config.secrets import scrubbed
@@ -31,6 +32,7 @@ _TIME = pydantic.TypeAdapter(datetime)
 _GCS_RETRY_S = 15
 # What S3, Google and the Hub say of an object that changes with its content.
 _STAMPS = "ETag", "Last-Modified", "VersionId", "etag", "generation"
+_END_BYTES = 32 << 10
 
 
 @functools.cache
@@ -248,34 +250,81 @@ class File:
         self.store, self.name, self.label = store, name, store.label(name)
         # Reopening a remote file costs a request. Keeping a local one costs a descriptor.
         self._handle: Any = None
+        self._content: str | None = None
+        self.size: int
         with store.explained(name):
             if store.is_remote:
                 self._handle = store.open_remote(name, shared)
-                self.size: int = self._handle.size()
-                facts = self._handle.metadata()
-                stamps = [facts[key].decode() for key in _STAMPS if key in facts]
+                self.size, self.stamp = self._remote_version(self._handle)
             else:
                 self._filesystem, self._path = store.filesystem, store.path(name)
-                self.size = self._filesystem.open_input_file(self._path).size()
-                # `cp -p` and `rsync` keep the time of modification, but not the other two.
-                status = os.stat(self._path)
-                stamps = [status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        self.stamp = store.commit or "|".join(map(str, stamps or [store.info(name).mtime_ns]))
+                self._filesystem.open_input_file(self._path)  # It says if that is no file.
+                self.size, self.stamp = self._local_version()
+                self._checked_stamp = self.stamp
 
     def read(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes from `offset`; fewer only at the end of the file."""
+        """Reads up to `count` bytes from `offset`; fewer only at the end of the file.
+
+        Raises:
+            DataError: The file has changed since it was opened.
+        """
         count = min(count, self.size - offset)
         if count <= 0:
             return b""
         with self.store.explained(self.name):
-            handle = self._handle or self._filesystem.open_input_file(self._path)
-            data: bytes = handle.read_at(count, offset)
-            changed = len(data) < count or (
-                handle is not self._handle and handle.size() != self.size
-            )
-        if changed:  # What is known of its layout no longer holds.
+            try:
+                handle = self._handle or self._filesystem.open_input_file(self._path)
+                data: bytes = handle.read_at(count, offset)
+            finally:  # After the read, since the change may come during it, or make it fail.
+                if self._has_changed():
+                    raise changed_in_use(self.label)
+        if len(data) < count:
             raise changed_in_use(self.label)
         return data
+
+    def content_id(self) -> str:
+        """Returns text like `version`, which outlasts a `chmod`, a new hard link or a new inode."""
+        if self.store.is_remote:
+            return self.version()
+        if self._content is None:
+            with self.store.explained(self.name):
+                content = self._local_content()
+                if self._has_changed():
+                    raise changed_in_use(self.label)
+            self._content = content
+        return self._content
+
+    def _has_changed(self) -> bool:
+        if self.store.scheme == "hf":  # Its signed address leads to one content for good.
+            return False
+        if self.store.is_remote:  # pyarrow neither sends If-Match, nor shows a read's ETag.
+            now = self._remote_version(self.store.open_remote(self.name, None))
+            return now != (self.size, self.stamp)
+        size, stamp = self._local_version()
+        if (size, stamp) != (self.size, self._checked_stamp):
+            if self._local_content() != self._content:
+                return True
+            self._checked_stamp = stamp
+        return False
+
+    def _remote_version(self, handle: Any) -> tuple[int, str]:
+        facts = handle.metadata()
+        stamps = "|".join(facts[key].decode() for key in _STAMPS if key in facts)
+        stamp = self.store.commit or stamps or str(self.store.info(self.name).mtime_ns)
+        return handle.size(), stamp
+
+    def _local_version(self) -> tuple[int, str]:
+        status = os.stat(self._path)
+        # `cp -p` and `rsync` keep the time of modification, but not the other two.
+        return status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}|{status.st_ino}"
+
+    def _local_content(self) -> str:
+        """Returns the file's size, its time of modification, and a digest of both its ends."""
+        with open(self._path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            starts = 0, max(0, status.st_size - _END_BYTES)
+            ends = b"".join(os.pread(file.fileno(), _END_BYTES, at) for at in starts)
+        return f"{status.st_size}|{status.st_mtime_ns}|{xxhash.xxh3_64_hexdigest(ends)}"
 
     def version(self) -> str:
         """Text that changes whenever the content may have. It is as of the file's opening."""

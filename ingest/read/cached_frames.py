@@ -76,9 +76,10 @@ class FrameCache:
         """A line for the user, unless the cache is just as the config says."""
         area = self.area
         if area.problem:
+            reason = places.explain(area.folder.parent, area.problem)
             return (
-                f"Warning: Frames are not cached, since {area.folder.parent} cannot be used "
-                f"({area.problem}). Set loader.cache_dir to a local disk."
+                f"Warning: Frames are not cached, since {reason}. Set loader.cache_dir to a local "
+                "disk."
             )
         if self._loader.frame_cache_gb is not None:
             return None

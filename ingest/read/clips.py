@@ -1,12 +1,13 @@
 """The compressed packets that wanted frames are decoded from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from ingest.arrays import Ints
 from ingest.formats import avc, parameter_sets
-from ingest.formats.mp4 import Codec
+from ingest.formats.track import Codec
 from ingest.sources.files import Video
 
 # Where a frame goes: a stream's name, and its index among that stream's frames in the block.
@@ -22,8 +23,15 @@ class Clip:
 
     label: str
     codec: Codec
+    timescale: int  # Ticks of pts per second.
     packets: list[tuple[memoryview, int, bool]]  # Data, pts, and whether it is a keyframe.
     wanted: dict[int, list[Target]]  # By pts.
+
+    @cached_property
+    def starts_on_open_gop(self) -> bool:
+        """Whether it is H.264 whose first keyframe is no IDR frame."""
+        first = self.packets[0][0]
+        return self.codec.name == "h264" and not avc.is_idr(first, self.codec.nal_length_size)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class InBandSetup:
         track = video.track
         packet = int(track.packet_entry[track.frame_packet[frame]])
         data = video.file.read(int(track.packet_offset[packet]), int(track.packet_size[packet]))
-        return cls(packet, parameter_sets.finder(track.codec.header)(memoryview(data)))
+        return cls(packet, parameter_sets.finder(track.codec)(memoryview(data)))
 
     @property
     def nbytes(self) -> int:
@@ -54,13 +62,12 @@ def read_clips(
     packets = track.frame_packet[frames]
     entries = track.packet_entry[packets]
     clips = _clips(video, entries, packets, targets)
-    prefix = avc.length_bytes(track.codec.header)
-    if prefix and not all(avc.is_idr(clip.packets[0][0], prefix) for clip in clips):
+    if any(clip.starts_on_open_gop for clip in clips):
         # Started on an open GOP, FFmpeg drops the frames of a clip that ends soon after.
         run_up = np.maximum(entries - _RUN_UP, setup.packet if setup else 0)
         clips = _clips(video, track.packet_entry[run_up], packets, targets)
     if setup:
-        carried_by = parameter_sets.finder(track.codec.header)
+        carried_by = parameter_sets.finder(track.codec)
         for clip in clips:
             data, pts, is_key = clip.packets[0]
             if not carried_by(data):
@@ -100,7 +107,7 @@ def _clips(video: Video, entries: Ints, packets: Ints, targets: list[Target]) ->
         spans, layouts, _fetch(video, extents), strict=True
     ):
         cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in layout]
-        clips.append(Clip(video.file.label, track.codec, cut, wanted))
+        clips.append(Clip(video.file.label, track.codec, track.timescale, cut, wanted))
     return clips
 
 

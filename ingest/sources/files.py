@@ -7,9 +7,11 @@ import pyarrow as pa
 
 from ingest.cache.tables import DiskCache, MemoryCache
 from ingest.config import LoaderConfig
-from ingest.formats.mp4 import Track, read_track
+from ingest.formats.containers import read_track
 from ingest.formats.storage import File, Store
+from ingest.formats.track import Track
 from ingest.sources.cached_files import RemoteFiles
+from ingest.sources.pinned_versions import PinnedVersions
 
 _LARGE_VIDEO_BYTES = 32 << 20
 # What a mapped table counts as: little memory, but a process may hold only so many mappings.
@@ -31,15 +33,18 @@ class Files:
     def __init__(self, loader: LoaderConfig, copied: Sequence[Store] = ()) -> None:
         """What is read of the `copied` folders is kept on this node, if they are remote."""
         self.open = RemoteFiles(loader, copied).open
+        self.pinned = PinnedVersions().pinned
         self.memory = MemoryCache(loader.cache_mb << 20)
         self.disk = DiskCache(loader.cache_dir, int(loader.cache_dir_gb * 2**30))
 
     def indexed(self, file: File) -> Video:
         """A video file with the index of its packets."""
+        self.pinned(file)
         if file.size < _LARGE_VIDEO_BYTES:
             track = read_track(file)
             return Video(file, track, track.nbytes)
-        table, nbytes = self.unpacked(file.version(), lambda: read_track(file).to_table())
+        key = f"track|{file.version()}"
+        table, nbytes = self.unpacked(key, lambda: read_track(file).to_table())
         return Video(file, Track.from_table(table), nbytes)
 
     def unpacked(self, key: str, unpack: Callable[[], pa.Table]) -> tuple[pa.Table, int]:

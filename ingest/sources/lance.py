@@ -160,6 +160,9 @@ class _Blob(File):
     def version(self) -> str:
         return f"{self.store.label(self.name)}|{self.size}|{self.stamp}"
 
+    def content_id(self) -> str:
+        return self.version()
+
 
 def _stored_as(key: str) -> str:
     return key.replace(".", "_")

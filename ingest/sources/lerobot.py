@@ -148,7 +148,7 @@ class LeRobotSource(WithLeRobotMetadata):
 
         def load() -> ParquetFile:
             with self._finding_data(name):
-                file = files.open(self.store, name)
+                file = files.pinned(files.open(self.store, name))
             return ParquetFile(file)
 
         return files.memory.get((self.store.opening, name), load)

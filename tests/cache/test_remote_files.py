@@ -12,7 +12,7 @@ import ingest
 from ingest.formats.storage import Store
 from tests.cache.test_frames import Run, bytes_below, flip_bits
 from tests.servers import Proxy
-from tests.support import TOP, config_for, wait_until
+from tests.support import TOP, config_for, ffmpeg_over, wait_until
 
 CHUNK = 128 << 10
 _buckets = itertools.count()
@@ -75,9 +75,9 @@ def test_an_object_that_was_replaced_is_fetched_again(s3, remote):
     config = ingest.parse_config(config, ["loader.frame_cache_gb=1"])
     before = Run(config).next_pass()
     (video,) = root.glob("videos/*/*/*.mp4")
-    content = bytearray(video.read_bytes())
-    content[len(content) // 2] ^= 0x10  # The same size, with other pixels in one frame.
-    video.write_bytes(content)
+    size = video.stat().st_size
+    ffmpeg_over(video, "-vf", "negate", "-crf", 40)
+    os.truncate(video, size)  # The same size, with other pixels.
     os.utime(video, (1e9, 1e9))
     store = Store(config.mixture.datasets[0].path, s3.options())
     wait_until(lambda: store.info(video.relative_to(root).as_posix()).mtime_ns == 10**18)

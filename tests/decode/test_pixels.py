@@ -105,14 +105,34 @@ def test_colour_that_is_declared_with_one_channel(root, each_decoder):
         in_order(config_for(root))
 
 
-def test_deep_colour_is_cut_to_8_bits_only_on_request(root, in_process, each_decoder):
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-pix_fmt", "yuv420p10le"],
+        ["-pix_fmt", "yuv444p12le", "-c:v", "libx265", "-x265-params", "log-level=none"],
+        ["-pix_fmt", "yuv420p10le", "-c:v", "libaom-av1", "-cpu-used", 8],
+        ["-pix_fmt", "yuv422p10le", "-c:v", "prores", "-f", "mov"],
+    ],
+    ids=["h264", "hevc", "av1", "prores"],
+)
+def test_deep_colour_gives_8_bit_rgb(root, in_process, each_decoder, options):
     source = ["-f", "lavfi", "-i", "testsrc2=s=96x32:r=30", "-frames:v", 4]
-    ffmpeg(*source, "-pix_fmt", "yuv420p10le", video_file(root))
-    with pytest.raises(ingest.DataError, match=f"of 10 bits.*pixels: {{{TOP}: rgb8}}"):
+    ffmpeg(*source, *options, video_file(root))
+    assert ingest.check(root).usable
+    found = in_order(config_for(root))[TOP]
+    assert found.dtype == np.uint8
+    np.testing.assert_array_equal(found, VideoDecoder(video_file(root))[:])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["-c:v", "libx264"], ["-c:v", "libx264", "-f", "avi"], ["-c:v", "ffv1", "-f", "matroska"]],
+    ids=["h264", "h264 in avi", "ffv1"],
+)
+def test_deep_grey_that_is_declared_as_rgb_is_refused(root, each_decoder, options):
+    ffmpeg_over(video_file(root), "-pix_fmt", "gray10le", *options)
+    with pytest.raises(ingest.DataError, match=f"gray, of 10 bits.*pixels: {{{TOP}: one_channel}}"):
         in_order(config_for(root))
-    (verdict,) = ingest.check(root).datasets
-    found = in_order(config_for({"path": root, **verdict.fix}))
-    np.testing.assert_array_equal(found[TOP], VideoDecoder(video_file(root))[:])
 
 
 def test_pixels_must_name_a_camera(root):

@@ -7,7 +7,7 @@ import av
 import pytest
 
 import ingest
-from ingest.formats.mp4 import read_track
+from ingest.formats.containers import read_track
 from ingest.formats.storage import File, Store
 from tests.read.test_inputs import ENCODINGS
 from tests.support import (

@@ -56,7 +56,7 @@ def test_every_fault_is_listed_and_the_fix_works(battered, marked, tmp_path, in_
 
 
 def test_only_deep_finds_damage_in_mid_video(tmp_path, in_process):
-    from ingest.formats.mp4 import read_track
+    from ingest.formats.containers import read_track
     from ingest.formats.storage import File, Store
 
     root = write_marked(tmp_path / "d", [20])

@@ -299,10 +299,6 @@ FAULTS = {
         lambda root: video_file(root).unlink(),
         r"episode \d: .*file-000\.mp4 is missing",
     ),
-    "fragmented video": (
-        repacked("-c", "copy", "-movflags", "frag_keyframe+empty_moov"),
-        "fragmented MP4.*-c copy",
-    ),
     "other width": (
         declared("action", shape=[4]),
         r"declared with shape \[4\], but is stored with shape \[3\]",

@@ -20,6 +20,7 @@ from ingest.errors import ConfigError, DataError
 from ingest.formats.info import Feature
 from ingest.jobs.prepare.layout import GOP, Camera, Layout
 from ingest.plan.plan import Samples
+from ingest.read.episode_frames import find_episode_frames
 from ingest.values.transforms import ValueTransforms
 from ingest.write import statistics
 from ingest.write.files import Encoding, encode_rows, encode_video
@@ -229,7 +230,9 @@ def _depth_place(
         video.track.frame_pts[maker.reader.episode(source, episode_slot).frames[key]]
         / video.track.timescale
     )
-    if np.abs(seconds - seconds[0] - np.arange(len(seconds)) / source.info.fps).max() > 1e-4:
+    rounding = find_episode_frames(maker.reader.files, source, key, episode_slot).rounding
+    off_s = np.abs(seconds - seconds[0] - np.arange(len(seconds)) / source.info.fps).max()
+    if off_s > 1e-4 + rounding:
         raise DataError(
             f"Dataset {source.name!r}, episode "
             f"{source.episodes.index[episode_slot]}: the depth video "
