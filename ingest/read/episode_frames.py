@@ -19,7 +19,8 @@ class EpisodeFrames:
 
     label: str
     first: int
-    seconds: Floats  # From the episode's first frame.
+    seconds: Floats  # From the episode's start, which is usually its first frame.
+    reach_s: float  # A row this far past the last frame is beyond the video.
     rounding: float  # How far the file's clock may have moved a frame's time.
     # The first frame's time on the file's clock, where the episode has the file to itself.
     origin_s: float
@@ -44,6 +45,8 @@ def find_episode_frames(
     pts = track.frame_pts[first:stop]
     seconds = (pts - pts[:1]) / track.timescale
     rate = 1 / float(np.median(np.diff(seconds))) if len(pts) > 1 else fps
+    if len(pts) == 1 < rows and track.frame_step_s:
+        rate = 1 / track.frame_step_s
     rounding = _rounding(pts, track.timescale, fps)
     counts = (
         f"{video.file.label} has {len(pts)} frames of it at {rate:.4g} fps, for {rows} rows at "
@@ -54,17 +57,33 @@ def find_episode_frames(
     is_faster = (
         other_rate and len(pts) > rows and abs(seconds[-1] + 1 / rate - rows / fps) < 1 / fps
     )
-    if len(pts) < rows or (len(pts) > rows if by_row else other_rate and not is_faster):
-        if len(pts) != rows:
-            needs = "align: row needs one frame per row. " if by_row else ""
-            raise DataError(f"{counts} {needs}Restore the video, or encode it again.")
+    is_slower = other_rate and rate < fps
+    if is_slower:
+        seconds += spans.lead_s.get(episode_slot, 0.0)
+    # A slower camera's next frame may have been due just as the last row was recorded.
+    reach_s = 1 / rate + 0.5 / fps if is_slower else 1 / fps
+    # Fewer frames than rows will do if they last as long. The tolerance then decides, row by row.
+    is_sparse = 0 < len(pts) < rows and abs(seconds[-1] - (rows - 1) / fps) < reach_s - 0.1 / fps
+    fits = is_sparse or is_faster or (len(pts) >= rows and not other_rate)
+    if len(pts) == rows and not (by_row or fits):
         raise DataError(
             f"{counts} Set align: row on this dataset to pair row n with frame n."
         ).cured_by({"align": "row"})
+    if len(pts) != rows and by_row and fits:
+        raise DataError(
+            f"{counts} align: row needs one frame per row. Set align: timestamp on this dataset "
+            "to give each row its nearest frame."
+        )
+    if len(pts) != rows and not fits:
+        remedy = "Restore the video, or encode it again."
+        if other_rate:
+            remedy = "They last unlike times. Correct fps in meta/info.json, or the video's rate."
+        raise DataError(f"{counts} {remedy}")
     return EpisodeFrames(
         label=video.file.label,
         first=first,
         seconds=seconds,
+        reach_s=reach_s,
         rounding=rounding,
         origin_s=track.frame_pts[0] / track.timescale
         if _is_alone(dataset, key, episode_slot)
@@ -139,7 +158,7 @@ def _setup_in_force(
     Files are joined between episodes, and the tools that keep each part's setup also put one in
     the file's first packet. So a file without that is spared the search.
     """
-    if not (first and parameter_sets.outlast_keyframes(video.track.codec.header)):
+    if not (first and parameter_sets.outlast_keyframes(video.track.codec)):
         return None
 
     def carried_at(frame: int) -> InBandSetup:

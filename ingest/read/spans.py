@@ -33,11 +33,13 @@ class Spans:
 
     frames: dict[int, tuple[int, int]] = field(default_factory=dict)  # First, and one past last.
     faults: dict[int, DataError] = field(default_factory=dict)
+    # How long after its start an episode's first frame comes, if it starts between two frames.
+    lead_s: dict[int, float] = field(default_factory=dict)
     unclaimed: int = 0  # Frames beyond the last entry, which may belong between the entries.
 
     @property
     def nbytes(self) -> int:
-        return 200 * (len(self.frames) + len(self.faults))
+        return 200 * (len(self.frames) + len(self.faults) + len(self.lead_s))
 
 
 def find_spans(files: Files, dataset: DatasetEntry, key: str, episode_slot: int) -> Spans:
@@ -70,12 +72,17 @@ class _Entries:
         if self._length.sum() == len(self._times) and not self._dataset.config.episodes_overlap:
             return self._by_counting()
         believed = self._without_overlaps()
-        if self._end[believed].max() > self._duration + self._frame_step / 2:
+        # A slower camera's last frame may end up to one of its own steps before the rows do.
+        slack = max(self._frame_step / 2, self._video.track.frame_step_s - self._step / 2)
+        if self._end[believed].max() > self._duration + slack:
             self._require_a_lost_end()
         spans = Spans()
         firsts, stops = self._frame_at(self._start), self._frame_at(self._end)
         for at in np.flatnonzero(believed):
             spans.frames[int(self.episode_slots[at])] = int(firsts[at]), int(stops[at])
+        leads = self._times[np.minimum(firsts, len(self._times) - 1)] - self._start
+        is_late = leads > self._frame_step / 2
+        spans.lead_s = dict(zip(self.episode_slots[is_late].tolist(), leads[is_late], strict=True))
         for episode_slot in self.episode_slots[~believed].tolist():
             spans.faults[episode_slot] = DataError(
                 f"its place in {self._label} is another's. {_REMEDY}"

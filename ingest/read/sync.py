@@ -47,21 +47,23 @@ def pair_frames(
             continue
         seconds = stored - _clock_start(dataset, stored, shot)
         middles = (shot.seconds[1:] + shot.seconds[:-1]) / 2
-        nearest = np.searchsorted(middles, seconds)
-        frames[key] = shot.first + nearest
         slack = timestamps.rounding(seconds) + shot.rounding
+        nearest = np.searchsorted(middles, seconds - slack)  # Of two as near, the earlier.
+        frames[key] = shot.first + nearest
+        slack += np.where(nearest != np.searchsorted(middles, seconds), slack, 0.0)
         if shot.is_faster and timestamps.worst(seconds, shot.seconds[nearest], _EXACT_S + slack):
             raise DataError(
                 f"{shot.counts} The rows' timestamps do not each name one of those frames. "
                 "Encode the video again at the rows' rate."
             )
         # However wide the tolerance, a row may not lie where the episode has no video.
-        outside = ~((seconds > slack - 1 / fps) & (seconds < shot.seconds[-1] + 1 / fps - slack))
+        end_s = shot.seconds[-1] + shot.reach_s
+        outside = ~((seconds > slack - 1 / fps) & (seconds < end_s - slack))
         miss = timestamps.worst(
             seconds, shot.seconds[nearest], np.where(outside, -1e9, tolerance_s + slack)
         )
         if miss and (size := math.inf if outside.any() else miss.size) > needed_s:
-            problem, needed_s = _explain_miss(miss, shot, size, dataset), size
+            problem, needed_s = _explain_miss(miss, shot, size, dataset, len(stored)), size
     if step:
         problem = timestamps.explain_step(step, fps, tolerance_s)
     if problem is None:
@@ -86,7 +88,7 @@ def _clock_start(dataset: DatasetEntry, seconds: Floats, shot: EpisodeFrames) ->
 
 
 def _explain_miss(
-    miss: timestamps.Deviation, shot: EpisodeFrames, size: float, dataset: DatasetEntry
+    miss: timestamps.Deviation, shot: EpisodeFrames, size: float, dataset: DatasetEntry, rows: int
 ) -> str:
     start = f"row {miss.row} has the timestamp {miss.found:.6f} s"
     if size == math.inf:
@@ -95,9 +97,11 @@ def _explain_miss(
             f"0 to {shot.seconds[-1]:.6f} s), so the episode is refused whole."
         )
     skipped = " skip_timestamp_check does not skip this." if dataset.skip_timestamp_check else ""
+    frames = len(shot.seconds)
+    counts = f" It has {frames} frames of this episode, for {rows} rows." if frames < rows else ""
     return (
         f"{start}, {miss.size:.4g} s from the nearest frame, at {miss.expected:.6f} s in "
-        f"{shot.label} (tolerance_s is {dataset.tolerance_s:g}).{skipped}"
+        f"{shot.label} (tolerance_s is {dataset.tolerance_s:g}).{counts}{skipped}"
     )
 
 

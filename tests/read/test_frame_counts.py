@@ -1,7 +1,6 @@
 """Videos whose frames are not simply one per row, or whose clock is coarse."""
 
 import re
-import shlex
 import shutil
 
 import numpy as np
@@ -16,7 +15,6 @@ from tests.support import (
     config_for,
     edit_column,
     episode_table,
-    ffmpeg,
     ffmpeg_over,
     in_order,
     local_batches,
@@ -79,32 +77,72 @@ def test_a_faster_video_that_the_rows_do_not_name(tmp_path, rows, fps):
         samples(config_for({"path": root, "tolerance_s": 1}))
 
 
+def assert_nearest(found, fps, frame_times):
+    """`frame_times` gives the times of an episode's frames, by the number that each shows."""
+    marks = read_marks(found[TOP])
+    for (frame, episode, _), row, own in zip(
+        marks, found["frame_index"], found["episode_index"], strict=True
+    ):
+        distances = np.abs(frame_times(own) - row / fps)
+        assert episode == own and distances[frame] <= distances.min() + 1e-6
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 @pytest.mark.parametrize(
-    ("version", "fps"), [("v3.0", 30), ("v3.0", 29.97), ("v3.0", 60), ("v2.1", 29.97)]
-)
-@pytest.mark.parametrize(
-    ("suffix", "options"),
+    ("rows", "fps", "frames", "video_fps", "tolerance_s"),
     [
-        ("mkv", ["-c", "copy"]),
-        ("mkv", ["-bf", "3"]),
-        ("webm", ["-c:v", "libvpx-vp9", "-deadline", "realtime"]),
-        ("avi", ["-c:v", "mpeg4", "-q:v", "2"]),
-        ("mp4", ["-bf", "3", "-movflags", "frag_keyframe+empty_moov"]),
+        ([39, 40, 3], 60, [20, 20, 2], 30, 0.02),
+        ([39, 41], 60, [19, 20], 30, 0.04),
+        ([30, 44], 30, [25, 37], 25, 0.035),
+        ([50, 32], 50, [5, 4], 5, 0.19),
     ],
-    ids=["matroska", "b-frames", "webm", "avi", "fragmented"],
 )
-def test_our_advice_to_repack_leads_to_a_dataset_that_streams(
-    tmp_path, version, fps, suffix, options
+def test_a_slower_camera_gives_each_row_its_nearest_frame(
+    tmp_path, version, rows, fps, frames, video_fps, tolerance_s
 ):
-    root = write_marked(tmp_path / "d", [41, 32], fps, version=version)
-    ffmpeg("-i", video_file(root), *options, recorded := tmp_path / f"recorded.{suffix}")
-    shutil.copy(recorded, video_file(root))
-    with pytest.raises(ingest.DataError) as refusal:
+    root = with_videos_of(tmp_path, rows, fps, frames, video_fps, version)
+    found = in_order(config_for({"path": root, "tolerance_s": tolerance_s}))
+    assert len(found[TOP]) == sum(rows)
+    assert_nearest(found, fps, lambda episode: np.arange(frames[episode]) / video_fps)
+
+
+def test_a_slower_camera_through_check_and_prepare(tmp_path, in_process):
+    root = with_videos_of(tmp_path, [39, 21], 60, [20, 11], 30, "v3.0")
+    with pytest.raises(ingest.DataError, match=r"frames of this episode.*tolerance_s: 0\.017"):
         samples(config_for(root))
-    (advice,) = re.findall(r"ffmpeg (.*OUT\.mp4)", str(refusal.value))
-    names = {"IN": recorded, "OUT.mp4": video_file(root)}
-    ffmpeg(*(names.get(word, word) for word in shlex.split(advice)))
-    assert_shows_its_row(samples(config_for(root)))
+    with pytest.raises(ingest.DataError, match="Set align: timestamp"):
+        samples(config_for({"path": root, "align": "row"}))
+    (verdict,) = ingest.check(root).datasets
+    config = config_for({"path": root, **verdict.fix})
+    assert ingest.check(config, deep=True, sync=True).usable
+    prepared = ingest.load_config(ingest.prepare(config, tmp_path / "out")["config"])
+    for found in (in_order(config), in_order(prepared)):
+        assert read_marks(found[TOP])[:, 0].tolist() == (np.r_[:39, :21] // 2).tolist()
+
+
+def test_an_episode_that_starts_between_a_slower_cameras_frames(tmp_path):
+    root = write_marked(tmp_path / "d", [10, 11], 30)
+    shutil.copy(video_file(write_marked(tmp_path / "other", [7], 10)), video_file(root))
+    found = in_order(config_for({"path": root, "tolerance_s": 0.07}))
+    # The second episode starts at 0.333 s, and its frames are those from 0.4 s on.
+    expected = [0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 4, 4, 4, 4, 5, 5, 5, 6, 6, 6, 6]
+    assert read_marks(found[TOP])[:, 0].tolist() == expected
+
+
+def test_a_camera_that_missed_frames_needs_a_tolerance_that_covers_the_gaps(tmp_path):
+    root = write_marked(tmp_path / "d", [20], version="v2.1")
+    ffmpeg_over(video_file(root), "-vf", "select='not(between(n,7,8))'", "-vsync", "passthrough")
+    with pytest.raises(ingest.DataError, match=r"row [78] .*18 frames of this episode, for 20"):
+        samples(config_for(root))
+    found = in_order(config_for({"path": root, "tolerance_s": 0.04}))
+    assert read_marks(found[TOP])[:, 0].tolist() == [*range(7), 6, 9, *range(9, 20)]
+
+
+@pytest.mark.parametrize(("frames", "video_fps"), [(12, 30), (38, 30), (38, 60)])
+def test_no_tolerance_covers_a_video_of_another_duration(tmp_path, frames, video_fps):
+    root = with_videos_of(tmp_path, [39], 60, [frames], video_fps, "v2.1")
+    with pytest.raises(ingest.DataError, match=f"{frames} frames of it at {video_fps} fps, for 39"):
+        samples(config_for({"path": root, "tolerance_s": 9}))
 
 
 def test_milliseconds_survive_a_second_repacking(tmp_path):
