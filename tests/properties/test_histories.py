@@ -1,0 +1,119 @@
+"""For any config and any history of a run, no frame is lost or repeated, and ranks keep in step."""
+
+import copy
+import dataclasses
+import itertools
+import json
+import shutil
+from collections import Counter
+
+import pytest
+
+import ingest
+from tests.properties.cases import LENGTHS, Draw
+from tests.properties.checks import Case, episodes_of
+from tests.support import local_loader
+
+
+class Job:
+    """One start of a run, with a loader for each rank."""
+
+    def __init__(self, draw, case, state):
+        self._draw, self._case = draw, case
+        world_size, config = draw.choice([1, 2, 3]), case.config
+        # The second kind gets its blocks out of order, as from a pool of workers.
+        make = draw.choice([ingest.loader, local_loader])
+        self.loaders = [
+            make(config, rank=rank, world_size=world_size, format="numpy")
+            for rank in range(world_size)
+        ]
+        for loader in self.loaders if state else ():
+            loader.load_state_dict(state)
+
+    def train(self, steps):
+        """Takes so many steps, or with None the rest of the epoch. Returns the samples' places."""
+        for _ in range(self._draw.choice([0, 0, 1, 2])):
+            if peeked := next(iter(self._draw.choice(self.loaders)), None):
+                peeked["state"][:] = 0  # As one who scales a picture to log it.
+        each = [list(itertools.islice(loader, steps)) for loader in self.loaders]
+        places = self._case.check(itertools.chain(*each))
+        assert len(set(map(len, each))) == 1 or len(places) < len(each)
+        return places
+
+    def stop(self):
+        states = [json.loads(json.dumps(loader.state_dict())) for loader in self.loaders]
+        for loader in self.loaders:
+            loader.close()
+        return self._draw.choice([states, ingest.merge_states(states)])
+
+
+def changed(case, draw, young_robots=None):
+    """Returns the case with another batch size and other weights, and perhaps as it once was."""
+    tree = copy.deepcopy(case.tree)
+    tree["loader"]["batch_size"] = draw.choice([3, 4, 8])
+    for entry in tree["mixture"]["datasets"]:
+        if entry.get("weight"):
+            entry["weight"] = draw.choice([1, 2, 3])
+        if young_robots:
+            entry["path"] = str(young_robots / entry["name"])
+    return dataclasses.replace(case, tree=tree)
+
+
+def test_a_run_that_is_stopped_and_changed_gives_each_frame_its_due(case, young_robots):
+    draw, passes = Draw(case.seed), case.tree["loader"].get("passes")
+    frames, seen, state = case.frequencies(), Counter(), None
+    young = changed(case, draw, young_robots).frequencies()
+    starts_young = draw.randrange(3)
+    for start in range(3):
+        is_young = start < starts_young
+        job = Job(draw, changed(case, draw, young_robots if is_young else None), state)
+        steps = draw.randrange(2, 6)
+        if passes:  # The epoch is not to end here.
+            left = passes * len(young if is_young else frames) - seen.total()
+            steps = min(steps, (left - 1) // (job.loaders[0].batch_size * len(job.loaders)))
+        seen.update(job.train(steps) if steps > 1 else ())
+        state = job.stop()
+    job = Job(draw, changed(case, draw), state)
+    seen.update(job.train(None if passes else 8))
+    state = job.stop()
+    if passes:
+        assert seen == dict.fromkeys(frames, passes)
+        return
+    # Whatever was in flight comes first. So when one more pass is due, every frame has caught up.
+    tree = copy.deepcopy(case.tree)
+    tree["loader"]["passes"] = most = max(seen.values()) + 2
+    finite = dataclasses.replace(case, tree=tree)
+    seen.update(Job(draw, finite, state).train(None))
+    entries, is_shuffled = tree["mixture"]["datasets"], tree["loader"].get("shuffle", True)
+    assert seen.keys() == frames.keys() or any("frame_weight" in entry for entry in entries)
+    for number, entry in enumerate(entries):
+        counts = [seen[place] for place in frames if place[0] == number]
+        assert sum(counts) == most * len(counts)
+        assert set(counts) <= {most} or ("frame_weight" in entry and is_shuffled)
+
+
+def test_epochs_that_are_stopped_by_length_are_whole(case):
+    draw, tree = Draw(case.seed), copy.deepcopy(case.tree)
+    tree["loader"] |= {"passes": 1, "batch_size": 3}
+    finite, state = Case(case.seed, tree), None
+    for _ in range(2):
+        job = Job(draw, finite, state)
+        for _ in range(2):
+            steps = draw.choice([len(job.loaders[0]), None])
+            assert Counter(job.train(steps)) == Counter(finite.frequencies().keys())
+        state = job.stop()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_episode_changes_sides(seed, robots, young_robots, tmp_path):
+    draw, everything = Draw(seed), set(range(len(LENGTHS["arm"])))
+    mixture = {"validation_fraction": draw.uniform(0.05, 0.7), "validation_seed": seed}
+    held_out = episodes_of("validation", robots / "arm", mixture)
+    assert episodes_of("train", robots / "arm", mixture) == everything - held_out
+    assert abs(len(held_out) - mixture["validation_fraction"] * len(everything)) <= 1
+
+    copied = shutil.copytree(robots / "arm", tmp_path / f"copy-{seed}")
+    assert episodes_of("validation", copied, mixture) == held_out
+    assert episodes_of("validation", young_robots / "arm", mixture) == held_out - {max(everything)}
+    some = {0, *draw.sample(sorted(everything), 4)}
+    assert episodes_of("train", robots / "arm", mixture, episodes=sorted(some)) == some - held_out
