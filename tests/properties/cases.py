@@ -133,6 +133,8 @@ def _streams(draw, names):
         streams["eef"] = {"source": "observation.eef", "poses": [pose | {"start": 2}]}
         streams["target"] = {"source": "target", "horizon": 2, "poses": [pose | {"start": 0}]}
         streams["target"] |= draw.maybe(0.7, delta="eef") | draw.maybe(0.3, pad_to=12) | normalize()
+    streams |= draw.maybe(0.3, clock={"source": "clock", "float_dtype": "float64"})
+    streams |= draw.maybe(0.3, score={"source": "score", "horizon": 2, "allow_nonfinite": True})
     if draw.random() < 0.5:
         streams["top"] = {"source": TOP, "size": draw.choice([[32, 96], [16, 48], [24, 36]])}
         streams["top"] |= draw.maybe(0.4, offsets=[-3, 0])

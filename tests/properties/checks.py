@@ -69,8 +69,9 @@ def assert_close(found, expected, name):
     assert found.shape == expected.shape, name
     if expected.dtype == np.uint8:  # torch rounds after each of the two axes that it scales.
         assert found.dtype == np.uint8 and np.abs(found.astype(int) - expected).max() <= 1, name
-    elif expected.dtype.kind == "f":
-        assert found.dtype == np.float32 and np.allclose(found, expected, 1e-4, 1e-4), name
+    elif expected.dtype.kind == "f" and name != "clock":  # That stream asks for float64.
+        assert found.dtype == np.float32, name
+        assert np.allclose(found, expected, 1e-4, 1e-4, equal_nan=True), name
     else:
         assert found.dtype == expected.dtype and np.array_equal(found, expected), name
 

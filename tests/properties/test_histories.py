@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 import ingest
+from ingest.plan.state import read_state
 from tests.properties.cases import LENGTHS, Draw
 from tests.properties.checks import Case, episodes_of
 from tests.support import local_loader
@@ -51,6 +52,8 @@ def changed(case, draw, young_robots=None):
     """Returns the case with another batch size and other weights, and perhaps as it once was."""
     tree = copy.deepcopy(case.tree)
     tree["loader"]["batch_size"] = draw.choice([3, 4, 8])
+    if "passes" not in tree["loader"]:  # A default block holds a hundred passes over these robots.
+        tree["loader"]["block_size"] = draw.choice([5, 12])
     for entry in tree["mixture"]["datasets"]:
         if entry.get("weight"):
             entry["weight"] = draw.choice([1, 2, 3])
@@ -79,9 +82,10 @@ def test_a_run_that_is_stopped_and_changed_gives_each_frame_its_due(case, young_
     if passes:
         assert seen == dict.fromkeys(frames, passes)
         return
-    # Whatever was in flight comes first. So when one more pass is due, every frame has caught up.
+    # Ending the run with the last pass that it has begun must fill every gap, and repeat nothing.
+    parts = [part for part in read_state(state).folded().values() if part.spent]
     tree = copy.deepcopy(case.tree)
-    tree["loader"]["passes"] = most = max(seen.values()) + 2
+    tree["loader"]["passes"] = most = max(part.spent[-1][1] // part.frames + 2 for part in parts)
     finite = dataclasses.replace(case, tree=tree)
     seen.update(Job(draw, finite, state).train(None))
     entries, is_shuffled = tree["mixture"]["datasets"], tree["loader"].get("shuffle", True)
