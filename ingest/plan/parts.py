@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ingest.catalog import Catalog, DatasetEntry
+from ingest.catalog.curation.migration import float32_fingerprint
 from ingest.catalog.selection import Selection
 from ingest.errors import ConfigError
 from ingest.plan.order import Runs
@@ -39,6 +40,8 @@ def parts_of(
         own, rest = rest.split_after(rest.frames if frames is None else frames)
         has_other_rules = known.rules != rules
         is_same = own.fingerprint(dataset.episodes) == known.fingerprint
+        if not (is_same or has_other_rules):
+            is_same = float32_fingerprint(catalog, dataset, own) == known.fingerprint
         is_last = _name(dataset, len(parts) + 1) not in saved.datasets
         if not is_same or (is_last and rest.frames and has_other_rules):
             raise _changed(dataset, known.rules, rules, catalog)

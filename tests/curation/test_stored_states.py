@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import ingest
 from ingest.plan.state import read_state
 from tests.curation.support import add_column, config_with
 from tests.support import NUMBERS, ROOT, plan_of, write_marked
@@ -38,7 +39,12 @@ def stored(name):
     return json.loads((ROOT / "tests/stored/rules-1.json").read_text())[name]
 
 
-@pytest.mark.parametrize("name", ["recipe", "case"])
+@pytest.mark.parametrize("name", RULES)
 def test_a_run_with_rules_resumes_with_the_same_samples(tmp_path, name):
     found = plan_of(config_of(tmp_path, name), read_state(stored(name)["state"])).samples(0, 192)
     assert (40 * found.episode_slot + found.frame).tolist() == stored(name)["next"]
+
+
+def test_other_float64_weights_are_still_refused(tmp_path):
+    with pytest.raises(ingest.ConfigError, match="has changed"):
+        plan_of(config_of(tmp_path, "float64", 1.0001), read_state(stored("float64")["state"]))
