@@ -47,7 +47,9 @@ class ClipDecoder:
         # A decoder may drop a damaged frame without an error, and decode the next ones without it.
         # But it also drops sound frames at the start of an open GOP.
         start = min(clip.wanted) if clip.starts_on_open_gop else packets[0][1]
-        missing = {pts for _, pts, _ in packets if pts >= start} | set(clip.wanted)
+        missing = set(clip.wanted)
+        if clip.codec.name != "vp8":  # Its hidden frames have packets of their own.
+            missing |= {pts for _, pts, _ in packets if pts >= start}
         try:
             for frame in decoder.decode(packets):
                 if frame.pts in missing:

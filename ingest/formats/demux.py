@@ -23,13 +23,14 @@ from ingest.formats.track import (
 
 _FIRST_PACKETS = 300  # One of so many gives a frame, even if the first GOP is damaged.
 _HEADER_BYTES = 16  # A packet's position may be that of its block's or chunk's header.
+_VP8_SHOW_FRAME = 0x10  # Without this bit, a packet is only a reference for later ones.
 # Only formats that are whole in one file. A playlist would make FFmpeg open other files and URLs.
 _OTHER_FORMATS = "mpegts,mpeg,flv,ivf,ogg,asf,nut,mxf,gif,apng,yuv4mpegpipe,h264,hevc,obu"
 
 
 def demux_track(stream: ReadAhead, container: str, enough: int | None) -> Track:
     """Indexes the first video track, or its first `enough` packets. Damage is a `ValueError`."""
-    label, rows, shown = stream.file.label, array("q"), list[int]()
+    label, rows, shown, hidden = stream.file.label, array("q"), list[int](), list[int]()
     with _opened(stream, container) as video:
         codec = _codec(video)
         # AVI stores no presentation times: its nth chunk stands for the nth tick. So where frames
@@ -45,6 +46,8 @@ def demux_track(stream: ReadAhead, container: str, enough: int | None) -> Track:
             if packet.is_corrupt or tick is None:
                 raise ValueError(f"its packet {number:,} is cut short, or has no time")
             rows.extend((tick, _offset(stream, packet), packet.size, packet.is_keyframe))
+            if codec.name == "vp8" and not memoryview(packet)[0] & _VP8_SHOW_FRAME:
+                hidden.append(number)
             if must_decode:
                 packet.pts = number
                 shown += [frame.pts for frame in _decoded(context, packet)]
@@ -57,10 +60,16 @@ def demux_track(stream: ReadAhead, container: str, enough: int | None) -> Track:
         if sorted(shown) != list(range(len(pts))):
             raise ValueError(f"only {len(set(shown)):,} of its {len(pts):,} frames decode")
         pts[shown] = pts.copy()
+    timescale = tick_s.denominator
+    if hidden:  # They share their neighbours' times, and a pts must name one packet.
+        pts, timescale = 2 * pts, 2 * timescale
+        pts[hidden] = pts[np.subtract(hidden, 1).clip(0)] + 1
     listed = Packets(pts, offsets, sizes, np.flatnonzero(keys))
-    track = Track.from_packets(label, codec, tick_s.denominator, listed)
-    # An MP4's edit list hides the frames before its start by giving them negative times.
-    return track.showing(track.frame_pts >= 0, label) if container == "mp4" else track
+    track = Track.from_packets(label, codec, timescale, listed)
+    is_shown = ~np.isin(track.frame_packet, hidden)
+    if container == "mp4":  # An edit list gives negative times to the frames before its start.
+        is_shown &= track.frame_pts >= 0
+    return track.showing(is_shown, label)
 
 
 def other_format(stream: ReadAhead) -> str | None:

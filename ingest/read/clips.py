@@ -30,8 +30,7 @@ class Clip:
     @cached_property
     def starts_on_open_gop(self) -> bool:
         """Whether it is H.264 whose first keyframe is no IDR frame."""
-        first = self.packets[0][0]
-        return self.codec.name == "h264" and not avc.is_idr(first, self.codec.nal_length_size)
+        return _is_open(self.codec, self.packets[0][0])
 
 
 @dataclass(frozen=True)
@@ -40,14 +39,16 @@ class InBandSetup:
 
     packet: int
     units: bytes  # Empty if it has none.
+    is_open_gop: bool
 
     @classmethod
     def read(cls, video: Video, frame: int) -> "InBandSetup":
         """Those of the keyframe from which `frame` is decoded."""
         track = video.track
         packet = int(track.packet_entry[track.frame_packet[frame]])
-        data = video.file.read(int(track.packet_offset[packet]), int(track.packet_size[packet]))
-        return cls(packet, parameter_sets.finder(track.codec)(memoryview(data)))
+        offset, size = int(track.packet_offset[packet]), int(track.packet_size[packet])
+        data = memoryview(video.file.read(offset, size))
+        return cls(packet, parameter_sets.finder(track.codec)(data), _is_open(track.codec, data))
 
     @property
     def nbytes(self) -> int:
@@ -73,6 +74,10 @@ def read_clips(
             if not carried_by(data):
                 clip.packets[0] = memoryview(setup.units + data), pts, is_key
     return clips
+
+
+def _is_open(codec: Codec, keyframe: memoryview) -> bool:
+    return codec.name == "h264" and not avc.is_idr(keyframe, codec.nal_length_size)
 
 
 def _clips(video: Video, entries: Ints, packets: Ints, targets: list[Target]) -> list[Clip]:

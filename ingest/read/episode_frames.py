@@ -168,4 +168,6 @@ def _setup_in_force(
     if not carried_at(0).units:
         return None
     starts = {0, *(start for start, _ in spans.frames.values() if start <= first)}
-    return next(setup for setup in map(carried_at, sorted(starts, reverse=True)) if setup.units)
+    setup = next(setup for setup in map(carried_at, sorted(starts, reverse=True)) if setup.units)
+    # Some files repeat their one setup in every keyframe. An open GOP is then no start of a part.
+    return carried_at(0) if setup.is_open_gop and setup.units == carried_at(0).units else setup

@@ -93,6 +93,22 @@ def test_check_and_prepare_under_the_containers_own_suffix(tmp_path, in_process,
     assert_shows_its_row(found)
 
 
+def test_an_episode_that_starts_on_an_open_gop_which_repeats_the_setup(tmp_path, each_decoder):
+    path = video_file(root := write_marked(tmp_path / "d", [60, 9]))
+    ffmpeg_over(path, "-c:v", "libx264", "-x264-params", "open-gop=1:keyint=12", "-f", "avi")
+    dataset = ingest.dataset(config_for(root, {TOP: {}}, frame_cache_gb=0))
+    assert_shows_its_row(stacked([dataset[at] for at in range(69)]))
+
+
+def test_vp8_with_hidden_reference_frames(tmp_path, each_decoder):
+    path = video_file(root := write_marked(tmp_path / "d", [60, 45]))
+    options = ["-c:v", "libvpx", "-auto-alt-ref", 1, "-passlogfile", tmp_path / "log"]
+    ffmpeg("-i", path, *options, "-pass", 1, "-f", "null", "-")
+    ffmpeg_over(path, *options, "-pass", 2, "-f", "webm")
+    assert len(track_of(path).packet_pts) > 105
+    assert_shows_its_row(samples(config_for(root)))
+
+
 def test_prepare_copies_depth_in_matroska(tmp_path, in_process):
     stored = np.random.default_rng(0).integers(0, 2**16, (9, 1, 32, 96), np.uint16)
     root = write_marked(tmp_path / "d", [4, 5], cameras=[DEPTH])
