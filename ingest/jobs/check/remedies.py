@@ -1,7 +1,7 @@
 """Chooses settings for the faults of a dataset's episodes, those that keep most data first."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -131,13 +131,10 @@ def without_samples(dataset: DatasetEntry, faults: Sequence[Fault]) -> dict[str,
 def is_same_robot(first: DatasetEntry, second: DatasetEntry, stream: str) -> bool:
     """Tells whether a stream's dimensions seem to mean the same in two datasets."""
 
-    def facts(dataset: DatasetEntry) -> Mapping[str, Any] | None:
-        own = dataset.bindings.get(stream)
-        return own and {
-            "dimensions": (own.shape, own.names, own.poses),
-            "robot": dataset.info.robot_type,
-            "steps": (dataset.config.transform, dataset.config.delta_dims.get(stream)),
-        }
+    def facts(dataset: DatasetEntry) -> tuple[Any, ...]:
+        own, config = dataset.bindings.get(stream), dataset.config
+        dimensions = (own.shape, own.names, own.poses) if own else None
+        return dimensions, dataset.info.robot_type, config.transform, config.delta_dims.get(stream)
 
     return facts(first) == facts(second)
 

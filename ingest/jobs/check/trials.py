@@ -147,7 +147,7 @@ class Trials:
         verdict.drop_streams += names
         entry, streams = dataset.config, self._streams()
         needed = {*entry.sources, *entry.delta_dims, *entry.poses}
-        needed |= {stream.get("delta") for name, stream in streams.items() if name not in names}
+        needed |= {stream.get("delta", "") for name, stream in streams.items() if name not in names}
         needed |= {entry.drop_idle.stream} if entry.drop_idle else set()
         if len(names) == len(dataset.bindings):
             verdict.fixable = False
