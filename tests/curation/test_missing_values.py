@@ -176,6 +176,9 @@ def test_a_weight_may_say_what_a_missing_value_gets(root, x, weight):
     [
         "least(exp(score), 20) + greatest(frame_index, 2, 1.5)",
         "(-2) ** 2 + 1e-3 * score - -1 + 7 // 2 + index % 3",
+        "score * 1. + .10 * score + 1e0 / 3 + 2.50 + quantile_cont(score, 3e-1) OVER ()",
+        "1 + 0.1234567890123456789012345678901234567890 * score + 2147483648 % 7 + 1_000",
+        "len('it''s \\ \"x\" -- ü') + (task NOT ILIKE 'a!%' ESCAPE '!')::INT + 2 ** -1",
         "1 + (score = 0.5)::INT + (task LIKE '%')::INT + (action[1] IN (1, 3))::INT",
         "1 + list_sum(action[1:2]) + list_distance(action, [0, 1]) + len(action)",
         "CASE frame_index WHEN 0 THEN 2 WHEN 1 THEN 3 ELSE nullif(score, 9) END",

@@ -26,6 +26,11 @@ def serialize(query: str) -> Node:
 
 def to_sql(expression: Node) -> str:
     """Prints an expression, in parentheses. This takes its tree apart."""
+    for node in list(nodes(expression)):
+        # DuckDB 1 prints 1e-3 as 0.001, which would be read back as a DECIMAL.
+        constant = node.get("value") if node.get("class") == "CONSTANT" else None
+        if constant and constant["type"]["id"] == "DOUBLE":
+            replace(node, f"'{constant['value']}'::DOUBLE")
     parts = [expression]
     for part in parts:  # The list grows meanwhile.
         waiting: list[tuple[Any, int]] = [(part, 0)]
