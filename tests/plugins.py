@@ -30,6 +30,10 @@ def note_width(sample):
     return sample | {"actions": sample["actions"] + 100, "width": sample["actions"].shape[-1]}
 
 
+def scale_action(sample):
+    return sample | {"action": sample["action"] * 100}
+
+
 def note_worker(sample):
     import ray
 

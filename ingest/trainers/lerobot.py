@@ -82,6 +82,10 @@ class Adapter:
             {"a language recipe": dataset.meta.has_language_columns and _has_recipe(cfg)},
             "It does not deliver LeRobot's language columns. Train this policy with lerobot-train.",
         )
+        config = self._options.overrides and self._config(cfg, dataset, drops_frames=False)
+        if config and lerobot_data.has_user_code(config):  # meta/stats.json is of stored values.
+            statistics = lerobot_data.set_statistics(dataset.meta, config, self._options)
+            self._options = replace(self._options, statistics=statistics)
         return dataset, held_out
 
     def make_dataloaders(

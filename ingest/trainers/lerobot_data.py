@@ -44,13 +44,9 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
     )
     described = ingest.describe(plain)
     meta = _metadata(cfg, plain, described)
-    of_cameras = _camera_statistics(cfg, meta)
+    meta.stats = _camera_statistics(cfg, meta)
     # Frames at which the policy starts no sample are still its targets, so they count.
-    statistics = options.statistics or _statistics(for_policy(whole, cfg, meta, options), described)
-    meta.stats = of_cameras | {
-        key: {name: np.array(values) for name, values in own.items()}
-        for key, own in statistics.items()
-    }
+    statistics = set_statistics(meta, for_policy(whole, cfg, meta, options), options)
     augmentation = cfg.dataset.image_transforms
     is_ours = augmentation.enable and augmentation.backend == "dataloader"
     transforms = ImageTransforms(augmentation) if is_ours else None
@@ -241,25 +237,37 @@ def _metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any
     return meta
 
 
-def _statistics(config: ingest.Config, described: dict[str, Any]) -> dict[str, Any]:
-    """Computes them for each stream of numbers, in the layout of LeRobot's meta/stats.json."""
-    found = ingest.pooled_statistics(_with_needed_windows(config), _QUANTILES)
-    for key, own in found.items():
-        padding = [0.0] * ((described["shapes"][key] or (1,))[-1] - len(own["mean"]))
-        found[key] = {name: [v] if name == "count" else v + padding for name, v in own.items()}
+def set_statistics(meta: Any, config: ingest.Config, options: Options) -> dict[str, Any]:
+    """Gives `meta` the statistics of the streams of numbers, and returns them as lists.
+
+    They are those of the run that is resumed, or else computed.
+    """
+    found = options.statistics
+    if not found:
+        found = ingest.pooled_statistics(_with_needed_windows(config), _QUANTILES)
+        for key, own in found.items():
+            padding = [0.0] * (meta.features[key]["shape"][-1] - len(own["mean"]))
+            found[key] = {name: [v] if name == "count" else v + padding for name, v in own.items()}
+    arrays = {key: {name: np.array(v) for name, v in own.items()} for key, own in found.items()}
+    meta.stats = (meta.stats or {}) | arrays
     return found
+
+
+def has_user_code(config: ingest.Config) -> bool:
+    """Tells whether a hook or a transform may change the stored numbers."""
+    sample, datasets = config.sample, config.mixture.datasets
+    return bool(sample.hook or sample.transforms or any(d.transform for d in datasets))
 
 
 def _with_needed_windows(config: ingest.Config) -> ingest.Config:
     """Removes the windows if they would only repeat the rows, which spares most of the work."""
     sample, mixture = config.sample, config.mixture
-    has_steps = sample.hook or sample.transforms or any(d.transform for d in mixture.datasets)
     has_deltas = any(stream.delta for stream in (sample.streams or {}).values())
     leaves_out_frames = any(
         d.drop_first or d.drop_last or d.frame_ranges or d.camera_lag or mixture.rules(d)
         for d in mixture.datasets
     )
-    needs_windows = has_steps or has_deltas or leaves_out_frames
+    needs_windows = has_user_code(config) or has_deltas or leaves_out_frames
     return config if needs_windows else settings.without_windows(config)
 
 

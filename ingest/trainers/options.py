@@ -22,7 +22,7 @@ class Options:
     verify: int = 0  # Batches to compare with the stock loader's, in place of training.
     overrides: tuple[str, ...] = ()
     state: dict[str, Any] | None = None  # The data state to go on from.
-    statistics: dict[str, Any] | None = None  # Of a mixture, which a resumed run keeps.
+    statistics: dict[str, Any] | None = None  # If we computed them. A resumed run keeps them.
 
     def save(self, state: dict[str, Any], file: Path) -> None:
         """Writes the data state, and the flags that a resumed run needs."""

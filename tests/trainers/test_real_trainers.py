@@ -75,6 +75,14 @@ def samples_in(lines):
     return [tuple(sample) for line in lines for sample in line["samples"]]
 
 
+def action_mean(run_inside, folder):
+    """Returns the mean that LeRobot's last checkpoint normalises the actions with."""
+    model = folder / "run/checkpoints/last/pretrained_model"
+    (file,) = model.glob("policy_preprocessor*normalizer*.safetensors")
+    script = f"import safetensors.numpy as s; print(*s.load_file('{file}')['action.mean'])"
+    return np.array(run_inside("lerobot", "-c", script).stdout.split(), float)
+
+
 @pytest.mark.parametrize("trainer", ENVIRONMENTS)
 def test_installing_changes_no_version(trainer, inside):
     before = json.loads((FOLDER / trainer / "before.json").read_text())
@@ -116,6 +124,7 @@ def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_pat
         f"--dataset.image_transforms.tfs={json.dumps(darker)}",
         "--ingest.loader.block_size=16",
         "--ingest.loader.strict_batch_order=true",
+        "--ingest.sample.hook=tests.plugins:scale_action",
     ]
     script = ["-m", "tests.trainers.watched_lerobot"]
     line, options = inside("lerobot", *script, *SMALL_ACT, *flags)
@@ -131,6 +140,7 @@ def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_pat
     assert samples_in(held_out) == [(0, index) for index in range(80, 120)]
     assert max(s["brightest"] for s in steps) < 130 and held_out[0]["brightest"] > 200
     assert "eval_loss" in resumed.stderr
+    assert action_mean(run_inside, tmp_path)[:2] == pytest.approx([250, 1050])
 
 
 def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp_path):
@@ -156,10 +166,7 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
     state = json.loads((saved_with / "training_state/ingest_state.json").read_text())
     assert state["data"]["done"] == [[0, 64]]
     assert state["statistics"]["action"]["max"][:2] == [4, 20]  # Windows reach the last frame.
-    (file,) = saved_with.glob("pretrained_model/policy_preprocessor*normalizer*.safetensors")
-    script = f"import safetensors.numpy as s; print(*s.load_file('{file}')['action.mean'])"
-    mean = np.array(run_inside("lerobot", "-c", script).stdout.split(), float)
-    np.testing.assert_allclose(mean, [2.5, 8.5, 3, 3], atol=0.3)
+    np.testing.assert_allclose(action_mean(run_inside, tmp_path), [2.5, 8.5, 3, 3], atol=0.3)
 
 
 def opentau_config(folder, name, datasets, second_camera=SIDE, policy=None, **mixture):

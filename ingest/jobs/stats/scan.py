@@ -54,7 +54,7 @@ class Member:
 
     def numbers(self, columns: Values) -> Values:
         """Returns the columns that are measured, each as [samples, steps, real dimensions]."""
-        found = {}
+        found = Values()
         for name, values in columns.items():
             stream = self.catalog.streams.get(name)
             if self.map_sample:
@@ -65,10 +65,10 @@ class Member:
                 leading = 1 + len(stream.time_axis if stream else ())
             if is_measured and values.dtype.kind in "biuf" and values.size:
                 width = values.shape[-1] if values.ndim > leading else 1
-                values, mask = values.reshape(len(values), -1, width), f"{name}_dim_mask"
-                if mask in columns and columns[mask].shape[1:] == (width,):
-                    values = values[..., : len(np.trim_zeros(columns[mask].any(0), "b"))]
-                found[name] = values
+                mask = columns.get(f"{name}_dim_mask")
+                found[name] = values.reshape(len(values), -1, width)
+                if mask is not None and mask.shape[1:] == (width,) and mask.any():
+                    found[name] = found[name][..., : np.nonzero(mask)[1].max() + 1]
         return found
 
 
