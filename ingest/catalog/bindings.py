@@ -259,6 +259,8 @@ class Names:
             others = [*self._features, *self._aliases_to_offer(), *self._extras.names()]
             known = self._cameras() if wants_camera else others
             hint = f"It is renamed to {renamed!r}." if renamed else nearest(source.key, known)
+            if self._extras.has_undeclared_video(source.key):
+                hint = 'Its videos are stored: declare it in meta/info.json as {"dtype": "video"}.'
             raise _missing(
                 f"the stream {stream!r} needs {source.key!r}, which it does not have.",
                 f"{hint} Correct the source, give this dataset a rename or sources entry, or make "

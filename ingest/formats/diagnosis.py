@@ -22,6 +22,7 @@ CONVERT_V1 = (
     "Convert it to v2.0 with LeRobot 0.3's `python -m lerobot.datasets.v2.convert_dataset_v1_to_v2`"
 )
 _INFO = "meta/info.json"
+_TOP_FOLDERS = ("meta", "data", "videos")
 _LEVELS, _FOLDERS = 4, 40  # How far up or down a dataset is looked for, and in how many folders.
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 _PARTIAL = (".part", ".partial", ".incomplete", ".tmp", ".crdownload", ".aria2")
@@ -79,7 +80,9 @@ def _what_is_there(store: Store) -> str | None:
         hub = " For a dataset on the Hub, write hf://owner/name." if is_hub_name else ""
         return f"Nothing exists at that path. Correct it.{hub}"
     held = names or [posixpath.basename(store.path())] * (kind == pafs.FileType.File)
-    if {"meta", "data", "videos"} & {*names}:
+    if {*_TOP_FOLDERS} & {*names}:
+        if elsewhere := _in_other_folder(store, _INFO):
+            return f"There is {elsewhere}"
         near = [entry.base_name for entry in _entries(store, "meta") if "info" in entry.base_name]
         if near:
             return f"It has meta/{near[0]}. Make that a plain JSON file named info.json."
@@ -136,6 +139,8 @@ def misplaced(
     with suppress(IngestError):
         if store.exists(name):
             return None
+        if elsewhere := _in_other_folder(store, name):
+            return DataError(f"{store.label(name)} is missing, but there is {elsewhere}")
         folder, strays, count = name, list[str](), 0
         while not count and "/" in folder:
             folder = posixpath.dirname(folder)
@@ -143,12 +148,34 @@ def misplaced(
         stem, suffix = posixpath.splitext(name)
         renamed = [own for own in strays if own.startswith(f"{stem}.")]
         alike = [own for own in strays if own.endswith(suffix)]
-        if example := renamed or (alike if len(strays) == count else []):
+        is_all_stray = len(strays) == count
+        packed = [own for own in (strays if is_all_stray else renamed) if own.endswith(_ARCHIVES)]
+        if packed:
+            return DataError(
+                f"{store.label(name)} is missing, but there is {packed[0]}. Unpack it."
+            )
+        if example := renamed or (alike if is_all_stray else []):
             return DataError(
                 f"{store.label(name)} is missing, but there is {example[0]}, which does not fit "
                 f"{setting} in {_INFO}. Make {setting} name the files as they are stored, or "
                 "rename them."
             )
+    return None
+
+
+def _in_other_folder(store: Store, name: str) -> str | None:
+    """Says where a file is, and what to do, if its top folder is renamed, moved or packed."""
+    top, _, rest = name.partition("/")
+    if not rest or store.exists(top):
+        return None
+    for entry in _entries(store, "")[:_FOLDERS]:
+        own = entry.base_name
+        if own.startswith(f"{top}.") and own.endswith(_ARCHIVES):
+            return f"{own}. Unpack it."
+        is_other = entry.type == pafs.FileType.Directory and own not in _TOP_FOLDERS
+        for folder in (own, f"{own}/{top}") if is_other else ():
+            if store.exists(f"{folder}/{rest}"):
+                return f"{folder}/{rest}. Rename {folder}/ to {top}/."
     return None
 
 

@@ -98,6 +98,12 @@ def read_episodes(
     if not (recount and (lengths := recount(table))):
         return table
     entries.columns["length"][list(lengths)] = list(lengths.values())
+    for key in cameras:
+        start_s, end_s = (entries.columns.get(f"videos/{key}/{own}") for own in _PLACE_COLUMNS[2:])
+        if start_s is not None and end_s is not None:
+            # An end that equals its start was computed from the wrong length.
+            for slot in (slot for slot in lengths if end_s[slot] == start_s[slot]):
+                end_s[slot] += lengths[slot] / info.fps
     return table_of(entries, store, info, cameras, skip_unfinished)
 
 

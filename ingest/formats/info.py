@@ -120,7 +120,9 @@ def checked_info(raw: Any, pixels: Mapping[str, Pixels], label: str) -> Info:
 
 
 def _parse_info(raw: dict[str, Any], pixels: Mapping[str, Pixels]) -> Info:
-    version = "v" + str(raw["codebase_version"]).removeprefix("v")
+    version = "v" + str(raw["codebase_version"]).strip().lower().removeprefix("v")
+    if not version[1:2].isdigit():
+        raise ValueError(f"codebase_version is {raw['codebase_version']!r}, not v2.0, v2.1 or v3.0")
     if version.split(".")[0] not in ("v2", "v3"):
         remedy = CONVERT_V1 if version.startswith("v1") else "Export it as v3.0, or upgrade ingest"
         raise DataError(

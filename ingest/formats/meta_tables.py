@@ -21,11 +21,12 @@ def find_table(store: Store, table: str, usual_form: str) -> list[str]:
                 return names
         elif store.exists(stem + form):
             return [stem + form]
-    others = [name for name in names_in(store, "meta") if name.lower().startswith(f"{stem}.")]
+    starts = f"{stem}.", f"{stem.removesuffix('s')}."
+    others = [name for name in names_in(store, "meta") if name.lower().startswith(starts)]
     if others := others + store.files_under(stem):
         raise DataError(
-            f"{store.label(others[0])} is not in a form that is read. Store the table as "
-            f"{stem}{LINES} or {stem}{PARQUET}."
+            f"{store.label(others[0])} is not in a form or under a name that is read. Store the "
+            f"table as {stem}{LINES} or {stem}{PARQUET}."
         )
     if strays := [name for name in (table + LINES, table + PARQUET) if store.exists(name)]:
         raise DataError(

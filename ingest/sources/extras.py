@@ -5,6 +5,7 @@ read until a name is asked for, so a config that uses none of them pays nothing.
 """
 
 import posixpath
+from contextlib import suppress
 from functools import cached_property
 
 from ingest import limits
@@ -112,6 +113,14 @@ class Extras:
         """Lists the stored columns that meta/info.json lacks. This reads data too."""
         stored = [] if self._source.config.format else self._stored.columns
         return [key for key in stored if key not in self._source.info.features]
+
+    def has_undeclared_video(self, key: str) -> bool:
+        """Says whether the first video file of a camera that meta/info.json lacks is stored."""
+        info = self._source.info
+        with suppress(DataError):
+            if (path := info.video_path) and key not in info.features:
+                return self._source.store.exists(path.fill(key, dict.fromkeys(path.fields, 0)))
+        return False
 
     def names(self) -> list[str]:
         """Keys to offer in place of a misspelt one."""

@@ -102,6 +102,7 @@ READ = {
     ),
     "v2 tasks as parquet": (V2, stored_as("meta/tasks.jsonl", "meta/tasks.parquet")),
     "tasks in a folder": (V3, stored_as("meta/tasks.parquet", "meta/tasks/chunk-0/file.parquet")),
+    "a capital V": (V3, info(codebase_version="V3.0")),
     "v2 declared as v3": (V2, info(codebase_version=V3)),
     "v2 with a file_index": (V2, numbered_by_file),
     "v3 declared as v2": (V3, info(codebase_version=V2)),
@@ -143,7 +144,28 @@ def as_matroska(root):
     video_file(root).rename(video_file(root).with_suffix(".mkv"))
 
 
+def packed(folder, kind):
+    def change(root):
+        shutil.make_archive(root / folder, kind, root / folder)
+        shutil.rmtree(root / folder)
+
+    return change
+
+
+def nested(root):
+    (root / "train").mkdir()
+    (root / "data").rename(root / "train/data")
+
+
 NAMED = {
+    "no version": (V3, info(codebase_version=None), "is None, not v2.0, v2.1 or v3.0"),
+    "meta/ renamed": (V3, moved("meta", "metadata"), "Rename metadata/ to meta/"),
+    "videos/ renamed": (V2, moved("videos", "video"), "Rename video/ to videos/"),
+    "data/ further down": (V3, nested, "Rename train/data/ to data/"),
+    "meta/ packed": (V3, packed("meta", "zip"), "meta.zip. Unpack it"),
+    "videos/ packed": (V3, packed("videos", "gztar"), "videos.tar.gz. Unpack it"),
+    "a chunk packed": (V2, packed("data/chunk-000", "tar"), "chunk-000.tar. Unpack it"),
+    "a table misnamed": (V3, moved("meta/tasks.parquet", "meta/task.parquet"), "task.parquet is"),
     "v1": (V2, as_v1, "meta_data/.*v1.*convert_dataset_v1_to_v2"),
     "v1 declared": (V2, info(codebase_version="v1.6"), "v1.6.*convert_dataset_v1_to_v2"),
     "a later version": (V3, info(codebase_version="v4.0"), "v4.0.*upgrade ingest"),

@@ -167,6 +167,15 @@ def test_an_undeclared_camera_of_images(tmp_path):
     assert_shows_its_row(in_order(config_for(root, {TOP: {}})))
 
 
+def test_an_undeclared_camera_of_videos_is_told_its_declaration(tmp_path):
+    root = write_marked(tmp_path / "d", [4])
+    edit_json(root / "meta/info.json", lambda info: info["features"].pop(TOP))
+    with pytest.raises(ingest.ConfigError, match=r'videos are stored.*\{"dtype": "video"\}'):
+        in_order(config_for(root, {TOP: {}}))
+    declare(root, TOP, {"dtype": "video"})
+    assert_shows_its_row(in_order(config_for(root, {TOP: {}})))
+
+
 def test_a_side_table_keeps_its_name_from_an_undeclared_column(tmp_path):
     root = store(numbers(tmp_path), "good", lambda index: index < 4)
     (root / "labels.csv").write_text("episode_index,good\n0,false\n1,true\n")

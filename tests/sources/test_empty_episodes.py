@@ -1,6 +1,7 @@
 """Episodes that are listed with the length 0."""
 
 import json
+import shutil
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -9,12 +10,14 @@ import pytest
 import ingest
 from tests.sources.test_lance import as_lance
 from tests.support import (
+    TOP,
     assert_shows_its_row,
     config_for,
     data_file,
     edit_column,
     episode_table,
     in_order,
+    video_file,
     with_entry,
     write_marked,
 )
@@ -41,6 +44,26 @@ def test_rows_count_over_a_length_of_zero(tmp_path, version, episodes):
     found = in_order(config_for(root))
     assert found["index"].tolist() == list(range(15))
     assert_shows_its_row(found)
+
+
+def test_such_rows_whose_video_ends_where_it_starts(tmp_path):
+    root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5]), 1)
+    edit_column(episode_table(root), f"videos/{TOP}/to_timestamp", with_entry(1, 4 / 30))
+    found = in_order(config_for(root))
+    assert len(found["index"]) == 15
+    assert_shows_its_row(found)
+
+
+@pytest.mark.parametrize("episodes", [None, [1]])
+def test_such_rows_never_get_the_next_episodes_frames(tmp_path, episodes):
+    root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 8]), 1)
+    shutil.copy(video_file(write_marked(tmp_path / "e", [4, 8])), video_file(root))
+    for name, frames in {"from": [0, 4, 4], "to": [4, 4, 12]}.items():
+        column = f"videos/{TOP}/{name}_timestamp"
+        edit_column(episode_table(root), column, lambda _, own=frames: [n / 30 for n in own])
+    with pytest.raises(ingest.DataError, match="overlap"):
+        in_order(config_for({"path": root, "episodes": episodes}))
+    assert len(in_order(config_for({"path": root, "exclude_episodes": [1]}))["index"]) == 12
 
 
 def test_check_counts_those_rows_and_warns(tmp_path, in_process):
