@@ -49,15 +49,6 @@ class Feature:
     may_lose_bits: bool = False  # The user has asked for 8-bit RGB, whatever is stored.
 
     @property
-    def stored_dtype(self) -> str:
-        """Returns `dtype`, or "float64" for a feature that is declared so.
-
-        Rows hold what the file really has, which may differ: see `parquet.to_stored_array`.
-        """
-        is_wide = self.dtype == "float32" and self.declared.get("dtype") in ("float64", "double")
-        return "float64" if is_wide else self.dtype
-
-    @property
     def is_camera(self) -> bool:
         return self.kind in CAMERA_KINDS
 

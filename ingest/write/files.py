@@ -101,9 +101,11 @@ def encode_rows(episodes: Sequence[Mapping[str, Any]], fps: float) -> bytes:
             )
         tables.append(pa.table({name: _to_arrow(column) for name, column in columns.items()}))
     sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(sink, tables[0].schema) as writer:
+    # The episodes of a dataset that is being copied may be stored at unlike precisions.
+    schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
+    with pq.ParquetWriter(sink, schema) as writer:
         for table in tables:
-            writer.write_table(table, row_group_size=table.num_rows)
+            writer.write_table(table.cast(schema), row_group_size=table.num_rows)
     data: bytes = sink.getvalue().to_pybytes()
     return data
 

@@ -66,3 +66,13 @@ class Clock(ingest.EpisodeSource):
 def test_a_source_of_ones_own_keeps_float64(tmp_path):
     (values,) = rows_of({"path": tmp_path, "format": f"{__name__}:Clock"}, "wall")
     assert values.tolist() == WALL.tolist()
+
+
+def test_prepare_joins_episodes_of_unlike_precision(tmp_path, in_process):
+    root, episode = tmp_path / "d", {"wall": np.zeros((6, 2), np.float32), "task": "push"}
+    ingest.write_dataset(root, [episode] * 2, 30, version="v2.1")
+    edit_column(data_file(root, 1), "wall", lambda _: [[own, 0.0] for own in WALL])
+    streams = {"wall": {"float_dtype": "float64"}}
+    made = ingest.prepare(config_for(root, streams), tmp_path / "out")
+    found = in_order(ingest.load_config(made["config"]))["wall"]
+    assert found[:, 0].tolist() == [0] * 6 + WALL.tolist()
