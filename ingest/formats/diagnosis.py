@@ -92,10 +92,10 @@ def _what_is_there(store: Store) -> str | None:
         )
     if archives := [name for name in held if name.endswith(_ARCHIVES)]:
         return f"{archives[0]} is an archive. Unpack it, and give the folder that holds meta/."
-    if others := [name for name in held if re.search(_OTHER_FORMATS, name)]:
+    if foreign := [name for name in held if re.search(_OTHER_FORMATS, name)]:
         return (
-            f"{others[0]} is not in LeRobot's format. Convert it with ingest.write_dataset, or set "
-            "this dataset's format to an ingest.EpisodeSource that reads it."
+            f"{foreign[0]} is not in LeRobot's format. Convert it with ingest.write_dataset, or "
+            "set this dataset's format to an ingest.EpisodeSource that reads it."
         )
     if not held:
         return "The folder is empty, so nothing has been recorded or copied there."

@@ -5,6 +5,7 @@ import posixpath
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -58,7 +59,7 @@ class ImageFiles:
         return pa.array([self[row].as_py() for row in range(len(self))], pa.large_binary())
 
 
-Images = pa.ChunkedArray | ImageFiles
+Images: TypeAlias = pa.ChunkedArray | ImageFiles
 
 
 def images_of(files: Files, store: Store, key: str, column: pa.ChunkedArray) -> Images:
