@@ -75,7 +75,8 @@ class StopRequest:
     """In each trainer: tells all ranks at the same step that the driver has asked them to stop."""
 
     def __init__(self, run_dir: RunDir, group: Any) -> None:
-        self._group, self._flag, self._exchange = group, torch.zeros(1), None
+        self._group, self._flag = group, torch.zeros(1)
+        self._exchange: dist.Work | None = None
         self._is_seen, self._is_closed = threading.Event(), threading.Event()
         if dist.get_rank() == 0:
             threading.Thread(target=self._watch, args=[run_dir], daemon=True).start()

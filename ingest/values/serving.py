@@ -1,6 +1,8 @@
 """The training stream's steps for one observation, and their inverse for actions. Without Ray."""
 
+import copy
 import dataclasses
+import logging
 from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -19,6 +21,7 @@ from ingest.values.served_streams import as_array, check_keys
 from ingest.values.stand_ins import Sample, StandIn, WithStandIns, are_equal
 from ingest.values.transforms import Values, call_user
 
+logger = logging.getLogger("ingest")
 _REMEMBERED = 256  # Processed values, by which `actions` tells that it was not given raw ones.
 _HOOK_TRIALS = 32
 _Fingerprint = tuple[str, int]
@@ -66,7 +69,7 @@ class Preprocessor:
         self._dataset = ServedDataset(config, dataset)
         self._streams = self._dataset.streams
         self._last_steps = SampleTransforms(config.sample.transforms, is_training=False)
-        self._has_untried_hook = bool(config.sample.hook)
+        self._has_untried_hook, self._changed_by_hook = bool(config.sample.hook), set[str]()
         self._processed: deque[_Fingerprint] = deque(maxlen=_REMEMBERED)
         if predicted is None:
             predicted = [name for name, stream in self._streams.items() if stream.looks_predicted]
@@ -104,6 +107,7 @@ class Preprocessor:
             finishing = self._finishing(sample, absent, _widest(raw))
             if self._has_untried_hook:
                 self._require_repeatable(finishing, raw)
+                self._announce_hook(values)
             sample = finishing.result(sample)
         else:
             sample = self._finished(sample, absent)
@@ -211,7 +215,9 @@ class Preprocessor:
         before = sample
         if hook := self._sample.hook:
             blanks = {name: np.copy(sample[name]) for name in absent}
+            given = copy.deepcopy(sample) if self._has_untried_hook else {}
             sample = call_user(hook, "sample.hook", sample) | blanks
+            self._changed_by_hook |= {k for k in given if not are_equal(given[k], sample[k])}
         columns = {key: _as_column(value) for key, value in sample.items()}
         for name in columns.keys() & self._streams.keys():
             stream = self._streams[name]
@@ -233,6 +239,15 @@ class Preprocessor:
                     "sample.hook=null."
                 )
         self._has_untried_hook = False
+
+    def _announce_hook(self, values: Mapping[str, Any]) -> None:
+        """Says once that the hook has run, if a second call by the program could do harm."""
+        if changed := sorted(self._changed_by_hook & values.keys()):
+            logger.warning(
+                "Preprocessor.observation runs sample.hook, which changes %s. Do not call the "
+                "hook on its result as well.",
+                changed,
+            )
 
     def _require_unchanged(
         self, name: str, prediction: Prediction, observation: Mapping[str, Any], raw: Values

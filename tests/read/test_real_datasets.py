@@ -120,7 +120,8 @@ def test_gr1(data):
     found = in_order(config_for(data / "gr1", streams))
     np.testing.assert_array_equal(found["arms"], found["observation.state"][:, [*range(22, 29), 0]])
     assert found["frame_index"][:417].tolist() == [*range(416), 0]
-    assert [found[key].dtype.name for key in streams] == ["float32", "float32", "bool", "int64"]
+    assert [found[key].dtype.name for key in streams] == ["float32", "float32", "bool", "object"]
+    assert found["annotation.human.validity"][0] == "valid"
     assert found["task"][0] == "pick the pear from the counter and place it in the plate"
 
 

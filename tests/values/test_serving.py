@@ -174,6 +174,14 @@ def test_a_transform_of_other_streams_needs_no_inverse(trained, raw):
     np.testing.assert_allclose(found, raw[1], atol=1e-4)
 
 
+@pytest.mark.parametrize(("hook", "times"), [("flip_state", 1), ("scale_actions", 0)])
+def test_a_hook_that_changes_an_input_is_announced_once(trained, raw, caplog, hook, times):
+    serving = ingest.Preprocessor(trained(f"sample.hook={HERE}:{hook}")[0])
+    for _ in range(2):
+        serving.observation(raw[0])
+    assert caplog.text.count("runs sample.hook, which changes ['state']") == times
+
+
 def test_the_hook_and_steady_transforms_run_and_random_ones_do_not(trained, raw):
     steady = f"sample.hook={HERE}:flip_state", f"sample.transforms=[{HERE}:halve_state]"
     config, sample = trained(*steady)
