@@ -21,7 +21,7 @@ from ingest.trainers.launcher import import_seam, launch, refuse, require_calls
 from ingest.trainers.lerobot_data import Mixture
 from ingest.trainers.options import STATE_FILE, Options
 from ingest.trainers.settings import base_config
-from ingest.trainers.verify import Place, verify
+from ingest.trainers.verify import Place, Samples, verify
 
 TESTED = "lerobot 0.7.1"
 _SEAM = {
@@ -156,7 +156,9 @@ class Adapter:
         ours = lerobot_data.loader_for(config, dataset, rank=0, world_size=1)
         unused = set(dataset.meta.features) - set(ingest.describe(config)["shapes"])
         unused |= {f"{key}_is_pad" for key in unused & set(dataset.delta_timestamps or ())}
-        verify(ours, functools.partial(_stock_batch, dataset, unused), self._options.verify, unused)
+        stock = functools.partial(_stock_batch, dataset, unused)
+        left_out = dict.fromkeys(unused, "the policy does not use them")
+        verify([Samples(dataset.repo_id, ours, stock, left_out)], self._options.verify)
 
 
 class _ResumableLoader(TrainerLoader):

@@ -18,7 +18,7 @@ from ingest.trainers import openpi_data
 from ingest.trainers.batches import flatten, seed_generators
 from ingest.trainers.launcher import import_seam, launch, moved, refuse
 from ingest.trainers.options import Options
-from ingest.trainers.verify import Place, verify
+from ingest.trainers.verify import Place, Samples, verify
 
 TESTED = "openpi at commit 15a9616"
 _SEAM = {
@@ -183,7 +183,7 @@ def _verify(stock: Any, options: Options) -> None:
             samples.append(flatten(dataset[starts[place.episode_index] + place.frame_index]))
         return {"/".join(k): np.stack([np.asarray(s[k]) for s in samples]) for k in samples[0]}
 
-    verify(ours, stock_batch, options.verify)
+    verify([Samples(data.data_config.repo_id, ours, stock_batch)], options.verify)
 
 
 if __name__ == "__main__":

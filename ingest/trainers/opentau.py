@@ -18,7 +18,7 @@ from ingest.trainers.batches import seed_generators
 from ingest.trainers.launcher import import_seam, launch, require_calls
 from ingest.trainers.opentau_samples import SEAM, TESTED, Member, loader_for, members_of
 from ingest.trainers.options import STATE_FILE, Options
-from ingest.trainers.verify import Place, verify
+from ingest.trainers.verify import Place, Samples, verify
 
 _MAKE = {"make_dataset_mixture": ["cfg", "return_advantage_input"]}
 
@@ -96,7 +96,8 @@ def _verify(options: Options) -> None:
         return torch.utils.data.default_collate(samples)
 
     ingest.keep_quiet()
-    verify(loader_for(config, members, rank=0, world_size=1), stock_batch, options.verify)
+    ours = loader_for(config, members, rank=0, world_size=1)
+    verify([Samples("the mixture", ours, stock_batch)], options.verify)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ingest.trainers import settings
 from ingest.trainers.batches import InWorkers, TrainerLoader, equal_share, unpack
 from ingest.trainers.launcher import import_seam, require_calls
 from ingest.trainers.options import Options, split_flags
-from ingest.trainers.verify import verify
+from ingest.trainers.verify import Samples, verify
 from tests.support import (
     NUMBERS,
     TOP,
@@ -175,8 +175,9 @@ def test_verify(marked, capsys, change, words):
         found = [samples[starts[place.episode_index] + place.frame_index] for place in places]
         return change(torch.utils.data.default_collate(found))
 
+    ours = TrainerLoader(mapped(config, None), dict)
     with pytest.raises(SystemExit) as ended:
-        verify(TrainerLoader(mapped(config, None), dict), stock, 2, unused=["position"])
+        verify([Samples("marked", ours, stock, {"position": "it is ours"})], 2)
     assert ended.value.code == bool(words)
     assert (words or "Equal in all") in capsys.readouterr().out
 
