@@ -18,6 +18,7 @@ from .config import TrainConfig as TrainConfig
 from .config import load_config as load_config
 from .config import parse_config as parse_config
 from .config import save_config as save_config
+from .config.secrets import may_hold_secrets as may_hold_secrets
 from .delivery.batches import Batches as Batches
 from .delivery.from_ray import batches as batches
 from .delivery.loader import Loader as Loader

@@ -32,7 +32,14 @@ def has_url_credentials(text: str) -> bool:
 
 
 def may_hold_secrets(text: str) -> bool:
-    """For text that could not be parsed, such as a malformed config or override."""
+    """Tells whether unparsed text, such as an override, may hold a key, a token or a password.
+
+    Args:
+        text: An override, or a config's text.
+
+    Returns:
+        True if it names a setting that holds secrets, or has a URL with credentials.
+    """
     names_a_place_for_them = any(setting in text for setting in _FREE_FORM_SETTINGS)
     return (
         names_a_place_for_them or has_url_credentials(text) or bool(_SECRET_ARGUMENT.search(text))
@@ -78,7 +85,7 @@ def _is_secret(path: tuple[str, ...], key: str, value: Any) -> bool:
         return key not in _PUBLIC_STORAGE_OPTIONS and not isinstance(value, bool)
     if path[-1:] == ("env_vars",):
         return bool(_SECRET_VARIABLE.search(key))
-    is_free_form = any(step in _FREE_FORM_SETTINGS for step in path)
+    is_free_form = any(step in (*_FREE_FORM_SETTINGS, "args") for step in path)
     return is_free_form and isinstance(value, str) and bool(_SECRET_ARGUMENT.search(key))
 
 

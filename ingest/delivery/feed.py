@@ -65,6 +65,7 @@ class Feed:
         Unless it `prefetches`, there is no thread, and each batch is made when it is asked for.
         """
         self.stats = Stats()
+        self.workers: int = getattr(source, "workers", 0)
         self._names, self._skips = dict(enumerate(names)), SkipCounter(skip_cap)
         self._warned: set[str] = set()
         items = cut(source, epochs, batch_size, collate, may_skip=skip_cap > 0)

@@ -73,12 +73,47 @@ class Loader:
         split: Split,
         collate: Collate,
         start: StartBlocks = start_blocks,
+        warns: bool = True,
     ) -> None:
-        self.sampler, self.batch_size = sampler, config.loader.batch_size
+        self.config, self.sampler, self.batch_size = config, sampler, config.loader.batch_size
+        self._ranks, self._others = (rank, world_size), (split, collate, start)
         self._who = RankIdentity(rank, world_size)
         kind = PlannedEpochs if sampler is None else SampledEpochs
         self._epochs = kind(config, split, self._who, collate, start)
-        self._epochs.pipeline.catalog.warn(has_sampler=sampler is not None)
+        if warns:
+            self._epochs.pipeline.catalog.warn(has_sampler=sampler is not None)
+
+    def replace(self, config: Config, *, sampler: Sampler | None = None) -> "Loader":
+        """Returns a new loader with another config, and this one's other arguments."""
+        sampler = self.sampler if sampler is None else sampler
+        return Loader(config, *self._ranks, sampler, *self._others, warns=False)
+
+    @property
+    def datasets(self) -> list[dict[str, Any]]:
+        """Each dataset's name, commit, episodes, frames and share, and which cameras it decodes."""
+        catalog = self._epochs.pipeline.catalog
+        total = sum(catalog.weights) or 1
+        return [
+            {
+                "name": dataset.name,
+                "commit": dataset.store.commit,
+                "episodes": len(dataset.selection.episode_slots),
+                "frames": dataset.selection.frames,
+                "share": weight / total,
+                "cameras": {
+                    feature.key: feature.key in dataset.features
+                    for feature in dataset.info.features.values()
+                    if feature.is_camera
+                },
+            }
+            for dataset, weight in zip(catalog.datasets, catalog.weights, strict=True)
+        ]
+
+    @property
+    def workers(self) -> int | None:
+        """The number of decode workers that it started with. None while it is not running."""
+        feed = self._epochs.feed
+        return feed.workers if feed else None
 
     @property
     def rank(self) -> int:

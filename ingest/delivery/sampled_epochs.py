@@ -93,7 +93,7 @@ class _SourceOfEpochs:
     """A source of blocks, and the epochs that it has been given, for the thread that cuts them."""
 
     def __init__(self, blocks: RefillableSource, first: Epoch) -> None:
-        self._blocks = blocks
+        self._blocks, self.workers = blocks, getattr(blocks, "workers", 0)
         self._epochs: queue.SimpleQueue[Epoch | None] = queue.SimpleQueue()
         self._epochs.put(first)
 

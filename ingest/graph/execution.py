@@ -68,6 +68,7 @@ def run(graph: Graph, context: DataContext, *, is_refillable: bool = False) -> "
     address = Address(name, name, is_refillable)
     timeout_s = graph.pipeline.catalog.config.loader.stall_timeout_s
     execution = Execution(build(graph, address, context).iterator(), graph.gate, address, timeout_s)
+    execution.workers = graph.pool.size
     if graph.pool.cpus:
         _reserving.add(execution)
     return execution
@@ -75,6 +76,8 @@ def run(graph: Graph, context: DataContext, *, is_refillable: bool = False) -> "
 
 class Execution:
     """Iterate it once. Ray's errors come out as ours, where one of ours is behind them."""
+
+    workers = 0  # That its pool starts with, if the graph is ours.
 
     def __init__(
         self, tables: DataIterator, gate: Any, address: Address | None, stall_timeout_s: float

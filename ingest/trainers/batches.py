@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 import ingest
+from ingest.trainers.summary import Summary
 
 Sample = dict[str, Any]
 Batch = dict[str, Any]
@@ -113,9 +114,33 @@ class TrainerLoader:
 
     def __init__(self, loader: ingest.Loader, convert: Callable[[Batch], Any]) -> None:
         self.loader, self.convert, self.batch_size = loader, convert, loader.batch_size
+        self._summary: Summary | None = None
+        self._training: TrainerLoader | None = None
+
+    def announce(self) -> None:
+        """Makes this the job's training loader, whose summaries and progress rank 0 prints."""
+        self._summary = Summary(self.loader)
+
+    def validate_beside(self, training: "TrainerLoader") -> None:
+        """Gives this loader a quarter of the workers of `training`, which hold a rank's memory."""
+        self._training = training
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.convert, self.loader)
+        if self._training is not None:
+            self.loader, self._training = _beside(self.loader, self._training.loader), None
+        batches = map(self.convert, self.loader)
+        return self._summary.watched(batches) if self._summary else batches
 
     def __len__(self) -> int:
         return len(self.loader)
+
+
+def _beside(validation: ingest.Loader, training: ingest.Loader) -> ingest.Loader:
+    settings = training.config.loader
+    needs_ray = settings.decode_workers != 0 and bool(
+        settings.runtime_env or settings.decode_device == "cuda"
+    )
+    workers = max((training.workers or settings.decode_workers or 0) // 4, int(needs_ray))
+    return validation.replace(
+        ingest.parse_config(validation.config, [f"loader.decode_workers={workers}"])
+    )

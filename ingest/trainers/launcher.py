@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
 import ingest
+from ingest.trainers import summary
 from ingest.trainers.options import Options, split_flags
 
 
@@ -14,7 +15,8 @@ def launch(run: Callable[[Options], object]) -> None:
     """Calls `run` with our flags, and leaves only the trainer's in `sys.argv`."""
     try:
         options, sys.argv[1:] = split_flags(sys.argv[1:])
-        run(options)
+        with summary.closing():
+            run(options)
     except Exception as error:
         if cause := ingest.cause_of(error):
             print(f"Error: {cause}", file=sys.stderr)

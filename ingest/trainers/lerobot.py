@@ -102,6 +102,7 @@ class Adapter:
         config = self._config(cfg, dataset)
         plain = lerobot_data.loader_for(config, dataset, **where)
         self._train = _ResumableLoader(plain.loader, plain.convert)
+        self._train.announce()
         if self._options.state:
             self._train.loader.load_state_dict(self._options.state)
         if eval_dataset is None:
@@ -119,6 +120,7 @@ class Adapter:
         held_out = lerobot_data.loader_for(
             config, eval_dataset, sampler=sampler, split=split, **where
         )
+        held_out.validate_beside(self._train)
         return self._train, held_out
 
     def save_checkpoint(self, checkpoint_dir: Path, **others: Any) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,6 @@ import ingest
 logger = logging.getLogger("ingest")
 STATE_FILE = "ingest_state.json"
 _PREFIX = "--ingest."
-_MAY_HOLD_SECRETS = "storage_options", "runtime_env"
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,15 @@ class Options:
     overrides: tuple[str, ...] = ()
     state: dict[str, Any] | None = None  # The data state to go on from.
     statistics: dict[str, Any] | None = None  # If we computed them. A resumed run keeps them.
+    bench: float = 0  # Seconds to time each loader for, in place of training.
 
     def save(self, state: dict[str, Any], file: Path) -> None:
         """Writes the data state, and the flags that a resumed run needs."""
-        public = [o for o in self.overrides if not any(word in o for word in _MAY_HOLD_SECRETS)]
+        public = [o for o in self.overrides if not ingest.may_hold_secrets(o)]
         content = {"version": 1, "config": self.config, "overrides": public, "data": state}
         content |= {"statistics": self.statistics} if self.statistics else {}
+        if private := [o.partition("=")[0] for o in self.overrides if o not in public]:
+            content["left_out"] = [key for key in private if "://" not in key]
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(".partial")
         partial.write_text(json.dumps(content))
@@ -44,6 +47,13 @@ class Options:
             if saved["version"] != 1:
                 raise ValueError("it is of a later release of ingest")
             earlier = [o for o in saved["overrides"] if o not in self.overrides]
+            given = {o.partition("=")[0] for o in self.overrides}
+            if missing := [_PREFIX + key for key in saved.get("left_out", ()) if key not in given]:
+                logger.warning(
+                    "Warning: The run began with %s, which may hold a secret and was not saved. "
+                    "Give it again.",
+                    " and ".join(missing),
+                )
             return replace(
                 self,
                 config=self.config or saved["config"],
@@ -77,6 +87,14 @@ def split_flags(arguments: Sequence[str]) -> tuple[Options, list[str]]:
                     f"{_PREFIX}verify is {value!r}. Give the number of batches to compare."
                 )
             options = replace(options, verify=int(value))
+        elif key == "bench":
+            if not re.fullmatch(r"\d*\.?\d+", value) or not float(value):
+                raise ingest.ConfigError(
+                    f"{_PREFIX}bench is {value!r}. Give the seconds to time each loader for."
+                )
+            options = replace(options, bench=float(value))
         else:
             options = replace(options, overrides=(*options.overrides, f"{key}={value}"))
+    if options.verify and options.bench:
+        raise ingest.ConfigError(f"{_PREFIX}verify and {_PREFIX}bench each exit. Give one of them.")
     return options, others

@@ -1,0 +1,200 @@
+"""What a launcher prints: an opening summary, progress until the first batch, and a closing one."""
+
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+import ingest
+
+_MOST_ROWS = 20  # Of datasets. The checkpoint's record has all of them.
+_TICK_S, _FIRST_LINE_S, _NEXT_LINE_S = 0.2, 5.0, 30.0
+_unclosed: list["Summary"] = []
+
+
+@contextmanager
+def closing() -> Iterator[None]:
+    """Prints the closing summary at the end, also after an error or Ctrl-C."""
+    try:
+        yield
+    finally:
+        while _unclosed:
+            _unclosed.pop().close()
+
+
+class Summary:
+    """Of one training loader. Only rank 0 prints, and it counts its own batches alone.
+
+    After an error the other ranks may be gone, and asking them would hang.
+    """
+
+    def __init__(self, loader: ingest.Loader) -> None:
+        self._loader = loader
+        self._has_opened = False
+        self._started_at: float | None = None  # When the first batch was asked for.
+        self._first_batch_s: float | None = None
+        self._wait_s = 0.0  # For the later batches.
+        self._stats: list[Any] = []  # Of each start of the loader, which drops them when it ends.
+
+    def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yields the batches, and measures the wait for each."""
+        if self._loader.rank != 0:
+            yield from batches
+            return
+        if self._started_at is None:
+            self._started_at = time.perf_counter()
+            _unclosed.append(self)
+            with self._progress():
+                first = list(itertools.islice(batches, 1))
+            self._first_batch_s = time.perf_counter() - self._started_at
+            _say(f"First batch after {_duration(self._first_batch_s)}.")
+            self._note_stats()
+            while first:  # A loop over the list would keep the batch in memory.
+                yield first.pop()
+        asked_at = time.perf_counter()
+        for batch in batches:
+            self._wait_s += time.perf_counter() - asked_at
+            self._note_stats()
+            yield batch
+            asked_at = time.perf_counter()
+
+    def close(self) -> None:
+        assert self._started_at is not None
+        elapsed_s = time.perf_counter() - self._started_at
+        if self._first_batch_s is None:
+            return _say(f"Stopped after {_duration(elapsed_s)}, before the first batch.")
+        later_s = elapsed_s - self._first_batch_s
+        samples, frames, cached = (
+            sum(getattr(stats, name) for stats in self._stats)
+            for name in ("samples", "frames", "cached_frames")
+        )
+        world_size = self._loader.world_size
+        lines = [
+            f"Delivered {_count(samples, 'sample')} in {_duration(elapsed_s)}"
+            f"{f' to rank 0 of {world_size}' if world_size > 1 else ''}.",
+            f"Waited   {_duration(self._first_batch_s)} for the first batch, then "
+            f"{_duration(self._wait_s)} in all ({self._wait_s / later_s:.1%} of the time)",
+        ]
+        if frames:
+            lines.append(f"Cache    gave {cached / frames:.1%} of {_count(frames, 'camera frame')}")
+        rows = []
+        for name in (dataset["name"] for dataset in self._loader.datasets):
+            own = sum(stats.datasets[name] for stats in self._stats)
+            skipped = sum(stats.skipped[name] for stats in self._stats)
+            row = f"{name}: {own:,} ({own / max(samples, 1):.1%})"
+            rows.append(f"{row}, and {skipped:,} skipped" if skipped else row)
+        _say(*lines, *_labelled("Samples", rows))
+
+    def _note_stats(self) -> None:
+        stats = self._loader.stats
+        if stats and not (self._stats and stats is self._stats[-1]):
+            self._stats.append(stats)
+
+    @contextmanager
+    def _progress(self) -> Iterator[None]:
+        done = threading.Event()
+        thread = threading.Thread(target=self._show_progress, args=[done], daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            self._open()
+
+    def _show_progress(self, done: threading.Event) -> None:
+        """A terminal gets one line that ticks, and a file a new line now and then."""
+        form = "ingest: Waiting for the first batch, {elapsed}"
+        started_at, due_s = time.perf_counter(), _FIRST_LINE_S
+        with tqdm(bar_format=form, leave=False, disable=None) as bar:
+            while not done.wait(_TICK_S):
+                if self._loader.workers is not None:  # The pool is sized once Ray is up.
+                    self._open()
+                bar.refresh()
+                if bar.disable and (waited_s := time.perf_counter() - started_at) >= due_s:
+                    _say(f"Waiting for the first batch, {waited_s:.0f} s so far.")
+                    due_s += _NEXT_LINE_S
+
+    def _open(self) -> None:
+        if not self._has_opened:
+            self._has_opened = True
+            _say(*opening(self._loader))
+
+
+def opening(loader: ingest.Loader) -> list[str]:
+    """The opening summary's lines."""
+    datasets, world_size = loader.datasets, loader.world_size
+    by_cameras: dict[str, list[str]] = {}
+    for dataset in datasets:
+        by_cameras.setdefault(_cameras(dataset["cameras"]), []).append(dataset["name"])
+    cameras = [
+        text if len(by_cameras) == 1 else f"{_some(names)}: {text}"
+        for text, names in by_cameras.items()
+    ]
+    ranks = f" on each of {world_size} ranks" if world_size > 1 else ""
+    workers = loader.config.loader.decode_workers if loader.workers is None else loader.workers
+    pool = {None: "not started", 0: "none: the trainer's process makes the samples"}
+    return [
+        f"Loading batches of {loader.batch_size}{ranks}.",
+        *_labelled("Datasets", [dataset_line(dataset) for dataset in datasets]),
+        *_labelled("Cameras", cameras),
+        f"Workers  {pool.get(workers, f'{workers}{ranks}')}",
+        f"Cache    {_cache(loader)}",
+    ]
+
+
+def dataset_line(dataset: dict[str, Any]) -> str:
+    return (
+        f"{dataset['name']}: {dataset['share']:.1%} of the samples, from "
+        f"{_count(dataset['frames'], 'frame')} of {_count(dataset['episodes'], 'episode')}"
+    )
+
+
+def decodes_cameras(loader: ingest.Loader) -> bool:
+    return any(any(dataset["cameras"].values()) for dataset in loader.datasets)
+
+
+def _cameras(is_decoded: dict[str, bool]) -> str:
+    decoded = ", ".join(key for key in is_decoded if is_decoded[key])
+    left_out = ", ".join(key for key in is_decoded if not is_decoded[key])
+    return f"decoded: {decoded or 'none'}; left out: {left_out or 'none'}"
+
+
+def _cache(loader: ingest.Loader) -> str:
+    if not decodes_cameras(loader):
+        return "no frames to keep"
+    if loader.config.loader.frame_cache_gb == 0:
+        return "off"
+    usage = ingest.cache_usage(loader.config)
+    if usage["folder"] is None:
+        return f"off, since {usage['problem']}"
+    used, limit = (usage["frames"][key] / 2**30 for key in ("bytes", "limit_bytes"))
+    return f"{usage['folder']}, with {used:,.1f} of at most {limit:,.1f} GB of frames"
+
+
+def _labelled(label: str, rows: Sequence[str]) -> list[str]:
+    if len(rows) > _MOST_ROWS + 1:
+        rows = [*rows[:_MOST_ROWS], f"and {len(rows) - _MOST_ROWS:,} more"]
+    return [f"{'' if number else label:<9}{row}" for number, row in enumerate(rows)]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} others"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 600 else tqdm.format_interval(seconds)
+
+
+def _say(first: str, *others: str) -> None:
+    """Prints above the trainer's progress bar, if it has one."""
+    tqdm.write("\n  ".join([f"ingest: {first}", *others]), file=sys.stderr)
