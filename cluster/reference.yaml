@@ -25,6 +25,7 @@ mixture:
       poses: {}                 # {stream: [poses]}, in place of the stream's own poses.
       transform: null           # package.module:function, on batches of this dataset's numbers.
       inverse_transform: null   # package.module:function that undoes it, for serving.
+      rescale: {}               # {stream: {scale, offset}}: value * scale + offset. Serving undoes it.
       group: null               # Datasets of one group share statistics. Null: its own.
       norm_stats: null          # A norm_stats.json, or its folder, in place of sample.norm_stats.
       tolerance_s: null         # Null: the mixture's.
@@ -66,6 +67,7 @@ sample:
       allow_nonfinite: false    # True delivers NaNs and infinities, which are otherwise faults.
       allow_delta_jumps: false  # True if a jump of a full turn is real, and no angle that wraps.
       allow_name_mismatch: false  # True if a dimension's name is meant to be at another index.
+      allow_unlike_units: false  # True if datasets of very unlike ranges are to share statistics.
   norm_stats: null              # A folder of <group>/norm_stats.json, or one .json file for all.
   hook: null                    # package.module:function, on each sample before padding.
   transforms: []                # Each package.module:function or {call, args}. On batches, last.

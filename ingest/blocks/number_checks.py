@@ -41,7 +41,7 @@ class NumberChecks:
         self, streams: Mapping[str, Stream], dataset: DatasetEntry, transforms: ValueTransforms
     ) -> None:
         self._dataset, self._transforms = dataset, transforms
-        self._later_steps = dataclasses.replace(transforms, transform=None)
+        self._later_steps = dataclasses.replace(transforms, transform=None, rescale={})
         self._bindings = {k: b for k, b in dataset.bindings.items() if not b.feature.is_camera}
         self._streams = {name: streams[name] for name in self._bindings}
         floats = {k: s for k, s in self._streams.items() if s.dtype.startswith("float")}
@@ -82,7 +82,7 @@ class NumberChecks:
             return
         frames = np.concatenate(list(map(np.arange, starts, stops)))
         yield from self._flattened(rows, frames)
-        if self._transforms.transform or not self._is_sound(rows):
+        if self._transforms.transform or self._transforms.rescale or not self._is_sound(rows):
             unusable = [f for some in self._chunks(frames) for f in self._unusable(rows, some)]
             yield from self._explained(rows, unusable)
             frames = np.setdiff1d(frames, [frame for frame, _ in unusable])
@@ -90,9 +90,10 @@ class NumberChecks:
             yield from self._wrapped(name, rows, frames)
 
     def _steps(self, values: Values) -> tuple[Values, Values]:
-        """Returns the values after the dataset's transform, and after all steps."""
+        """Returns the values after the dataset's transform and `rescale`, and after all steps."""
         transformed = self._transforms.transformed(values)
         with np.errstate(invalid="ignore", over="ignore"):
+            transformed = self._transforms.rescaled(transformed)
             return transformed, self._later_steps.apply(transformed)
 
     def _not_finite(self, result: Values) -> dict[str, Any]:
@@ -216,7 +217,7 @@ class NumberChecks:
                     message = f"{name!r} is NaN or infinite in row {row}, {cause}. {remedy}"
                     return NumberFault(message, name, key)
         step = self._transforms.transform
-        cause = f"after the transform {step!r}" if step else "after its delta or poses"
+        cause = f"after the transform {step!r}" if step else "after its rescale, delta or poses"
         message = f"{name!r} is NaN or infinite in row {bad_rows[0]}, {cause}. {remedy}"
         return NumberFault(message, name)
 
@@ -276,7 +277,7 @@ class NumberChecks:
     def _series(self, name: str, rows: Rows, frames: Ints) -> tuple[Any, Any, int]:
         """Returns both sides of a delta in each row (NaN where unknown), and its width."""
         length = len(rows.seconds)
-        if not self._transforms.transform:
+        if not (self._transforms.transform or self._transforms.rescale):
             own, reference = (
                 self._bindings[stream].gather(rows.values, np.arange(length))
                 for stream in (name, self._deltas[name])
@@ -286,7 +287,7 @@ class NumberChecks:
         series = None
         for some in self._chunks(frames):
             values = self._transforms.transformed(self._gather(rows, some))
-            steps, current = self._operands(name, values)
+            steps, current = self._operands(name, self._transforms.rescaled(values))
             if series is None:
                 series = np.full((2, length, current.shape[1]), np.nan, np.float32)
             series[0][self._seen(name, rows, some).reshape(len(some), -1)] = steps

@@ -197,6 +197,10 @@ class Names:
             offsets = np.clip(rows, -(2**40), 2**40).astype(np.int64)
         poses = self._dataset.poses.get(name, stream.poses)
         _check_poses(name, poses, shape if parts[0].feature.kind == "number" else ())
+        if name in self._dataset.rescale:
+            if parts[0].feature.kind != "number":
+                raise ConfigError(f"rescale lists {name!r}, which is not numbers. Remove it.")
+            dtype = "float32"
         if stream.float_dtype == "float64":
             if poses:
                 raise ConfigError(

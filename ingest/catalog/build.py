@@ -278,7 +278,7 @@ def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
     if not streams:
         return None
     # No standard column holds floats, or has named dimensions.
-    of_checks = {"float_dtype", "allow_nonfinite", "allow_name_mismatch"}
+    of_checks = {"float_dtype", "allow_nonfinite", "allow_name_mismatch", "allow_unlike_units"}
     kept = {
         name: stream
         for name, stream in streams.items()
@@ -349,7 +349,7 @@ def _bind(
     streams = stream_configs(config)
     left_out = {} if streams else names.left_out()
     streams = streams or dict.fromkeys(names.everything(), StreamConfig())
-    for setting in ("sources", "delta_dims", "poses"):
+    for setting in ("sources", "delta_dims", "poses", "rescale"):
         for name in getattr(dataset, setting):
             if name not in streams:
                 raise ConfigError(

@@ -22,7 +22,9 @@ def plain_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
         for name, stream in catalog.streams.items()
         if name in dataset.bindings
     }
-    settings = dataset.config.model_copy(update={"transform": None, "weight": None, "prompts": {}})
+    settings = dataset.config.model_copy(
+        update={"transform": None, "rescale": {}, "weight": None, "prompts": {}}
+    )
     bindings = {
         k: dataclasses.replace(b, offsets=None, poses=()) for k, b in dataset.bindings.items()
     }

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from ingest import limits
-from ingest.config.fields import Amount, Count, Index, Section
+from ingest.config.fields import Amount, Count, Index, Real, Section
 from ingest.config.imports import import_path
 
 _ROTATION = re.compile(
@@ -54,6 +54,26 @@ class DropIdle(Section):
     min_idle: Count = 7
     min_moving: Count = 16
     trim_end: Index = 10
+
+
+def _not_zero(value: float) -> float:
+    if value == 0:
+        raise ValueError("should not be 0, which cannot be undone")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_Factor = Annotated[Real, AfterValidator(_not_zero)]
+
+
+class Rescale(Section):
+    """value * scale + offset. Each is one number, or one for each dimension."""
+
+    scale: Annotated[tuple[_Factor, ...], Field(min_length=1), BeforeValidator(_as_list)] = (1.0,)
+    offset: Annotated[tuple[Real, ...], Field(min_length=1), BeforeValidator(_as_list)] = (0.0,)
 
 
 class Pose(Section):

@@ -30,6 +30,7 @@ def _without_credentials(location: str) -> str:
 Int = Annotated[int, Field(gt=-(2**63), lt=2**63), BeforeValidator(_not_bool)]
 Index = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_bool)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_bool)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
 Side = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE), BeforeValidator(_not_bool)]

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, m
 from typing_extensions import Self
 
 from ingest import limits
-from ingest.config.curation import DropIdle, Expression, Pose, Prompts, SampleTransform
+from ingest.config.curation import DropIdle, Expression, Pose, Prompts, Rescale, SampleTransform
 from ingest.config.fields import (
     Amount,
     Count,
@@ -82,6 +82,7 @@ class DatasetConfig(Section):
     poses: dict[str, tuple[Pose, ...]] = {}
     transform: str | None = None
     inverse_transform: str | None = None
+    rescale: dict[str, Rescale] = {}
     group: Annotated[str, Field(min_length=1)] | None = None
     norm_stats: Location | None = None
     tolerance_s: Amount | None = None
@@ -194,6 +195,7 @@ class StreamConfig(Section):
     allow_nonfinite: bool = False
     allow_delta_jumps: bool = False
     allow_name_mismatch: bool = False
+    allow_unlike_units: bool = False
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

@@ -254,9 +254,9 @@ def set_statistics(meta: Any, config: ingest.Config, options: Options) -> dict[s
 
 
 def has_user_code(config: ingest.Config) -> bool:
-    """Tells whether a hook or a transform may change the stored numbers."""
+    """Tells whether a hook, a transform or `rescale` may change the stored numbers."""
     sample, datasets = config.sample, config.mixture.datasets
-    return bool(sample.hook or sample.transforms or any(d.transform for d in datasets))
+    return bool(sample.hook or sample.transforms or any(d.transform or d.rescale for d in datasets))
 
 
 def _with_needed_windows(config: ingest.Config) -> ingest.Config:

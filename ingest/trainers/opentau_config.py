@@ -21,6 +21,7 @@ _OPENTAUS_OWN = (
     "sources",
     "delta_dims",
     "transform",
+    "rescale",
     "group",
     "norm_stats",
     "task_from",

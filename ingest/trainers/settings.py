@@ -10,7 +10,12 @@ from ingest.trainers.options import Options
 Tree = dict[str, Any]
 Windows = Mapping[str, Sequence[int] | None]  # By stream. None is one step, with no time axis.
 _OF_STREAMS = "sample.streams."
-_UNCHECKED = {"allow_nonfinite": True, "allow_name_mismatch": True, "float_dtype": "float32"}
+_UNCHECKED = {
+    "allow_nonfinite": True,
+    "allow_name_mismatch": True,
+    "allow_unlike_units": True,
+    "float_dtype": "float32",
+}
 
 
 def base_config(
@@ -77,7 +82,7 @@ def with_streams(
         settings = stream.model_dump(mode="json", exclude_unset=True, exclude={"horizon"})
         sample["streams"][key] = settings | {"offsets": window and list(window)}
     for dataset in tree["mixture"]["datasets"]:
-        for setting in {"sources", "poses"} & dataset.keys():
+        for setting in {"sources", "poses", "rescale"} & dataset.keys():
             dataset[setting] = {k: v for k, v in dataset[setting].items() if k in windows}
     return ingest.parse_config(tree)
 

@@ -29,7 +29,8 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
         own = transforms[dataset.number] = ValueTransforms.of(
             config, dataset.number, dataset.name, present, files
         )
-        if not own.transform and any(s.delta or s.normalize for s in own.streams.values()):
+        has_steps = own.rescale or any(s.delta or s.normalize for s in own.streams.values())
+        if has_steps and not own.transform:
             zeros = {
                 name: np.zeros((1, *catalog.streams[name].time_axis, *binding.shape))
                 for name, binding in dataset.bindings.items()

@@ -135,7 +135,10 @@ def stream_settings(config: Config, dataset: DatasetConfig, name: str) -> dict[s
     rate = config.sample.fps if any(window) and config.sample.fps != "native" else None
     is_horizon = window == tuple(range(len(window)))
     poses = [pose.model_dump() for pose in poses_of(config.sample.streams or {}, dataset, name)]
-    return ({"poses": json.dumps(poses)} if poses else {}) | {
+    optional = {"poses": json.dumps(poses)} if poses else {}
+    if name in dataset.rescale:
+        optional["rescale"] = dataset.rescale[name].model_dump_json()
+    return optional | {
         "window": f"horizon {len(window)}" if is_horizon else f"offsets {sorted(window)}",
         "sample.fps": "native" if rate is None else f"{rate:g}",
         "delta": stream.delta or "none",

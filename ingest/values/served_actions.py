@@ -1,4 +1,4 @@
-"""Takes a policy's output back through padding, normalising, poses, deltas and the transform."""
+"""Takes a policy's output back through padding, normalising, poses, deltas and unit changes."""
 
 from collections.abc import Callable
 
@@ -57,6 +57,7 @@ class Prediction:
             values = self._normaliser.undo(values, self._steps.is_scalar(name, values))
         if self._stream.config.delta or name in self._steps.poses:
             values = self._with_observation(lambda raw: self._absolute(values, raw))
+        values = self._steps.rescaled({name: values}, undo=True)[name]
         if undo_transform and settings.inverse_transform:
             values = self._untransformed(values)
         elif settings.transform and undo_transform is not False and self._is_transformed(values):
@@ -140,7 +141,7 @@ class Prediction:
 
     def _absolute(self, values: np.ndarray, raw: Values) -> np.ndarray:
         name, reference = self._name, self._stream.config.delta
-        others = self._dataset.transform(raw) if reference else {}
+        others = self._steps.rescaled(self._dataset.transform(raw)) if reference else {}
         try:
             if name in self._steps.poses:
                 values = self._steps.posed(name, values, others, undo=True)

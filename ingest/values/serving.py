@@ -130,7 +130,7 @@ class Preprocessor:
         width: int | None = None,
         hooks_undone: bool = False,
     ) -> np.ndarray:
-        """Undoes padding, normalising, poses, deltas and, with `undo_transform`, the transform.
+        """Undoes padding, normalising, poses, deltas, `rescale` and, on request, the transform.
 
         Args:
             chunk: The predicted actions. It may also be one step, or a batch of chunks that were

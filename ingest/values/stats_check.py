@@ -85,7 +85,7 @@ def _changed_window_or_delta(record: DatasetRecord, user: StatsUser) -> str | No
             continue
         now = provenance.stream_settings(user.config, user.settings, name)
         for setting, then in ({"poses": "none"} | record.streams[name].settings).items():
-            if (new := now.get(setting, "none")) != then:
+            if setting != "rescale" and (new := now.get(setting, "none")) != then:
                 return f"with {setting}: {then} for {name!r}, which is now {new}"
     return None
 
@@ -103,6 +103,10 @@ def _changed_setting(record: DatasetRecord, user: StatsUser) -> str | None:
         sources = provenance.source_spellings(user.config, user.settings, name, user.dataset)
         if not set(sources) & set(recorded := record.streams[name].sources):
             return f"{of}with the source {recorded[0]} for {name!r}, which is now {sources[0]}"
+        then = record.streams[name].settings.get("rescale", "none")
+        now = provenance.stream_settings(user.config, user.settings, name).get("rescale", "none")
+        if then != now:
+            return f"{of}with rescale: {then} for {name!r}, which is now {now}"
     return _changed_window_or_delta(record, user)
 
 

@@ -1,4 +1,4 @@
-"""One dataset's steps on its numbers: its transform, then deltas and poses, then normalising."""
+"""One dataset's steps on its numbers: its transform, `rescale`, deltas and poses, normalising."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ingest.config import Config, StreamConfig
-from ingest.config.curation import Pose, rotation_width
+from ingest.config.curation import Pose, Rescale, rotation_width
 from ingest.config.imports import import_callable
 from ingest.errors import ConfigError, IngestError
 from ingest.values.normalise import Array, Normaliser, load_normalisers
@@ -38,6 +38,7 @@ class ValueTransforms:
     delta_dims: dict[str, tuple[int, ...]]
     normalisers: dict[str, Normaliser]
     poses: dict[str, tuple[Pose, ...]] = field(default_factory=dict)
+    rescale: dict[str, Rescale] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -48,7 +49,15 @@ class ValueTransforms:
         normalisers = load_normalisers(config, number, name, present, files)
         streams = config.sample.streams or {}
         poses = {key: found for key in streams if (found := poses_of(streams, dataset, key))}
-        return cls(name, streams, dataset.transform, dataset.delta_dims, normalisers, poses)
+        return cls(
+            name,
+            streams,
+            dataset.transform,
+            dataset.delta_dims,
+            normalisers,
+            poses,
+            dataset.rescale,
+        )
 
     @classmethod
     def unchanged(cls, dataset: str) -> "ValueTransforms":
@@ -56,7 +65,7 @@ class ValueTransforms:
         return cls(dataset, {}, None, {}, {})
 
     def apply(self, values: Values) -> Values:
-        values = self.transformed(values)
+        values = self.rescaled(self.transformed(values))
         result = dict(values)
         for name, stream in self.streams.items():
             if name in values and stream.delta:
@@ -67,6 +76,23 @@ class ValueTransforms:
                 result[name] = self.normalisers[name].apply(
                     result[name], self.is_scalar(name, values[name])
                 )
+        return result
+
+    def rescaled(self, values: Values, *, undo: bool = False) -> Values:
+        """Applies the dataset's `rescale`, or undoes it."""
+        result = dict(values)
+        for name in self.rescale.keys() & values.keys():
+            own, stream = values[name], self.streams.get(name, StreamConfig())
+            scale, offset = np.array(self.rescale[name].scale), np.array(self.rescale[name].offset)
+            width = own.shape[-1] if own.ndim > 1 + bool(stream.window) else 1
+            if wrong := {len(scale), len(offset)} - {1, width}:
+                raise ConfigError(
+                    f"Dataset {self.dataset!r}: the rescale of {name!r} lists {min(wrong)} "
+                    f"numbers, but the stream is {width} wide before padding. Give one number, "
+                    "or one for each dimension."
+                )
+            own = (own - offset) / scale if undo else own * scale + offset
+            result[name] = own.astype(stream.float_dtype or np.float32)
         return result
 
     def is_scalar(self, name: str, values: Array) -> bool:

@@ -116,7 +116,14 @@ def _dataset(draw, name, robots):
         | draw.maybe(0.15, validation_episodes=[1])
         | draw.maybe(0.2, prompts=PROMPTS)
         | draw.maybe(0.5, group="shared")
+        | draw.maybe(0.4, rescale=_rescale(draw, 4 if name == "servo" else 3))
     )
+
+
+def _rescale(draw, width):
+    each = {"scale": [0.5, -2, 3, 0.1][:width], "offset": [1, 0, -2, 0.5][:width]}
+    streams = draw.sample(["state", "actions"], draw.choice([1, 2, 2]))
+    return {name: draw.choice([{"scale": 0.25}, {"offset": -1}, each]) for name in streams}
 
 
 def _streams(draw, names):
@@ -128,6 +135,8 @@ def _streams(draw, names):
     actions = {"source": "action"} | draw.maybe(0.8, horizon=draw.choice([1, 3, 5]))
     actions |= draw.maybe(0.5, delta="state", **draw.maybe(0.5, delta_dims=[0, 2]))
     streams = {"state": state | padding | normalize(), "actions": actions | padding | normalize()}
+    for stream in streams.values():
+        stream["allow_unlike_units"] = True  # The servo's are, where it has no transform.
     if draw.random() < 0.4:
         pose = {"rotation": "quaternion_xyzw", "output": "rot6d_rows"}
         streams["eef"] = {"source": "observation.eef", "poses": [pose | {"start": 2}]}

@@ -140,6 +140,9 @@ def sample(config, number, episode, frame):
     if "transform" in entry:
         changed = pkgutil.resolve_name(entry["transform"])({k: v[None] for k, v in values.items()})
         values = {name: value[0] for name, value in changed.items()}
+    for name in entry.get("rescale", {}).keys() & values.keys():
+        step = entry["rescale"][name]
+        values[name] = values[name] * np.array(step.get("scale", 1)) + step.get("offset", 0)
     for name, value in values.items():
         stream = streams[name]
         if "delta" in stream:

@@ -245,7 +245,7 @@ class _Fitter:
             offer.bindings.pop(name, None)
             entry = self._config.mixture.datasets[offer.number].model_dump(mode="json")
             fix = self._verdicts[offer.number].fix
-            for setting in ("sources", "delta_dims", "poses"):
+            for setting in ("sources", "delta_dims", "poses", "rescale"):
                 if name in (own := fix.get(setting, entry[setting])):
                     fix[setting] = {key: value for key, value in own.items() if key != name}
 

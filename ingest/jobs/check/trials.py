@@ -146,7 +146,7 @@ class Trials:
         names = [n for n, b in dataset.bindings.items() if dead & {p.feature.key for p in b.parts}]
         verdict.drop_streams += names
         entry, streams = dataset.config, self._streams()
-        needed = {*entry.sources, *entry.delta_dims, *entry.poses}
+        needed = {*entry.sources, *entry.delta_dims, *entry.poses, *entry.rescale}
         needed |= {stream.get("delta", "") for name, stream in streams.items() if name not in names}
         needed |= {entry.drop_idle.stream} if entry.drop_idle else set()
         if len(names) == len(dataset.bindings):

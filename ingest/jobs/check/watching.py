@@ -24,7 +24,10 @@ _STATE = "state of the robot"
 _BUDGET_FRAMES, _FEWEST_EPISODES, _MOST_EPISODES, _MOST_ROWS = 8000, 6, 64, 1500
 _ROWS_AT_ONCE, _FEWEST_ROWS = 512, 10
 _UNCHECKED = {"allow_nonfinite": True, "float_dtype": "float32"}
-_UNSET = "sources", "delta_dims", "poses", "transform", "prompts", "rename", "camera_lag"
+_UNSET = (
+    *("sources", "delta_dims", "poses", "transform", "rescale"),
+    *("prompts", "rename", "camera_lag"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Writes the statistics of what enters normalising, per dataset or group, in openpi's layout."""
 
 import json
+import logging
 import os
 import posixpath
 from dataclasses import replace
@@ -15,11 +16,13 @@ from ingest.errors import ConfigError
 from ingest.formats.info import read_json
 from ingest.formats.storage import Store
 from ingest.jobs.stats.scan import Member, measure, members_of
+from ingest.jobs.stats.units import Measured, explain, find_conflicts
 from ingest.sources.files import Files
 from ingest.values.provenance import RECORD_KEY, DatasetRecord, Record, record_dataset
 from ingest.values.quantiles import LEVELS
 from ingest.values.stats_file import STATS_FILE, group_folder, group_of
 
+logger = logging.getLogger("ingest")
 _GROUPS_AT_ONCE = 64  # Bounds the histograms that the driver holds.
 
 
@@ -38,7 +41,8 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
         By group, the file, and each stream's mean, std, min, max, q01, q99 and count.
 
     Raises:
-        ConfigError: A file that is not ours would be overwritten, or no stream holds numbers.
+        ConfigError: A file that is not ours would be overwritten, no stream holds numbers, or
+            datasets of one group have unlike units.
         DataError: An episode is faulty, or holds a NaN.
     """
     sample = config.sample.model_copy(update={"hook": None, "transforms": ()})  # They come later.
@@ -67,12 +71,22 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
     results, names = {}, list(groups)
     for start in range(0, len(names), _GROUPS_AT_ONCE):
         wave = {group: groups[group] for group in names[start : start + _GROUPS_AT_ONCE]}
-        measured, widths = measure(wave, LEVELS)
+        measured, widths = measure(wave, LEVELS, _check_units)
         for group, numbers in measured.items():
             content = {"norm_stats": numbers, RECORD_KEY: _record(wave[group], whole, widths)}
             store.write(files[group], json.dumps(content, indent=1).encode())
             results[group] = {"file": store.label(files[group]), "norm_stats": numbers}
     return {"out": location, "groups": results}
+
+
+def _check_units(group: list[Measured]) -> None:
+    """Refuses unlike units in a stream that has `normalize`, and warns of them in any other."""
+    if conflicts := list(find_conflicts(group)):
+        message = explain(conflicts, len(group))
+        message += " Datasets of separate groups, in a folder of statistics, share none."
+        if any(group[0].catalog.streams[c.stream].config.normalize for c in conflicts):
+            raise ConfigError(message)
+        logger.warning("Warning: %s", message)
 
 
 def _record(

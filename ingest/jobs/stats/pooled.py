@@ -12,8 +12,10 @@ from ingest.blocks.report import Report
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.selection import Selection
 from ingest.config import Config
+from ingest.errors import ConfigError
 from ingest.hashing import permute, text_key
 from ingest.jobs.stats.scan import Member, Numbers, measure, members_of
+from ingest.jobs.stats.units import Measured, explain, find_conflicts
 from ingest.plan.plan import Samples
 from ingest.runtime.tasks import Task, run_tasks
 from ingest.values.quantiles import LEVELS
@@ -51,7 +53,7 @@ def pooled_statistics(
         By stream, the mean, std, min, max and quantiles of each real dimension, and the count.
 
     Raises:
-        ConfigError: No stream holds numbers.
+        ConfigError: No stream holds numbers, or the datasets have unlike units in one.
         DataError: An episode is faulty, or holds a NaN.
     """
     catalog = open_catalog(config.with_absolute_paths())
@@ -76,7 +78,16 @@ def pooled_statistics(
     if max_frames and frames > max_frames:
         shares = np.array(catalog.weights) / sum(catalog.weights)
         members = [_sampled(m, int(max_frames * shares[m.dataset.number]) + 1) for m in members]
-    return measure({"": sorted(members, key=lambda m: m.dataset.number)}, quantiles)[0][""]
+
+    def check_units(datasets: list[Measured]) -> None:
+        if conflicts := list(find_conflicts(datasets)):
+            if not map_sample:
+                raise ConfigError(explain(conflicts, len(datasets)))
+            # The remedies are settings of streams, so the streams decide.
+            pooled_statistics(config, max_frames=max_frames)
+
+    members.sort(key=lambda member: member.dataset.number)
+    return measure({"": members}, quantiles, check_units)[0][""]
 
 
 def _alone(catalog: Catalog, member: Member) -> Catalog:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.errors import ConfigError, DataError
 from ingest.jobs.check import without_faults
 from ingest.jobs.portions import episode_portions, frames_in
+from ingest.jobs.stats.units import Measured
 from ingest.plan.plan import Samples
 from ingest.runtime.tasks import Task, run_tasks
 from ingest.values.checked import transforms_for
@@ -91,12 +92,14 @@ def members_of(catalog: Catalog) -> list[Member]:
 
 
 def measure(
-    groups: Mapping[str, Sequence[Member]], levels: Mapping[str, float]
+    groups: Mapping[str, Sequence[Member]],
+    levels: Mapping[str, float],
+    check: Callable[[list[Measured]], None],
 ) -> tuple[dict[str, Numbers], dict[int, dict[str, int]]]:
     """Returns each group's statistics, and by dataset number the width of each of its streams.
 
     Datasets of weight 0 give only the streams and the dimensions that the others lack, since they
-    may be validated on.
+    may be validated on. After the first pass, `check` gets the other datasets of each group.
     """
     parts = {
         (group, counts): _rescaled(some)
@@ -104,7 +107,10 @@ def measure(
         for counts in (True, False)
         if (some := [member for member in members if bool(member.weight) == counts])
     }
-    coarse, widths = _scan(parts, {}, "Measuring")
+    coarse, own = _scan(parts, {}, "Measuring")
+    widths = {n: {name: len(m.mean) for name, m in found.items()} for n, found in own.items()}
+    for members in groups.values():
+        check([Measured(m.catalog, own[m.dataset.number]) for m in members if m.weight])
     searches = {
         part: {name: Search(counts, len(m.mean), levels) for name, (m, counts) in found.items()}
         for part, found in coarse.items()
@@ -140,7 +146,8 @@ def _scan(
     parts: Mapping[Any, tuple[list[Member], bool]],
     searches: Mapping[Any, Mapping[str, Search]],
     title: str,
-) -> tuple[dict[Any, _Found], dict[int, dict[str, int]]]:
+) -> tuple[dict[Any, _Found], dict[int, dict[str, Moments]]]:
+    """Returns what was found in each part, and each dataset's own moments."""
     tasks, part_of = [], {}
     for part, (members, is_weighted) in parts.items():
         bins = {name: search.bins for name, search in searches[part].items()} if searches else None
@@ -151,20 +158,21 @@ def _scan(
                 tasks.append(Task(member, (slots, bins, is_weighted), frames))
     moments: dict[tuple[Any, str], dict[tuple[int, int], Moments]] = {}
     counts: dict[tuple[Any, str], Counts] = {}
-    widths: dict[int, dict[str, int]] = {number: {} for number in part_of}
     for task, found in run_tasks(_count, tasks, tasks[0].shared.catalog.config.loader, title):
         number = task.shared.dataset.number
         for name, (own_moments, own_counts) in found.items():
             key = part_of[number], name
             moments.setdefault(key, {})[number, task.own[0][0]] = own_moments
             counts[key] = counts[key] + own_counts if key in counts else own_counts
-            widths[number][name] = len(own_moments.mean)
     totals: dict[Any, _Found] = {part: {} for part in parts}
-    for (part, name), each in moments.items():
+    own: dict[int, dict[str, Moments]] = {number: {} for number in part_of}
+    for (part, name), each in sorted(moments.items()):
         # In a fixed order, so that all ranks and all runs round alike.
         pooled = functools.reduce(operator.add, (each[portion] for portion in sorted(each)))
         totals[part][name] = pooled, counts[part, name]
-    return totals, widths
+        for (number, _), some in sorted(each.items()):
+            own[number][name] = own[number][name] + some if name in own[number] else some
+    return totals, own
 
 
 def _count(member: Member, portion: tuple[list[int], _Bins, bool]) -> _Found:
