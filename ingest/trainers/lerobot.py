@@ -1,11 +1,14 @@
 """`python -m ingest.trainers.lerobot FLAGS` is `lerobot-train FLAGS` on this loader.
 
-It replaces three functions that LeRobot's training script calls: those that make its datasets,
-make its loaders, and save a checkpoint.
+It replaces the functions with which LeRobot's training script makes its datasets and its loaders,
+and saves a checkpoint. Before 0.7 the script makes its loaders inline, so ours take their place as
+they go to `Accelerator.prepare`, before any has started a worker.
 """
 
 import functools
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -15,53 +18,69 @@ import numpy as np
 import torch
 
 import ingest
-from ingest.trainers import lerobot_data, settings
+from ingest.trainers import lerobot_data, lerobot_releases, settings
 from ingest.trainers.batches import TrainerLoader, equal_share
-from ingest.trainers.launcher import import_seam, launch, refuse, require_calls
+from ingest.trainers.launcher import import_seam, launch, moved, refuse, require_calls
 from ingest.trainers.lerobot_data import Mixture
 from ingest.trainers.options import STATE_FILE, Options
 from ingest.trainers.settings import base_config
 from ingest.trainers.verify import Place, Samples, verify
 
-TESTED = "lerobot 0.7.1"
-_SEAM = {
-    "main": [],
-    "train": ["cfg"],
-    "make_train_eval_datasets": ["cfg"],
-    "make_dataloaders": ["cfg", "dataset", "eval_dataset", "step", "parallel_dims"],
-}
-_REPLACED = "make_train_eval_datasets", "make_dataloaders", "save_checkpoint"
+TESTED = "lerobot 0.4.4 to 0.7.1"
+_SCRIPT = "lerobot.scripts.lerobot_train"
+_MAKE_DATALOADERS = ["cfg", "dataset", "eval_dataset", "step", "parallel_dims"]
 _STATE = Path("training_state", STATE_FILE)
 
 
 def run(options: Options) -> None:
-    script = import_seam("lerobot.scripts.lerobot_train", _SEAM, TESTED)
-    require_calls(script.train, _REPLACED, TESTED)
+    script = import_seam(_SCRIPT, {"main": []}, TESTED)
     flags = {flag.partition("=")[0] for flag in sys.argv}
     if options.config and not flags & {"--dataset.repo_id", "--config_path"}:
         sys.argv.append("--dataset.repo_id=ingest/mixture")  # LeRobot insists on one.
     Adapter(script, options).install()
+    lerobot_releases.fill_in()
     script.main()
 
 
 class Adapter:
     def __init__(self, script: ModuleType, options: Options) -> None:
         self._script, self._options = script, options
-        self._stock = {name: getattr(script, name) for name in ("train", *_REPLACED)}
+        self._stock = dict(vars(script))
         self._train: TrainerLoader | None = None
+        self._datasets: tuple[Any, Any] = None, None
 
     def install(self) -> None:
+        has_split = "make_train_eval_datasets" in self._stock
+        seam = {"make_train_eval_datasets" if has_split else "make_dataset": ["cfg"]}
+        is_inline = "make_dataloaders" not in self._stock
+        seam |= {} if is_inline else {"make_dataloaders": _MAKE_DATALOADERS}
+        import_seam(_SCRIPT, seam, TESTED)
+        replaced = [*seam, "save_checkpoint"]
+        require_calls(self._script.train, [*replaced, "prepare"], TESTED)
+
         from lerobot.configs import parser
         from lerobot.configs.train import TrainPipelineConfig
 
         @parser.wrap()
         def train(cfg: TrainPipelineConfig) -> None:
             refuse({"--job.target": cfg.job.is_remote}, "Run this command on that machine.")
-            (self._verify if self._options.verify else self._stock["train"])(cfg)
+            if self._options.verify:
+                self._verify(cfg)
+            with self._in_prepare(cfg) if is_inline else nullcontext():
+                self._stock["train"](cfg)
 
-        vars(self._script).update({name: getattr(self, name) for name in _REPLACED}, train=train)
+        vars(self._script).update({name: getattr(self, name) for name in replaced}, train=train)
+
+    def make_dataset(self, cfg: Any) -> Any:
+        return self.make_train_eval_datasets(cfg)[0]
 
     def make_train_eval_datasets(self, cfg: Any) -> tuple[Any, Any]:
+        train, held_out = self._datasets = self._open(cfg)
+        if "make_dataloaders" in self._stock or not isinstance(train, Mixture):
+            return train, held_out
+        return _Unread(train), held_out and _Unread(held_out)
+
+    def _open(self, cfg: Any) -> tuple[Any, Any]:
         refuse(
             {"--dataset.streaming": cfg.dataset.streaming},
             "To read from the Hub without a download, give an hf:// path in --ingest.config.",
@@ -72,7 +91,7 @@ class Adapter:
             train, validation = lerobot_data.open_mixture(cfg, self._options)
             self._options = replace(self._options, statistics=train.statistics)
             return train, validation
-        dataset, held_out = self._stock["make_train_eval_datasets"](cfg)
+        dataset, held_out = self._stock_datasets(cfg)
         layout = dataset.meta.storage_format
         refuse(
             {f"the storage format {layout!r}": layout != "lerobot"},
@@ -88,6 +107,10 @@ class Adapter:
             self._options = replace(self._options, statistics=statistics)
         return dataset, held_out
 
+    def _stock_datasets(self, cfg: Any) -> tuple[Any, Any]:
+        make = self._stock.get("make_train_eval_datasets")
+        return make(cfg) if make else (self._stock["make_dataset"](cfg), None)
+
     def make_dataloaders(
         self, cfg: Any, dataset: Any, eval_dataset: Any, step: int, parallel_dims: Any
     ) -> tuple[TrainerLoader, TrainerLoader | None]:
@@ -95,9 +118,43 @@ class Adapter:
             {"context parallelism": parallel_dims.cp_size > 1},
             "It cannot give several ranks the same batches. Use data parallelism.",
         )
-        ingest.keep_quiet()
-        rank, world_size = parallel_dims.dp_rank, parallel_dims.dp_world_size
+        held_out = None
+        if eval_dataset is not None and not isinstance(eval_dataset, Mixture):
+            stock = self._stock["make_dataloaders"](cfg, dataset, eval_dataset, 0, parallel_dims)
+            held_out = stock[1].dataset
         device = torch.device(parallel_dims.device_type)
+        return self._loaders(
+            cfg, held_out, parallel_dims.dp_rank, parallel_dims.dp_world_size, device
+        )
+
+    @contextmanager
+    def _in_prepare(self, cfg: Any) -> Iterator[None]:
+        from accelerate import Accelerator
+
+        stock = Accelerator.prepare
+
+        def prepare(accelerator: Any, *given: Any, **others: Any) -> Any:
+            found = [own for own in given if isinstance(own, torch.utils.data.DataLoader)]
+            if len(found) != sum(dataset is not None for dataset in self._datasets):
+                raise moved(f"{_SCRIPT} prepares {len(found)} loaders", TESTED)
+            rank, world_size = accelerator.process_index, accelerator.num_processes
+            ours = iter(self._loaders(cfg, found[-1].dataset, rank, world_size, accelerator.device))
+            return stock(
+                accelerator, *(next(ours) if own in found else own for own in given), **others
+            )
+
+        Accelerator.prepare = prepare
+        try:
+            yield
+        finally:
+            Accelerator.prepare = stock
+
+    def _loaders(
+        self, cfg: Any, stock_subset: Any, rank: int, world_size: int, device: torch.device
+    ) -> tuple[TrainerLoader, TrainerLoader | None]:
+        """`stock_subset` has the frames of one dataset that LeRobot would validate on."""
+        ingest.keep_quiet()
+        dataset, eval_dataset = self._datasets
         where = {"rank": rank, "world_size": world_size, "device": device}
         config = self._config(cfg, dataset)
         plain = lerobot_data.loader_for(config, dataset, **where)
@@ -112,10 +169,9 @@ class Adapter:
             count = min(frames, cfg.max_eval_samples or frames)
             indices, split = (np.arange(count) * frames // count).tolist(), "validation"
         else:
-            _, stock = self._stock["make_dataloaders"](cfg, dataset, eval_dataset, 0, parallel_dims)
             config = self._config(cfg, eval_dataset, drops_frames=False)
             config = _for_stock_validation(config)
-            indices, split = _indices_of(stock.dataset), "all"
+            indices, split = _indices_of(stock_subset), "all"
         sampler = equal_share(indices, rank, world_size)
         held_out = lerobot_data.loader_for(
             config, eval_dataset, sampler=sampler, split=split, **where
@@ -152,7 +208,7 @@ class Adapter:
         if cfg.dataset.image_transforms.enable:
             print("The random image transforms are off on both sides for this comparison.")
             cfg.dataset.image_transforms.enable = False
-        dataset, _ = self.make_train_eval_datasets(cfg)
+        dataset, _ = self._open(cfg)
         ingest.keep_quiet()
         config = self._config(cfg, dataset)
         ours = lerobot_data.loader_for(config, dataset, rank=0, world_size=1)
@@ -161,6 +217,20 @@ class Adapter:
         stock = functools.partial(_stock_batch, dataset, unused)
         left_out = dict.fromkeys(unused, "the policy does not use them")
         verify([Samples(dataset.repo_id, ours, stock, left_out)], self._options.verify)
+
+
+class _Unread:
+    """A mixture, with what the script needs to make a stock loader that is never read."""
+
+    episodes = absolute_to_relative_idx = None
+
+    def __init__(self, mixture: Mixture) -> None:
+        self.meta, self.num_frames = mixture.meta, mixture.num_frames
+        self.num_episodes = mixture.num_episodes
+        self.meta.episodes = {"dataset_from_index": [0], "dataset_to_index": [len(self)]}
+
+    def __len__(self) -> int:
+        return 10_000  # More than a policy drops. The stock sampler may list them all.
 
 
 class _ResumableLoader(TrainerLoader):
@@ -205,9 +275,10 @@ def _indices_of(dataset: Any) -> list[int]:
 
 
 def _stock_batch(dataset: Any, unused: set[str], places: list[Place]) -> dict[str, Any]:
-    starts, relative = dataset.meta.episodes["dataset_from_index"], dataset.absolute_to_relative_idx
+    starts = dataset.meta.episodes["dataset_from_index"]
+    indices = dataset.hf_dataset.data.column("index").to_numpy()
     rows = [starts[place.episode_index] + place.frame_index for place in places]
-    samples = [dataset[row if relative is None else relative[row]] for row in rows]
+    samples = [dataset[int(np.flatnonzero(indices == row)[0])] for row in rows]
     batch: dict[str, Any] = torch.utils.data.default_collate(
         [{key: sample[key] for key in sample.keys() - unused} for sample in samples]
     )

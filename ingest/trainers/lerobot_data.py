@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import ingest
-from ingest.trainers import settings
+from ingest.trainers import lerobot_releases, settings
 from ingest.trainers.batches import Batch, InWorkers, Sample, TrainerLoader, as_tensors, unpack
 from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
@@ -34,7 +34,7 @@ class Mixture:
 
 def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
     """The training split of `--ingest.config`, and the validation split if there is one."""
-    from lerobot.transforms import ImageTransforms
+    from lerobot.datasets.factory import ImageTransforms
 
     whole = _mixture_config(cfg, options)
     config = _with_dropped_frames(whole, cfg)
@@ -69,10 +69,8 @@ def dropped_frames(cfg: Any) -> dict[str, int]:
 
 def for_policy(config: ingest.Config, cfg: Any, meta: Any, options: Options) -> ingest.Config:
     """The config with the policy's windows, and only the cameras that it takes."""
-    from lerobot.datasets.factory import resolve_delta_timestamps
-
     policy = cfg.trainable_config
-    seconds = resolve_delta_timestamps(policy, meta, cfg.rename_map) or {}
+    seconds = lerobot_releases.delta_timestamps(cfg, meta)
     takes_all = not policy.input_features or cfg.is_reward_model_training
     unused = [
         key
@@ -104,9 +102,10 @@ def loader_for(config: ingest.Config, dataset: Any, **arguments: Any) -> Trainer
     meta, streams = dataset.meta, config.sample.streams or {}
     colour = [key for key in meta.camera_keys if key in streams and key not in meta.depth_keys]
     is_mixture = isinstance(dataset, Mixture)
+    as_bytes = meta.video_keys if lerobot_releases.takes_bytes() else ()
     form = _Form(
         squeezed=[k for k in meta.video_keys if k in streams and len(streams[k].window or ()) == 1],
-        floats=[key for key in colour if key not in meta.video_keys],
+        floats=[key for key in colour if key not in as_bytes],
         ours=[
             "position",
             "episode_row",
@@ -126,7 +125,7 @@ class _Form:
     """The ways in which LeRobot's samples differ from ours."""
 
     squeezed: list[str]  # A video's window of one step has no time axis.
-    floats: list[str]  # Cameras that are stored as images come in 0..1.
+    floats: list[str]  # Cameras in 0..1: those stored as images, and before LeRobot 0.6 all.
     ours: list[str]  # Keys that LeRobot does not have.
     # Fills the padding. LeRobot normalises that too, and zeros would become far-off targets.
     action_mean: list[float]
@@ -212,7 +211,7 @@ def _shared_features(config: ingest.Config) -> list[str]:
 
 def _metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any:
     import pandas as pd
-    from lerobot.datasets import LeRobotDatasetMetadata
+    from lerobot.datasets.factory import LeRobotDatasetMetadata
 
     features: dict[str, dict[str, Any]] = {}
     for key, kind in described["streams"].items():
@@ -232,7 +231,9 @@ def _metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "mixture")
         meta = LeRobotDatasetMetadata.create(cfg.dataset.repo_id, round(fps), features, root=root)
-    meta.info.total_frames, meta.info.total_episodes = described["frames"], described["episodes"]
+    lerobot_releases.set_info(
+        meta, total_frames=described["frames"], total_episodes=described["episodes"]
+    )
     meta.tasks = pd.DataFrame({"task_index": range(len(described["tasks"]))}, described["tasks"])
     return meta
 
@@ -272,7 +273,7 @@ def _with_needed_windows(config: ingest.Config) -> ingest.Config:
 
 
 def _camera_statistics(cfg: Any, meta: Any) -> dict[str, dict[str, torch.Tensor]]:
-    from lerobot.utils.constants import IMAGENET_STATS
+    from lerobot.datasets.factory import IMAGENET_STATS
 
     mode = cfg.trainable_config.normalization_mapping.get("VISUAL", "IDENTITY")
     is_needed = mode != "IDENTITY" and meta.camera_keys

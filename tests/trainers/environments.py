@@ -19,6 +19,7 @@ OPENPI_PINS = """
 """
 ENVIRONMENTS = {
     "lerobot": ("3.12", ["lerobot[training,diffusion]==0.7.1", "torch==2.14.1"]),
+    "lerobot-oldest": ("3.10", ["lerobot==0.4.4", "torch==2.10.0"]),
     "opentau": ("3.10", ["opentau==0.14.0", "torch==2.10.0"]),
     "openpi": ("3.11", OPENPI_PINS.split()),
 }
