@@ -24,12 +24,14 @@ class Options:
     state: dict[str, Any] | None = None  # The data state to go on from.
     statistics: dict[str, Any] | None = None  # If we computed them. A resumed run keeps them.
     bench: float = 0  # Seconds to time each loader for, in place of training.
+    serve: str | None = None  # The dataset whose robot the checkpoints serve, or "none".
 
     def save(self, state: dict[str, Any], file: Path) -> None:
         """Writes the data state, and the flags that a resumed run needs."""
         public = [o for o in self.overrides if not ingest.may_hold_secrets(o)]
         content = {"version": 1, "config": self.config, "overrides": public, "data": state}
         content |= {"statistics": self.statistics} if self.statistics else {}
+        content |= {"serve": self.serve} if self.serve else {}
         if private := [o.partition("=")[0] for o in self.overrides if o not in public]:
             content["left_out"] = [key for key in private if "://" not in key]
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +62,7 @@ class Options:
                 overrides=(*earlier, *self.overrides),
                 state=saved["data"],
                 statistics=saved.get("statistics"),
+                serve=self.serve or saved.get("serve"),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise ingest.ConfigError(
@@ -87,6 +90,8 @@ def split_flags(arguments: Sequence[str]) -> tuple[Options, list[str]]:
                     f"{_PREFIX}verify is {value!r}. Give the number of batches to compare."
                 )
             options = replace(options, verify=int(value))
+        elif key == "serve":
+            options = replace(options, serve=value)
         elif key == "bench":
             if not re.fullmatch(r"\d*\.?\d+", value) or not float(value):
                 raise ingest.ConfigError(
