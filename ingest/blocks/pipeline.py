@@ -9,6 +9,7 @@ from ingest.blocks.mapping import MapSample
 from ingest.catalog import Split, open_catalog
 from ingest.catalog.probe import probe_gops
 from ingest.config import Config
+from ingest.config.imports import SearchPath
 from ingest.errors import ConfigError
 from ingest.formats.retries import retrying
 from ingest.plan import sizes
@@ -34,6 +35,7 @@ class Pipeline:
         self, config: Config, split: Split = "train", state: Saved | None = None, epoch: int = 0
     ) -> None:
         """`state` is the progress so far, and `epoch` the number that its blocks will carry."""
+        self._search_path = SearchPath()  # The first attribute, so that it is unpickled first.
         saved = None if state is None else read_state(state)
         given, config = config, as_saved(config, saved)
         self.catalog = open_catalog(config.with_absolute_paths(), split)

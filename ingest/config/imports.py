@@ -1,8 +1,12 @@
 """Settings that name the user's own code."""
 
+import os
 import pkgutil
+import sys
+import sysconfig
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ingest.errors import ConfigError
@@ -20,6 +24,38 @@ def import_callable(path: str, setting: str) -> Callable[..., Any]:
     if not callable(found):
         raise ConfigError(f"{setting} {path!r} cannot be called. Write it as package.module:name.")
     return found
+
+
+class SearchPath:
+    """Carries this process's additions to `sys.path` to the process that unpickles it.
+
+    A DataLoader's workers inherit them, and Ray's do not. transformers, for one, adds the folder of
+    the classes that `trust_remote_code` loads. Pickle this before whatever needs them.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        at = _standard_library_index()
+        return _extend_search_path, (_additions(sys.path[:at]), _additions(sys.path[at:]))
+
+
+def _additions(entries: list[str]) -> list[str]:
+    """Leaves out the interpreter's own folders, since a worker may run in another environment."""
+    own = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    folders = (os.path.abspath(entry) for entry in entries)
+    return [f for f in folders if not any(Path(f).is_relative_to(root) for root in own)]
+
+
+def _extend_search_path(first: list[str], last: list[str]) -> SearchPath:
+    """`first` precedes the installed packages, but not the code that Ray shipped with the job."""
+    at = _standard_library_index()
+    sys.path[at:at] = [folder for folder in first if folder not in sys.path[:at]]
+    sys.path += [folder for folder in last if folder not in sys.path]
+    return SearchPath()
+
+
+def _standard_library_index() -> int:
+    library = sysconfig.get_path("stdlib")
+    return sys.path.index(library) if library in sys.path else len(sys.path)
 
 
 def import_path(function: Any) -> str | None:

@@ -26,6 +26,7 @@ from ingest.plan.work import Work
 from ingest.runtime.allowance import cores_of
 from ingest.runtime.cluster import look_at_cluster
 from ingest.runtime.failures import unwrap_error
+from ingest.runtime.launchers import find_rank
 from ingest.runtime.pool import plan_pool
 from ingest.runtime.start import connect_rank, is_own_ray
 
@@ -49,6 +50,8 @@ def start(
     Ranks that start at different moments would race for CPUs, so with several, none reserves any.
     Each then sees the same CPUs free, and gets the same share.
     """
+    # A loader that one rank reads alone still shares the machine with the other ranks.
+    world_size = max(world_size, find_rank().world_size)
     connect_rank(world_size)
     pool = plan_pool(
         look_at_cluster(world_size),

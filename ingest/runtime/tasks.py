@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from tqdm.auto import tqdm
 
 from ingest.config import LoaderConfig
+from ingest.config.imports import SearchPath
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def _on_ray(
 
     connect_rank(find_rank().world_size)  # A launcher's ranks compute statistics.
     pool = plan_pool(look_at_cluster(), loader.model_copy(update={"decode_device": "cpu"}))
-    remote = ray.remote(work).options(**remote_options(pool, loader))
+    remote = ray.remote(_run).options(**remote_options(pool, loader))
     most = min(pool.most, 2 * pool.size)  # Tasks that wait for room make an autoscaler add it.
     waiting, running, stored = list(reversed(tasks)), dict[Any, Task](), dict[int, Any]()
     try:
@@ -58,7 +59,7 @@ def _on_ray(
             while waiting and len(running) < most:
                 task = waiting.pop()
                 if id(task.shared) not in stored:
-                    stored = {id(task.shared): ray.put(task.shared)}
+                    stored = {id(task.shared): ray.put((SearchPath(), work, task.shared))}
                 running[remote.remote(stored[id(task.shared)], task.own)] = task
             (ready,), _ = ray.wait(list(running))
             yield running.pop(ready), ray.get(ready)
@@ -67,3 +68,8 @@ def _on_ray(
     finally:
         for reference in running:
             ray.cancel(reference)
+
+
+def _run(stored: tuple[SearchPath, Callable[[Any, Any], T], Any], own: Any) -> T:
+    _, work, shared = stored
+    return work(shared, own)
