@@ -42,7 +42,7 @@ mixture:
   where: null                   # SQL. Only the frames for which it is true become samples.
   frame_weight: null            # SQL. How often a frame comes, within its dataset's share.
   tolerance_s: 1e-4             # For the timestamp check, and for matching a row to a frame.
-  skip_timestamp_check: false   # Skips that check, but not the matching of frames.
+  skip_timestamp_check: false   # Skips that check, but not the matching of frames. Or: warn.
   on_error: fail                # Or skip: a faulty episode is logged, counted and left out.
   max_skipped_episodes: null    # Null: 10 or 1%, whichever is more, but at most half.
   validation_fraction: 0.0      # Of each dataset's episodes, held out for validation.

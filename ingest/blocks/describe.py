@@ -9,6 +9,7 @@ import numpy as np
 from ingest.blocks.maker import BlockMaker
 from ingest.blocks.report import Report
 from ingest.catalog import Catalog, Column, DatasetEntry, Split, open_catalog
+from ingest.catalog.dimension_order import delivered_names
 from ingest.config import Config
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
@@ -32,7 +33,8 @@ def describe(
 
     Returns:
         Frames, episodes, rates and tasks, in all and by dataset, and a sample's shapes and types.
-        A dataset's `dropped` has the frames that each rule left out.
+        A dataset's `dropped` has the frames that each rule left out, `features` its stored keys,
+        `absent` the optional streams that it lacks, and `names` those of its streams' dimensions.
 
     Raises:
         ConfigError: The config asks for what the datasets lack.
@@ -49,12 +51,20 @@ def describe(
             "commit": dataset.store.commit,
             "version": dataset.info.version,
             "fps": dataset.info.fps,
+            "robot_type": dataset.info.robot_type,
             "episodes": len(dataset.selection.episode_slots),
             "frames": count,
             "share": weight / total,
             "stored_frames": int(dataset.episodes.length.sum()),
             "dropped": dataset.selection.dropped,
             "tasks": _tasks(catalog, dataset),
+            "features": list(dataset.info.features),
+            "absent": [name for name in catalog.streams if name not in dataset.bindings],
+            "names": {
+                stream: [name and name.text for name in delivered_names(binding)]
+                for stream, binding in dataset.bindings.items()
+                if any(binding.names)
+            },
             "left_out": list(dataset.left_out),
             "warnings": dataset.warnings,
         }

@@ -49,7 +49,7 @@ class DatasetEntry:
     training_frames: int  # Whichever split `selection` is of.
     bindings: dict[str, Binding]  # Lacks the optional streams that this dataset lacks.
     tolerance_s: float
-    skip_timestamp_check: bool
+    skip_timestamp_check: bool | str
     left_out: dict[str, str]  # Features that "every stream" lacks, each with the reason.
     camera_lag: dict[str, int]  # By stored key, of the cameras that are used and have one.
     table_warnings: list[str]

@@ -79,7 +79,7 @@ def _between_datasets(stream: str, first: Member, second: Member) -> Conflict | 
     is_as_stored = bindings[0].poses == bindings[1].poses or not any(
         pose.widening for binding in bindings for pose in binding.poses
     )
-    names = [_delivered_names(binding, keeps_places=is_as_stored) for binding in bindings]
+    names = [delivered_names(binding, keeps_places=is_as_stored) for binding in bindings]
     if bindings[0].poses == bindings[1].poses:
         names = [binding.names for binding in bindings]
     names = comparable(*names)
@@ -140,7 +140,7 @@ def _pairs(stream: str, config: StreamConfig, member: Member) -> Iterator[tuple[
         yield from ((pose.start + step, start + step) for step in range(count))
 
 
-def _delivered_names(binding: Binding, keeps_places: bool) -> DimensionNames:
+def delivered_names(binding: Binding, keeps_places: bool = False) -> DimensionNames:
     """Blanks the names of rotations that are converted, as they describe the stored form."""
     names = list(binding.names)
     for pose in sorted(binding.poses, key=lambda pose: -pose.start):

@@ -86,7 +86,7 @@ class DatasetConfig(Section):
     group: Annotated[str, Field(min_length=1)] | None = None
     norm_stats: Location | None = None
     tolerance_s: Amount | None = None
-    skip_timestamp_check: bool | None = None
+    skip_timestamp_check: bool | Literal["warn"] | None = None
     align: Literal["timestamp", "row"] = "timestamp"
     camera_lag: dict[str, Offset] = {}
     video_clock: Literal["file", "first_frame"] | None = None
@@ -122,7 +122,7 @@ class MixtureConfig(Section):
     where: Expression | None = None
     frame_weight: Expression | None = None
     tolerance_s: Amount = 1e-4
-    skip_timestamp_check: bool = False
+    skip_timestamp_check: bool | Literal["warn"] = False
     on_error: Literal["fail", "skip"] = "fail"
     max_skipped_episodes: Index | None = None
     validation_fraction: Annotated[Amount, Field(lt=1)] = 0.0

@@ -17,7 +17,7 @@ from ingest.plan.plan import Samples
 from ingest.read.cached_frames import BlockFrames, Footage, Lookup
 from ingest.read.clips import Clip, InBandSetup, Target, read_clips
 from ingest.read.episode_frames import EpisodeFrames, find_episode_frames
-from ingest.read.sync import pair_frames
+from ingest.read.sync import pair_frames, uneven_steps
 from ingest.sources.files import Files
 from ingest.sources.rows import Rows
 
@@ -145,6 +145,10 @@ class Reader:
             key: find_episode_frames(self.files, dataset, key, episode_slot)
             for key in dataset.episodes.videos
         }
+        warnings = [
+            *(shot.warning for shot in footage.values()),
+            uneven_steps(dataset, rows.seconds),
+        ]
         return Episode(
             rows=rows,
             frames=pair_frames(dataset, rows.seconds, footage),
@@ -154,7 +158,7 @@ class Reader:
                 for key, shot in footage.items()
             },
             rows_version=version,
-            warning=next((shot.warning for shot in footage.values() if shot.warning), None),
+            warning=next(filter(None, warnings), None),
         )
 
     def _fill(

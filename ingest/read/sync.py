@@ -72,6 +72,14 @@ def pair_frames(
     raise _refusal(problem, step.size if step else 0.0, needed_s, by_row, dataset)
 
 
+def uneven_steps(dataset: DatasetEntry, stored: Floats) -> str | None:
+    """Returns the warning that `skip_timestamp_check: warn` gives in place of a refusal."""
+    if dataset.skip_timestamp_check != "warn":
+        return None
+    step = timestamps.worst_step(stored, dataset.info.fps, dataset.tolerance_s)
+    return step and timestamps.explain_step(step, dataset.info.fps, dataset.tolerance_s)
+
+
 def _clock_start(dataset: DatasetEntry, seconds: Floats, shot: EpisodeFrames) -> float:
     """The timestamp that means the first frame: 0, unless the rows count on the file's clock."""
     clock, half = dataset.config.video_clock, 0.5 / dataset.info.fps

@@ -18,12 +18,11 @@ import numpy as np
 import torch
 
 import ingest
-from ingest.trainers import lerobot_data, lerobot_releases, settings
+from ingest.trainers import lerobot_data, lerobot_releases, lerobot_statistics, settings
 from ingest.trainers.batches import TrainerLoader, equal_share
 from ingest.trainers.launcher import import_seam, launch, moved, refuse, require_calls
 from ingest.trainers.lerobot_data import Mixture
 from ingest.trainers.options import STATE_FILE, Options
-from ingest.trainers.settings import base_config
 from ingest.trainers.verify import Place, Samples, verify
 
 TESTED = "lerobot 0.4.4 to 0.7.1"
@@ -64,10 +63,11 @@ class Adapter:
         @parser.wrap()
         def train(cfg: TrainPipelineConfig) -> None:
             refuse({"--job.target": cfg.job.is_remote}, "Run this command on that machine.")
-            if self._options.verify:
-                self._verify(cfg)
-            with self._in_prepare(cfg) if is_inline else nullcontext():
-                self._stock["train"](cfg)
+            with settings.remedies_as_flags(lambda: not self._options.config):
+                if self._options.verify:
+                    self._verify(cfg)
+                with self._in_prepare(cfg) if is_inline else nullcontext():
+                    self._stock["train"](cfg)
 
         vars(self._script).update({name: getattr(self, name) for name in replaced}, train=train)
 
@@ -97,13 +97,11 @@ class Adapter:
             {f"the storage format {layout!r}": layout != "lerobot"},
             "Use the dataset's parquet and MP4 form.",
         )
-        refuse(
-            {"a language recipe": dataset.meta.has_language_columns and _has_recipe(cfg)},
-            "It does not deliver LeRobot's language columns. Train this policy with lerobot-train.",
-        )
         config = self._options.overrides and self._config(cfg, dataset, drops_frames=False)
-        if config and lerobot_data.has_user_code(config):  # meta/stats.json is of stored values.
-            statistics = lerobot_data.set_statistics(dataset.meta, config, self._options)
+        if config and lerobot_statistics.has_user_code(
+            config
+        ):  # meta/stats.json is of stored values.
+            statistics = lerobot_statistics.set_statistics(cfg, dataset.meta, config, self._options)
             self._options = replace(self._options, statistics=statistics)
         return dataset, held_out
 
@@ -187,17 +185,8 @@ class Adapter:
 
     def _config(self, cfg: Any, dataset: Any, drops_frames: bool = True) -> ingest.Config:
         if isinstance(dataset, Mixture):
-            config = dataset.config
-        else:
-            entry = {
-                "path": str(dataset.root),
-                "name": dataset.repo_id,
-                "episodes": dataset.episodes,
-            }
-            entry |= lerobot_data.dropped_frames(cfg) if drops_frames else {}
-            own = {"datasets": [entry], "tolerance_s": cfg.tolerance_s}
-            config = base_config(self._options, own, cfg.batch_size, cfg.seed)
-        return lerobot_data.for_policy(config, cfg, dataset.meta, self._options)
+            return lerobot_data.for_policy(dataset.config, cfg, dataset.meta, self._options)
+        return lerobot_data.for_dataset(cfg, dataset, self._options, drops_frames)
 
     def _verify(self, cfg: Any) -> None:
         refuse(
@@ -245,10 +234,6 @@ class _ResumableLoader(TrainerLoader):
 
     def set_epoch(self, epoch: int) -> None:
         """The stream has no epochs."""
-
-
-def _has_recipe(cfg: Any) -> bool:
-    return getattr(cfg.trainable_config, "recipe", None) is not None
 
 
 def _for_stock_validation(config: ingest.Config) -> ingest.Config:

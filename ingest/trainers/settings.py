@@ -1,6 +1,9 @@
 """Joins what a trainer asks for with what the user's ingest config says."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import ingest
@@ -10,6 +13,12 @@ from ingest.trainers.options import Options
 Tree = dict[str, Any]
 Windows = Mapping[str, Sequence[int] | None]  # By stream. None is one step, with no time axis.
 _OF_STREAMS = "sample.streams."
+_SETTING = re.compile(
+    r"(?P<key>\b(?:mixture|sample|loader)\.\S+|\b(?:"
+    + "|".join(key for key in ingest.DatasetConfig.model_fields if key not in ("name", "path"))
+    + r")): (?P<value>\{[^}]*\}|\d[\d.e-]*\d|\w+)"
+)
+_EXCLUDE = "--ingest.mixture.datasets.0.exclude_episodes=[...]"
 _UNCHECKED = {
     "allow_nonfinite": True,
     "allow_name_mismatch": True,
@@ -85,6 +94,34 @@ def with_streams(
         for setting in {"sources", "poses", "rescale"} & dataset.keys():
             dataset[setting] = {k: v for k, v in dataset[setting].items() if k in windows}
     return ingest.parse_config(tree)
+
+
+def overridden_streams(options: Options, keys: Collection[str]) -> set[str]:
+    """Lists those of the streams that a flag names."""
+    names = [override.partition("=")[0] + "." for override in options.overrides]
+    return {key for key in keys if any(name.startswith(f"{_OF_STREAMS}{key}.") for name in names)}
+
+
+@contextmanager
+def remedies_as_flags(applies: Callable[[], bool]) -> Iterator[None]:
+    """Rewords the remedies of our errors, if the user has one dataset and no config file."""
+    try:
+        yield
+    except Exception as error:
+        if (cause := ingest.cause_of(error)) and applies():
+            raise type(cause)(_as_flags(str(cause))) from None
+        raise
+
+
+def _as_flags(message: str) -> str:
+    def flag(found: re.Match[str]) -> str:
+        key = found["key"] if "." in found["key"] else f"mixture.datasets.0.{found['key']}"
+        return shlex.quote(f"--ingest.{key}={found['value']}")
+
+    text = _SETTING.sub(flag, message)
+    text = re.sub(r" on (this dataset|mixture\.datasets\.0)", "", text)
+    text = re.sub(r"the dataset's exclude_episodes|(?<=to )exclude_episodes", _EXCLUDE, text)
+    return re.sub(r"(?<=[Ss]et |ise )(?=(loader|mixture)\.[a-z])", "--ingest.", text)
 
 
 def without_rules(mixture: Tree) -> Tree:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ingest
-from ingest.trainers import lerobot_data, openpi_data
+from ingest.trainers import lerobot_data, lerobot_statistics, openpi_data
 from ingest.trainers.batches import as_tensors
 from ingest.trainers.options import Options
 from tests.support import TOP, config_for, saved
@@ -56,10 +56,10 @@ def open_in_lerobot(monkeypatch, tmp_path):
     )
     cfg = Namespace(
         trainable_config=Namespace(
-            drop_n_last_frames=7, input_features={}, normalization_mapping={}
+            type="act", drop_n_last_frames=7, input_features={}, normalization_mapping={}
         ),
         dataset=mock.Mock(episodes=None, exclude_episodes=None, eval_split=0),
-        **dict.fromkeys(("sample_weighting", "is_reward_model_training", "seed")),
+        **dict.fromkeys(("sample_weighting", "is_reward_model_training", "seed", "resume")),
         batch_size=52,
         tolerance_s=1e-4,
         rename_map={},
@@ -101,6 +101,9 @@ def test_lerobot_neither_counts_nor_learns_padding(open_in_lerobot, unlike):
     batch = next(iter(lerobot_data.loader_for(config, mixture)))
     narrow, wide = (batch["action"][batch["dataset_index"] == n][..., 2] for n in range(2))
     assert (narrow.unique().tolist(), wide.unique().tolist()) == ([50], [49, 51])
+    # 0 is an ordinary value of the state's first dimension, and 49 deviations off in its third.
+    assert lerobot_statistics.padding(STATE, mixture.statistics[STATE]) == [0, 2, 49, 0]
+    assert batch[STATE][batch["dataset_index"] == 0][:, 2:].unique(dim=0).tolist() == [[49, 0]]
 
 
 def test_a_resumed_lerobot_run_keeps_its_statistics(open_in_lerobot, tmp_path):

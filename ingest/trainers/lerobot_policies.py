@@ -1,0 +1,95 @@
+"""What LeRobot's policies read from a batch, and what they cannot be given."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import ingest
+from ingest.trainers.launcher import refuse
+
+# These read only the cameras in `input_features`. Others rewrite that field, have a list of their
+# own, or take whichever are in the batch, and so might any new policy.
+_READ_LISTED_CAMERAS = {
+    *("act", "diffusion", "multi_task_dit", "tdmpc", "vqbet"),
+    *("pi0", "pi0_fast", "pi05", "smolvla", "xvla"),
+}
+_MASK_CAMERAS = {"smolvla"}  # By sample. The others can only lack a camera in a whole batch.
+
+
+def dropped_frames(cfg: Any) -> dict[str, int]:
+    """Returns a dataset's settings for the frames at which the policy starts no sample."""
+    return {
+        "drop_first": getattr(cfg.trainable_config, "drop_n_first_frames", 0),
+        "drop_last": getattr(cfg.trainable_config, "drop_n_last_frames", 0),
+    }
+
+
+def unused_cameras(cfg: Any, meta: Any) -> set[str]:
+    """Lists the cameras that the policy is known not to take."""
+    policy = cfg.trainable_config
+    if policy.type not in _READ_LISTED_CAMERAS or not policy.input_features:
+        return set()
+    return {k for k in meta.camera_keys if cfg.rename_map.get(k, k) not in policy.input_features}
+
+
+def unread(cfg: Any, keys: Collection[str]) -> set[str]:
+    """Lists the features that LeRobot puts in a batch, but whose numbers no policy reads."""
+    read = {"action", "observation.state", "observation.environment_state"}
+    read |= {"next.reward"} if cfg.is_reward_model_training else set()
+    read |= {k for k, f in (cfg.trainable_config.input_features or {}).items() if f.type == "ENV"}
+    return {key for key in keys if cfg.rename_map.get(key, key) not in read}
+
+
+def camera_masks(cfg: Any, meta: Any, absent: Mapping[str, str]) -> dict[str, str]:
+    """Names the policy's mask for each camera that some dataset lacks.
+
+    Args:
+        cfg: LeRobot's training config.
+        meta: The mixture's metadata.
+        absent: By stream, a dataset that lacks it.
+
+    Raises:
+        ConfigError: The policy would take the zeros of an absent stream for data.
+    """
+    kind, masks = cfg.trainable_config.type, {}
+    ignored = unused_cameras(cfg, meta) | (unread(cfg, absent) - set(meta.camera_keys))
+    for key in (key for key in absent if key not in ignored):
+        is_camera = key in meta.camera_keys
+        if not (is_camera and kind in _MASK_CAMERAS):
+            raise ingest.ConfigError(
+                f"The dataset {absent[key]!r} lacks {key!r}, and the policy {kind!r} cannot mask "
+                f"it in some samples, so it would train on {'black' if is_camera else 'zeros'}. "
+                f"Give that dataset `sources: {{{key}: ANOTHER_KEY}}`, or remove the stream"
+                + (f", or train {' or '.join(_MASK_CAMERAS)}." if is_camera else ".")
+            )
+        # Older releases rename a camera, but not its mask.
+        renamed = cfg.rename_map.get(key, key)
+        masks[key] = f"{key if renamed in cfg.rename_map else renamed}_padding_mask"
+    return masks
+
+
+def refuse_what_needs_one_dataset(cfg: Any, with_language: Collection[str]) -> None:
+    """`with_language` names the datasets of the mixture that have language columns."""
+    policy = cfg.trainable_config
+    refuse(
+        {
+            "--sample_weighting": cfg.sample_weighting is not None,
+            "--reward_model": cfg.is_reward_model_training,
+            "--policy.use_relative_actions": getattr(policy, "use_relative_actions", False),
+        },
+        "It needs files of one LeRobot dataset. Use it without --ingest.config.",
+    )
+    fits_tokenizer = getattr(policy, "auto_fit_fast_tokenizer", False) and getattr(
+        policy, "enable_fast_action_loss", True
+    )
+    refuse(
+        {f"the policy {policy.type!r} with a mixture": fits_tokenizer},
+        "It fits its action tokenizer on the files of one LeRobot dataset. Give it a fitted "
+        "--policy.action_tokenizer_name and --policy.auto_fit_fast_tokenizer=false.",
+    )
+    is_on = getattr(policy, "use_language_recipe", True) or getattr(policy, "recipe_path", None)
+    has_recipe = is_on and getattr(policy, "recipe", None) is not None
+    refuse(
+        {f"the language recipe of the policy {policy.type!r}": has_recipe and with_language},
+        f"It would read the language columns of {list(with_language)}, which a mixture does not "
+        "deliver. Train on such a dataset without --ingest.config.",
+    )
