@@ -77,7 +77,7 @@ def uneven_steps(dataset: DatasetEntry, stored: Floats) -> str | None:
     if dataset.skip_timestamp_check != "warn":
         return None
     step = timestamps.worst_step(stored, dataset.info.fps, dataset.tolerance_s)
-    return step and timestamps.explain_step(step, dataset.info.fps, dataset.tolerance_s)
+    return timestamps.explain_step(step, dataset.info.fps, dataset.tolerance_s) if step else None
 
 
 def _clock_start(dataset: DatasetEntry, seconds: Floats, shot: EpisodeFrames) -> float:

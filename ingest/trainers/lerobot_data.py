@@ -50,6 +50,8 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
     datasets = described["datasets"]
     with_language = [own["name"] for own in datasets if _LANGUAGE_COLUMNS & {*own["features"]}]
     lerobot_policies.refuse_what_needs_one_dataset(cfg, with_language)
+    if not isinstance(config.sample.fps, float):
+        lerobot_policies.require_one_rate(cfg, {float(own["fps"]) for own in datasets})
     meta = _metadata(cfg, plain, described)
     absent = {key: own["name"] for own in datasets for key in own["absent"]}
     masks = lerobot_policies.camera_masks(cfg, meta, absent)

@@ -12,6 +12,7 @@ _READ_LISTED_CAMERAS = {
     *("act", "diffusion", "multi_task_dit", "tdmpc", "vqbet"),
     *("pi0", "pi0_fast", "pi05", "smolvla", "xvla"),
 }
+_READ_RATE = {"cosmos3_edge", "cosmos3_nano", "lawam"}  # The dataset's fps is one of their inputs.
 _MASK_CAMERAS = {"smolvla"}  # By sample. The others can only lack a camera in a whole batch.
 
 
@@ -65,6 +66,16 @@ def camera_masks(cfg: Any, meta: Any, absent: Mapping[str, str]) -> dict[str, st
         renamed = cfg.rename_map.get(key, key)
         masks[key] = f"{key if renamed in cfg.rename_map else renamed}_padding_mask"
     return masks
+
+
+def require_one_rate(cfg: Any, rates: Collection[float]) -> None:
+    """Refuses windows of unlike rates for a policy that is told one rate for all."""
+    kind = cfg.trainable_config.type
+    is_wrong = kind in _READ_RATE and len(rates) > 1
+    refuse(
+        {f"the policy {kind!r} with datasets at {sorted(rates)} fps": is_wrong},
+        "It takes one rate for all samples. Set sample.fps to a rate in Hz.",
+    )
 
 
 def refuse_what_needs_one_dataset(cfg: Any, with_language: Collection[str]) -> None:

@@ -14,7 +14,7 @@ Tree = dict[str, Any]
 Windows = Mapping[str, Sequence[int] | None]  # By stream. None is one step, with no time axis.
 _OF_STREAMS = "sample.streams."
 _SETTING = re.compile(
-    r"(?P<key>\b(?:mixture|sample|loader)\.\S+|\b(?:"
+    r"(?<= )(?P<key>(?:mixture|sample|loader)\.\S+|(?:"
     + "|".join(key for key in ingest.DatasetConfig.model_fields if key not in ("name", "path"))
     + r")): (?P<value>\{[^}]*\}|\d[\d.e-]*\d|\w+)"
 )
