@@ -140,13 +140,18 @@ def without_windows(config: ingest.Config) -> ingest.Config:
 
 def streams_by_dataset(config: ingest.Config) -> list[dict[str, str]]:
     """Each dataset's features that can be delivered, after its `rename`, with their kinds."""
+    return [described["streams"] for described in plain_descriptions(config)]
+
+
+def plain_descriptions(config: ingest.Config) -> list[dict[str, Any]]:
+    """`describe` of each dataset alone, with all its features as they are stored."""
     mixture = without_rules(as_tree(config)["mixture"])
     found = []
     for dataset, name in zip(mixture["datasets"], config.mixture.names(), strict=True):
         plain: dict[str, Any] = {"name": name, "weight": None, "sources": {}, "poses": {}}
         alone = mixture | {"datasets": [dataset | plain]}
         one = ingest.parse_config({"mixture": alone, "loader": {"batch_size": 1}})
-        found.append(ingest.describe(one, split="all")["streams"])
+        found.append(ingest.describe(one, split="all"))
     return found
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import ingest
 from ingest.trainers import openpi, settings
 from ingest.trainers.batches import InWorkers, TrainerLoader, unpack
-from ingest.trainers.openpi_data import AsLeRobot
+from ingest.trainers.openpi_samples import AsLeRobot
 from ingest.trainers.options import Options
 
 TOP = "observation.images.top"
@@ -48,6 +48,6 @@ if __name__ == "__main__":
             "image": [image.dtype.name, image.shape],
             "actions": [actions.dtype.name, actions.shape],
             "samples": len({row for batch in batches for row in batch["row"].tolist()}),
-            "takes_bytes": [trial.takes_bytes for trial in trials],
+            "takes_bytes": [trial.takes_bytes[True,] for trial in trials],
         }
     print(json.dumps(found))

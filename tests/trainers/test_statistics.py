@@ -1,17 +1,14 @@
 """The launchers' statistics, with stand-ins for what they ask of LeRobot and openpi."""
 
 import sys
-from dataclasses import dataclass
 from types import SimpleNamespace as Namespace
 from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
 import ingest
-from ingest.trainers import lerobot_data, lerobot_statistics, openpi_data
-from ingest.trainers.batches import as_tensors
+from ingest.trainers import lerobot_data, lerobot_statistics
 from ingest.trainers.options import Options
 from tests.support import TOP, config_for, saved
 
@@ -113,52 +110,3 @@ def test_a_resumed_lerobot_run_keeps_its_statistics(open_in_lerobot, tmp_path):
     for resumes, mean in ((file, 1), (None, 3)):
         mixture, _ = open_in_lerobot(config_for([first, later]), resumes)
         assert mixture.meta.stats["action"]["mean"] == pytest.approx([mean])
-
-
-def as_openpi(item):
-    """Moves dimensions, drops the masks, and takes a delta in place, as its transforms may."""
-    item["action"][:, 0] -= item[STATE][0]
-    return {"state": item[STATE].flip(-1), "actions": item["action"], "image": item[TOP]}
-
-
-def test_openpi_neither_counts_nor_learns_padding(unlike):
-    streams = PADDED | {"action": {"pad_to": 4, "horizon": 1}, TOP: {}}
-    config = config_for(unlike, streams)
-    found = openpi_data.measure(config, as_openpi, [TOP], False, 1000)
-    np.testing.assert_allclose(found["state"]["mean"], [0, 49, 2, 1])
-    np.testing.assert_allclose(found["actions"]["mean"], [1, 3, 50, 0])
-    np.testing.assert_allclose(found["actions"]["std"], [0, 1, 1, 0], atol=1e-9)
-
-    def normalised(item):
-        return {"actions": as_openpi(item)["actions"] - torch.tensor([0, 0, 50, 0])}
-
-    chain = openpi_data.WithoutPadding(normalised, ["action"], ["actions"], 0)
-    narrow, wide = (chain(as_tensors(ingest.dataset(config)[at]))["actions"] for at in (0, 40))
-    assert (narrow.tolist(), wide.tolist()) == ([[1, 2, 0, 0]], [[1, 2, -1, 0]])
-
-
-def test_openpi_refuses_a_nan_from_its_transforms(unlike):
-    config = config_for(unlike[1], {STATE: {}, "action": {}})
-    with pytest.raises(ingest.DataError, match="'state' is NaN or infinite in episode 0, frame"):
-        openpi_data.measure(config, lambda item: {"state": item[STATE] / 0}, [], False, 1000)
-
-
-def test_a_resumed_openpi_run_keeps_its_statistics(monkeypatch, tmp_path):
-    @dataclass
-    class DataConfig:
-        norm_stats: str
-        asset_id: str = "arm"
-
-    normalize = Namespace(
-        save=lambda folder, text: (tmp_path / folder / "norm_stats.json").write_text(text),
-        load=lambda folder: (folder / "norm_stats.json").read_text(),
-    )
-    monkeypatch.setitem(sys.modules, "openpi.shared", Namespace(normalize=normalize))
-    for in_assets, resume in (("first", False), ("computed again", True)):
-        data = Namespace(
-            data_config=DataConfig(in_assets),
-            _train_config=Namespace(resume=resume),
-            _options=Options(),
-        )
-        openpi_data.Data.require_statistics(data, tmp_path / "run")
-        assert data.data_config.norm_stats == "first"

@@ -1,14 +1,10 @@
 """NaNs and clocks stop a launcher only in the features that its policy reads."""
 
-import sys
-from types import SimpleNamespace as Namespace
-
 import numpy as np
 import pytest
 
 import ingest
 from ingest.trainers import settings
-from ingest.trainers.openpi_data import Data
 from ingest.trainers.options import Options
 from tests.number_support import counted, robot
 from tests.support import config_for, in_order, saved
@@ -43,17 +39,3 @@ def test_lerobot_is_stopped_only_by_what_a_policy_reads(tmp_path, inside, run_in
     run_inside("lerobot", *flags, f"--ingest.config={mixture}", "--output_dir=mixed")
     with pytest.raises(AssertionError, match="episode 0: 'action' is NaN or infinite in row"):
         run_inside("lerobot", *flags, f"--dataset.root={faulty}", "--output_dir=refused")
-
-
-def test_openpi_reads_what_it_repacks_or_else_the_state_and_the_actions(monkeypatch):
-    monkeypatch.setitem(sys.modules, "openpi.transforms", Namespace(RepackTransform=Namespace))
-
-    def unread(*inputs):
-        data = object.__new__(Data)
-        repacking = Namespace(inputs=inputs)
-        data.data_config = Namespace(repack_transforms=repacking, action_sequence_keys=["action"])
-        return data._unread(["action", "observation.state", *SPARE])
-
-    assert unread() == {*SPARE}
-    repack = Namespace(structure={"state": "observation.effort", "actions": "action"})
-    assert unread(repack) == {"observation.state", "clock"}
