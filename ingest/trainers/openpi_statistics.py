@@ -114,7 +114,7 @@ def _save(statistics: dict[str, Any], folder: Path) -> None:
 
 def _from_rank_0(compute: Callable[[], T]) -> T:
     """The others wait in a Gloo group of its own, since NCCL gives up after ten minutes."""
-    group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
     result: list[Any] = [None]
     if dist.get_rank() == 0:
         try:

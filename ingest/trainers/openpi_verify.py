@@ -144,7 +144,7 @@ class _StockDataset:
         from openpi.shared.normalize import RunningStats
 
         tree = settings.as_tree(self._config)
-        mixture = settings.without_rules(tree["mixture"]) | {"validation_fraction": 0}
+        mixture = settings.without_rules(tree["mixture"] | {"validation_fraction": 0})
         dataset = mixture["datasets"][self._number]
         allowed = set(dataset.get("episodes") or self._lengths)
         episode = max(

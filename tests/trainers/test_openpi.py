@@ -198,7 +198,8 @@ def test_only_what_is_known_to_reach_the_model_is_checked(opened):
 
 
 SCRIPT = """
-import json, os
+import json, os, sys
+import ingest
 import torch.distributed as dist
 from openpi.shared import normalize
 from openpi.training import data_loader
@@ -230,6 +231,9 @@ if dist.get_rank() == 0:
 dist.barrier()
 loader = data_loader.create_data_loader(cfg, framework="pytorch", shuffle=True)
 found["serve"].append(loader.data.options.serve)
+loader.data.config = ingest.parse_config(loader.data.config, ["loader.decode_workers=1"])
+next(iter(data_loader.create_data_loader(cfg, framework="pytorch")))
+found["has_ray"] = "ray" in sys.modules
 open(f"{dist.get_rank()}.json", "w").write(json.dumps(found))
 """
 
@@ -245,6 +249,7 @@ def test_two_ranks_compute_statistics_once_and_resume(robots, run_inside, tmp_pa
         first, resumed = rank["batches"]
         assert resumed == first[2:] != first[:1]
         assert rank["serve"] == [None, "none"]
+        assert not rank["has_ray"]
     assert len(ranks[0]["unshuffled"]) == 2
     recorded = ingest.load_config(tmp_path / "record.yaml")
     assert recorded.mixture.names() == ["narrow", "wide"]
