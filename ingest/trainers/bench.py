@@ -42,13 +42,16 @@ class _Timing:
     cached_share: float = 0.0
 
 
-def bench(seconds: float, stock: Stock | None, ours: Callable[[], TrainerLoader]) -> NoReturn:
+def bench(
+    seconds: float, stock: Stock | None, ours: Callable[[], TrainerLoader], opening_s: float = 0
+) -> NoReturn:
     """Prints each loader's time to its first batch, its steady rate and the ratio, and exits.
 
     Args:
         seconds: The least time to measure each rate over.
         stock: None if it cannot read this data.
         ours: Opens the datasets, and makes the training loader, for one rank and with no device.
+        opening_s: What it took to open the datasets, if that was done before.
     """
     refuse(
         {"--ingest.bench with several ranks": int(os.environ.get("WORLD_SIZE", 1)) > 1},
@@ -57,7 +60,7 @@ def bench(seconds: float, stock: Stock | None, ours: Callable[[], TrainerLoader]
     ingest.keep_quiet()
     started_at = time.perf_counter()
     batches = ours()  # First, so that what we refuse is refused at once. It starts no worker.
-    opening_s = time.perf_counter() - started_at
+    opening_s += time.perf_counter() - started_at
     rows = {"stock": _time_stock(stock, seconds, batches.batch_size)} if stock else {}
     found, notes = _time_ours(batches, seconds, opening_s)
     rows |= found

@@ -7,18 +7,19 @@ statistics, and make their loaders with us.
 import argparse
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import ingest
 from ingest.trainers import opentau_config
-from ingest.trainers.batches import seed_generators
+from ingest.trainers.bench import Stock, bench
 from ingest.trainers.launcher import import_seam, launch, require_calls
-from ingest.trainers.opentau_samples import SEAM, TESTED, Member, loader_for, members_of
+from ingest.trainers.opentau_checks import check_transforms
+from ingest.trainers.opentau_samples import SEAM, TESTED, loader_for, members_of
+from ingest.trainers.opentau_verify import verify_mixture
 from ingest.trainers.options import STATE_FILE, Options
-from ingest.trainers.verify import Place, Samples, verify
+from ingest.trainers.record import record_mixture
 
 _MAKE = {"make_dataset_mixture": ["cfg", "return_advantage_input"]}
 
@@ -28,7 +29,7 @@ def run(options: Options, arguments: list[str]) -> None:
     parser.add_argument("--accelerate-config")
     own, sys.argv[1:] = parser.parse_known_args()
     is_launched = {"ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"} & os.environ.keys()
-    if not (is_launched or options.verify):
+    if not (is_launched or options.verify or options.bench):
         # As `opentau-train` does, since accelerate's own config says how many ranks there are.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -36,8 +37,8 @@ def run(options: Options, arguments: list[str]) -> None:
         line = [sys.executable, "-m", "accelerate.commands.launch", *config]
         os.execv(sys.executable, [*line, "-m", "ingest.trainers.opentau", *arguments])
     import_seam("opentau.datasets.lerobot_dataset", SEAM, TESTED)
-    if options.verify:
-        return _verify(options)
+    if options.verify or options.bench:
+        return _verify_or_bench(options)
     script = import_seam("opentau.scripts.train", _MAKE | {"train": ["cfg"]}, TESTED)
     require_calls(script.train, [*_MAKE, "get_dataloader", "get_combined_val_dataloader"], TESTED)
     vars(script)["make_dataset_mixture"] = lambda cfg: make_dataset_mixture(cfg, options)
@@ -56,13 +57,17 @@ def make_dataset_mixture(cfg: Any, options: Options) -> Any:
     rank, world_size = accelerator.process_index, accelerator.num_processes
     where = {"rank": rank, "world_size": world_size, "device": accelerator.device}
     ingest.keep_quiet()
-    batches = loader_for(config, members_of(train), **where)
+    members = members_of(train)
+    batches = loader_for(config, members, **where)
+    check_transforms(batches.loader.config, members)
+    batches.announce()
     if options.state:
         batches.loader.load_state_dict(options.state)
 
     def save_data_state(models: object, weights: object, folder: str) -> None:
         if accelerator.is_main_process:
             options.save(batches.loader.state_dict(), Path(folder, STATE_FILE))
+            record_mixture(Path(folder), batches.loader, config)
 
     accelerator.register_save_state_pre_hook(save_data_state)
     if deepspeed := accelerator.state.deepspeed_plugin:  # It would ask a DataLoader for this.
@@ -71,33 +76,49 @@ def make_dataset_mixture(cfg: Any, options: Options) -> Any:
     if held_out:
         members = members_of(held_out)
         validation = loader_for(config, members, once=True, **where) if members else None
+        if validation is not None:
+            validation.validate_beside(batches)
         held_out.get_combined_val_dataloader = lambda: validation
     return found
 
 
-def _verify(options: Options) -> None:
+def _verify_or_bench(options: Options) -> None:
     from opentau.configs import parser
     from opentau.configs.train import TrainPipelineConfig
+    from opentau.datasets import factory
 
     @parser.wrap()
     def parsed(cfg: TrainPipelineConfig) -> Any:
+        cfg.output_dir = None  # Nothing is written, so it may exist.
         cfg.validate()
         return cfg
 
-    found, config = opentau_config.open_mixtures(parsed(), options)
-    members = members_of(found[0] if isinstance(found, tuple) else found)
-
-    def stock_sample(member: Member, place: Place) -> dict[str, Any]:
-        seed_generators(config.loader.seed, place.position)
-        return member.stock_sample(place.episode_index, place.frame_index)
-
-    def stock_batch(places: list[Place]) -> Any:
-        samples = [stock_sample(members[place.dataset_index], place) for place in places]
-        return torch.utils.data.default_collate(samples)
-
+    cfg = parsed()
+    if cfg.resume:
+        options = options.resumed(Path(cfg.checkpoint_path, STATE_FILE))
     ingest.keep_quiet()
-    ours = loader_for(config, members, rank=0, world_size=1)
-    verify([Samples("the mixture", ours, stock_batch)], options.verify)
+    started_at = time.perf_counter()
+    found, config = opentau_config.open_mixtures(cfg, options)
+    opening_s = time.perf_counter() - started_at
+    if options.verify:
+        verify_mixture(_for_training(found), config, options.verify)
+    stock = Stock(
+        lambda: _for_training(factory.make_dataset_mixture(cfg)).get_dataloader(),
+        cfg.num_workers,
+        lambda batch: len(batch["state"]),
+    )
+    members = members_of(_for_training(found))
+    bench(
+        options.bench,
+        None if any("://" in dataset.path for dataset in config.mixture.datasets) else stock,
+        # Subgoals would come from the user's own cache, which may be warm.
+        lambda: loader_for(config, members, caches_subgoals=False, rank=0, world_size=1),
+        opening_s,
+    )
+
+
+def _for_training(found: Any) -> Any:
+    return found[0] if isinstance(found, tuple) else found
 
 
 if __name__ == "__main__":

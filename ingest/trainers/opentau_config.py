@@ -14,6 +14,7 @@ import pyarrow.fs as pafs
 import ingest
 from ingest.trainers import settings
 from ingest.trainers.launcher import refuse
+from ingest.trainers.opentau_checks import ALLOW_UNLIKE_UNITS, check_units
 from ingest.trainers.opentau_samples import members_of
 from ingest.trainers.options import Options
 
@@ -55,8 +56,9 @@ def open_mixtures(cfg: Any, options: Options) -> tuple[Any, ingest.Config]:
                 mock.patch.object(LeRobotDataset, "get_episodes_file_paths", lambda _: [])
             )
         found = factory.make_dataset_mixture(cfg)
+    train = found[0] if isinstance(found, tuple) else found
+    check_units(cfg, train.meta, options)
     if not options.config:
-        train = found[0] if isinstance(found, tuple) else found
         entries = [member.entry() for member in members_of(train, with_empty=True)]
         config = settings.base_config(
             options, {"datasets": entries}, cfg.dataloader_batch_size, cfg.seed
@@ -75,7 +77,7 @@ def _checked(config: ingest.Config, options: Options) -> ingest.Config:
             **{f"sample.{key}": value for key, value in sample if key != "transforms"},
             "--ingest.sample": any(
                 override.startswith("sample.") and not override.startswith("sample.transforms")
-                for override in options.overrides
+                for override in set(options.overrides) - set(ALLOW_UNLIKE_UNITS.values())
             ),
             "a validation split of its own": config.mixture.has_validation,
         },

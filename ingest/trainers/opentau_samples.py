@@ -54,12 +54,28 @@ class Member:
     def frames(self) -> int:
         return len(self.tagged)
 
+    @property
+    def name(self) -> str:
+        return str(self.tags["dataset_repo_id"])
+
+    def cameras(self) -> dict[str, str | None]:
+        """Each camera of the policy, with its stored feature. Without one it is blank."""
+        roles = (f"camera{number}" for number in range(self.dataset.num_cams))
+        return {role: self.dataset._get_name_map().get(role) for role in roles}
+
+    def numbers(self) -> dict[str, Any]:
+        """The sources of the state and the actions, as in a config of ours."""
+        dataset, mapping = self.dataset, self.dataset._get_name_map()
+        indices = {"state": dataset.state_index, "actions": dataset.action_index}
+        return {role: {"key": mapping[role], "indices": own} for role, own in indices.items()}
+
     def entry(self) -> dict[str, Any]:
         """The dataset's entry in a config of ours."""
         dataset = self.dataset
         return {
             "path": str(dataset.root),
-            "name": self.tags["dataset_repo_id"],
+            "name": self.name,
+            "weight": self.weight,
             "episodes": dataset.episodes,
             "tolerance_s": dataset.tolerance_s,
             "skip_timestamp_check": dataset.skip_timestamp_check,
@@ -67,7 +83,7 @@ class Member:
 
     def offsets(self) -> Offsets:
         dataset, mapping = self.dataset, self.dataset._get_name_map()
-        cameras = {mapping.get(f"camera{number}") for number in range(dataset.num_cams)}
+        cameras = set(self.cameras().values())
         others = {key for role, key in mapping.items() if "camera" not in role}
         found = {}
         for key in dataset.features:
@@ -118,7 +134,12 @@ def members_of(mixture: Any, with_empty: bool = False) -> list[Member]:
 
 
 def loader_for(
-    config: ingest.Config, members: list[Member], *, once: bool = False, **where: Any
+    config: ingest.Config,
+    members: list[Member],
+    *,
+    once: bool = False,
+    caches_subgoals: bool = True,
+    **where: Any,
 ) -> TrainerLoader:
     """Batches as a DataLoader over the members gives them: endless, or each frame `once`.
 
@@ -141,8 +162,10 @@ def loader_for(
     for entry in single["mixture"]["datasets"]:
         entry |= {"frame_ranges": {}, "drop_first": 0, "drop_last": 0, "camera_lag": {}}
     for entry in windowed["mixture"]["datasets"] if once else ():
-        entry["prompts"] = {}
+        entry |= {"prompts": {}, "weight": None}
     windowed["sample"]["transforms"] = () if once else config.sample.transforms
+    if not caches_subgoals:
+        single.setdefault("loader", {})["frame_cache_gb"] = 0
     by_index = ingest.dataset(ingest.parse_config(single), split="all")
     starts = np.cumsum([0, *(len(member.dataset) for member in members)]).tolist()
     ours = ingest.parse_config(windowed)
@@ -182,10 +205,9 @@ def _with_streams(
             seen[kind] += 1
             name = names[-1][key] = f"{kind} #{seen[kind]}"
             streams[name] = {"offsets": list(window), "optional": True, **_AS_STOCK}
-        entry |= {
-            "sources": {name: key for key, name in names[-1].items()},
-            "weight": member.weight,
-        }
+        entry["sources"] = {name: key for key, name in names[-1].items()}
+        if entry.get("weight") is None:
+            entry["weight"] = member.weight
     tree["mixture"]["datasets"], tree["sample"] = entries, {"streams": streams, "fps": "native"}
     return tree, names
 
