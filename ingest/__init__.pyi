@@ -41,6 +41,7 @@ from .jobs.demo import write_demo as write_demo
 from .jobs.prepare import prepare as prepare
 from .jobs.stats.files import stats as stats
 from .jobs.stats.pooled import pooled_statistics as pooled_statistics
+from .jobs.stats.units import unlike_units as unlike_units
 from .plan.commits import pin_commits as pin_commits
 from .plan.state import merge_states as merge_states
 from .runtime.logs import keep_quiet as keep_quiet

@@ -25,6 +25,11 @@ def darken(values, rng):
     return values | {key: own // 2 for key, own in values.items() if own.dtype == np.uint8}
 
 
+def darken_at_random(values, rng):
+    rng.random()
+    return darken(values, rng)
+
+
 def note_width(sample):
     """Shows what the hook is given, and that it may change values and add some."""
     return sample | {"actions": sample["actions"] + 100, "width": sample["actions"].shape[-1]}

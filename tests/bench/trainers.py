@@ -1,4 +1,4 @@
-"""Each trainer's stock loader against ours: their rates, and ACT's loss through both."""
+"""Each trainer's stock loader against ours: `--ingest.bench`, and ACT's loss through both."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 
@@ -13,6 +14,7 @@ import ingest
 from tests.bench import workloads
 from tests.trainers import FOLDER, ROOT
 
+BATCH, WORKERS = 16, 2
 SEEDS, STEPS = (0, 1, 2), 200
 ACT = [
     *["--policy.type=act", "--policy.pretrained_backbone_weights=null", "--policy.device=cpu"],
@@ -25,11 +27,7 @@ ACT = [
 
 
 def inside(python, *arguments):
-    variables = os.environ | {
-        "HF_LEROBOT_HOME": str(workloads.WORK / "lerobot-home"),
-        "HF_HOME": str(workloads.WORK / "hf"),
-        "HF_HUB_OFFLINE": "1",
-    }
+    variables = {"HF_HOME": str(workloads.WORK / "hf"), **os.environ, "HF_HUB_OFFLINE": "1"}
     line = [python, "-m", *map(str, arguments)]
     result = subprocess.run(line, cwd=ROOT, env=variables, capture_output=True, text=True)
     if result.returncode:
@@ -37,15 +35,70 @@ def inside(python, *arguments):
     return result
 
 
-def rates(trainer, python, rounds):
-    root = workloads.for_openpi() if trainer == "openpi" else workloads.build("av1")
-    result = inside(python, "tests.bench.at_the_seam", trainer, root, rounds)
-    stock, ours = map(np.array, json.loads(result.stdout.splitlines()[-1]).values())
-    cells = (
-        f"{np.median(x):.{digits}f} ({x.min():.{digits}f}–{x.max():.{digits}f})"
-        for x, digits in ((stock, 0), (ours, 0), (ours / stock, 2))
-    )
-    print(f"| {trainer} | {' | '.join(cells)} |", flush=True)
+def lerobot(root):
+    flags = ["--dataset.repo_id=bench/av1", f"--dataset.root={root}", "--policy.type=act"]
+    flags += ["--policy.device=cpu", "--policy.push_to_hub=false"]
+    return ["ingest.trainers.lerobot", *flags, f"--batch_size={BATCH}", f"--num_workers={WORKERS}"]
+
+
+def opentau(root):
+    mapping = {f"camera{number}": f"observation.images.cam{number}" for number in range(3)}
+    mapping |= {"state": "observation.state", "actions": "action"}
+    mapping |= {"prompt": "task", "response": "response"}
+    dataset = {"repo_id": "bench/av1", "root": str(root), "data_features_name_mapping": mapping}
+    settings = {
+        "dataset_mixture": {"datasets": [dataset]},
+        "policy": {"type": "pi05", "device": "cpu"},
+        "use_policy_training_preset": True,
+        "batch_size": BATCH,
+        "num_workers": WORKERS,
+        "num_cams": 3,
+    }
+    (file := workloads.WORK / "opentau.json").write_text(json.dumps(settings))
+    return ["ingest.trainers.opentau", f"--config_path={file}"]
+
+
+def entry(trainer):
+    """For a trainer whose data config is code. That module registers one, and runs the launcher."""
+    return lambda root: [f"tests.bench.{trainer}_entry", root, BATCH, WORKERS]
+
+
+# The row's title, its environment, its command, and whether each episode has its own files.
+ROWS = {
+    "lerobot": ("LeRobot, ACT", "lerobot", lerobot, False),
+    "opentau": ("OpenTau, pi0.5", "opentau", opentau, False),
+    "opentau-v2": ("OpenTau, pi0.5, a file per episode", "opentau", opentau, True),
+    "openpi": ("openpi, pi0 on ALOHA", "openpi", entry("openpi"), True),
+    "groot": ("GR00T N1.7", "groot", entry("groot"), True),
+}
+HEADER = (
+    "| Trainer | Stock, samples/s | First pass, samples/s | Ratio | Cached, samples/s | Ratio "
+    "| First batch, s: stock, ingest |\n|---|--:|--:|--:|--:|--:|--:|"
+)
+
+
+def rates(part, python, seconds, rounds):
+    """Returns a row of the table, and prints to stderr what `--ingest.bench` itself printed."""
+    title, _, command, by_episode = ROWS[part]
+    root = workloads.by_episode() if by_episode else workloads.build("av1")
+    flags = [f"--ingest.bench={seconds}", f"--ingest.loader.decode_workers={WORKERS}"]
+    flags.append(f"--ingest.loader.cache_dir={workloads.WORK / 'cache'}")
+    found = []
+    for _ in range(rounds):
+        text = inside(python, *command(root), *flags).stdout
+        print(title, text[text.index("Loader  ") :], sep="\n", file=sys.stderr)
+        stock, first, cached = (
+            re.search(rf"^{name} +\d+ +(\S+) +(\S+) +\S+ +(\S+)$", text, re.M).groups()
+            for name in ("stock", "ingest, first pass", "ingest, cached")
+        )
+        found.append([stock[1], *first[1:], *cached[1:], stock[0], first[0]])
+    *cells, stock_s, ours_s = map(_summarised, np.array(found, float).T, (1, 1, 1, 1, 1, 0, 0))
+    return f"| {title} | {' | '.join(cells)} | {stock_s}, {ours_s} |"
+
+
+def _summarised(values, digits):
+    median, low, high = (f"{f(values):.{digits}f}" for f in (np.median, min, max))
+    return median if len(values) == 1 else f"{median} ({low}–{high})"
 
 
 def losses():
@@ -76,14 +129,22 @@ def losses():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["lerobot", "opentau", "losses"])
-    parser.add_argument("--openpi-python", help="For the part `openpi`: its environment's Python.")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("parts", nargs="*", default=list(ROWS), help=f"Of {list(ROWS)}, or losses.")
+    for name in ("openpi", "groot"):
+        parser.add_argument(f"--{name}-python", help=f"Of an environment with the real {name}.")
+    parser.add_argument("--seconds", type=float, default=12)
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
+    pythons = {name: FOLDER / name / "bin/python" for name in ("lerobot", "opentau")}
+    pythons |= {"openpi": arguments.openpi_python, "groot": arguments.groot_python}
+    parts = [part for part in arguments.parts if part != "losses"]
+    for part in parts:
+        if part not in ROWS or not pythons[ROWS[part][1]]:
+            parser.error(f"For {part}, give its environment's Python. Or name the parts to run.")
     ingest.keep_quiet()
-    for part in arguments.parts:
-        if part == "losses":
-            losses()
-        else:
-            own = arguments.openpi_python if part == "openpi" else FOLDER / part / "bin/python"
-            rates(part, own, arguments.rounds)
+    if parts:
+        print(HEADER, flush=True)
+    for part in parts:
+        print(rates(part, pythons[ROWS[part][1]], arguments.seconds, arguments.rounds), flush=True)
+    if "losses" in arguments.parts:
+        losses()

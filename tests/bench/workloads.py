@@ -113,8 +113,8 @@ def whole(entries):
     return statistics.pooled([entry.statistics for entry in entries])
 
 
-def for_openpi():
-    """The three-camera workload as v2.1, which openpi needs, with ALOHA's 14 joints."""
+def by_episode():
+    """The three-camera workload as v2.1, with a file per episode, and ALOHA's 14 joints."""
     root, source = WORK / "lerobot-home/bench/av1", build("av1")
     if (root / "meta/info.json").exists():
         return root

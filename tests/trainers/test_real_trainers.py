@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+import ingest
 from tests.servers import torchrun
 from tests.support import config_for, data_file, ffmpeg_over, saved, with_images
 from tests.trainers import FOLDER
@@ -209,17 +210,38 @@ def test_opentau_gets_the_stock_loaders_batches(robot, in_turn, tmp_path):
     policy = {"type": "pi05_mem", "n_obs_steps": 3, "history_interval": 2}
     history = opentau_config(tmp_path, "b.json", still, STILL, policy, n_obs_history=3)
     flags = ["--ingest.verify=6", ONE_WORKER, "--ingest.mixture.frame_weight=frame_index % 3"]
-    (text, status), (with_history, its_status) = in_turn(
-        "opentau", [[mixture, *flags], [history, *flags]]
-    )
-    assert status == 0 and "torch.bfloat16 [8, 3, 224, 224]" in text and "dataset_index" in text
-    assert its_status == 0 and "torch.bfloat16 [8, 3, 3, 224, 224]" in with_history
+    stale = json.loads((file := (old := robot("old")) / "meta/stats.json").read_text())
+    stale["action"]["mean"][2] += 1
+    file.write_text(json.dumps(stale))
+    alike = {"robot_type": "a", "control_mode": "joint"}
+    ticks = [{"root": one} | alike, {"root": robot("ticks", level=2000)} | alike]
+    ticks = opentau_config(tmp_path, "c.json", ticks)
+    meant = [f"--ingest.sample.streams.{k}.allow_unlike_units=true" for k in ("state", "actions")]
+    briefly = ["--ingest.verify=1", "--ingest.loader.decode_workers=0"]
+    runs = [
+        [mixture, *flags],
+        [history, *briefly],
+        [opentau_config(tmp_path, "d.json", [{"root": old, "action_index": [2, 3]}]), *briefly],
+        [ticks, *briefly],
+        [ticks, *briefly, *meant],
+        [mixture, "--ingest.bench=0.5", "--num_workers=0", briefly[1]],
+    ]
+    texts, statuses = zip(*in_turn("opentau", runs), strict=True)
+    assert statuses == (0, 0, 1, 2, 0, 0)
+    assert "torch.bfloat16 [8, 3, 224, 224]" in texts[0] and "dataset_index" in texts[0]
+    for name in ("x/0", "x/1"):
+        assert f"Compared: 48 samples of {name}" in texts[0]
+        assert f"Compared: 8 statistics of {name}" in texts[0]
+    assert "Cameras compared: camera0, camera1." in texts[0]
+    assert "torch.bfloat16 [8, 3, 3, 224, 224]" in texts[1]
+    assert re.search(r"actions mean .*\(dimension 0\)", texts[2]) and "DIFFERENT in 1 " in texts[2]
+    assert re.search(r"^stock .*\ningest, first pass .*\ningest, cached .* 100% ", texts[5], re.M)
 
 
 def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tmp_path, s3):
     shutil.copytree(robot("far", version="v2.1"), s3.root / "opentau/far")
     datasets = [
-        {"path": "s3://opentau/far", "storage_options": s3.options(), "weight": 1},
+        {"path": (far := "s3://opentau/far"), "storage_options": s3.options(), "weight": 1},
         {"path": robot("near", level=8), "weight": 1, "prompts": {"task 0": ["reworded"]}},
     ]
     loader = {"cache_dir": str(tmp_path / "cache"), "strict_batch_order": True, "block_size": 16}
@@ -227,10 +249,15 @@ def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tm
     theirs = opentau_config(tmp_path, "a.json", [{}], val_split_ratio=0.1)
     script = ["-m", "accelerate.commands.launch", "--cpu", "-m", "tests.trainers.watched_opentau"]
     flags = [f"--ingest.config={ours}", ONE_WORKER, "--output_dir=run", "--val_freq=18"]
-    flags.append("--ingest.sample.transforms=[tests.plugins:darken]")
+    flags.append("--ingest.sample.transforms=[tests.plugins:darken_at_random]")
     run_inside("opentau", *script, theirs, *flags, "--steps=7")
     (checkpoint,) = tmp_path.glob("run/checkpoints/*7/train_config.json")
-    run_inside("opentau", *script, f"--config_path={checkpoint}", "--resume=true", "--steps=18")
+    resumed = [f"--config_path={checkpoint}", "--resume=true", "--steps=18"]
+    log = run_inside("opentau", *script, *resumed).stderr
+    for line in ("Datasets far: 50.0%", "Workers  1\n", "Delivered 88 samples"):
+        assert log.count(line) == 1
+    recorded = ingest.load_config(checkpoint.with_name("ingest_mixture.yaml")).mixture
+    assert (recorded.datasets[0].path, recorded.datasets[0].storage_options) == (far, None)
     trained, held_out = (samples_in(seen(tmp_path, trains=trains)) for trains in (True, False))
     assert (len(trained), len(held_out), len({*trained, *held_out})) == (144, 16, 160)
     assert [round(mean) for mean in seen(tmp_path)[-1]["state_means"]] == [0, 8]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -50,12 +51,32 @@ def find_conflicts(datasets: Sequence[Measured]) -> Iterator[Conflict]:
             continue
         holders = [dataset for dataset in datasets if stream in dataset.moments]
         mean, std = _stacked([dataset.moments[stream] for dataset in holders])
-        for at, small in enumerate(holders):
-            excess = _excess(mean[at], std[at], mean, std)
-            if len(larger := np.flatnonzero(excess.any(axis=1))):
-                worst = int(excess[larger[0]].argmax())
-                yield Conflict(stream, small, [holders[n] for n in larger], worst)
-                break
+        if found := _first_conflict(mean, std):
+            small, larger, worst = found
+            yield Conflict(stream, holders[small], [holders[n] for n in larger], worst)
+
+
+def unlike_units(statistics: Sequence[Mapping[str, Any]]) -> tuple[int, int, int] | None:
+    """Looks for unlike units among datasets whose statistics a trainer pools by itself.
+
+    Args:
+        statistics: Each dataset's `mean` and `std` of one stream, all of one width.
+
+    Returns:
+        None, or the number of a dataset, that of one whose values dwarf its own, and the dimension.
+    """
+    mean, std = (np.array([own[key] for own in statistics], float) for key in ("mean", "std"))
+    found = _first_conflict(mean, std)
+    return found and (found[0], found[1][0], found[2])
+
+
+def _first_conflict(mean: Floats, std: Floats) -> tuple[int, list[int], int] | None:
+    """Returns a dataset, those that dwarf it, and the worst dimension of the first of them."""
+    for at in range(len(mean)):
+        excess = _excess(mean[at], std[at], mean, std)
+        if larger := np.flatnonzero(excess.any(axis=1)).tolist():
+            return at, larger, int(excess[larger[0]].argmax())
+    return None
 
 
 def explain(conflicts: Sequence[Conflict], datasets: int) -> str:
