@@ -15,7 +15,7 @@ import ingest
 from ingest.trainers import opentau_config
 from ingest.trainers.bench import Stock, bench
 from ingest.trainers.launcher import import_seam, launch, require_calls
-from ingest.trainers.opentau_checks import check_transforms
+from ingest.trainers.opentau_checks import check_serving
 from ingest.trainers.opentau_samples import SEAM, TESTED, loader_for, members_of
 from ingest.trainers.opentau_verify import verify_mixture
 from ingest.trainers.options import STATE_FILE, Options
@@ -59,7 +59,7 @@ def make_dataset_mixture(cfg: Any, options: Options) -> Any:
     ingest.keep_quiet()
     members = members_of(train)
     batches = loader_for(config, members, **where)
-    check_transforms(batches.loader.config, members)
+    check_serving(batches.loader.config, options)
     batches.announce()
     if options.state:
         batches.loader.load_state_dict(options.state)

@@ -3,19 +3,15 @@
 import logging
 from typing import Any
 
-import numpy as np
-
 import ingest
-from ingest.trainers import settings
 from ingest.trainers.launcher import refuse
-from ingest.trainers.opentau_samples import Member
 from ingest.trainers.options import Options
+from ingest.trainers.servable import NO_SERVING, centre_crops, refuse_unservable
 
 logger = logging.getLogger("ingest")
 ALLOW_UNLIKE_UNITS = {
     role: f"sample.streams.{role}.allow_unlike_units=true" for role in ("state", "actions")
 }
-_TRIED_SAMPLES = 4  # Of each dataset.
 
 
 def check_units(cfg: Any, meta: Any, options: Options) -> None:
@@ -46,26 +42,11 @@ def check_units(cfg: Any, meta: Any, options: Options) -> None:
             logger.warning("Warning: %s", message)
 
 
-def check_transforms(config: ingest.Config, members: list[Member]) -> None:
-    """Refuses `sample.transforms` that also change a sample outside training, as a crop does.
-
-    `config` is the loader's, with a dataset for each of the members.
-    """
-    if not config.sample.transforms:
-        return
-    tree = settings.as_tree(config)
-    for dataset, member in zip(tree["mixture"]["datasets"], members, strict=True):
-        dataset["validation_episodes"] = list(member.dataset.episodes)
-    served, plain = (
-        ingest.dataset(ingest.parse_config(tree, overrides), split="validation")
-        for overrides in ([], ["sample.transforms=[]"])
+def check_serving(config: ingest.Config, options: Options) -> None:
+    """Refuses `sample.transforms` that also change a sample outside training, as a crop does."""
+    refuse(
+        {f"--ingest.serve={options.serve}": options.serve not in (None, NO_SERVING)},
+        "OpenTau's checkpoint serves all its datasets. Choose one there, with dataset_repo_id.",
     )
-    count = min(len(plain), _TRIED_SAMPLES * len(config.mixture.datasets))
-    for index in np.linspace(0, len(plain) - 1, count).astype(int).tolist():
-        changed, stored = served[index], plain[index]
-        is_same = all(np.array_equal(changed[key], stored[key]) for key in stored)
-        refuse(
-            {"sample.transforms that also run in validation and serving": not is_same},
-            "OpenTau's tools would serve the checkpoint without them. Keep only random "
-            "augmentations that change no size, or use OpenTau's own image_transforms.",
-        )
+    is_fixed = options.serve != NO_SERVING and centre_crops(config) != {}
+    refuse_unservable(config, options, {"sample.transforms that also run in validation": is_fixed})

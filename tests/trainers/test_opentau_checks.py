@@ -1,12 +1,13 @@
 """What the OpenTau launcher refuses, tested without OpenTau."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ingest
-from ingest.trainers.opentau_checks import check_transforms, check_units
+from ingest.trainers.opentau_checks import check_serving, check_units
 from ingest.trainers.options import Options
 from tests.support import TOP, config_for
 
@@ -48,9 +49,7 @@ def test_unlike_units_may_not_share_a_row(caplog):
 def test_a_transform_that_serving_would_lack_is_refused(marked, transform, is_refused):
     tree = config_for(marked, {TOP: {"offsets": [0]}}).model_dump(mode="json", exclude_unset=True)
     tree["sample"]["transforms"] = [transform]
-    members = [SimpleNamespace(dataset=SimpleNamespace(episodes=range(6)))]
-    if is_refused:
-        with pytest.raises(ingest.ConfigError, match="would serve the checkpoint without"):
-            check_transforms(ingest.parse_config(tree), members)
-    else:
-        check_transforms(ingest.parse_config(tree), members)
+    config = ingest.parse_config(tree)
+    check_serving(config, Options(serve="none"))
+    with pytest.raises(ingest.ConfigError, match="transforms") if is_refused else nullcontext():
+        check_serving(config, Options())
