@@ -195,6 +195,9 @@ def _compare_statistics(check: Statistics) -> dict[str, _Finding]:
                 is_same = (found == expected) | (np.isnan(found) & np.isnan(expected))
                 distance = np.where(is_same, 0, _or_infinite(np.abs(found - expected)))
                 bound = 0 if name == "count" else check.bounds.get(name, check.bound) * scale
+                if name == "std":  # From sums of squares in float32, it rounds by the mean's size.
+                    mean = stock.get("mean", 0)
+                    bound = bound + np.sqrt(found**2 + _ROUNDING * mean**2) - found
                 excess = distance - np.nan_to_num(bound + _ROUNDING * np.abs(expected))
                 at = int(excess.argmax())
                 text = f"{found.flat[at]:g}, not {expected.flat[at]:g}  (dimension {at})"

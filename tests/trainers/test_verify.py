@@ -72,3 +72,10 @@ def test_statistics_are_compared_within_a_part_of_the_range(samples_of, verdict)
     assert code_for(q99=np.array([0.905, 4.05]), max=torch.tensor([1.00001, 5])) == 0
     for wrong in ({"q99": [0.95, 4]}, {"max": [1, np.nan]}, {"min": None}, {"count": [79]}):
         assert code_for(**wrong) == 1
+
+
+def test_a_still_joints_std_may_be_off_by_rounding(samples_of, verdict):
+    ours = {"mean": [2048.0], "std": [0.0], "min": [2048.0], "max": [2048.0]}
+    for std, code in ((0.7, 0), (20.0, 1)):
+        still = Statistics("all", {"state": ours}, {"state": ours | {"std": [std]}})
+        assert verdict(samples_of(0), still)[0] == code
