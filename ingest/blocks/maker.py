@@ -89,7 +89,12 @@ class BlockMaker:
             episode_slices = self.reader.read(samples, cached)
         self._refuse_faults(episode_slices)
         report.decoder = decoder.name if decoder else None
-        report.frames = sum(math.prod(camera.shape[:-3]) for camera in cameras.values())
+        report.frames = sum(
+            len(episode_slice.block_rows) * math.prod(camera.shape[1:-3])
+            for name, camera in cameras.items()
+            for episode_slice in episode_slices
+            if name in episode_slice.dataset.bindings  # Or else it is blank.
+        )
         report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
         with self.turns.take(len(samples)):
             for episode_slice in episode_slices:

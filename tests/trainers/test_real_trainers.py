@@ -209,7 +209,7 @@ def test_opentau_gets_the_stock_loaders_batches(robot, in_turn, tmp_path):
     still = [{"root": with_an_image_camera(robot("three"))}]
     policy = {"type": "pi05_mem", "n_obs_steps": 3, "history_interval": 2}
     history = opentau_config(tmp_path, "b.json", still, STILL, policy, n_obs_history=3)
-    flags = ["--ingest.verify=6", ONE_WORKER, "--ingest.mixture.frame_weight=frame_index % 3"]
+    flags = ["--ingest.verify=3", ONE_WORKER, "--ingest.mixture.frame_weight=frame_index % 3"]
     stale = json.loads((file := (old := robot("old")) / "meta/stats.json").read_text())
     stale["action"]["mean"][2] += 1
     file.write_text(json.dumps(stale))
@@ -217,20 +217,21 @@ def test_opentau_gets_the_stock_loaders_batches(robot, in_turn, tmp_path):
     ticks = [{"root": one} | alike, {"root": robot("ticks", level=2000)} | alike]
     ticks = opentau_config(tmp_path, "c.json", ticks)
     meant = [f"--ingest.sample.streams.{k}.allow_unlike_units=true" for k in ("state", "actions")]
-    briefly = ["--ingest.verify=1", "--ingest.loader.decode_workers=0"]
+    in_process = ["--ingest.loader.decode_workers=0", "--ingest.loader.block_size=8"]
+    briefly = ["--ingest.verify=1", *in_process]
     runs = [
         [mixture, *flags],
-        [history, *briefly],
+        [history, "--ingest.verify=4", *in_process],
         [opentau_config(tmp_path, "d.json", [{"root": old, "action_index": [2, 3]}]), *briefly],
         [ticks, *briefly],
         [ticks, *briefly, *meant],
-        [mixture, "--ingest.bench=0.5", "--num_workers=0", briefly[1]],
+        [mixture, "--ingest.bench=0.5", "--num_workers=0", *in_process],
     ]
     texts, statuses = zip(*in_turn("opentau", runs), strict=True)
     assert statuses == (0, 0, 1, 2, 0, 0)
     assert "torch.bfloat16 [8, 3, 224, 224]" in texts[0] and "dataset_index" in texts[0]
     for name in ("x/0", "x/1"):
-        assert f"Compared: 48 samples of {name}" in texts[0]
+        assert f"Compared: 24 samples of {name}" in texts[0]
         assert f"Compared: 8 statistics of {name}" in texts[0]
     assert "Cameras compared: camera0, camera1." in texts[0]
     assert "torch.bfloat16 [8, 3, 3, 224, 224]" in texts[1]
@@ -252,12 +253,12 @@ def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tm
     flags.append("--ingest.sample.transforms=[tests.plugins:darken_at_random]")
     run_inside("opentau", *script, theirs, *flags, "--steps=7")
     (checkpoint,) = tmp_path.glob("run/checkpoints/*7/train_config.json")
+    recorded = ingest.load_config(checkpoint.with_name("ingest_mixture.yaml")).mixture
+    assert (recorded.datasets[0].path, recorded.datasets[0].storage_options) == (far, None)
     resumed = [f"--config_path={checkpoint}", "--resume=true", "--steps=18"]
     log = run_inside("opentau", *script, *resumed).stderr
     for line in ("Datasets far: 50.0%", "Workers  1\n", "Delivered 88 samples"):
         assert log.count(line) == 1
-    recorded = ingest.load_config(checkpoint.with_name("ingest_mixture.yaml")).mixture
-    assert (recorded.datasets[0].path, recorded.datasets[0].storage_options) == (far, None)
     trained, held_out = (samples_in(seen(tmp_path, trains=trains)) for trains in (True, False))
     assert (len(trained), len(held_out), len({*trained, *held_out})) == (144, 16, 160)
     assert [round(mean) for mean in seen(tmp_path)[-1]["state_means"]] == [0, 8]

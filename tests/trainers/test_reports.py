@@ -160,6 +160,8 @@ def test_a_backlog_that_outlasts_the_time_does_not_count():
 
 
 def test_bench_keeps_first_pass_and_cached_apart(config, capsys, tmp_path):
+    blank = ["sample.streams.other.optional=true", f"mixture.datasets.0.sources.other={SIDE}"]
+    config = ingest.parse_config(config, blank)  # A blank frame is no miss of the cache.
     list(itertools.islice(ingest.loader(config), 40))  # The user's own cache is warm.
     before = ingest.cache_usage(config)["frames"]["bytes"], sorted((tmp_path / "cache").iterdir())
     stock = Stock(lambda: torch.utils.data.DataLoader(range(20), 8), 0, len)
