@@ -76,7 +76,9 @@ class Loader:
         warns: bool = True,
     ) -> None:
         self.config, self.sampler, self.batch_size = config, sampler, config.loader.batch_size
-        self._ranks, self._others = (rank, world_size), (split, collate, start)
+        self._like = functools.partial(
+            Loader, rank=rank, world_size=world_size, split=split, collate=collate, start=start
+        )
         self._who = RankIdentity(rank, world_size)
         kind = PlannedEpochs if sampler is None else SampledEpochs
         self._epochs = kind(config, split, self._who, collate, start)
@@ -85,8 +87,7 @@ class Loader:
 
     def replace(self, config: Config, *, sampler: Sampler | None = None) -> "Loader":
         """Returns a new loader with another config, and this one's other arguments."""
-        sampler = self.sampler if sampler is None else sampler
-        return Loader(config, *self._ranks, sampler, *self._others, warns=False)
+        return self._like(config, sampler=self.sampler if sampler is None else sampler, warns=False)
 
     @property
     def datasets(self) -> list[dict[str, Any]]:

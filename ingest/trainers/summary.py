@@ -56,12 +56,16 @@ class Summary:
             self._note_stats()
             while first:  # A loop over the list would keep the batch in memory.
                 yield first.pop()
-        asked_at = time.perf_counter()
-        for batch in batches:
-            self._wait_s += time.perf_counter() - asked_at
+        while True:
+            asked_at = time.perf_counter()
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            finally:  # A wait that ends in an error or Ctrl-C counts too.
+                self._wait_s += time.perf_counter() - asked_at
             self._note_stats()
             yield batch
-            asked_at = time.perf_counter()
 
     def close(self) -> None:
         assert self._started_at is not None
