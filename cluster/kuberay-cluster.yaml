@@ -1,6 +1,8 @@
 # For KubeRay: `kubectl apply -f cluster/kuberay-cluster.yaml`. See docs/cluster.md.
 # Change the image (built from cluster/Dockerfile) and the H100 nodes' selector. The pods reach your
 # buckets as the service account below. Off AWS, remove the requests for EFA and huge pages.
+# The workers keep their cache on the node's NVMe drives. The hostPath is where EKS mounts those as
+# RAID 0, so choose nodes that have some.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -64,9 +66,12 @@ spec:
                   hugepages-2Mi: 5120Mi
               volumeMounts:
                 - {name: shared-memory, mountPath: /dev/shm}
+                - {name: nvme, subPath: ingest, mountPath: /root/.cache/ingest}
           volumes:
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 160Gi}
+            - name: nvme
+              hostPath: {path: /mnt/k8s-disks/0, type: Directory}
     - groupName: decode
       replicas: 1
       minReplicas: 1
@@ -83,6 +88,9 @@ spec:
                 limits: {cpu: "30", memory: 116Gi}
               volumeMounts:
                 - {name: shared-memory, mountPath: /dev/shm}
+                - {name: nvme, subPath: ingest, mountPath: /root/.cache/ingest}
           volumes:
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 40Gi}
+            - name: nvme
+              hostPath: {path: /mnt/k8s-disks/0, type: Directory}

@@ -3,6 +3,8 @@
 # the drivers of NVIDIA and of EFA. The group has to allow all traffic to and from itself.
 # The instance profile ingest-worker has to reach your buckets, and the head's role needs
 # iam:PassRole for it.
+# The workers keep their cache on the instance's NVMe drives, which AWS's Deep Learning AMIs mount at
+# /opt/dlami/nvme. With another AMI, mount them there.
 cluster_name: ingest
 max_workers: 18
 idle_timeout_minutes: 10
@@ -21,7 +23,9 @@ docker:
   disable_shm_size_detection: true
   run_options: [--ulimit nofile=65536:65536]
   head_run_options: [--shm-size=20g]
-  worker_run_options: [--shm-size=40g]
+  worker_run_options:
+    - --shm-size=40g
+    - &cache --volume=/opt/dlami/nvme/ingest:/root/.cache/ingest
 
 head_node_type: head
 available_node_types:
@@ -42,7 +46,8 @@ available_node_types:
     labels: {ray.io/accelerator-type: H100}
     docker:
       worker_image: ingest:0.1.0-efa # From cluster/Dockerfile.efa.
-      worker_run_options: [--shm-size=160g, --gpus=all, --device=/dev/infiniband, --ulimit memlock=-1]
+      worker_run_options:
+        [--shm-size=160g, --gpus=all, --device=/dev/infiniband, --ulimit memlock=-1, *cache]
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *ami
@@ -86,7 +91,7 @@ available_node_types:
     max_workers: 16
     resources: {CPU: 32, object_store_memory: 34359738368}
     node_config:
-      InstanceType: m7i.8xlarge
+      InstanceType: m6id.8xlarge
       ImageId: *ami
       IamInstanceProfile: {Name: ingest-worker}
       BlockDeviceMappings: *disk

@@ -58,6 +58,17 @@ def test_kuberays_pods_meet_kubernetes_schema():
     assert (ROOT / job["entrypoint"].split("/opt/ingest/")[1]).exists()
 
 
+def test_each_worker_has_a_disk_of_its_node_for_the_default_cache():
+    folder, launcher = "/root/.cache/ingest", read("ray-cluster.yaml")
+    assert "USER" not in (FOLDER / "Dockerfile").read_text()
+    for docker in (launcher["docker"], launcher["available_node_types"]["h100"]["docker"]):
+        assert any(option.endswith(f":{folder}") for option in docker["worker_run_options"])
+    for group in read("kuberay-cluster.yaml")["spec"]["workerGroupSpecs"]:
+        pod = group["template"]["spec"]
+        mounts = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
+        assert mounts[folder] in [v["name"] for v in pod["volumes"] if "hostPath" in v]
+
+
 def test_the_image_has_the_compiler_that_triton_needs():
     (line,) = re.findall(r"apt-get install (.*)", (FOLDER / "Dockerfile").read_text())
     assert {"gcc", "libc6-dev"} <= set(line.split())
