@@ -1,15 +1,9 @@
 """One mixture in two configs: OpenTau's as ours, or with `--ingest.config` ours as OpenTau's."""
 
 import copy
-import hashlib
-import os
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 from unittest import mock
-
-import pyarrow.fs as pafs
 
 import ingest
 from ingest.trainers import settings
@@ -129,20 +123,5 @@ def _local_tables(dataset: ingest.DatasetConfig, config: ingest.Config) -> str:
         return dataset.path
     options = config.mixture.storage_options | (dataset.storage_options or {})
     filesystem, root = ingest.filesystem(dataset.path, options)
-    files = [
-        file
-        for part in ("meta", "data")
-        for file in filesystem.get_file_info(pafs.FileSelector(f"{root}/{part}", recursive=True))
-        if file.is_file
-    ]
-    versions = sorted((file.path, file.size, file.mtime_ns) for file in files)
-    name = hashlib.sha256(repr([dataset.path, dataset.commit, versions]).encode()).hexdigest()[:16]
-    cache = Path(config.loader.cache_dir or Path(tempfile.gettempdir(), f"ingest-{os.getuid()}"))
-    folder = cache / "opentau" / name
-    for file in files:
-        if not (target := folder / file.path.removeprefix(f"{root}/")).exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-            pafs.copy_files(file.path, str(partial), source_filesystem=filesystem)
-            partial.replace(target)
-    return str(folder)
+    label = f"{dataset.path}@{dataset.commit}" if dataset.commit else dataset.path
+    return str(ingest.cached_copy(filesystem, root, ["meta", "data"], config.loader, label=label))
