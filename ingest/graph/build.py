@@ -14,7 +14,7 @@ from ingest.graph.stats_leak import trim_statistics
 from ingest.graph.worker import ReadAndDecode
 from ingest.plan.samplers import SamplerWork
 from ingest.plan.work import Work
-from ingest.runtime.logs import hide_tracebacks_of_our_errors
+from ingest.runtime.logs import hide_restart_warning, hide_tracebacks_of_our_errors
 from ingest.runtime.pool import Pool, remote_options
 
 # Ray counts each task in flight as about two blocks, and keeps a quarter of a limit for the source.
@@ -42,6 +42,7 @@ def build(graph: Graph, address: Address, context: DataContext, node: str | None
     so that the loss of no other node interrupts the source.
     """
     hide_tracebacks_of_our_errors()
+    hide_restart_warning()
     pool, loader = graph.pool, graph.pipeline.catalog.config.loader
     options = remote_options(pool, loader)
     node = node or ray.get_runtime_context().get_node_id()

@@ -23,6 +23,7 @@ from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Address, News, Notice
 from ingest.graph.tables import to_block
 from ingest.plan.work import Work
+from ingest.runtime import health
 from ingest.runtime.allowance import cores_of
 from ingest.runtime.cluster import look_at_cluster
 from ingest.runtime.failures import unwrap_error
@@ -85,6 +86,8 @@ class Execution:
         self._arrivals: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._room = threading.Semaphore(1)  # For one table that has not been taken yet.
         self._stopped = False
+        self._loss: LostWorkerError | None = None  # Once Ray has died, the gate's handle is void.
+        health.on_loss(self._note_loss)
         if address and not self._is_own:
             ray.get(gate.listen.remote(address.channel))
         self._pump = threading.Thread(target=self._pass_on, args=[tables], daemon=True)
@@ -96,7 +99,7 @@ class Execution:
         except Exception as error:
             if self._stopped:
                 return
-            if cause := unwrap_error(error):
+            if cause := self._loss or unwrap_error(error):
                 raise cause from None
             if isinstance(error, RayActorError):
                 raise LostWorkerError(
@@ -106,7 +109,10 @@ class Execution:
             raise
 
     def refill(self, work: Work) -> bool:
-        return bool(ray.get(self._gate.refill.remote(self._address, work)))
+        """Gives the graph another epoch. False if it cannot take one, or has been lost."""
+        with suppress(RayActorError):
+            return not self._loss and ray.get(self._gate.refill.remote(self._address, work))
+        return False
 
     def stop(self) -> None:
         """From any thread. A graph that others read too goes on until they have all stopped."""
@@ -116,11 +122,15 @@ class Execution:
         _reserving.discard(self)
         self._room.release()
         self._arrivals.put(_STOP)
-        if self._address and self._is_own and ray.is_initialized():
+        if self._address and self._is_own and ray.is_initialized() and not self._loss:
             with suppress(RayError):
                 self._gate.stop.remote(self._address.channel)
         if self._pump is not threading.current_thread():
             self._pump.join(_SHUTDOWN_S)
+
+    def _note_loss(self, error: LostWorkerError) -> None:
+        self._loss = error
+        self._arrivals.put(error)
 
     def _pass_on(self, source: DataIterator) -> None:
         """Runs in a thread. Leaving Ray's iterator is what ends the graph and its workers."""
@@ -152,6 +162,8 @@ class Execution:
                 yield arrival
                 waiting_since, is_starved = time.monotonic(), False
                 continue
+            if self._loss:
+                raise self._loss
             heard: News = arrival.result()
             news = self._listen()
             yield from _as_blocks(heard.notices)
@@ -180,9 +192,9 @@ class Execution:
     def _refuse_to_wait_longer(self, since: float) -> None:
         if time.monotonic() - since > self._timeout_s:
             raise LostWorkerError(
-                f"No block has come for {self._timeout_s:g} s. See with `ray status` whether the "
-                "workers, or an operator of your own, wait for CPUs. If they are only slow to "
-                "start, raise loader.stall_timeout_s."
+                f"No block has come for {self._timeout_s:g} s. The workers, or an operator of your "
+                "own, may wait for CPUs, which `ray status` shows on a cluster. If they are only "
+                "slow to start, raise loader.stall_timeout_s."
             )
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import ray
+from ray.exceptions import GetTimeoutError, RayError
 
 from ingest.errors import IngestError
 from ingest.graph.ledger import HEARTBEAT_S, Ledger
@@ -24,6 +25,7 @@ from ingest.plan.work import BlockSpec, Work
 # No call waits for longer than these, so a caller that has died leaves nothing behind.
 _CHAPTER_WAIT_S, _NEWS_WAIT_S = 120.0, 5.0
 _FORGET_S = 3600.0
+_PING_S = 0.5
 _MOST_NOTICES = 10_000  # For a stream that nobody listens to.
 Order = Literal["drop", "stop"]
 _gates: dict[str, Any] = {}
@@ -61,6 +63,9 @@ class Gate:
     def __init__(self) -> None:
         self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
         self._arrivals: Counter[str] = Counter()  # By meeting.
+
+    async def ping(self) -> None:
+        """Returns at once, to show that the gate is alive."""
 
     async def open(
         self,
@@ -212,10 +217,11 @@ class Gate:
 
 
 def shared_gate(node: str | None = None) -> Any:
-    """This process's gate on a node, by default its own. It ends when the process does."""
+    """Returns this process's gate on a node, by default its own. A dead one is replaced."""
     context = ray.get_runtime_context()
-    node, job = node or context.get_node_id(), context.get_job_id()
-    if f"{node}/{job}" not in _gates:
+    node = node or context.get_node_id()
+    key = f"{node}/{context.get_job_id()}"
+    if key not in _gates or _is_dead(_gates[key]):
         actor = ray.remote(Gate).options(
             num_cpus=0,
             enable_task_events=False,
@@ -223,5 +229,13 @@ def shared_gate(node: str | None = None) -> Any:
             scheduling_strategy="DEFAULT",  # Not in a trainer's placement group.
             label_selector={"ray.io/node-id": node},
         )
-        _gates[f"{node}/{job}"] = actor.remote()
-    return _gates[f"{node}/{job}"]
+        _gates[key] = actor.remote()
+    return _gates[key]
+
+
+def _is_dead(gate: Any) -> bool:
+    try:
+        ray.get(gate.ping.remote(), timeout=_PING_S)
+    except RayError as error:
+        return not isinstance(error, GetTimeoutError)  # It may still be starting.
+    return False

@@ -4,12 +4,13 @@ from ray.exceptions import RuntimeEnvSetupError
 
 from ingest.config.secrets import scrubbed
 from ingest.errors import IngestError, SetupError, cause_of
+from ingest.runtime import health
 
 
 def unwrap_error(error: BaseException) -> IngestError | None:
     """Our own error behind one of Ray's, or None if it has another cause."""
     if not isinstance(error, RuntimeEnvSetupError):
-        return cause_of(error)
+        return cause_of(error) or health.loss()
     lines = scrubbed(getattr(error, "cause", error)).strip().splitlines()
     reason = next((line for line in reversed(lines) if "ERROR: " in line), lines[-1])
     return SetupError(

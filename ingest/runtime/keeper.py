@@ -2,15 +2,17 @@
 
 import fcntl
 import os
+import signal
 import sys
-import time
+import threading
 from pathlib import Path
 
 import ray
 
 from ingest.errors import SetupError
+from ingest.runtime import health
 from ingest.runtime.allowance import move_to_cores
-from ingest.runtime.node_ray import is_unlocked
+from ingest.runtime.node_ray import at_door, discard, is_unlocked, open_lock
 from ingest.runtime.start import start_local
 
 
@@ -19,24 +21,26 @@ def keep(folder: Path, cores: list[int]) -> None:
     move_to_cores(cores)
     to_rank = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The rank reads one line, so whatever else is printed goes to the log.
-    with open(folder / "address", "w") as address, open(folder / "ranks") as ranks:
+    terminated = threading.Event()
+    with open_lock(folder / "address") as address, open_lock(folder / "ranks") as ranks:
         fcntl.flock(address, fcntl.LOCK_EX)
         with to_rank:
             try:
-                start_local(log_to_driver=False)
+                token = start_local(log_to_driver=False)
             except SetupError as error:
                 print(" ".join(str(error).split()), file=to_rank)
                 return
-            address.write(ray.get_runtime_context().gcs_address)
-            address.flush()
+            signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+            address.truncate(0)
+            print(ray.get_runtime_context().gcs_address, token, file=address, flush=True)
             print(file=to_rank)
         while True:
-            time.sleep(0.5)
-            with open(folder / "door") as door:
-                fcntl.flock(door, fcntl.LOCK_EX)
-                if is_unlocked(ranks):
-                    fcntl.flock(address, fcntl.LOCK_UN)
-                    return
+            terminated.wait(0.5)
+            with at_door(folder):
+                if terminated.is_set() or health.loss() or is_unlocked(ranks):
+                    address.close()  # NFS keeps a folder in which a file is open.
+                    ranks.close()
+                    return discard(folder)
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """Keeps Ray's log lines off the terminal where they would only hide our own message."""
 
+import functools
 import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +35,33 @@ def hide_tracebacks_of_our_errors() -> None:
     """Ray Data logs a worker's error twice, with tracebacks, before it raises it."""
     for handler in _terminal_handlers():
         handler.addFilter(_FILTER)
+
+
+def mute_ray_datas_threads() -> None:
+    """Hides what Ray Data's present background threads log, as they fail after Ray's death."""
+    threads = {thread for thread in threading.enumerate() if thread.daemon}
+    if "ray.data" in sys.modules:
+        for handler in _terminal_handlers():
+            handler.addFilter(lambda _: threading.current_thread() not in threads)
+
+
+@functools.cache
+def hide_restart_warning() -> None:
+    """Triggers, with stderr closed, a false alarm that Ray's core prints once per process.
+
+    It warns of any actor that may restart and has arguments in the object store, as all of Ray
+    Data's have. Those are safe, since the process that holds them owns the pool too.
+    """
+    import ray
+
+    class Unscheduled:
+        def __init__(self, _: object) -> None: ...
+
+    actor = ray.remote(Unscheduled).options(max_restarts=1, resources={"ingest-nowhere": 1})
+    argument = ray.put(None)
+    with without_stderr():
+        handle = actor.remote(argument)
+    ray.kill(handle)
 
 
 class _OurErrorsFilter(logging.Filter):

@@ -2,11 +2,12 @@
 
 import logging
 import os
+import secrets
 import shutil
 import socket
-import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ import ray
 import tenacity
 
 from ingest.errors import SetupError
-from ingest.runtime import allowance, logs, node_ray
+from ingest.runtime import allowance, health, node_ray, ray_internals
+from ingest.runtime.session import open_session
 
 logger = logging.getLogger("ingest")
 _HEAD_S = 20.0
@@ -24,12 +26,14 @@ _STORE_SHARE = 0.3  # Of the memory, for Ray's object store. It is Ray's own def
 _SMALL_SHARED_MEMORY = 1 << 30
 # The job of the Ray that we started for this machine alone, where its limits are ours to keep.
 _own_job: str | None = None
+_connecting = threading.RLock()
 
 
 def connect(**options: Any) -> None:
     """Joins the cluster of `RAY_ADDRESS`, `ray start` or the current job, or starts a local one.
 
-    It does nothing if Ray is running already. Streams and jobs call it themselves.
+    It does nothing if Ray is running already. Streams and jobs call it themselves. A local cluster
+    listens on loopback alone, and has a token of its own. No signal handler is changed.
 
     Args:
         **options: Arguments for `ray.init`.
@@ -37,8 +41,12 @@ def connect(**options: Any) -> None:
     Raises:
         SetupError: The cluster does not answer, or this machine cannot hold one.
     """
-    if ray.is_initialized():
-        return
+    with _connecting, _leaving_a_dead_ray():
+        if not ray.is_initialized():
+            _start_or_join(options)
+
+
+def _start_or_join(options: dict[str, Any]) -> None:
     address = options.get("address") or cluster_to_join()
     if address in (None, "local"):
         start_local(**options)
@@ -47,7 +55,7 @@ def connect(**options: Any) -> None:
         return
     try:
         _check_reachable(address)
-        _init(options)
+        open_session(options)
     except ConnectionError as error:
         raise SetupError(
             f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. Start it, or set "
@@ -58,11 +66,13 @@ def connect(**options: Any) -> None:
 def connect_rank(world_size: int) -> None:
     """For one rank of a script. With no cluster to join, the ranks of a node share a Ray."""
     has_neighbours = allowance.ranks_on_node(os.environ, world_size) > 1
-    if has_neighbours and not (ray.is_initialized() or cluster_to_join()):
-        with _as_the_local_cluster(node_ray.join()):
-            connect(address="auto")
-        _note_own_ray()
-    connect()
+    after_loss = health.loss() is not None
+    with _connecting, _leaving_a_dead_ray():
+        if has_neighbours and not (ray.is_initialized() or cluster_to_join()):
+            address, token = node_ray.join(after_loss)
+            open_session({"address": address}, token)
+            _note_own_ray()
+        connect()
 
 
 def is_own_ray() -> bool:
@@ -71,18 +81,28 @@ def is_own_ray() -> bool:
 
 
 def cluster_to_join() -> str | None:
-    """The address that `ray.init()` would join, or None if it would start a cluster."""
-    address = os.environ.get("RAY_ADDRESS")
-    if not address:
-        temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-        left_by_ray_start = Path(temporary, _ADDRESS_FILE)
-        address = left_by_ray_start.read_text().strip() if left_by_ray_start.exists() else None
+    """Returns the address in `RAY_ADDRESS`, or that of this user's `ray start`, or else None."""
+    address = os.environ.get("RAY_ADDRESS") or _left_by_ray_start()
     return None if address == "local" else address
 
 
-def start_local(**options: Any) -> None:
+def _left_by_ray_start() -> str | None:
+    """Ray lets all users write to its temporary folder, so the file there may be anyone's."""
+    temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    file = Path(temporary, _ADDRESS_FILE)
+    with suppress(OSError):
+        status = file.lstat()
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o002:
+            return file.read_text().strip() or None
+    return None
+
+
+def start_local(**options: Any) -> str:
+    """Starts a Ray for this machine alone, and returns its token."""
     if "SLURM_JOB_ID" in os.environ:  # Ray would count all the cores of a node that jobs share.
-        options.setdefault("num_cpus", len(allowance.cores_of(psutil.Process())))
+        cores = len(allowance.cores_of(psutil.Process()))
+        granted = os.environ.get("SLURM_CPUS_ON_NODE", "")  # SLURM may bind no process to cores.
+        options.setdefault("num_cpus", min(cores, int(granted)) if granted.isdigit() else cores)
     if memory := allowance.slurm_bytes(os.environ):
         options.setdefault("object_store_memory", int(memory * _STORE_SHARE))
     if os.path.isdir("/dev/shm"):
@@ -95,50 +115,26 @@ def start_local(**options: Any) -> None:
             )
         elif memory and options["object_store_memory"] == int(memory * _STORE_SHARE):
             options["object_store_memory"] = min(options["object_store_memory"], int(0.9 * shared))
+    token = secrets.token_hex(32)
     try:
-        _init(options | {"address": "local"})
+        open_session(options | {"address": "local"}, token)
     except (OSError, ValueError) as error:
         raise SetupError(
             f"Cannot start Ray on this machine: {str(error).rstrip('.')}. It needs about 2 GB of "
             "memory, and a temporary folder with a short path, which RAY_TMPDIR sets."
         ) from None
-
-
-def _init(options: dict[str, Any]) -> None:
-    # Closing a stream ends its workers in mid-task, which Ray would report as a failure.
-    os.environ.setdefault("RAY_enable_output_error_log_if_still_retry", "0")
-    # Ray's core warns, past Python's logging, of any actor that may restart and has arguments in
-    # the object store. Ray Data passes such arguments to all its actors. They are safe, since the
-    # graph's own process holds them for as long as the pool.
-    if not os.environ.get("INGEST_VERBOSE"):
-        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    quiet = logs.is_quiet()
-    defaults = {
-        "include_dashboard": False,
-        "logging_level": logging.CRITICAL if quiet else logging.WARNING,
-        "log_to_driver": not quiet,
-    }
-    with logs.without_stderr() if quiet else nullcontext():
-        ray.init(**defaults | options)
+    return token
 
 
 @contextmanager
-def _as_the_local_cluster(address: str) -> Iterator[None]:
-    """Meanwhile, Ray finds this address by itself, as it would that of `ray start`.
-
-    A local cluster asks for the user's token. Ray 2.60 sends it only to a cluster that it has found
-    by itself, and not to one whose address it was given.
-    """
-    before = {name: os.environ.pop(name, None) for name in ("RAY_ADDRESS", "RAY_TMPDIR")}
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, _ADDRESS_FILE)).parent.mkdir()
-            file.write_text(address)
-            os.environ["RAY_TMPDIR"] = folder
-            yield
-    finally:
-        os.environ.pop("RAY_TMPDIR", None)
-        os.environ.update({name: value for name, value in before.items() if value is not None})
+def _leaving_a_dead_ray() -> Iterator[None]:
+    """Disconnects from a Ray that has died. Its threads cannot start another in the meantime."""
+    if not health.loss():
+        yield
+        return
+    with ray_internals.without_auto_init():
+        ray.shutdown()
+        yield
 
 
 def _note_own_ray() -> None:

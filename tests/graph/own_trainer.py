@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ingest
+from tests.runtime.preempted_trainer import assert_private_ray
 from tests.support import wait_until
 
 folder, seen = Path(sys.argv[2]), []
@@ -37,5 +38,6 @@ for step, batch in enumerate(loader, 1):
 for child in psutil.Process().children():
     if "ingest.runtime.keeper" in " ".join(child.cmdline()):
         (folder / "keeper").write_text(str(child.pid))
+assert_private_ray(psutil.Process().children(recursive=True))
 dist.barrier()
 dist.destroy_process_group()

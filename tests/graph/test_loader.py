@@ -1,5 +1,6 @@
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -19,9 +20,11 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
     )
     _, *launcher = torchrun()
     script = Path(__file__).with_name("own_trainer.py")
-    # The ranks start a Ray and share it. As by default, it makes a token and asks for it.
+    # The ranks start a Ray and share it. It has a token, although RAY_AUTH_MODE says otherwise.
     alone = os.environ | {"HOME": str(tmp_path), "INGEST_TEST_FORK_SERVER": ""}
-    del alone["RAY_ADDRESS"], alone["RAY_AUTH_MODE"]
+    alone["TMPDIR"] = str(tmp_path)
+    alone.setdefault("RAY_TMPDIR", tempfile.gettempdir())  # Its sockets need a short path.
+    del alone["RAY_ADDRESS"], alone["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     result = command(*launcher, script, saved(config, tmp_path), tmp_path, env=alone)
     assert result.returncode == 0, result.stderr
     trained = [p for rank in "01" for p in json.loads((tmp_path / f"{rank}.json").read_text())]
@@ -32,6 +35,7 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
     wait_until(
         lambda: not psutil.pid_exists(keeper) or psutil.Process(keeper).status() == "zombie", 60
     )
+    assert not [*tmp_path.glob("ingest-ray-*"), *tmp_path.glob(".ray")]
     assert len(trained) == 2 * 11 * 32
     assert sorted([*trained, *joined(loader)["position"]]) == list(range(2400))
 

@@ -66,6 +66,8 @@ class Server:
         sys.path[:] = [folder if module else os.path.dirname(sys.argv[0]), *paths]
         os.environ.clear()
         os.environ.update(variables)
+        if core := sys.modules.get("ray._raylet"):  # It has read RAY_AUTH_MODE on import.
+            core.Config.initialize("")
         os.chdir(folder)
         threading.Thread(target=self.end_with_the_caller, daemon=True).start()
         os.execvp = self.execute_in_the_caller
