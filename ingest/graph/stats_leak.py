@@ -1,6 +1,6 @@
 """Trims the statistics that Ray Data keeps of every block it has seen (ray-project/ray#66016).
 
-This is the only use of Ray's private names. It is optional: where they have moved, a run grows by
+It uses private names of Ray, and is optional: where they have moved, a run grows by
 about 6 KB a block and operator, and says so once.
 """
 

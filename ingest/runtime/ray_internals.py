@@ -14,7 +14,6 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray import _raylet
 from ray._private import auto_init_hook, ray_constants, services, worker
 
 
@@ -61,8 +60,8 @@ def without_auto_init() -> AbstractContextManager[object]:
 
 def reload_credentials() -> None:
     """Makes Ray read its authentication mode and its token from the environment again."""
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def after_shutdown(callback: Callable[[], None]) -> bool:
