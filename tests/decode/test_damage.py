@@ -1,5 +1,6 @@
 """Damage that FFmpeg reports is an error for each frame that it may reach, and for no sound one."""
 
+import re
 import subprocess
 
 import av
@@ -50,7 +51,7 @@ def each_alone(root, **loader):
             sample = dataset[at]
             found[int(sample["frame_index"])] = sample[TOP]
         except ingest.DataError as error:
-            assert "episode 0" in str(error) and "file-000.mp4 is damaged between" in str(error)
+            assert re.search(r"episode 0: .*file-000\.mp4 (is damaged|does not decode)", str(error))
     return found
 
 

@@ -34,7 +34,7 @@ def versions(tmp_path_factory):
         padding = np.random.default_rng(0).normal(size=(LENGTH // 2, 3000))
         episodes = [marked_episode(first + e, LENGTH // 2) | {"padding": padding} for e in (0, 1)]
         ingest.write_dataset(root := folder / str(first), [e | {"task": "t"} for e in episodes], 30)
-        ffmpeg_over(video_file(root), "-c:v", "v210", "-f", "mov")  # Uncompressed.
+        ffmpeg_over(video_file(root), "-c:v", "rawvideo", "-pix_fmt", "rgb24", "-f", "mov")
         table = pq.read_table(data_file(root))
         plain = {"compression": "none", "use_dictionary": False}
         pq.write_table(
