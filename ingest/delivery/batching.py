@@ -1,5 +1,6 @@
 """Cuts blocks into batches, epoch after epoch."""
 
+import logging
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -14,6 +15,7 @@ from ingest.delivery.collate import Batch, Collate
 from ingest.plan.shares import RankShare
 from ingest.values.transforms import Values
 
+logger = logging.getLogger("ingest")
 _NONE = np.empty(0, np.int64)
 
 
@@ -34,6 +36,12 @@ class Epoch:
             return cls(number)
         counts = [share.samples_left(rank) for rank in range(share.world_size)]
         batches = math.ceil(max(counts) / batch_size) if share.world_size > 1 else None
+        if batches and counts[share.rank] < batches:
+            logger.warning(
+                "Warning: Rank %d has only %d samples in this epoch, for the others' %d batches. "
+                "DDP would wait for it, so wrap the epoch in the model's join().",
+                *(share.rank, counts[share.rank], batches),
+            )
         return cls(number, counts[share.rank], batches)
 
 

@@ -146,3 +146,10 @@ def test_weights_that_do_not_apply_are_named(marked, caplog):
 def test_a_samplers_weights_have_the_datasets_shares(marked):
     weights = ingest.dataset(weighted(marked, 0, 1, 3)).frame_weights()
     np.testing.assert_allclose(weights.reshape(3, -1).mean(axis=1), [0, 0.75, 2.25])
+
+
+@pytest.mark.parametrize(("batch_size", "batches"), [(1, 42), (2, 22)])
+def test_a_rank_that_cannot_keep_step_says_so(config, caplog, batch_size, batches):
+    config = ingest.parse_config(config, [f"loader.batch_size={batch_size}"])
+    assert len(list(ingest.loader(config, rank=6, world_size=7))) == batches
+    assert ("has only 42 samples in this epoch" in caplog.text) == (batch_size == 1)

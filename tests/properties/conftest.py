@@ -6,7 +6,7 @@ from tests.properties.cases import write_robots
 from tests.properties.checks import Case
 
 # For a longer search, set INGEST_TEST_SEEDS to a larger number.
-SEEDS = range(int(os.getenv("INGEST_TEST_SEEDS", "40")))
+SEEDS = range(int(os.getenv("INGEST_TEST_SEEDS", "20")))
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ class Job:
                 peeked["state"][:] = 0  # As one who scales a picture to log it.
         each = [list(itertools.islice(loader, steps)) for loader in self.loaders]
         places = self._case.check(itertools.chain(*each))
-        assert len(set(map(len, each))) == 1 or len(places) < len(each)
+        assert len(set(map(len, each))) == 1
         return places
 
     def stop(self):
@@ -71,9 +71,9 @@ def test_a_run_that_is_stopped_and_changed_gives_each_frame_its_due(case, young_
         is_young = start < starts_young
         job = Job(draw, changed(case, draw, young_robots if is_young else None), state)
         steps = draw.randrange(2, 6)
-        if passes:  # The epoch is not to end here.
+        if passes:  # A sample is to be left for each rank of the next start.
             left = passes * len(young if is_young else frames) - seen.total()
-            steps = min(steps, (left - 1) // (job.loaders[0].batch_size * len(job.loaders)))
+            steps = min(steps, (left - 3) // (job.loaders[0].batch_size * len(job.loaders)))
         seen.update(job.train(steps) if steps > 1 else ())
         state = job.stop()
     job = Job(draw, changed(case, draw), state)
