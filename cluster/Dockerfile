@@ -1,5 +1,5 @@
 # One image for the head, the trainers and the decode nodes. From the repository's root:
-#   docker build -f cluster/Dockerfile -t ingest:0.1.0 .
+#   docker build -f cluster/Dockerfile -t ingest:0.2.0 .
 # torch's wheel brings CUDA 13's libraries. The node brings the driver, which has to be 580 or later.
 FROM python:3.11-slim-bookworm
 

@@ -30,7 +30,7 @@ spec:
         serviceAccountName: ingest
         containers:
           - name: head
-            image: ingest:0.1.0
+            image: ingest:0.2.0
             resources:
               limits: {cpu: "12", memory: 56Gi}
             volumeMounts:
@@ -56,7 +56,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: trainer
-              image: ingest:0.1.0-efa # From cluster/Dockerfile.efa.
+              image: ingest:0.2.0-efa # From cluster/Dockerfile.efa.
               resources:
                 limits:
                   cpu: "176"
@@ -83,7 +83,7 @@ spec:
           serviceAccountName: ingest
           containers:
             - name: decode
-              image: ingest:0.1.0
+              image: ingest:0.2.0
               resources:
                 limits: {cpu: "30", memory: 116Gi}
               volumeMounts:

@@ -13,7 +13,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: ingest:0.1.0
+          image: ingest:0.2.0
           env:
             - name: RAY_AUTH_TOKEN
               valueFrom:

@@ -18,7 +18,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: ingest:0.1.0 # Built from cluster/Dockerfile, under the name you pushed it as.
+  image: ingest:0.2.0 # Built from cluster/Dockerfile, under the name you pushed it as.
   container_name: ingest
   disable_shm_size_detection: true
   run_options: [--ulimit nofile=65536:65536]
@@ -45,7 +45,7 @@ available_node_types:
     resources: {CPU: 192, GPU: 8, "accelerator_type:H100": 1, object_store_memory: 137438953472}
     labels: {ray.io/accelerator-type: H100}
     docker:
-      worker_image: ingest:0.1.0-efa # From cluster/Dockerfile.efa.
+      worker_image: ingest:0.2.0-efa # From cluster/Dockerfile.efa.
       worker_run_options:
         [--shm-size=160g, --gpus=all, --device=/dev/infiniband, --ulimit memlock=-1, *cache]
     node_config:
