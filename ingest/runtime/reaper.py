@@ -13,7 +13,7 @@ from pathlib import Path
 # The last `read` returns when this process ends, which closes the pipe.
 _SCRIPT = """trap '' HUP INT TERM PIPE TTOU
 read -r logs; read -r message; read -r _
-grep -qs 'connection to the plasma store is failed' "$logs"/python-core-driver-*_"$PPID".log &&
+grep -qs 'connection to the plasma store is failed' "$logs"/python-core-driver-*_"$1".log &&
 printf '%s\\n' "$message" >&2
 kill -s KILL 0"""
 
@@ -21,7 +21,7 @@ kill -s KILL 0"""
 class Reaper:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT],
+            ["/bin/sh", "-c", _SCRIPT, "ingest-reaper", str(os.getpid())],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

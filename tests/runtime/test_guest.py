@@ -4,6 +4,8 @@ import fcntl
 import os
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 
@@ -94,3 +96,16 @@ def test_a_ray_that_cannot_be_shared_is_explained_and_leaves_no_folder(nfs, monk
     with pytest.raises(ingest.SetupError, match=r"No locks available.*TMPDIR"):
         node_ray.join()
     assert not list(nfs.glob("ingest-ray-*"))
+
+
+def test_a_silent_exit_of_rays_core_is_explained(tmp_path):
+    script = """import os, sys
+from ingest.runtime.reaper import Reaper
+(reaper := Reaper()).report_lost_store(sys.argv[1], "The raylet has died.")
+with open(f"{sys.argv[1]}/python-core-driver-01ff_{os.getpid()}.log", "w") as log:
+    log.write(sys.argv[2])
+os._exit(1)"""
+    last_line = "The connection to the plasma store is failed. Terminate the process."
+    for logged, printed in [(last_line, "The raylet has died.\n"), ("", "")]:
+        line = [sys.executable, "-c", script, tmp_path, logged]
+        assert subprocess.run(line, capture_output=True, text=True).stderr == printed
