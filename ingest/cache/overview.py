@@ -25,8 +25,8 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
     loader = _loader_of(config)
     folder = places.cache_folder(loader.cache_dir)
     if folder == places.NO_FOLDER:
-        nothing: dict[str, Any] = {"bytes": 0, "limit_bytes": 0}
-        parts = {part: nothing | {"contents": []} for part in ("frames", "remote_files")}
+        nothing = {"bytes": 0, "limit_bytes": 0}
+        parts = {part: {**nothing, "contents": []} for part in ("frames", "remote_files")}
         return {"folder": None, "problem": places.why_no_default(), **parts, "tables": nothing}
     frames, remote = _part(folder / places.FRAMES), _part(folder / places.REMOTE_FILES)
     frames_limit = places.frames_limit(loader, capacity(folder / places.FRAMES))
