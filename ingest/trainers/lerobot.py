@@ -1,8 +1,8 @@
 """`python -m ingest.trainers.lerobot FLAGS` is `lerobot-train FLAGS` on this loader.
 
-It replaces the functions with which LeRobot's training script makes its datasets and its loaders,
-and saves a checkpoint. Before 0.7 the script makes its loaders inline, so ours take their place as
-they go to `Accelerator.prepare`, before any has started a worker.
+It replaces the functions with which LeRobot's training script makes its datasets, loaders and
+processors, and saves a checkpoint. Before 0.7 it makes its loaders inline, so ours take their place
+as they go to `Accelerator.prepare`, before any has started a worker.
 """
 
 import functools
@@ -11,19 +11,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 import ingest
-from ingest.trainers import lerobot_data, lerobot_releases, lerobot_statistics, settings
+from ingest.trainers import (
+    lerobot_data,
+    lerobot_releases,
+    lerobot_serving,
+    lerobot_statistics,
+    lerobot_verify,
+    settings,
+)
 from ingest.trainers.batches import TrainerLoader, equal_share
+from ingest.trainers.bench import Stock, bench
 from ingest.trainers.launcher import import_seam, launch, moved, refuse, require_calls
 from ingest.trainers.lerobot_data import Mixture
 from ingest.trainers.options import STATE_FILE, Options
-from ingest.trainers.verify import Place, Samples, verify
+from ingest.trainers.record import record_mixture
+from ingest.trainers.verify import verify
 
 TESTED = "lerobot 0.4.4 to 0.7.1"
 _SCRIPT = "lerobot.scripts.lerobot_train"
@@ -47,6 +56,7 @@ class Adapter:
         self._stock = dict(vars(script))
         self._train: TrainerLoader | None = None
         self._datasets: tuple[Any, Any] = None, None
+        self._steps: tuple[lerobot_serving.Steps, ...] = ()
 
     def install(self) -> None:
         has_split = "make_train_eval_datasets" in self._stock
@@ -54,7 +64,7 @@ class Adapter:
         is_inline = "make_dataloaders" not in self._stock
         seam |= {} if is_inline else {"make_dataloaders": _MAKE_DATALOADERS}
         import_seam(_SCRIPT, seam, TESTED)
-        replaced = [*seam, "save_checkpoint"]
+        replaced = [*seam, "save_checkpoint", "make_pre_post_processors"]
         require_calls(self._script.train, [*replaced, "prepare"], TESTED)
 
         from lerobot.configs import parser
@@ -66,6 +76,8 @@ class Adapter:
             with settings.remedies_as_flags(lambda: not self._options.config):
                 if self._options.verify:
                     self._verify(cfg)
+                if self._options.bench:
+                    self._bench(cfg)
                 with self._in_prepare(cfg) if is_inline else nullcontext():
                     self._stock["train"](cfg)
 
@@ -98,9 +110,8 @@ class Adapter:
             "Use the dataset's parquet and MP4 form.",
         )
         config = self._options.overrides and self._config(cfg, dataset, drops_frames=False)
-        if config and lerobot_statistics.has_user_code(
-            config
-        ):  # meta/stats.json is of stored values.
+        # meta/stats.json is of stored values.
+        if config and lerobot_statistics.has_user_code(config):
             statistics = lerobot_statistics.set_statistics(cfg, dataset.meta, config, self._options)
             self._options = replace(self._options, statistics=statistics)
         return dataset, held_out
@@ -158,6 +169,8 @@ class Adapter:
         plain = lerobot_data.loader_for(config, dataset, **where)
         self._train = _ResumableLoader(plain.loader, plain.convert)
         self._train.announce()
+        if rank == 0:  # No other saves the processors.
+            self._steps = lerobot_serving.steps_for(cfg, config, self._options)
         if self._options.state:
             self._train.loader.load_state_dict(self._options.state)
         if eval_dataset is None:
@@ -177,10 +190,30 @@ class Adapter:
         held_out.validate_beside(self._train)
         return self._train, held_out
 
+    def make_pre_post_processors(self, policy_cfg: Any, **arguments: Any) -> Any:
+        """Processors that get our steps wherever they are saved, or pushed to the Hub."""
+        if pretrained := arguments.get("pretrained_path"):
+            revision = arguments.get("pretrained_revision")
+            arguments |= lerobot_serving.training_files(pretrained, revision)
+        processors = self._stock["make_pre_post_processors"](policy_cfg=policy_cfg, **arguments)
+        for number, own in enumerate(processors):
+            own.save_pretrained = functools.partial(self._save_processor, own, number)
+        return processors
+
+    def _save_processor(self, processor: Any, number: int, folder: Path, **others: Any) -> Any:
+        assert self._train is not None
+        result = type(processor).save_pretrained(processor, folder, **others)
+        if self._steps:
+            self._steps[number].add_to(Path(folder, f"{processor.name}.json"), first=number == 0)
+        if number == 0:  # A push to the Hub has no checkpoint's folder.
+            record_mixture(Path(folder), self._train.loader)
+        return result
+
     def save_checkpoint(self, checkpoint_dir: Path, **others: Any) -> None:
         assert self._train is not None
         if self._train.loader.rank == 0:
             self._options.save(self._train.loader.state_dict(), checkpoint_dir / _STATE)
+            record_mixture(checkpoint_dir / "pretrained_model", self._train.loader)
         self._stock["save_checkpoint"](checkpoint_dir=checkpoint_dir, **others)
 
     def _config(self, cfg: Any, dataset: Any, drops_frames: bool = True) -> ingest.Config:
@@ -189,10 +222,6 @@ class Adapter:
         return lerobot_data.for_dataset(cfg, dataset, self._options, drops_frames)
 
     def _verify(self, cfg: Any) -> None:
-        refuse(
-            {"--ingest.verify with --ingest.config": self._options.config},
-            "LeRobot's own loader reads no mixture. Verify one v3.0 dataset, with --dataset.root.",
-        )
         cfg.validate()
         if cfg.dataset.image_transforms.enable:
             print("The random image transforms are off on both sides for this comparison.")
@@ -200,12 +229,29 @@ class Adapter:
         dataset, _ = self._open(cfg)
         ingest.keep_quiet()
         config = self._config(cfg, dataset)
-        ours = lerobot_data.loader_for(config, dataset, rank=0, world_size=1)
-        unused = set(dataset.meta.features) - set(ingest.describe(config)["shapes"])
-        unused |= {f"{key}_is_pad" for key in unused & set(dataset.delta_timestamps or ())}
-        stock = functools.partial(_stock_batch, dataset, unused)
-        left_out = dict.fromkeys(unused, "the policy does not use them")
-        verify([Samples(dataset.repo_id, ours, stock, left_out)], self._options.verify)
+        if isinstance(dataset, Mixture):
+            checks = lerobot_verify.each_dataset(cfg, config, dataset, self._options)
+        else:
+            stock = self._stock_datasets(cfg)[0] if self._options.statistics else dataset
+            checks = lerobot_verify.one_dataset(config, dataset, stock.meta.stats)
+        verify(checks, self._options.verify, lerobot_verify.cameras_of(cfg, dataset.meta))
+
+    def _bench(self, cfg: Any) -> None:
+        def ours() -> TrainerLoader:
+            dataset, _ = self._open(cfg)
+            config = self._config(cfg, dataset)
+            return lerobot_data.loader_for(config, dataset, rank=0, world_size=1)
+
+        def stock() -> Any:
+            dataset, _ = self._stock_datasets(cfg)
+            if make := self._stock.get("make_dataloaders"):
+                return make(cfg, dataset, None, 0, SimpleNamespace(device_type="cpu"))[0]
+            return lerobot_releases.inline_loader(cfg, dataset)
+
+        cfg.validate()
+        saved = self._options.resumed(cfg.checkpoint_path / _STATE) if cfg.resume else self._options
+        theirs = Stock(stock, cfg.num_workers, lambda batch: len(batch["index"]))
+        bench(self._options.bench, None if saved.config else theirs, ours)
 
 
 class _Unread:
@@ -257,17 +303,6 @@ def _indices_of(dataset: Any) -> list[int]:
         return list(range(len(dataset)))
     inner = _indices_of(dataset.dataset)
     return [inner[index] for index in dataset.indices]
-
-
-def _stock_batch(dataset: Any, unused: set[str], places: list[Place]) -> dict[str, Any]:
-    starts = dataset.meta.episodes["dataset_from_index"]
-    indices = dataset.hf_dataset.data.column("index").to_numpy()
-    rows = [starts[place.episode_index] + place.frame_index for place in places]
-    samples = [dataset[int(np.flatnonzero(indices == row)[0])] for row in rows]
-    batch: dict[str, Any] = torch.utils.data.default_collate(
-        [{key: sample[key] for key in sample.keys() - unused} for sample in samples]
-    )
-    return batch
 
 
 if __name__ == "__main__":

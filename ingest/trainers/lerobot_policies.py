@@ -8,7 +8,7 @@ from ingest.trainers.launcher import refuse
 
 # These read only the cameras in `input_features`. Others rewrite that field, have a list of their
 # own, or take whichever are in the batch, and so might any new policy.
-_READ_LISTED_CAMERAS = {
+READ_LISTED_CAMERAS = {
     *("act", "diffusion", "multi_task_dit", "tdmpc", "vqbet"),
     *("pi0", "pi0_fast", "pi05", "smolvla", "xvla"),
 }
@@ -27,7 +27,7 @@ def dropped_frames(cfg: Any) -> dict[str, int]:
 def unused_cameras(cfg: Any, meta: Any) -> set[str]:
     """Lists the cameras that the policy is known not to take."""
     policy = cfg.trainable_config
-    if policy.type not in _READ_LISTED_CAMERAS or not policy.input_features:
+    if policy.type not in READ_LISTED_CAMERAS or not policy.input_features:
         return set()
     return {k for k in meta.camera_keys if cfg.rename_map.get(k, k) not in policy.input_features}
 

@@ -4,6 +4,8 @@ import inspect
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 _REWARD_MODELS = "sarm", "reward_classifier"  # Policy types before 0.6.
 
 
@@ -57,3 +59,18 @@ def delta_timestamps(cfg: Any, meta: Any) -> dict[str, list[float]]:
 def set_info(meta: Any, **entries: Any) -> None:
     """Changes entries of `meta.info`, which is a dict before 0.6."""
     (meta.info if isinstance(meta.info, dict) else vars(meta.info)).update(entries)
+
+
+def inline_loader(cfg: Any, dataset: Any) -> Any:
+    """A loader like the one that the script makes inline before 0.7, for timing it."""
+    workers: dict[str, Any] = {
+        "prefetch_factor": getattr(cfg, "prefetch_factor", 2),
+        "persistent_workers": getattr(cfg, "persistent_workers", False),
+    }
+    return torch.utils.data.DataLoader(
+        dataset,
+        cfg.batch_size,
+        shuffle=True,
+        num_workers=cfg.num_workers,
+        **(workers if cfg.num_workers else {}),
+    )

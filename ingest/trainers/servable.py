@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import ingest
-from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
 from ingest.trainers.settings import as_tree
 
@@ -19,10 +18,13 @@ _TRIED = 8  # Samples of each dataset.
 
 def refuse_unservable(
     config: ingest.Config, options: Options, others: Mapping[str, object]
-) -> None:
+) -> bool:
     """Refuses the user's code and relative poses, and those of `others` whose values are true.
 
     A resumed run only gets a warning, since it must go on as it began.
+
+    Returns:
+        Whether the checkpoints serve by themselves.
     """
     datasets, streams = config.mixture.datasets, config.sample.streams or {}
     settings = {
@@ -33,17 +35,15 @@ def refuse_unservable(
     }
     used = [name for name, value in settings.items() if value]
     if options.serve == NO_SERVING or not used:
-        return
-    if options.state:
-        logger.warning(
-            "Warning: To serve these checkpoints, apply %s yourself.", " and ".join(used)
+        return options.serve != NO_SERVING
+    if not options.state:
+        raise ingest.ConfigError(
+            f"A checkpoint cannot redo {' or '.join(used)} when it is served. Remove it, or add "
+            f"--ingest.serve={NO_SERVING} and apply it yourself, as ingest.Preprocessor does. For "
+            "units, use a dataset's rescale."
         )
-        return
-    refuse(
-        {f"{' or '.join(used)} in a checkpoint that serves by itself": True},
-        f"Remove it, or add --ingest.serve={NO_SERVING} and apply it yourself when serving, as "
-        "ingest.Preprocessor does. For units, use a dataset's rescale.",
-    )
+    logger.warning("Warning: To serve these checkpoints, apply %s yourself.", " and ".join(used))
+    return False
 
 
 def centre_crops(config: ingest.Config) -> dict[str, list[int]] | None:

@@ -112,7 +112,7 @@ def test_lerobot_gets_the_stock_loaders_batches(robot, in_turn, tmp_path):
     assert f"does not use them: {SIDE}, {STILL}" in act[0]
     assert all(f"torch.{kind} [8, 2, 3, 64, 96]" in diffusion[0] for kind in ("uint8", "float32"))
     assert "torch.uint8 [8, 3, 64, 96]" in language[0] and f"{TOP}_is_pad" in language[0]
-    assert "DIFFERENT in 1 of" in planted[0] and planted[0].splitlines()[1].startswith(TOP)
+    assert "DIFFERENT in 1 of" in planted[0] and f"keys\n  {TOP}" in planted[0]
 
 
 def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_path):
@@ -125,7 +125,7 @@ def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_pat
         f"--dataset.image_transforms.tfs={json.dumps(darker)}",
         "--ingest.loader.block_size=16",
         "--ingest.loader.strict_batch_order=true",
-        "--ingest.sample.hook=tests.plugins:scale_action",
+        *["--ingest.sample.hook=tests.plugins:scale_action", "--ingest.serve=none"],
     ]
     script = ["-m", "tests.trainers.watched_lerobot"]
     line, options = inside("lerobot", *script, *SMALL_ACT, *flags)
@@ -158,7 +158,7 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
         *["--ingest.loader.block_size=32", "--ingest.loader.strict_batch_order=true"],
         "--ingest.mixture.where=frame_index < 16",
         "--ingest.loader.runtime_env={env_vars: {A: b}}",  # So the statistics need Ray's workers.
-        "--ingest.sample.transforms=[tests.plugins:darken]",
+        *["--ingest.sample.transforms=[tests.plugins:darken]", "--ingest.serve=none"],
     )
     both = samples_in(steps := seen(tmp_path, 0) + seen(tmp_path, 1))
     assert max(index % 20 for _, index in both) < 16 and max(s["brightest"] for s in steps) < 128

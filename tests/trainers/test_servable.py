@@ -17,7 +17,7 @@ def test_the_users_code_is_refused_unless_they_serve_it(tmp_path, caplog):
         ("mixture.datasets.0.transform=tests.plugins:scale_action", "transform"),
     ]:
         config = ingest.parse_config(config_for(tmp_path), [override])
-        with pytest.raises(ingest.ConfigError, match=rf"{name} in a.*--ingest\.serve=none"):
+        with pytest.raises(ingest.ConfigError, match=rf"{name} when.*--ingest\.serve=none"):
             refuse_unservable(config, Options(), {})
     options, _ = split_flags(["--ingest.serve=none"])
     options.save({}, tmp_path / "state.json")
