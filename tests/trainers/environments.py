@@ -1,6 +1,6 @@
 """Builds each trainer's environment, and installs ingest into it as a user would.
 
-openpi is not on PyPI, so its environment has only the versions that its lock file pins.
+openpi and GR00T are not on PyPI, so their environments have only versions that their locks pin.
 """
 
 import json
@@ -17,11 +17,20 @@ OPENPI_PINS = """
     protobuf==4.25.8 psutil==7.0.0 pyarrow==20.0.0 pydantic==2.11.5 requests==2.32.3 rich==14.0.0
     torch==2.7.1 torchcodec==0.4.0 tqdm==4.67.1 typing-extensions==4.13.2 virtualenv==20.31.2
 """
+GROOT_PINS = """
+    accelerate==1.13.0 aiohttp==3.14.0 click==8.1.8 datasets==3.6.0 filelock==3.25.2
+    fsspec==2025.3.0 huggingface-hub==0.36.2 jinja2==3.1.6 lazy-loader==0.5 matplotlib==3.10.1
+    msgpack==1.1.0 numpy==1.26.4 omegaconf==2.3.0 opencv-python-headless==4.11.0.86 packaging==26.0
+    pandas==2.2.3 pillow==12.2.0 platformdirs==4.9.4 protobuf==6.33.5 psutil==7.2.2 pyarrow==23.0.1
+    pydantic==2.12.5 requests==2.34.2 rich==14.3.3 scipy==1.15.3 torch==2.9.0 torchcodec==0.8.0
+    torchvision==0.24.0 tqdm==4.67.3 transformers==4.57.3 typing-extensions==4.15.0 xxhash==3.6.0
+"""
 ENVIRONMENTS = {
     "lerobot": ("3.12", ["lerobot[training,diffusion]==0.7.1", "torch==2.14.1"]),
     "lerobot-oldest": ("3.10", ["lerobot==0.4.4", "torch==2.10.0"]),
     "opentau": ("3.10", ["opentau==0.14.0", "torch==2.10.0"]),
     "openpi": ("3.11", OPENPI_PINS.split()),
+    "groot": ("3.12", GROOT_PINS.split()),
 }
 
 
@@ -49,7 +58,7 @@ def create(name):
 
 def add_ingest(name):
     """With pip, which is readier than uv to upgrade what is there."""
-    ingest = f"{ROOT}[openpi]" if name == "openpi" else ROOT
+    ingest = f"{ROOT}[{name}]" if name in ("openpi", "groot") else ROOT
     pip = [FOLDER / name / "bin/python", "-m", "pip"]
     subprocess.run([*pip, "install", "--quiet", "--no-compile", "-e", ingest], check=True)
 
