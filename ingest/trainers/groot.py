@@ -7,6 +7,7 @@ import functools
 import runpy
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from ingest.trainers.groot_stock import PIXELS, StockData
 from ingest.trainers.launcher import import_seam, launch, require_calls
 from ingest.trainers.options import STATE_FILE, Options
 from ingest.trainers.record import record_mixture
+from ingest.trainers.settings import remedies_as_flags
 from ingest.trainers.verify import verify
 
 _SEAM = {
@@ -38,21 +40,24 @@ def run(options: Options) -> None:
     require_calls(stock_run, ["Gr00tTrainer"], TESTED)
 
     def train(config: Any) -> None:
-        job = Job(config, _resumed(options, config.training))
+        resumed = _resumed(options, config.training)
+        job = Job(config, resumed)
+        job.data.require_servable(resumed)
         factory.build = lambda _, processor: job.build(processor)
         experiment.Gr00tTrainer.get_train_dataloader = lambda trainer: job.dataloader(trainer)
         stock_run(config)
 
     def compare(config: Any) -> None:
         """Runs GR00T's script until it has made its processor."""
-        job = Job(config, options)
 
         def build(_: Any, processor: Any) -> NoReturn:
+            started_at, job = time.perf_counter(), Job(config, options)
             job.build(processor)
+            opening_s = time.perf_counter() - started_at
             stock = StockData(open_stock, config, processor, job.data, Path(scratch))
             if options.verify:
                 verify(stock.checks(job.loader), options.verify, [PIXELS])
-            bench(options.bench, stock.to_time(), lambda: job.loader(job.data.config))
+            bench(options.bench, stock.to_time(), lambda: job.loader(job.data.config), opening_s)
 
         factory.build = build
         # This only saves time: if the method is renamed, the model is loaded and not used.
@@ -64,7 +69,12 @@ def run(options: Options) -> None:
     def open_stock(config: Any, processor: Any) -> Any:
         return stock_build(factory(config), processor)
 
-    vars(experiment)["run"] = compare if options.verify or options.bench else train
+    def run_config(config: Any) -> None:
+        is_single = not options.config and len(config.data.datasets[0].dataset_paths) == 1
+        with remedies_as_flags(lambda: is_single):
+            (compare if options.verify or options.bench else train)(config)
+
+    vars(experiment)["run"] = run_config
     # GR00T requires this flag, which --ingest.config makes needless. The user's own comes later.
     sys.argv[1:1] = ["--dataset-path", ""]
     runpy.run_module("gr00t.experiment.launch_finetune", run_name="__main__")

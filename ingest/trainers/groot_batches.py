@@ -27,6 +27,7 @@ class AsStep:
     """Makes a sample into the fields of GR00T's `VLAStepData`."""
 
     modalities: Modalities
+    from_task: Sequence[bool]  # By dataset: whether its text is the task.
     prompts: Sequence[Mapping[str, Sequence[str]]]  # By dataset.
 
     def __call__(self, sample: Sample) -> dict[str, Any]:
@@ -35,20 +36,20 @@ class AsStep:
             windows = {key: sample[f"{modality}.{key}"] for key in keys}
             return {key: w.reshape(len(w), -1).astype(np.float32) for key, w in windows.items()}
 
-        language = self.modalities["language"].modality_keys[0]
-        text = sample[language]
-        if language != "task":  # The loader has paraphrased that.
-            text = random.choice(own) if (own := self._paraphrases(sample, text)) else text
         views = self.modalities["video"].modality_keys
         return {
             "images": {view: list(_frames(sample, f"video.{view}")) for view in views},
             "states": numbers("state"),
             "actions": numbers("action"),
-            "text": text,
+            "text": self._text(sample),
         }
 
-    def _paraphrases(self, sample: Sample, text: str) -> Sequence[str]:
-        return self.prompts[sample["dataset_index"]].get(text, ())
+    def _text(self, sample: Sample) -> str:
+        if self.from_task[sample["dataset_index"]]:
+            return str(sample["task"])  # The loader has paraphrased it.
+        text = str(sample[self.modalities["language"].modality_keys[0]])
+        paraphrases = self.prompts[sample["dataset_index"]].get(text)
+        return random.choice(paraphrases) if paraphrases else text
 
 
 def _frames(sample: Sample, name: str) -> np.ndarray:

@@ -99,6 +99,7 @@ class StockData:
         used = [f"sample.{name}" for name in ("hook", "transforms") if getattr(sample, name)]
         used += [name for name in _CHANGE_SAMPLES if getattr(dataset, name)]
         used += ["sample.fps"] * (sample.fps not in ("native", self.data.datasets[number]["fps"]))
+        used += ["size"] * any(own.size for own in (sample.streams or {}).values())
         return f"The stock loader has nothing like its {' and '.join(used)}." if used else None
 
     def _opened(self, numbers: Sequence[int]) -> Any:

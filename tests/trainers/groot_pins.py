@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,24 +19,31 @@ from tokenizers.pre_tokenizers import ByteLevel
 import ingest
 from ingest.trainers import groot
 from ingest.trainers.batches import seed_generators
-from ingest.trainers.groot_batches import AsStep, Collation, Processed
+from ingest.trainers.groot_batches import Collation, Processed
 from ingest.trainers.options import STATE_FILE, Options
 from tests.trainers.groot_stand_ins import groot_config
 
 
+def qwen_processor():
+    """Qwen3-VL's, but with a token for each byte and a plain template, which need no download."""
+    letters = {letter: at for at, letter in enumerate(sorted(ByteLevel.alphabet()))}
+    special = {"additional_special_tokens": ["<|image_pad|>", "<|video_pad|>"]}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "vocab.json").write_text(json.dumps(letters))
+        Path(folder, "merges.txt").write_text("#version: 0.2\n")
+        files = f"{folder}/vocab.json", f"{folder}/merges.txt"
+        tokenizer = transformers.Qwen2TokenizerFast(*files, padding_side="left", **special)
+    return transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessorFast(patch_size=16),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(),
+        "{% for part in messages[0].content %}{{ part.text or '<|image_pad|>' }}{% endfor %}",
+    )
+
+
 class Collator:
     def __init__(self):
-        letters = {letter: at for at, letter in enumerate(sorted(ByteLevel.alphabet()))}
-        Path("vocab.json").write_text(json.dumps(letters))
-        Path("merges.txt").write_text("#version: 0.2\n")
-        special = {"additional_special_tokens": ["<|image_pad|>", "<|video_pad|>"]}
-        self.processor = transformers.Qwen3VLProcessor(
-            transformers.Qwen2VLImageProcessorFast(patch_size=16),
-            transformers.Qwen2TokenizerFast(
-                "vocab.json", "merges.txt", padding_side="left", **special
-            ),
-            transformers.Qwen3VLVideoProcessor(),
-        )
+        self.processor = qwen_processor()
 
     def __call__(self, samples):
         texts = [sample["text"] for sample in samples]
@@ -76,7 +84,7 @@ def job_of(roots, options):
 def compared(roots):
     """Batches from a real worker are those of the collator. Returns the grids that were seen."""
     job, processor = job_of(roots, Options(overrides=("loader.decode_workers=1",)))
-    process = Processed(processor, SimpleNamespace, AsStep(job.data.modalities, [{}, {}]))
+    process = Processed(processor, SimpleNamespace, job.data.as_step)
     config = ingest.parse_config(job.data.config, ["loader.strict_batch_order=true"])
     plain = ingest.parse_config(config, ["loader.decode_workers=0"])
     batches, grids = job.loader(config), set()

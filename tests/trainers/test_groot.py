@@ -10,7 +10,7 @@ from ingest.trainers.groot_data import Data
 from ingest.trainers.groot_statistics import Relative
 from ingest.trainers.options import Options
 from ingest.trainers.record import MIXTURE_FILE
-from tests.trainers.groot_stand_ins import groot_config, with_modality
+from tests.trainers.groot_stand_ins import TEXT, groot_config, with_modality
 
 IN_PROCESS = "loader.decode_workers=0"
 
@@ -92,7 +92,7 @@ def test_a_step_has_paired_cameras_clamped_history_and_paraphrased_text(robot, c
         ingest.parse_config(data.config, ["loader.shuffle=false"]), format="numpy"
     ) as loader:
         batch = next(iter(loader))
-    as_step = AsStep(data.modalities, [{"task 0": ["do it"]}])
+    as_step = AsStep(data.modalities, [False], [{"task 0": ["do it"]}])
     first, second = (as_step({key: own[row] for key, own in batch.items()}) for row in (0, 1))
     assert second["text"] == "do it" and second["states"]["place"].tolist() == [[0, 1]]
     assert second["actions"]["place"][:, 1].tolist() == [2, 3, 4, 5]
@@ -111,16 +111,38 @@ def test_unlike_units_are_refused_until_they_are_rescaled(robot):
 
 
 @pytest.mark.parametrize(
-    "streams",
+    ("sample", "refused"),
     [
-        "{video.top: {size: [32, 32]}}",
-        "{video.top: {optional: true}}",
-        "{state.arm: {pad_to: 8}}",
-        "{action.arm: {delta: state.arm}, state.arm: {}}",
+        ("streams: {video.top: {size: [32, 32]}}", "a camera's size in a checkpoint"),
+        ("streams: {video.top: {optional: true}}", "video.top.optional"),
+        ("streams: {state.arm: {pad_to: 8}}", "state.arm.pad_to"),
+        ("streams: {action.arm: {delta: state.arm}, state.arm: {}}", "action.arm.delta"),
+        ("hook: 'builtins:dict'", "sample.hook in a checkpoint"),
     ],
 )
-def test_what_the_processor_could_not_repeat_is_refused(robot, tmp_path, streams):
+def test_what_the_processor_could_not_repeat_is_refused(robot, tmp_path, sample, refused):
     root, file = with_modality(robot("one", episodes=1)), tmp_path / "mix.yaml"
-    file.write_text(f"mixture: {{datasets: [{{path: {root}}}]}}\nsample: {{streams: {streams}}}")
-    with pytest.raises(ingest.ConfigError, match=r"cannot honour sample\.streams"):
-        Data(groot_config(), Options(config=str(file)))
+    file.write_text(f"mixture: {{datasets: [{{path: {root}}}]}}\nsample: {{{sample}}}")
+    options = Options(config=str(file))
+    with pytest.raises(ingest.ConfigError, match=refused):
+        Data(groot_config(), options).require_servable(options)
+
+
+def test_a_dataset_without_modality_json_joins_by_its_sources(robot, tmp_path):
+    sources = {f"video.{view}": f"observation.images.{view}" for view in ("top", "side")}
+    for modality, key in {"state": "observation.state", "action": "action"}.items():
+        sources[f"{modality}.place"] = {"key": key, "indices": [0, 1]}
+        sources[f"{modality}.arm"] = {"key": key, "indices": [2, 3]}
+    plain = {"path": str(robot("plain", size=(32, 48))), "sources": sources | {TEXT: "task"}}
+    plain["prompts"] = {"task 0": ["zero"], "task 1": ["one"]}
+    datasets = [{"path": str(with_modality(robot("one")))}, plain]
+    (file := tmp_path / "mix.yaml").write_text(json.dumps({"mixture": {"datasets": datasets}}))
+    data = Data(groot_config(), Options(config=str(file), overrides=(IN_PROCESS,)))
+    assert data.statistics()["state"]["place"]["max"] == [3, 19]
+    samples = ingest.dataset(data.config)
+    steps = [data.as_step({k: np.asarray(v)[()] for k, v in samples[at].items()}) for at in (0, 68)]
+    found = [(step["text"], step["images"]["side"][0].shape) for step in steps]
+    assert found == [("task 0", (64, 96, 3)), ("zero", (32, 48, 3))]
+    ingest.save_config(data.to_record, file)
+    again = Data(groot_config(), Options(config=str(file)))
+    assert again.config.sample == data.config.sample and again.as_step == data.as_step
