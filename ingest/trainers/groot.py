@@ -115,7 +115,7 @@ class Job:
         if trainer.args.should_save:
             record(output)
 
-        class KeepState(TrainerCallback):  # type: ignore[misc]
+        class KeepState(TrainerCallback):
             def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
                 # Before the weights, so that no complete checkpoint lacks the data state.
                 if control.should_save and args.should_save:

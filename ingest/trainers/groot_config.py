@@ -12,6 +12,7 @@ import numpy as np
 import ingest
 from ingest.trainers import settings
 from ingest.trainers.groot_batches import OF_SIZE
+from ingest.trainers.launcher import refuse
 from ingest.trainers.settings import Tree, as_tree
 
 logger = logging.getLogger("ingest")
@@ -29,6 +30,18 @@ def as_groot_reads(path: str, views: list[str]) -> Tree:
         logger.warning("Warning: As in GR00T, %s's cameras are paired by order: %s", path, pairs)
         dataset["sources"] = pairs
     return dataset
+
+
+def refuse_groots_own(config: ingest.Config) -> None:
+    used = {
+        f"sample.streams.{name}.{setting}": getattr(stream, setting)
+        for name, stream in (config.sample.streams or {}).items()
+        for setting in ("pad_to", "optional", "poses")
+    }
+    refuse(
+        used | {"a dataset's poses": any(dataset.poses for dataset in config.mixture.datasets)},
+        "GR00T's processor pads and makes poses relative, and needs all streams. Remove it.",
+    )
 
 
 def text_from_task(tree: Tree, language: str) -> list[bool]:
@@ -107,10 +120,11 @@ def split_by_size(tree: Tree, cameras: list[str]) -> list[dict[str, str]]:
     return list({tuple(own.values()): own for own in in_streams}.values())
 
 
-def weigh(tree: Tree, data: Any) -> None:
-    """Sets the weights of GR00T's `DataConfig`, which counts a dataset's length in shards."""
-    described, alpha = ingest.describe(ingest.parse_config(tree)), data.ds_weights_alpha
-    for dataset, own in zip(tree["mixture"]["datasets"], described["datasets"], strict=True):
+def weights_by_shards(config: ingest.Config, data: Any) -> list[str]:
+    """Overrides with the weights of GR00T's `DataConfig`, which counts lengths in shards."""
+    alpha, overrides = 1 if data.ds_weights_alpha is None else data.ds_weights_alpha, []
+    for number, own in enumerate(ingest.describe(config)["datasets"]):
         pieces = own["episodes"] * int(1 / data.episode_sampling_rate)
         shards = min(math.ceil(own["frames"] / data.shard_size), pieces)
-        dataset["weight"] = shards ** (1 if alpha is None else alpha)
+        overrides.append(f"mixture.datasets.{number}.weight={shards**alpha}")
+    return overrides

@@ -9,13 +9,7 @@ import numpy as np
 import ingest
 from ingest.trainers import groot_config, groot_statistics, settings
 from ingest.trainers.batches import InWorkers, Sample, TrainerLoader, kept_generators, unpack
-from ingest.trainers.groot_batches import (
-    AsStep,
-    Collated,
-    Collation,
-    Modalities,
-    Processed,
-)
+from ingest.trainers.groot_batches import AsStep, Collated, Collation, Modalities, Processed
 from ingest.trainers.groot_statistics import Statistics
 from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
@@ -23,7 +17,6 @@ from ingest.trainers.servable import NO_SERVING, centre_crops, refuse_unservable
 from ingest.trainers.settings import as_tree
 
 logger = logging.getLogger("ingest")
-_GROOTS_OWN = "pad_to", "optional", "poses"
 
 
 class Data:
@@ -45,50 +38,35 @@ class Data:
         if not (options.config or listed.dataset_paths):
             raise ingest.ConfigError("There is no dataset. Give --dataset-path or --ingest.config.")
         views = self.modalities["video"].modality_keys
-        own = {
-            "datasets": [groot_config.as_groot_reads(path, views) for path in listed.dataset_paths]
-        }
+        by_flags = [groot_config.as_groot_reads(path, views) for path in listed.dataset_paths]
         batch_size = training.global_batch_size // training.num_gpus
-        base = settings.base_config(options, own, batch_size, data.seed)
-        tree = as_tree(settings.with_streams(base, self._windows(), options))
-        tree["sample"]["fps"] = tree["sample"].get("fps") or "native"
-        given = ingest.parse_config(tree)
-        streams = given.sample.streams or {}
-        refuse(
-            {
-                f"sample.streams.{n}.{s}": getattr(streams[n], s)
-                for n in streams
-                for s in _GROOTS_OWN
-            }
-            | {"a dataset's poses": any(dataset.poses for dataset in given.mixture.datasets)},
-            "GR00T's processor pads and makes poses relative, and needs all streams. Remove it.",
-        )
+        base = settings.base_config(options, {"datasets": by_flags}, batch_size, data.seed)
+        given = settings.with_streams(base, self._windows(), options)
+        groot_config.refuse_groots_own(given)
+
+        tree = as_tree(given)
+        tree["sample"]["fps"] = given.sample.fps or "native"
         from_task = groot_config.text_from_task(tree, self.modalities["language"].modality_keys[0])
-        self.as_step = AsStep(
-            self.modalities, from_task, [d.prompts for d in given.mixture.datasets]
-        )
+        prompts = [dataset.prompts for dataset in given.mixture.datasets]
+        self.as_step = AsStep(self.modalities, from_task, prompts)
         self._sizes = groot_config.split_by_size(tree, [f"video.{view}" for view in views])
         self._all_frames = ingest.parse_config(tree)
 
-        steps = self.modalities["action"].delta_indices
-        for dataset in tree["mixture"]["datasets"]:  # In GR00T, no action chunk is padded.
+        datasets, steps = tree["mixture"]["datasets"], self.modalities["action"].delta_indices
+        for dataset in datasets:  # In GR00T, no action chunk is padded.
             dataset["drop_last"] = max(dataset.get("drop_last", 0), max(steps) - min(steps))
-        is_weighted = any(own.get("weight") is not None for own in tree["mixture"]["datasets"])
+        is_weighted = any(dataset.get("weight") is not None for dataset in datasets)
         has_alpha = data.ds_weights_alpha is not None
         refuse(
             {"--ds-weights-alpha beside the datasets' weights": is_weighted and has_alpha},
             "Remove one or the other.",
         )
         self.has_groots_weights = has_alpha or not (is_weighted or options.config)
-        if self.has_groots_weights and len(tree["mixture"]["datasets"]) > 1:
-            groot_config.weigh(tree, data)
-        self.config = ingest.parse_config(tree)
-        weighted = as_tree(given)
-        for dataset, own in zip(
-            weighted["mixture"]["datasets"], self.config.mixture.datasets, strict=True
-        ):
-            dataset["weight"] = own.weight
-        self.to_record = ingest.parse_config(weighted)  # It serves as --ingest.config.
+        weights = []
+        if self.has_groots_weights and len(datasets) > 1:
+            weights = groot_config.weights_by_shards(ingest.parse_config(tree), data)
+        self.config = ingest.parse_config(tree, weights)
+        self.to_record = ingest.parse_config(given, weights)  # It serves as --ingest.config.
         self._described = ingest.describe(self.config)
         self.datasets: list[dict[str, Any]] = self._described["datasets"]
         self._of_datasets: dict[int, Statistics] = {}
@@ -97,12 +75,8 @@ class Data:
         """Refuses what changes the inputs or the actions, as GR00T's processor cannot repeat it."""
         if options.serve == NO_SERVING:
             return
-        config = self.config
-        rescaled = [
-            d["name"]
-            for d, c in zip(self.datasets, config.mixture.datasets, strict=True)
-            if c.rescale
-        ]
+        config, names = self.config, self.config.mixture.names()
+        rescaled = [names[at] for at, own in enumerate(config.mixture.datasets) if own.rescale]
         others = {
             "a camera's size": any(own.size for own in (config.sample.streams or {}).values()),
             "sample.transforms that crop, or that are not random": centre_crops(config) != {},

@@ -60,8 +60,10 @@ class StockData:
             mixture = self._opened(range(compared))
             yield _statistics("the mixture", data.statistics(), mixture.global_stats[data.tag])
             shares = [own["share"] for own in data.datasets], mixture.weights
-            of_both = ({"datasets": {"share": np.divide(own, sum(own))}} for own in shares)
-            yield Statistics("the mixture's weights", *of_both)
+            our_shares, stock = (
+                {"datasets": {"share": np.divide(own, sum(own))}} for own in shares
+            )
+            yield Statistics("the mixture's weights", our_shares, stock)
 
     def to_time(self) -> Stock | None:
         """The loader that `Gr00tTrainer` makes, or None if it cannot read some dataset."""

@@ -113,11 +113,11 @@ def test_unlike_units_are_refused_until_they_are_rescaled(robot):
 @pytest.mark.parametrize(
     ("sample", "refused"),
     [
-        ("streams: {video.top: {size: [32, 32]}}", "a camera's size in a checkpoint"),
+        ("streams: {video.top: {size: [32, 32]}}", "cannot redo a camera's size"),
         ("streams: {video.top: {optional: true}}", "video.top.optional"),
         ("streams: {state.arm: {pad_to: 8}}", "state.arm.pad_to"),
         ("streams: {action.arm: {delta: state.arm}, state.arm: {}}", "action.arm.delta"),
-        ("hook: 'builtins:dict'", "sample.hook in a checkpoint"),
+        ("hook: 'builtins:dict'", "cannot redo sample.hook"),
     ],
 )
 def test_what_the_processor_could_not_repeat_is_refused(robot, tmp_path, sample, refused):
