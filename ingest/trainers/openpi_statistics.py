@@ -14,6 +14,7 @@ import torch.distributed as dist
 import ingest
 from ingest.trainers.launcher import refuse
 from ingest.trainers.openpi_data import Data, stored_sources
+from ingest.trainers.servable import NO_SERVING
 
 logger = logging.getLogger("ingest")
 T = TypeVar("T")
@@ -54,10 +55,12 @@ def changes_numbers(data: Data) -> bool:
     """Tells whether our settings deliver other numbers than the one dataset holds."""
     config = data.config
     (first, *others), sample = config.mixture.datasets, config.sample
-    numbers = [key for key in sample.streams or () if key not in data.cameras]
+    streams = sample.streams or {}
+    numbers = [key for key in streams if key not in data.cameras]
     is_remapped = any(stored_sources(config, 0, key) != [(key, None)] for key in numbers)
     is_resampled = sample.fps not in (None, "native")
-    if others or first.transform or first.rescale or is_remapped or is_resampled:
+    is_padded = data.options.serve == NO_SERVING and any(own.pad_to for own in streams.values())
+    if others or first.transform or first.rescale or is_remapped or is_resampled or is_padded:
         return True
     if not (sample.hook or sample.transforms):
         return False
@@ -114,6 +117,7 @@ def _save(statistics: dict[str, Any], folder: Path) -> None:
 
 def _from_rank_0(compute: Callable[[], T]) -> T:
     """The others wait in a Gloo group of its own, since NCCL gives up after ten minutes."""
+    # It is left to the script to destroy. Doing that right after a broadcast can deadlock.
     group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
     result: list[Any] = [None]
     if dist.get_rank() == 0:
@@ -122,7 +126,6 @@ def _from_rank_0(compute: Callable[[], T]) -> T:
         except ingest.IngestError as error:  # So that no rank ends with a broken connection.
             result = [error]
     dist.broadcast_object_list(result, 0, group)
-    dist.destroy_process_group(group)
     if isinstance(result[0], ingest.IngestError):
         raise result[0]
     found: T = result[0]

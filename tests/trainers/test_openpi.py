@@ -126,12 +126,14 @@ def test_stored_statistics_are_kept_only_while_they_fit(opened, tmp_path):
         f"mixture.datasets.0.rescale={{{STATE}: {{scale: 2}}}}",
     ):
         assert means(opened(flag)) == pytest.approx([2, 4, 16])
-        with pytest.raises(ingest.ConfigError, match="serves by itself"):
+        with pytest.raises(ingest.ConfigError, match="--ingest.serve=none"):
             require_servable(opened(flag))
         require_servable(opened(flag, serve="none"))
         with pytest.raises(ingest.ConfigError, match="Other runs would use the file"):
             openpi_statistics.write_assets(opened(flag), 100)
     assert means(opened(f"sample.streams.{STATE}.source=action")) == pytest.approx([2, 3, 9])
+    padded = opened(f"sample.streams.{STATE}.pad_to=4", serve="none")
+    assert means(padded) == pytest.approx([1, 2, 8, 0])
     assert means(opened()) == [5, 5, 5]
     # A checkpoint of the stock loader has them in the same place.
     shutil.move(tmp_path / "assets", (checkpoint := tmp_path / "7") / "assets")
@@ -198,7 +200,7 @@ def test_only_what_is_known_to_reach_the_model_is_checked(opened):
 
 
 SCRIPT = """
-import json, os, sys
+import json, os, ray
 import ingest
 import torch.distributed as dist
 from openpi.shared import normalize
@@ -225,15 +227,15 @@ for resume in (False, True):
         if step == 2 and dist.get_rank() == 0:
             normalize.save("run/2/assets/arm", loader.data_config().norm_stats)
         dist.barrier()
+loader.data.config = ingest.parse_config(loader.data.config, ["loader.decode_workers=1"])
+next(iter(data_loader.create_data_loader(cfg, framework="pytorch")))
+found["has_ray"] = ray.is_initialized()
 found["serve"] = [loader.data.options.serve]
 if dist.get_rank() == 0:
     os.rename("run/2/assets/arm/ingest_mixture.yaml", "record.yaml")  # As in a run of 0.1.
 dist.barrier()
 loader = data_loader.create_data_loader(cfg, framework="pytorch", shuffle=True)
 found["serve"].append(loader.data.options.serve)
-loader.data.config = ingest.parse_config(loader.data.config, ["loader.decode_workers=1"])
-next(iter(data_loader.create_data_loader(cfg, framework="pytorch")))
-found["has_ray"] = "ray" in sys.modules
 open(f"{dist.get_rank()}.json", "w").write(json.dumps(found))
 """
 
