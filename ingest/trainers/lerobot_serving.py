@@ -25,7 +25,7 @@ from ingest.trainers.servable import NO_SERVING, centre, centre_crops, refuse_un
 logger = logging.getLogger("ingest")
 Step = dict[str, Any]  # As in a processor's JSON file.
 _TRAINING = "{}_training.json"
-_NAME_ONE = " Each robot also gets its own files. --ingest.serve=DATASET makes those the default."
+_NAME_ONE = " To serve only one dataset's robot by default, add --ingest.serve=DATASET."
 _RENAME = "lerobot.processor.rename_processor.RenameObservationsProcessorStep"
 _RESIZE = "lerobot.processor.hil_processor.ImageCropResizeProcessorStep"
 _RESIZE_SOME = "lerobot.policies.lawam.processor_lawam.LaWAMResizeImagesProcessorStep"  # Since 0.7.
@@ -99,16 +99,16 @@ def steps_for(cfg: Any, config: ingest.Config, options: Options) -> tuple[Steps,
         raise ingest.ConfigError(
             f"--ingest.serve is {options.serve!r}. Give {NO_SERVING}, or one of {names}."
         )
-    if options.serve == NO_SERVING or not (options.config or options.overrides):
+    if options.serve == NO_SERVING:
         return ()
     crops = centre_crops(config)
-    robots = _robots(cfg, config, options, crops or {})
+    robots = _robots(cfg, config, options, crops or {}) if crops or _changes_streams(config) else {}
     partial = [name for name, r in robots.items() if r.action and r.action.order() is None]
     others = {
         "sample.transforms that are not random": crops is None,
         f"an action that is joined from several keys, or is part of one ({partial})": partial,
     }
-    if not refuse_unservable(config, options, others):
+    if not refuse_unservable(config, options, others) or not robots:
         return ()
     files = _file_names(names)
     robots = {files[name]: robot for name, robot in robots.items()}
@@ -126,6 +126,12 @@ def steps_for(cfg: Any, config: ingest.Config, options: Options) -> tuple[Steps,
             "" if options.serve or len(names) == 1 else _NAME_ONE,
         )
     return Steps(defaults[0], pre), Steps(defaults[1], post)
+
+
+def _changes_streams(config: ingest.Config) -> bool:
+    streams, datasets = (config.sample.streams or {}).values(), config.mixture.datasets
+    by_stream = any(own.source or own.size or own.pad_to for own in streams)
+    return by_stream or any(own.rename or own.sources or own.rescale for own in datasets)
 
 
 def _robots(

@@ -74,12 +74,15 @@ def test_a_release(release, tmp_path, robot, run_inside):
     with_old = mixture(tmp_path, "with-old", [wide | {"weight": 1}, old])
     one = ["--dataset.repo_id=x/wide", f"--dataset.root={tmp_path / 'wide'}"]
     lacking = {"observation.images.wrist": {"type": "VISUAL", "shape": [3, 72, 96]}}
+    tune = [flag for flag in ACT if not flag.startswith("--policy.") or "push" in flag]
+    tune.append("--policy.path=a/checkpoints/last/pretrained_model")
     runs = {
         "one": [*ACT, *one, "--output_dir=one", "--steps=2", "--save_freq=1"],
         "one resumed": resume("one", 1),
         "alike": [*ACT, alike, "--output_dir=a", "--steps=4", "--save_freq=2"],
         "alike resumed": resume("a", 2),
         "unlike": [*ACT, unlike, "--output_dir=u", "--steps=4"],
+        "tuned": [*tune, alike, "--output_dir=t", "--steps=4", "--ingest.serve=narrow"],
         "hook": [*ACT, alike, "--output_dir=h", "--ingest.sample.hook=tests.plugins:scale_action"],
         "verify one": [*ACT, *one, "--ingest.verify=2"],
         "verify unlike": [*ACT, unlike, "--ingest.verify=2"],
@@ -117,7 +120,7 @@ def test_a_release(release, tmp_path, robot, run_inside):
     assert "statistics of wide" in text["verify with old"]
 
     models = {
-        run: tmp_path / run / "checkpoints/last/pretrained_model" for run in ("one", "a", "u")
+        run: tmp_path / run / "checkpoints/last/pretrained_model" for run in ("one", "a", "u", "t")
     }
     models["a"] = shutil.copytree(models["a"], tmp_path / "moved")
     assert "pad_to: 6" in (models["a"] / "ingest_mixture.yaml").read_text()
@@ -132,6 +135,7 @@ def test_a_release(release, tmp_path, robot, run_inside):
         case("a", 2, 0, "narrow"),  # Its steps are those that the resumed run saved.
         case("a", 2, 1, "wide"),
         case("a", 2, 0, "narrow", robot="narrow"),
+        case("t", 5, 0, "narrow"),
         case("u", 4, 0, "narrow", robot="narrow"),
         case("u", 4, 1, "ticks", robot="ticks"),
         case(
@@ -157,4 +161,4 @@ def test_a_release(release, tmp_path, robot, run_inside):
         np.testing.assert_allclose(own["actions"][: len(expected)], expected, rtol=1e-5, atol=1e-5)
     assert "policy_preprocessor.narrow.json" in ambiguous["error"]
     if release == "lerobot":
-        assert [own["ingest"] for own in served] == [False] * 6 + [True]
+        assert [own["ingest"] for own in served] == [False] * 7 + [True]
