@@ -19,7 +19,7 @@ from ingest.trainers.batches import Batch, TrainerLoader
 from ingest.trainers.lerobot_data import Mixture
 from ingest.trainers.lerobot_robots import Stream, streams_of
 from ingest.trainers.options import Options
-from ingest.trainers.verify import Check, Place, Samples, Skipped, Statistics, alone
+from ingest.trainers.verify import Check, Place, Samples, Skipped, Statistics, alone, first_line
 
 _OF_EVERY_SAMPLE = "task", "index", "episode_index", "frame_index", "timestamp"
 _LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -28,6 +28,10 @@ _CHOOSING |= {"drop_first", "drop_last"}
 _NOT_STOCK = ["hook", "transforms", "transform", "inverse_transform", "camera_lag", "prompts"]
 _NOT_STOCK += ["poses", "delta", "delta_dims"]
 Rows = dict[str, np.ndarray]  # By stream, one row for each frame.
+
+
+class _UnreadableError(Exception):
+    """Says why LeRobot cannot read a dataset."""
 
 
 def cameras_of(cfg: Any, meta: Any) -> list[str]:
@@ -82,7 +86,7 @@ def each_dataset(
         try:
             stock = _Member(cfg, config, number, about, streams)
         except Exception as error:  # LeRobot fails in many ways on what it cannot read.
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            reason = error if isinstance(error, _UnreadableError) else first_line(error)
             yield Skipped(about["name"], f"The stock loader cannot read it: {reason}")
             continue
         ours = lerobot_data.loader_for(alone(config, number), mixture, rank=0, world_size=1)
@@ -117,7 +121,7 @@ class _Member:
     ) -> None:
         entry, self._name = config.mixture.datasets[number], about["name"]
         if entry.format or about["version"] != "v3.0":
-            raise ValueError(f"its format is {entry.format or about['version']}.")
+            raise _UnreadableError(f"its format is {entry.format or about['version']}.")
         rate = config.sample.fps
         ratio = about["fps"] / rate if isinstance(rate, float) else 1
         self._windows = {key: own.window for key, own in (config.sample.streams or {}).items()}
@@ -138,7 +142,6 @@ class _Member:
         windows = {key: own for key, own in seconds.items() if own}
         self._dataset = _open(cfg, entry.path, about["commit"], windows or None, tolerance)
         self._read = _Reader(self._dataset)
-        self._dataset[0]
 
     def samples(self, ours: TrainerLoader, dtypes: Mapping[str, str]) -> Samples:
         windowed = [key for key in self.streams if self._windows[key]]
@@ -192,7 +195,7 @@ def _open(cfg: Any, path: str, commit: str | None, windows: Any, tolerance_s: fl
         # No repository can have this name, so LeRobot cannot download into the user's folder.
         where = {"repo_id": "a local folder", "root": path}
     else:
-        raise ValueError("it is neither a folder nor on the Hub.")
+        raise _UnreadableError("it is neither a folder nor on the Hub.")
     as_bytes = {"return_uint8": True} if lerobot_releases.takes_bytes() else {}
     backend = cfg.dataset.video_backend
     return LeRobotDataset(

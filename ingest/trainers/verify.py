@@ -100,7 +100,12 @@ def verify(checks: Iterable[Check], count: int, cameras: Collection[str] = ()) -
             summary.append(f"NOT compared: {check.name}. {check.reason}")
             continue
         if isinstance(check, Samples):
-            found, samples, notes = _compare_samples(check, count)
+            found, samples, notes, failures = _compare_samples(check, count)
+            if failures:
+                summary.append(
+                    f"NOT compared: {len(failures)} of the batches of {check.name}. The stock "
+                    f"loader failed with {failures[0]}"
+                )
             compared |= found.keys()
             what = f"{samples:,} samples of {check.name}, in {len(found)} keys"
         else:
@@ -129,16 +134,27 @@ def verify(checks: Iterable[Check], count: int, cameras: Collection[str] = ()) -
     raise SystemExit(1)
 
 
-def _compare_samples(check: Samples, count: int) -> tuple[dict[str, _Finding], int, list[str]]:
-    """Returns each key's worst finding, the number of samples, and notes on what did not count."""
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
+def _compare_samples(
+    check: Samples, count: int
+) -> tuple[dict[str, _Finding], int, list[str], list[str]]:
+    """Returns each key's worst finding, the number of samples, notes, and the stock errors."""
     worst: dict[str, _Finding] = {}
     excused: dict[str, set[Place]] = {known.reason: set() for known in check.known}
-    samples = 0
+    samples, failures = 0, []
     with check.ours.loader as loader:
         for batch in itertools.islice(loader, count):
             columns = (batch[name].tolist() for name in Place._fields)
             places = [Place(*row) for row in zip(*columns, strict=True)]
-            found, expected = _by_key(check.ours.convert(batch)), _by_key(check.stock_batch(places))
+            found = _by_key(check.ours.convert(batch))
+            try:
+                expected = _by_key(check.stock_batch(places))
+            except Exception as error:  # It may refuse frames that we read.
+                failures.append(first_line(error))
+                continue
             for key in (found | expected).keys() - check.left_out.keys():
                 differences = _differences(found.get(key), expected.get(key), len(places))
                 finding = _Finding(0, f"0  ({_form(found.get(key))})")
@@ -155,7 +171,7 @@ def _compare_samples(check: Samples, count: int) -> tuple[dict[str, _Finding], i
     for reason in dict.fromkeys(check.left_out.values()):
         keys = sorted(key for key, own in check.left_out.items() if own == reason)
         notes.append(f"Not compared, as {reason}: {', '.join(keys)}")
-    return worst, samples, notes
+    return worst, samples, notes, failures
 
 
 def _differences(found: Any, expected: Any, samples: int) -> dict[int, tuple[float, str]]:

@@ -79,3 +79,10 @@ def test_a_still_joints_std_may_be_off_by_rounding(samples_of, verdict):
     for std, code in ((0.7, 0), (20.0, 1)):
         still = Statistics("all", {"state": ours}, {"state": ours | {"std": [std]}})
         assert verdict(samples_of(0), still)[0] == code
+
+
+def test_a_batch_that_the_stock_loader_fails_on_is_named(samples_of, verdict):
+    code, text = verdict(samples_of(0, lambda place: place.position == 0 and 1 / 0))
+    assert code == 0 and "8 samples of robot 0" in text
+    assert "1 of the batches of robot 0. The stock loader failed with ZeroDivisionError" in text
+    assert verdict(samples_of(0, lambda place: 1 / 0))[0] == 1
