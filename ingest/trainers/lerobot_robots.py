@@ -50,7 +50,10 @@ class Stream:
             frames = (values * 255).round().to(torch.uint8) if is_scaled else values
             frames = torch.from_numpy(ingest.resize(frames, self.size, self.fit)).to(values.device)
             values = frames.to(values.dtype) / 255 if is_scaled else frames
-        return values[(..., *centre(values.shape[-2:], self.crop))] if self.crop else values
+        if self.crop:
+            rows, columns = centre(values.shape[-2:], self.crop)
+            values = values[..., rows, columns]
+        return values
 
     def order(self) -> list[int] | None:
         """Where each stored dimension is in the stream. None unless it only reorders one key."""

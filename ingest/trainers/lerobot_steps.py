@@ -34,7 +34,7 @@ class _ByRobot:
         )
 
 
-class RobotInputs(_ByRobot, ObservationProcessorStep):  # type: ignore[misc]
+class RobotInputs(_ByRobot, ObservationProcessorStep):
     """Selects, rescales, pads and resizes as training did. Keys and widths tell the robot."""
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class RobotInputs(_ByRobot, ObservationProcessorStep):  # type: ignore[misc]
         return others | {key: stream.apply(observation) for key, stream in best[0].items()}
 
 
-class RobotActions(_ByRobot, PolicyActionProcessorStep):  # type: ignore[misc]
+class RobotActions(_ByRobot, PolicyActionProcessorStep):
     """Undoes the padding, the rescaling and the reordering of the actions."""
 
     def action(self, action: torch.Tensor) -> torch.Tensor:

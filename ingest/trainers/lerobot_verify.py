@@ -228,11 +228,11 @@ def _statistics(
     for number, own in rows.items():
         tree = settings.as_tree(settings.without_windows(config))
         streams = {key: stream for key, stream in tree["sample"]["streams"].items() if key in own}
-        entry = {k: v for k, v in tree["mixture"]["datasets"][number].items() if k not in _CHOOSING}
-        for setting in {"sources", "rescale"} & entry.keys():
-            entry[setting] = {k: v for k, v in entry[setting].items() if k in streams}
+        whole = {k: v for k, v in tree["mixture"]["datasets"][number].items() if k not in _CHOOSING}
+        for setting in {"sources", "rescale"} & whole.keys():
+            whole[setting] = {k: v for k, v in whole[setting].items() if k in streams}
         tree["sample"]["streams"] = streams
-        tree["mixture"] |= {"datasets": [entry], "validation_fraction": 0}
+        tree["mixture"] |= {"datasets": [whole], "validation_fraction": 0}
         tree["mixture"] = settings.without_rules(tree["mixture"])
         ours = ingest.pooled_statistics(ingest.parse_config(tree), _LEVELS)
         yield _against_rows(config.mixture.names()[number], ours, [(own, 1)])

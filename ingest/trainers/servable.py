@@ -30,7 +30,7 @@ def refuse_unservable(
     settings = {
         "sample.hook": config.sample.hook,
         "a dataset's transform": any(dataset.transform for dataset in datasets),
-        "poses": any(own.poses for own in (*datasets, *streams.values())),
+        "poses": any(d.poses for d in datasets) or any(s.poses for s in streams.values()),
         **others,
     }
     used = [name for name, value in settings.items() if value]
