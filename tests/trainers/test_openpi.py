@@ -126,7 +126,7 @@ def test_stored_statistics_are_kept_only_while_they_fit(opened, tmp_path):
         f"mixture.datasets.0.rescale={{{STATE}: {{scale: 2}}}}",
     ):
         assert means(opened(flag)) == pytest.approx([2, 4, 16])
-        with pytest.raises(ingest.ConfigError, match="--ingest.serve=none"):
+        with pytest.raises(ingest.ConfigError, match="serve=none"):
             require_servable(opened(flag))
         require_servable(opened(flag, serve="none"))
         with pytest.raises(ingest.ConfigError, match="Other runs would use the file"):
