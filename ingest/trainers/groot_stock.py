@@ -91,9 +91,9 @@ class StockData:
         if not Path(own["path"], "meta/modality.json").is_file():
             return "The stock loader needs a local folder with meta/modality.json."
         try:
-            self._opened([number])
+            self._opened([number]).datasets[0].episode_loader[0]
         except (KeyError, AssertionError, OSError, ValueError) as error:
-            return f"The stock loader cannot open it: {error!r}"
+            return f"The stock loader cannot read it: {error!r}"
         return None
 
     def _changes(self, number: int) -> str | None:
