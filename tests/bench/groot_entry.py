@@ -5,6 +5,7 @@ GR00T's `examples/finetune.sh`. Small shards let the stock loader reach its stea
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -23,6 +24,7 @@ MODALITY = {
 }
 
 if __name__ == "__main__":
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # On import it would ask for its latest release.
     from gr00t.configs.data.embodiment_configs import register_modality_config
     from gr00t.data.types import (
         ActionConfig,
