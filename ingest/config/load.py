@@ -83,7 +83,11 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         reason = _without_quotations(error) if is_sensitive else error
         raise ConfigError(
             f"The config {file} is not valid YAML or JSON in UTF-8. Correct this: {reason}"
-            + (_QUOTED_SQL if re.search(rb'(where|frame_weight): *".*" *[^\s#]', content) else "")
+            + (
+                _QUOTED_SQL
+                if re.search(rb'(where|frame_weight): *"[^"]*" *[^\s#,}]', content)
+                else ""
+            )
         ) from None
     if file.name == "config.json" and (beside := file.absolute().with_name(RUN_STATS)).is_dir():
         tree = _with_statistics_in(beside, tree)
