@@ -26,7 +26,7 @@ GROOT_PINS = """
     torchvision==0.24.0 tqdm==4.67.3 transformers==4.57.3 typing-extensions==4.15.0 xxhash==3.6.0
 """
 ENVIRONMENTS = {
-    "lerobot": ("3.12", ["lerobot[training,diffusion]==0.7.1", "torch==2.14.1"]),
+    "lerobot": ("3.12", ["lerobot[training,diffusion,transformers-dep]==0.7.1", "torch==2.14.1"]),
     "lerobot-oldest": ("3.10", ["lerobot==0.4.4", "torch==2.10.0"]),
     "opentau": ("3.10", ["opentau==0.14.0", "torch==2.10.0"]),
     "openpi": ("3.11", OPENPI_PINS.split()),

@@ -93,14 +93,14 @@ def assert_equal(ours, stock):
 
 
 def preprocess(cfg, meta, batch):
-    """Runs the policy's own steps, up to one that needs a download or an extra package.
+    """Runs the policy's own steps, up to one that needs a download.
 
     Returns the result, or else `batch`, and how many steps ran: "all", "some" or "none".
     """
     policy = factory.make_policy(cfg.policy, meta).config
     batch = {key: value / 255 if key in CAMERAS else value for key, value in batch.items()}
     ran = "none"
-    with suppress(ImportError, OSError):
+    with suppress(OSError):
         pipeline, _ = factory.make_pre_post_processors(policy, dataset_stats=meta.stats)
         ran = "some"
         batch, ran = pipeline(batch), "all"
