@@ -12,15 +12,6 @@ from ingest.formats.diagnosis import unreadable
 from ingest.formats.storage import File, Store
 
 _BETWEEN = re.compile(r"[ \t\r\n\ufeff]*")
-# Those of UTF-32 come first, since one of them starts as one of UTF-16 does.
-_STARTS = {
-    "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff",
-    "utf-32-le": rb"[^\0]\0\0\0",
-    "utf-32-be": rb"\0\0\0[^\0]",
-    "utf-16": rb"\xff\xfe|\xfe\xff",
-    "utf-16-le": rb"[^\0]\0",
-    "utf-16-be": rb"\0[^\0]",
-}
 
 
 class UnfinishedFileError(DataError):
@@ -67,9 +58,9 @@ def _after_space(text: str, at: int) -> int:
 def _text(store: Store, name: str, limit: int) -> str:
     """Decodes a file. If it is cut short inside a character, that character is left out."""
     content = store.read(name, limit)
-    encoding = next((own for own, start in _STARTS.items() if re.match(start, content)), "utf-8")
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(content))("surrogatepass")
     try:
-        text = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(content)
+        text = decoder.decode(content)
     except UnicodeDecodeError as error:
         if not (content.lstrip()[:1] in (b"{", b"[") and content.rstrip()[-1:] in (b"}", b"]")):
             raise unreadable(File(store, name), "JSON", error) from None
