@@ -69,6 +69,14 @@ def cache_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def with_logs_kept():
+    """In this process, `keep_quiet` would silence pytest's log handlers for good."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ingest.keep_quiet", lambda: None)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def without_waiting_for_the_disk():
     """The tests write thousands of small files, and none has to outlast a power cut."""
     with pytest.MonkeyPatch.context() as patch:

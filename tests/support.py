@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -189,8 +188,7 @@ def command(module, *arguments, **options):
 
 def command_here(*arguments):
     """Runs a command of ours in this process, which spares it the imports."""
-    with mock.patch("ingest.keep_quiet"):  # It would silence pytest's log handlers for good.
-        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def metrics(run_dir):

@@ -41,7 +41,7 @@ def in_turn(run_inside):
             trainer, "-m", "tests.trainers.in_turn", f"ingest.trainers.{trainer}", listed
         )
         found = re.findall(rf"(.*?){SEPARATOR} (\w+)\n", result.stdout, re.S)
-        print(result.stdout, result.stderr[-3000:])
+        print(result.stdout, result.stderr)
         return [(text, int(status)) for text, status in found]
 
     return run
@@ -283,10 +283,9 @@ def test_ranks_learn_each_others_progress_under_openpis_torch(run_inside, tmp_pa
     (tmp_path / "rank.py").write_text("""
 import torch.distributed as dist
 from ingest.delivery.progress_store import Post, ProgressStore
-from ingest.delivery.steps import Moment
 dist.init_process_group("gloo")
-store = ProgressStore("run", dist.get_rank(), 2, (0, []))
-store.post(Post(Moment(1), (5 + dist.get_rank(), [])))
+store = ProgressStore("run", dist.get_rank(), 2, Post(0, 0, (0, [])))
+store.post(Post(0, 1, (5 + dist.get_rank(), [])))
 if dist.get_rank() == 0:
     print(sorted(rounds for rounds, _ in store.read().values()))
 dist.barrier()
