@@ -68,6 +68,8 @@ class Server:
         os.environ.update(variables)
         if core := sys.modules.get("ray._raylet"):  # It has read RAY_AUTH_MODE on import.
             core.Config.initialize("")
+        if not module:  # The raylet kills an ended worker's process group, so each needs its own.
+            os.setpgid(0, 0)
         os.chdir(folder)
         threading.Thread(target=self.end_with_the_caller, daemon=True).start()
         os.execvp = self.execute_in_the_caller
