@@ -28,8 +28,8 @@ quick: install
 
 # The graph on the oldest Ray, and decoding with the oldest PyAV.
 test-oldest-ray: install .venv/oldest-ray/installed
-	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(PARALLEL) --dist loadgroup tests/graph tests/decode \
-		tests/formats/test_containers.py tests/read/test_inputs.py \
+	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(PARALLEL) --dist loadgroup tests/graph \
+		--ignore tests/graph/cluster tests/video tests/samples/test_pixels.py tests/datasets/test_inputs.py \
 		-k "not torchcodec and not thousands" $(ARGS)
 
 test-trainers: trainers
@@ -47,6 +47,7 @@ notebooks: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # The benchmarks need INGEST_TEST_DATA, and a machine that is doing nothing else.

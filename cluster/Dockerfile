@@ -15,6 +15,5 @@ COPY ingest ingest
 COPY train train
 # The launcher's autoscaler calls AWS through boto3. KubeRay's file names this release of Ray.
 RUN pip install --no-cache-dir '.[cluster,hub]' 'ray==2.61.0' 'torchcodec>=1.0' boto3
-COPY cluster cluster
 
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility,video

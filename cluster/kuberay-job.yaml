@@ -5,7 +5,7 @@ kind: RayJob
 metadata:
   name: ingest-train
 spec:
-  entrypoint: ingest train /opt/ingest/cluster/one-node.yaml
+  entrypoint: ingest train /opt/ingest/train/configs/one-node.yaml
   clusterSelector:
     ray.io/cluster: ingest
   submitterPodTemplate:

@@ -1,3 +1,3 @@
-from ingest.commands.cli import main
+from ingest.cli.main import main
 
 main()

@@ -11,14 +11,14 @@ class IngestError(ValueError):
 
     settings: Mapping[str, object] = {}  # For the dataset's entry, if some would get past this.
 
-    def cured_by(self, settings: Mapping[str, object]) -> Self:
+    def with_fix(self, settings: Mapping[str, object]) -> Self:
         """This error, with the settings that `ingest check` should try and suggest."""
         self.settings = settings
         return self
 
-    def after(self, context: str) -> Self:
+    def with_context(self, context: str) -> Self:
         """An error of the same kind, whose message starts with `context`."""
-        return type(self)(f"{context}{self}").cured_by(self.settings)
+        return type(self)(f"{context}{self}").with_fix(self.settings)
 
 
 class ConfigError(IngestError):

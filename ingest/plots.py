@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ingest.blocks.columns import blank
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.report import Report
 from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets
 from ingest.catalog.plain import plain_catalog
 from ingest.config import Config
+from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, DataError, nearest
 from ingest.figures import NotebookFigure, axes_grid, frame_grid, plain_text, show_frame
 from ingest.plan.plan import Samples
-from ingest.read.episode_frames import find_episode_frames
-from ingest.read.reader import Reader
-from ingest.sources.files import Files
-from ingest.values.transforms import ValueTransforms
+from ingest.samples.columns import blank
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.transforms import ValueTransforms
+from ingest.samples.read.episode_frames import find_episode_frames
+from ingest.samples.read.reader import Reader
+from ingest.samples.report import Report
 
 _EPISODES = 12
 
@@ -49,7 +49,7 @@ def timestamps(config: Config, dataset: str | None = None) -> Figure:
 
 def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = ()) -> Figure:
     figure, ((steps, drift),) = axes_grid(1, 2, 2.8)
-    files, bare, fps = Files(config.loader), dataset.narrowed([]), dataset.info.fps
+    files, bare, fps = FileCache(config.loader), dataset.narrowed([]), dataset.info.fps
     episode_slots = [
         *np.searchsorted(dataset.episodes.index, first),
         *_spread(dataset.selection.episode_slots, _EPISODES),
@@ -89,7 +89,7 @@ def frames(config: Config, dataset: str | None = None) -> Figure:
 
 
 def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
-    from ingest.decode.cameras import CameraDecoder
+    from ingest.samples.cameras.decoding import CameraDecoder
 
     catalog, shots = join_datasets(config, [dataset], partial=True), dict[str, list[Any]]()
     for name in (name for name, b in dataset.bindings.items() if b.feature.is_camera):

@@ -52,7 +52,7 @@ def giving_way_to_ray(request):
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
     """Each test has a default cache folder of its own, for what it runs in this process."""
-    from ingest.cache import places
+    from ingest.storage.cache import places
 
     folder, original = tmp_path_factory.mktemp("cache"), places.cache_folder
     monkeypatch.setattr(places, "cache_folder", lambda setting: original(setting or str(folder)))
@@ -148,12 +148,12 @@ def damaged(marked, tmp_path):
 @pytest.fixture(params=["pyav", "torchcodec"])
 def each_decoder(request, monkeypatch):
     """Runs a test with each decoding library, whatever its config says."""
-    from ingest.decode.library import library_for
+    from ingest.video.decoder import library_for
 
     def chosen(loader):
         return library_for(loader.model_copy(update={"decoder": request.param}))
 
-    monkeypatch.setattr("ingest.decode.cameras.library_for", chosen)
+    monkeypatch.setattr("ingest.samples.cameras.decoding.library_for", chosen)
     return request.param
 
 

@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import ingest
-from ingest.blocks.report import Report
+from ingest.samples.report import Report
 from tests.support import data_file, edit_json, in_order
 
 HERE = {"decode_workers": 0}

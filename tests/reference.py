@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the schema, with the meanings that cluster/reference.yaml gives."""
+"""Writes docs/reference.md from the schema, with the meanings that train/configs/reference.yaml gives."""
 
 import json
 import re
@@ -22,7 +22,7 @@ BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiv
 
 def meanings():
     found, heading = {}, None
-    for line in (ROOT / "cluster/reference.yaml").read_text().splitlines():
+    for line in (ROOT / "train/configs/reference.yaml").read_text().splitlines():
         if match := re.fullmatch(r"([ -]+)(\w+):.*?  # (.*)", line):
             found[heading, len(match[1]), match[2]] = match[3]
         heading = line[:-1] if re.fullmatch(r"\w+:", line) else heading

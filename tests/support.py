@@ -16,19 +16,19 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import ingest
-from ingest.blocks.block import Block
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import Report
 from ingest.catalog import open_catalog
 from ingest.catalog.probe import probe_gops
-from ingest.commands.cli import app
+from ingest.cli.main import app
 from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import collator
 from ingest.plan.plan import Plan
 from ingest.plan.work import PlannedWork
-from ingest.values.checked import transforms_for
+from ingest.samples.block import Block
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.build import transforms_for
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import Report
 
 ROOT = Path(__file__).parent.parent
 TOP, DEPTH = "observation.images.top", "observation.images.depth"
@@ -249,12 +249,12 @@ def local_loader(config, rank=None, world_size=None, sampler=None, format="numpy
 def local_batches(config, state=None, rank=0, world_size=1, edit=None):
     """As a Ray Train shard gives them. `edit` stands for a user's operator on each block."""
     pipeline = Pipeline(config, "train", state)
-    share, size = pipeline.share(pipeline.plan, rank, world_size), config.loader.batch_size
-    source, epoch = LocalBlocks(pipeline, PlannedWork(share)), Epoch.of_share(share, size)
+    shard, size = pipeline.shard(pipeline.plan, rank, world_size), config.loader.batch_size
+    source, epoch = LocalBlocks(pipeline, PlannedWork(shard)), Epoch.of_share(shard, size)
     if edit:
         edited = _Edited(source, edit)
-        source, epoch = AuditedSource(edited, pipeline, share.block_size), None
-    return ingest.Batches(source, size, collator("numpy", None), pipeline, share, epoch, world_size)
+        source, epoch = AuditedSource(edited, pipeline, shard.block_size), None
+    return ingest.Batches(source, size, collator("numpy", None), pipeline, shard, epoch, world_size)
 
 
 class _Edited:

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 import ingest
 from tests.support import ROOT, samples
 
-FOLDER = ROOT / "cluster"
+FOLDER, CONFIGS = ROOT / "cluster", ROOT / "train/configs"
 
 
 def read(name):
@@ -76,7 +76,7 @@ def test_the_image_has_the_compiler_that_triton_needs():
 
 @pytest.mark.parametrize("name", ["one-node", "multi-node"])
 def test_the_examples_fit_the_clusters_h100_nodes(name):
-    train = ingest.load_config(FOLDER / f"{name}.yaml").train
+    train = ingest.load_config(CONFIGS / f"{name}.yaml").train
     node = read("ray-cluster.yaml")["available_node_types"]["h100"]
     assert train.accelerator_type == node["labels"]["ray.io/accelerator-type"]
     assert train.workers <= node["max_workers"] * node["resources"]["GPU"]
@@ -89,7 +89,7 @@ def test_the_bimanual_example_reads_a_tactile_dataset(data, tactile):
         f"mixture.datasets.0.path={data / 'tactile'}",
         f"mixture.datasets.0.tactile={tactile}",
     ]
-    found = samples(ingest.load_config(FOLDER / "bimanual-tactile.yaml", overrides), 4)
+    found = samples(ingest.load_config(CONFIGS / "bimanual-tactile.yaml", overrides), 4)
     assert found["right_touch_1"].any() == found["right_touch_1_mask"].all() == tactile
 
 
@@ -99,5 +99,5 @@ def test_the_reference_has_every_key_at_its_default_with_a_comment():
         "sample": {"streams": {"example": {}}},
     }
     assert read("reference.yaml") == ingest.parse_config(least).model_dump(mode="json")
-    lines = (FOLDER / "reference.yaml").read_text().splitlines()
+    lines = (CONFIGS / "reference.yaml").read_text().splitlines()
     assert all("  # " in line for line in lines if line.startswith(" "))

@@ -2,7 +2,7 @@
 
 import sys
 
-from ingest.commands.cli import main
+from ingest.cli.main import main
 
 if __name__ == "__main__":
     sys.argv.insert(1, "train")

@@ -3,7 +3,7 @@
 from ingest.catalog.bindings import Binding
 from ingest.catalog.build import Catalog, DatasetEntry, open_catalog, open_dataset
 from ingest.catalog.selection import Split
-from ingest.catalog.streams import Column, Stream
+from ingest.catalog.streams import Column, StreamSpec
 
 __all__ = [
     "Binding",
@@ -11,7 +11,7 @@ __all__ = [
     "Column",
     "DatasetEntry",
     "Split",
-    "Stream",
+    "StreamSpec",
     "open_catalog",
     "open_dataset",
 ]

@@ -16,9 +16,9 @@ from ingest.catalog.dimension_names import (
 )
 from ingest.config import DatasetConfig, Source, StreamConfig
 from ingest.config.curation import Pose
+from ingest.datasets.extras import Extras
+from ingest.datasets.lerobot.info import ID_COLUMNS, Feature, Info
 from ingest.errors import ConfigError, DataError, nearest
-from ingest.formats.info import ID_COLUMNS, Feature, Info
-from ingest.sources.extras import Extras
 
 _CAMERA_PREFIXES = "observation.image", "video."
 _MODALITY_PREFIXES = "state.", "action.", "video.", "annotation."

@@ -12,25 +12,24 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from ingest import limits
 from ingest.catalog.bindings import Binding, MissingSourceError, Names
 from ingest.catalog.curation.cancellation import cancellable
 from ingest.catalog.curation.marks import mark_frames
 from ingest.catalog.dimension_order import Member, first_conflict
 from ingest.catalog.selection import Selection, Split, episodes_to_use, require_frames, select
-from ingest.catalog.streams import STANDARD_COLUMNS, Column, Stream, unify
-from ingest.config import Config, DatasetConfig, StreamConfig
+from ingest.catalog.streams import STANDARD_COLUMNS, Column, StreamSpec, unify
+from ingest.config import Config, DatasetConfig, StreamConfig, limits
+from ingest.datasets.choose import open_source
+from ingest.datasets.extras import Extras
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.lerobot.episodes import EpisodeTable
+from ingest.datasets.lerobot.info import Feature, Info
+from ingest.datasets.lerobot.tasks import listed_texts
+from ingest.datasets.rows import Rows, read_rows
+from ingest.datasets.source import DatasetSource
 from ingest.errors import ConfigError, IngestError, nearest
-from ingest.formats.episodes import EpisodeTable
-from ingest.formats.info import Feature, Info
-from ingest.formats.retries import retrying
-from ingest.formats.storage import Store
-from ingest.formats.tasks import listed_texts
-from ingest.sources.choose import open_source
-from ingest.sources.extras import Extras
-from ingest.sources.files import Files
-from ingest.sources.rows import Rows, read_rows
-from ingest.sources.source import DatasetSource
+from ingest.storage.files import Store
+from ingest.storage.retries import retrying
 
 logger = logging.getLogger("ingest")
 T = TypeVar("T")
@@ -62,7 +61,7 @@ class DatasetEntry:
     def info(self) -> Info:
         return self.source.info
 
-    def rows(self, files: Files, episode_slot: int) -> Rows:
+    def rows(self, files: FileCache, episode_slot: int) -> Rows:
         """An episode's rows, with the features that the streams need."""
         return read_rows(files, self.source, self.features, episode_slot)
 
@@ -111,7 +110,7 @@ class DatasetEntry:
 class Catalog:
     config: Config
     datasets: tuple[DatasetEntry, ...]
-    streams: dict[str, Stream]
+    streams: dict[str, StreamSpec]
     split: Split = "train"
 
     @property
@@ -194,7 +193,7 @@ def about(dataset: str) -> Iterator[None]:
     try:
         yield
     except IngestError as error:
-        raise error.after(f"Dataset {dataset!r}: ") from None
+        raise error.with_context(f"Dataset {dataset!r}: ") from None
 
 
 def reading_map(config: Config) -> Callable[..., Iterator[Any]]:
@@ -295,7 +294,7 @@ def open_dataset(
     mixture, dataset = config.mixture, config.mixture.datasets[number]
     with about(name):
         source = open_source(config, number)
-        extras = Extras(source, Files(config.loader))
+        extras = Extras(source, FileCache(config.loader))
         for table in dataset.tables:
             extras.table(table)
         names = Names(source.info, dataset, extras)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ingest.catalog.build import Catalog, DatasetEntry, for_each_dataset
 from ingest.errors import DataError
-from ingest.formats.containers import read_track
+from ingest.video.containers import read_track
 
 # One embedded image costs a read of its whole row group, as one frame of a long GOP does.
 _IMAGE_SPAN = 256

@@ -12,8 +12,8 @@ from ingest.catalog.curation.idle import covered, stretches
 from ingest.catalog.curation.marks import Marks
 from ingest.catalog.split import held_out
 from ingest.config import DatasetConfig, MixtureConfig
+from ingest.datasets.lerobot.episodes import EpisodeTable
 from ingest.errors import ConfigError, DataError
-from ingest.formats.episodes import EpisodeTable
 
 Split = Literal["train", "validation", "all"]
 
@@ -213,7 +213,7 @@ def _refuse_faulty_entries(
         f"entries, add {faulty[:20]} to exclude_episodes."
     )
     if len(episode_slots) < asked.sum():
-        error.cured_by({"exclude_episodes": sorted({*faulty, *dataset.exclude_episodes})})
+        error.with_fix({"exclude_episodes": sorted({*faulty, *dataset.exclude_episodes})})
     raise error
 
 

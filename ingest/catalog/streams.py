@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from ingest import limits
 from ingest.catalog.bindings import Binding, common_dtype
-from ingest.config import StreamConfig
+from ingest.config import StreamConfig, limits
+from ingest.datasets.lerobot.info import ID_COLUMNS, Feature
 from ingest.errors import ConfigError
-from ingest.formats.info import ID_COLUMNS, Feature
 
 T = TypeVar("T")
 _STREAM_KINDS = {"video": "rgb", "image": "rgb", "depth_image": "depth"}
@@ -29,7 +28,7 @@ STANDARD_COLUMNS = {
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamSpec:
     name: str
     config: StreamConfig
     kind: Literal["number", "string", "rgb", "depth"]
@@ -66,7 +65,7 @@ def stream_kind(feature: Feature) -> str:
 
 def unify(
     name: str, config: StreamConfig, bindings: Mapping[str, Binding], transformed: set[str]
-) -> Stream:
+) -> StreamSpec:
     """`bindings` is by dataset name. Datasets in `transformed` may yet change their widths."""
     path = f"sample.streams.{name}"
     if not bindings:
@@ -75,7 +74,7 @@ def unify(
                 f"{path} is optional, and no dataset has it. Check its source, or give a size "
                 "to get a blank camera."
             )
-        return Stream(name, config, "rgb", (3, *config.size), "uint8")
+        return StreamSpec(name, config, "rgb", (3, *config.size), "uint8")
 
     def only(facts: Mapping[str, T], remedy: str) -> T:
         holders = {fact: dataset for dataset, fact in reversed(list(facts.items()))}
@@ -110,7 +109,7 @@ def unify(
     shape = only(shapes, f"Set {path}.{'size' if is_camera else 'pad_to'} to give it one shape.")
     dtypes = {binding.dtype for binding in bindings.values()}
     computed = config.normalize or config.delta
-    return Stream(name, config, kind, shape, "float32" if computed else common_dtype(dtypes))  # type: ignore[arg-type]
+    return StreamSpec(name, config, kind, shape, "float32" if computed else common_dtype(dtypes))  # type: ignore[arg-type]
 
 
 def check_width(stream: str, dataset: str, width: int, pad_to: int) -> None:

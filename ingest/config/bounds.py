@@ -6,7 +6,7 @@ from typing import Any
 
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
-from ingest import limits
+from ingest.config import limits
 from ingest.errors import ConfigError
 
 TOO_DEEP = (

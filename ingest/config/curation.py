@@ -13,7 +13,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from ingest import limits
+from ingest.config import limits
 from ingest.config.fields import Amount, Count, Index, Real, Section
 from ingest.config.imports import import_path
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from ingest import limits
+from ingest.config import limits
 from ingest.config.secrets import has_url_credentials
 from ingest.errors import nearest
 

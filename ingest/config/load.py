@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
-from ingest import limits
+from ingest.config import limits
 from ingest.config.bounds import TOO_DEEP, require_bounded, require_bounded_aliases
 from ingest.config.curation import transform_name
 from ingest.config.imports import import_path

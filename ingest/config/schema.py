@@ -1,4 +1,4 @@
-"""Every setting, with its type, range and default. cluster/reference.yaml explains each one."""
+"""Every setting, with its type, range and default. train/configs/reference.yaml explains each one."""
 
 import html
 import os
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 from typing_extensions import Self
 
-from ingest import limits
+from ingest.config import limits
 from ingest.config.curation import DropIdle, Expression, Pose, Prompts, Rescale, SampleTransform
 from ingest.config.fields import (
     Amount,

@@ -3,12 +3,12 @@
 import json
 import os
 
-from ingest.blocks.pipeline import Pipeline
 from ingest.config import Config
 from ingest.delivery.identity import RankIdentity
 from ingest.delivery.progress_store import first_claim, name_for
 from ingest.errors import ConfigError
 from ingest.plan.state import HubCommit
+from ingest.samples.pipeline import Pipeline
 
 # The fingerprints that this process last agreed on, by the settings that chose the frames.
 _agreed: dict[str, dict[str, str]] = {}

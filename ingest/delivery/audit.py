@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.blocks.block import Block, BlockSource
-from ingest.blocks.pipeline import Pipeline
 from ingest.plan.ranges import Ranges
-from ingest.values.transforms import Values
+from ingest.samples.block import Block, BlockSource
+from ingest.samples.numbers.transforms import Values
+from ingest.samples.pipeline import Pipeline
 
 _MOST_GAPS = 10_000
 _IDS = ("dataset_index", "episode_index")

@@ -5,9 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
-from ingest.blocks.block import BlockSource
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import skip_cap
 from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Batch, Collate
@@ -15,7 +12,10 @@ from ingest.delivery.feed import Feed, Stats
 from ingest.delivery.progress import ProgressTracker
 from ingest.errors import ConfigError
 from ingest.plan.ranges import Ranges
-from ingest.plan.shares import RankShare
+from ingest.plan.shards import RankShard
+from ingest.samples.block import BlockSource
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import skip_cap
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -30,15 +30,15 @@ class Batches(Iterator[Batch]):
         batch_size: int,
         collate: Collate,
         pipeline: Pipeline | None = None,
-        share: RankShare | None = None,
+        shard: RankShard | None = None,
         epoch: Epoch | None = None,
         world_size: int = 1,
     ) -> None:
-        """Without a `share` of the plan, as with a sampler, there is no data state."""
+        """Without a `shard` of the plan, as with a sampler, there is no data state."""
         names = pipeline.catalog.names if pipeline else ()
         cap = skip_cap(pipeline.catalog) if pipeline else 0
         self._feed = Feed(source, [epoch or Epoch()], batch_size, collate, names, cap)
-        self._tracker = ProgressTracker(pipeline.plan.state, share) if pipeline and share else None
+        self._tracker = ProgressTracker(pipeline.plan.state, shard) if pipeline and shard else None
         self._audit = source if isinstance(source, AuditedSource) else None
         self._world_size, self._has_ended = world_size, False
 
@@ -82,7 +82,7 @@ class Batches(Iterator[Batch]):
         if self._tracker is None:
             raise ConfigError("Only a stream without a sampler has a data state.")
         problem = self._audit.problem if self._audit else None
-        found = [(self._tracker.share.rank, self._tracker.progress, problem)]
+        found = [(self._tracker.shard.rank, self._tracker.progress, problem)]
         if all_ranks is not False:
             found = self._from_all_ranks(found[0], all_ranks)
         if problem := next((problem for _, _, problem in found if problem), None):

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.blocks.block import Block
-from ingest.blocks.report import Report
 from ingest.delivery.collate import Batch, Collate
-from ingest.plan.shares import RankShare
-from ingest.values.transforms import Values
+from ingest.plan.shards import RankShard
+from ingest.samples.block import Block
+from ingest.samples.numbers.transforms import Values
+from ingest.samples.report import Report
 
 logger = logging.getLogger("ingest")
 _NONE = np.empty(0, np.int64)
@@ -31,18 +31,18 @@ class Epoch:
     is_abandoned: bool = False
 
     @classmethod
-    def of_share(cls, share: RankShare, batch_size: int, number: int = 0) -> "Epoch":
-        if share.total is None:
+    def of_share(cls, shard: RankShard, batch_size: int, number: int = 0) -> "Epoch":
+        if shard.total is None:
             return cls(number)
-        counts = [share.samples_left(rank) for rank in range(share.world_size)]
-        batches = math.ceil(max(counts) / batch_size) if share.world_size > 1 else None
-        if batches and counts[share.rank] < batches:
+        counts = [shard.samples_left(rank) for rank in range(shard.world_size)]
+        batches = math.ceil(max(counts) / batch_size) if shard.world_size > 1 else None
+        if batches and counts[shard.rank] < batches:
             logger.warning(
                 "Warning: Rank %d has only %d samples in this epoch, for the others' %d batches. "
                 "DDP would wait for it, so wrap the epoch in the model's join().",
-                *(share.rank, counts[share.rank], batches),
+                *(shard.rank, counts[shard.rank], batches),
             )
-        return cls(number, counts[share.rank], batches)
+        return cls(number, counts[shard.rank], batches)
 
 
 @dataclass(frozen=True)

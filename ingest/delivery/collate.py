@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 
 from ingest.errors import ConfigError
-from ingest.values.transforms import Values
+from ingest.samples.numbers.transforms import Values
 
 if TYPE_CHECKING:
     import torch

@@ -22,13 +22,13 @@ _MOST_PEEKS = 3
 class EpochProgress:
     def __init__(self, name: str, number: int, tracker: ProgressTracker, peeks: int = 0) -> None:
         """`name` is the loader's on all ranks. `peeks` is where the epoch before left off."""
-        share = tracker.share
+        shard = tracker.shard
         self.tracker, self.steps, self.peeks, self.has_ended = tracker, 0, peeks, False
         self._number, self._loop_start = number, 0
         self._pending: Taken | None = None  # An iterator's first batch, until it takes a second.
         self._at_first: set[object] = set()  # The open iterators that have given only that batch.
         self._loops = 0  # The open iterators that have given more.
-        self.store = ProgressStore(name, share.rank, share.world_size, self._post(False))
+        self.store = ProgressStore(name, shard.rank, shard.world_size, self._post(False))
 
     def batches(self, take: Callable[[], Taken | None]) -> Iterator[Batch]:
         """Yields the rest of the epoch. `take` gives the next batch, or None if there is none."""

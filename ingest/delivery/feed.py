@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.blocks.block import BlockSource
-from ingest.blocks.report import SkipCounter
 from ingest.delivery.batching import Epoch, Item, cut
 from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.prefetch import OnDemand, Prefetcher
 from ingest.delivery.progress import ProgressTracker
+from ingest.samples.block import BlockSource
+from ingest.samples.report import SkipCounter
 
 logger = logging.getLogger("ingest")
 _READY_BATCHES = 4

@@ -1,7 +1,7 @@
 """Which rank a loader is for. That may become known only after the loader was made."""
 
+from ingest.delivery.rank import ALONE, Rank, find_rank
 from ingest.errors import ConfigError
-from ingest.runtime.launchers import ALONE, Rank, find_rank
 
 
 class RankIdentity:

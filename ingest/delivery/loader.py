@@ -6,59 +6,17 @@ from typing import Any
 
 from typing_extensions import Self
 
-from ingest.blocks.block import StartBlocks
-from ingest.blocks.mapping import MapSample
 from ingest.catalog import Split
 from ingest.config import Config
-from ingest.delivery.collate import Batch, Collate, Device, Format, collator
+from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.feed import Stats
 from ingest.delivery.identity import RankIdentity
 from ingest.delivery.planned_epochs import PlannedEpochs
 from ingest.delivery.sampled_epochs import SampledEpochs
-from ingest.delivery.start import start_blocks
 from ingest.errors import ConfigError
-from ingest.plan.layout import Saved
+from ingest.plan.loader_state import SavedState
 from ingest.plan.samplers import Sampler
-
-
-def loader(
-    config: Config,
-    *,
-    rank: int | None = None,
-    world_size: int | None = None,
-    sampler: Sampler | None = None,
-    split: Split = "train",
-    format: Format = "torch",
-    device: Device = None,
-    map_sample: MapSample | None = None,
-) -> "Loader":
-    """This rank's batches. Ray is started, or joined, when iteration begins.
-
-    With `loader.decode_workers: 0` there is no Ray: the iterating thread makes the samples itself.
-
-    Args:
-        config: The mixture, its streams and the loader's settings.
-        rank: By default that of torch.distributed, JAX or the launcher. It is looked up again when
-            iteration begins, so the loader may be built before the process group.
-        world_size: The number of ranks, with the same default.
-        sampler: This rank's indices into the selected frames. It is run afresh for each epoch.
-        split: "train", "validation" or "all".
-        format: "torch" for tensors, with lists for text, or "numpy" for arrays.
-        device: Where the tensors go. For a CUDA device they are pinned, and copied ahead of time.
-        map_sample: Runs last, in the workers, on each sample. It gets a dict of NumPy values,
-            which also has `episode_row`, the frame's place in its episode. It returns the dict of
-            arrays, numbers and text that is batched in its place, with any keys and shapes.
-            `position` and `dataset_index` are added to that again.
-
-    Returns:
-        An iterable of dicts, whose workers last until it is closed or dropped.
-
-    Raises:
-        ConfigError: The config asks for what the datasets lack, or the rank is out of range.
-        DataError: A dataset's metadata is damaged.
-    """
-    start = functools.partial(start_blocks, map_sample=map_sample)
-    return Loader(config, rank, world_size, sampler, split, collator(format, device), start)
+from ingest.samples.block import StartBlocks
 
 
 class Loader:
@@ -72,7 +30,7 @@ class Loader:
         sampler: Sampler | None,
         split: Split,
         collate: Collate,
-        start: StartBlocks = start_blocks,
+        start: StartBlocks,
         warns: bool = True,
     ) -> None:
         self.config, self.sampler, self.batch_size = config, sampler, config.loader.batch_size
@@ -169,7 +127,7 @@ class Loader:
         """
         return self._planned().state_dict()
 
-    def load_state_dict(self, state: Saved) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Goes on from a saved data state.
 
         Args:

@@ -7,9 +7,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ingest.blocks.block import StartBlocks
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import skip_cap
 from ingest.catalog import Split
 from ingest.config import Config
 from ingest.delivery.agreement import first_commits, require_same_frames
@@ -22,11 +19,14 @@ from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.progress_store import name_for
 from ingest.errors import ConfigError
 from ingest.plan.commits import with_commits
-from ingest.plan.layout import Layout
+from ingest.plan.loader_state import LoaderState
 from ingest.plan.ranges import Ranges
-from ingest.plan.shares import RankShare
-from ingest.plan.state import Saved, read_state
+from ingest.plan.shards import RankShard
+from ingest.plan.state import SavedState, read_state
 from ingest.plan.work import PlannedWork
+from ingest.samples.block import StartBlocks
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import skip_cap
 
 logger = logging.getLogger("ingest")
 
@@ -41,20 +41,20 @@ class PlannedEpochs:
         self.feed: Feed | None = None
         self._config, self._split, self._who = config, split, who
         self._collate, self._start_blocks = collate, start
-        self._loaded: Saved | None = None
-        self._layout = Layout()
+        self._loaded: SavedState | None = None
+        self._layout = LoaderState()
         self._current: EpochProgress | None = None  # None until an epoch has been begun.
 
     def __len__(self) -> int:
-        share = self._fresh_share()
-        if share.total is None:
+        shard = self._fresh_share()
+        if shard.total is None:
             raise TypeError(
                 "This loader is endless, so it has no length, and a loop over it never ends. Count "
                 "steps, or set loader.passes: 1 to make each iteration one epoch. The number of "
                 "frames is ingest.describe(config)['frames']."
             )
-        batches = math.ceil(share.total / (share.batch_size * share.world_size))
-        return min(batches, share.samples_left(share.rank))
+        batches = math.ceil(shard.total / (shard.batch_size * shard.world_size))
+        return min(batches, shard.samples_left(shard.rank))
 
     def __iter__(self) -> Iterator[Batch]:
         current = self._epoch_under_way()
@@ -79,7 +79,7 @@ class PlannedEpochs:
     def start_over(self) -> None:
         """For when the rank has changed: goes back to the loaded state, or to the beginning."""
         self.close()
-        self._layout, self._current = Layout(), None
+        self._layout, self._current = LoaderState(), None
         if self._loaded is not None:
             self.load_state_dict(self._loaded)
 
@@ -91,9 +91,9 @@ class PlannedEpochs:
         else:
             progress = self._current.store.read()
             state, ranks = self._current.tracker.state(progress.items()), tuple(sorted(progress))
-            share = self._current.tracker.share
+            shard = self._current.tracker.shard
             ended = self._current.has_given_all
-            layout = dataclasses.replace(layout, block_size=share.block_size, ended=ended)
+            layout = dataclasses.replace(layout, block_size=shard.block_size, ended=ended)
             if len(ranks) < world_size:
                 logger.warning(
                     "This data state covers only the ranks %s. Save each rank's.", list(ranks)
@@ -101,11 +101,11 @@ class PlannedEpochs:
         layout = dataclasses.replace(layout, world_size=world_size, ranks=ranks)
         return state.to_dict() | {"loader": layout.to_dict()}
 
-    def load_state_dict(self, state: Saved) -> None:
-        saved, layout = read_state(state), Layout.read(state)
+    def load_state_dict(self, state: SavedState) -> None:
+        saved, layout = read_state(state), LoaderState.read(state)
         pipeline = Pipeline(self._config, self._split, state, layout.epoch)
         if layout.has_all_ranks:  # The rest of the plan may then be dealt to the ranks in any way.
-            layout = Layout(layout.epoch, layout.ended or saved.is_finished)
+            layout = LoaderState(layout.epoch, layout.ended or saved.is_finished)
             pipeline = pipeline.balanced(self._who.world_size)
         else:
             now = pipeline.plan.state
@@ -128,38 +128,38 @@ class PlannedEpochs:
         if last and not last.has_ended:
             return last
         if last or self._layout.ended:
-            self._layout = Layout(self._layout.epoch + 1)
+            self._layout = LoaderState(self._layout.epoch + 1)
             if self.feed:
                 self.feed.stats = Stats()
         if not last:
             self._agree_with_other_ranks()
         layout, who = self._layout, self._who
         plan = self.pipeline.plan_of(layout.epoch)
-        share = self.pipeline.share(plan, who.rank, who.world_size)
-        block_size = layout.block_size or share.block_size
-        share = dataclasses.replace(share, block_size=block_size, even_tail=layout.even_tail)
-        settings = self._split, share.batch_size, self._config.loader.block_size
+        shard = self.pipeline.shard(plan, who.rank, who.world_size)
+        block_size = layout.block_size or shard.block_size
+        shard = dataclasses.replace(shard, block_size=block_size, even_tail=layout.even_tail)
+        settings = self._split, shard.batch_size, self._config.loader.block_size
         name = name_for(settings, self.pipeline.plan.state.to_dict())
-        tracker, peeks = ProgressTracker(plan.state, share), last.peeks if last else 0
+        tracker, peeks = ProgressTracker(plan.state, shard), last.peeks if last else 0
         self._current = EpochProgress(name, layout.epoch, tracker, peeks)
         return self._current
 
-    def _fresh_share(self) -> RankShare:
+    def _fresh_share(self) -> RankShard:
         """This rank's share of any epoch that starts from its beginning."""
         plan = self.pipeline.plan_of(self.pipeline.epoch + 1)
-        return self.pipeline.share(plan, self._who.rank, self._who.world_size)
+        return self.pipeline.shard(plan, self._who.rank, self._who.world_size)
 
     def _start(self, current: EpochProgress) -> Feed:
         """Starts a graph for what is left of this epoch, and for all later ones."""
-        number, share = self._layout.epoch, current.tracker.share
-        batch_size = share.batch_size
-        first = Epoch.of_share(share, batch_size, number)
-        left = dataclasses.replace(share, done=Ranges(current.tracker.state().done))
-        if share.total is not None:
-            first.samples = left.samples_left(share.rank)
+        number, shard = self._layout.epoch, current.tracker.shard
+        batch_size = shard.batch_size
+        first = Epoch.of_share(shard, batch_size, number)
+        left = dataclasses.replace(shard, done=Ranges(current.tracker.state().done))
+        if shard.total is not None:
+            first.samples = left.samples_left(shard.rank)
         if first.batches is not None:  # A state of this rank alone says nothing of the others.
             first.batches = first.batches - current.steps if self._layout.has_all_ranks else None
-        later = None if share.total is None else self._fresh_share()
+        later = None if shard.total is None else self._fresh_share()
         epochs: Iterator[Epoch] = iter([first])
         if later:
             whole = Epoch.of_share(later, batch_size)
@@ -169,7 +169,7 @@ class PlannedEpochs:
             number, self.pipeline.plan_of(number).without(left.done)
         )
         source = self._start_blocks(
-            pipeline, PlannedWork(left, number, later), share.block_size, share.world_size
+            pipeline, PlannedWork(left, number, later), shard.block_size, shard.world_size
         )
         names, cap = pipeline.catalog.names, skip_cap(pipeline.catalog)
         prefetches = self._config.loader.decode_workers != 0

@@ -6,16 +6,16 @@ import numpy as np
 
 from ingest.arrays import Ints
 from ingest.plan.ranges import Ranges
-from ingest.plan.shares import Progress, RankShare
+from ingest.plan.shards import Progress, RankShard
 from ingest.plan.state import DataState, as_pairs
 
 
 class ProgressTracker:
     """Its record stays small, since it counts whole rounds and lists only what is beyond them."""
 
-    def __init__(self, start: DataState, share: RankShare) -> None:
-        self.start, self.share = start, share
-        self._progress: Progress = share.first_round, []
+    def __init__(self, start: DataState, shard: RankShard) -> None:
+        self.start, self.shard = start, shard
+        self._progress: Progress = shard.first_round, []
         self._recent: list[Ints] = []
 
     def add(self, positions: Ints) -> None:
@@ -31,13 +31,13 @@ class ProgressTracker:
 
     def progress_after(self, positions: Ints) -> Progress:
         """Returns what the progress would be with these positions too, and does not record them."""
-        return self.share.advanced(self.progress, positions - self.start.first_position)
+        return self.shard.advanced(self.progress, positions - self.start.first_position)
 
     def state(self, progress: Iterable[tuple[int, Progress]] | None = None) -> DataState:
         """The data state, given some ranks and the progress of each. By default, this rank's."""
         if progress is None:
-            progress = [(self.share.rank, self.progress)]
-        return self.start.with_done(self.share.delivered(progress))
+            progress = [(self.shard.rank, self.progress)]
+        return self.start.with_done(self.shard.delivered(progress))
 
     def learn(self, state: DataState) -> None:
         """For ranks that read one graph: takes in what the others delivered, to close the gaps."""
@@ -47,5 +47,5 @@ class ProgressTracker:
 
     def _compact(self) -> None:
         if self._recent:
-            self._progress = self.share.advanced(self._progress, np.concatenate(self._recent))
+            self._progress = self.shard.advanced(self._progress, np.concatenate(self._recent))
             self._recent = []

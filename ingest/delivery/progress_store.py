@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from ingest.plan.shares import Progress
+from ingest.plan.shards import Progress
 
 logger = logging.getLogger("ingest")
 _HISTORY = 512  # Batches that a rank may be ahead, as under gradient accumulation.

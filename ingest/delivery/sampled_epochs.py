@@ -4,9 +4,6 @@ import math
 import queue
 from collections.abc import Iterator, Sized
 
-from ingest.blocks.block import Block, RefillableSource, StartBlocks
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import skip_cap
 from ingest.catalog import Split
 from ingest.config import Config
 from ingest.delivery.batching import Epoch
@@ -16,6 +13,9 @@ from ingest.delivery.identity import RankIdentity
 from ingest.delivery.progress_store import first_claim, name_for
 from ingest.errors import ConfigError
 from ingest.plan.samplers import Sampler, SamplerIndices, SamplerWork
+from ingest.samples.block import Block, RefillableSource, StartBlocks
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import skip_cap
 
 _COMPARED_EPOCHS = 3  # Each comparison of the ranks' samplers leaves a key in rank 0's store.
 

@@ -7,15 +7,15 @@ from typing import Any
 import ray
 from ray.data import ActorPoolStrategy, DataContext, Dataset
 
-from ingest.blocks.pipeline import Pipeline
+from ingest.graph.cluster.logs import hide_restart_warning, hide_tracebacks_of_our_errors
+from ingest.graph.cluster.pool import Pool, remote_options
 from ingest.graph.messages import Address, Meeting
 from ingest.graph.source import tickets
 from ingest.graph.stats_leak import trim_statistics
 from ingest.graph.worker import ReadAndDecode
 from ingest.plan.samplers import SamplerWork
 from ingest.plan.work import Work
-from ingest.runtime.logs import hide_restart_warning, hide_tracebacks_of_our_errors
-from ingest.runtime.pool import Pool, remote_options
+from ingest.samples.pipeline import Pipeline
 
 # Ray counts each task in flight as about two blocks, and keeps a quarter of a limit for the source.
 _BLOCKS_PER_WORKER, _SPARE_BLOCKS = 8, 8

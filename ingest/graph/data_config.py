@@ -9,13 +9,19 @@ from ray.train import DataConfig
 from ingest.config import Config
 from ingest.errors import ConfigError
 from ingest.graph.build import Graph
+from ingest.graph.cluster.pool import plan_pool
+from ingest.graph.cluster.resources import look_at_cluster
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Meeting
-from ingest.graph.stream import Stream, build_with_origin, mark_divided, origin_of, pool_settings
+from ingest.graph.stream import (
+    StreamDataset,
+    build_with_origin,
+    mark_divided,
+    origin_of,
+    pool_settings,
+)
 from ingest.plan.samplers import SamplerWork
 from ingest.plan.work import PlannedWork, Work
-from ingest.runtime.cluster import look_at_cluster
-from ingest.runtime.pool import plan_pool
 
 
 def data_config(config: Config) -> DataConfig:
@@ -66,7 +72,9 @@ class _StreamDataConfig(DataConfig):
                 "divides a stream among its workers itself. Give it a sampler over all the frames."
             )
         # A user's own operators, and a sampler that can only be run as it goes, must run just once.
-        if not (isinstance(dataset, Stream) and nodes) or (indices and indices.total is None):
+        if not (isinstance(dataset, StreamDataset) and nodes) or (
+            indices and indices.total is None
+        ):
             shards: list[DataIterator] = dataset.streaming_split(world_size, equal=False)
             return shards
         graphs = self._graph_for_each_rank(name, graph, nodes)
@@ -84,8 +92,8 @@ class _StreamDataConfig(DataConfig):
             block_size = whole.block_size
         else:
             pipeline = pipeline.balanced(world_size)
-            shares = [pipeline.share(pipeline.plan, rank, world_size) for rank in range(world_size)]
-            works, block_size = [PlannedWork(share) for share in shares], shares[0].block_size
+            shards = [pipeline.shard(pipeline.plan, rank, world_size) for rank in range(world_size)]
+            works, block_size = [PlannedWork(shard) for shard in shards], shards[0].block_size
         # The trainers hold their CPUs by now. But all streams are divided before any starts, so
         # they all see the same CPUs free, and only the main one may reserve them.
         is_main = not self._has_reserved and (name == "train" or works[0].most_blocks is None)

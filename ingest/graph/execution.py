@@ -14,22 +14,22 @@ import ray
 from ray.data import DataContext, DataIterator
 from ray.exceptions import RayActorError, RayError
 
-from ingest.blocks.block import Block
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import Report
+from ingest.delivery.rank import find_rank
 from ingest.errors import LostWorkerError
 from ingest.graph.build import Graph, build
+from ingest.graph.cluster import health
+from ingest.graph.cluster.allowance import cores_of
+from ingest.graph.cluster.failures import unwrap_error
+from ingest.graph.cluster.pool import plan_pool
+from ingest.graph.cluster.resources import look_at_cluster
+from ingest.graph.cluster.start import connect_rank, is_own_ray
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Address, News, Notice
 from ingest.graph.tables import to_block
 from ingest.plan.work import Work
-from ingest.runtime import health
-from ingest.runtime.allowance import cores_of
-from ingest.runtime.cluster import look_at_cluster
-from ingest.runtime.failures import unwrap_error
-from ingest.runtime.launchers import find_rank
-from ingest.runtime.pool import plan_pool
-from ingest.runtime.start import connect_rank, is_own_ray
+from ingest.samples.block import Block
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import Report
 
 _END, _STOP = object(), object()
 _SHUTDOWN_S = 5.0

@@ -8,23 +8,23 @@ import ray
 from ray.data import DataContext, Dataset
 from typing_extensions import Self
 
-from ingest.blocks.pipeline import Pipeline
 from ingest.catalog import Split
 from ingest.config import Config, LoaderConfig
 from ingest.graph.build import Graph, build
+from ingest.graph.cluster.pool import plan_pool
+from ingest.graph.cluster.resources import look_at_cluster
+from ingest.graph.cluster.start import connect
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Address
-from ingest.plan.layout import Saved
+from ingest.plan.loader_state import SavedState
 from ingest.plan.samplers import Sampler, SamplerWork
 from ingest.plan.work import PlannedWork
-from ingest.runtime.cluster import look_at_cluster
-from ingest.runtime.pool import plan_pool
-from ingest.runtime.start import connect
+from ingest.samples.pipeline import Pipeline
 
 _ORIGIN, _DIVIDED = "ingest.origin", "ingest.divided"
 
 
-class Stream(Dataset):
+class StreamDataset(Dataset):
     """A stream to which no operator has been added, since Ray's operators return plain datasets.
 
     `ingest.batches` and `ingest.data_config` build such a stream's graph again when it is read,
@@ -54,7 +54,7 @@ def stream(
     *,
     sampler: Sampler | None = None,
     split: Split = "train",
-    state: Saved | None = None,
+    state: SavedState | None = None,
 ) -> Dataset:
     """The config's samples as a Ray dataset, one per row. It starts Ray if need be.
 
@@ -83,7 +83,7 @@ def stream(
         # The user may split this one graph among all the cluster's GPUs. In strict order the
         # blocks decide the batches, so there they must not depend on the cluster.
         gpus = 1 if config.loader.strict_batch_order else ray.cluster_resources().get("GPU", 1)
-        work = PlannedWork(pipeline.share(pipeline.plan, readers=gpus))
+        work = PlannedWork(pipeline.shard(pipeline.plan, readers=gpus))
         block_size = work.first.block_size
     # The workers reserve no CPUs, which leaves room for trainers and for the user's own operators.
     pool = plan_pool(
@@ -91,7 +91,7 @@ def stream(
     )
     graph = Graph(pipeline, work, block_size, pool, shared_gate())
     dataset = build_with_origin(graph, DataContext.get_current())
-    dataset.__class__ = Stream
+    dataset.__class__ = StreamDataset
     return dataset
 
 

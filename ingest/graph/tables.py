@@ -7,9 +7,9 @@ import pyarrow as pa
 from ray.data.block import BlockAccessor
 from ray.data.extensions import ArrowTensorArray
 
-from ingest.blocks.block import Block
-from ingest.blocks.report import Report
-from ingest.values.transforms import Values
+from ingest.samples.block import Block
+from ingest.samples.numbers.transforms import Values
+from ingest.samples.report import Report
 
 # In the schema's metadata: the epoch, and what the block cost. A user's operators may drop them.
 _NOTES = b"ingest.block"

@@ -14,15 +14,15 @@ import pyarrow as pa
 import ray
 from ray.exceptions import RayError
 
-from ingest.blocks.maker import BlockMaker, NotWanted
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import Report
 from ingest.errors import IngestError
 from ingest.graph import tables
+from ingest.graph.cluster.allowance import move_to_cores
 from ingest.graph.ledger import HEARTBEAT_S
 from ingest.graph.messages import Address, Notice
 from ingest.plan.work import BlockSpec
-from ingest.runtime.allowance import move_to_cores
+from ingest.samples.maker import BlockCancelled, BlockMaker
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import Report
 
 
 class ReadAndDecode:
@@ -65,13 +65,13 @@ class ReadAndDecode:
         try:
             if spec != "drop":
                 table, notice = self._make(spec)
-        except NotWanted:
+        except BlockCancelled:
             pass
         except IngestError as error:
             if not address.has_own_reader:
                 raise
             # Raised here, it would be logged by Ray, with tracebacks, before the reader saw it.
-            notice = Notice(spec.epoch, error=error.after(""))
+            notice = Notice(spec.epoch, error=error.with_context(""))
         finally:
             ray.get(self._gate.finish.remote(address, ticket, notice))
         return table
@@ -112,7 +112,7 @@ def _import_decoder() -> None:
     """Keeps torch's objects from the cycle collector, which takes tenths of a second over them."""
     gc.disable()
     try:
-        importlib.import_module("ingest.decode.cameras")
+        importlib.import_module("ingest.samples.cameras.decoding")
         importlib.import_module("torch").set_num_threads(1)  # A worker has one CPU.
         gc.freeze()
     finally:

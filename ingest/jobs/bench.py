@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ingest.blocks.pipeline import Pipeline
 from ingest.config import Config
 from ingest.delivery.batches import Batches
 from ingest.delivery.collate import collator
-from ingest.delivery.start import start_blocks
+from ingest.graph.loader import start_blocks
 from ingest.plan.work import PlannedWork
+from ingest.samples.pipeline import Pipeline
 
 # A wait this long means that the consumer had caught up with the workers.
 _DRAINED_S = 0.02
@@ -38,15 +38,15 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
     pipeline.catalog.warn()
     planning_s = time.perf_counter() - start
     if config.loader.decode_workers != 0:
-        from ingest.runtime.start import connect  # Late, as it loads Ray.
+        from ingest.graph.cluster.start import connect  # Late, as it loads Ray.
 
         connect()
     start = time.perf_counter()
     clock, counts, episodes = [], [], []
     bar = tqdm(total=seconds, desc="Measuring", bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s")
-    share = pipeline.share(pipeline.plan)
-    blocks = start_blocks(pipeline, PlannedWork(share), share.block_size)
-    with Batches(blocks, share.batch_size, collator("numpy", None), pipeline, share) as stream, bar:
+    shard = pipeline.shard(pipeline.plan)
+    blocks = start_blocks(pipeline, PlannedWork(shard), shard.block_size)
+    with Batches(blocks, shard.batch_size, collator("numpy", None), pipeline, shard) as stream, bar:
         for batch in stream:
             clock.append(time.perf_counter())
             counts.append(stream.stats.samples)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ingest.config import parse_config, save_config
-from ingest.write.dataset import write_dataset
+from ingest.jobs.write.dataset import write_dataset
 
 _SIDE, _FPS = 96, 30
 _GOALS = {"red": (220, 60, 50), "blue": (60, 110, 230)}

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from ingest.catalog.build import about, for_each_dataset
 from ingest.config import Config
-from ingest.plan.state import DataState, HubCommit, Saved, read_state
-from ingest.sources.choose import open_store
+from ingest.datasets.choose import open_store
+from ingest.plan.state import DataState, HubCommit, SavedState, read_state
 
 
-def pin_commits(config: Config, state: Saved | None = None) -> Config:
+def pin_commits(config: Config, state: SavedState | None = None) -> Config:
     """Fixes each hf:// dataset at a commit, so that all uses of the config see the same files.
 
     Args:

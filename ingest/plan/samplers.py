@@ -12,7 +12,7 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.errors import ConfigError
 from ingest.plan.ranges import Ranges
-from ingest.plan.shares import RankShare
+from ingest.plan.shards import RankShard
 from ingest.plan.work import BlockSpec
 
 # Yields indices or, as a batch sampler does, lists of them.
@@ -107,12 +107,12 @@ class SamplerWork:
     world_size: int
 
     @property
-    def share(self) -> RankShare:
+    def shard(self) -> RankShard:
         return self._share_of(self.indices.total)
 
     @property
     def most_blocks(self) -> int | None:
-        whole = self.share.most_blocks
+        whole = self.shard.most_blocks
         if whole is None:
             return None
         divided = range(min(whole, len(_PARTS)))
@@ -138,6 +138,6 @@ class SamplerWork:
         batches = math.ceil(block_size / _PARTS[round_number] / batch_size)
         return min(block_size, batches * batch_size)
 
-    def _share_of(self, total: int | None) -> RankShare:
+    def _share_of(self, total: int | None) -> RankShard:
         block_size, batch_size = self.indices.block_size, self.indices.batch_size
-        return RankShare(block_size, total, Ranges(), batch_size, self.rank, self.world_size)
+        return RankShard(block_size, total, Ranges(), batch_size, self.rank, self.world_size)

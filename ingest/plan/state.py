@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ingest.errors import ConfigError
-from ingest.plan.layout import Layout, Saved
+from ingest.plan.loader_state import LoaderState, SavedState
 from ingest.plan.mixer import Mixer, MixSpec
 from ingest.plan.order import Runs
 from ingest.plan.ranges import Ranges
@@ -99,7 +99,7 @@ def as_pairs(ranges: Ranges) -> Pairs:
     return [(start, stop) for start, stop in ranges.pairs.tolist()]
 
 
-def read_state(saved: Saved) -> DataState:
+def read_state(saved: SavedState) -> DataState:
     try:
         given = [saved] if isinstance(saved, Mapping) else saved
         first, *others = (DataState.model_validate(state) for state in given)
@@ -131,5 +131,5 @@ def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     Raises:
         ConfigError: They are not data states, or are of different runs.
     """
-    merged, layout = read_state(states).to_dict(), Layout.read(states)
+    merged, layout = read_state(states).to_dict(), LoaderState.read(states)
     return merged | {"loader": layout.to_dict()} if layout.world_size else merged

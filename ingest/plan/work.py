@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ingest.arrays import Ints
-from ingest.plan.shares import RankShare
+from ingest.plan.shards import RankShard
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Work(Protocol):
 class PlannedWork:
     """A rank's share of the plan in one epoch and, if `later` is given, in all that follow."""
 
-    first: RankShare
+    first: RankShard
     epoch: int = 0
-    later: RankShare | None = None
+    later: RankShard | None = None
 
     @property
     def most_blocks(self) -> int | None:

@@ -41,7 +41,7 @@ def letterbox(frames):
 
 def ours(root, cameras, *overrides):
     import ingest
-    from ingest.blocks.pipeline import Pipeline
+    from ingest.samples.pipeline import Pipeline
     from tests.bench.workloads import config
 
     settings = config(root, cameras, *(o for o in overrides if "=" in o), steps=STEPS)
@@ -50,7 +50,7 @@ def ours(root, cameras, *overrides):
     pipeline = Pipeline(settings, "train", None)
     ingest.connect()
     facts["ready"] = time.time()  # The first batch is timed from when Ray is up.
-    period = CORES * pipeline.share(pipeline.plan).block_size // BATCH
+    period = CORES * pipeline.shard(pipeline.plan).block_size // BATCH
     batches = ingest.batches(ingest.stream(settings), settings)
     facts["cached_share"] = lambda: batches.stats.cached_frames / max(batches.stats.frames, 1)
     count = pipeline.plan.frames // BATCH if "whole_pass" in overrides else None

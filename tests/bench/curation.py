@@ -10,9 +10,9 @@ import time
 import numpy as np
 
 import ingest
-from ingest.formats.storage import Store
-from ingest.write.files import encode_rows
-from ingest.write.meta import Entry, file_name, write_meta
+from ingest.jobs.write.files import encode_rows
+from ingest.jobs.write.meta import Entry, file_name, write_meta
+from ingest.storage.files import Store
 from tests.bench import workloads
 
 EPISODES, LENGTH, PER_FILE = 25_000, 400, 1000

@@ -13,15 +13,15 @@ import pyarrow as pa
 
 import ingest
 from ingest.catalog import open_catalog
-from ingest.formats.storage import Store
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Address
 from ingest.graph.worker import ReadAndDecode
+from ingest.jobs.write.meta import Entry, video_feature, write_meta
 from ingest.plan.plan import Plan
 from ingest.plan.ranges import Ranges
-from ingest.plan.shares import RankShare
+from ingest.plan.shards import RankShard
 from ingest.plan.work import PlannedWork
-from ingest.write.meta import Entry, video_feature, write_meta
+from ingest.storage.files import Store
 from tests.bench import workloads
 
 CAMERA = "observation.images.top"
@@ -111,7 +111,7 @@ def gate(ranks=512, seconds=8):
     import ray
 
     ingest.connect()
-    actor, work = shared_gate(), PlannedWork(RankShare(128, None, Ranges()))
+    actor, work = shared_gate(), PlannedWork(RankShard(128, None, Ranges()))
     addresses = [Address(str(rank), str(rank)) for rank in range(ranks)]
     ray.get([actor.open.remote(address, work, 64, False) for address in addresses])
     ray.get([actor.chapter.remote(address, 0) for address in addresses])

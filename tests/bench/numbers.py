@@ -7,11 +7,11 @@ import time
 import numpy as np
 
 import ingest
-from ingest.blocks.columns import by_dataset
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.numbers import NumberSteps
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import Report
+from ingest.samples.columns import by_dataset
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.steps import NumberSteps
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import Report
 from tests.support import config_for
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 import ingest
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import Report
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.build import transforms_for
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import Report
 from ingest.training.policy import ChunkPolicy
-from ingest.values.checked import transforms_for
 from tests.bench import workloads
 
 STEPS, BATCH, SEEDS = 250, 32, (0, 1, 2)

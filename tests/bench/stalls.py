@@ -11,12 +11,12 @@ import torch
 from matplotlib.figure import Figure
 
 import ingest
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.pipeline import Pipeline
-from ingest.blocks.report import Report
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.build import transforms_for
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import Report
 from ingest.training.checkpoints import Saver
 from ingest.training.run_dir import RunDir
-from ingest.values.checked import transforms_for
 from tests.bench import workloads
 from tests.bench.contenders import BATCH, CORES
 

@@ -10,9 +10,9 @@ import numpy as np
 
 import ingest
 from tests.bench import workloads
+from tests.jobs.pictures import planting
+from tests.jobs.pictures.planting import REAL, STATE, WRIST, findings
 from tests.support import TOP, run_here
-from tests.sync import planting
-from tests.sync.planting import REAL, STATE, WRIST, findings
 
 
 def checked(episodes, fps):

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import ingest
-from ingest.formats.storage import Store
-from ingest.write import statistics
-from ingest.write.files import encode_rows
-from ingest.write.meta import Entry, file_name, video_feature, write_meta
+from ingest.jobs.write import statistics
+from ingest.jobs.write.files import encode_rows
+from ingest.jobs.write.meta import Entry, file_name, video_feature, write_meta
+from ingest.storage.files import Store
 
 WORK = Path(os.environ.get("INGEST_BENCH_DIR", "runs/bench")).resolve()
 EPISODES = 40

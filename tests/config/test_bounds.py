@@ -3,7 +3,7 @@
 import pytest
 
 import ingest
-from ingest import limits
+from ingest.config import limits
 
 DATASETS = "mixture: {datasets: [{path: a}]}\n"
 

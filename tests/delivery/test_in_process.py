@@ -12,7 +12,7 @@ from tests.support import NUMBERS, TOP, assert_shows_its_row, config_for, joined
 SCRIPT = """
 import sys
 import ingest
-from ingest.commands.cli import app
+from ingest.cli.main import app
 
 config, out = sys.argv[1:]
 assert len(next(iter(ingest.loader(ingest.load_config(config))))["task"]) == 32

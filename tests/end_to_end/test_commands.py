@@ -31,7 +31,7 @@ def assert_one_plain_message(result, words):
 
 
 def test_help_loads_no_heavy_library():
-    script = "import sys, ingest.commands.cli, train.__main__; print(*sys.modules)"
+    script = "import sys, ingest.cli.main, train.__main__; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"ray", "torch", "numpy", "pyarrow"} & set(loaded)
     assert "prepare" in command("ingest", "--help").stdout

@@ -3,11 +3,11 @@ import subprocess
 import sys
 
 import ingest
-from ingest.formats.storage import Store
+from ingest.storage.files import Store
 from tests.servers import Proxy
 from tests.support import ROOT, command, metrics, wait_until
 
-CONFIG = ROOT / "cluster/four-robots.yaml"
+CONFIG = ROOT / "train/configs/four-robots.yaml"
 
 
 def test_the_mixture_trains_from_s3_to_s3_through_an_outage(data, s3, cluster):

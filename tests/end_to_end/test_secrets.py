@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import ingest
-from ingest.formats.storage import Store
+from ingest.storage.files import Store
 from tests.servers import S3Server
 from tests.support import NUMBERS, TOP, command, config_for, saved
 

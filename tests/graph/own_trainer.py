@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ingest
-from tests.runtime.preempted_trainer import assert_private_ray
+from tests.graph.cluster.preempted_trainer import assert_private_ray
 from tests.support import wait_until
 
 folder, seen = Path(sys.argv[2]), []
@@ -36,7 +36,7 @@ for step, batch in enumerate(loader, 1):
         break
 (folder / f"node-{rank}").write_text(batch["node"][0])
 for child in psutil.Process().children():
-    if "ingest.runtime.keeper" in " ".join(child.cmdline()):
+    if "ingest.graph.cluster.keeper" in " ".join(child.cmdline()):
         (folder / "keeper").write_text(str(child.pid))
 assert_private_ray(psutil.Process().children(recursive=True))
 dist.barrier()

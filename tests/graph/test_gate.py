@@ -11,10 +11,10 @@ from ingest.graph.chapters import CHAPTERS, chapter_length, chapters_for
 from ingest.graph.messages import Address, Meeting, Notice
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import SamplerIndices
-from ingest.plan.shares import RankShare
+from ingest.plan.shards import RankShard
 from ingest.plan.work import PlannedWork
 
-ENDLESS = PlannedWork(RankShare(10, None, Ranges()))
+ENDLESS = PlannedWork(RankShard(10, None, Ranges()))
 OWN = Address("run", "run")
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 
 import ingest
 from ingest.plan.ranges import Ranges
-from ingest.plan.shares import RankShare
+from ingest.plan.shards import RankShard
 from tests.support import NUMBERS, TOP, assert_shows_its_row, config_for, samples, wait_until
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -86,7 +86,7 @@ def test_a_sampler_for_one_rank_is_refused(marked):
 def test_strict_order_gives_each_rank_its_share_of_the_plan_in_order(found, marked):
     order = samples(config_for(marked, NUMBERS, passes=3))["index"].tolist()
     for rank, batches in enumerate(found["strict"]):
-        share = RankShare(48, 900, Ranges(), 16, rank, 2)
+        share = RankShard(48, 900, Ranges(), 16, rank, 2)
         assert np.concatenate(batches).tolist() == [
             index for start, stop in share for index in order[start:stop]
         ]

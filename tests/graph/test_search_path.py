@@ -5,7 +5,7 @@ import sys
 
 import ingest
 from ingest.config import LoaderConfig
-from ingest.runtime.tasks import Task, run_tasks
+from ingest.graph.cluster.tasks import Task, run_tasks
 from tests.support import config_for
 
 MODULE = """

@@ -56,8 +56,8 @@ def test_every_fault_is_listed_and_the_fix_works(battered, marked, tmp_path, in_
 
 
 def test_only_deep_finds_damage_in_mid_video(tmp_path, in_process):
-    from ingest.formats.containers import read_track
-    from ingest.formats.storage import File, Store
+    from ingest.storage.files import File, Store
+    from ingest.video.containers import read_track
 
     root = write_marked(tmp_path / "d", [20])
     track = read_track(File(Store(str(root)), str(video_file(root))))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import ingest
-from ingest.values.quantiles import Counts, Search
+from ingest.statistics.quantiles import Counts, Search
 from tests.support import (
     NUMBERS,
     TOP,

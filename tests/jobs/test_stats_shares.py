@@ -153,7 +153,7 @@ def jitter(sample):
     ],
 )
 def test_the_last_steps_count_for_a_trainer(tmp_path, monkeypatch, override, decodes_all):
-    from ingest.decode.cameras import CameraDecoder
+    from ingest.samples.cameras.decoding import CameraDecoder
 
     root, rows = write(tmp_path / "a", [40, 30], cameras=True)
     decoded, decode = [], CameraDecoder.decode_into

@@ -11,7 +11,7 @@ from ingest.catalog import open_catalog
 from ingest.hashing import hash64, permute
 from ingest.plan.plan import Plan
 from ingest.plan.ranges import Ranges
-from ingest.plan.shares import RankShare
+from ingest.plan.shards import RankShard
 from ingest.plan.state import read_state
 from tests.bench.growth import write_metadata
 from tests.support import TOP, config_for
@@ -174,13 +174,13 @@ def test_restoring_costs_no_replay(roots):
     first = plan([roots["a"], roots["b"]], [2, 2])
     state = first.state.with_done(Ranges([0, 10**12]))
     assert len(json.dumps(state.to_dict())) < 600
-    assert next(iter(RankShare(128, None, Ranges(state.done)))) == (10**12, 10**12 + 128)
+    assert next(iter(RankShard(128, None, Ranges(state.done)))) == (10**12, 10**12 + 128)
     assert plan([roots["b"]], [2], state).samples(0, 1).position.tolist() == [10**12]
 
 
 @pytest.mark.parametrize("total", [1, 100, 1000, 1153])
 def test_ranks_divide_the_plan_and_add_it_up_again(total):
-    ranks = [RankShare(64, total, Ranges(), 16, rank, 3) for rank in range(3)]
+    ranks = [RankShard(64, total, Ranges(), 16, rank, 3) for rank in range(3)]
     shares = [np.concatenate([np.arange(0), *(np.arange(*s) for s in blocks)]) for blocks in ranks]
     assert sorted(np.concatenate(shares)) == list(range(total))
     assert np.ptp([-(-len(share) // 16) for share in shares]) <= 1

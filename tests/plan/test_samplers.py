@@ -1,6 +1,6 @@
 import pytest
 
-from ingest.blocks.pipeline import Pipeline
+from ingest.samples.pipeline import Pipeline
 from tests.support import NUMBERS, config_for
 
 
@@ -29,6 +29,6 @@ def test_small_blocks_leave_each_rank_its_share(marked, count):
     for rank in range(3):
         work = work_of(config_for(marked, block_size=128), count, rank, 3)
         positions = [p for spec in work for p in range(spec.start, spec.stop)]
-        assert positions == [p for start, stop in work.share for p in range(start, stop)]
+        assert positions == [p for start, stop in work.shard for p in range(start, stop)]
         assert [i for spec in work for i in spec.indices] == [7 * p % 300 for p in positions]
         assert len(list(work)) <= work.most_blocks

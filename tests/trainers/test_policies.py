@@ -8,7 +8,7 @@ import pytest
 
 import ingest
 from ingest.trainers import lerobot_data, settings
-from tests.curation.support import add_column
+from tests.catalog.curation.support import add_column
 from tests.support import config_for, data_file, edit_column, edit_json
 
 STATE, ACTION = "observation.state", "action"

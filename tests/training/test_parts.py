@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ingest
-from ingest.formats.storage import Store
+from ingest.storage.files import Store
 from ingest.training import checkpoints
 from ingest.training.metrics import Journal
 from ingest.training.network import bind_gloo_to

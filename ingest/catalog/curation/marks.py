@@ -15,20 +15,20 @@ import xxhash
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
-from ingest.cache.tables import DiskCache
 from ingest.catalog.bindings import Binding, Names
 from ingest.catalog.curation.cancellation import raise_if_cancelled
 from ingest.catalog.curation.expression import EPISODES, Expression, engine_version
 from ingest.catalog.curation.idle import moving_rows
 from ingest.catalog.curation.scope import Scope
 from ingest.config import Config, StreamConfig
+from ingest.datasets.extras import Extras
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.lerobot.info import ID_COLUMNS
+from ingest.datasets.rows import Rows, read_many_rows, read_rows
+from ingest.datasets.source import DatasetSource, Map
 from ingest.errors import ConfigError, DataError
-from ingest.formats.info import ID_COLUMNS
-from ingest.formats.retries import retrying
-from ingest.sources.extras import Extras
-from ingest.sources.files import Files
-from ingest.sources.rows import Rows, read_many_rows, read_rows
-from ingest.sources.source import DatasetSource, Map
+from ingest.storage.cache.tables import DiskCache
+from ingest.storage.retries import retrying
 
 logger = logging.getLogger("ingest")
 IDLE, UNREADABLE = "drop_idle", "unreadable"
@@ -163,7 +163,9 @@ class _Scan:
         readers = ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS))
         try:
             for slots in np.split(self._slots, np.flatnonzero(np.diff(portion)) + 1):
-                files = Files(self._config.loader)  # A new one lets go of the last one's tables.
+                files = FileCache(
+                    self._config.loader
+                )  # A new one lets go of the last one's tables.
                 pieces = []
                 for piece in readers.map(partial(self._read_many, files), self._pieces(slots)):
                     raise_if_cancelled()
@@ -182,7 +184,7 @@ class _Scan:
         ends_file = is_shared[1:] & (np.diff(episodes.data.offset[slots]) <= 0)
         return np.split(slots, np.flatnonzero((np.diff(piece) > 0) | ends_file) + 1)
 
-    def _read_many(self, files: Files, slots: Ints) -> Columns:
+    def _read_many(self, files: FileCache, slots: Ints) -> Columns:
         source, with_retries = self._source, retrying(self._config.loader.retry_s)
         with suppress(DataError):  # One at a time, it will be known whose fault that is.
             if rows := with_retries(
@@ -192,13 +194,13 @@ class _Scan:
         episodes = self._each(partial(self._read, files), slots.tolist())
         return _joined([episode for episode in episodes if episode])
 
-    def _read(self, files: Files, episode_slot: int) -> Columns | None:
+    def _read(self, files: FileCache, episode_slot: int) -> Columns | None:
         source, with_retries = self._source, retrying(self._config.loader.retry_s)
         try:
             rows = with_retries(read_rows, files, source, self._features, episode_slot)
             return self._needed(rows, source.episodes.length[[episode_slot]])
         except DataError as error:
-            error = error.after(f"episode {source.episodes.index[episode_slot]}: ")
+            error = error.with_context(f"episode {source.episodes.index[episode_slot]}: ")
             if self._config.mixture.on_error == "fail":
                 raise DataError(
                     f"{error} To leave the episode out, add it to the dataset's exclude_episodes."

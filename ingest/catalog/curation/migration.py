@@ -6,8 +6,8 @@ from ingest.catalog.bindings import Names
 from ingest.catalog.build import Catalog, DatasetEntry, reading_map
 from ingest.catalog.curation.marks import mark_frames
 from ingest.catalog.selection import Selection, episodes_to_use, select
-from ingest.sources.extras import Extras
-from ingest.sources.files import Files
+from ingest.datasets.extras import Extras
+from ingest.datasets.file_cache import FileCache
 
 
 def float32_fingerprint(catalog: Catalog, dataset: DatasetEntry, part: Selection) -> str | None:
@@ -18,7 +18,7 @@ def float32_fingerprint(catalog: Catalog, dataset: DatasetEntry, part: Selection
     if part.weights is None:
         return None
     config, source, own = catalog.config, dataset.source, dataset.config
-    extras, slots = Extras(source, Files(config.loader)), episodes_to_use(dataset.episodes, own)
+    extras, slots = Extras(source, FileCache(config.loader)), episodes_to_use(dataset.episodes, own)
     names = Names(source.info, own, extras)
     marks = mark_frames(config, source, names, extras, slots, reading_map(config), as_float32=True)
     lags = dataset.camera_lag.values()

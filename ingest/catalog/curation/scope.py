@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from ingest.catalog.bindings import Names
 from ingest.catalog.curation.expression import EPISODES, FRAMES, ROW, Expression
+from ingest.datasets.extras import Extras
+from ingest.datasets.lerobot.info import ID_COLUMNS, Feature
+from ingest.datasets.parquet import to_column
+from ingest.datasets.source import DatasetSource
 from ingest.errors import ConfigError, nearest
-from ingest.formats.info import ID_COLUMNS, Feature
-from ingest.formats.parquet import to_column
-from ingest.sources.extras import Extras
-from ingest.sources.source import DatasetSource
 
 TASK = "task"
 Path = tuple[str, ...]

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ingest.blocks.columns import blank
-from ingest.blocks.number_checks import NumberChecks
-from ingest.blocks.numbers import require_finite_pixels
-from ingest.catalog import Catalog, DatasetEntry, Stream
+from ingest.catalog import Catalog, DatasetEntry, StreamSpec
 from ingest.catalog.curation.idle import stretches
 from ingest.catalog.plain import plain_catalog
+from ingest.datasets.rows import Rows
 from ingest.errors import AmbiguousDataError, ConfigError, DataError
 from ingest.plan.plan import Samples
-from ingest.read.episode_frames import EpisodeFrames, find_episode_frames
-from ingest.read.reader import Reader
-from ingest.read.sync import pair_frames
-from ingest.sources.rows import Rows
+from ingest.samples.columns import blank
+from ingest.samples.numbers.checks import NumberChecks
+from ingest.samples.numbers.steps import require_finite_pixels
+from ingest.samples.read.episode_frames import EpisodeFrames, find_episode_frames
+from ingest.samples.read.pairing import pair_frames
+from ingest.samples.read.reader import Reader
 
 if TYPE_CHECKING:
-    from ingest.decode.cameras import CameraDecoder
+    from ingest.samples.cameras.decoding import CameraDecoder
 
 _CHUNK_BYTES = 128 << 20
 
@@ -57,7 +57,7 @@ class Subject:
     """One dataset to check."""
 
     plain: Catalog  # Its `plain_catalog`.
-    streams: Mapping[str, Stream]  # As configured.
+    streams: Mapping[str, StreamSpec]  # As configured.
     numbers: NumberChecks | None  # With its windows and transforms, unless those cannot work.
 
     @property
@@ -156,7 +156,7 @@ class _Checker:
     def _decode(self, name: str, episode_slot: int, footage: EpisodeFrames | None) -> None:
         """The first and last frame, or with `deep` all, whatever the timestamps say."""
         if name not in self._cameras:
-            from ingest.decode.cameras import CameraDecoder
+            from ingest.samples.cameras.decoding import CameraDecoder
 
             own = plain_catalog(self._catalog, _only(self._dataset, name))
             decoder = CameraDecoder(own.streams, own.config.loader)

@@ -4,14 +4,15 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from ingest.blocks.number_checks import NumberChecks
 from ingest.catalog import Catalog, DatasetEntry, open_catalog
 from ingest.catalog.build import for_each_dataset, join_datasets
 from ingest.catalog.plain import plain_catalog
 from ingest.config import Config, parse_config
+from ingest.datasets.choose import open_store
+from ingest.datasets.lerobot.episodes import read_episodes
+from ingest.datasets.lerobot.info import read_info
 from ingest.errors import ConfigError, IngestError
-from ingest.formats.episodes import read_episodes
-from ingest.formats.info import read_info
+from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check import fixes
 from ingest.jobs.check.episodes import Fault, Findings, Portion, Subject, check_episodes
 from ingest.jobs.check.fitting import fit_together
@@ -19,9 +20,8 @@ from ingest.jobs.check.report import CheckReport
 from ingest.jobs.check.trials import CORRECT, Trials, open_alone
 from ingest.jobs.check.verdict import Verdict
 from ingest.jobs.portions import episode_portions, frames_in
-from ingest.runtime.tasks import Task, run_tasks
-from ingest.sources.choose import open_store
-from ingest.values.checked import transforms_for
+from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.checks import NumberChecks
 
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
 _CHOOSE = "This dataset can be read in two ways. Choose one of the settings that its faults name."

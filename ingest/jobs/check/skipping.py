@@ -5,10 +5,10 @@ import logging
 
 import numpy as np
 
-from ingest.blocks.report import SkipCounter, Skipped, skip_cap
 from ingest.catalog import Catalog
 from ingest.errors import DataError
 from ingest.jobs.check.run import find_faults
+from ingest.samples.report import SkipCounter, Skipped, skip_cap
 
 logger = logging.getLogger("ingest")
 

@@ -9,11 +9,11 @@ from typing import Any
 from ingest.catalog.bindings import Binding, MissingSourceError, Names
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
+from ingest.datasets.choose import open_source
+from ingest.datasets.extras import Extras
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.lerobot.info import Info
 from ingest.errors import IngestError
-from ingest.formats.info import Info
-from ingest.sources.choose import open_source
-from ingest.sources.extras import Extras
-from ingest.sources.files import Files
 
 _NOUNS = {"rgb": "cameras", "depth": "depth cameras", "number": "numbers", "string": "text"}
 _CAMERA_WORDS = "image", "video", "cam"
@@ -62,7 +62,7 @@ def read_offer(config: Config, number: int, name: str, useless: Collection[str])
     dataset = config.mixture.datasets[number]
     try:
         source = open_source(config, number)
-        extras = Extras(source, Files(config.loader))
+        extras = Extras(source, FileCache(config.loader))
         return Offer(
             number, name, source.info, extras, Names(source.info, dataset, extras), useless
         )

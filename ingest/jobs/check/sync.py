@@ -9,13 +9,13 @@ import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.config import Config
+from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check import watching
 from ingest.jobs.check.episodes import Fault
+from ingest.jobs.check.pictures.lag import Lag, differs, lag_of, pooled
+from ingest.jobs.check.pictures.swaps import find_swaps
 from ingest.jobs.check.verdict import Verdict
 from ingest.jobs.check.watching import Watched
-from ingest.runtime.tasks import Task, run_tasks
-from ingest.sync.lag import Lag, differs, lag_of, pooled
-from ingest.sync.swaps import find_swaps
 
 _TASKS = 2000  # At most, for one dataset.
 

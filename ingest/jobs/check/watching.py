@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ingest.arrays import Floats
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.report import Report
 from ingest.catalog import Catalog, DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets
 from ingest.config import Config, DatasetConfig, SampleConfig
 from ingest.errors import DataError
 from ingest.jobs.check.fixes import with_sample, with_settings
+from ingest.jobs.check.pictures.motion import SIZE, joint_motion
+from ingest.jobs.check.pictures.observation import Observation
 from ingest.plan.plan import Samples
-from ingest.sync.motion import SIZE, joint_motion
-from ingest.sync.observation import Observation
-from ingest.values.checked import transforms_for
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.build import transforms_for
+from ingest.samples.report import Report
 
 _STATE = "state of the robot"
 # Without `deep`: how many frames of 640×480 a dataset's sample may cost, and its other bounds.

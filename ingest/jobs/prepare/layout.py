@@ -14,12 +14,12 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.plain import plain_catalog
 from ingest.catalog.split import held_out
 from ingest.config import Config, DatasetConfig, Source
-from ingest.formats.info import Feature
-from ingest.formats.storage import Store
+from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.tables.side_tables import SideFeature
 from ingest.jobs.portions import episode_portions
-from ingest.sources.side_tables import SideFeature
-from ingest.values.resize import fitted_size, inner_box
-from ingest.write.meta import STANDARD_FEATURES, video_feature
+from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature
+from ingest.samples.cameras.resize import fitted_size, inner_box
+from ingest.storage.files import Store
 
 GOP = 4  # The longest that is read as one run, so that no frame is decoded in vain.
 # The videos are H.264 in RGB. At training size 4:2:0 cannot reach 40 dB, and converting 4:4:4 YUV

@@ -13,18 +13,18 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.report import Report
-from ingest.decode import pixels
+from ingest.datasets.lerobot.info import Feature
 from ingest.errors import ConfigError, DataError
-from ingest.formats.info import Feature
 from ingest.jobs.prepare.layout import GOP, Camera, Layout
+from ingest.jobs.write import statistics
+from ingest.jobs.write.files import Encoding, encode_rows, encode_video
+from ingest.jobs.write.meta import file_name
 from ingest.plan.plan import Samples
-from ingest.read.episode_frames import find_episode_frames
-from ingest.values.transforms import ValueTransforms
-from ingest.write import statistics
-from ingest.write.files import Encoding, encode_rows, encode_video
-from ingest.write.meta import file_name
+from ingest.samples.cameras import pixels
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.transforms import ValueTransforms
+from ingest.samples.read.episode_frames import find_episode_frames
+from ingest.samples.report import Report
 
 _CRF_LADDER = (23, 19, 15, 10, 0)
 _CHUNK_BYTES = 256 << 20

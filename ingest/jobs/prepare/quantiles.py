@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from ingest.arrays import Ints
-from ingest.formats.parquet import ParquetFile, to_array
-from ingest.formats.storage import File
+from ingest.datasets.parquet import ParquetFile, to_array
 from ingest.jobs.prepare.layout import Layout
-from ingest.values.quantiles import Counts, Search
-from ingest.write.meta import file_name
-from ingest.write.statistics import LEVELS, Statistics, as_vectors
+from ingest.jobs.write.meta import file_name
+from ingest.jobs.write.statistics import LEVELS, Statistics, as_vectors
+from ingest.statistics.quantiles import Counts, Search
+from ingest.storage.files import File
 
 
 def exact_quantiles(layout: Layout) -> Statistics:

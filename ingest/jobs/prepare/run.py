@@ -9,26 +9,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ingest import limits
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.probe import probe_gops
-from ingest.config import Config, MixtureConfig
+from ingest.config import Config, MixtureConfig, limits
 from ingest.config.fields import absolute
 from ingest.config.load import given_settings
 from ingest.config.yaml_text import to_yaml
+from ingest.datasets.lerobot.info import read_json
+from ingest.datasets.lerobot.prepared import Origin, read_origin, write_origin
 from ingest.errors import ConfigError, DataError, SetupError
-from ingest.formats.info import read_json
-from ingest.formats.prepared import Origin, read_origin, write_origin
-from ingest.formats.storage import File, Store
+from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check import require_sound_numbers, without_faults
 from ingest.jobs.portions import frames_in
 from ingest.jobs.prepare.layout import VERDICTS, Layout, lay_out
 from ingest.jobs.prepare.part import psnr, record_name, write_part
 from ingest.jobs.prepare.quantiles import exact_quantiles
-from ingest.runtime.tasks import Task, run_tasks
-from ingest.values.stats_file import group_folder
-from ingest.write.meta import Entry, write_meta
-from ingest.write.statistics import pooled
+from ingest.jobs.write.meta import Entry, write_meta
+from ingest.jobs.write.statistics import pooled
+from ingest.statistics.norm_stats import group_folder
+from ingest.storage.files import File, Store
 
 logger = logging.getLogger("ingest")
 CONFIG = "config.yaml"

@@ -7,20 +7,19 @@ import posixpath
 from dataclasses import replace
 from typing import Any
 
-from ingest import limits
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.build import reading_map
-from ingest.config import Config
+from ingest.config import Config, limits
 from ingest.config.fields import absolute
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.lerobot.info import read_json
 from ingest.errors import ConfigError
-from ingest.formats.info import read_json
-from ingest.formats.storage import Store
 from ingest.jobs.stats.scan import Member, measure, members_of
-from ingest.jobs.stats.units import Measured, explain, find_conflicts
-from ingest.sources.files import Files
-from ingest.values.provenance import RECORD_KEY, DatasetRecord, Record, record_dataset
-from ingest.values.quantiles import LEVELS
-from ingest.values.stats_file import STATS_FILE, group_folder, group_of
+from ingest.statistics.norm_stats import STATS_FILE, group_folder, group_of
+from ingest.statistics.provenance import RECORD_KEY, DatasetRecord, Record, record_dataset
+from ingest.statistics.quantiles import LEVELS
+from ingest.statistics.units import Measured, explain, find_conflicts
+from ingest.storage.files import Store
 
 logger = logging.getLogger("ingest")
 _GROUPS_AT_ONCE = 64  # Bounds the histograms that the driver holds.
@@ -92,7 +91,7 @@ def _check_units(group: list[Measured]) -> None:
 def _record(
     members: list[Member], whole: Catalog, widths: dict[int, dict[str, int]]
 ) -> dict[str, Any]:
-    files = Files(whole.config.loader)
+    files = FileCache(whole.config.loader)
 
     def record(member: Member) -> DatasetRecord:
         number = member.dataset.number

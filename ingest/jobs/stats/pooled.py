@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.blocks.mapping import MapSample
-from ingest.blocks.report import Report
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.selection import Selection
 from ingest.config import Config
 from ingest.errors import ConfigError
+from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.hashing import permute, text_key
 from ingest.jobs.stats.scan import Member, Numbers, measure, members_of
-from ingest.jobs.stats.units import Measured, explain, find_conflicts
 from ingest.plan.plan import Samples
-from ingest.runtime.tasks import Task, run_tasks
-from ingest.values.quantiles import LEVELS
-from ingest.values.stand_ins import are_equal
-from ingest.values.transforms import Values
+from ingest.samples.mapping import MapSample
+from ingest.samples.numbers.transforms import Values
+from ingest.samples.report import Report
+from ingest.samples.serving.stand_ins import are_equal
+from ingest.statistics.quantiles import LEVELS
+from ingest.statistics.units import Measured, explain, find_conflicts
 
 # So few frames are done about as soon as Ray has started. Code that runs on each sample is slower.
 _IN_PROCESS, _IN_PROCESS_BY_SAMPLE = 1 << 18, 1 << 14

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from ingest.arrays import Floats, Ints
-from ingest.blocks.maker import BlockMaker
-from ingest.blocks.mapping import MapSample
-from ingest.blocks.report import Report
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.errors import ConfigError, DataError
+from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check import without_faults
 from ingest.jobs.portions import episode_portions, frames_in
-from ingest.jobs.stats.units import Measured
 from ingest.plan.plan import Samples
-from ingest.runtime.tasks import Task, run_tasks
-from ingest.values.checked import transforms_for
-from ingest.values.moments import Moments
-from ingest.values.quantiles import Counts, Search
-from ingest.values.transforms import Values
+from ingest.samples.maker import BlockMaker
+from ingest.samples.mapping import MapSample
+from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.transforms import Values
+from ingest.samples.report import Report
+from ingest.statistics.moments import Moments
+from ingest.statistics.quantiles import Counts, Search
+from ingest.statistics.units import Measured
 
 _CHUNK_BYTES = 16 << 20
 _PORTION_FRAMES = 200_000

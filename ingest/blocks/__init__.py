@@ -1,1 +1,0 @@
-"""Makes a block of finished samples: read, decode, values and padding, without Ray."""

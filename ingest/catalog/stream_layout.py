@@ -1,0 +1,86 @@
+"""The types and shapes of one dataset's streams, which serving needs and a config does not state.
+
+`ingest stats` records them in norm_stats.json, so that a robot does not need the datasets.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from ingest.catalog import Catalog, DatasetEntry
+from ingest.catalog.bindings import common_dtype
+from ingest.config import Config, DatasetConfig, Source, StreamConfig
+from ingest.datasets.file_cache import FileCache
+
+_SPACED_EXAMPLES, _MOST_EXAMPLES = 8, 40
+
+
+class StreamLayout(BaseModel):
+    sources: tuple[Source, ...]
+    kind: str  # number, string, rgb or depth.
+    dtype: str  # Across the mixture, before deltas and normalising.
+    # Of one step as it is stored or, if this dataset lacks the stream, as another delivers it.
+    shape: tuple[int, ...]
+    stored_dtype: str | None  # None if this dataset lacks the stream.
+    examples: list[Any] = []  # Stored rows on which to try the dataset's transform, if it has one.
+
+
+Layouts = dict[str, StreamLayout]
+
+
+def sources_of(config: Config, dataset: DatasetConfig, name: str) -> tuple[Source, ...]:
+    """Returns a stream's sources in one dataset, with the defaults filled in."""
+    stream = (config.sample.streams or {}).get(name, StreamConfig())
+    return dataset.sources.get(name) or stream.source or (Source(key=name),)
+
+
+def read_layouts(catalog: Catalog, dataset: DatasetEntry, files: FileCache) -> Layouts:
+    """Describes each stream of `catalog`. Rows are read only if the dataset has a transform."""
+    examples = _read_examples(dataset, files) if dataset.config.transform else {}
+    layouts = {}
+    for name, stream in catalog.streams.items():
+        own = dataset.bindings.get(name)
+        held = [other.bindings[name] for other in catalog.datasets if name in other.bindings]
+        layouts[name] = StreamLayout(
+            sources=sources_of(catalog.config, dataset.config, name),
+            kind=stream.kind,
+            dtype=common_dtype({binding.dtype for binding in held}) if held else stream.dtype,
+            shape=own.shape if own else held[0].delivered_shape if held else stream.step_shape,
+            stored_dtype=own.dtype if own else None,
+            examples=examples.get(name, []),
+        )
+    return layouts
+
+
+def example_batch(layouts: Layouts, streams: Mapping[str, StreamConfig]) -> dict[str, np.ndarray]:
+    """Builds what a transform takes from the example rows. A window cycles through them."""
+    batch = {}
+    for name, layout in layouts.items():
+        if layout.examples and name in streams:
+            dtype = object if layout.kind == "string" else layout.stored_dtype
+            rows, window = np.array(layout.examples, dtype), streams[name].window
+            at = np.arange(len(rows))
+            batch[name] = rows[(at[:, None] + np.arange(len(window))) % len(at) if window else at]
+    return batch
+
+
+def _read_examples(dataset: DatasetEntry, files: FileCache) -> dict[str, list[Any]]:
+    """Takes evenly spaced rows of the first and the last stretch, and those with the extremes."""
+    dataset = dataset.narrowed([k for k, b in dataset.bindings.items() if not b.feature.is_camera])
+    selection, parts = dataset.selection, []
+    for at in (0, -1):
+        stored = dataset.rows(files, int(selection.episode_slot[at])).values
+        rows = selection.start[at] + np.arange(selection.length[at])
+        parts.append({name: own.gather(stored, rows) for name, own in dataset.bindings.items()})
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in dataset.bindings}
+    count = int(selection.length[[0, -1]].sum())
+    chosen = (np.arange(_SPACED_EXAMPLES) * count // _SPACED_EXAMPLES).tolist()
+    for name, values in columns.items():
+        if values.dtype.kind in "iuf":
+            columns[name] = np.nan_to_num(values, posinf=0, neginf=0)  # JSON has no NaN.
+            flat = columns[name].reshape(count, -1)
+            chosen += np.ravel([flat.argmin(0), flat.argmax(0)], "F").tolist()
+    chosen = list(dict.fromkeys(chosen))[:_MOST_EXAMPLES]
+    return {name: values[chosen].tolist() for name, values in columns.items()}

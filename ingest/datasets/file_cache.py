@@ -1,0 +1,45 @@
+"""What a process keeps of the files that it reads: in its memory, and on its node's disk."""
+
+from collections.abc import Callable, Sequence
+
+import pyarrow as pa
+
+from ingest.config import LoaderConfig
+from ingest.storage.cache.tables import DiskCache, MemoryCache
+from ingest.storage.cached_files import RemoteFiles
+from ingest.storage.files import File, Store
+from ingest.storage.pinned_versions import PinnedVersions
+from ingest.video.containers import read_track
+from ingest.video.track import Track
+from ingest.video.video import Video
+
+_LARGE_VIDEO_BYTES = 32 << 20
+# What a mapped table counts as: little memory, but a process may hold only so many mappings.
+_MAPPED_BYTES = 64 << 10
+
+
+class FileCache:
+    def __init__(self, loader: LoaderConfig, copied: Sequence[Store] = ()) -> None:
+        """What is read of the `copied` folders is kept on this node, if they are remote."""
+        self.open = RemoteFiles(loader, copied).open
+        self.pinned = PinnedVersions().pinned
+        self.memory = MemoryCache(loader.cache_mb << 20)
+        self.disk = DiskCache(loader.cache_dir, int(loader.cache_dir_gb * 2**30))
+
+    def indexed(self, file: File) -> Video:
+        """A video file with the index of its packets."""
+        self.pinned(file)
+        if file.size < _LARGE_VIDEO_BYTES:
+            track = read_track(file)
+            return Video(file, track, track.nbytes)
+        key = f"track|{file.version()}"
+        table, nbytes = self.unpacked(key, lambda: read_track(file).to_table())
+        return Video(file, Track.from_table(table), nbytes)
+
+    def unpacked(self, key: str, unpack: Callable[[], pa.Table]) -> tuple[pa.Table, int]:
+        """A large table, mapped from the disk if it can be, and the memory that it counts as."""
+        if (mapped := self.disk.find(key)) is None:
+            table = unpack()
+            if (mapped := self.disk.put(key, table)) is None:
+                return table, table.nbytes
+        return mapped, _MAPPED_BYTES

@@ -1,0 +1,85 @@
+"""Parses JSON and JSON lines in any Unicode encoding, and says why a file does not parse."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ingest.config import limits
+from ingest.datasets.lerobot.diagnosis import unreadable
+from ingest.errors import DataError
+from ingest.storage.files import File, Store
+
+_BETWEEN = re.compile(r"[ \t\r\n\ufeff]*")
+
+
+class UnfinishedFileError(DataError):
+    """The file begins as it should, and then stops."""
+
+
+def parse_json(store: Store, name: str, limit: int) -> Any:
+    text = _text(store, name, limit)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _invalid(File(store, name), text, error) from None
+
+
+def json_entries(store: Store, name: str, number_key: str) -> Iterator[dict[str, Any]]:
+    """Yields the objects of JSON lines or of a JSON list. Each has a whole `number_key`."""
+    text, decoder, end = _text(store, name, limits.TABLE_BYTES), json.JSONDecoder(), 0
+    while (start := _after_space(text, end)) < len(text):
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            problem, rest = _invalid(File(store, name), text, error), text[start:].rstrip(" ")
+            is_cut = rest.startswith("{") and not re.search(r"[\r\n]|}$", rest)
+            raise (UnfinishedFileError(str(problem)) if is_cut else problem) from None
+        for entry in value if isinstance(value, list) else [value]:
+            try:
+                entry[number_key] = int(entry[number_key])
+                if abs(entry[number_key]) >= 2**63:
+                    raise OverflowError
+            except (KeyError, TypeError, ValueError, OverflowError):
+                line = text.count("\n", 0, start) + 1
+                raise DataError(
+                    f"{store.label(name)} has an entry without a whole number as its "
+                    f"{number_key}, from line {line}. Give each entry one."
+                ) from None
+            yield entry
+
+
+def _after_space(text: str, at: int) -> int:
+    space = _BETWEEN.match(text, at)
+    return space.end() if space else at
+
+
+def _text(store: Store, name: str, limit: int) -> str:
+    """Decodes a file. If it is cut short inside a character, that character is left out."""
+    content = store.read(name, limit)
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(content))("surrogatepass")
+    try:
+        text = decoder.decode(content)
+    except UnicodeDecodeError as error:
+        if not (content.lstrip()[:1] in (b"{", b"[") and content.rstrip()[-1:] in (b"}", b"]")):
+            raise unreadable(File(store, name), "JSON", error) from None
+        line = content.count(b"\n", 0, error.start) + 1
+        raise DataError(
+            f"{store.label(name)} is not UTF-8: line {line} is in another encoding, such as "
+            "Latin-1 or GBK. Convert it, as `iconv -f ENCODING -t UTF-8` does."
+        ) from None
+    return text.removeprefix("\ufeff")
+
+
+def _invalid(file: File, text: str, error: Exception) -> DataError:
+    """Tells a mistake in a whole file, as from editing it, from a file that is cut short."""
+    body = text.strip()
+    if isinstance(error, json.JSONDecodeError) and body.startswith(("{", "[", "/", "#")):
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        if body.endswith(("}", "]")) and not is_cut and "\0" not in text:
+            return DataError(
+                f"{file.label} is not valid JSON at line {error.lineno}, column {error.colno} "
+                f"({error.msg}). Correct it there."
+            )
+    return unreadable(file, "JSON", error)

@@ -1,0 +1,211 @@
+"""Explains an absent or unreadable file by what is stored in its place.
+
+A file that is whole but in another form or place needs other advice than one that is lost.
+"""
+
+import itertools
+import posixpath
+import re
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import cachetools
+import pyarrow.fs as pafs
+
+from ingest.datasets.lerobot.templates import Template
+from ingest.errors import DataError, IngestError
+from ingest.storage.files import File, Store
+
+CONVERT_V1 = (
+    "Convert it to v2.0 with LeRobot 0.3's `python -m lerobot.datasets.v2.convert_dataset_v1_to_v2`"
+)
+_INFO = "meta/info.json"
+_TOP_FOLDERS = ("meta", "data", "videos")
+_LEVELS, _FOLDERS = 4, 40  # How far up or down a dataset is looked for, and in how many folders.
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
+_PARTIAL = (".part", ".partial", ".incomplete", ".tmp", ".crdownload", ".aria2")
+_OTHER_FORMATS = r"\.(hdf5|h5|mcap|bag|db3|zarr|npz|pkl|tfrecord[\d\-of]*)$"
+_SIGNATURES = {
+    b"\x1f\x8b": "gzip",
+    b"PK\x03\x04": "zip",
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+    b"ARROW1": "Arrow IPC",
+    b"\xff\xff\xff\xff": "Arrow IPC",
+    b"\x89HDF": "HDF5",
+    b"PAR1": "parquet",
+    b"PARE": "encrypted parquet",
+    b'{"': "JSON",
+    b'[{"': "JSON",
+}
+
+
+def unreadable(file: File, expected: str, reason: object) -> DataError:
+    """Returns the error for a file that does not parse as `expected`."""
+    head = file.read(0, 64)
+    kinds = [kind for start, kind in _SIGNATURES.items() if head.startswith(start)]
+    if re.match(rb'[\w."/ ]*,[\w."/ ,]+(\r?\n|$)', head):
+        kinds.append("CSV")
+    if not kinds or kinds[0] in expected or head.startswith(b"\xff" * 8):
+        return file.damaged(expected, reason)
+    is_packed = kinds[0] in ("gzip", "zip", "Zstandard")
+    remedy = "Unpack it" if is_packed else f"Convert it to {expected}"
+    return DataError(f"{file.label} holds {kinds[0]} data, and not {expected}. {remedy}.")
+
+
+def no_dataset(store: Store) -> DataError:
+    """Returns the error for a path without meta/info.json."""
+    job = " A job runs in a copy of its --working-dir, so give an absolute path or a URL."
+    advice = "Set path to a LeRobot dataset's top folder, which holds meta/ and data/."
+    with suppress(IngestError):  # Such as a store that may be read but not listed.
+        advice = _what_is_there(store) or advice
+    return DataError(f"{store.location} has no {_INFO}. {advice}{job if store.is_job_copy else ''}")
+
+
+def _what_is_there(store: Store) -> str | None:
+    kind = store.info().type
+    names = [entry.base_name for entry in _entries(store, "")] if kind != pafs.FileType.File else []
+    if "meta_data" in (*names, posixpath.basename(store.path())):
+        return f"meta_data/ belongs to LeRobot's format v1, which is not read. {CONVERT_V1}."
+    if "info.json" in names and posixpath.basename(store.path()) != "meta":
+        return "It has info.json in its top folder. Move that and the other metadata into meta/."
+    if below := list(itertools.islice(_datasets_below(store, kind), 4)):
+        others = f", or to another of its datasets: {', '.join(below[1:])}" if below[1:] else ""
+        return f"There is a dataset further down. Set path to {below[0]}{others}."
+    if kind != pafs.FileType.NotFound and (above := _dataset_above(store)):
+        return f"It lies inside a dataset. Set path to {above}."
+    if kind == pafs.FileType.NotFound:
+        is_hub_name = not store.is_remote and not posixpath.exists(posixpath.dirname(store.path()))
+        hub = " For a dataset on the Hub, write hf://owner/name." if is_hub_name else ""
+        return f"Nothing exists at that path. Correct it.{hub}"
+    held = names or [posixpath.basename(store.path())] * (kind == pafs.FileType.File)
+    if {*_TOP_FOLDERS} & {*names}:
+        if elsewhere := _in_other_folder(store, _INFO):
+            return f"There is {elsewhere}"
+        near = [entry.base_name for entry in _entries(store, "meta") if "info" in entry.base_name]
+        if near:
+            return f"It has meta/{near[0]}. Make that a plain JSON file named info.json."
+        return (
+            f"It has only {_some(names)}. If it is a partial copy of a LeRobot dataset, download "
+            "meta/ too. If it is in another format, convert it or set this dataset's format."
+        )
+    if archives := [name for name in held if name.endswith(_ARCHIVES)]:
+        return f"{archives[0]} is an archive. Unpack it, and give the folder that holds meta/."
+    if foreign := [name for name in held if re.search(_OTHER_FORMATS, name)]:
+        return (
+            f"{foreign[0]} is not in LeRobot's format. Convert it with ingest.write_dataset, or "
+            "set this dataset's format to an ingest.EpisodeSource that reads it."
+        )
+    if not held:
+        return "The folder is empty, so nothing has been recorded or copied there."
+    return None
+
+
+def _datasets_below(store: Store, kind: pafs.FileType) -> Iterator[str]:
+    """Yields the locations of the datasets in a folder's subfolders, breadth first."""
+    folders = [""] if kind == pafs.FileType.Directory else []
+    for folder in itertools.islice(folders, _FOLDERS):
+        if folder and store.exists(f"{folder}/{_INFO}"):
+            yield store.label(folder)
+        elif folder.count("/") < _LEVELS - 1:
+            folders.extend(
+                posixpath.join(folder, entry.base_name)
+                for entry in _entries(store, folder)
+                if entry.type == pafs.FileType.Directory
+            )
+
+
+def _dataset_above(store: Store) -> str | None:
+    location = store.location.rstrip("/")
+    for _ in range(_LEVELS):
+        location = posixpath.dirname(location)
+        # A bucket, or a repository on the Hub, has no parent.
+        if location.count("/") < {"file": 1, "hf": 3}.get(store.scheme, 2):
+            break
+        with suppress(IngestError):
+            if replace(store, location=location).exists(_INFO):
+                return location
+    return None
+
+
+def misplaced(
+    store: Store, name: str, setting: str, templates: Collection[tuple[Template, str]]
+) -> DataError | None:
+    """Returns the error for an absent file if the files near it are named in another way.
+
+    `templates` has the path template `setting` of meta/info.json, with each key that may fill it.
+    """
+    with suppress(IngestError):
+        if store.exists(name):
+            return None
+        if elsewhere := _in_other_folder(store, name):
+            return DataError(f"{store.label(name)} is missing, but there is {elsewhere}")
+        folder, strays, count = name, list[str](), 0
+        while not count and "/" in folder:
+            folder = posixpath.dirname(folder)
+            strays, count = _strays(store, folder, tuple(templates))
+        stem, suffix = posixpath.splitext(name)
+        renamed = [own for own in strays if own.startswith(f"{stem}.")]
+        alike = [own for own in strays if own.endswith(suffix)]
+        is_all_stray = len(strays) == count
+        packed = [own for own in (strays if is_all_stray else renamed) if own.endswith(_ARCHIVES)]
+        if packed:
+            return DataError(
+                f"{store.label(name)} is missing, but there is {packed[0]}. Unpack it."
+            )
+        if example := renamed or (alike if is_all_stray else []):
+            return DataError(
+                f"{store.label(name)} is missing, but there is {example[0]}, which does not fit "
+                f"{setting} in {_INFO}. Make {setting} name the files as they are stored, or "
+                "rename them."
+            )
+    return None
+
+
+def _in_other_folder(store: Store, name: str) -> str | None:
+    """Says where a file is, and what to do, if its top folder is renamed, moved or packed."""
+    top, _, rest = name.partition("/")
+    if not rest or store.exists(top):
+        return None
+    for entry in _entries(store, "")[:_FOLDERS]:
+        own = entry.base_name
+        if own.startswith(f"{top}.") and own.endswith(_ARCHIVES):
+            return f"{own}. Unpack it."
+        is_other = entry.type == pafs.FileType.Directory and own not in _TOP_FOLDERS
+        for folder in (own, f"{own}/{top}") if is_other else ():
+            if store.exists(f"{folder}/{rest}"):
+                return f"{folder}/{rest}. Rename {folder}/ to {top}/."
+    return None
+
+
+# A camera without files fails in every episode, and a listing may take seconds.
+@cachetools.cached(
+    cachetools.LRUCache(16),
+    key=lambda store, *rest: (store.opening, store.location, *rest),
+    lock=threading.Lock(),
+)
+def _strays(
+    store: Store, folder: str, templates: tuple[tuple[Template, str], ...]
+) -> tuple[list[str], int]:
+    """Returns the files below `folder` that fit no template, and how many files it has in all."""
+    found = [name for name in store.files_under(folder) if not name.endswith(_PARTIAL)]
+    patterns = [template.pattern(key) for template, key in templates]
+    return [name for name in found if not any(p.fullmatch(name) for p in patterns)], len(found)
+
+
+def names_in(store: Store, folder: str) -> list[str]:
+    """Lists a folder's own files and subfolders, less hidden ones."""
+    return [posixpath.join(folder, entry.base_name) for entry in _entries(store, folder)]
+
+
+def _entries(store: Store, folder: str) -> list[pafs.FileInfo]:
+    selector = pafs.FileSelector(store.path(folder), allow_not_found=True)
+    with store.explained(folder):
+        entries = store.filesystem.get_file_info(selector)
+    visible = (entry for entry in entries if not entry.base_name.startswith("."))
+    return sorted(visible, key=lambda entry: entry.base_name)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (", …" if len(names) > 6 else "")

@@ -1,0 +1,240 @@
+"""Reads chosen columns and row groups of a parquet file, and turns columns into arrays."""
+
+import functools
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from ingest.datasets.json_files import UnfinishedFileError
+from ingest.datasets.lerobot.diagnosis import unreadable
+from ingest.datasets.lerobot.info import Feature
+from ingest.errors import DataError
+from ingest.storage.files import File
+
+# Skipping fewer bytes than this saves less than another request costs.
+_SMALL = 256 << 10
+_MAGIC = b"PAR1"
+
+
+def is_unfinished(file: File) -> bool:
+    """Whether a parquet file lacks the footer, which its writer adds in closing it."""
+    begun = _MAGIC.startswith(file.read(0, len(_MAGIC)))
+    return begun and (file.size < 12 or file.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC)
+
+
+class FileWindow(io.RawIOBase):
+    """A file object for pyarrow or PyAV, with one span fetched ahead.
+
+    Reads go through `File`, which tells a failing store from a damaged file; pyarrow cannot.
+    """
+
+    def __init__(self, file: File, start: int = 0, data: bytes = b"") -> None:
+        self._file, self._start, self._data, self._at = file, start, data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = (0, self._at, self._file.size)[whence] + offset
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        at = self._at - self._start
+        held = 0 <= at <= len(self._data) - size
+        data = self._data[at : at + size] if held else self._file.read(self._at, size)
+        self._at += len(data)
+        return data
+
+
+def _leaf_count(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_leaf_count(kind.field(i).type) for i in range(kind.num_fields)) or 1
+
+
+class ParquetFile:
+    def __init__(self, file: File) -> None:
+        self.file = file
+        start = max(0, file.size - _SMALL)
+        tail = file.read(start, _SMALL)
+        if not tail[len(_MAGIC) :].endswith(_MAGIC) and is_unfinished(file):
+            raise UnfinishedFileError(
+                f"{file.label} is truncated: it has no footer. If it is a copy that was cut short, "
+                "copy it again. If its recorder died before closing it, its rows are lost, and "
+                "skip_unfinished_files: true on this dataset reads the other episodes."
+            )
+        self._whole = tail if start == 0 else None
+        with self._explained():
+            self._metadata = self._open(start, tail, None).metadata
+            fields = self._metadata.schema.to_arrow_schema()
+        # Parquet stores a nested column as several leaves. This names each leaf's column.
+        self._owners = [field.name for field in fields for _ in range(_leaf_count(field.type))]
+        self.columns = frozenset(self._owners)
+        self.num_row_groups: int = self._metadata.num_row_groups
+        self.num_rows: int = self._metadata.num_rows
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory held; a parsed footer is many times its stored size."""
+        return len(self._whole or b"") + 1024 * len(self._owners) * (self.num_row_groups + 1)
+
+    def groups_of(self, episode: int) -> list[int]:
+        """The row groups that may hold the episode."""
+        low, high = self._episode_bounds
+        return list(map(int, np.flatnonzero((low <= episode) & (episode <= high))))
+
+    def group_bytes(self, group: int, columns: Sequence[str]) -> int:
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks(group, columns))
+
+    def read(
+        self, columns: Sequence[str], group: int | None = None, limit: int | None = None
+    ) -> pa.Table:
+        """`columns` of one row group or of all, refused past `limit` uncompressed bytes."""
+        groups = range(self.num_row_groups) if group is None else [group]
+        if limit and (size := sum(self.group_bytes(g, columns) for g in groups)) > limit:
+            raise DataError(
+                f"{self.file.label} holds {size:,} bytes, over the limit of {limit:,} for such a "
+                "file. Split the dataset."
+            )
+        return self._read(columns, groups, [] if group is None else [group])
+
+    def read_groups(self, columns: Sequence[str], groups: Sequence[int]) -> pa.Table:
+        return self._read(columns, groups, groups)
+
+    def _read(
+        self, columns: Sequence[str], groups: Sequence[int], ahead: Sequence[int]
+    ) -> pa.Table:
+        start, data = (0, self._whole) if self._whole else self._fetch(ahead, columns)
+        with self._explained():
+            reader = self._open(start, data, self._metadata).reader
+            return reader.read_row_groups(groups, self._leaves_of(columns), use_threads=False)
+
+    def _open(self, start: int, data: bytes, metadata: pq.FileMetaData | None) -> pq.ParquetFile:
+        whole = len(data) == self.file.size
+        source = pa.BufferReader(data) if whole else FileWindow(self.file, start, data)
+        return pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
+
+    def _leaves_of(self, columns: Sequence[str]) -> list[int]:
+        # pyarrow matches by prefix, so that "action" would also select "action.joints".
+        return [i for i, owner in enumerate(self._owners) if owner in columns]
+
+    def _chunks(self, group: int, columns: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
+        row_group = self._metadata.row_group(group)
+        return [row_group.column(leaf) for leaf in self._leaves_of(columns)]
+
+    def _fetch(self, groups: Sequence[int], columns: Sequence[str]) -> tuple[int, bytes]:
+        """Row groups' columns in one request, unless much that is unwanted lies between."""
+        spans = [
+            (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size)
+            for group in groups
+            for chunk in self._chunks(group, columns)
+        ]
+        start = min((offset for offset, _ in spans), default=0)
+        count = max((offset + size for offset, size in spans), default=0) - start
+        if count > sum(size for _, size in spans) + _SMALL:
+            return 0, b""
+        return start, self.file.read(start, count)
+
+    @functools.cached_property
+    def _episode_bounds(self) -> NDArray[np.float64]:
+        bounds = np.tile([[-np.inf], [np.inf]], self.num_row_groups)
+        for leaf in self._leaves_of(["episode_index"])[:1]:
+            for group in range(self.num_row_groups):
+                stats = self._metadata.row_group(group).column(leaf).statistics
+                if stats is not None and stats.has_min_max and not isinstance(stats.min, str):
+                    bounds[:, group] = stats.min, stats.max
+        return bounds
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            raise unreadable(self.file, "parquet", error) from None
+
+
+def to_array(column: pa.ChunkedArray, feature: Feature, dtype: str | None = None) -> NDArray[Any]:
+    """Copies a number or string column into an array of [rows, *feature.shape]."""
+    values = _flattened(column, feature)
+    return _cast(values, feature, dtype or feature.dtype).reshape(len(column), *feature.shape)
+
+
+def to_stored_array(column: pa.ChunkedArray, feature: Feature) -> NDArray[Any]:
+    """Does as `to_array`, but in a wider type where `feature.dtype` would lose stored values.
+
+    That is float64 for floats that are stored as float64 or as integers of over 16 bits, and uint64
+    for integers of which some are beyond int64.
+    """
+    values, dtype = _flattened(column, feature), feature.dtype
+    kind = values.type
+    if dtype == "float32" and (
+        kind == pa.float64() or (pa.types.is_integer(kind) and kind.bit_width > 16)
+    ):
+        dtype = "float64"
+    elif dtype == "int64" and kind == pa.uint64() and (pc.max(values).as_py() or 0) >= 2**63:
+        dtype = "uint64"
+    return _cast(values, feature, dtype).reshape(len(column), *feature.shape)
+
+
+def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
+    """Returns all of a column's values in row order, after checking its shape."""
+    values = column.combine_chunks()
+    shape = []
+    while True:
+        values = getattr(values, "storage", values)
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if values.null_count:
+            raise DataError(f"{feature.key!r} has null values. Fill them in, or drop the episode.")
+        if not hasattr(values.type, "value_type"):
+            break
+        extremes = pc.min_max(pc.list_value_length(values))
+        shortest, longest = extremes["min"].as_py(), extremes["max"].as_py()
+        if shortest != longest:
+            raise DataError(
+                f"{feature.key!r} is declared with shape {list(feature.shape or [1])}, but its "
+                f"rows hold from {shortest} to {longest} values. Rewrite it at one width."
+            )
+        shape.append(longest)
+        values = values.flatten()
+    if (shape or [1]) != list(feature.shape or [1]):
+        raise DataError(
+            f"{feature.key!r} is declared with shape {list(feature.shape or [1])}, but is stored "
+            f"with shape {shape or [1]}. Correct its shape in meta/info.json, or rewrite the file."
+        )
+    return values
+
+
+def to_column(values: NDArray[Any]) -> pa.Array:
+    """An array of [rows, ...] as a column, with a level of lists for each further axis."""
+    column = pa.array(values.ravel(), pa.string() if values.dtype.kind in "OU" else None)
+    for side in reversed(values.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, side)
+    return column
+
+
+def _cast(values: pa.Array, feature: Feature, dtype: str) -> NDArray[Any]:
+    kind = values.type
+    if feature.kind == "string":
+        if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+            return np.array(values.to_pylist(), object)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        stored = values.to_numpy(zero_copy_only=False)
+        with np.errstate(invalid="ignore"):
+            array: NDArray[Any] = stored.astype(dtype)
+        if array.dtype.kind == "f" or np.array_equal(array, stored):
+            return array
+    # Binary columns often hold pickles, which would run code if they were loaded.
+    raise DataError(
+        f"{feature.key!r} is declared as {feature.declared['dtype']}, but is stored as {kind}. "
+        "Correct its dtype in meta/info.json, or rewrite the column. Binary is never unpickled."
+    )

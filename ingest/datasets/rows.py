@@ -1,0 +1,198 @@
+"""One episode's rows as arrays, with absent standard columns derived."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ingest.arrays import Floats, Ints
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.images import ImageFiles, Images, images_of
+from ingest.datasets.lerobot.info import ID_COLUMNS, STANDARD_COLUMNS, Feature
+from ingest.datasets.parquet import to_array, to_stored_array
+from ingest.datasets.source import DatasetSource, Map
+from ingest.datasets.tables.language import TextFeature
+from ingest.datasets.tables.side_tables import SideFeature
+from ingest.errors import DataError, nearest
+
+_TIMESTAMP = Feature("timestamp", "number", (), "float32", {"dtype": "float32"})
+
+
+@dataclass(frozen=True)
+class Rows:
+    seconds: Floats
+    # By stored key, the standard columns included. As `to_stored_array` gives them, so their type
+    # may be wider than the one that a stream delivers.
+    values: dict[str, NDArray[Any]]
+    images: dict[str, Images]  # Each row's image file, by stored key.
+    tasks: NDArray[np.object_]  # Each row's instruction.
+    # By the key of a side table's column, if some rows have no value there: which ones.
+    absent: dict[str, NDArray[np.bool_]]
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self.seconds, self.tasks, *self.values.values(), *self.images.values()]
+        return sum(array.nbytes for array in arrays)
+
+    def image_version(self, key: str) -> str:
+        """Returns text that changes with a camera's image files. Empty if they are embedded."""
+        images = self.images[key]
+        return images.version if isinstance(images, ImageFiles) else ""
+
+    def require_values(self, key: str, rows: Ints) -> None:
+        if key in self.absent and len(lacking := rows[self.absent[key][rows]]):
+            raise DataError(
+                f"the side table of {key!r} has no value for row {lacking[0]}. Add it there, or "
+                "leave out the samples that need it with `where`."
+            )
+
+
+def read_rows(
+    files: FileCache, source: DatasetSource, features: Mapping[str, Feature], episode_slot: int
+) -> Rows:
+    label, stored = source.stored_columns(files, episode_slot)
+    features, columns = _needs(features)
+    if absent := sorted(key for key in columns if key not in stored):
+        key = absent[0]
+        claim = "meta/info.json declares it" if key in source.info.features else "other files do"
+        raise DataError(
+            f"{label} has no column {key!r}, though {claim}. {nearest(key, stored)} Name the "
+            "column that is stored, add this one, or leave it out of sample.streams."
+        )
+    wanted = [*sorted(columns), *(key for key in STANDARD_COLUMNS if key in stored)]
+    table = source.stored_rows(files, episode_slot, wanted)
+    if table.num_rows != (length := source.episodes.length[episode_slot]):
+        raise DataError(
+            f"{label} has {table.num_rows} rows of it, but the episode table gives "
+            f"the length {length}. Correct the table."
+        )
+    try:
+        rows = _convert(files, table, features, source, episode_slot)
+    except DataError as error:
+        raise error.with_context(f"in {label}, ") from None
+    return _with_side_tables(rows, files, features)
+
+
+def read_many_rows(
+    files: FileCache, source: DatasetSource, features: Mapping[str, Feature], slots: Ints, each: Map
+) -> Rows | None:
+    """Several episodes' numbers and text, end to end, far sooner than one at a time.
+
+    None unless they are stored just as they should be. `read_rows` knows what to do then.
+    """
+    features, columns = _needs(features)
+    episodes, lengths = source.episodes, source.episodes.length[slots]
+    table = source.stored_rows_of_many(
+        files, slots, [*sorted(columns - {*STANDARD_COLUMNS}), *STANDARD_COLUMNS], each
+    )
+    if table is None or table.num_rows != lengths.sum():
+        return None
+    values = {key: _standard(table, key, "int64") for key in ID_COLUMNS}
+    firsts = np.cumsum(lengths) - lengths
+    is_in_order = values["frame_index"] == np.arange(table.num_rows) - firsts.repeat(lengths)
+    if not (is_in_order & (values["episode_index"] == episodes.index[slots].repeat(lengths))).all():
+        return None
+    seconds, tasks = _standard(table, "timestamp", "float64"), np.empty(table.num_rows, object)
+    for slot, first, length in zip(slots.tolist(), firsts.tolist(), lengths.tolist(), strict=True):
+        own = slice(first, first + length)
+        tasks[own] = _task_texts(source, slot, values["task_index"][own])
+    values |= {"timestamp": _timestamps(table, seconds)} | _values(table, features, seconds)
+    return _with_side_tables(Rows(seconds, values, {}, tasks, {}), files, features)
+
+
+def _needs(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], set[str]]:
+    """The features that rows hold besides the standard ones, and the stored columns of those."""
+    features = {k: f for k, f in features.items() if not f.is_video and k not in STANDARD_COLUMNS}
+    columns = {
+        feature.column if isinstance(feature, TextFeature) else key
+        for key, feature in features.items()
+        if not isinstance(feature, SideFeature)
+    }
+    return features, columns
+
+
+def _with_side_tables(rows: Rows, files: FileCache, features: Mapping[str, Feature]) -> Rows:
+    for key, feature in features.items():
+        if isinstance(feature, SideFeature):
+            rows.values[key], is_absent = feature.values(files, rows.values)
+            if is_absent.any():
+                rows.absent[key] = is_absent
+    return rows
+
+
+def _standard(table: pa.Table, key: str, dtype: str) -> NDArray[Any]:
+    return to_array(table[key], Feature(key, "number", (), dtype, {"dtype": dtype}))
+
+
+def _timestamps(table: pa.Table, seconds: Floats) -> NDArray[Any]:
+    """Returns the timestamp column at its stored precision, or as float32 if it is derived."""
+    if "timestamp" not in table.schema.names:
+        return seconds.astype(np.float32)
+    return to_stored_array(table["timestamp"], _TIMESTAMP)
+
+
+def _task_texts(source: DatasetSource, episode_slot: int, task: Ints) -> NDArray[np.object_]:
+    numbers, which = np.unique(task, return_inverse=True)
+    texts = source.task_table.of_episode(numbers.tolist(), source.episodes.tasks_of(episode_slot))
+    return np.array(list(texts.values()), object)[which]
+
+
+def _values(
+    table: pa.Table, features: Mapping[str, Feature], seconds: Floats
+) -> dict[str, NDArray[Any]]:
+    values: dict[str, NDArray[Any]] = {}
+    for key, feature in features.items():
+        if isinstance(feature, TextFeature):
+            values[key] = feature.texts(table[feature.column], seconds)
+        elif not (feature.is_image or isinstance(feature, SideFeature)):
+            values[key] = to_stored_array(table[key], feature)
+    return values
+
+
+def _convert(
+    files: FileCache,
+    table: pa.Table,
+    features: dict[str, Feature],
+    source: DatasetSource,
+    episode_slot: int,
+) -> Rows:
+    names = table.schema.names
+
+    def standard(key: str, dtype: str) -> NDArray[Any] | None:
+        return _standard(table, key, dtype) if key in names else None
+
+    count = np.arange(table.num_rows)
+    frame = standard("frame_index", "int64")
+    if frame is None:
+        frame = count
+    elif (np.diff(frame) < 0).any() and np.array_equal(np.sort(frame), count):
+        table, frame = table.take(np.argsort(frame)), count
+    seconds, index = standard("timestamp", "float64"), standard("index", "int64")
+    seconds = frame / source.info.fps if seconds is None else seconds
+    task = standard("task_index", "int64")
+    task = _only_task(source, episode_slot) if task is None else task
+    tasks = _task_texts(source, episode_slot, task)
+    values = {
+        "timestamp": _timestamps(table, seconds),
+        "frame_index": frame,
+        "episode_index": np.full(len(count), source.episodes.index[episode_slot]),
+        "index": source.episodes.first_frame[episode_slot] + count if index is None else index,
+        "task_index": task,
+    }
+    images = {
+        key: images_of(files, source.store, key, table[key])
+        for key, own in features.items()
+        if own.is_image
+    }
+    return Rows(seconds, values | _values(table, features, seconds), images, tasks, {})
+
+
+def _only_task(source: DatasetSource, episode_slot: int) -> Ints:
+    """`task_index` for a file that lacks the column, where the episode has a single task."""
+    numbers = source.task_table.numbers_of(source.episodes.tasks_of(episode_slot))
+    if len(numbers) != 1:
+        raise DataError("task_index is absent, and the episode has no single task. Add the column.")
+    return np.full(source.episodes.length[episode_slot], numbers[0])

@@ -1,0 +1,96 @@
+"""One text for each frame, from the forms in which datasets store language."""
+
+import json
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ingest.arrays import Floats
+from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.parquet import to_array
+from ingest.errors import DataError
+
+PERSISTENT, EVENTS = "language_persistent", "language_events"
+# The column of LeRobot's that holds each style of entry.
+STYLES = {
+    **dict.fromkeys(("subtask", "plan", "memory", "motion", "task_aug"), PERSISTENT),
+    **dict.fromkeys(("interjection", "vqa", "trace"), EVENTS),
+}
+ROLES = "user", "assistant", "system", "tool"
+Texts = NDArray[np.object_]
+
+
+@dataclass(frozen=True)
+class TextFeature(Feature):
+    """Text that is worked out from the stored `column`. This class gives all of it, as JSON."""
+
+    column: str = ""
+
+    def texts(self, column: pa.ChunkedArray, seconds: Floats) -> Texts:
+        return np.array([json.dumps(entries or []) for entries in column.to_pylist()], object)
+
+
+@dataclass(frozen=True)
+class NumberedText(TextFeature):
+    """The column has numbers, which a table turns into text. A negative number is no text."""
+
+    table: dict[int, str] = field(default_factory=dict)
+    table_label: str = ""
+
+    def texts(self, column: pa.ChunkedArray, seconds: Floats) -> Texts:
+        as_stored = Feature(self.column, "number", (), "int64", {"dtype": "int64"})
+        numbers, which = np.unique(to_array(column, as_stored), return_inverse=True)
+        if unknown := [n for n in numbers.tolist() if n >= 0 and n not in self.table]:
+            raise DataError(
+                f"{self.column!r} has the number {unknown[0]}, for which {self.table_label} has "
+                "no text, or several. Give it one there."
+            )
+        return np.array([self.table.get(n, "") for n in numbers.tolist()], object)[which]
+
+
+@dataclass(frozen=True)
+class StyledText(TextFeature):
+    """Each row of the column lists entries, of which those of one style and role count.
+
+    A persistent entry holds from its timestamp until the next one of its style. An event holds for
+    its own row. Entries that hold together each take a line.
+    """
+
+    style: str = ""
+    role: str | None = None
+
+    def texts(self, column: pa.ChunkedArray, seconds: Floats) -> Texts:
+        lists, texts = column.combine_chunks(), np.full(len(column), "", object)
+        if pa.types.is_null(lists.type) or (
+            hasattr(lists.type, "value_type") and not len(lists.flatten())
+        ):
+            return texts
+        try:
+            entries, rows = lists.flatten(), pc.list_parent_indices(lists).to_numpy()
+            counts = _equals(entries, "style", self.style)
+            counts &= pc.struct_field(entries, "content").is_valid().to_numpy(False)
+            if self.role:
+                counts &= _equals(entries, "role", self.role)
+            if self.column == PERSISTENT:
+                since = pc.struct_field(entries, "timestamp").to_numpy(False).astype(np.float32)
+                counts &= since <= seconds.astype(np.float32)[rows]
+                latest = np.full(len(texts), -np.inf)
+                np.maximum.at(latest, rows[counts], since[counts])
+                counts &= since == latest[rows]
+            contents = pc.struct_field(entries, "content").filter(pa.array(counts)).to_pylist()
+        except (pa.ArrowException, AttributeError):
+            raise DataError(
+                f"{self.column!r} is stored as {lists.type}, and not as LeRobot's list of entries "
+                "with role, content and style. Write the column again with LeRobot."
+            ) from None
+        for row, content in zip(rows[counts].tolist(), contents, strict=True):
+            texts[row] = f"{texts[row]}\n{content}" if texts[row] else content
+        return texts
+
+
+def _equals(entries: pa.Array, name: str, wanted: str) -> NDArray[np.bool_]:
+    values = pc.struct_field(entries, name).cast(pa.string())
+    return np.array(pc.equal(values, wanted).fill_null(False).to_numpy(False))

@@ -1,0 +1,220 @@
+"""Tables beside a dataset, which add columns to its episodes or to its frames."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from ingest.arrays import Ints
+from ingest.config import limits
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.lerobot.episodes import EpisodeTable
+from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.parquet import to_array, to_stored_array
+from ingest.datasets.tables.table_files import parse_table, stray_text
+from ingest.errors import ConfigError, nearest
+from ingest.storage.files import Store, changed_in_use
+
+Columns = Mapping[str, NDArray[Any]]
+# The table is sorted by this column: the episode in its high half, and the frame in its low half.
+_KEY = "\0key"
+_TICKS_PER_S, _SLACK_TICKS = 10_000, 5  # For a table that names its frames by their timestamps.
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    table: pa.Table
+    keys: Ints
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class SideTable:
+    """Holds none of the rows. Each node unpacks the file once, and its workers map that copy."""
+
+    name: str
+    store: Store
+    file: str
+    digest: str
+    is_score: bool = False  # LeRobot's scores repeat each frame's `index`, which shows stale ones.
+
+    @classmethod
+    def open(
+        cls, files: FileCache, name: str, store: Store, file: str, is_score: bool = False
+    ) -> "SideTable":
+        content = store.read(file, limits.TABLE_BYTES)
+        table = cls(name, store, file, xxhash.xxh3_128_hexdigest(content), is_score)
+        table._load(files, content)
+        return table
+
+    @property
+    def label(self) -> str:
+        return self.store.label(self.file)
+
+    def contents(self, files: FileCache) -> pa.Table:
+        return self._load(files).table.drop_columns(_KEY)
+
+    def joined(self, files: FileCache, column: str, frames: Columns) -> pa.ChunkedArray:
+        """A column's value for each frame, or null. `frames` has the standard columns."""
+        loaded = self._load(files)
+        by = self._frame_column(loaded.table)
+        wanted = _keys(frames["episode_index"], frames[by] if by else None, by)
+        slack = _SLACK_TICKS if by == "timestamp" else 0
+        rows = np.minimum(np.searchsorted(loaded.keys, wanted - slack), len(loaded.keys) - 1)
+        is_found = np.abs(loaded.keys[rows] - wanted) <= slack
+        if self.is_score and "index" in loaded.table.schema.names:
+            stated = loaded.table["index"].take(rows[is_found]).to_numpy()
+            if (stated != frames["index"][is_found]).any():
+                raise ConfigError(
+                    f"{self.label} was made for other episodes than the dataset has now, as its "
+                    "column `index` shows. Score the dataset again."
+                )
+        return loaded.table[column].take(pa.array(rows, mask=~is_found))
+
+    def warnings(self, files: FileCache, episodes: EpisodeTable, slots: Ints) -> list[str]:
+        """Names the episodes in `slots` that lack rows, and rows that have no episode or frame."""
+        loaded, found = self._load(files), []
+        asked = np.isin(np.arange(len(episodes.index)), slots)
+        starts = np.searchsorted(loaded.keys, episodes.index << 32)
+        counts = np.searchsorted(loaded.keys, (episodes.index + 1) << 32) - starts
+        wanted = episodes.length if self._frame_column(loaded.table) else episodes.length > 0
+        about = f"the side table {self.name!r} ({self.label})"
+        if len(lacking := episodes.index[asked & (counts < wanted)]):
+            found.append(
+                f"{about} has missing rows for {len(lacking):,} of the episodes: "
+                f"{_listed(lacking)}. Its columns are NULL there."
+            )
+        if len(longer := episodes.index[asked & (counts > wanted)]):
+            found.append(f"{about} has more rows than frames for the episodes {_listed(longer)}.")
+        if counts.sum() < len(loaded.keys):
+            unknown = np.setdiff1d(loaded.keys >> 32, episodes.index)
+            found.append(
+                f"{about} has rows for episodes that the dataset lacks: {_listed(unknown)}."
+            )
+        return found + self.columns_with_stray_text(files)
+
+    def columns_with_stray_text(self, files: FileCache) -> list[str]:
+        """A sentence on each column of a CSV that is text because of a few cells."""
+        if self.file.lower().endswith((".parquet", ".json")):
+            return []
+        table = self.contents(files)
+        return [
+            f"the column {name!r} of {self.label} is read as text, since it has {stray!r}. If it "
+            "is numbers, write them plainly, and leave a cell empty where there is none."
+            for name in table.column_names
+            if (stray := stray_text(table[name]))
+        ]
+
+    def feature(self, files: FileCache, column: str) -> "SideFeature":
+        values, shape = self._load(files).table[column].combine_chunks(), []
+        while hasattr((values := getattr(values, "storage", values)).type, "value_type"):
+            if pa.types.is_dictionary(values.type):
+                values = values.dictionary_decode()
+                continue
+            shape.append(int(pa.compute.max(pa.compute.list_value_length(values)).as_py() or 0))
+            values = values.flatten()
+        types, key = pa.types, f"{self.name}.{column}"
+        sides, declared = () if shape == [1] else tuple(shape), {"dtype": str(values.type)}
+        if (types.is_string(values.type) or types.is_large_string(values.type)) and not shape:
+            return SideFeature(key, "string", (), "str", declared, table=self, column=column)
+        tests = {"float32": types.is_floating, "int64": types.is_integer, "bool": types.is_boolean}
+        for dtype, fits in tests.items():
+            if fits(values.type) and all(sides):
+                return SideFeature(key, "number", sides, dtype, declared, table=self, column=column)
+        return SideFeature(key, "unsupported", sides, str(values.type), declared)
+
+    def _frame_column(self, table: pa.Table) -> str | None:
+        """The column that says which frame a row is for. None in a table of episodes."""
+        if self.file.lower().endswith(".json"):
+            return "timestamp"
+        return "frame_index" if "frame_index" in table.schema.names else None
+
+    def _load(self, files: FileCache, content: bytes | None = None) -> _Loaded:
+        def unpack() -> pa.Table:
+            stored = self.store.read(self.file, limits.TABLE_BYTES) if content is None else content
+            if xxhash.xxh3_128_hexdigest(stored) != self.digest:
+                raise ConfigError(str(changed_in_use(self.label)))
+            return self._sorted(parse_table(stored, self.label))
+
+        def load() -> _Loaded:
+            table, nbytes = files.unpacked(f"side table 2|{self.digest}", unpack)
+            return _Loaded(table, table[_KEY].to_numpy(), nbytes)
+
+        return files.memory.get(("side table", self.digest), load)
+
+    def _sorted(self, table: pa.Table) -> pa.Table:
+        names = table.column_names
+        if "episode_index" not in names or not table.num_rows:
+            lacks = "has no column episode_index" if table.num_rows else "has no rows"
+            raise ConfigError(
+                f"The side table {self.label} {lacks}. It needs a header with episode_index, and "
+                f"with frame_index for a row per frame. {nearest('episode_index', names)}"
+            )
+        by = self._frame_column(table)
+        keys = _keys(self._numbers(table, "episode_index"), by and self._numbers(table, by), by)
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        if len(doubled := order[1:][keys[1:] == keys[:-1]]):
+            first = table.slice(doubled[0], 1).to_pylist()[0]
+            frame = f" and {by} {first[by]}" if by else ""
+            raise ConfigError(
+                f"The side table {self.label} has doubled keys in {len(doubled):,} of its rows, "
+                f"first episode_index {first['episode_index']}{frame}. Keep one row for each"
+                + ("." if by else ", or add frame_index if the rows are for frames.")
+            )
+        return table.take(order).append_column(_KEY, pa.array(keys)).combine_chunks()
+
+    def _numbers(self, table: pa.Table, name: str) -> NDArray[np.float64]:
+        try:
+            numbers: NDArray[np.float64] = table[name].cast(pa.float64()).to_numpy()
+        except pa.ArrowException as error:
+            raise ConfigError(
+                f"The side table {self.label} has an {name} that is no number ({error}). "
+                "Correct it."
+            ) from None
+        is_valid = (numbers >= 0) & (numbers < 2**31) & ((numbers % 1 == 0) | (name == "timestamp"))
+        if not is_valid.all():
+            row = int(is_valid.argmin())
+            raise ConfigError(
+                f"Row {row + 1} of the side table {self.label} has the {name} "
+                f"{table[name][row].as_py()}. Give every row a whole number from 0 up."
+            )
+        return numbers
+
+
+@dataclass(frozen=True)
+class SideFeature(Feature):
+    """A side table's column, as the source of a stream."""
+
+    table: SideTable | None = None
+    column: str = ""
+
+    def values(self, files: FileCache, frames: Columns) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Each frame's value, which is blank where there is none, and which frames those are."""
+        assert self.table is not None
+        column = self.table.joined(files, self.column, frames)
+        is_absent = column.is_null().to_numpy()
+        if self.kind == "string":  # An empty cell is an empty text.
+            return to_array(column.cast(pa.string()).fill_null(""), self), np.zeros_like(is_absent)
+        if is_absent.all():
+            return np.zeros((len(column), *self.shape), self.dtype), is_absent
+        present = to_stored_array(column.drop_null(), self)
+        values = np.zeros((len(column), *self.shape), present.dtype)
+        values[~is_absent] = present
+        return values, is_absent
+
+
+def _keys(episode: NDArray[Any], frame: Any, by: str | None) -> Ints:
+    keys = episode.astype(np.int64) << 32
+    if by is None:
+        return keys
+    ticks = np.rint(frame.astype(np.float64) * _TICKS_PER_S) if by == "timestamp" else frame
+    return keys + np.nan_to_num(ticks).astype(np.int64)
+
+
+def _listed(numbers: Ints) -> str:
+    return ", ".join(map(str, numbers[:10].tolist())) + (", …" if len(numbers) > 10 else "")

@@ -1,1 +1,0 @@
-"""Turns compressed packets and image files into pixels. No other package of ours needs FFmpeg."""

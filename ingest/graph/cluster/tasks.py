@@ -1,0 +1,75 @@
+"""Runs a one-off job's portions with a progress bar: as Ray tasks, or in this process."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from ingest.config import LoaderConfig
+from ingest.config.imports import SearchPath
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Task:
+    shared: Any  # Sent to the cluster once, however many tasks name it.
+    own: Any
+    frames: int
+
+
+def run_tasks(
+    work: Callable[[Any, Any], T], tasks: Sequence[Task], loader: LoaderConfig, title: str
+) -> Iterator[tuple[Task, T]]:
+    """Yields each task with `work(task.shared, task.own)`, in the order they finish."""
+    if not tasks:
+        return
+    if loader.decode_workers == 0:
+        results = ((task, work(task.shared, task.own)) for task in tasks)
+    else:
+        results = _on_ray(work, tasks, loader)
+    frames = sum(task.frames for task in tasks)
+    with closing(results), tqdm(total=frames, desc=title, unit=" frames") as bar:
+        for task, result in results:
+            bar.update(task.frames)
+            yield task, result
+
+
+def _on_ray(
+    work: Callable[[Any, Any], T], tasks: Sequence[Task], loader: LoaderConfig
+) -> Generator[tuple[Task, T], None, None]:
+    # Imported late, so that a job without workers never loads Ray.
+    import ray
+
+    from ingest.delivery.rank import find_rank
+    from ingest.graph.cluster.failures import unwrap_error
+    from ingest.graph.cluster.pool import plan_pool, remote_options
+    from ingest.graph.cluster.resources import look_at_cluster
+    from ingest.graph.cluster.start import connect_rank
+
+    connect_rank(find_rank().world_size)  # A launcher's ranks compute statistics.
+    pool = plan_pool(look_at_cluster(), loader.model_copy(update={"decode_device": "cpu"}))
+    remote = ray.remote(_run).options(**remote_options(pool, loader))
+    most = min(pool.most, 2 * pool.size)  # Tasks that wait for room make an autoscaler add it.
+    waiting, running, stored = list(reversed(tasks)), dict[Any, Task](), dict[int, Any]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < most:
+                task = waiting.pop()
+                if id(task.shared) not in stored:
+                    stored = {id(task.shared): ray.put((SearchPath(), work, task.shared))}
+                running[remote.remote(stored[id(task.shared)], task.own)] = task
+            (ready,), _ = ray.wait(list(running))
+            yield running.pop(ready), ray.get(ready)
+    except Exception as error:
+        raise unwrap_error(error) or error from None
+    finally:
+        for reference in running:
+            ray.cancel(reference)
+
+
+def _run(stored: tuple[SearchPath, Callable[[Any, Any], T], Any], own: Any) -> T:
+    _, work, shared = stored
+    return work(shared, own)

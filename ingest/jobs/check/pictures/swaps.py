@@ -1,0 +1,73 @@
+"""Finds the episodes in which two cameras have each other's keys.
+
+Two cameras differ in much the same way in every episode, even where the scene changes for both. In
+a swapped episode that difference points the other way. It is judged by the cameras' colours, by
+where their pictures vary and, since two wrists' cameras look alike, by the joints they move with.
+"""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from ingest.arrays import Floats
+from ingest.jobs.check.pictures.motion import SIZE, Pictures
+
+FEWEST_EPISODES = 3
+Signature = dict[str, Floats]  # Of one camera in one episode, by cue.
+_CELL = 8
+# By cue: two cameras that usually differ by less than this are alike in it.
+_LEAST_DIFFERENCE = {"colour": 20.0, "variation": 1.5, "joints": 0.4}
+_CONSISTENT = 0.5  # The least cosine between a typical episode's difference and the usual one.
+
+
+def signature_of(colour: Floats, pictures: Pictures, motion: Floats, joints: Floats) -> Signature:
+    """`colour` is the mean picture, [channels, *SIZE]. The last two are each side's motion."""
+    variation = pictures[:: max(len(pictures) // 256, 1)].std(axis=0)
+    speeds = np.column_stack([np.linalg.norm(motion, axis=1), np.abs(joints)])
+    speeds = gaussian_filter1d(speeds, 3, axis=0)
+    speeds = (speeds - speeds.mean(axis=0)) / (speeds.std(axis=0) + 1e-9)
+    return {
+        "colour": _by_cell(colour),
+        "variation": np.log(_by_cell(variation) + 2),
+        "joints": speeds[:, 0] @ speeds[:, 1:] / len(speeds),  # Correlations of the speeds.
+    }
+
+
+def _by_cell(planes: Floats) -> Floats:
+    cells = planes.reshape(-1, SIZE[0] // _CELL, _CELL, SIZE[1] // _CELL, _CELL)
+    return np.asarray(cells.mean(axis=(2, 4)).ravel())
+
+
+def find_swaps(episodes: Mapping[int, tuple[Signature, Signature]]) -> list[int]:
+    """Of some episodes with the same two cameras, those in which they are swapped."""
+    pairs = list(episodes.values())
+    if len(pairs) < FEWEST_EPISODES or len({own["colour"].shape for own in pairs[0]}) > 1:
+        return []
+    votes = np.array(
+        [
+            _votes(np.array([first[cue] - second[cue] for first, second in pairs]), least)
+            for cue, least in _LEAST_DIFFERENCE.items()
+        ]
+    )
+    return list(itertools.compress(episodes, votes.sum(axis=0) < 0))
+
+
+def _votes(differences: Floats, least: float) -> Floats:
+    """For each episode: 1 if its difference is as usual, -1 if it is reversed, and else 0."""
+    count, lengths = len(differences), np.linalg.norm(differences, axis=1) + 1e-9
+    directions = differences / lengths[:, None]
+    # With the minority turned round, all episodes tell what is usual for the others.
+    signs = np.sign(directions @ np.linalg.svd(directions, full_matrices=False)[2][0])
+    signs *= np.sign(signs.sum())
+    turned = directions * signs[:, None]
+    usual = turned.sum(axis=0) - turned
+    cosines = np.sum(directions * usual, axis=1) / (np.linalg.norm(usual, axis=1) + 1e-9)
+    typical, length = np.median(np.abs(cosines)), np.median(lengths)
+    is_clear = (np.abs(cosines) > 0.6 * typical) & (np.abs(np.log(lengths / length)) < 1)
+    # If the usual direction is an accident, many episodes lie across it or against it.
+    are_most_usual = np.count_nonzero(is_clear & (cosines > 0)) >= 0.6 * count
+    if typical < _CONSISTENT or length < least or not are_most_usual:
+        return np.zeros(count)
+    return np.asarray(np.sign(cosines) * is_clear)

@@ -1,0 +1,105 @@
+"""Cuts the plan into blocks, and deals them to the ranks.
+
+Each *round* has one block for each rank. The last round of a finite plan is divided so that ranks
+get equally many batches. With 29 positions, two ranks, blocks of 8 and batches of 4:
+
+    round 0:   rank 0 has  0..7     rank 1 has  8..15
+    round 1:   rank 0 has 16..22    rank 1 has 23..28
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ingest.arrays import Ints
+from ingest.plan.ranges import Ranges
+from ingest.plan.state import Pairs, as_pairs
+
+# How far one rank is: its rounds that are complete, and its positions beyond those.
+Progress = tuple[int, Pairs]
+
+
+@dataclass(frozen=True)
+class RankShard:
+    """The blocks that one rank still has to get. Positions count from the start of the phase."""
+
+    block_size: int
+    total: int | None  # None for an endless plan.
+    done: Ranges
+    batch_size: int = 1
+    rank: int = 0
+    world_size: int = 1
+    # The first release divided the last round by whole batches, and its data states count on that.
+    even_tail: bool = True
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        """Each block's first position, and one past its last."""
+        number = self.first_round
+        while self.has_round(number):
+            start, stop = self.block(number, self.rank)
+            if not self.done.covers(start, stop):
+                yield start, stop
+            number += 1
+
+    @property
+    def first_round(self) -> int:
+        return self.done.prefix // self._round_size
+
+    @property
+    def most_blocks(self) -> int | None:
+        """How many blocks there are at most, or None if they never end."""
+        if self.total is None:
+            return None
+        return max(0, -(-self.total // self._round_size) - self.first_round)
+
+    def samples_left(self, rank: int) -> int:
+        """How many positions of a finite plan that rank has not delivered."""
+        assert self.total is not None
+        untouched = max(self.first_round, -(-self.done.end // self._round_size))
+        last = max(untouched, self.total // self._round_size)
+        count = (last - untouched) * self.block_size
+        for number in (*range(self.first_round, untouched), last):
+            start, stop = self.block(number, rank)
+            count += stop - start - len(self.done.within(start, stop))
+        return count
+
+    def round_start(self, number: int) -> int:
+        start = number * self._round_size
+        return start if self.total is None else min(start, self.total)
+
+    def has_round(self, number: int) -> bool:
+        return self.total is None or self.round_start(number) < self.total
+
+    def block(self, number: int, rank: int) -> tuple[int, int]:
+        """The positions that `rank` has in the round `number`."""
+        start, stop = self.round_start(number), self.round_start(number + 1)
+        unit = 1 if self.even_tail or stop - start == self._round_size else self.batch_size
+        each, spare = divmod(-(-(stop - start) // unit), self.world_size)
+        low, high = (start + (each * r + min(r, spare)) * unit for r in (rank, rank + 1))
+        return min(low, stop), min(high, stop)
+
+    def advanced(self, progress: Progress, positions: Ints) -> Progress:
+        """This rank's progress once it has also delivered `positions`."""
+        number, ahead = progress[0], Ranges(progress[1]) | Ranges.of(positions)
+        while self.has_round(number):
+            start, stop = self.block(number, self.rank)
+            if not (ahead.within(start, stop) | self.done.within(start, stop)).covers(start, stop):
+                break
+            number += 1
+        return number, as_pairs(Ranges(np.maximum(ahead.pairs, self.round_start(number))))
+
+    def delivered(self, progress: Iterable[tuple[int, Progress]]) -> Ranges:
+        """The positions that have been delivered, given some ranks and the progress of each."""
+        progress = list(progress)
+        common = self.first_round
+        if len({rank for rank, _ in progress}) == self.world_size:
+            common = min(number for _, (number, _) in progress)
+        pairs = [(0, self.round_start(common))]
+        for rank, (number, ahead) in progress:
+            pairs += [*ahead, *(self.block(n, rank) for n in range(common, number))]
+        return Ranges(pairs)
+
+    @property
+    def _round_size(self) -> int:
+        return self.block_size * self.world_size

@@ -1,0 +1,120 @@
+"""Turns a decoded frame or an image file into its stream's values, without losing their meaning."""
+
+import io
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import torch
+
+from ingest.config import limits
+from ingest.datasets.lerobot.info import DepthScale, Feature
+from ingest.errors import DataError
+from ingest.video.decoder import Frame
+
+_IMAGE_FORMATS = ["PNG", "TIFF", "JPEG", "WEBP", "GIF"]
+_PNG_BIT_DEPTH_AT, _PNG_COLOUR_TYPE_AT, _PNG_GREY_WITH_ALPHA = 24, 25, 4
+_ONE_CHANNEL_MODES = ("1", "L", "I", "I;16", "I;16B", "I;16L", "F")  # Pillow's names.
+
+
+def refuse_deep_grey(bit_depth: int, feature: Feature, label: str) -> None:
+    """Refuses to make 8-bit RGB of deeper grey, which is usually depth, unless the user asks."""
+    if bit_depth > 8 and not feature.may_lose_bits:
+        problem = f"{label} is declared as RGB, but is gray, of {bit_depth} bits."
+        raise _use_setting(problem, feature, "one_channel", "get the stored values")
+
+
+def one_channel_frame(raw: Frame, feature: Feature, label: str) -> torch.Tensor:
+    """float32 [1, H, W]: millimetres for LeRobot's depth codes, and otherwise the stored values."""
+    if feature.depth is not None:
+        if raw.bit_depth != 12:
+            raise DataError(
+                f"{label} is marked as depth, but is {raw.pixel_format}, not 12-bit. "
+                "Correct is_depth_map in meta/info.json."
+            )
+        values = _millimetres(raw.planes()[0], feature.depth)
+    else:
+        first, *others = raw.planes()
+        # FFmpeg gives a grey H.264 stream two colour planes, which hold the middle value.
+        neutral = 1 << (raw.bit_depth - 1)
+        if not raw.pixel_format.startswith(("gray", "yuv")) or any(
+            (p != neutral).any() for p in others
+        ):
+            problem = f"{label} is declared with one channel, but is {raw.pixel_format}, in colour."
+            raise _use_setting(problem, feature, "rgb8", "get it as RGB")
+        values = first.astype(np.float32)
+    return torch.from_numpy(values[None]).rot90(round(raw.rotation / 90), (1, 2))
+
+
+def rgb_image(data: bytes, feature: Feature, label: str) -> torch.Tensor:
+    """uint8 [3, H, W]."""
+    image = _open(data, label)
+    if image.mode.startswith(("I", "F")):
+        refuse_deep_grey(16 if ";" in image.mode else 32, feature, label)
+        if image.mode.startswith("I;16"):  # Pillow would clip these values, not scale them.
+            image = PIL.Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+    elif image.format == "PNG" and data[_PNG_COLOUR_TYPE_AT] == _PNG_GREY_WITH_ALPHA:
+        refuse_deep_grey(data[_PNG_BIT_DEPTH_AT], feature, label)  # Pillow opens it as 8-bit RGBA.
+    PIL.ImageOps.exif_transpose(image, in_place=True)
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+
+
+def one_channel_image(data: bytes, feature: Feature, label: str) -> torch.Tensor:
+    """float32 [1, H, W]: millimetres for a depth map, and otherwise the stored values.
+
+    LeRobot stores depth as PNG or TIFF, in whole millimetres or in metres as floats.
+    """
+    image = _open(data, label)
+    if image.mode not in _ONE_CHANNEL_MODES:
+        problem = f"{label} is declared with one channel, but is {image.mode}."
+        raise _use_setting(problem, feature, "rgb8", "get it as RGB")
+    values = np.array(image, np.float32)
+    if feature.is_depth_map and _unit(image, feature) == "m":
+        values *= np.float32(1000)
+    return torch.from_numpy(values[None])
+
+
+def unit_of_image(data: bytes, feature: Feature) -> str:
+    """The unit that a depth image is stored in: "m" or "mm"."""
+    return _unit(_open(data, f"an image of {feature.key!r}"), feature)
+
+
+def _unit(image: PIL.Image.Image, feature: Feature) -> str:
+    return feature.depth_unit or ("m" if image.mode == "F" else "mm")
+
+
+def _millimetres(codes: np.ndarray, scale: DepthScale) -> np.ndarray:
+    """Whole millimetres. In float32, as LeRobot computes them; float64 differs."""
+    low, high = scale.near, scale.far
+    if scale.logarithmic:
+        low, high = np.log(low + scale.shift), np.log(high + scale.shift)
+    metres = codes.astype(np.float32) * np.float32((high - low) / 4095)
+    metres += np.float32(low)
+    if scale.logarithmic:
+        metres = np.exp(metres) - np.float32(scale.shift)
+    return np.asarray(np.rint(metres.clip(scale.near, scale.far) * np.float32(1000)))
+
+
+def _open(data: bytes, label: str) -> PIL.Image.Image:
+    try:
+        image = PIL.Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+        _require_size(*image.size)
+        image.load()
+    except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
+        raise _undecodable(label, error) from None
+    return image
+
+
+def _require_size(width: int, height: int) -> None:
+    if max(width, height) > limits.IMAGE_SIDE:
+        raise ValueError(f"it is over the limit of {limits.IMAGE_SIDE} pixels a side")
+
+
+def _undecodable(label: str, error: Exception) -> DataError:
+    return DataError(f"{label} does not decode ({error}). Restore the data file.")
+
+
+def _use_setting(problem: str, feature: Feature, value: str, purpose: str) -> DataError:
+    return DataError(
+        f"{problem} To {purpose}, set pixels: {{{feature.key}: {value}}} on this dataset."
+    ).with_fix({"pixels": {feature.key: value}})

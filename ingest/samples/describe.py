@@ -1,0 +1,129 @@
+"""What a config would deliver."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ingest.catalog import Catalog, Column, DatasetEntry, Split, open_catalog
+from ingest.catalog.dimension_order import delivered_names
+from ingest.config import Config
+from ingest.errors import DataError
+from ingest.plan.plan import Samples
+from ingest.samples.maker import BlockMaker
+from ingest.samples.numbers.build import transforms_for
+from ingest.samples.report import Report
+
+_TRIED_EPISODES = 8
+
+
+def describe(
+    config: Config, *, split: Split = "train", samples: int | None = None
+) -> dict[str, Any]:
+    """What a config would deliver. It does not start Ray.
+
+    It reads metadata and the columns that rules need. With transforms, it makes one sample.
+
+    Args:
+        config: The mixture and its streams.
+        split: "train", "validation" or "all".
+        samples: The length of a run. Each dataset then has `times_seen`: how often a frame comes
+            on average, and how often its lightest and its heaviest do.
+
+    Returns:
+        Frames, episodes, rates and tasks, in all and by dataset, and a sample's shapes and types.
+        A dataset's `dropped` has the frames that each rule left out, `features` its stored keys,
+        `absent` the optional streams that it lacks, and `names` those of its streams' dimensions.
+
+    Raises:
+        ConfigError: The config asks for what the datasets lack.
+        DataError: A dataset's metadata is damaged.
+    """
+    catalog = open_catalog(config, split)
+    frames = [dataset.selection.frames for dataset in catalog.datasets]
+    weights = catalog.weights
+    total = sum(weights) or 1
+    datasets: list[dict[str, Any]] = [
+        {
+            "name": dataset.name,
+            "path": dataset.store.location,
+            "commit": dataset.store.commit,
+            "version": dataset.info.version,
+            "fps": dataset.info.fps,
+            "robot_type": dataset.info.robot_type,
+            "episodes": len(dataset.selection.episode_slots),
+            "frames": count,
+            "share": weight / total,
+            "stored_frames": int(dataset.episodes.length.sum()),
+            "dropped": dataset.selection.dropped,
+            "tasks": _tasks(catalog, dataset),
+            "features": list(dataset.info.features),
+            "absent": [name for name in catalog.streams if name not in dataset.bindings],
+            "names": {
+                stream: [name and name.text for name in delivered_names(binding)]
+                for stream, binding in dataset.bindings.items()
+                if any(binding.names)
+            },
+            "left_out": list(dataset.left_out),
+            "warnings": dataset.warnings,
+        }
+        for dataset, count, weight in zip(catalog.datasets, frames, weights, strict=True)
+    ]
+    if samples is not None:
+        if passes := config.loader.passes:
+            samples = min(samples, passes * sum(frames))
+        for dataset, summary in zip(catalog.datasets, datasets, strict=True):
+            summary["times_seen"] = _times_seen(catalog, dataset, samples * summary["share"])
+    columns = _columns(catalog)
+    rates = {summary["fps"] for summary in datasets}
+    return {
+        "frames": sum(frames),
+        "episodes": sum(summary["episodes"] for summary in datasets),
+        "fps": rates.pop() if len(rates) == 1 else None,
+        "tasks": list(dict.fromkeys(task for summary in datasets for task in summary["tasks"])),
+        "datasets": datasets,
+        "streams": {name: stream.kind for name, stream in catalog.streams.items()},
+        "shapes": {name: column.shape for name, column in columns.items()},
+        "dtypes": {name: column.dtype for name, column in columns.items()},
+    }
+
+
+def _tasks(catalog: Catalog, dataset: DatasetEntry) -> list[str]:
+    """Every instruction that a sample may have."""
+    prompts = {} if catalog.split == "validation" else dataset.config.prompts
+    return list(dict.fromkeys([*dataset.tasks, *(t for own in prompts.values() for t in own)]))
+
+
+def _times_seen(catalog: Catalog, dataset: DatasetEntry, samples: float) -> dict[str, float]:
+    weights, mean = dataset.selection.weights, samples / max(dataset.selection.frames, 1)
+    if weights is None or not (len(weights) and catalog.follows_frame_weights):
+        return {"mean": mean, "least": mean, "most": mean}
+    least, most = mean * np.array([weights.min(), weights.max()]) / weights.mean()
+    return {"mean": mean, "least": float(least), "most": float(most)}
+
+
+def _columns(catalog: Catalog) -> dict[str, Column]:
+    """Only running `sample.transforms` shows what they make of a sample."""
+    config = catalog.config
+    if not config.sample.transforms or config.loader.runtime_env:  # We may lack their modules.
+        return catalog.columns
+    on_cpu = config.loader.model_copy(update={"decode_device": "cpu"})
+    mixture = config.mixture.model_copy(update={"on_error": "fail"})
+    config = config.model_copy(update={"loader": on_cpu, "mixture": mixture})
+    catalog = dataclasses.replace(catalog, config=config)
+    maker = BlockMaker(catalog, transforms_for(catalog, statistics=False))
+    for dataset in catalog.datasets:
+        selection = dataset.selection
+        for slot, row in zip(
+            selection.episode_slot[:_TRIED_EPISODES], selection.start, strict=False
+        ):
+            with suppress(DataError):  # A run will report it, or skip it.
+                made = maker.make(
+                    Samples.of_episode(dataset.number, slot, np.array([row])), Report()
+                )
+                return {
+                    name: Column(own.shape[1:], "str" if own.dtype == object else own.dtype.name)
+                    for name, own in made.items()
+                }
+    return catalog.columns

@@ -1,0 +1,113 @@
+"""The samples by index, made in the caller's own process with the workers' code."""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from ingest.arrays import Floats
+from ingest.catalog import Split
+from ingest.config import Config
+from ingest.errors import DataError
+from ingest.plan.plan import seed_of
+from ingest.samples.maker import BlockMaker
+from ingest.samples.mapping import Sample
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.report import Report
+
+
+def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
+    """The config's samples by index, with no Ray: for notebooks, debugging and plain DataLoaders.
+
+    Args:
+        config: The mixture and its streams. Weights, `passes` and `shuffle` do not apply.
+        split: "train", "validation" or "all".
+
+    Returns:
+        A sequence of samples. Indices count the selected frames of all datasets in config order,
+        as a sampler's do. A sample's `position` is -1, as it has no place in a stream.
+
+    Raises:
+        ConfigError: The config asks for what the datasets lack.
+        DataError: A dataset's metadata is damaged.
+    """
+    pipeline = Pipeline(config, split)
+    pipeline.catalog.warn()
+    return IndexedDataset(pipeline)
+
+
+class IndexedDataset:
+    """A sample is a dict of NumPy values, with `str` for text. A DataLoader collates those."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._makers: dict[int, BlockMaker] = {}  # By process id.
+        self._warned: set[str] = set()
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Gives each sample other augmentations and paraphrases. Call it before workers start."""
+        self._epoch = epoch
+
+    def frame_weights(self) -> Floats:
+        """Returns how often each index comes in the endless stream, scaled to average 1.
+
+        That is its dataset's share of the samples, divided among the frames by `frame_weight`.
+        """
+        by_dataset = []
+        for dataset in self._pipeline.catalog.datasets:
+            selection, share = dataset.selection, dataset.config.weight
+            frames = np.ones(selection.frames) if selection.weights is None else selection.weights
+            if len(frames):
+                by_dataset.append(frames / frames.sum() * (len(frames) if share is None else share))
+        weights: Floats = np.concatenate(by_dataset)
+        return weights / weights.mean()
+
+    def __len__(self) -> int:
+        return self._pipeline.plan.frames
+
+    def __getitem__(self, index: SupportsIndex) -> Sample:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Sample]:
+        """Several samples at once. Those of one GOP share its decoding.
+
+        Raises:
+            IndexError: An index is out of range. Negative ones count from the end.
+            DataError: A sample's episode is faulty. That is so even with `on_error: skip`, since
+                no other sample may stand in for the one that was asked for.
+        """
+        wanted = np.array([self._checked(index) for index in indices], np.int64)
+        if not len(wanted):
+            return []
+        samples = self._pipeline.plan.indexed(
+            0, wanted, seed_of(self._pipeline.catalog, self._epoch)
+        )
+        samples.position[:] = wanted  # For hooks and augmentations, which are seeded by it.
+        report = Report()
+        columns = self._maker().make(samples, report)
+        if report.skipped:
+            raise DataError(f"{report.skipped[0].reason} Add the episode to exclude_episodes.")
+        columns["position"] = np.full(len(wanted), -1)
+        report.log_new_warnings(self._warned)
+        return [{name: column[at] for name, column in columns.items()} for at in range(len(wanted))]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_makers": {}}
+
+    def _checked(self, index: SupportsIndex) -> int:
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"The index is {number}, but {len(self)} frames are selected.")
+        return number % len(self)
+
+    def _maker(self) -> BlockMaker:
+        """A forked worker needs its own, as it has none of its parent's threads."""
+        if os.getpid() not in self._makers:
+            pipeline = self._pipeline
+            self._makers[os.getpid()] = BlockMaker(
+                pipeline.catalog, pipeline.transforms, uses_caches=True
+            )
+        return self._makers[os.getpid()]

@@ -1,0 +1,207 @@
+"""Runs a block's stages in order, and applies the error policy."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ingest.catalog import Catalog, StreamSpec
+from ingest.datasets.file_cache import FileCache
+from ingest.errors import DataError
+from ingest.plan.plan import Samples
+from ingest.samples.cameras.canvas import Canvases
+from ingest.samples.columns import assemble
+from ingest.samples.mapping import MapSample, map_samples
+from ingest.samples.numbers.steps import NumberSteps, require_finite_pixels
+from ingest.samples.numbers.transforms import Values, ValueTransforms
+from ingest.samples.prompts import paraphrase
+from ingest.samples.read.frame_cache import BlockFrames, FrameCache
+from ingest.samples.read.reader import EpisodeSlice, Reader
+from ingest.samples.report import Report, SkipCounter, Skipped, skip_cap
+from ingest.samples.sample_transforms import SampleTransforms
+from ingest.samples.turns import Turns
+
+if TYPE_CHECKING:
+    from ingest.samples.cameras.decoding import CameraDecoder
+
+logger = logging.getLogger("ingest")
+
+
+class BlockCancelled(Exception):
+    """The block was given up half made, since nobody will read it."""
+
+
+class BlockMaker:
+    """Call `make` from two threads, and one block is read while the other is decoded."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        transforms: Mapping[int, ValueTransforms],
+        map_sample: MapSample | None = None,
+        *,
+        uses_caches: bool = False,
+    ) -> None:
+        """A job that reads everything once has no use for the caches of frames and remote files."""
+        self._catalog, self._map_sample = catalog, map_sample
+        self._numbers = NumberSteps(catalog, transforms)
+        loader = catalog.config.loader
+        self.reader = Reader(
+            catalog, FileCache(loader, [d.store for d in catalog.datasets if uses_caches])
+        )
+        self._is_training = catalog.split != "validation"
+        self._last_steps = SampleTransforms(catalog.config.sample.transforms, self._is_training)
+        self._wants_frame_cache = uses_caches and loader.frame_cache_gb != 0
+        self._frame_cache: FrameCache | None = None
+        self._opening = threading.Lock()
+        self._skips = SkipCounter(skip_cap(catalog))
+        self._local = threading.local()
+        self.turns = Turns()
+        cameras = [name for name, stream in catalog.streams.items() if stream.is_camera]
+        self._canvases = Canvases(
+            {name: catalog.columns[name] for name in cameras}, map_sample is not None
+        )
+
+    def make(
+        self, samples: Samples, report: Report, is_wanted: Callable[[], bool] = lambda: True
+    ) -> Values:
+        """The samples as columns, in their order, less those that `report` lists as skipped.
+
+        1. `samples/read/reader.py` gathers rows, takes what the frame cache has, and reads the packets of
+           the other frames.
+        2. `samples/cameras/decoding.py` decodes those, and `samples/cameras/resize.py` fits them to their size.
+        3. `samples/numbers/steps.py` runs `samples/numbers/transforms.py` on the numbers and checks them, and
+           `samples/columns.py` runs the user's hook.
+        4. `samples/sample_transforms.py` runs `sample.transforms` on the whole block.
+        5. `samples/mapping.py` runs a trainer's own function on each sample, if there is one.
+
+        Raises:
+            NotWanted: `is_wanted`, which is asked before each episode is decoded, said no.
+        """
+        decoder = self._decoder() if self._catalog.has_cameras else None
+        cache = self._open_frame_cache(decoder, report) if decoder else None
+        with report.timing("read"):
+            cameras = self._canvases.take(len(samples))
+            cached = BlockFrames(cache, cameras) if cache else None
+            episode_slices = self.reader.read(samples, cached)
+        self._refuse_faults(episode_slices)
+        report.decoder = decoder.name if decoder else None
+        report.frames = sum(
+            len(episode_slice.block_rows) * math.prod(camera.shape[1:-3])
+            for name, camera in cameras.items()
+            for episode_slice in episode_slices
+            if name in episode_slice.dataset.bindings  # Or else it is blank.
+        )
+        report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
+        with self.turns.take(len(samples)):
+            for episode_slice in episode_slices:
+                if not is_wanted():
+                    raise BlockCancelled
+                if decoder and not episode_slice.error:
+                    _decode(self._catalog.streams, decoder, episode_slice, cameras, cache, report)
+            with report.timing("values"):
+                self._numbers.apply(episode_slices)
+                self._refuse_faults(episode_slices)
+                valid = [
+                    episode_slice for episode_slice in episode_slices if not episode_slice.error
+                ]
+                if self._is_training:
+                    paraphrase(valid, samples)
+                columns = assemble(self._catalog, valid, cameras, samples.position)
+                if self._map_sample:
+                    columns["episode_row"] = samples.frame
+                columns = self._without_skipped(columns, episode_slices, samples, report)
+                if self._catalog.config.sample.transforms:
+                    is_kept = np.isin(samples.position, columns["position"])
+                    columns = self._last_steps(columns, samples.keys()[is_kept])
+                if self._map_sample:
+                    columns = map_samples(self._map_sample, columns)
+        for episode_slice in valid:
+            if episode_slice.warning and episode_slice.dataset.name not in report.warnings:
+                report.warnings[episode_slice.dataset.name] = (
+                    f"{_about(episode_slice)}: {episode_slice.warning} "
+                    "`ingest check` lists all such episodes."
+                )
+        return columns
+
+    def _without_skipped(
+        self, columns: Values, episode_slices: list[EpisodeSlice], samples: Samples, report: Report
+    ) -> Values:
+        kept = np.ones(len(samples), bool)
+        for episode_slice in episode_slices:
+            if episode_slice.error:
+                kept[episode_slice.block_rows] = False
+                report.skipped.append(self._skip(episode_slice, samples))
+        return columns if kept.all() else {name: column[kept] for name, column in columns.items()}
+
+    def _decoder(self) -> "CameraDecoder":
+        if not hasattr(self._local, "decoder"):
+            # Imported late: a stream without cameras starts seconds sooner without torch.
+            from ingest.samples.cameras.decoding import CameraDecoder
+
+            self._local.decoder = CameraDecoder(self._catalog.streams, self._catalog.config.loader)
+        decoder: CameraDecoder = self._local.decoder
+        return decoder
+
+    def _open_frame_cache(self, decoder: "CameraDecoder", report: Report) -> FrameCache | None:
+        with self._opening:
+            if self._wants_frame_cache and self._frame_cache is None:
+                is_channels_last = self._canvases.is_channels_last
+                self._frame_cache = FrameCache(self._catalog, decoder.identity, is_channels_last)
+                report.announcement = self._frame_cache.announcement
+        return self._frame_cache
+
+    def _refuse_faults(self, episode_slices: list[EpisodeSlice]) -> None:
+        faulty = [episode_slice for episode_slice in episode_slices if episode_slice.error]
+        if faulty and self._catalog.config.mixture.on_error == "fail":
+            # The worst one, so that the tolerance it names passes the others too.
+            episode_slice = max(
+                faulty, key=lambda episode_slice: getattr(episode_slice.error, "deviation_s", 0.0)
+            )
+            raise DataError(
+                f"{_explain(episode_slice)} To leave the episode out, add it to the dataset's "
+                "exclude_episodes, or in a run that is under way set mixture.on_error: skip. "
+                "`ingest check` lists every fault."
+            )
+
+    def _skip(self, episode_slice: EpisodeSlice, samples: Samples) -> Skipped:
+        skipped = Skipped(
+            dataset=episode_slice.dataset.name,
+            episode=episode_slice.episode,
+            reason=_explain(episode_slice),
+            positions=samples.position[episode_slice.block_rows].tolist(),
+        )
+        if self._skips.add(skipped):
+            logger.warning("Skipping: %s", skipped.reason)
+        return skipped
+
+
+def _decode(
+    streams: Mapping[str, StreamSpec],
+    decoder: "CameraDecoder",
+    episode_slice: EpisodeSlice,
+    cameras: Values,
+    cache: FrameCache | None,
+    report: Report,
+) -> None:
+    try:
+        with report.timing("decode"):
+            decoder.decode_into(episode_slice, cameras)
+            require_finite_pixels(streams, episode_slice, cameras)
+    except DataError as error:
+        episode_slice.error = error
+        return
+    if cache:  # Now, before a hook can change the frames.
+        with report.timing("cache"):
+            cache.store(episode_slice.misses)
+
+
+def _about(episode_slice: EpisodeSlice) -> str:
+    return f"Dataset {episode_slice.dataset.name!r}, episode {episode_slice.episode}"
+
+
+def _explain(episode_slice: EpisodeSlice) -> str:
+    return f"{_about(episode_slice)}: {episode_slice.error}"

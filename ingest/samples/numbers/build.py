@@ -1,0 +1,49 @@
+"""Builds each dataset's value transforms, and refuses those that cannot work."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from ingest.catalog import Catalog, DatasetEntry
+from ingest.catalog.build import reading_map
+from ingest.config.imports import import_callable
+from ingest.errors import DataError
+from ingest.samples.numbers.transforms import ValueTransforms
+from ingest.samples.sample_transforms import SampleTransforms
+from ingest.statistics.check import StatsUser, require_fitting
+from ingest.statistics.norm_stats import StatsFiles
+
+
+def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, ValueTransforms]:
+    """By dataset number. Without `statistics`, they do not normalise."""
+    config = catalog.config
+    if not config.loader.runtime_env:  # Otherwise the workers may have modules that we lack.
+        for path in {config.sample.hook, *(m.config.transform for m in catalog.datasets)}:
+            if path:
+                import_callable(path, "the transform or hook")
+        if statistics:
+            SampleTransforms(config.sample.transforms)
+    transforms, files = {}, StatsFiles(config)
+    for dataset in catalog.datasets:
+        present = list(dataset.bindings) if statistics else []
+        own = transforms[dataset.number] = ValueTransforms.of(
+            config, dataset.number, dataset.name, present, files
+        )
+        has_steps = own.rescale or any(s.delta or s.normalize for s in own.streams.values())
+        if has_steps and not own.transform:
+            zeros = {
+                name: np.zeros((1, *catalog.streams[name].time_axis, *binding.shape))
+                for name, binding in dataset.bindings.items()
+                if binding.feature.kind == "number"
+            }
+            with suppress(DataError):  # Zeros are no quaternion.
+                own.apply(zeros)
+
+    def check_statistics(dataset: DatasetEntry) -> None:
+        if transforms[dataset.number].normalisers and (
+            file := files.find(dataset.number, dataset.name)
+        ):
+            require_fitting(file, StatsUser(config, dataset.number, dataset.name, dataset))
+
+    list(reading_map(config)(check_statistics, catalog.datasets))
+    return transforms

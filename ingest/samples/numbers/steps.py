@@ -1,0 +1,91 @@
+"""Transforms the numbers of a block's episode slices, and gives each faulty slice its error."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ingest.catalog import Catalog, StreamSpec
+from ingest.errors import DataError
+from ingest.samples.numbers.checks import NumberChecks
+from ingest.samples.numbers.transforms import Values, ValueTransforms
+from ingest.samples.read.reader import EpisodeSlice
+
+
+def require_finite_pixels(
+    streams: Mapping[str, StreamSpec], episode_slice: EpisodeSlice, cameras: Values
+) -> None:
+    """Refuses NaNs and infinities in a slice's decoded images. No video can store them."""
+    for name, binding in episode_slice.dataset.bindings.items():
+        if binding.feature.kind == "depth_image" and not streams[name].config.allow_nonfinite:
+            for at, block_row in enumerate(episode_slice.block_rows.tolist()):
+                if not np.isfinite(cameras[name][block_row]).all():
+                    raise DataError(
+                        f"{name!r} has pixels that are NaN or infinite in the sample of row "
+                        f"{episode_slice.ids['frame_index'][at]}. If they mark missing depth, set "
+                        f"sample.streams.{name}.allow_nonfinite: true, and replace them in "
+                        "sample.transforms."
+                    )
+
+
+class NumberSteps:
+    """A block's own samples only show that an episode may be faulty. All of its samples then
+    decide, once, so that the error and what is skipped do not depend on how blocks are cut.
+    """
+
+    def __init__(self, catalog: Catalog, transforms: Mapping[int, ValueTransforms]) -> None:
+        self._skips = catalog.config.mixture.on_error == "skip"
+        self._checks = {
+            dataset.number: NumberChecks(catalog.streams, dataset, transforms[dataset.number])
+            for dataset in catalog.datasets
+        }
+        self._is_judged = {
+            d.number: np.zeros(len(d.episodes.index), bool) for d in catalog.datasets
+        }
+        self._faults: dict[tuple[int, int], str] = {}  # By dataset number and episode slot.
+
+    def apply(self, episode_slices: Sequence[EpisodeSlice]) -> None:
+        """Replaces the `values` of each slice by the transformed ones, or sets its `error`."""
+        for episode_slice in episode_slices if self._skips else ():
+            self._judge(episode_slice)  # A faulty episode's other samples are skipped too.
+        valid = [episode_slice for episode_slice in episode_slices if not episode_slice.error]
+        for _, group in itertools.groupby(valid, lambda own: own.dataset.number):
+            alike = list(group)
+            try:
+                self._transform(alike)
+            except DataError:
+                for episode_slice in alike:
+                    self._transform_alone(episode_slice)
+
+    def _transform(self, alike: list[EpisodeSlice]) -> None:
+        values = {
+            key: np.concatenate([own.values[key] for own in alike]) for key in alike[0].values
+        }
+        values, doubtful = self._checks[alike[0].dataset.number].apply(values)
+        stops = np.cumsum([len(own.block_rows) for own in alike]).tolist()
+        for episode_slice, start, stop in zip(alike, [0, *stops], stops, strict=False):
+            episode_slice.values = {key: array[start:stop] for key, array in values.items()}
+        for at in set(np.searchsorted(stops, doubtful, "right").tolist()):
+            self._judge(alike[at])
+
+    def _transform_alone(self, episode_slice: EpisodeSlice) -> None:
+        try:
+            self._transform([episode_slice])
+        except DataError as error:
+            self._judge(episode_slice)
+            if not episode_slice.error:  # A random transform need not fail twice.
+                rows = episode_slice.ids["frame_index"].tolist()
+                episode_slice.error = error.with_context(
+                    f"in the samples of the rows {rows[:16]}, "
+                )
+
+    def _judge(self, episode_slice: EpisodeSlice) -> None:
+        number, slot = episode_slice.dataset.number, episode_slice.episode_slot
+        if episode_slice.error or episode_slice.rows is None:
+            return
+        if not self._is_judged[number][slot]:
+            if fault := next(self._checks[number].faults(episode_slice.rows, slot), None):
+                self._faults[number, slot] = fault.message
+            self._is_judged[number][slot] = True
+        if message := self._faults.get((number, slot)):
+            episode_slice.error = DataError(message)

@@ -1,0 +1,177 @@
+"""One dataset's steps on its numbers: its transform, `rescale`, deltas and poses, normalising."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ingest.catalog.poses import poses_of
+from ingest.config import Config, StreamConfig
+from ingest.config.curation import Pose, Rescale, rotation_width
+from ingest.config.imports import import_callable
+from ingest.errors import ConfigError, IngestError
+from ingest.samples.numbers.poses import converted
+from ingest.statistics.norm_stats import StatsFiles
+from ingest.statistics.normalise import Array, Normaliser, load_normalisers
+
+Values = dict[str, Array]
+
+
+def call_user(path: str, setting: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs a transform or a hook, which must return at least the keys that it was given."""
+    result = import_callable(path, setting)(dict(values))
+    missing = values.keys() - result.keys() if isinstance(result, Mapping) else values.keys()
+    if missing:
+        raise ConfigError(
+            f"{setting} {path!r} did not return {sorted(missing)}. Return the whole dict."
+        )
+    return dict(result)
+
+
+@dataclass(frozen=True)
+class ValueTransforms:
+    """Values have a batch axis, then a time axis if the stream has a window, and no padding."""
+
+    dataset: str
+    streams: dict[str, StreamConfig]
+    transform: str | None
+    delta_dims: dict[str, tuple[int, ...]]
+    normalisers: dict[str, Normaliser]
+    poses: dict[str, tuple[Pose, ...]] = field(default_factory=dict)
+    rescale: dict[str, Rescale] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, config: Config, number: int, name: str, present: list[str], files: StatsFiles
+    ) -> "ValueTransforms":
+        """Statistics are loaded for the streams in `present`."""
+        dataset = config.mixture.datasets[number]
+        normalisers = load_normalisers(config, number, name, present, files)
+        streams = config.sample.streams or {}
+        poses = {key: found for key in streams if (found := poses_of(streams, dataset, key))}
+        return cls(
+            name,
+            streams,
+            dataset.transform,
+            dataset.delta_dims,
+            normalisers,
+            poses,
+            dataset.rescale,
+        )
+
+    @classmethod
+    def unchanged(cls, dataset: str) -> "ValueTransforms":
+        """No steps at all, for jobs that want the values as they are stored."""
+        return cls(dataset, {}, None, {}, {})
+
+    def apply(self, values: Values) -> Values:
+        values = self.rescaled(self.transformed(values))
+        result = dict(values)
+        for name, stream in self.streams.items():
+            if name in values and stream.delta:
+                result[name] = self.shifted(name, values[name], values, -1)
+            if name in values and name in self.poses:
+                result[name] = self.posed(name, result[name], values)
+            if name in values and name in self.normalisers:
+                result[name] = self.normalisers[name].apply(
+                    result[name], self.is_scalar(name, values[name])
+                )
+        return result
+
+    def rescaled(self, values: Values, *, undo: bool = False) -> Values:
+        """Applies the dataset's `rescale`, or undoes it."""
+        result = dict(values)
+        for name in self.rescale.keys() & values.keys():
+            own, stream = values[name], self.streams.get(name, StreamConfig())
+            scale, offset = np.array(self.rescale[name].scale), np.array(self.rescale[name].offset)
+            width = own.shape[-1] if own.ndim > 1 + bool(stream.window) else 1
+            if wrong := {len(scale), len(offset)} - {1, width}:
+                raise ConfigError(
+                    f"Dataset {self.dataset!r}: the rescale of {name!r} lists {min(wrong)} "
+                    f"numbers, but the stream is {width} wide before padding. Give one number, "
+                    "or one for each dimension."
+                )
+            own = (own - offset) / scale if undo else own * scale + offset
+            result[name] = own.astype(stream.float_dtype or np.float32)
+        return result
+
+    def is_scalar(self, name: str, values: Array) -> bool:
+        return values.ndim == (1 if self.streams[name].window is None else 2)
+
+    def posed(self, name: str, values: Array, others: Values, *, undo: bool = False) -> Array:
+        """`values` with their poses as the config asks for them or, with `undo`, as stored."""
+        current = self._current(name, others) if self.streams[name].delta else None
+        try:
+            return converted(values, self.poses[name], current, undo=undo)
+        except IngestError as error:
+            raise error.with_context(
+                f"Dataset {self.dataset!r}, in the poses of {name!r}: "
+            ) from None
+
+    def _current(self, name: str, others: Values) -> Array:
+        """The current value of the stream that `name` is a delta from, with an axis of numbers."""
+        reference = self.streams[name].delta
+        if reference is None or reference not in others:
+            raise ConfigError(
+                f"Dataset {self.dataset!r}: {name!r} is a delta from {reference!r}, which is "
+                "not among its numbers. Give it a source for that stream."
+            )
+        current = others[reference]
+        if window := self.streams[reference].window:
+            current = current[:, window.index(0)]
+        return current[:, None] if current.ndim == 1 else current
+
+    def shifted(self, name: str, values: Array, others: Values, sign: int) -> Array:
+        """`values` plus or minus the current value of the stream that `name` is a delta from."""
+        stream, current = self.streams[name], self._current(name, others)
+        result = values.astype(np.float32)
+        wide = result[..., None] if self.is_scalar(name, values) else result
+        current = current if stream.window is None else current[:, None]
+        dims = self.delta_dims.get(name, stream.delta_dims)
+        chosen = list(range(wide.shape[-1]) if dims is None else dims)
+        if poses := self.poses.get(name):
+            chosen = list(dims or ())  # What is beside a pose, such as a gripper, stays absolute.
+            if any(pose.start <= dim < pose.stop for pose in poses for dim in chosen):
+                raise ConfigError(
+                    f"Dataset {self.dataset!r}: the delta_dims of {name!r} reach into one of its "
+                    "poses. List only the other dimensions that are to be subtracted."
+                )
+            spans = [(p.reference_start or 0, p.reference_rotation or p.rotation) for p in poses]
+            if any(
+                0 <= dim - at < 3 + rotation_width(form) for at, form in spans for dim in chosen
+            ):
+                raise ConfigError(
+                    f"Dataset {self.dataset!r}: the delta_dims of {name!r} would subtract part of "
+                    f"a pose of {stream.delta!r}. Order the two streams' dimensions alike, with "
+                    "their sources' indices."
+                )
+        if current.ndim != wide.ndim or max(chosen, default=0) >= min(
+            wide.shape[-1], current.shape[-1]
+        ):
+            raise ConfigError(
+                f"Dataset {self.dataset!r}: the delta of {name!r} ({wide.shape[-1]} wide) from "
+                f"{stream.delta!r} ({current.shape[-1]} wide) reaches dimension "
+                f"{max(chosen, default=0)}. Set delta_dims to dimensions that both have, on the "
+                "stream or on this dataset."
+            )
+        wide[..., chosen] += sign * current[..., chosen].astype(np.float32)
+        return result
+
+    def transformed(self, values: Values) -> Values:
+        if not (path := self.transform):
+            return values
+        setting = f"the transform of dataset {self.dataset!r},"
+        result = {key: np.asarray(value) for key, value in call_user(path, setting, values).items()}
+        for key, value in result.items():
+            if key not in values:
+                raise ConfigError(f"{setting} {path!r} added {key!r}. Add keys in sample.hook.")
+            if (
+                value.shape[:1] + value.shape[1:-1]
+                != values[key].shape[:1] + values[key].shape[1:-1]
+            ):
+                raise ConfigError(
+                    f"{setting} {path!r} turned {key!r} from shape {list(values[key].shape)} to "
+                    f"{list(value.shape)}. It may change the last axis only."
+                )
+        return result

@@ -1,0 +1,120 @@
+"""One dataset of a config as serving sees it: from the statistics, or from a copy on this disk."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from ingest.catalog import DatasetEntry, open_dataset
+from ingest.catalog.build import join_datasets, stream_configs
+from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts, sources_of
+from ingest.config import Config, StreamConfig
+from ingest.config.fields import absolute
+from ingest.datasets.file_cache import FileCache
+from ingest.errors import ConfigError, IngestError
+from ingest.samples.numbers.transforms import ValueTransforms
+from ingest.samples.serving.stand_ins import StandIn
+from ingest.samples.serving.streams import ServedStream
+from ingest.statistics.check import StatsUser, require_fitting
+from ingest.statistics.norm_stats import StatsFiles
+
+
+class ServedDataset:
+    """Refuses statistics that do not fit. It never reaches for a remote dataset."""
+
+    def __init__(self, config: Config, name: str) -> None:
+        self.config, self.name = config, name
+        self._names = config.mixture.names()
+        self.number = self._names.index(name)
+        self.settings = config.mixture.datasets[self.number]
+        self._files = StatsFiles(config)
+        self._steps: dict[frozenset[str], ValueTransforms] = {}
+        configs, layouts = stream_configs(config), self._recorded_layouts()
+        if not configs or configs.keys() - layouts.keys():
+            layouts |= self._local_layouts()
+        configs = configs or dict.fromkeys(layouts, StreamConfig())
+        if not configs:
+            raise ConfigError(
+                f"Dataset {name!r} is not on this disk, and the config has no sample.streams, so "
+                "a policy's inputs are unknown. List them there."
+            )
+        self.examples = example_batch(layouts, configs)
+        self.transform = self.steps(()).transformed
+        shapes = self._real_shapes(configs, layouts)
+        stored_key = {used: stored for stored, used in self.settings.rename.items()}
+        self.streams: dict[str, ServedStream] = {}
+        for key, stream in configs.items():
+            sources = sources_of(config, self.settings, key)
+            keys = frozenset(k for s in sources for k in (s.key, stored_key.get(s.key, s.key)))
+            self.streams[key] = ServedStream(
+                key, stream, sources, keys, layouts.get(key), shapes.get(key)
+            )
+
+    def steps(self, streams: Iterable[str]) -> ValueTransforms:
+        """Returns the dataset's steps, with the statistics of only these streams."""
+        if (present := frozenset(streams)) not in self._steps:
+            self._steps[present] = ValueTransforms.of(
+                self.config, self.number, self.name, list(present), self._files
+            )
+        return self._steps[present]
+
+    def widening(self, stream: str) -> int:
+        """Returns how many dimensions a stream gains when its rotations change their form."""
+        return sum(pose.widening for pose in self.steps(()).poses.get(stream, ()))
+
+    def stand_ins(self, width: int, predicted: Collection[str], is_stored: bool) -> list[StandIn]:
+        """Makes up each stream, for the transform if `is_stored`, and otherwise for the hook."""
+        return [
+            stream.stand_in(width, is_stored=is_stored, is_predicted=name in predicted)
+            for name, stream in self.streams.items()
+            if not (is_stored and stream.is_camera)
+        ]
+
+    def _real_shapes(
+        self, configs: dict[str, StreamConfig], layouts: Layouts
+    ) -> dict[str, tuple[int, ...]]:
+        shapes = {k: own.shape for k, own in layouts.items() if own.stored_dtype and k in configs}
+        if self.settings.transform:
+            shapes = {}
+            # It may need a stream that was added since the examples were recorded.
+            with suppress(KeyError):
+                made = self.examples and self.transform(copy.deepcopy(self.examples))
+                shapes = {k: v.shape[2 if configs[k].window else 1 :] for k, v in made.items()}
+        return {
+            name: (*shape[:-1], shape[-1] + self.widening(name)) if shape else ()
+            for name, shape in shapes.items()
+        }
+
+    def _recorded_layouts(self) -> Layouts:
+        """Checks the statistics. Values are compared only if the dataset's path is new."""
+        if not any(stream.normalize for stream in (self.config.sample.streams or {}).values()):
+            return {}
+        file = self._files.find(self.number, self.name)
+        if file is None or file.record is None:
+            return {}
+        user = StatsUser(self.config, self.number, self.name, None)
+        if all(old.path != user.path for old in file.record.datasets):
+            user = dataclasses.replace(user, dataset=self._open(self.number, applies_rules=True))
+        record = require_fitting(file, user)
+        return {
+            name: layout
+            for name, layout in (record.layouts if record else {}).items()
+            if layout.sources == sources_of(self.config, self.settings, name)
+        }
+
+    def _local_layouts(self) -> Layouts:
+        if own := self._open(self.number):
+            others = (self._open(n) for n in range(len(self._names)) if n != self.number)
+            datasets = [own, *filter(None, others)]
+            with suppress(IngestError):
+                is_partial = len(datasets) < len(self._names)
+                catalog = join_datasets(self.config, datasets, partial=is_partial)
+                return read_layouts(catalog, own, FileCache(self.config.loader))
+        return {}
+
+    def _open(self, number: int, applies_rules: bool = False) -> DatasetEntry | None:
+        if "://" not in absolute(self.config.mixture.datasets[number].path):
+            with suppress(IngestError):
+                name = self._names[number]
+                return open_dataset(self.config, number, name, "train", applies_rules=applies_rules)
+        return None

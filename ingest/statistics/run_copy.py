@@ -1,0 +1,57 @@
+"""Gives a run its own copy of the statistics that it uses."""
+
+import logging
+import posixpath
+from collections.abc import Collection
+
+from ingest.config import Config, limits
+from ingest.config.load import RUN_STATS
+from ingest.statistics.norm_stats import STATS_FILE, StatsFiles, group_folder, group_of
+from ingest.storage.files import Store
+
+logger = logging.getLogger("ingest")
+
+
+def copy_statistics(config: Config, folder: str, *, replace: Collection[str] = ()) -> Config:
+    """Copies the statistics that a config normalises with, so that they stay with a checkpoint.
+
+    A copy that is there already is kept, since a policy may have been trained on it.
+
+    Args:
+        config: Any config. One that normalises nothing is returned as it is.
+        folder: A folder or URL. The files go into its `run_norm_stats`.
+        replace: The names of datasets that nothing was trained on, whose copies are made anew.
+
+    Returns:
+        The config, pointing at the copies. If it is saved as `config.json` in the same folder,
+        `load_config` finds them even after the folder has moved.
+    """
+    if not any(stream.normalize for stream in (config.sample.streams or {}).values()):
+        return config
+    options, files = config.mixture.storage_options, StatsFiles(config)
+    out = Store(posixpath.join(folder, RUN_STATS), options)
+    sources, kept, datasets = {}, set(), []
+    for number, name in enumerate(config.mixture.names()):
+        dataset, location = config.mixture.datasets[number], files.location(number, name)
+        copy = f"{group_folder(group_of(config, number, name))}/{STATS_FILE}"
+        if dataset.norm_stats:  # Others of its group may have another file.
+            copy = f"borrowed-by-{group_folder(name)}.json"
+            dataset = dataset.model_copy(update={"norm_stats": out.label(copy)})
+        if name not in replace and out.exists(copy):
+            kept.add(copy)
+        if location and files.find(number, name):
+            sources[copy] = location
+        datasets.append(dataset)
+    for copy, location in sources.items():
+        source, file = posixpath.split(location)
+        content = Store(source, options).read(file, limits.TABLE_BYTES)
+        if copy not in kept:
+            out.write(copy, content)
+        elif content != out.read(copy, limits.TABLE_BYTES):
+            logger.warning(
+                "%s has changed. The run keeps the statistics that it began with, in %s.",
+                *(location, out.label(copy)),
+            )
+    mixture = config.mixture.model_copy(update={"datasets": tuple(datasets)})
+    sample = config.sample.model_copy(update={"norm_stats": out.location})
+    return config.model_copy(update={"mixture": mixture, "sample": sample})

@@ -1,0 +1,79 @@
+"""Shows and clears this node's cache folder, for `ingest cache`."""
+
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ingest.config import Config, LoaderConfig
+from ingest.errors import SetupError
+from ingest.storage.cache import places
+from ingest.storage.cache.area import about, bytes_in, capacity, empty, groups_in
+
+
+def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
+    """What the cache folder of this machine holds.
+
+    Args:
+        config: It says where the folder is, and gives the limits. None stands for the defaults.
+
+    Returns:
+        The `folder`, and the `bytes` and `limit_bytes` of its `frames`, `remote_files` and
+        `tables`. The first two list their `contents`. Bytes count from when they are reserved.
+        Where the default folder cannot be used, `folder` is None and `problem` says why.
+    """
+    loader = _loader_of(config)
+    folder = places.cache_folder(loader.cache_dir)
+    if folder == places.NO_FOLDER:
+        nothing = {"bytes": 0, "limit_bytes": 0}
+        parts = {part: {**nothing, "contents": []} for part in ("frames", "remote_files")}
+        return {"folder": None, "problem": places.why_no_default(), **parts, "tables": nothing}
+    frames, remote = _part(folder / places.FRAMES), _part(folder / places.REMOTE_FILES)
+    frames_limit = places.frames_limit(loader, capacity(folder / places.FRAMES))
+    table_limit = max(0, int(loader.cache_dir_gb * 2**30) - remote["bytes"])
+    return {
+        "folder": str(folder),
+        "frames": frames | {"limit_bytes": frames_limit},
+        "remote_files": remote | {"limit_bytes": max(0, places.remote_files_limit(loader))},
+        "tables": {"bytes": places.table_bytes(folder), "limit_bytes": table_limit},
+    }
+
+
+def clear_cache(config: Config | LoaderConfig | None = None) -> int:
+    """Empties the cache of this machine. Runs that are using it go on, and fill it again.
+
+    Args:
+        config: It says where the folder is. Files there that are not the cache's are left alone.
+
+    Returns:
+        The bytes that were freed.
+
+    Raises:
+        SetupError: The files cannot be deleted.
+    """
+    usage = cache_usage(config)
+    folder = places.cache_folder(_loader_of(config).cache_dir)
+    try:
+        empty(folder / places.FRAMES)
+        empty(folder / places.REMOTE_FILES)
+        for table in folder.glob(f"*{places.TABLE_SUFFIX}"):
+            table.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot clear {folder}: {error.strerror}. Run this as the user who filled it."
+        ) from None
+    return sum(usage[part]["bytes"] for part in ("frames", "remote_files", "tables"))
+
+
+def _loader_of(config: Config | LoaderConfig | None) -> LoaderConfig:
+    return config.loader if isinstance(config, Config) else config or LoaderConfig()
+
+
+def _part(area: Path) -> dict[str, Any]:
+    contents: list[dict[str, Any]] = []
+    for group in groups_in(area):
+        with suppress(FileNotFoundError):  # A run has just evicted it.
+            used = datetime.fromtimestamp(group.stat().st_mtime).isoformat(" ", "minutes")
+            contents.append({"about": about(group), "bytes": bytes_in(group), "last_used": used})
+    contents.sort(key=lambda entry: entry["about"])
+    return {"bytes": sum(entry["bytes"] for entry in contents), "contents": contents}

@@ -1,0 +1,76 @@
+"""Where the parts of the cache lie, and how large each may be."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from ingest.config import LoaderConfig
+from ingest.storage.cache.disks import why_not_local
+
+# The number in a name changes with the layout of what is kept there.
+FRAMES, REMOTE_FILES, TABLE_SUFFIX = "ingest-frames-1", "ingest-remote-1", ".ingest"
+FREE_DISK_SHARE = 0.25  # For frames, unless loader.frame_cache_gb is set.
+_REMOTE_SHARE = 0.75  # Of loader.cache_dir_gb. The rest is left for tables, which matter more.
+NO_FOLDER = Path(os.devnull)  # Nothing can be read or written below it.
+
+
+def cache_folder(setting: str | None) -> Path:
+    """Returns this node's folder for `loader.cache_dir`, or NO_FOLDER if the default is unfit."""
+    if setting:
+        return Path(setting).expanduser()
+    return NO_FOLDER if why_no_default() else _default_folder()
+
+
+def why_no_default() -> str | None:
+    """Creates the default folder, or says why it cannot be used."""
+    folder = _default_folder()
+    try:
+        reason = why_not_local(folder) or _make_private(folder)
+    except OSError as error:
+        reason = error.strerror or str(error)
+    return reason and f"{folder} cannot be used ({reason})"
+
+
+def explain(folder: Path, problem: str) -> str:
+    """Says why a result of `cache_folder` cannot be used, given the disk's own words."""
+    return (folder == NO_FOLDER and why_no_default()) or f"{folder} cannot be used ({problem})"
+
+
+def _default_folder() -> Path:
+    return platformdirs.user_cache_path("ingest")
+
+
+def _make_private(folder: Path) -> str | None:
+    """Others who could write there could plant frames, since a checksum is no secret."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid():
+        return "it is another user's"
+    if status.st_mode & 0o022:
+        return "other users may write to it"
+    if status.st_mode & 0o077:
+        folder.chmod(0o700)
+    return None
+
+
+def frames_limit(loader: LoaderConfig, capacity: int) -> int:
+    """`capacity` is what the disk would have free without the frames."""
+    if loader.frame_cache_gb is None:
+        return int(FREE_DISK_SHARE * capacity)
+    return int(loader.frame_cache_gb * 2**30)
+
+
+def remote_files_limit(loader: LoaderConfig) -> int:
+    """Remote files and tables together stay within `loader.cache_dir_gb`."""
+    whole = int(loader.cache_dir_gb * 2**30)
+    return min(int(_REMOTE_SHARE * whole), whole - table_bytes(cache_folder(loader.cache_dir)))
+
+
+def table_bytes(folder: Path) -> int:
+    total = 0
+    for path in folder.glob(f"*{TABLE_SUFFIX}"):
+        with suppress(FileNotFoundError):  # Another worker has evicted it.
+            total += path.stat().st_size
+    return total

@@ -1,0 +1,373 @@
+"""A dataset's folder, on a disk or on object storage, read by byte range."""
+
+import errno
+import functools
+import json
+import logging
+import os
+import posixpath
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow.fs as pafs
+import pydantic
+import xxhash
+
+from ingest.config.fields import absolute
+from ingest.config.secrets import scrubbed
+from ingest.errors import ConfigError, DataError, SetupError, StorageError
+from ingest.storage.hub import HubPath
+from ingest.storage.hub_files import HubFile, Shared, within_quota
+
+logger = logging.getLogger("ingest")
+T = TypeVar("T")
+_TIME = pydantic.TypeAdapter(datetime)
+# Without this, a client that finds no credentials looks for them for a quarter of an hour.
+_GCS_RETRY_S = 15
+# What S3, Google and the Hub say of an object that changes with its content.
+_STAMPS = "ETag", "Last-Modified", "VersionId", "etag", "generation"
+_END_BYTES = 32 << 10
+
+
+@functools.cache
+def _filesystem(scheme: str, options_json: str) -> pafs.FileSystem:
+    options = json.loads(options_json)
+    try:
+        if scheme == "s3":
+            return pafs.S3FileSystem(**options)
+        if scheme == "gs":
+            return pafs.GcsFileSystem(**_gcs_arguments(options))
+        if scheme == "hf":
+            from huggingface_hub import HfFileSystem
+
+            return pafs.PyFileSystem(pafs.FSSpecHandler(HfFileSystem(**options)))
+    except ImportError as error:
+        raise SetupError(
+            f"Cannot read {scheme}:// ({error}). Install ingest's hub extra."
+        ) from None
+    except (TypeError, ValueError) as error:
+        reason = scrubbed(error, {"storage_options": options})
+        raise ConfigError(f"storage_options for {scheme}:// are not accepted: {reason}") from None
+    if scheme != "file":
+        raise ConfigError(f"Cannot read {scheme}:// paths. Use a folder, s3://, gs:// or hf://.")
+    return pafs.LocalFileSystem()
+
+
+def _gcs_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """A config gives times as seconds or as ISO text, and pyarrow takes only objects."""
+    limit = timedelta(seconds=options.get("retry_time_limit") or _GCS_RETRY_S)
+    arguments = options | {"retry_time_limit": limit}
+    if expiry := options.get("credential_token_expiration"):
+        arguments["credential_token_expiration"] = _TIME.validate_python(expiry)
+    return arguments
+
+
+def _as_json(value: object) -> float | str:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, datetime):
+        return value.isoformat()
+    raise ConfigError(f"storage_options hold a {type(value).__name__}. Give text and numbers.")
+
+
+@functools.cache
+def _bucket_region(bucket: str) -> dict[str, str]:
+    """The option that names a bucket's region, without which AWS serves only the default one."""
+    try:
+        return {"region": pafs.resolve_s3_region(bucket)}
+    except (OSError, ValueError):  # The first read will say what is wrong, if anything is.
+        return {}
+
+
+@functools.cache
+def _listing_lock(repository: str) -> threading.Lock:
+    """Older Hub clients show other threads a listing that is only half made."""
+    return threading.Lock()
+
+
+@dataclass(frozen=True)
+class Store:
+    """Names below `location`. Holds no connection, so it can travel between processes."""
+
+    location: str
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    commit: str | None = None  # On the Hub, this is read in place of the location's revision.
+    # Tells this run from others, which may have seen other versions of the files.
+    opening: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False, compare=False)
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """Tells this folder from all others, such as a bucket of its name on another server."""
+        server = self.options.get("endpoint_override") or self.options.get("endpoint")
+        return absolute(self.location), self.commit, server
+
+    @property
+    def scheme(self) -> str:
+        return self.location.partition("://")[0] if "://" in self.location else "file"
+
+    @property
+    def is_remote(self) -> bool:
+        return self.scheme != "file"
+
+    @property
+    def is_job_copy(self) -> bool:
+        """Whether it lies in Ray's temporary copy of a job's working directory."""
+        return "/runtime_resources/working_dir_files/" in self.path()
+
+    @property
+    def filesystem(self) -> pafs.FileSystem:
+        options = self.options
+        if self.scheme == "s3" and not {"region", "endpoint_override"} & options.keys():
+            is_aws = not (os.getenv("AWS_ENDPOINT_URL") or os.getenv("AWS_ENDPOINT_URL_S3"))
+            options = options | (_bucket_region(self.path().partition("/")[0]) if is_aws else {})
+        return _filesystem(self.scheme, json.dumps(options, sort_keys=True, default=_as_json))
+
+    def pinned(self, commit: str | None) -> "Store":
+        """On the Hub, this store at `commit`, or else at the commit that its revision has now."""
+        if self.scheme != "hf":
+            return self
+        _ = self.filesystem  # This says so if the Hub's library is missing.
+        path = HubPath.parse(self.location)
+        return replace(self, commit=self._ask("", lambda: path.find_commit(commit, self.options)))
+
+    def path(self, name: str = "") -> str:
+        """`name` as `filesystem` spells it."""
+        root = absolute(self.location).split("://", 1)[-1]
+        if self.scheme == "hf":
+            root = HubPath.parse(self.location).at(self.commit)
+        return posixpath.join(root, name).rstrip("/")
+
+    def label(self, name: str) -> str:
+        """`name` as a message spells it."""
+        return posixpath.join(self.location, name).rstrip("/")
+
+    def info(self, name: str = "") -> pafs.FileInfo:
+        return self._ask(name, lambda: self.filesystem.get_file_info(self.path(name)))
+
+    def exists(self, name: str) -> bool:
+        return bool(self.info(name).type != pafs.FileType.NotFound)
+
+    def files_under(self, folder: str) -> list[str]:
+        """Names of the files below `folder`, sorted, less hidden ones such as macOS's `._*`."""
+        root = self.path(folder)
+        selector = pafs.FileSelector(root, recursive=True, allow_not_found=True)
+        found = self._ask(folder, lambda: self.filesystem.get_file_info(selector))
+        names = (posixpath.relpath(entry.path, root) for entry in found if entry.is_file)
+        return sorted(posixpath.join(folder, name) for name in names if "/." not in f"/{name}")
+
+    def read(self, name: str, limit: int) -> bytes:
+        """A whole file of at most `limit` bytes."""
+        file = File(self, name)
+        if file.size > limit:
+            raise DataError(
+                f"{file.label} is {file.size:,} bytes, over the limit of {limit:,} for such a "
+                "file. Check that it is the right file, or split the dataset."
+            )
+        return file.read(0, file.size)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a file that is either whole or absent."""
+        try:
+            if self.is_remote:  # An object appears when its upload ends.
+                with self.filesystem.open_output_stream(self.path(name)) as stream:
+                    stream.write(content)
+                return
+            path = Path(self.path(name))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f".{path.name}.partial")
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write {self.label(name)}: {self._reason(error)}. Choose a place that is "
+                "writable and has room."
+            ) from None
+
+    def warn_if_temporary(self) -> None:
+        if self.is_job_copy:
+            logger.warning(
+                "Warning: %s is in the job's temporary copy of its --working-dir, which Ray may "
+                "delete. To keep the results, give an absolute path or a URL.",
+                self.location,
+            )
+
+    def below(self, folder: str) -> "Store":
+        return replace(self, location=self.label(folder))
+
+    def open_remote(self, name: str, shared: Shared | None) -> Any:
+        """A handle that any number of threads may read at once."""
+        if self.scheme != "hf":
+            return self.filesystem.open_input_file(self.path(name))
+        _ = self.filesystem  # This says so if the Hub's library is missing.
+        url = HubPath.parse(self.location).url(name, self.commit, self.options.get("endpoint"))
+        return HubFile(url, self.options.get("token"), shared)
+
+    def _ask(self, name: str, question: Callable[[], T]) -> T:
+        """Asks about names, rather than for content."""
+        with self.explained(name):
+            if self.scheme != "hf":
+                return question()
+            with _listing_lock(HubPath.parse(self.location).repository):
+                return within_quota(question)
+
+    def _reason(self, error: Exception) -> str:
+        return scrubbed(error, {"storage_options": self.options})
+
+    @contextmanager
+    def explained(self, name: str) -> Iterator[None]:
+        """Sorts a filesystem's failures into those that may pass and those that will not."""
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise DataError(f"{self.label(name)} is missing. Restore or download it.") from None
+        except Exception as error:
+            # The Hub's client raises its HTTP library's own errors.
+            if not (isinstance(error, OSError) or type(error).__module__.startswith("http")):
+                raise
+            if "is a directory" in str(error):
+                raise DataError(f"{self.label(name)} is a folder. Restore the file.") from None
+            denied = getattr(error, "errno", 0) == errno.EACCES or "ACCESS_DENIED" in str(error)
+            raise (SetupError if denied else StorageError)(
+                f"Cannot read {self.label(name)}: {self._reason(error)}. Check the connection, "
+                "the permissions and storage_options (region, endpoint, credentials)."
+            ) from None
+
+
+class File:
+    """One file, read by byte range from any thread."""
+
+    def __init__(self, store: Store, name: str, shared: Shared | None = None) -> None:
+        """`shared` is where a node's workers keep the address of a file on the Hub."""
+        self.store, self.name, self.label = store, name, store.label(name)
+        # Reopening a remote file costs a request. Keeping a local one costs a descriptor.
+        self._handle: Any = None
+        self._content: str | None = None
+        self.size: int
+        with store.explained(name):
+            if store.is_remote:
+                self._handle = store.open_remote(name, shared)
+                self.size, self.stamp = self._remote_version(self._handle)
+            else:
+                self._filesystem, self._path = store.filesystem, store.path(name)
+                self._filesystem.open_input_file(self._path)  # It says if that is no file.
+                self.size, self.stamp = self._local_version()
+                self._checked_stamp = self.stamp
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Reads up to `count` bytes from `offset`; fewer only at the end of the file.
+
+        Raises:
+            DataError: The file has changed since it was opened.
+        """
+        count = min(count, self.size - offset)
+        if count <= 0:
+            return b""
+        with self.store.explained(self.name):
+            try:
+                handle = self._handle or self._filesystem.open_input_file(self._path)
+                data: bytes = handle.read_at(count, offset)
+            finally:  # After the read, since the change may come during it, or make it fail.
+                if self._has_changed():
+                    raise changed_in_use(self.label)
+        if len(data) < count:
+            raise changed_in_use(self.label)
+        return data
+
+    def content_id(self) -> str:
+        """Returns text like `version`, which outlasts a `chmod`, a new hard link or a new inode."""
+        if self.store.is_remote:
+            return self.version()
+        if self._content is None:
+            with self.store.explained(self.name):
+                content = self._local_content()
+                if self._has_changed():
+                    raise changed_in_use(self.label)
+            self._content = content
+        return self._content
+
+    def _has_changed(self) -> bool:
+        if self.store.scheme == "hf":  # Its signed address leads to one content for good.
+            return False
+        if self.store.is_remote:  # pyarrow neither sends If-Match, nor shows a read's ETag.
+            now = self._remote_version(self.store.open_remote(self.name, None))
+            return now != (self.size, self.stamp)
+        size, stamp = self._local_version()
+        if (size, stamp) != (self.size, self._checked_stamp):
+            if self._local_content() != self._content:
+                return True
+            self._checked_stamp = stamp
+        return False
+
+    def _remote_version(self, handle: Any) -> tuple[int, str]:
+        facts = handle.metadata()
+        stamps = "|".join(facts[key].decode() for key in _STAMPS if key in facts)
+        stamp = self.store.commit or stamps or str(self.store.info(self.name).mtime_ns)
+        return handle.size(), stamp
+
+    def _local_version(self) -> tuple[int, str]:
+        status = os.stat(self._path)
+        # `cp -p` and `rsync` keep the time of modification, but not the other two.
+        return status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}|{status.st_ino}"
+
+    def _local_content(self) -> str:
+        """Returns the file's size, its time of modification, and a digest of both its ends."""
+        with open(self._path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            starts = 0, max(0, status.st_size - _END_BYTES)
+            ends = b"".join(os.pread(file.fileno(), _END_BYTES, at) for at in starts)
+        return f"{status.st_size}|{status.st_mtime_ns}|{xxhash.xxh3_64_hexdigest(ends)}"
+
+    def version(self) -> str:
+        """Text that changes whenever the content may have. It is as of the file's opening."""
+        return f"{self.label}|{self.size}|{self.stamp}"
+
+    def damaged(self, expected: str, reason: object) -> DataError:
+        """The error for a file that is not the `expected` kind, saying what it is instead."""
+        if self.size == 0:
+            return DataError(f"{self.label} is empty, not {expected}. Download or copy it again.")
+        head = self.read(0, 64)
+        if head.startswith(b"version https://git-lfs"):
+            return DataError(
+                f"{self.label} is a Git LFS pointer, not {expected}. Run `git lfs pull` there."
+            )
+        if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+            return DataError(f"{self.label} is a web page, not {expected}. Download it again.")
+        return DataError(
+            f"{self.label} is truncated or damaged, and cannot be read as {expected} "
+            f"({str(reason).strip().rstrip('.')}). Download or copy it again."
+        )
+
+
+def changed_in_use(label: str) -> DataError:
+    return DataError(f"{label} changed while it was in use. Start the run again.")
+
+
+def filesystem(
+    location: str, options: dict[str, Any] | None = None, *, for_results: bool = False
+) -> tuple[pafs.FileSystem, str]:
+    """Opens a folder or a URL as ingest does.
+
+    Args:
+        location: A folder, or s3://, gs:// or hf://.
+        options: As `storage_options` in a config.
+        for_results: Whether to warn if that is a Ray job's temporary folder.
+
+    Returns:
+        The pyarrow filesystem, and the location's path in it.
+
+    Raises:
+        ConfigError: The scheme or an option is unknown.
+    """
+    store = Store(location, options or {})
+    if for_results:
+        store.warn_if_temporary()
+    return store.filesystem, store.path()

@@ -1,0 +1,17 @@
+"""A video file together with the index of its packets."""
+
+from dataclasses import dataclass
+
+from ingest.storage.files import File
+from ingest.video.track import Track
+
+
+@dataclass(frozen=True)
+class Video:
+    file: File
+    track: Track
+    nbytes: int
+
+    def with_hidden_end(self) -> "Video":
+        track = self.track.with_hidden_end()
+        return Video(self.file, track, track.nbytes)

@@ -1,0 +1,118 @@
+"""The recipes and the examples of the manual, as they are written there."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import ingest
+from ingest.samples.pipeline import Pipeline
+from tests.catalog.curation.support import add_column
+from tests.support import ROOT, command, metrics, samples, wait_until
+from tests.test_docs import blocks
+
+ROW = np.arange(60)
+# By the title of each recipe: what its samples have to show.
+RECIPES = {
+    "Keep successes": lambda s: set(s["index"]) == set(range(1, 60)),
+    "Weight interventions": lambda s: np.mean(s["intervention"][s["dataset_index"] == 0]) > 0.4,
+    "Prefer high advantages": lambda s: s["advantage"].min() > 0.5 and s["advantage"].mean() > 1.3,
+    "Drop idle frames": lambda s: set(s["frame_index"]) == set(range(41)),
+    "Paraphrase instructions": lambda s: len(set(s["task"])) == 3,
+    "Train on subtasks": lambda s: set(s["subtask"]) == {"lift"},
+    "Augment": lambda s: s["top"].shape[2:] == (224, 224) and 0 < s["wrist_mask"].mean() < 1,
+    "Predict poses relative to the gripper": lambda s: np.allclose(
+        s["actions"][:, 0], [0, 0, 0, 1, 0, 0, 0, 1, 0]
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def cubes(tmp_path_factory):
+    """A working directory with the dataset and the table that the recipes name."""
+    folder = tmp_path_factory.mktemp("recipes")
+    pose = np.zeros((60, 7), np.float32)
+    pose[:, 0], pose[:, 6] = np.minimum(ROW, 40) / 100, 1
+    frames = np.full((60, 32, 32, 3), 128, np.uint8)
+    episode = {f"observation.images.{name}": frames for name in ("top", "wrist")}
+    episode |= {"observation.state": pose, "action": pose, "intervention": ROW < 12}
+    ingest.write_dataset(
+        root := folder / "data/cubes", [episode | {"task": "pick the cube"}] * 2, 30
+    )
+    add_column(root, "subtask_index", pa.array([-1, 0] * 60), "int64")
+    subtasks = pa.table({"subtask_index": [0], "subtask": ["lift"]})
+    pq.write_table(subtasks, root / "meta/subtasks.parquet")
+    advantages = {f"{e},{row / 30}": row / 30 for e in range(2) for row in range(60)}
+    (root / "meta/advantages.json").write_text(json.dumps(advantages))
+    (folder / "labels.csv").write_text("episode_index,success\n0,true\n1,false\n")
+    return folder
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_a_recipe_does_what_its_title_says(cubes, monkeypatch, title):
+    monkeypatch.chdir(cubes)
+    recipes = dict(zip(RECIPES, blocks(ROOT / "docs/curation.md", "yaml"), strict=True))
+    assert f"## {title}\n\n```yaml\n{recipes[title]}" in (ROOT / "docs/curation.md").read_text()
+    (cubes / "run.yaml").write_text(recipes[title])
+    assert RECIPES[title](samples(ingest.load_config("run.yaml"), 256))
+
+
+@pytest.mark.parametrize("unscored", [float("nan"), None, "absent"])
+def test_the_advantage_recipe_draws_no_frame_without_a_score(
+    cubes, tmp_path, monkeypatch, unscored
+):
+    monkeypatch.chdir(shutil.copytree(cubes, tmp_path / "copy"))
+    scores = {f"0,{row / 30}": row / 30 for row in range(60)}
+    scores |= {} if unscored == "absent" else {f"1,{row / 30}": unscored for row in range(60)}
+    Path("data/cubes/meta/advantages.json").write_text(json.dumps(scores))
+    recipe = blocks(ROOT / "docs/curation.md", "yaml")[2]
+    Path("run.yaml").write_text(recipe)
+    found = samples(ingest.load_config("run.yaml"), 512)
+    assert set(found["index"]) == set(range(18, 60))
+    assert found["advantage"].mean() == pytest.approx(
+        np.average(ROW[18:] / 30, weights=np.exp(ROW[18:] / 30)), abs=0.02
+    )
+    with pytest.raises(ingest.ConfigError, match="frame_weight is null or NaN in episode 1"):
+        samples(ingest.load_config("run.yaml", ["mixture.datasets.0.where=null"]))
+
+
+def test_a_source_and_a_transform_of_ones_own(tmp_path, monkeypatch):
+    module, script = blocks(ROOT / "docs/extending.md", "python")
+    (tmp_path / "my_robot.py").write_text(module)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "assert " in script
+    exec(script, {"__name__": "__main__"})
+
+
+def test_the_curated_mixture_is_killed_and_loses_and_repeats_nothing(
+    data, tmp_path, monkeypatch, cluster
+):
+    (tmp_path / "data").symlink_to(data)
+    (tmp_path / "train").symlink_to(ROOT / "train")
+    monkeypatch.chdir(tmp_path)
+    config, run_dir = ingest.load_config("train/configs/curated.yaml"), tmp_path / "runs/curated"
+    for dataset in ingest.describe(config)["datasets"]:
+        assert dataset["name"] == "gr1" or dataset["dropped"]["drop_idle"] > 0
+    ingest.stats(config)
+    line = ["ingest", "train", "train/configs/curated.yaml", "train.log_samples=true", "--json"]
+    line += ["train.checkpoint_every=7", "loader.strict_batch_order=true", "loader.run_length=2"]
+    with subprocess.Popen([sys.executable, "-m", *line]) as driver:
+        try:
+            wait_until(lambda: len(metrics(run_dir)) > 16 or driver.poll() is not None)
+        finally:
+            driver.kill()
+    steps = len(metrics(run_dir)) + 12
+    result = command(*line, f"train.steps={steps}")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["resumed_from"] >= 7
+    positions = [position for step in metrics(run_dir) for position in step["positions"]]
+    assert positions == list(range(32 * steps))
+    planned = Pipeline(config).plan.samples(0, 3000)
+    assert 6 not in planned.episode_slot[planned.dataset == 0]

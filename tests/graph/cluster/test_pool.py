@@ -1,0 +1,67 @@
+"""Pools for clusters and machines that are only described."""
+
+import pytest
+
+from ingest import LoaderConfig
+from ingest.graph.cluster.allowance import Machine, workers_for_rank
+from ingest.graph.cluster.pool import plan_pool
+from ingest.graph.cluster.resources import Cluster, Node
+
+HEAD, H100, DECODE = Node("head", 4), Node("h100", 192, True), Node("decode", 32)
+SRUN = "SLURM_STEP_ID=0"
+SBATCH = "SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=12 SLURM_CPUS_ON_NODE=96"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "free", "workers", "options", "size", "cpus", "placed_on"),
+    [
+        ((HEAD, H100), 188, None, {"sharers": 8}, 23, 1, ()),  # The small node confines nothing.
+        ((HEAD, H100), 188, None, {"may_reserve": False}, 188, 0, ("h100",)),
+        ((HEAD, H100), 188, 2, {"sharers": 8}, 2, 1, ()),
+        ((DECODE, H100), 216, 2, {"sharers": 8}, 2, 1, ("decode",)),
+        ((DECODE, H100), 216, 2, {"sharers": 8, "may_reserve": False}, 2, 0, ("decode",)),
+        ((DECODE, H100), 216, 5, {"sharers": 8}, 5, 1, ()),
+        ((H100,), 0, None, {}, 8, 0, ("h100",)),
+        ((H100,), 192, None, {"most_blocks": 3}, 3, 1, ()),
+        ((HEAD,), 1, None, {"sharers": 2}, 2, 0, ("head",)),
+    ],
+)
+def test_size_and_placement(nodes, free, workers, options, size, cpus, placed_on):
+    pool = plan_pool(Cluster(nodes, free), LoaderConfig(decode_workers=workers), **options)
+    assert (pool.size, pool.cpus, pool.nodes) == (size, cpus, placed_on)
+
+
+def test_only_a_pool_that_reserves_and_has_no_set_size_grows():
+    cluster = Cluster((DECODE,), 32)
+    assert plan_pool(cluster, LoaderConfig()).most > 32
+    assert plan_pool(cluster, LoaderConfig(), may_reserve=False).most == 32
+    assert plan_pool(cluster, LoaderConfig(decode_workers=4)).most == 4
+    assert plan_pool(Cluster((H100,), 192, workers_per_rank=11), LoaderConfig()).most == 11
+
+
+def test_gpu_workers_are_as_many_as_fit():
+    pool = plan_pool(Cluster((H100,), 192, free_gpus=1), LoaderConfig(decode_device="cuda"))
+    assert (pool.size, pool.gpus) == (4, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "cpus", "gib", "variables", "workers"),
+    [
+        (192, 192, 192, 2000, "LOCAL_WORLD_SIZE=8", 23),
+        (192, 192, 12, 2000, "LOCAL_WORLD_SIZE=1", 11),  # A pod on a large host.
+        (192, 192, 192, 6, "LOCAL_WORLD_SIZE=1", 4),
+        (96, 192, 192, 2000, "LOCAL_WORLD_SIZE=8", 23),  # torchrun --numa-binding.
+        (12, 96, 192, 2000, "SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_CPUS_PER_TASK=12", 11),
+        (96, 192, 192, 2000, f"{SRUN} SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=12", 11),
+        (192, 192, 192, 2000, f"{SRUN} LOCAL_WORLD_SIZE=8 SLURM_CPUS_PER_TASK=64", 7),  # torchrun.
+        (96, 96, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=8", 11),  # torchrun without srun.
+        (192, 192, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=8", 11),  # SLURM binds no cores.
+        (96, 96, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=8 SLURM_STEP_ID=4294967290", 11),  # salloc.
+        (96, 96, 192, 2000, f"{SBATCH} LOCAL_WORLD_SIZE=1", 95),
+        (12, 96, 192, 2000, "SLURM_NTASKS_PER_NODE=8 SLURM_MEM_PER_NODE=49152", 4),
+        (2, 2, 2, 16, "LOCAL_WORLD_SIZE=8", 1),
+    ],
+)
+def test_a_ranks_share_of_its_machine(own, launchers, cpus, gib, variables, workers):
+    variables = dict(variable.split("=") for variable in variables.split())
+    assert workers_for_rank(Machine(own, launchers, cpus, gib << 30, variables), 16) == workers

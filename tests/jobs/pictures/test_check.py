@@ -1,0 +1,180 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from ruamel.yaml import YAML
+
+import ingest
+from tests.jobs.pictures.planting import (
+    REAL,
+    STATE,
+    WRIST,
+    drawn_episode,
+    findings,
+    frozen,
+    late,
+    real_episodes,
+    swapped,
+    with_joints_of,
+)
+from tests.support import TOP, command, config_for
+
+
+@pytest.fixture
+def check(tmp_path_factory, in_process):
+    def written_and_checked(episodes, fps=30, deep=False, **settings):
+        ingest.write_dataset(root := tmp_path_factory.mktemp("robot"), episodes, fps)
+        return ingest.check(config_for({"path": root} | settings), sync=True, deep=deep)
+
+    return written_and_checked
+
+
+def lags(report):
+    return {key: lag["frames"] for key, lag in report.datasets[0].camera_lag.items()}
+
+
+def suggested(report):
+    """The dataset's entry, with the lines of its lag uncommented."""
+    as_printed, uncommented = (
+        YAML(typ="safe", pure=True).load(text)["mixture"]["datasets"][0]
+        for text in (report.suggestion(), re.sub("# (?=camera_lag|  )", "", report.suggestion()))
+    )
+    assert "camera_lag" not in as_printed
+    return uncommented
+
+
+def test_the_suggested_lag_cures_the_finding(check):
+    episodes = [late(late(drawn_episode(seed), 3), -2, WRIST) for seed in range(2)]
+    report = check(episodes)
+    assert report.usable and lags(report) == {TOP: 3, WRIST: -2}
+    top = report.to_dict()["datasets"][0]["camera_lag"][TOP]
+    assert top["ms"] == 100 and top["confidence"] > 0.9
+    assert [episode["frames"] for episode in top["episodes"]] == [3, 3]
+    config = config_for(suggested(report))
+    again = ingest.check(config, sync=True)
+    assert lags(again) == lags(report) and not (again.datasets[0].warnings or again.suggestion())
+    sample, original = ingest.dataset(config)[40], drawn_episode(0)
+    for key in (TOP, WRIST):
+        errors = np.abs(original[key].astype(int) - sample[key].transpose(1, 2, 0))
+        assert errors.mean(axis=(1, 2, 3)).argmin() == sample["frame_index"]
+
+
+def test_a_wrong_correction_is_taken_back(check):
+    report = check([drawn_episode(0)], rename={TOP: "above"}, camera_lag={"above": 2})
+    assert suggested(report)["camera_lag"] == {}
+    assert "but its camera_lag is 2" in report.datasets[0].warnings[0].message
+
+
+def test_each_faulty_episode_is_found_shown_and_excluded(check):
+    episodes = [late(drawn_episode(seed), 1) for seed in range(10)]
+    episodes[1] = frozen(episodes[1], 50, 70)
+    episodes[2] = frozen(episodes[2], 100, 160, WRIST)
+    episodes[3][WRIST][30:60] = 0
+    episodes[4] = swapped(episodes[4])
+    episodes[5] = late(episodes[5], 2)
+    episodes[6] = late(episodes[6], np.arange(160) // 28)
+    report = check(episodes, exclude_episodes=[9], name="<b>$x$")
+    kinds = ["frozen", "frozen", "black", "swapped", "lag", "drift"]
+    assert findings(report.datasets[0]) == list(enumerate(kinds, 1))
+    assert lags(report) == {TOP: 1, WRIST: 0}
+    assert suggested(report)["exclude_episodes"] == [1, 2, 3, 4, 5, 6, 9]
+    page = report.to_html()
+    assert page.count("<h3>Episode ") == 6 + 1 and page.count("<h3>Motion and lag") == 2
+    assert "black from row 30 to row 59" in page and "<b>" not in page
+
+
+def test_wrists_that_look_alike_are_told_apart_by_their_joints(check):
+    episodes = []
+    for seed in range(4):
+        left, right = drawn_episode(seed), drawn_episode(seed + 10)
+        state = np.hstack([left[STATE][:, :2], right[STATE][:, :2]])
+        episodes.append({TOP: left[WRIST], WRIST: right[WRIST], STATE: state})
+    episodes[2] = swapped(episodes[2])
+    assert findings(check(episodes).datasets[0]) == [(2, "swapped")]
+
+
+def test_a_camera_that_does_not_see_the_moving_joints_is_not_frozen(check):
+    state = drawn_episode(0)[STATE]
+    state[110:, :2] += state[60, :2] - state[110, :2]
+    state[60:110, :2] = state[60, :2]
+    state[130:] = state[130]
+    report = check([late(drawn_episode(0, state=state), 4)])
+    assert not findings(report.datasets[0]) and lags(report) == {TOP: 4, WRIST: 0}
+
+
+@pytest.mark.parametrize(
+    "episode",
+    [
+        drawn_episode(0, state=np.sin(np.arange(160)[:, None] / 2 + np.arange(4))),
+        drawn_episode(0, state=np.zeros((160, 4))),
+        with_joints_of(drawn_episode(0), drawn_episode(1)),
+        drawn_episode(0, length=30),
+        drawn_episode(0, length=1),
+        {key: own for key, own in drawn_episode(0).items() if key != STATE},
+    ],
+    ids=["regular", "still", "other joints", "short", "one row", "no state"],
+)
+def test_it_cannot_tell(check, episode):
+    report = check([episode])
+    assert not report.datasets[0].warnings and "Cannot tell, as" in report.to_html()
+    for lag in report.datasets[0].camera_lag.values():
+        assert lag["frames"] is lag["ms"] is None and lag["confidence"] < 0.5 and lag["reason"]
+
+
+def test_episodes_that_disagree_get_no_lag_and_are_not_excluded(check):
+    report = check([late(drawn_episode(seed), 4 * (seed % 2)) for seed in range(4)])
+    assert lags(report) == {TOP: None, WRIST: 0} and not report.suggestion()
+    assert "0 in episodes [0, 2]; 4 in episodes [1, 3]" in report.datasets[0].warnings[0].message
+
+
+def test_each_dataset_of_a_mixture_has_its_own_findings(tmp_path, in_process):
+    ingest.write_dataset(tmp_path / "a", [late(drawn_episode(0), 2)], 30)
+    ingest.write_dataset(tmp_path / "b", [drawn_episode(1), frozen(drawn_episode(2), 40, 80)], 30)
+    config = config_for([tmp_path / "a", tmp_path / "b"], {"above": {"source": TOP}})
+    report = ingest.check(config, sync=True)
+    fixes = [verdict.sync_fix for verdict in report.datasets]
+    assert fixes == [{"camera_lag": {TOP: 2}}, {"exclude_episodes": [1]}]
+    assert "<h3>Episode 1: " in report.to_html()
+
+
+def test_a_sample_is_watched_unless_deep(check, monkeypatch):
+    monkeypatch.setattr("ingest.jobs.check.watching._MOST_EPISODES", 6)
+    monkeypatch.setattr("ingest.jobs.check.watching._MOST_ROWS", 20)
+    episodes = [drawn_episode(seed, 40) for seed in range(7)]
+    episodes[0][TOP][12:] = 0
+    some, every = (check(episodes, deep=deep).datasets[0] for deep in (False, True))
+    assert (some.watched_episodes, every.watched_episodes) == (6, 7)
+    assert "row 12 to row 29" in some.warnings[0].message
+    assert "row 12 to row 39" in every.warnings[0].message
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("cr5", {TOP: 1}), ("piper", {TOP: 1, WRIST: 2})], ids=["cr5", "piper"]
+)
+def test_a_real_lag_moves_with_a_planted_shift(data, check, name, expected):
+    untouched = ingest.check(data / name, sync=True)
+    assert lags(untouched) == expected and not findings(untouched.datasets[0])
+    episodes = [late(episode, -4) for episode in real_episodes(data, name)]
+    assert lags(check(episodes, REAL[name][0])) == expected | {TOP: expected[TOP] - 4}
+
+
+@pytest.mark.parametrize("name", ["g1", "gr1"])
+def test_untouched_recordings_have_no_faulty_episode(data, in_process, name):
+    (verdict,) = ingest.check(data / name, sync=True).datasets
+    assert verdict.watched_episodes == verdict.episodes and not findings(verdict)
+
+
+@pytest.mark.parametrize("name", ["tactile", "rgbd"])
+def test_depth_images_and_tactile_cameras_raise_nothing(data, in_process, name):
+    (verdict,) = ingest.check(data / name, sync=True).datasets
+    assert not verdict.warnings and len(verdict.camera_lag) == 3
+
+
+def test_findings_change_the_exit_status_only_when_strict(tmp_path, cluster):
+    ingest.write_dataset(tmp_path, [late(drawn_episode(0), 2)], 30)
+    plain = command("ingest", "check", tmp_path, "--sync")
+    assert plain.returncode == 0 and f"lag of {TOP}: 2 frames (67 ms)" in plain.stdout
+    strict = command("ingest", "check", tmp_path, "--sync", "--strict", "--json")
+    assert strict.returncode == 1
+    assert json.loads(strict.stdout)["datasets"][0]["camera_lag"][TOP]["frames"] == 2
