@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the schema, with the meanings that train/configs/reference.yaml gives."""
+"""Writes docs/reference.md from the schema."""
 
 import json
 import re

@@ -44,7 +44,8 @@ def test_the_adapters_use_only_public_names():
 
 
 def test_a_loader_imports_no_library_for_plots_or_logs():
-    script = "import sys, ingest.trainers.lerobot, ingest.graph.execution, ingest.samples.cameras.decoding\n"
+    script = "import sys, ingest.trainers.lerobot, ingest.graph.execution\n"
+    script += "import ingest.samples.cameras.decoding\n"
     script += "ingest.loader, ingest.dataset, ingest.describe; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"matplotlib", "tensorboardX", "tensorboard", "torchcodec"} & set(loaded)

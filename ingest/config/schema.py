@@ -1,4 +1,4 @@
-"""Every setting, with its type, range and default. train/configs/reference.yaml explains each one."""
+"""Every setting, with its type, range and default."""
 
 import html
 import os

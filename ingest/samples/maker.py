@@ -70,11 +70,11 @@ class BlockMaker:
     ) -> Values:
         """The samples as columns, in their order, less those that `report` lists as skipped.
 
-        1. `samples/read/reader.py` gathers rows, takes what the frame cache has, and reads the packets of
+        1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the packets of
            the other frames.
-        2. `samples/cameras/decoding.py` decodes those, and `samples/cameras/resize.py` fits them to their size.
-        3. `samples/numbers/steps.py` runs `samples/numbers/transforms.py` on the numbers and checks them, and
-           `samples/columns.py` runs the user's hook.
+        2. `cameras/decoding.py` decodes those, and `cameras/resize.py` fits them to their size.
+        3. `numbers/steps.py` runs `numbers/transforms.py` on the numbers and checks them, and
+           `columns.py` runs the user's hook.
         4. `samples/sample_transforms.py` runs `sample.transforms` on the whole block.
         5. `samples/mapping.py` runs a trainer's own function on each sample, if there is one.
 
