@@ -20,8 +20,8 @@ from ingest.storage.cache import area
 from ingest.storage.cache.slots import SlotFile
 
 area._REST_S = 0
-group = area.Group.of("a dataset", sys.argv[2])
-shared = area.Area(Path(sys.argv[1]), lambda capacity: {LIMIT}, [group])
+group = area.CacheNamespace.of("a dataset", sys.argv[2])
+shared = area.NodeCache(Path(sys.argv[1]), lambda capacity: {LIMIT}, [group])
 found = 0
 while True:
     number, slot, version = random.randrange(8), random.randrange(4), random.randrange(2)
