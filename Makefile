@@ -22,9 +22,9 @@ else
 	$(PARALLEL) --dist loadgroup
 endif
 
-# All that needs no Ray.
+# All that needs no Ray, less the few slow tests.
 quick: install
-	$(PARALLEL) -m "not ray and not trainers" --dist worksteal $(ARGS)
+	$(PARALLEL) -m "not (ray or slow or trainers)" --dist worksteal $(ARGS)
 
 # The graph on the oldest Ray, and decoding with the oldest PyAV.
 test-oldest-ray: install .venv/oldest-ray/installed
