@@ -1,4 +1,4 @@
-# For KubeRay: `kubectl apply -f cluster/kuberay-cluster.yaml`. See docs/cluster.md.
+# For KubeRay: `kubectl apply -f cluster/kuberay-cluster.yaml`. See docs/how-to/run-on-a-cluster.md.
 # Change the image (built from cluster/Dockerfile) and the H100 nodes' selector. The pods reach your
 # buckets as the service account below. Off AWS, remove the requests for EFA and huge pages.
 # The workers keep their cache on the node's NVMe drives. The hostPath is where EKS mounts those as

@@ -1,4 +1,4 @@
-# For Ray's cluster launcher on AWS: `ray up cluster/ray-cluster.yaml`. See docs/cluster.md.
+# For Ray's cluster launcher on AWS: `ray up cluster/ray-cluster.yaml`. See docs/how-to/run-on-a-cluster.md.
 # Change the images, the region, the subnet, the security group, and the AMI, which needs Docker and
 # the drivers of NVIDIA and of EFA. The group has to allow all traffic to and from itself.
 # The instance profile ingest-worker has to reach your buckets, and the head's role needs

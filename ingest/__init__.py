@@ -1,4 +1,4 @@
-"""Streams LeRobot datasets through Ray Data into training. docs/api.md describes each name."""
+"""Streams LeRobot datasets through Ray Data into training. See docs/reference/api.md."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the schema."""
+"""Writes docs/reference/settings.md from the schema."""
 
 import json
 import re
@@ -68,4 +68,4 @@ def page():
 
 
 if __name__ == "__main__":
-    (ROOT / "docs/reference.md").write_text(page())
+    (ROOT / "docs/reference/settings.md").write_text(page())

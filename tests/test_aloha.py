@@ -30,7 +30,7 @@ def test_values_are_those_of_openpis_aloha_inputs():
 
 
 def test_the_manuals_aloha_config_converts_before_it_normalises(tmp_path):
-    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/from-openpi.md").read_text(), re.S)
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/how-to/openpi.md").read_text(), re.S)
     identity = {"mean": [0] * 14, "std": [1] * 14}
     (stats := tmp_path / "norm_stats.json").write_text(
         json.dumps({"norm_stats": {"state": identity}})

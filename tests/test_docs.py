@@ -12,8 +12,8 @@ import ingest
 from tests import reference
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-HAVE_TESTS_OF_THEIR_OWN = "tutorial", "extending"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+HAVE_TESTS_OF_THEIR_OWN = "tutorial", "add-a-format"
 
 
 def blocks(page, language):
@@ -71,7 +71,7 @@ def test_the_tutorial_leads_to_a_checkpoint(tmp_path, cluster):
 
 
 def test_the_reference_is_what_the_schema_gives():
-    assert (ROOT / "docs/reference.md").read_text() == reference.page(), "Run `make docs`."
+    assert (ROOT / "docs/reference/settings.md").read_text() == reference.page(), "Run `make docs`."
 
 
 def test_links_lead_somewhere():
@@ -87,6 +87,6 @@ def test_links_lead_somewhere():
 
 
 def test_every_public_name_exists_and_is_described():
-    text = (ROOT / "docs/api.md").read_text()
+    text = (ROOT / "docs/reference/api.md").read_text()
     for name in ingest.__all__:
         assert getattr(ingest, name) and re.search(rf"[`.]{name}\b", text), name

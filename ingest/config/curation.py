@@ -1,4 +1,4 @@
-"""The settings that filter, weight, relabel and augment. docs/curation.md has recipes for them."""
+"""The settings that filter, weight, relabel and augment. See docs/how-to/curate.md."""
 
 import re
 from collections.abc import Callable

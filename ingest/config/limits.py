@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. Each is far above real use; docs/datasets.md lists them."""
+"""Sizes past which input is refused. Each is far above real use. See docs/reference/formats.md."""
 
 INFO_BYTES = 16 << 20
 TABLE_BYTES = 1 << 30

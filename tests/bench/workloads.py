@@ -31,7 +31,7 @@ WORKLOADS = {
 def footage():
     if "INGEST_TEST_DATA" not in os.environ:
         raise SystemExit(
-            "Set INGEST_TEST_DATA to the folder that holds g1; see docs/performance.md."
+            "Set INGEST_TEST_DATA to the folder that holds g1; see docs/benchmarks.md."
         )
     return Path(os.environ["INGEST_TEST_DATA"]).resolve() / "g1"
 

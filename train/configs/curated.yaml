@@ -1,5 +1,5 @@
 # Four robots with idle frames dropped, weights from a side table, paraphrases and augmentation.
-# docs/curation.md explains each setting. From the project's folder, with the datasets in data/:
+# docs/how-to/curate.md explains each setting. From the project's folder, with the datasets in data/:
 #   ingest describe train/configs/curated.yaml
 #   ingest stats train/configs/curated.yaml
 #   ingest train train/configs/curated.yaml

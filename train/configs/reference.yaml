@@ -95,7 +95,7 @@ train:
   steps: 400                    # In all, counting those of earlier starts.
   workers: 1                    # Trainers, one per GPU.
   run_dir: runs/example         # A folder that all nodes see, or a URL. The same one resumes.
-  model: ingest.training.policy:ChunkPolicy  # package.module:Name. See docs/training.md.
+  model: ingest.training.policy:ChunkPolicy  # package.module:Name. See docs/how-to/train.md.
   model_args: {}                # Its keyword arguments.
   learning_rate: 1e-3           # AdamW's.
   precision: auto               # bf16, fp32, or auto: bf16 on a GPU.

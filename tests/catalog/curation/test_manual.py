@@ -57,8 +57,10 @@ def cubes(tmp_path_factory):
 @pytest.mark.parametrize("title", RECIPES)
 def test_a_recipe_does_what_its_title_says(cubes, monkeypatch, title):
     monkeypatch.chdir(cubes)
-    recipes = dict(zip(RECIPES, blocks(ROOT / "docs/curation.md", "yaml"), strict=True))
-    assert f"## {title}\n\n```yaml\n{recipes[title]}" in (ROOT / "docs/curation.md").read_text()
+    recipes = dict(zip(RECIPES, blocks(ROOT / "docs/how-to/curate.md", "yaml"), strict=True))
+    assert (
+        f"## {title}\n\n```yaml\n{recipes[title]}" in (ROOT / "docs/how-to/curate.md").read_text()
+    )
     (cubes / "run.yaml").write_text(recipes[title])
     assert RECIPES[title](samples(ingest.load_config("run.yaml"), 256))
 
@@ -71,7 +73,7 @@ def test_the_advantage_recipe_draws_no_frame_without_a_score(
     scores = {f"0,{row / 30}": row / 30 for row in range(60)}
     scores |= {} if unscored == "absent" else {f"1,{row / 30}": unscored for row in range(60)}
     Path("data/cubes/meta/advantages.json").write_text(json.dumps(scores))
-    recipe = blocks(ROOT / "docs/curation.md", "yaml")[2]
+    recipe = blocks(ROOT / "docs/how-to/curate.md", "yaml")[2]
     Path("run.yaml").write_text(recipe)
     found = samples(ingest.load_config("run.yaml"), 512)
     assert set(found["index"]) == set(range(18, 60))
@@ -83,7 +85,7 @@ def test_the_advantage_recipe_draws_no_frame_without_a_score(
 
 
 def test_a_source_and_a_transform_of_ones_own(tmp_path, monkeypatch):
-    module, script = blocks(ROOT / "docs/extending.md", "python")
+    module, script = blocks(ROOT / "docs/how-to/add-a-format.md", "python")
     (tmp_path / "my_robot.py").write_text(module)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
