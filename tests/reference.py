@@ -50,7 +50,7 @@ def page():
     lines = [
         "# Every setting",
         "",
-        "`make docs` writes this page from the schema. [Config](config.md) has the rest.",
+        "`make docs` writes this page from the schema.",
     ]
     for title, (model, heading, indent) in SECTIONS.items():
         lines += [

@@ -10,8 +10,6 @@ from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
@@ -20,7 +18,8 @@ from ingest.config.bounds import TOO_DEEP, require_bounded, require_bounded_alia
 from ingest.config.curation import transform_name
 from ingest.config.imports import import_path
 from ingest.config.schema import Config
-from ingest.config.secrets import HIDDEN, may_hold_secrets
+from ingest.config.secrets import HIDDEN, may_hold_secrets, redact_override
+from ingest.config.validation import validate
 from ingest.config.yaml_text import to_yaml
 from ingest.errors import ConfigError
 
@@ -149,13 +148,7 @@ def parse_config(tree: Mapping[str, Any] | Config, overrides: Iterable[str] = ()
     require_bounded(tree)
     if overrides := list(overrides):
         require_bounded(tree := _override(tree, overrides))
-    try:
-        return Config.model_validate(tree)
-    except ValidationError as error:
-        problems = error.errors()
-        # A list whose entries failed is also reported as too short, which misleads.
-        causes = [p for p in problems if p["type"] != "too_short" or not p["input"]]
-        raise ConfigError("\n".join(map(_explain, causes or problems))) from None
+    return validate(Config, tree)
 
 
 def save_config(config: Config, path: str | os.PathLike[str]) -> None:
@@ -216,7 +209,7 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
             key, equals, text = override.lstrip("-").partition("=")
             if not (key and equals):
                 raise ConfigError(
-                    f"The override {_shown(override)!r} is not of the form key=value, "
+                    f"The override {redact_override(override)!r} is not of the form key=value, "
                     "such as loader.batch_size=64."
                 )
             value = _swap(_value_of(key, text), "${", _ESCAPED)
@@ -230,7 +223,7 @@ def _override(tree: Mapping[str, Any], overrides: list[str]) -> Any:
         is_sensitive = may_hold_secrets(override)
         reason = _without_quotations(error) if is_sensitive else str(error).splitlines()[0]
         raise ConfigError(
-            f"Cannot apply the override {_shown(override)!r}: {reason}. "
+            f"Cannot apply the override {redact_override(override)!r}: {reason}. "
             "List entries count from 0, and the value is YAML."
         ) from None
     return _leaves(changed, lambda leaf: leaf.content if isinstance(leaf, _Kept) else leaf)
@@ -250,13 +243,6 @@ def _value_of(key: str, text: str) -> Any:
     return text
 
 
-def _shown(override: str) -> str:
-    """An override for a message, less its value if that may be a secret."""
-    if not may_hold_secrets(override):
-        return override
-    return re.sub(r"([^\w.\[\]-]).*", rf"\1{HIDDEN}", override, count=1, flags=re.S)
-
-
 def _keep_dots(key: str, tree: Mapping[str, Any]) -> str:
     """Brackets a stream's name, which is often a key with dots, such as observation.state."""
     sample = tree.get("sample")
@@ -266,21 +252,3 @@ def _keep_dots(key: str, tree: Mapping[str, Any]) -> str:
         if f"{key}.".startswith(f"{prefix}."):
             return f"sample.streams[{name}]{key.removeprefix(prefix)}"
     return key
-
-
-def _explain(problem: ErrorDetails) -> str:
-    path = [str(step) for step in problem["loc"]]
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "unknown_key":
-        key = _shown(".".join([*path, problem["ctx"]["key"]]))
-        return f"{key}: unknown key. {problem['ctx']['hint']}"
-    if problem["type"] == "missing":
-        message = "is required. Add it"
-    elif problem["type"] == "tuple_type":
-        message = "should be a list"
-    elif problem["type"] == "model_type":
-        message = "should be a mapping of keys to values"
-    found = repr(problem["input"])
-    if not (isinstance(problem["input"], dict) or may_hold_secrets(f"{path} {found}")):
-        message += f" (found {found[:80]})"
-    return f"{'.'.join(path)}: {message}."

@@ -3,6 +3,7 @@
 import html
 import os
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -25,7 +26,9 @@ from ingest.config.fields import (
     Side,
     absolute,
 )
+from ingest.config.replace import with_setting
 from ingest.config.secrets import split_secrets
+from ingest.config.validation import validate
 from ingest.config.yaml_text import to_yaml
 from ingest.errors import nearest
 
@@ -320,6 +323,33 @@ class Config(Section):
         """For Jupyter: the settings that were given, as they would be written."""
         settings = self.without_secrets().model_dump(mode="json", exclude_unset=True)
         return f"<pre>{html.escape(to_yaml(settings))}</pre>"
+
+    def replace(self, changes: Mapping[Any, Any]) -> "Config":
+        """Returns a validated copy with some settings changed.
+
+        The other settings are kept as they are, with their secrets and Python objects. Those
+        that were never given still count as not given.
+
+        Example:
+            config.replace({"loader.batch_size": 64, "mixture.datasets.0.weight": 2.0})
+
+        Args:
+            changes: The new values, by dotted path. They are applied in order, and validated
+                together. A number in a path is a list index, and `*` stands for every entry of a
+                list or mapping. A value replaces the old one whole, and may be a dict or a config
+                object. To add a key that contains dots, give the path as a tuple:
+                `("sample", "streams", "observation.state", "horizon")`.
+
+        Returns:
+            The new config.
+
+        Raises:
+            ConfigError: A path does not exist, or the result is not a valid config.
+        """
+        tree: Any = self
+        for path, value in changes.items():
+            tree = with_setting(tree, path, value)
+        return validate(Config, tree)
 
     def without_secrets(self) -> "Config":
         """This config for sharing: less its keys, tokens and passwords, and those in URLs."""

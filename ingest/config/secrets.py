@@ -46,6 +46,13 @@ def may_hold_secrets(text: str) -> bool:
     )
 
 
+def redact_override(override: str) -> str:
+    """Returns an override for a message, with its value hidden if that may be a secret."""
+    if not may_hold_secrets(override):
+        return override
+    return re.sub(r"([^\w.\[\]-]).*", rf"\1{HIDDEN}", override, count=1, flags=re.S)
+
+
 def split_secrets(tree: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A config's tree without its secrets, and those secrets by their dotted paths."""
     secrets: dict[str, Any] = {}
