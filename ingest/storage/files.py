@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow.fs as pafs
@@ -22,6 +21,7 @@ import xxhash
 from ingest.config.fields import absolute
 from ingest.config.secrets import scrubbed
 from ingest.errors import ConfigError, DataError, SetupError, StorageError
+from ingest.storage.atomic import atomic_write
 from ingest.storage.hub import HubPath
 from ingest.storage.hub_files import HubFile, Shared, within_quota
 
@@ -174,18 +174,8 @@ class Store:
     def write(self, name: str, content: bytes) -> None:
         """Writes a file that is either whole or absent."""
         try:
-            if self.is_remote:  # An object appears when its upload ends.
-                with self.filesystem.open_output_stream(self.path(name)) as stream:
-                    stream.write(content)
-                return
-            path = Path(self.path(name))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.partial")
-            with partial.open("wb") as file:
+            with atomic_write(self.path(name), self.filesystem) as file:
                 file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
         except OSError as error:
             raise SetupError(
                 f"Cannot write {self.label(name)}: {self._reason(error)}. Choose a place that is "
