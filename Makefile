@@ -1,9 +1,8 @@
 PYTHON ?= python3.11
 PEERS_PYTHON ?= python3.12
 BIN := .venv/bin
-# A process on every core, each with one thread for its arithmetic. glibc keeps 64 MB of freed memory,
-# which it would otherwise hand back to the system, and ask for again, with each temporary array.
-PARALLEL := OMP_NUM_THREADS=1 MALLOC_TOP_PAD_=67108864 MALLOC_MMAP_THRESHOLD_=33554432 $(BIN)/pytest -n auto
+# One process per core, each with one thread for its arithmetic.
+PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto
 export RAY_USAGE_STATS_ENABLED := 0
 # Ray starts many processes, and each would compile torch afresh.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,33 +1,23 @@
+"""Fixtures that all tests share. CONTRIBUTING.md says how the tests are organised."""
+
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-# Set before Ray loads: everything stays on loopback, and no client looks for a metadata service.
+# These keep the tests on this machine, and are set before Ray loads. The rest is at its defaults.
 os.environ |= {
+    "RAY_ADDRESS": "local",  # A cluster that the developer has started is never joined.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, it means loopback alone.
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_AUTH_MODE": "disabled",
     "GLOO_SOCKET_IFNAME": "lo",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",  # rclone takes no trailing checksums.
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "PYTHONPATH": os.pathsep.join(
-        filter(None, [os.getenv("PYTHONPATH"), str(ROOT), str(ROOT / "tests/startup")])
-    ),
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # One process fewer for each start of training.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    # Ray's own monitors would take a tenth of the tests' CPU time.
-    "RAY_enable_metrics_collection": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It looks for new logs twice a second.
-    "RAY_worker_niceness": "0",  # By default Ray's workers give way to every other process.
-    "RAY_ADDRESS": "local",
-    "RAY_enable_output_error_log_if_still_retry": "0",  # As `ingest.connect` sets it.
-    "RAY_DATA_METADATA_PREFETCH_ON_THREAD": "0",  # As `import ingest` sets it.
+    # Commands and workers import tests.plugins.
+    "PYTHONPATH": os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)])),
 }
 
 
@@ -42,14 +32,6 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def giving_way_to_ray(request):
-    """The tests with Ray are the longest queue, so the other processes lower their priority."""
-    beside_ray = os.getenv("PYTEST_XDIST_WORKER") and not request.node.get_closest_marker("ray")
-    if beside_ray and os.nice(0) == 0:
-        os.nice(10)
-
-
-@pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
     """Each test has a default cache folder of its own, for what it runs in this process."""
     from ingest.storage.cache import places
@@ -60,10 +42,11 @@ def cache_dir(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache_home(tmp_path_factory):
-    """Keeps the default cache of workers and commands out of the real home folder."""
+def temporary_home(tmp_path_factory):
+    """Keeps all processes out of the real home folder, with its caches and credentials."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache-home")))
+        patch.setenv("HOME", str(home := tmp_path_factory.mktemp("home")))
+        patch.setenv("XDG_CACHE_HOME", str(home / ".cache"))
         patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)  # A pod has no default cache.
         yield
 
@@ -107,27 +90,30 @@ def copy_of(data, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def fork_server():
-    """Makes Ray's workers, and `python -m ingest` and `python -m train`, start sooner."""
-    from tests.servers import forking
+def cluster(temporary_home):
+    """Starts the private Ray that a user gets, with all of this machine's CPUs and a token.
 
-    with forking(sys.executable) as address, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("INGEST_TEST_FORK_SERVER", address)
-        yield
-
-
-@pytest.fixture(scope="session")
-def cluster(fork_server):
-    """One Ray of two CPUs for all tests. Commands that the tests start join it."""
+    Returns:
+        The environment variables with which another process joins it.
+    """
     import ray
 
-    ray.init(
-        num_cpus=2, object_store_memory=2 << 30, include_dashboard=False, logging_level="warning"
-    )
-    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-    yield
-    os.environ["RAY_ADDRESS"] = "local"
+    import ingest
+
+    ingest.connect()
+    # ingest hands the token only to Ray's own processes.
+    token = ray.get(ray.remote(lambda: os.environ["RAY_AUTH_TOKEN"]).remote())
+    address = ray.get_runtime_context().gcs_address
+    yield {"RAY_ADDRESS": address, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
     ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def commands_join_the_cluster(request, monkeypatch):
+    """Makes the commands of a test that uses `cluster` join it. Others start a Ray of their own."""
+    if "cluster" in request.fixturenames:
+        for name, value in request.getfixturevalue("cluster").items():
+            monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(scope="session")

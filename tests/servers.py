@@ -4,11 +4,8 @@ import asyncio
 import os
 import socket
 import subprocess
-import tempfile
 import threading
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 
 def free_port():
@@ -111,20 +108,3 @@ class Proxy:
         finally:
             self.refused += self.failing
             writer.close()
-
-
-@contextmanager
-def forking(python):
-    """Runs startup/fork_server.py, and gives its address. The address is empty if it is off."""
-    if os.environ.get("INGEST_TEST_FORK_SERVER") == "":
-        yield ""
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        line = [python, Path(__file__).with_name("startup") / "fork_server.py", f"{folder}/socket"]
-        variables = os.environ | {"OMP_NUM_THREADS": "1"}  # As Ray sets it for a worker.
-        with subprocess.Popen(line, env=variables, stdout=subprocess.PIPE) as server:
-            try:
-                assert server.stdout.readline()
-                yield line[-1]
-            finally:
-                server.kill()

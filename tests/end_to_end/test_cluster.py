@@ -21,13 +21,12 @@ H100 = {"num_cpus": 3, "labels": {"ray.io/accelerator-type": "H100"}}
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory, fork_server):
+def nodes(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WITNESS", str(folder := tmp_path_factory.mktemp("witness")))
         patch.setenv("RAY_enable_output_error_log_if_still_retry", "0")
         patch.setenv("RAY_health_check_period_ms", "500")  # So a lost node is soon known as lost.
         patch.setenv("RAY_health_check_initial_delay_ms", "2000")
-        # The fork server has imported Ray without tokens, and its workers stay so.
         cluster, port = Cluster(enable_token_auth=False), free_port()
         dashboard = {
             "include_dashboard": True,
@@ -248,8 +247,7 @@ def test_ctrl_c_leaves_no_process_behind(marked, tmp_path):
         config_for(marked), ["train.steps=100000", f"train.run_dir={tmp_path}"]
     )
     line = [sys.executable, "-m", "train", saved(config, tmp_path)]
-    alone = os.environ | {"RAY_ADDRESS": "local", "INGEST_TEST_FORK_SERVER": ""}
-    driver = psutil.Popen(line, env=alone, start_new_session=True)
+    driver = psutil.Popen(line, start_new_session=True)
     family = []
     try:
         wait_until(lambda: metrics(tmp_path))

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 import time
@@ -113,8 +112,7 @@ def test_sigterm_saves_a_checkpoint_of_the_last_step(marked, tmp_path, cluster):
     settings = "train.workers=2", "train.steps=1000000", "train.checkpoint_every=1000000"
     config = config_for(marked, NUMBERS, *settings, "train.run_dir=run", decode_workers=0)
     line = [sys.executable, "-m", "ingest", "train", saved(config, tmp_path)]
-    alone = os.environ | {"INGEST_TEST_FORK_SERVER": ""}  # The signal has to reach the command.
-    with subprocess.Popen(line, cwd=tmp_path, env=alone, stderr=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(line, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as run:
         wait_until(lambda: len(metrics(tmp_path / "run")) > 400 or run.poll() is not None)
         run.terminate()
         _, errors = run.communicate(timeout=120)

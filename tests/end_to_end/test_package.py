@@ -22,7 +22,7 @@ def test_the_demo_runs_outside_the_checkout_from_its_wheel(tmp_path, cluster):
     assert command("pip", "install", *OFFLINE, "--target", tmp_path / "site", wheel).returncode == 0
     outside = {
         "cwd": tmp_path,
-        "env": os.environ | {"PYTHONPATH": f"{tmp_path}/site:{ROOT}/tests/startup"},
+        "env": os.environ | {"PYTHONPATH": f"{tmp_path}/site"},
         "text": True,
     }
     where = subprocess.check_output(

@@ -21,7 +21,7 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
     _, *launcher = torchrun()
     script = Path(__file__).with_name("own_trainer.py")
     # The ranks start a Ray and share it. It has a token, although RAY_AUTH_MODE says otherwise.
-    alone = os.environ | {"HOME": str(tmp_path), "INGEST_TEST_FORK_SERVER": ""}
+    alone = os.environ | {"HOME": str(tmp_path)}
     alone["TMPDIR"] = str(tmp_path)
     alone.setdefault("RAY_TMPDIR", tempfile.gettempdir())  # Its sockets need a short path.
     del alone["RAY_ADDRESS"], alone["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]

@@ -1,13 +1,10 @@
-import functools
 import os
 import subprocess
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import ingest
-from tests.servers import forking
 from tests.trainers import FOLDER, ROOT
 
 CAMERAS = "observation.images.top", "observation.images.side"
@@ -19,23 +16,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.trainers)
 
 
-@pytest.fixture(scope="session")
-def fork_server_of():
-    with ExitStack() as servers:
-        yield functools.cache(lambda python: servers.enter_context(forking(python)))
-
-
 @pytest.fixture
-def inside(tmp_path, fork_server_of):
+def inside(tmp_path):
     """Makes the command line and the options that run Python in a trainer's environment."""
 
     def prepare(trainer, *arguments):
         python = FOLDER / trainer / "bin/python"
         assert python.exists(), "Run `make test-trainers`, which builds the environments."
         variables = os.environ | {
-            "PYTHONPATH": f"{ROOT}:{ROOT}/tests/startup",
+            "PYTHONPATH": str(ROOT),
             "RAY_ADDRESS": "local",
-            "INGEST_TEST_FORK_SERVER": fork_server_of(python),
             "HF_HOME": str(tmp_path / "hf"),
             "HF_HUB_OFFLINE": "1",
             "WANDB_MODE": "disabled",

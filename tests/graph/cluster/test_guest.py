@@ -21,8 +21,8 @@ from tests.support import NUMBERS, command, config_for, saved, wait_until
 @pytest.mark.timeout(900)
 def test_a_script_keeps_its_signals_and_outlives_its_private_ray(marked, tmp_path):
     config = saved(config_for(marked, NUMBERS, decode_workers=1, block_size=64), tmp_path)
-    alone = os.environ | {"HOME": os.devnull, "INGEST_TEST_FORK_SERVER": ""}
-    del alone["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], alone["RAY_enable_metrics_collection"]
+    alone = os.environ | {"HOME": os.devnull}
+    del alone["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     alone |= {"RAY_ADDRESS": "local", "RAY_AUTH_MODE": "disabled"}
     result = command(
         "tests.graph.cluster.preempted_trainer", config, env=alone, start_new_session=True
