@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets
-from ingest.catalog.plain import plain_catalog
+from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, DataError, nearest
@@ -49,7 +49,7 @@ def timestamps(config: Config, dataset: str | None = None) -> Figure:
 
 def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = ()) -> Figure:
     figure, ((steps, drift),) = axes_grid(1, 2, 2.8)
-    files, bare, fps = FileCache(config.loader), dataset.narrowed([]), dataset.info.fps
+    files, bare, fps = FileCache(config.loader), dataset.with_streams([]), dataset.info.fps
     episode_slots = [
         *np.searchsorted(dataset.episodes.index, first),
         *_spread(dataset.selection.episode_slots, _EPISODES),
@@ -93,7 +93,7 @@ def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
 
     catalog, shots = join_datasets(config, [dataset], partial=True), dict[str, list[Any]]()
     for name in (name for name, b in dataset.bindings.items() if b.feature.is_camera):
-        own = plain_catalog(catalog, dataset.narrowed([name]))
+        own = unprocessed_catalog(catalog, dataset.with_streams([name]))
         reader, decoder = Reader(own), CameraDecoder(own.streams, own.config.loader)
         key = dataset.bindings[name].feature.key
         for episode_slot in _spread(dataset.selection.episode_slots, 4):
@@ -130,7 +130,7 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
     slot = int(np.searchsorted(index, episode))
     own, length = selection.stretches(selection.episode_slot == slot), entry.episodes.length[slot]
     weights = np.zeros(length)
-    weights[own.each_frame()[1]] = 1 if own.weights is None else own.weights
+    weights[own.frame_indices()[1]] = 1 if own.weights is None else own.weights
     rows = np.unique(((np.arange(6) + 0.5) * length / 6).astype(np.int64))
     cameras = [name for name, binding in entry.bindings.items() if binding.feature.is_camera]
     figure = NotebookFigure(figsize=(9, 2 + 1.4 * len(cameras)), layout="constrained")
@@ -158,8 +158,8 @@ def frames_at(
     config: Config, dataset: DatasetEntry, stream: str, episode_slot: int, rows: np.ndarray
 ) -> np.ndarray:
     """One camera's frames for some rows of an episode, without its lag."""
-    catalog = plain_catalog(
-        join_datasets(config, [dataset], partial=True), dataset.narrowed([stream])
+    catalog = unprocessed_catalog(
+        join_datasets(config, [dataset], partial=True), dataset.with_streams([stream])
     )
     maker = BlockMaker(catalog, {dataset.number: ValueTransforms.unchanged(dataset.name)})
     return maker.make(Samples.of_episode(dataset.number, episode_slot, rows), Report())[stream]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ingest
-from ingest.plan.state import read_state
+from ingest.plan.state_io import read_state
 from ingest.trainers.options import Options
 from ingest.training import checkpoints
 from ingest.training.run_dir import RunDir

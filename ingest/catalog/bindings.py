@@ -100,7 +100,7 @@ def _as_int64(values: NDArray[Any], key: str, rows: Ints) -> Ints:
     return values.astype(np.int64)
 
 
-class Names:
+class FeatureResolver:
     """A dataset's features under the names that the config uses for them."""
 
     def __init__(self, info: Info, dataset: DatasetConfig, extras: Extras) -> None:
@@ -123,7 +123,7 @@ class Names:
                 )
             self._features[used] = feature
 
-    def everything(self) -> list[str]:
+    def default_streams(self) -> list[str]:
         """What no `streams` means: all that can be delivered and is not switched off."""
         return [
             name
@@ -221,7 +221,7 @@ class Names:
                 names = sliced if any(sliced) else names
         return names if part.indices is None else tuple(names[at] for at in part.indices)
 
-    def present(self, stream: StreamConfig, name: str) -> list[str]:
+    def available_sources(self, stream: StreamConfig, name: str) -> list[str]:
         """The stored keys of those of a stream's default sources that the dataset has."""
         keys = [source.key for source in stream.source] if stream.source else [name]
         found = [self._features[key] for key in keys if key in self._features]

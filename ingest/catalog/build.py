@@ -2,20 +2,17 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import pyarrow as pa
 
-from ingest.catalog.bindings import Binding, MissingSourceError, Names
-from ingest.catalog.curation.cancellation import cancellable
+from ingest.catalog.bindings import Binding, FeatureResolver, MissingSourceError
 from ingest.catalog.curation.marks import mark_frames
-from ingest.catalog.dimension_order import Member, first_conflict
+from ingest.catalog.dimension_order import BoundDataset, first_conflict
+from ingest.catalog.parallel import for_each_dataset, io_map, naming_dataset
 from ingest.catalog.selection import Selection, Split, episodes_to_use, require_frames, select
 from ingest.catalog.streams import STANDARD_COLUMNS, Column, StreamSpec, unify
 from ingest.config import Config, DatasetConfig, StreamConfig, limits
@@ -27,9 +24,8 @@ from ingest.datasets.lerobot.info import Feature, Info
 from ingest.datasets.lerobot.tasks import listed_texts
 from ingest.datasets.rows import Rows, read_rows
 from ingest.datasets.source import DatasetSource
-from ingest.errors import ConfigError, IngestError, nearest
+from ingest.errors import ConfigError, nearest
 from ingest.storage.files import Store
-from ingest.storage.retries import retrying
 
 logger = logging.getLogger("ingest")
 T = TypeVar("T")
@@ -98,7 +94,7 @@ class DatasetEntry:
         """The stored features that some stream needs, by stored key."""
         return {p.feature.key: p.feature for b in self.bindings.values() for p in b.parts}
 
-    def narrowed(self, streams: Collection[str]) -> "DatasetEntry":
+    def with_streams(self, streams: Collection[str]) -> "DatasetEntry":
         """The dataset with only these of its streams, so that no other camera's file is opened."""
         bindings = {name: b for name, b in self.bindings.items() if name in streams}
         keys = {binding.feature.key for binding in bindings.values()}
@@ -187,34 +183,6 @@ class Catalog:
         return None
 
 
-@contextmanager
-def about(dataset: str) -> Iterator[None]:
-    """Puts the dataset's name before an error's message."""
-    try:
-        yield
-    except IngestError as error:
-        raise error.with_context(f"Dataset {dataset!r}: ") from None
-
-
-def reading_map(config: Config) -> Callable[..., Iterator[Any]]:
-    """A `map` for work that reads. Threads hide latency, but only slow a local disk down."""
-    remote = any(Store(dataset.path).is_remote for dataset in config.mixture.datasets)
-    threads = config.loader.read_threads or (32 if remote else 1)
-    if remote:  # Arrow gives an S3 client only as many connections as it has I/O threads, or 25.
-        pa.set_io_thread_count(max(threads, pa.io_thread_count()))
-    return ThreadPoolExecutor(threads).map if threads > 1 else map
-
-
-def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
-    """Calls `work(number)` for each dataset, and retries it while the storage fails."""
-
-    def with_retries(number: int) -> T:
-        return retrying(config.loader.retry_s)(work, number)
-
-    with cancellable(with_retries) as each:
-        return list(reading_map(config)(each, range(len(config.mixture.datasets))))
-
-
 def open_catalog(config: Config, split: Split = "train") -> Catalog:
     """Reads metadata, side tables and the columns that rules need. No video is opened."""
     if split not in ("train", "validation", "all"):
@@ -248,7 +216,7 @@ def join_datasets(
         for name, stream in configs.items()
     }
     if conflict := first_conflict(
-        configs, [Member(d.name, d.config, d.bindings) for d in datasets]
+        configs, [BoundDataset(d.name, d.config, d.bindings) for d in datasets]
     ):
         raise ConfigError(str(conflict))
     taken = set(STANDARD_COLUMNS)
@@ -292,12 +260,12 @@ def open_dataset(
 ) -> DatasetEntry:
     """Without `applies_rules`, no data file is read, and no frame is left out for its content."""
     mixture, dataset = config.mixture, config.mixture.datasets[number]
-    with about(name):
+    with naming_dataset(name):
         source = open_source(config, number)
         extras = Extras(source, FileCache(config.loader))
         for table in dataset.tables:
             extras.table(table)
-        names = Names(source.info, dataset, extras)
+        names = FeatureResolver(source.info, dataset, extras)
         bindings, left_out = _bind(config, dataset, names)
         used = {binding.feature.key: binding.feature for binding in bindings.values()}
         lags = {key: lag for key, lag in names.camera_lag().items() if key in used}
@@ -305,7 +273,7 @@ def open_dataset(
         episodes, marks = source.episodes, None
         slots = episodes_to_use(episodes, dataset)
         if applies_rules:
-            marks = mark_frames(config, source, names, extras, slots, reading_map(config))
+            marks = mark_frames(config, source, names, extras, slots, io_map(config))
         selection = training = select(episodes, dataset, mixture, split, lags.values(), marks)
         if split != "train":
             training = select(episodes, dataset, mixture, "train", lags.values(), marks)
@@ -342,12 +310,12 @@ def _inherit(own: T | None, default: T) -> T:
 
 
 def _bind(
-    config: Config, dataset: DatasetConfig, names: Names
+    config: Config, dataset: DatasetConfig, names: FeatureResolver
 ) -> tuple[dict[str, Binding], dict[str, str]]:
     """Each stream's binding, and the features that are left out though nobody chose so."""
     streams = stream_configs(config)
     left_out = {} if streams else names.left_out()
-    streams = streams or dict.fromkeys(names.everything(), StreamConfig())
+    streams = streams or dict.fromkeys(names.default_streams(), StreamConfig())
     for setting in ("sources", "delta_dims", "poses", "rescale"):
         for name in getattr(dataset, setting):
             if name not in streams:

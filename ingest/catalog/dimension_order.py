@@ -16,7 +16,7 @@ _QUANTITY = re.compile(r"(.+)_(pos|vel|acc|eff|torque|current)(?:ition|ocity|ele
 
 
 @dataclass(frozen=True)
-class Member:
+class BoundDataset:
     """One dataset of a mixture, as far as its names go."""
 
     name: str
@@ -37,14 +37,14 @@ class Reordering:
 class Conflict:
     problem: str
     stream: str
-    cure: Reordering | None
+    fix: Reordering | None
 
     def __str__(self) -> str:
         remedy = "Choose and order the dimensions with a source's indices."
-        if cure := self.cure:
-            line = json.dumps({cure.stream: cure.source}, ensure_ascii=False)
+        if fix := self.fix:
+            line = json.dumps({fix.stream: fix.source}, ensure_ascii=False)
             line = re.sub(r'"([A-Za-z][\w.]*)"', r"\1", line)
-            remedy = f"Give the dataset {cure.dataset!r} the line `sources: {line}`."
+            remedy = f"Give the dataset {fix.dataset!r} the line `sources: {line}`."
         return (
             f"{self.problem} {remedy} If the order is meant, set "
             f"sample.streams.{self.stream}.allow_name_mismatch: true."
@@ -52,11 +52,11 @@ class Conflict:
 
 
 def first_conflict(
-    streams: Mapping[str, StreamConfig], members: Sequence[Member]
+    streams: Mapping[str, StreamConfig], members: Sequence[BoundDataset]
 ) -> Conflict | None:
     """Compares each dataset with those before it, and then its deltas with their references."""
     checked = {name: stream for name, stream in streams.items() if not stream.allow_name_mismatch}
-    layouts: dict[tuple[str, str | None], dict[Any, Member]] = {}
+    layouts: dict[tuple[str, str | None], dict[Any, BoundDataset]] = {}
     for member in members:
         for name in (name for name in checked if name in member.bindings):
             binding = member.bindings[name]
@@ -74,7 +74,7 @@ def first_conflict(
     return None
 
 
-def _between_datasets(stream: str, first: Member, second: Member) -> Conflict | None:
+def _between_datasets(stream: str, first: BoundDataset, second: BoundDataset) -> Conflict | None:
     bindings = first.bindings[stream], second.bindings[stream]
     is_as_stored = bindings[0].poses == bindings[1].poses or not any(
         pose.widening for binding in bindings for pose in binding.poses
@@ -92,19 +92,19 @@ def _between_datasets(stream: str, first: Member, second: Member) -> Conflict | 
     ]
     if not moved:
         return None
-    cure = None
+    fix = None
     for own, member in ((1, second), (0, first)) if is_as_stored else ():
         wanted = {at: name for name in shared for at in places[1 - own][name]}
-        cure = cure or _reordering(member, stream, names[own], wanted, len(names[own]))
+        fix = fix or _reordering(member, stream, names[own], wanted, len(names[own]))
     at = [min(places[own][moved[0]] - places[1 - own][moved[0]]) for own in (0, 1)]
     problem = (
         f"The stream {stream!r} has {moved[0].text!r} at index {at[0]} in {first.name!r}, but at "
         f"{at[1]} in {second.name!r}. The orders are {_listed(names[0])} and {_listed(names[1])}."
     )
-    return Conflict(problem, stream, cure)
+    return Conflict(problem, stream, fix)
 
 
-def _within_delta(stream: str, config: StreamConfig, member: Member) -> Conflict | None:
+def _within_delta(stream: str, config: StreamConfig, member: BoundDataset) -> Conflict | None:
     reference = config.delta or ""
     own, other = comparable(member.bindings[stream].names, member.bindings[reference].names)
     pairs = [(i, j) for i, j in _pairs(stream, config, member) if i < len(own) and j < len(other)]
@@ -112,20 +112,20 @@ def _within_delta(stream: str, config: StreamConfig, member: Member) -> Conflict
         a, b = own[i], other[j]
         if a and a != b and (a in other or (b and (b in own or _is_other_quantity(a, b)))):
             wanted = {j: name for i, j in pairs if (name := own[i]) and name in other}
-            cure = _reordering(member, reference, other, wanted, len(other)) if a in other else None
+            fix = _reordering(member, reference, other, wanted, len(other)) if a in other else None
             subtracted = repr(b.text) if b else "an unnamed dimension"
             problem = (
                 f"Dataset {member.name!r}: the delta of {stream!r} from {reference!r} would "
                 f"subtract {subtracted} from {a.text!r}, at index {i}. The orders are "
                 f"{_listed(own)} and {_listed(other)}."
             )
-            if not cure:
+            if not fix:
                 problem += " Leave out of delta_dims what is to stay absolute."
-            return Conflict(problem, stream, cure)
+            return Conflict(problem, stream, fix)
     return None
 
 
-def _pairs(stream: str, config: StreamConfig, member: Member) -> Iterator[tuple[int, int]]:
+def _pairs(stream: str, config: StreamConfig, member: BoundDataset) -> Iterator[tuple[int, int]]:
     """Yields each index of a delta's stream with the index of the reference that it meets."""
     binding, reference = member.bindings[stream], member.bindings[config.delta or ""]
     dims = member.config.delta_dims.get(stream, config.delta_dims)
@@ -165,7 +165,7 @@ def _places(names: DimensionNames) -> dict[Name, set[int]]:
 
 
 def _reordering(
-    member: Member, stream: str, names: DimensionNames, wanted: Mapping[int, Name], width: int
+    member: BoundDataset, stream: str, names: DimensionNames, wanted: Mapping[int, Name], width: int
 ) -> Reordering | None:
     """Moves the `wanted` names to their indices. The other dimensions fill the gaps, in order."""
     free = {name: sorted(places) for name, places in _places(names).items()}

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ingest.catalog.build import Catalog, DatasetEntry, for_each_dataset
+from ingest.catalog.build import Catalog, DatasetEntry
+from ingest.catalog.parallel import for_each_dataset
 from ingest.errors import DataError
 from ingest.video.containers import read_track
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ingest.arrays import Floats, Ints
-from ingest.catalog.curation.idle import covered, stretches
+from ingest.catalog.curation.idle import covered, true_ranges
 from ingest.catalog.curation.marks import Marks
 from ingest.catalog.split import held_out
 from ingest.config import DatasetConfig, MixtureConfig
@@ -45,13 +45,13 @@ class Selection:
     def total_weight(self) -> float:
         return self.frames if self.weights is None else float(self.weights.sum())
 
-    def each_frame(self) -> tuple[Ints, Ints]:
+    def frame_indices(self) -> tuple[Ints, Ints]:
         """The episode slot and the row of each frame in turn."""
         before = np.cumsum(self.length) - self.length
         rows = np.arange(self.frames) + np.repeat(self.start - before, self.length)
         return np.repeat(self.episode_slot, self.length), rows
 
-    def stretches(self, kept: np.ndarray) -> "Selection":
+    def subset(self, kept: np.ndarray) -> "Selection":
         """Only those stretches for which `kept` is true."""
         weights = None if self.weights is None else self.weights[np.repeat(kept, self.length)]
         return Selection(self.episode_slot[kept], self.start[kept], self.length[kept], weights)
@@ -59,7 +59,7 @@ class Selection:
     def split_after(self, frames: int) -> tuple["Selection", "Selection"]:
         """The stretches within the first so many frames, and the rest."""
         is_early = np.cumsum(self.length) <= frames
-        return self.stretches(is_early), self.stretches(~is_early)
+        return self.subset(is_early), self.subset(~is_early)
 
     def fingerprint(self, episodes: EpisodeTable) -> str:
         facts = [
@@ -89,7 +89,7 @@ def episodes_to_use(episodes: EpisodeTable, dataset: DatasetConfig) -> Ints:
             raise ConfigError(
                 f"{setting} lists {unknown[:10].tolist()}, but it has {held}. Correct the list."
             )
-    kept = asked_for(episodes, dataset)
+    kept = requested_episodes(episodes, dataset)
     _refuse_faulty_entries(episodes, kept, dataset)
     return np.flatnonzero(kept & (episodes.length > 0))
 
@@ -152,7 +152,7 @@ def _by_marks(selection: Selection, marks: Marks, episodes: EpisodeTable) -> Sel
         dropped[rule] = int(np.count_nonzero(kept & ~verdict))
         kept &= verdict
 
-    start, stop = stretches(kept, firsts)
+    start, stop = true_ranges(kept, firsts)
     kept_weights = None if weights is None else weights[kept]
     return Selection(*locate(start), stop - start, kept_weights, dropped)
 
@@ -190,7 +190,7 @@ def require_frames(selection: Selection, episodes: EpisodeTable) -> None:
     )
 
 
-def asked_for(episodes: EpisodeTable, dataset: DatasetConfig) -> np.ndarray:
+def requested_episodes(episodes: EpisodeTable, dataset: DatasetConfig) -> np.ndarray:
     """Whether the dataset's settings leave each episode in, for either split."""
     asked = ~np.isin(episodes.index, dataset.exclude_episodes)
     if dataset.episodes is not None:

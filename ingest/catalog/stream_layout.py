@@ -68,7 +68,9 @@ def example_batch(layouts: Layouts, streams: Mapping[str, StreamConfig]) -> dict
 
 def _read_examples(dataset: DatasetEntry, files: FileCache) -> dict[str, list[Any]]:
     """Takes evenly spaced rows of the first and the last stretch, and those with the extremes."""
-    dataset = dataset.narrowed([k for k, b in dataset.bindings.items() if not b.feature.is_camera])
+    dataset = dataset.with_streams(
+        [k for k, b in dataset.bindings.items() if not b.feature.is_camera]
+    )
     selection, parts = dataset.selection, []
     for at in (0, -1):
         stored = dataset.rows(files, int(selection.episode_slot[at])).values

@@ -14,8 +14,8 @@ from ingest.delivery.identity import RankIdentity
 from ingest.delivery.planned_epochs import PlannedEpochs
 from ingest.delivery.sampled_epochs import SampledEpochs
 from ingest.errors import ConfigError
-from ingest.plan.loader_state import SavedState
 from ingest.plan.samplers import Sampler
+from ingest.plan.state import SavedState
 from ingest.samples.block import StartBlocks
 
 

@@ -19,10 +19,10 @@ from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.progress_store import name_for
 from ingest.errors import ConfigError
 from ingest.plan.commits import with_commits
-from ingest.plan.loader_state import LoaderState
 from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
-from ingest.plan.state import SavedState, read_state
+from ingest.plan.state import LoaderState, SavedState
+from ingest.plan.state_io import read_state
 from ingest.plan.work import PlannedWork
 from ingest.samples.block import StartBlocks
 from ingest.samples.pipeline import Pipeline

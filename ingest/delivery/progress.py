@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.plan.ranges import Ranges
+from ingest.plan.ranges import Ranges, as_pairs
 from ingest.plan.shards import Progress, RankShard
-from ingest.plan.state import DataState, as_pairs
+from ingest.plan.state import DataState
 
 
 class ProgressTracker:
@@ -31,7 +31,7 @@ class ProgressTracker:
 
     def progress_after(self, positions: Ints) -> Progress:
         """Returns what the progress would be with these positions too, and does not record them."""
-        return self.shard.advanced(self.progress, positions - self.start.first_position)
+        return self.shard.advance(self.progress, positions - self.start.first_position)
 
     def state(self, progress: Iterable[tuple[int, Progress]] | None = None) -> DataState:
         """The data state, given some ranks and the progress of each. By default, this rank's."""
@@ -47,5 +47,5 @@ class ProgressTracker:
 
     def _compact(self) -> None:
         if self._recent:
-            self._progress = self.shard.advanced(self._progress, np.concatenate(self._recent))
+            self._progress = self.shard.advance(self._progress, np.concatenate(self._recent))
             self._recent = []

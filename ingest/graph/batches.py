@@ -88,7 +88,7 @@ def batches(
         # With no operator after it, a stream is built anew, sized for what is free at this moment.
         block_size, sharers = graph.block_size, 1
         # A sampler without a length tells its end soonest to a graph that could take another.
-        is_open = shard is None and work.most_blocks is None
+        is_open = shard is None and work.max_blocks is None
         if isinstance(work, SamplerWork):
             sharers = work.indices.replicas
         else:

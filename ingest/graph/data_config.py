@@ -96,14 +96,14 @@ class _StreamDataConfig(DataConfig):
             works, block_size = [PlannedWork(shard) for shard in shards], shards[0].block_size
         # The trainers hold their CPUs by now. But all streams are divided before any starts, so
         # they all see the same CPUs free, and only the main one may reserve them.
-        is_main = not self._has_reserved and (name == "train" or works[0].most_blocks is None)
+        is_main = not self._has_reserved and (name == "train" or works[0].max_blocks is None)
         self._has_reserved |= is_main
         pool = plan_pool(
             look_at_cluster(),
             pool_settings(pipeline.catalog.config),
             sharers=world_size,
             may_reserve=is_main,
-            most_blocks=works[0].most_blocks,
+            max_blocks=works[0].max_blocks,
         )
         # A pool that grew before a slower rank had started its own would take that rank's CPUs.
         may_grow = pool.most > pool.size

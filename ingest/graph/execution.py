@@ -59,7 +59,7 @@ def start(
         pipeline.catalog.config.loader,
         sharers=1 if is_own_ray() else world_size,
         may_reserve=world_size == 1 and not _reserving,
-        most_blocks=None if is_refillable else work.most_blocks,
+        max_blocks=None if is_refillable else work.max_blocks,
     )
     cores = cores_of(psutil.Process()) if is_own_ray() else None
     graph = Graph(pipeline, work, block_size, pool, shared_gate(), cores)

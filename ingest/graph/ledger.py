@@ -44,14 +44,14 @@ class Ledger:
         self.specs: Iterator[BlockSpec] | None = iter(work)
         # An abandoned epoch may have left thousands of tickets, and dropping each takes a task.
         # So they stand for the new blocks, unless listing those would run a user's sampler here.
-        if work.most_blocks is not None:
+        if work.max_blocks is not None:
             for number, spec in zip(sorted(self._waiting), self.specs, strict=False):
                 self._waiting[number] = spec
                 self.epoch_size += spec.stop - spec.start
 
     def has_room_for(self, work: Work) -> bool:
         """Whether enough chapters are left. Work of unknown length is given most of a graph's."""
-        needed = min(chapters_for(work.most_blocks, self._shortest), CHAPTERS * 3 // 4)
+        needed = min(chapters_for(work.max_blocks, self._shortest), CHAPTERS * 3 // 4)
         return len(self.chapters) + needed + 2 < CHAPTERS
 
     @property

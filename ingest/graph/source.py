@@ -29,7 +29,7 @@ def tickets(
     splits each table by the ratio of the two. That ratio is the length of the longest chapter, so
     every row becomes a block of its own.
     """
-    blocks = None if address.is_refillable else work.most_blocks
+    blocks = None if address.is_refillable else work.max_blocks
     source = Tickets(gate, address, work, max(64, 2 * workers), blocks, meeting)
     longest = LONGEST if blocks is None else max(2, min(LONGEST, blocks))
     return ray.data.read_datasource(

@@ -16,8 +16,8 @@ from ingest.graph.cluster.resources import look_at_cluster
 from ingest.graph.cluster.start import connect
 from ingest.graph.gate import shared_gate
 from ingest.graph.messages import Address
-from ingest.plan.loader_state import SavedState
 from ingest.plan.samplers import Sampler, SamplerWork
+from ingest.plan.state import SavedState
 from ingest.plan.work import PlannedWork
 from ingest.samples.pipeline import Pipeline
 
@@ -87,7 +87,7 @@ def stream(
         block_size = work.first.block_size
     # The workers reserve no CPUs, which leaves room for trainers and for the user's own operators.
     pool = plan_pool(
-        look_at_cluster(), pool_settings(config), may_reserve=False, most_blocks=work.most_blocks
+        look_at_cluster(), pool_settings(config), may_reserve=False, max_blocks=work.max_blocks
     )
     graph = Graph(pipeline, work, block_size, pool, shared_gate())
     dataset = build_with_origin(graph, DataContext.get_current())

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from ingest.catalog.build import about, for_each_dataset
+from ingest.catalog.parallel import for_each_dataset, naming_dataset
 from ingest.config import Config
 from ingest.datasets.choose import open_store
-from ingest.plan.state import DataState, HubCommit, SavedState, read_state
+from ingest.plan.state import DataState, HubCommit, SavedState
+from ingest.plan.state_io import read_state
 
 
 def pin_commits(config: Config, state: SavedState | None = None) -> Config:
@@ -22,11 +23,11 @@ def pin_commits(config: Config, state: SavedState | None = None) -> Config:
     Raises:
         ConfigError: The Hub has no such dataset, revision or commit.
     """
-    config = as_saved(config, None if state is None else read_state(state))
+    config = config_for_resuming(config, None if state is None else read_state(state))
     names = config.mixture.names()
 
     def current(number: int) -> HubCommit | None:
-        with about(names[number]):
+        with naming_dataset(names[number]):
             store = open_store(config, number)
         return HubCommit(path=store.location, commit=store.commit) if store.commit else None
 
@@ -34,7 +35,7 @@ def pin_commits(config: Config, state: SavedState | None = None) -> Config:
     return with_commits(config, {name: commit for name, commit in found if commit})
 
 
-def as_saved(config: Config, saved: DataState | None) -> Config:
+def config_for_resuming(config: Config, saved: DataState | None) -> Config:
     """The config with the commits and the rounds of collection that a data state knows of."""
     if saved is None:
         return config

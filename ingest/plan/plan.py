@@ -11,9 +11,9 @@ from ingest.catalog import Catalog
 from ingest.errors import ConfigError
 from ingest.hashing import Keys, hash64
 from ingest.plan import sizes
+from ingest.plan.cohorts import Part, parts_of
 from ingest.plan.mixer import MixSpec
 from ingest.plan.order import FrameOrder, choose_runs
-from ingest.plan.parts import Part, parts_of
 from ingest.plan.ranges import Ranges
 from ingest.plan.state import DataState, Digests, HubCommit
 from ingest.plan.weighted import WeightedOrder
@@ -61,7 +61,7 @@ class Plan:
             new_phase: Numbers the remaining samples anew, even if the mix has not changed.
         """
         epoch = saved.epoch if saved else epoch
-        seed = seed_of(catalog, epoch)
+        seed = epoch_seed(catalog, epoch)
         parts = _parts(catalog, gops, saved, seed)
         state = _start(catalog, parts, saved, epoch, new_phase)
         kept = _kept_statistics(saved.statistics if saved else {}, statistics or {})
@@ -86,7 +86,7 @@ class Plan:
         self._first_index = np.append(0, np.cumsum(state.mix.frames))
         self.frames = int(self._first_index[-1])
         self.total = self._mixer.total  # None when endless.
-        self.run_group = self._mixer.group_size if state.mix.depth > 1 else 1
+        self.grid_size = self._mixer.group_size if state.mix.depth > 1 else 1
 
     def samples(self, start: int, stop: int) -> Samples:
         """The phase's positions start..stop-1, less those that were delivered before."""
@@ -118,7 +118,7 @@ class Plan:
         return Samples(start + np.arange(len(indices)), self._dataset_of_part[part], *found, seed)
 
 
-def seed_of(catalog: Catalog, epoch: int) -> int:
+def epoch_seed(catalog: Catalog, epoch: int) -> int:
     seed = catalog.config.loader.seed
     return int(hash64(seed, epoch)[0] >> np.uint64(1)) if epoch else seed
 
@@ -154,7 +154,7 @@ def _start(
         weights=weights,
         passes=loader.passes,
         shuffle=loader.shuffle,
-        seed=seed_of(catalog, epoch),
+        seed=epoch_seed(catalog, epoch),
         lanes=sizes.lanes(catalog, depth),
         depth=depth,
     )

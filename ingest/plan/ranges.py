@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ingest.arrays import Ints
 
+Pairs = list[tuple[int, int]]  # `Ranges` in the form that JSON holds.
+
 
 class Ranges:
     """Immutable. `pairs` are half-open [start, stop), sorted, and neither overlap nor touch."""
@@ -57,3 +59,7 @@ class Ranges:
         """The n-th number from 0 up that is not in the set."""
         skipped = np.append(0, np.cumsum(np.diff(self.pairs)))
         return n + skipped[np.searchsorted(self.pairs[:, 0] - skipped[:-1], n, "right")]
+
+
+def as_pairs(ranges: Ranges) -> Pairs:
+    return [(start, stop) for start, stop in ranges.pairs.tolist()]

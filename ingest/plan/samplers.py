@@ -35,7 +35,7 @@ class SamplerIndices:
     def __init__(self, sampler: Sampler, frames: int, batch_size: int) -> None:
         self._frames, self.batch_size = frames, batch_size
         self.block_size = batch_size
-        self.starts_small = False  # Whether the first blocks are slow enough to come in parts.
+        self.splits_first_blocks = False  # See `_PARTS`.
         self.replicas: int = getattr(sampler, "num_replicas", 1)  # As in a DistributedSampler.
         self.total: int | None = None
         self._sampler: Iterable[Any] = sampler
@@ -111,8 +111,8 @@ class SamplerWork:
         return self._share_of(self.indices.total)
 
     @property
-    def most_blocks(self) -> int | None:
-        whole = self.shard.most_blocks
+    def max_blocks(self) -> int | None:
+        whole = self.shard.max_blocks
         if whole is None:
             return None
         divided = range(min(whole, len(_PARTS)))
@@ -133,7 +133,7 @@ class SamplerWork:
     def _size_in(self, round_number: int) -> int:
         """The samples in each block of that round. A part of a block is whole batches."""
         block_size, batch_size = self.indices.block_size, self.indices.batch_size
-        if not self.indices.starts_small or round_number >= len(_PARTS):
+        if not self.indices.splits_first_blocks or round_number >= len(_PARTS):
             return block_size
         batches = math.ceil(block_size / _PARTS[round_number] / batch_size)
         return min(block_size, batches * batch_size)

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.plan.ranges import Ranges
-from ingest.plan.state import Pairs, as_pairs
+from ingest.plan.ranges import Pairs, Ranges, as_pairs
 
 # How far one rank is: its rounds that are complete, and its positions beyond those.
 Progress = tuple[int, Pairs]
@@ -47,7 +46,7 @@ class RankShard:
         return self.done.prefix // self._round_size
 
     @property
-    def most_blocks(self) -> int | None:
+    def max_blocks(self) -> int | None:
         """How many blocks there are at most, or None if they never end."""
         if self.total is None:
             return None
@@ -79,7 +78,7 @@ class RankShard:
         low, high = (start + (each * r + min(r, spare)) * unit for r in (rank, rank + 1))
         return min(low, stop), min(high, stop)
 
-    def advanced(self, progress: Progress, positions: Ints) -> Progress:
+    def advance(self, progress: Progress, positions: Ints) -> Progress:
         """This rank's progress once it has also delivered `positions`."""
         number, ahead = progress[0], Ranges(progress[1]) | Ranges.of(positions)
         while self.has_round(number):

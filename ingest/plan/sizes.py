@@ -26,12 +26,12 @@ def lanes(catalog: Catalog, depth: int) -> int:
 
 
 def block_size(
-    catalog: Catalog, run_group: int, total: int | None, world_size: int = 1, readers: float = 1
+    catalog: Catalog, grid_size: int, total: int | None, world_size: int = 1, readers: float = 1
 ) -> int:
     """The samples in one block.
 
     Args:
-        run_group: The number of neighbouring positions that share their decoding.
+        grid_size: The number of neighbouring positions that share their decoding.
         total: The samples of a finite stream, which are to be divided among `world_size` ranks.
         readers: The trainers that one graph has to feed.
     """
@@ -43,7 +43,7 @@ def block_size(
     else:
         size, budget = _PLAIN_BLOCK * math.ceil(readers / _TRAINERS), _PLAIN_BYTES
     fits = max(1, budget // catalog.sample_bytes)
-    unit = run_group if run_group > 1 else min(config.loader.batch_size, fits)
+    unit = grid_size if grid_size > 1 else min(config.loader.batch_size, fits)
     size = max(unit, min(size, fits) // unit * unit)
     if total is not None:  # Leave something for every rank.
         share = math.ceil(total / (4 * max(world_size, 2)))

@@ -6,17 +6,15 @@ begins.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
-from ingest.errors import ConfigError
-from ingest.plan.loader_state import LoaderState, SavedState
 from ingest.plan.mixer import Mixer, MixSpec
 from ingest.plan.order import Runs
-from ingest.plan.ranges import Ranges
+from ingest.plan.ranges import Pairs, Ranges, as_pairs
 
-Pairs = list[tuple[int, int]]
 Digests = dict[str, dict[str, str]]  # By dataset and stream.
 
 
@@ -95,41 +93,37 @@ class DataState(BaseModel):
         return self.model_dump(mode="json")
 
 
-def as_pairs(ranges: Ranges) -> Pairs:
-    return [(start, stop) for start, stop in ranges.pairs.tolist()]
+# One saved data state, or each rank's.
+SavedState = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
-def read_state(saved: SavedState) -> DataState:
-    try:
-        given = [saved] if isinstance(saved, Mapping) else saved
-        first, *others = (DataState.model_validate(state) for state in given)
-    except (ValidationError, AttributeError, TypeError, ValueError) as error:
-        version = saved.get("version") if isinstance(saved, Mapping) else None
-        if version not in (None, 1):
-            raise ConfigError(
-                f"The data state has format version {version}, and this release reads version 1. "
-                "Upgrade ingest."
-            ) from None
-        raise ConfigError(
-            f"This is not a saved data state. Pass what state_dict() returned. ({error})"
-        ) from None
-    phase = first.model_copy(update={"done": []})
-    if any(other.model_copy(update={"done": []}) != phase for other in others):
-        raise ConfigError("These data states are of different runs. Pass one checkpoint's states.")
-    return first.with_done(Ranges.union(Ranges(other.done) for other in others))
+@dataclass(frozen=True)
+class LoaderState:
+    epoch: int = 0
+    ended: bool = False  # The epoch has given its last batch, so the next iteration starts another.
+    world_size: int = 0
+    ranks: tuple[int, ...] = ()  # Those whose progress the state has.
+    block_size: int | None = None
+    even_tail: bool = True
 
+    @classmethod
+    def read(cls, state: SavedState) -> "LoaderState":
+        """Of one saved state, or of several ranks'. A state of `Batches` has the default layout."""
+        parts = [s.get("loader") for s in ([state] if isinstance(state, Mapping) else state)]
+        if not parts[0]:
+            return cls()
+        return cls(
+            epoch=parts[0]["epoch"],
+            ended=all(part and part["ended"] for part in parts),
+            world_size=parts[0]["world_size"],
+            ranks=tuple(sorted({rank for part in parts if part for rank in part["ranks"]})),
+            block_size=parts[0]["block_size"],
+            even_tail=parts[0].get("even_tail", False),
+        )
 
-def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Joins the ranks' data states.
+    @property
+    def has_all_ranks(self) -> bool:
+        return len(self.ranks) == self.world_size
 
-    Args:
-        states: Each rank's `state_dict()` of one checkpoint.
-
-    Returns:
-        One small state, which resumes with any number of ranks.
-
-    Raises:
-        ConfigError: They are not data states, or are of different runs.
-    """
-    merged, layout = read_state(states).to_dict(), LoaderState.read(states)
-    return merged | {"loader": layout.to_dict()} if layout.world_size else merged
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"ranks": list(self.ranks)}

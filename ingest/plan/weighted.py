@@ -54,7 +54,7 @@ class WeightedOrder:
 
 def _first_frames_of_cells(selection: Selection, runs: Runs, phase: int) -> Ints:
     """GOPs that have too few selected frames for a run are joined, or it would be all repeats."""
-    episode_slot, row = selection.each_frame()
+    episode_slot, row = selection.frame_indices()
     gop = (row + phase) // runs.gop
     firsts = np.flatnonzero(np.append(True, (np.diff(gop) != 0) | (np.diff(episode_slot) != 0)))
     firsts = firsts[np.append(True, np.diff(firsts // runs.length) > 0)]

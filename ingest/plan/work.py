@@ -27,7 +27,7 @@ class Work(Protocol):
         """The epoch of its first block."""
 
     @property
-    def most_blocks(self) -> int | None:
+    def max_blocks(self) -> int | None:
         """How many blocks there are at most, or None if that is unknown or they never end."""
 
     def __iter__(self) -> Iterator[BlockSpec]: ...
@@ -42,8 +42,8 @@ class PlannedWork:
     later: RankShard | None = None
 
     @property
-    def most_blocks(self) -> int | None:
-        return None if self._goes_on else self.first.most_blocks
+    def max_blocks(self) -> int | None:
+        return None if self._goes_on else self.first.max_blocks
 
     def __iter__(self) -> Iterator[BlockSpec]:
         for start, stop in self.first:

@@ -11,7 +11,7 @@ from ingest.arrays import Floats
 from ingest.catalog import Split
 from ingest.config import Config
 from ingest.errors import DataError
-from ingest.plan.plan import seed_of
+from ingest.plan.plan import epoch_seed
 from ingest.samples.maker import BlockMaker
 from ingest.samples.mapping import Sample
 from ingest.samples.pipeline import Pipeline
@@ -83,7 +83,7 @@ class IndexedDataset:
         if not len(wanted):
             return []
         samples = self._pipeline.plan.indexed(
-            0, wanted, seed_of(self._pipeline.catalog, self._epoch)
+            0, wanted, epoch_seed(self._pipeline.catalog, self._epoch)
         )
         samples.position[:] = wanted  # For hooks and augmentations, which are seeded by it.
         report = Report()

@@ -11,12 +11,13 @@ from ingest.config import Config
 from ingest.config.imports import SearchPath
 from ingest.errors import ConfigError
 from ingest.plan import sizes
-from ingest.plan.commits import as_saved
-from ingest.plan.plan import Plan, Samples, seed_of
+from ingest.plan.commits import config_for_resuming
+from ingest.plan.plan import Plan, Samples, epoch_seed
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import Sampler, SamplerIndices
 from ingest.plan.shards import RankShard
-from ingest.plan.state import SavedState, read_state
+from ingest.plan.state import SavedState
+from ingest.plan.state_io import read_state
 from ingest.plan.work import BlockSpec
 from ingest.samples.mapping import MapSample
 from ingest.samples.numbers.build import transforms_for
@@ -41,7 +42,7 @@ class Pipeline:
         """`state` is the progress so far, and `epoch` the number that its blocks will carry."""
         self._search_path = SearchPath()  # The first attribute, so that it is unpickled first.
         saved = None if state is None else read_state(state)
-        given, config = config, as_saved(config, saved)
+        given, config = config, config_for_resuming(config, saved)
         self.catalog = open_catalog(config.with_absolute_paths(), split)
         _warn_of_stored_split(given, config)
         self.transforms = retrying(config.loader.retry_s)(transforms_for, self.catalog)
@@ -87,14 +88,14 @@ class Pipeline:
 
     def samples(self, spec: BlockSpec) -> Samples:
         if spec.indices is not None:
-            return self.plan.indexed(spec.start, spec.indices, seed_of(self.catalog, spec.epoch))
+            return self.plan.indexed(spec.start, spec.indices, epoch_seed(self.catalog, spec.epoch))
         return self.plan_of(spec.epoch).samples(spec.start, spec.stop)
 
     def shard(
         self, plan: Plan, rank: int = 0, world_size: int = 1, readers: float = 1
     ) -> RankShard:
         """One rank's blocks of `plan`, where one graph feeds `readers` trainers."""
-        size = sizes.block_size(self.catalog, plan.run_group, plan.total, world_size, readers)
+        size = sizes.block_size(self.catalog, plan.grid_size, plan.total, world_size, readers)
         batch_size = self.catalog.config.loader.batch_size
         return RankShard(size, plan.total, Ranges(plan.state.done), batch_size, rank, world_size)
 
@@ -103,7 +104,7 @@ class Pipeline:
             raise ConfigError("A sampler keeps its own progress. Pass a sampler or a state.")
         indices = SamplerIndices(sampler, self.plan.frames, self.catalog.config.loader.batch_size)
         indices.block_size = sizes.block_size(self.catalog, 1, indices.total)
-        indices.starts_small = self.catalog.has_cameras
+        indices.splits_first_blocks = self.catalog.has_cameras
         return indices
 
 

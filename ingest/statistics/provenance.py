@@ -162,7 +162,7 @@ def digests(
     dataset: DatasetEntry, episode_slot: int, streams: Iterable[str], files: FileCache
 ) -> dict[str, str]:
     """For each of the streams, a digest of its stored values in one episode."""
-    dataset = dataset.narrowed(list(streams))
+    dataset = dataset.with_streams(list(streams))
     stored = dataset.rows(files, episode_slot).values
     frames = np.arange(dataset.episodes.length[episode_slot])
     return {

@@ -37,7 +37,7 @@ def memory_mb():
     return found
 
 
-def soak(most_blocks, most_seconds):
+def soak(max_blocks, most_seconds):
     streams = {
         "cam": {"source": "observation.images.cam0", "size": [32, 32]},
         "action": {"horizon": 50},
@@ -51,7 +51,7 @@ def soak(most_blocks, most_seconds):
     ingest.connect(num_cpus=4)  # More workers than cores, since each takes 20 blocks a second.
     batches = ingest.batches(ingest.stream(config), config, format="numpy")
     blocks, readings, start = 0, [], time.monotonic()
-    while blocks < most_blocks and time.monotonic() - start < most_seconds:
+    while blocks < max_blocks and time.monotonic() - start < most_seconds:
         for _ in range(200):
             next(batches)
         blocks += 200

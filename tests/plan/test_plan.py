@@ -12,7 +12,7 @@ from ingest.hashing import hash64, permute
 from ingest.plan.plan import Plan
 from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
-from ingest.plan.state import read_state
+from ingest.plan.state_io import read_state
 from tests.bench.growth import write_metadata
 from tests.support import TOP, config_for
 
@@ -97,7 +97,7 @@ def test_weights_hold_inside_each_batch(roots, gop):
 @pytest.mark.parametrize(("gop", "most_gops_per_sample"), [(2, 0.52), (16, 0.16), (250, 0.05)])
 def test_runs_share_gops_but_batches_stay_mixed(roots, gop, most_gops_per_sample):
     made = plan(roots["wide"], [gop])
-    size = made.run_group
+    size = made.grid_size
     blocks = [made.samples(i * size, (i + 1) * size) for i in range(30_000 // size)]
     gops = [len({(row, frame // gop) for row, frame in frames(b, 0)}) for b in blocks]
     assert np.mean(gops) / size < most_gops_per_sample
@@ -185,6 +185,6 @@ def test_ranks_divide_the_plan_and_add_it_up_again(total):
     assert sorted(np.concatenate(shares)) == list(range(total))
     assert np.ptp([-(-len(share) // 16) for share in shares]) <= 1
     taken = [np.delete(share[:200], np.s_[70:90]) for share in shares]
-    progress = {r: ranks[r].advanced((0, []), taken[r]) for r in range(3)}
+    progress = {r: ranks[r].advance((0, []), taken[r]) for r in range(3)}
     expected = Ranges.of(np.concatenate(taken)).pairs.tolist()
     assert ranks[0].delivered(progress.items()).pairs.tolist() == expected

@@ -21,7 +21,7 @@ def work_of(config, count, rank=0, world_size=1):
 def test_an_epoch_with_cameras_starts_with_small_blocks(marked, streams, batch_size, sizes):
     work = work_of(config_for(marked, streams, batch_size=batch_size, block_size=128), 1212)
     assert [len(spec.indices) for spec in work] == sizes
-    assert work.most_blocks == len(sizes)
+    assert work.max_blocks == len(sizes)
 
 
 @pytest.mark.parametrize("count", [1, 33, 130, 1000, 3500])
@@ -31,4 +31,4 @@ def test_small_blocks_leave_each_rank_its_share(marked, count):
         positions = [p for spec in work for p in range(spec.start, spec.stop)]
         assert positions == [p for start, stop in work.shard for p in range(start, stop)]
         assert [i for spec in work for i in spec.indices] == [7 * p % 300 for p in positions]
-        assert len(list(work)) <= work.most_blocks
+        assert len(list(work)) <= work.max_blocks

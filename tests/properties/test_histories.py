@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 import ingest
-from ingest.plan.state import read_state
+from ingest.plan.state_io import read_state
 from tests.properties.cases import LENGTHS, Draw
 from tests.properties.checks import Case, episodes_of
 from tests.support import local_loader

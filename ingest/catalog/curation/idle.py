@@ -29,9 +29,9 @@ def moving_rows(values: NDArray[Any], rule: DropIdle, lengths: Ints) -> Flags:
     firsts = np.cumsum(lengths) - lengths
     is_still = np.append(False, (change < rule.threshold) | (change == 0))
     is_still[firsts] = False
-    start, stop = stretches(is_still, firsts)
+    start, stop = true_ranges(is_still, firsts)
     is_long = stop - start >= rule.min_idle
-    start, stop = stretches(~covered(start[is_long], stop[is_long], len(values)), firsts)
+    start, stop = true_ranges(~covered(start[is_long], stop[is_long], len(values)), firsts)
     is_long = stop - start >= max(rule.min_moving, rule.trim_end + 1)
     return covered(start[is_long], stop[is_long] - rule.trim_end, len(values))
 
@@ -45,7 +45,7 @@ def covered(start: Ints, stop: Ints, count: int) -> Flags:
     return flags
 
 
-def stretches(flags: Flags, firsts: Ints) -> tuple[Ints, Ints]:
+def true_ranges(flags: Flags, firsts: Ints) -> tuple[Ints, Ints]:
     """Where each stretch of set flags starts and stops. None goes on into one of the `firsts`."""
     opens = flags & ~np.append(False, flags[:-1])
     opens[firsts] = flags[firsts]

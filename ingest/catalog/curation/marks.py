@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
-from ingest.catalog.bindings import Binding, Names
+from ingest.catalog.bindings import Binding, FeatureResolver
 from ingest.catalog.curation.cancellation import raise_if_cancelled
 from ingest.catalog.curation.expression import EPISODES, Expression, engine_version
 from ingest.catalog.curation.idle import moving_rows
@@ -50,7 +50,7 @@ class Marks:
 def mark_frames(
     config: Config,
     source: DatasetSource,
-    names: Names,
+    names: FeatureResolver,
     extras: Extras,
     slots: Ints,
     each: Map,
@@ -94,7 +94,7 @@ class _Scan:
         self,
         config: Config,
         source: DatasetSource,
-        names: Names,
+        names: FeatureResolver,
         extras: Extras,
         expressions: list[Expression],
         slots: Ints,
@@ -264,7 +264,7 @@ def _as_stored(binding: Binding, rows: Rows) -> NDArray[np.float64]:
     return np.concatenate(parts, -1, dtype=np.float64)
 
 
-def _idle_binding(config: Config, source: DatasetSource, names: Names) -> Binding | None:
+def _idle_binding(config: Config, source: DatasetSource, names: FeatureResolver) -> Binding | None:
     """The stream that `drop_idle` watches, or else the stored feature of that name."""
     if (rule := source.config.drop_idle) is None:
         return None

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ingest.catalog.bindings import Names
-from ingest.catalog.build import Catalog, DatasetEntry, reading_map
+from ingest.catalog.bindings import FeatureResolver
+from ingest.catalog.build import Catalog, DatasetEntry
 from ingest.catalog.curation.marks import mark_frames
+from ingest.catalog.parallel import io_map
 from ingest.catalog.selection import Selection, episodes_to_use, select
 from ingest.datasets.extras import Extras
 from ingest.datasets.file_cache import FileCache
@@ -19,10 +20,10 @@ def float32_fingerprint(catalog: Catalog, dataset: DatasetEntry, part: Selection
         return None
     config, source, own = catalog.config, dataset.source, dataset.config
     extras, slots = Extras(source, FileCache(config.loader)), episodes_to_use(dataset.episodes, own)
-    names = Names(source.info, own, extras)
-    marks = mark_frames(config, source, names, extras, slots, reading_map(config), as_float32=True)
+    names = FeatureResolver(source.info, own, extras)
+    marks = mark_frames(config, source, names, extras, slots, io_map(config), as_float32=True)
     lags = dataset.camera_lag.values()
     old = select(dataset.episodes, own, config.mixture, catalog.split, lags, marks)
-    old = old.stretches(np.isin(old.episode_slot, part.episode_slot))
-    is_same = np.array_equal(old.each_frame(), part.each_frame())
+    old = old.subset(np.isin(old.episode_slot, part.episode_slot))
+    is_same = np.array_equal(old.frame_indices(), part.frame_indices())
     return old.fingerprint(dataset.episodes) if is_same else None

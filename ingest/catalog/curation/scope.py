@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ingest.catalog.bindings import Names
+from ingest.catalog.bindings import FeatureResolver
 from ingest.catalog.curation.expression import EPISODES, FRAMES, ROW, Expression
 from ingest.datasets.extras import Extras
 from ingest.datasets.lerobot.info import ID_COLUMNS, Feature
@@ -33,7 +33,11 @@ class _Column:
 
 class Scope:
     def __init__(
-        self, source: DatasetSource, names: Names, extras: Extras, expressions: list[Expression]
+        self,
+        source: DatasetSource,
+        names: FeatureResolver,
+        extras: Extras,
+        expressions: list[Expression],
     ) -> None:
         self._source, self._names, self._extras = source, names, extras
         self.features: dict[str, Feature] = {}  # What has to be read of each episode's rows.

@@ -28,7 +28,7 @@ def plan_pool(
     *,
     sharers: int = 1,
     may_reserve: bool = True,
-    most_blocks: int | None = None,
+    max_blocks: int | None = None,
 ) -> Pool:
     """A pool whose workers all fit, so that a stream never waits for room.
 
@@ -37,7 +37,7 @@ def plan_pool(
         may_reserve: Whether the free CPUs will still be free when the workers start. If others may
             take them first, the workers reserve none, since a worker that cannot get its CPU
             would wait for ever.
-        most_blocks: The blocks of a finite stream. More workers than that would only idle.
+        max_blocks: The blocks of a finite stream. More workers than that would only idle.
 
     Raises:
         SetupError: The cluster has fewer CPUs than `decode_workers`, or no GPU to decode on.
@@ -51,7 +51,7 @@ def plan_pool(
     room = int(cluster.free_cpus) // sharers
     size = room or min(int(cluster.cpus) // sharers, _MOST_WITHOUT_ROOM)
     size = wanted or min(size, cluster.workers_per_rank or size)
-    size = max(1, size if most_blocks is None else min(size, most_blocks))
+    size = max(1, size if max_blocks is None else min(size, max_blocks))
     gpus = loader.decode_gpu_share if loader.decode_device == "cuda" else 0
     if gpus:
         size = min(size, int(cluster.free_gpus / gpus) // sharers)
@@ -63,7 +63,7 @@ def plan_pool(
     reserves = may_reserve and size <= room
     grows = reserves and not (wanted or gpus or cluster.workers_per_rank)
     most = 2 * size + 8 if grows else size
-    most = most if most_blocks is None else max(size, min(most, most_blocks))
+    most = most if max_blocks is None else max(size, min(most, max_blocks))
     nodes = () if gpus or grows else _nodes_for(cluster, size * sharers, reserves)
     return Pool(size, most, int(reserves), gpus, tuple(node.id for node in nodes))
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry, StreamSpec
-from ingest.catalog.curation.idle import stretches
-from ingest.catalog.plain import plain_catalog
+from ingest.catalog.curation.idle import true_ranges
+from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.datasets.rows import Rows
 from ingest.errors import AmbiguousDataError, ConfigError, DataError
 from ingest.plan.plan import Samples
@@ -56,7 +56,7 @@ class Portion:
 class Subject:
     """One dataset to check."""
 
-    plain: Catalog  # Its `plain_catalog`.
+    plain: Catalog  # Its `unprocessed_catalog`.
     streams: Mapping[str, StreamSpec]  # As configured.
     numbers: NumberChecks | None  # With its windows and transforms, unless those cannot work.
 
@@ -113,7 +113,7 @@ class _Checker:
             rows = dataset.rows(self._files, episode_slot)
         except DataError:
             try:
-                rows = dataset.narrowed([]).rows(self._files, episode_slot)
+                rows = dataset.with_streams([]).rows(self._files, episode_slot)
             except DataError as error:
                 self._note("rows", error)
                 return None
@@ -140,7 +140,7 @@ class _Checker:
         selected = selection.length[selection.episode_slot == episode_slot].sum() if found else 0
         for own in found:
             is_bad = np.isin(np.arange(len(rows.seconds)), own.frames)
-            bad = np.transpose(stretches(is_bad, np.zeros(1, np.int64))).tolist()
+            bad = np.transpose(true_ranges(is_bad, np.zeros(1, np.int64))).tolist()
             self.faults.append(
                 Fault(
                     self._episode,
@@ -158,7 +158,7 @@ class _Checker:
         if name not in self._cameras:
             from ingest.samples.cameras.decoding import CameraDecoder
 
-            own = plain_catalog(self._catalog, _only(self._dataset, name))
+            own = unprocessed_catalog(self._catalog, _only(self._dataset, name))
             decoder = CameraDecoder(own.streams, own.config.loader)
             self._cameras[name] = own, Reader(own, self._files), decoder
         own, reader, decoder = self._cameras[name]
@@ -196,4 +196,4 @@ class _Checker:
 
 def _only(dataset: DatasetEntry, name: str) -> DatasetEntry:
     """The dataset with one stream, and no timestamp check."""
-    return dataclasses.replace(dataset.narrowed([name]), skip_timestamp_check=True)
+    return dataclasses.replace(dataset.with_streams([name]), skip_timestamp_check=True)

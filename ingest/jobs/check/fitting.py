@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ingest.catalog.bindings import Names
-from ingest.catalog.build import for_each_dataset, stream_configs
-from ingest.catalog.dimension_order import Member, first_conflict
+from ingest.catalog.bindings import FeatureResolver
+from ingest.catalog.build import stream_configs
+from ingest.catalog.dimension_order import BoundDataset, first_conflict
+from ingest.catalog.parallel import for_each_dataset
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
 from ingest.jobs.check import fixes, sources
@@ -73,7 +74,7 @@ class _Fitter:
 
     def _without_a_list(self) -> dict[str, StreamConfig]:
         """No list means every stream. If datasets differ, this lists what a policy would use."""
-        each = [offer.names.everything() for offer in self._offers]
+        each = [offer.names.default_streams() for offer in self._offers]
         keys = list(dict.fromkeys(key for own in each for key in own))
         if odd := [key for key in keys if not all(key in own for own in each)]:
             first = self._offers[0]
@@ -111,7 +112,9 @@ class _Fitter:
                 own.pop(name, None)
                 self._change(name, optional=True)
                 message += " The lines below make the stream optional, so that here it is blank."
-                if found := offer.names.present(self._streams[name], name):  # Of the wrong kind.
+                if found := offer.names.available_sources(
+                    self._streams[name], name
+                ):  # Of the wrong kind.
                     hidden = {key: f"{key}.unused" for key in found}
                     verdict.fix["rename"] = verdict.fix.get("rename", entry["rename"]) | hidden
             verdict.faults.append(Fault(None, "metadata", message))
@@ -186,7 +189,7 @@ class _Fitter:
         members = {name: self._member(offer) for name, offer in offers.items()}
         tried = []
         while conflict := first_conflict(self._streams, list(members.values())):
-            if (cure := conflict.cure) is None or cure in tried:
+            if (cure := conflict.fix) is None or cure in tried:
                 return
             tried.append(cure)
             verdict = self._verdicts[offers[cure.dataset].number]
@@ -200,14 +203,14 @@ class _Fitter:
             verdict.fix["sources"] = given | {cure.stream: cure.source}
             members[cure.dataset] = self._member(offers[cure.dataset])
 
-    def _member(self, offer: Offer) -> Member:
+    def _member(self, offer: Offer) -> BoundDataset:
         """Binds a dataset's streams again, with the settings that are to be suggested so far."""
         fixed = fixes.with_settings(self._config, offer.number, self._verdicts[offer.number].fix)
         entry = fixed.mixture.datasets[offer.number]
-        names = Names(offer.info, entry, offer.extras)
+        names = FeatureResolver(offer.info, entry, offer.extras)
         again = replace(offer, names=names, bindings={}, lacking={})
         again.bind(self._streams, entry.sources)
-        return Member(offer.name, entry, again.bindings)
+        return BoundDataset(offer.name, entry, again.bindings)
 
     def _fit_rates(self) -> None:
         for name, stream in self._streams.items():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.curation.idle import stretches
+from ingest.catalog.curation.idle import true_ranges
 from ingest.jobs.check.episodes import Fault
 
 _FEW = 0.2  # A smaller share of faulty episodes is left out whole, which takes one short line.
@@ -124,7 +124,7 @@ def without_samples(dataset: DatasetEntry, faults: Sequence[Fault]) -> dict[str,
         kept[list(_rows_in(ranges.get(episode, [[0, lengths[episode]]])))] = True
         kept[list(_rows_in(own))] = False
         if kept.any():
-            ranges[episode] = np.transpose(stretches(kept, np.zeros(1, np.int64))).tolist()
+            ranges[episode] = np.transpose(true_ranges(kept, np.zeros(1, np.int64))).tolist()
     return {"frame_ranges": ranges}
 
 

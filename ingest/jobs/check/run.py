@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from ingest.catalog import Catalog, DatasetEntry, open_catalog
-from ingest.catalog.build import for_each_dataset, join_datasets
-from ingest.catalog.plain import plain_catalog
+from ingest.catalog.build import join_datasets
+from ingest.catalog.parallel import for_each_dataset
+from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config, parse_config
 from ingest.datasets.choose import open_store
 from ingest.datasets.lerobot.episodes import read_episodes
@@ -111,7 +112,7 @@ def _as_suggested(
     for number in numbers:
         with suppress(IngestError):  # Its faults say why.
             (dataset,) = open_alone(config, number, verdicts[number]).datasets
-            datasets[number] = dataset.narrowed(
+            datasets[number] = dataset.with_streams(
                 dataset.bindings.keys() - verdicts[number].drop_streams
             )
     return datasets
@@ -209,4 +210,4 @@ def _subject(catalog: Catalog) -> Subject:
     with suppress(IngestError):  # The job meets this error again when it starts.
         transforms = transforms_for(catalog, statistics=False)[dataset.number]
         numbers = NumberChecks(catalog.streams, dataset, transforms)
-    return Subject(plain_catalog(catalog, dataset), catalog.streams, numbers)
+    return Subject(unprocessed_catalog(catalog, dataset), catalog.streams, numbers)

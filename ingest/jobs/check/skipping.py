@@ -18,7 +18,9 @@ def require_sound_numbers(catalog: Catalog) -> None:
     each = {}
     for dataset in catalog.datasets if catalog.config.mixture.on_error == "fail" else ():
         if names := [name for name in dataset.bindings if catalog.streams[name].kind == "number"]:
-            each[dataset.number] = dataclasses.replace(catalog, datasets=(dataset.narrowed(names),))
+            each[dataset.number] = dataclasses.replace(
+                catalog, datasets=(dataset.with_streams(names),)
+            )
     for number, findings in find_faults(each, catalog.config, False, "Checking").items():
         if fault := next((own for own in findings.faults if own.kind == "values"), None):
             raise DataError(
@@ -44,6 +46,6 @@ def without_faults(catalog: Catalog) -> Catalog:
         kept = ~np.isin(dataset.episodes.index[old.episode_slot], list(bad))
         if not kept.any():
             raise DataError(f"Dataset {dataset.name!r} has no valid episode. Remove it.")
-        selection = old.stretches(kept)
+        selection = old.subset(kept)
         datasets.append(dataclasses.replace(dataset, selection=selection))
     return dataclasses.replace(catalog, datasets=tuple(datasets))

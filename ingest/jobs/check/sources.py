@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ingest.catalog.bindings import Binding, MissingSourceError, Names
+from ingest.catalog.bindings import Binding, FeatureResolver, MissingSourceError
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
 from ingest.datasets.choose import open_source
@@ -27,7 +27,7 @@ class Offer:
     name: str
     info: Info
     extras: Extras
-    names: Names
+    names: FeatureResolver
     useless: Collection[str]  # Stored features that were offered, and failed.
     bindings: dict[str, Binding] = field(default_factory=dict)
     lacking: dict[str, str] = field(default_factory=dict)  # By stream: why it has no source.
@@ -49,7 +49,7 @@ class Offer:
         """The features of a kind that no stream takes yet."""
         taken = {part.feature.key for binding in self.bindings.values() for part in binding.parts}
         taken.update(self.useless)
-        features = {key: self.binding_of([key]).feature for key in self.names.everything()}
+        features = {key: self.binding_of([key]).feature for key in self.names.default_streams()}
         return [
             key
             for key, feature in features.items()
@@ -64,7 +64,12 @@ def read_offer(config: Config, number: int, name: str, useless: Collection[str])
         source = open_source(config, number)
         extras = Extras(source, FileCache(config.loader))
         return Offer(
-            number, name, source.info, extras, Names(source.info, dataset, extras), useless
+            number,
+            name,
+            source.info,
+            extras,
+            FeatureResolver(source.info, dataset, extras),
+            useless,
         )
     except IngestError:
         return None

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.plain import plain_catalog
 from ingest.catalog.split import held_out
+from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config, DatasetConfig, Source
 from ingest.datasets.lerobot.info import Feature
 from ingest.datasets.tables.side_tables import SideFeature
@@ -123,7 +123,7 @@ class Layout:
         """The weight of each prepared frame, which is 0 if it is left out."""
         selection, slots = self.source.selection, self.source.selection.episode_slots
         lengths = self.source.episodes.length[slots]
-        firsts, (episode_slot, row) = np.cumsum(lengths) - lengths, selection.each_frame()
+        firsts, (episode_slot, row) = np.cumsum(lengths) - lengths, selection.frame_indices()
         weight = np.zeros(lengths.sum())
         kept = firsts[np.searchsorted(slots, episode_slot)] + row
         weight[kept] = 1 if selection.weights is None else selection.weights
@@ -199,5 +199,5 @@ def lay_out(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: float
         depth_cameras,
         depth_files,
         parts,
-        plain_catalog(catalog, dataset),
+        unprocessed_catalog(catalog, dataset),
     )

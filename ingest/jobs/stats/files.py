@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ingest.catalog import Catalog, open_catalog
-from ingest.catalog.build import reading_map
+from ingest.catalog.parallel import io_map
 from ingest.config import Config, limits
 from ingest.config.fields import absolute
 from ingest.datasets.file_cache import FileCache
@@ -98,7 +98,7 @@ def _record(
         dataset = replace(whole.datasets[number], selection=member.dataset.selection)
         return record_dataset(whole, dataset, files, widths[number])
 
-    datasets = reading_map(whole.config)(record, members)
+    datasets = io_map(whole.config)(record, members)
     return Record(datasets=list(datasets)).model_dump(mode="json")
 
 

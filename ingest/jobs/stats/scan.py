@@ -78,7 +78,7 @@ def members_of(catalog: Catalog) -> list[Member]:
     streams = {name: stream for name, stream in catalog.streams.items() if not stream.is_camera}
     if not any(stream.kind == "number" for stream in streams.values()):
         raise ConfigError("No stream holds numbers. Add one to sample.streams.")
-    datasets = tuple(dataset.narrowed(list(streams)) for dataset in catalog.datasets)
+    datasets = tuple(dataset.with_streams(list(streams)) for dataset in catalog.datasets)
     if not catalog.follows_frame_weights:
         datasets = tuple(replace(d, selection=replace(d.selection, weights=None)) for d in datasets)
     tabular = replace(catalog, datasets=datasets, streams=streams)
@@ -177,8 +177,8 @@ def _scan(
 
 def _count(member: Member, portion: tuple[list[int], _Bins, bool]) -> _Found:
     (episode_slots, bins, is_weighted), dataset = portion, member.dataset
-    mine = dataset.selection.stretches(np.isin(dataset.selection.episode_slot, episode_slots))
-    slots, frames = mine.each_frame()
+    mine = dataset.selection.subset(np.isin(dataset.selection.episode_slot, episode_slots))
+    slots, frames = mine.frame_indices()
     weights = member.weight * (np.ones(len(frames)) if mine.weights is None else mine.weights)
     maker, total = member.maker(), _Found()
     step = max(1, _CHUNK_BYTES // member.catalog.sample_bytes)

@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.build import reading_map
+from ingest.catalog.parallel import io_map
 from ingest.config.imports import import_callable
 from ingest.errors import DataError
 from ingest.samples.numbers.transforms import ValueTransforms
@@ -45,5 +45,5 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
         ):
             require_fitting(file, StatsUser(config, dataset.number, dataset.name, dataset))
 
-    list(reading_map(config)(check_statistics, catalog.datasets))
+    list(io_map(config)(check_statistics, catalog.datasets))
     return transforms

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.build import reading_map
+from ingest.catalog.parallel import io_map
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.lerobot.info import ID_COLUMNS
 from ingest.datasets.rows import Rows
@@ -80,7 +80,7 @@ class Reader:
         loader = catalog.config.loader
         self._datasets = {dataset.number: dataset for dataset in catalog.datasets}
         self.files = files or FileCache(loader)
-        self._map = reading_map(catalog.config)
+        self._map = io_map(catalog.config)
         self._retry_s = loader.retry_s
 
     def read(self, samples: Samples, cached: BlockFrames | None = None) -> list[EpisodeSlice]:

@@ -13,7 +13,7 @@ def config_with(root, streams=NUMBERS, *overrides, **settings):
 def kept(root, **settings):
     """The selected frames, each as (episode, row)."""
     (dataset,) = open_catalog(config_with(root, **settings)).datasets
-    slots, rows = dataset.selection.each_frame()
+    slots, rows = dataset.selection.frame_indices()
     return list(zip(dataset.episodes.index[slots].tolist(), rows.tolist(), strict=True))
 
 

@@ -38,7 +38,7 @@ def root(tmp_path_factory):
 def weights(root, **rules):
     """Each selected frame's weight, by its number in the dataset."""
     selection = open_catalog(config_with(root, {"action": {}}, **rules)).datasets[0].selection
-    slots, rows = selection.each_frame()
+    slots, rows = selection.frame_indices()
     own = np.ones(len(rows)) if selection.weights is None else selection.weights
     return dict(zip((4 * slots + rows).tolist(), own.tolist(), strict=True))
 

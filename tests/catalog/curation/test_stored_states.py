@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import ingest
-from ingest.plan.state import read_state
+from ingest.plan.state_io import read_state
 from tests.catalog.curation.support import add_column, config_with
 from tests.support import NUMBERS, ROOT, plan_of, write_marked
 

@@ -22,7 +22,7 @@ SBATCH = "SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=12 SLURM_CPUS_ON_NODE=96"
         ((DECODE, H100), 216, 2, {"sharers": 8, "may_reserve": False}, 2, 0, ("decode",)),
         ((DECODE, H100), 216, 5, {"sharers": 8}, 5, 1, ()),
         ((H100,), 0, None, {}, 8, 0, ("h100",)),
-        ((H100,), 192, None, {"most_blocks": 3}, 3, 1, ()),
+        ((H100,), 192, None, {"max_blocks": 3}, 3, 1, ()),
         ((HEAD,), 1, None, {"sharers": 2}, 2, 0, ("head",)),
     ],
 )

@@ -6,7 +6,7 @@ from ingest.catalog.build import Catalog, DatasetEntry, join_datasets
 from ingest.config import Config, SampleConfig, StreamConfig
 
 
-def plain_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
+def unprocessed_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
     """One dataset's streams at their sizes, with no windows, lag, padding, transforms or hook.
 
     Their numbers are not checked, since such a job also reads the rows that no sample sees.
