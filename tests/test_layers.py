@@ -24,7 +24,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_few_files_use_private_names():
     private = r"\bray[\w.]*\._\w|\b(?:dataset|context|executor|iterator|op)\._[a-z]"
     users = [p.name for p in ROOT.glob("ingest/**/*.py") if re.search(private, p.read_text())]
-    assert set(users) <= {"opentau_samples.py", "ray_internals.py", "stats_leak.py"}
+    assert set(users) <= {"internals.py", "ray_internals.py", "stats_leak.py"}
 
 
 def test_the_loader_reads_no_setting_of_the_trainer():
@@ -38,13 +38,13 @@ def test_the_trainer_uses_only_public_names():
 
 
 def test_the_adapters_use_only_public_names():
-    for path in ROOT.glob("ingest/trainers/*.py"):
+    for path in ROOT.glob("ingest/trainers/**/*.py"):
         used = set(re.findall(r"(?<!--)\bingest\.(\w+)", path.read_text()))
         assert used <= {*ingest.__all__, "trainers"}, path
 
 
 def test_a_loader_imports_no_library_for_plots_or_logs():
-    script = "import sys, ingest.trainers.lerobot, ingest.graph.execution\n"
+    script = "import sys, ingest.trainers.lerobot.adapter, ingest.graph.execution\n"
     script += "import ingest.samples.cameras.decoding\n"
     script += "ingest.loader, ingest.dataset, ingest.describe; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

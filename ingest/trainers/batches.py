@@ -28,7 +28,7 @@ _ONE_SAMPLE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
-class InWorkers:
+class SampleMapper:
     """A loader's `map_sample`. `unpack` undoes its flattening."""
 
     finish: Callable[[Sample], Mapping[str, Any]]

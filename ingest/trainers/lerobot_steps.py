@@ -10,7 +10,7 @@ import torch
 from lerobot.processor import ObservationProcessorStep, PolicyActionProcessorStep
 
 import ingest
-from ingest.trainers.lerobot_robots import Stream
+from ingest.trainers.lerobot.robots import Stream
 
 
 @dataclass

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Options:
     statistics: dict[str, Any] | None = None  # If we computed them. A resumed run keeps them.
     bench: float = 0  # Seconds to time each loader for, in place of training.
     serve: str | None = None  # The dataset whose robot the checkpoints serve, or "none".
+    command_line: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def save(self, state: dict[str, Any], file: Path) -> None:
         """Writes the data state, and the flags that a resumed run needs."""
@@ -73,7 +74,7 @@ class Options:
 
 def split_flags(arguments: Sequence[str]) -> tuple[Options, list[str]]:
     """Our options, and the trainer's arguments. A value may follow `=` or a space."""
-    options, others, remaining = Options(), [], iter(arguments)
+    options, others, remaining = Options(command_line=tuple(arguments)), [], iter(arguments)
     for argument in remaining:
         if not argument.startswith(_PREFIX):
             others.append(argument)

@@ -11,9 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ingest.trainers.groot import run
+from ingest.trainers.groot.adapter import run
 from ingest.trainers.launcher import launch
-from tests.trainers.groot_pins import qwen_processor
+from tests.trainers.groot.pins import qwen_processor
 
 SLICES = {"arms": {"start": 0, "end": 12}, "grippers": {"start": 12, "end": 14}}
 MODALITY = {

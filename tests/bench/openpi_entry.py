@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from ingest.trainers.launcher import launch
-from ingest.trainers.openpi import run
+from ingest.trainers.openpi.adapter import run
 
 CAMERAS = "cam_high", "cam_left_wrist", "cam_right_wrist"
 

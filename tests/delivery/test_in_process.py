@@ -6,7 +6,7 @@ import sys
 import threading
 
 import ingest
-from ingest.trainers.batches import InWorkers
+from ingest.trainers.batches import SampleMapper
 from tests.support import NUMBERS, TOP, assert_shows_its_row, config_for, joined, saved
 
 SCRIPT = """
@@ -61,7 +61,7 @@ def test_a_samplers_epochs_whole_abandoned_and_without_a_length(marked):
 
 
 def test_a_launchers_seeding_leaves_the_trainers_generators_alone(marked):
-    draw = InWorkers(lambda sample: {"drawn": random.random()}, seed=0)
+    draw = SampleMapper(lambda sample: {"drawn": random.random()}, seed=0)
     loader = ingest.loader(config_for(marked, NUMBERS, decode_workers=0), map_sample=draw)
     before = random.getstate()
     assert len(set(next(iter(loader))['["drawn"]'].tolist())) == 32

@@ -127,7 +127,7 @@ def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_pat
         "--ingest.loader.strict_batch_order=true",
         *["--ingest.sample.hook=tests.plugins:scale_action", "--ingest.serve=none"],
     ]
-    script = ["-m", "tests.trainers.watched_lerobot"]
+    script = ["-m", "tests.trainers.lerobot.watched"]
     line, options = inside("lerobot", *script, *SMALL_ACT, *flags)
     options["env"] |= {"KILL_AT": "7"}
     killed = subprocess.run(line, capture_output=True, **options)
@@ -153,7 +153,7 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
     sizes = [f"--ingest.sample.streams.{key}.size=[64,64]" for key in CAMERAS]
     run_inside(
         "lerobot",
-        *[*torchrun(), "-m", "tests.trainers.watched_lerobot"],
+        *[*torchrun(), "-m", "tests.trainers.lerobot.watched"],
         *[f"--ingest.config={config}", *sizes, *SMALL_ACT, "--output_dir=run", "--steps=4"],
         *["--ingest.loader.block_size=32", "--ingest.loader.strict_batch_order=true"],
         "--ingest.mixture.where=frame_index < 16",
@@ -248,7 +248,7 @@ def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tm
     loader = {"cache_dir": str(tmp_path / "cache"), "strict_batch_order": True, "block_size": 16}
     ours = saved(config_for(datasets, **loader), tmp_path)
     theirs = opentau_config(tmp_path, "a.json", [{}], val_split_ratio=0.1)
-    script = ["-m", "accelerate.commands.launch", "--cpu", "-m", "tests.trainers.watched_opentau"]
+    script = ["-m", "accelerate.commands.launch", "--cpu", "-m", "tests.trainers.opentau.watched"]
     flags = [f"--ingest.config={ours}", ONE_WORKER, "--output_dir=run", "--val_freq=18"]
     flags.append("--ingest.sample.transforms=[tests.plugins:darken_at_random]")
     run_inside("opentau", *script, theirs, *flags, "--steps=7")
@@ -269,7 +269,7 @@ def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tm
 
 
 def test_our_side_of_openpi_under_its_pins(robot, run_inside):
-    result = run_inside("openpi", "-m", "tests.trainers.openpi_pins", robot("one"))
+    result = run_inside("openpi", "-m", "tests.trainers.openpi.pins", robot("one"))
     assert json.loads(result.stdout.splitlines()[-1]) == {
         "decoder": "pyav",
         "image": ["uint8", [8, 64, 96, 3]],

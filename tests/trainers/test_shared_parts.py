@@ -14,7 +14,7 @@ import torch
 import ingest
 from ingest.delivery.collate import collator
 from ingest.trainers import settings
-from ingest.trainers.batches import InWorkers, TrainerLoader, equal_share, unpack
+from ingest.trainers.batches import SampleMapper, TrainerLoader, equal_share, unpack
 from ingest.trainers.launcher import import_seam, require_calls
 from ingest.trainers.options import Options, split_flags
 from ingest.trainers.verify import Samples, verify
@@ -108,7 +108,7 @@ def test_a_trainers_samples_keep_their_form_and_their_random_numbers(marked):
 
     def noise_by_row(**loader):
         config = config_for(marked, NUMBERS, passes=1, **loader)
-        batches = list(TrainerLoader(mapped(config, InWorkers(finish, seed=1)), unpack))
+        batches = list(TrainerLoader(mapped(config, SampleMapper(finish, seed=1)), unpack))
         assert batches[0]["text"] == ["x"] * 32 and batches[0].keys() == {"a", "text"}
         rows, noise = (torch.cat([b["a"][key] for b in batches]) for key in ("row", "b/c"))
         return noise[rows.argsort()]
@@ -129,7 +129,7 @@ def test_a_workers_two_threads_never_run_a_trainers_code_at_once():
         return {"row": shared["row"], "noise": torch.rand(()).item()}
 
     samples = [{"episode_index": 0, "episode_row": row, "position": row} for row in range(2)]
-    in_workers = InWorkers(finish, seed=1)
+    in_workers = SampleMapper(finish, seed=1)
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(in_workers, samples)) == list(map(in_workers, samples))
 

@@ -1,0 +1,42 @@
+"""Which settings a checkpoint can redo when it is served."""
+
+from dataclasses import replace
+
+import pytest
+
+import ingest
+from ingest.trainers.options import Options, split_flags
+from ingest.trainers.serving import centre_crops, refuse_unservable
+from tests.support import config_for
+from tests.trainers.conftest import CAMERAS
+
+
+def test_the_users_code_is_refused_unless_they_serve_it(tmp_path, caplog):
+    for override, name in [
+        ("sample.hook=tests.plugins:scale_action", "sample.hook"),
+        ("mixture.datasets.0.transform=tests.plugins:scale_action", "transform"),
+    ]:
+        config = ingest.parse_config(config_for(tmp_path), [override])
+        with pytest.raises(ingest.ConfigError, match=rf"{name} when.*--ingest\.serve=none"):
+            refuse_unservable(config, Options(), {})
+    options, _ = split_flags(["--ingest.serve=none"])
+    options.save({}, tmp_path / "state.json")
+    refuse_unservable(config, Options().resumed(tmp_path / "state.json"), {})
+    assert not caplog.text
+    refuse_unservable(config, replace(Options(), state={"done": []}), {})
+    assert "apply a dataset's transform yourself" in caplog.text
+
+
+def test_only_random_transforms_and_crops_need_no_code(robot):
+    config = config_for([robot("one", episodes=1, size=(16, 24)), robot("two", size=(16, 24))])
+
+    def crops(*transforms):
+        return centre_crops(
+            ingest.parse_config(config, [f"sample.transforms=[{','.join(transforms)}]"])
+        )
+
+    jitter = "ingest.augment:ColorJitter"
+    crop = "{call: ingest.augment:RandomCrop, args: {size: [9, 20]}}"
+    assert crops() == crops(jitter) == {}
+    assert crops(jitter, crop) == {camera: [9, 20] for camera in CAMERAS}
+    assert crops(crop, "tests.plugins:darken") is None
