@@ -23,7 +23,14 @@ _HORN_M, _LINK_M = 0.022, 0.036  # The crank and the rod that turn the angle int
 
 
 def to_openpi(values: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """A dataset's `transform`. It converts the streams `state` and `actions`, where present."""
+    """Converts the robot's values to openpi's. Use it as a dataset's `transform`.
+
+    Args:
+        values: Streams by name. `state` and `actions` are converted, where present.
+
+    Returns:
+        A new dict with all the streams.
+    """
     result = dict(values)
     if "state" in values:
         state = result["state"] = _with_joints_reversed(values["state"])
@@ -39,7 +46,14 @@ def to_openpi(values: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
 
 
 def from_openpi(values: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """Undoes `to_openpi`, as a dataset's `inverse_transform`."""
+    """Undoes `to_openpi`. Use it as a dataset's `inverse_transform`.
+
+    Args:
+        values: Streams by name. `state` and `actions` are converted, where present.
+
+    Returns:
+        A new dict with all the streams.
+    """
     result = dict(values)
     if "state" in values:
         state = result["state"] = _with_joints_reversed(values["state"])
@@ -52,7 +66,14 @@ def from_openpi(values: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
 
 
 def actions_to_robot(actions: ArrayLike) -> NDArray[np.float32]:
-    """Undoes `to_openpi` on the actions of a `Preprocessor` that has `undo_transform=False`."""
+    """Undoes `to_openpi` on actions alone.
+
+    Args:
+        actions: [..., 14], as a `Preprocessor` with `undo_transform=False` returns them.
+
+    Returns:
+        The robot's commands, in the same shape.
+    """
     result = _with_joints_reversed(actions)
     angle = result[..., _GRIPPERS] + _CHECKPOINT_RAD[0]
     result[..., _GRIPPERS] = (angle - _COMMAND_RAD[0]) / np.ptp(_COMMAND_RAD)

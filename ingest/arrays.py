@@ -1,4 +1,4 @@
-"""Names for the array types that every room uses."""
+"""Aliases of the NumPy array types that all packages use."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,7 +1,7 @@
-"""Augmentations for `sample.transforms`. torchvision changes the pixels.
+"""Image augmentations for `sample.transforms`, built on torchvision.
 
-Each draws its random numbers once for a sample, so all steps of a window are changed alike.
-`streams` names the cameras to change, and is by default all that the augmentation can take.
+Each draws its random numbers once per sample, so all steps of a window change alike. Each is called
+with a block's columns and its `SampleGenerators`, and has a `for_validation` without randomness.
 """
 
 from collections.abc import Sequence
@@ -20,12 +20,20 @@ except ImportError as error:
         f"ingest.augment needs torchvision ({error}). Install ingest's augment extra on every node."
     ) from None
 
+__all__ = ["CameraDropout", "ColorJitter", "RandomCrop"]
+
 Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """Cuts out [height, width], at one place in all its cameras. Validation gets the centre."""
+    """Crops at a random position, the same in all of a sample's cameras. Validation gets the
+    centre.
+
+    Args:
+        size: [height, width] of the result.
+        streams: The cameras to change. By default, all.
+    """
 
     size: Sequence[int]
     streams: Sequence[str] | None = None
@@ -35,29 +43,39 @@ class RandomCrop:
             raise ValueError("size should be [height, width]")
 
     def __call__(self, values: Values, rng: Any) -> Values:
-        places = rng.random((len(rng), 2))
-        return values | {n: self._cut(n, values[n], places) for n in _cameras(values, self.streams)}
+        positions = rng.random((len(rng), 2))
+        return values | {
+            n: self._crop(n, values[n], positions) for n in _cameras(values, self.streams)
+        }
 
     def for_validation(self, values: Values) -> Values:
         names = [n for n in _cameras(values, None) if self.streams is None or n in self.streams]
         centres = {name: np.full((len(values[name]), 2), 0.5) for name in names}
-        return values | {name: self._cut(name, values[name], centres[name]) for name in names}
+        return values | {name: self._crop(name, values[name], centres[name]) for name in names}
 
-    def _cut(self, name: str, frames: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def _crop(self, name: str, frames: np.ndarray, positions: np.ndarray) -> np.ndarray:
         spare = np.subtract(frames.shape[-2:], self.size)
         if spare.min() < 0:
             raise ConfigError(
                 f"RandomCrop cuts {list(self.size)} out of {name!r}, which is only "
                 f"{list(frames.shape[-2:])}. Give that stream a larger size."
             )
-        corners = (places * (spare + 1)).astype(int).tolist()
+        corners = (positions * (spare + 1)).astype(int).tolist()
         pairs = zip(torch.from_numpy(frames), corners, strict=True)
-        return torch.stack([functional.crop(own, *at, *self.size) for own, at in pairs]).numpy()
+        return torch.stack([functional.crop(item, *at, *self.size) for item, at in pairs]).numpy()
 
 
 @dataclass(frozen=True)
 class ColorJitter:
-    """Scales brightness, contrast and saturation by 1 ± so much, and turns the hue by ± so much."""
+    """Changes the colours of each camera at random. Validation is unchanged.
+
+    Args:
+        brightness: The brightness is scaled by a factor within 1 ± this.
+        contrast: Likewise for the contrast.
+        saturation: Likewise for the saturation.
+        hue: The hue is shifted by up to this fraction of a turn, at most 0.5.
+        streams: The cameras to change. By default, all colour cameras.
+    """
 
     brightness: float = 0.2
     contrast: float = 0.2
@@ -79,11 +97,11 @@ class ColorJitter:
         ]
         for name in _cameras(values, self.streams, colour_only=True):
             draws = rng.uniform(-1, 1, (len(rng), len(steps))).tolist()
-            for own, drawn in zip(torch.from_numpy(values[name]), draws, strict=True):
-                frames = own
-                for (adjust, neutral, reach), draw in zip(steps, drawn, strict=True):
-                    frames = adjust(frames, neutral + reach * draw) if reach else frames
-                own.copy_(frames)
+            for original, drawn in zip(torch.from_numpy(values[name]), draws, strict=True):
+                frames = original
+                for (adjust, neutral, strength), draw in zip(steps, drawn, strict=True):
+                    frames = adjust(frames, neutral + strength * draw) if strength else frames
+                original.copy_(frames)
         return values
 
     def for_validation(self, values: Values) -> Values:
@@ -92,7 +110,12 @@ class ColorJitter:
 
 @dataclass(frozen=True)
 class CameraDropout:
-    """Blanks each camera with the chance `p`, and clears its mask. A sample keeps at least one."""
+    """Blanks cameras at random, and clears their masks. A sample keeps at least one.
+
+    Args:
+        p: The probability for each camera.
+        streams: The cameras to change. By default, all.
+    """
 
     p: float = 0.1
     streams: Sequence[str] | None = None
@@ -105,10 +128,10 @@ class CameraDropout:
         every, chosen = _cameras(values, None), _cameras(values, self.streams)
         draws = rng.random((len(rng), len(every)))
         masks = [values.get(f"{name}_mask", np.ones(len(rng), bool)) for name in every]
-        is_there = np.stack(masks, axis=1)
-        is_dropped = is_there & (draws < self.p) & np.isin(every, chosen)
-        has_none_left = ~(is_there & ~is_dropped).any(axis=1)
-        spared = np.where(is_there, draws, -1).argmax(axis=1)
+        is_present = np.stack(masks, axis=1)
+        is_dropped = is_present & (draws < self.p) & np.isin(every, chosen)
+        has_none_left = ~(is_present & ~is_dropped).any(axis=1)
+        spared = np.where(is_present, draws, -1).argmax(axis=1)
         is_dropped[has_none_left, spared[has_none_left]] = False
         for sample, camera in np.argwhere(is_dropped).tolist():
             frames = torch.from_numpy(values[every[camera]][sample])
@@ -121,6 +144,7 @@ class CameraDropout:
 
 
 def _cameras(values: Values, chosen: Sequence[str] | None, colour_only: bool = False) -> list[str]:
+    """Returns the `chosen` cameras, after validating them, or else all columns that are images."""
     kinds = [(np.uint8, 3)] if colour_only else [(np.uint8, 3), (np.float32, 1)]
     found = [
         name

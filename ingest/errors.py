@@ -7,17 +7,17 @@ from typing_extensions import Self
 
 
 class IngestError(ValueError):
-    """Base of every error that is the input's or the set-up's, rather than a bug."""
+    """Base of every error that is caused by the input or the set-up, rather than by a bug."""
 
-    settings: Mapping[str, object] = {}  # For the dataset's entry, if some would get past this.
+    settings: Mapping[str, object] = {}  # Dataset settings that would fix this, if any.
 
     def with_fix(self, settings: Mapping[str, object]) -> Self:
-        """This error, with the settings that `ingest check` should try and suggest."""
+        """Attaches the dataset settings that `ingest check` should try, and returns this error."""
         self.settings = settings
         return self
 
     def with_context(self, context: str) -> Self:
-        """An error of the same kind, whose message starts with `context`."""
+        """Returns an error of the same kind, whose message starts with `context`."""
         return type(self)(f"{context}{self}").with_fix(self.settings)
 
 
@@ -46,7 +46,7 @@ class StorageError(IngestError):
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
-    """A sentence that offers the names most like `name`, or all of them when none is close."""
+    """Returns a sentence that offers the names most like `name`, or all if none is close."""
     known = sorted(names)
     close = difflib.get_close_matches(name, known, n=3, cutoff=0.6)
     if close:

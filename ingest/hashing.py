@@ -12,11 +12,12 @@ _U = np.uint64
 
 
 def text_key(text: str) -> np.uint64:
+    """Returns a 64-bit hash of a text."""
     return _U(int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8], "big"))
 
 
 def hash64(*parts: ArrayLike) -> Keys:
-    """64 well-mixed bits for each element of the broadcast parts, by SplitMix64's finaliser."""
+    """Returns a 64-bit hash for each element of the broadcast parts, by SplitMix64's finaliser."""
     state = np.zeros(1, _U)
     for part in parts:
         state = state + np.asarray(part).astype(_U) + _U(0x9E3779B97F4A7C15)
@@ -27,14 +28,15 @@ def hash64(*parts: ArrayLike) -> Keys:
 
 
 def below(keys: Keys, bound: ArrayLike) -> Ints:
-    """Each key as a number in 0..bound-1."""
+    """Maps each key to a number in 0..bound-1."""
     return (keys % np.asarray(bound).astype(_U)).astype(np.int64)
 
 
 def permute(index: Ints, size: Ints, key: Keys) -> Ints:
-    """Where a random permutation of 0..size-1, chosen by `key`, sends `index`. All elementwise.
+    """Returns where a random permutation of 0..size-1, chosen by `key`, sends `index`.
 
-    A Feistel network on a square just larger than `size`, repeated until it lands inside.
+    It is elementwise: a Feistel network on a square just larger than `size`, repeated until the
+    result lands inside (cycle walking).
     """
     side = np.maximum(np.sqrt(size).astype(np.int64) + 1, 5)
     result = index.copy()

@@ -1,4 +1,4 @@
-"""Lays the episode slices of a block out as columns: values, the per-sample hook, then padding."""
+"""Assembles a block's columns from its episode slices: values, the hook, then padding."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from ingest.samples.read.reader import EpisodeSlice
 
 
 def blank(column: Column, count: int) -> np.ndarray:
+    """Returns a column of zeros, or of empty strings."""
     if column.dtype == "str":
         return np.full((count, *column.shape), "", object)
     return np.zeros((count, *column.shape), column.dtype)
@@ -23,16 +24,16 @@ def blank(column: Column, count: int) -> np.ndarray:
 def by_dataset(
     episode_slices: Sequence[EpisodeSlice],
 ) -> Iterator[tuple[DatasetEntry, Ints, Values, Values]]:
-    """Each dataset's rows of the block, standard columns and tabular values."""
+    """Yields each dataset with its rows of the block, its standard columns and its numbers."""
     for _, group in itertools.groupby(
         episode_slices, lambda episode_slice: episode_slice.dataset.number
     ):
-        alike = list(group)
-        ids = {key: np.concatenate([p.ids[key] for p in alike]) for key in alike[0].ids}
-        values = {key: np.concatenate([p.values[key] for p in alike]) for key in alike[0].values}
+        slices = list(group)
+        ids = {key: np.concatenate([p.ids[key] for p in slices]) for key in slices[0].ids}
+        values = {key: np.concatenate([p.values[key] for p in slices]) for key in slices[0].values}
         yield (
-            alike[0].dataset,
-            np.concatenate([episode_slice.block_rows for episode_slice in alike]),
+            slices[0].dataset,
+            np.concatenate([episode_slice.block_rows for episode_slice in slices]),
             ids,
             values,
         )
@@ -44,7 +45,7 @@ def assemble(
     cameras: Values,
     position: Ints,
 ) -> Values:
-    """Columns for every row of the block. Rows that no slice fills stay blank."""
+    """Returns the columns of a whole block. Rows that no slice fills stay blank."""
     count = len(position)
     columns = {
         name: cameras[name] if name in cameras else blank(column, count)
@@ -76,6 +77,7 @@ def _put(
     block_rows: Ints,
     array: np.ndarray,
 ) -> None:
+    """Writes one dataset's values into their rows of a column, padded if the stream asks."""
     out, stream = columns[name], catalog.streams.get(name)
     if stream and stream.config.pad_to:
         array, columns[f"{name}_dim_mask"][block_rows] = padded(
@@ -98,6 +100,7 @@ def _run_hook(
     block_rows: Ints,
     values: Values,
 ) -> None:
+    """Calls `sample.hook` on each of one dataset's samples, and writes the results."""
     masks = {f"{name}_dim_mask" for name in catalog.streams}
     names = [name for name in catalog.columns if name not in masks]
     for number, block_row in enumerate(block_rows.tolist()):
@@ -107,7 +110,7 @@ def _run_hook(
         }
         for name, value in call_user(hook, "sample.hook", sample).items():
             if name == "position" or (name in catalog.streams and name not in dataset.bindings):
-                continue  # Resuming relies on the one; the other stays blank.
+                continue  # Resuming relies on `position`, and an absent stream stays blank.
             array = np.asarray(value, object if isinstance(value, str) else None)[None]
             if name not in columns:
                 dtype = "str" if array.dtype.kind in "OU" else array.dtype.name

@@ -1,4 +1,4 @@
-"""What a config would deliver."""
+"""Describes what a config would deliver, from metadata."""
 
 import dataclasses
 from contextlib import suppress
@@ -21,7 +21,7 @@ _TRIED_EPISODES = 8
 def describe(
     config: Config, *, split: Split = "train", samples: int | None = None
 ) -> dict[str, Any]:
-    """What a config would deliver. It does not start Ray.
+    """Describes what a config would deliver. It does not start Ray.
 
     It reads metadata and the columns that rules need. With transforms, it makes one sample.
 
@@ -90,12 +90,13 @@ def describe(
 
 
 def _tasks(catalog: Catalog, dataset: DatasetEntry) -> list[str]:
-    """Every instruction that a sample may have."""
+    """Lists every instruction that a sample may have."""
     prompts = {} if catalog.split == "validation" else dataset.config.prompts
-    return list(dict.fromkeys([*dataset.tasks, *(t for own in prompts.values() for t in own)]))
+    return list(dict.fromkeys([*dataset.tasks, *(t for texts in prompts.values() for t in texts)]))
 
 
 def _times_seen(catalog: Catalog, dataset: DatasetEntry, samples: float) -> dict[str, float]:
+    """Returns how often a frame comes among so many of the dataset's samples."""
     weights, mean = dataset.selection.weights, samples / max(dataset.selection.frames, 1)
     if weights is None or not (len(weights) and catalog.follows_frame_weights):
         return {"mean": mean, "least": mean, "most": mean}
@@ -104,7 +105,7 @@ def _times_seen(catalog: Catalog, dataset: DatasetEntry, samples: float) -> dict
 
 
 def _columns(catalog: Catalog) -> dict[str, Column]:
-    """Only running `sample.transforms` shows what they make of a sample."""
+    """Returns a sample's shapes and types. With `sample.transforms`, it makes one to find out."""
     config = catalog.config
     if not config.sample.transforms or config.loader.runtime_env:  # We may lack their modules.
         return catalog.columns
@@ -123,7 +124,9 @@ def _columns(catalog: Catalog) -> dict[str, Column]:
                     Samples.of_episode(dataset.number, slot, np.array([row])), Report()
                 )
                 return {
-                    name: Column(own.shape[1:], "str" if own.dtype == object else own.dtype.name)
-                    for name, own in made.items()
+                    name: Column(
+                        array.shape[1:], "str" if array.dtype == object else array.dtype.name
+                    )
+                    for name, array in made.items()
                 }
     return catalog.columns

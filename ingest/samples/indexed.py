@@ -1,4 +1,4 @@
-"""The samples by index, made in the caller's own process with the workers' code."""
+"""Makes samples by index, in the caller's process, with the same code as the workers."""
 
 import operator
 import os
@@ -19,7 +19,7 @@ from ingest.samples.report import Report
 
 
 def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
-    """The config's samples by index, with no Ray: for notebooks, debugging and plain DataLoaders.
+    """Returns the config's samples by index, without Ray, for notebooks and plain DataLoaders.
 
     Args:
         config: The mixture and its streams. Weights, `passes` and `shuffle` do not apply.
@@ -39,7 +39,10 @@ def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
 
 
 class IndexedDataset:
-    """A sample is a dict of NumPy values, with `str` for text. A DataLoader collates those."""
+    """A map-style dataset, which `ingest.dataset` makes.
+
+    A sample is a dict of NumPy values, with `str` for text. A DataLoader collates those.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
@@ -48,7 +51,11 @@ class IndexedDataset:
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Gives each sample other augmentations and paraphrases. Call it before workers start."""
+        """Reseeds the augmentations and paraphrases. Call it before DataLoader workers start.
+
+        Args:
+            epoch: Any number. The same one gives the same samples.
+        """
         self._epoch = epoch
 
     def frame_weights(self) -> Floats:
@@ -72,14 +79,20 @@ class IndexedDataset:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Sample]:
-        """Several samples at once. Those of one GOP share its decoding.
+        """Makes several samples at once. Those of one GOP share its decoding.
+
+        Args:
+            indices: The samples' indices, in any order.
+
+        Returns:
+            A sample for each index.
 
         Raises:
             IndexError: An index is out of range. Negative ones count from the end.
             DataError: A sample's episode is faulty. That is so even with `on_error: skip`, since
                 no other sample may stand in for the one that was asked for.
         """
-        wanted = np.array([self._checked(index) for index in indices], np.int64)
+        wanted = np.array([self._validate_index(index) for index in indices], np.int64)
         if not len(wanted):
             return []
         samples = self._pipeline.plan.indexed(
@@ -97,14 +110,14 @@ class IndexedDataset:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_makers": {}}
 
-    def _checked(self, index: SupportsIndex) -> int:
+    def _validate_index(self, index: SupportsIndex) -> int:
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"The index is {number}, but {len(self)} frames are selected.")
         return number % len(self)
 
     def _maker(self) -> BlockMaker:
-        """A forked worker needs its own, as it has none of its parent's threads."""
+        """Returns this process's block maker. A forked worker has none of its parent's threads."""
         if os.getpid() not in self._makers:
             pipeline = self._pipeline
             self._makers[os.getpid()] = BlockMaker(

@@ -11,14 +11,14 @@ from ingest.samples.read.reader import EpisodeSlice
 
 def paraphrase(episode_slices: Sequence[EpisodeSlice], samples: Samples) -> None:
     """Changes the `task` of those slices whose datasets have `prompts`."""
-    having = [own for own in episode_slices if own.dataset.config.prompts]
-    if not having:
+    with_prompts = [item for item in episode_slices if item.dataset.config.prompts]
+    if not with_prompts:
         return
     keys = hash64(samples.keys(), text_key("prompts"))
-    for episode_slice in having:
+    for episode_slice in with_prompts:
         prompts, tasks = episode_slice.dataset.config.prompts, episode_slice.ids["task"]
         drawn = tasks.copy()
         for task in prompts.keys() & set(tasks):
-            is_own, choices = tasks == task, np.array(prompts[task], object)
-            drawn[is_own] = choices[below(keys[episode_slice.block_rows[is_own]], len(choices))]
+            has_task, choices = tasks == task, np.array(prompts[task], object)
+            drawn[has_task] = choices[below(keys[episode_slice.block_rows[has_task]], len(choices))]
         episode_slice.ids["task"] = drawn

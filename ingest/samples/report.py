@@ -1,4 +1,4 @@
-"""What making blocks cost, and what was left out of them."""
+"""Records the time that a block took, and the samples that were skipped."""
 
 import itertools
 import logging
@@ -24,13 +24,13 @@ class Skipped(BaseModel):
 
 
 class Report(BaseModel):
-    """What a worker has to say of one block."""
+    """A worker's timings, warnings and skipped samples for one block."""
 
     seconds: dict[str, float] = {}  # By stage.
     decoder: str | None = None  # The library, if the block has cameras.
-    frames: int = 0  # Of cameras.
+    frames: int = 0  # Camera frames in the block.
     cached_frames: int = 0  # Those of them that came from the frame cache.
-    announcement: str | None = None  # Of the frame cache, in a worker's first block.
+    announcement: str | None = None  # The frame cache's status line, in a worker's first block.
     skipped: list[Skipped] = []
     warnings: dict[str, str] = {}  # At most one for each dataset, by its name.
 
@@ -44,6 +44,7 @@ class Report(BaseModel):
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
+        """Adds the time of a `with` block to `seconds[stage]`."""
         start = time.perf_counter()
         yield
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
@@ -61,7 +62,7 @@ def _announce(line: str) -> None:
 
 
 def skip_cap(catalog: Catalog) -> int:
-    """How many episodes may be skipped. Never all, or an endless stream would yield nothing."""
+    """Returns how many episodes may be skipped: never all, or an endless stream would hang."""
     drawn = itertools.compress(catalog.datasets, catalog.weights)
     episodes = sum(len(dataset.selection.episode_slots) for dataset in drawn)
     cap = catalog.config.mixture.max_skipped_episodes
@@ -71,12 +72,16 @@ def skip_cap(catalog: Catalog) -> int:
 
 
 class SkipCounter:
+    """Counts skipped episodes against a cap."""
+
     def __init__(self, cap: int) -> None:
         self._cap = cap
         self.episodes: dict[tuple[str, int], str] = {}  # The reason, by dataset and episode.
 
     def add(self, skipped: Skipped) -> bool:
-        """Counts it, raises past the cap, and tells whether the episode is new."""
+        """Records a skip, and returns whether its episode is new. Raises a `DataError` past the
+        cap.
+        """
         key = skipped.dataset, skipped.episode
         new = key not in self.episodes
         self.episodes[key] = skipped.reason

@@ -14,11 +14,11 @@ from ingest.config.imports import import_callable
 from ingest.errors import ConfigError, IngestError
 from ingest.hashing import Keys, hash64
 from ingest.samples.numbers.transforms import Values
-from ingest.samples.serving.stand_ins import are_equal
+from ingest.samples.serving.placeholders import are_equal
 
 _SETTING = "sample.transforms"
 _TRIALS = 64  # Enough to catch a change that is made to one sample in ten.
-_KEPT = "position", "dataset_index", "episode_index"  # Progress is told by these.
+_PROTECTED = "position", "dataset_index", "episode_index"  # Progress tracking relies on these.
 
 
 class SampleGenerators:
@@ -26,6 +26,9 @@ class SampleGenerators:
 
     It also has a generator's methods. `rng.uniform(0, 1)` gives one number for each sample, and
     `rng.normal(size=values.shape)` fills each sample's row from that sample's generator.
+
+    Args:
+        keys: Each sample's seed, as an array of integers.
     """
 
     def __init__(self, keys: Keys) -> None:
@@ -64,31 +67,37 @@ class _IsRandom(BaseException):
 
 
 class _NoGenerators(SampleGenerators):
+    """Stands in for the generators outside training, to detect a random transform."""
+
     def __getitem__(self, sample: int) -> np.random.Generator:
         raise _IsRandom
 
 
 class SampleTransforms:
-    """Outside training, `for_validation` runs in a transform's place, and random ones are off."""
+    """The steps of `sample.transforms`.
+
+    Outside training, a step's `for_validation` runs in its place, and random steps are skipped.
+    """
 
     def __init__(self, settings: Sequence[Any], is_training: bool = True) -> None:
         self._is_training = is_training
-        self._steps = [(transform_name(setting), _built(setting)) for setting in settings]
+        self._steps = [(transform_name(setting), _build_transform(setting)) for setting in settings]
         self._is_random: dict[int, bool] = {}  # By step, once it has run outside training.
 
     def __call__(self, columns: Values, keys: Keys) -> Values:
-        kept = {name: columns[name].copy() for name in _KEPT if name in columns}
+        """Runs the steps on a block's columns. `keys` has each sample's seed."""
+        kept = {name: columns[name].copy() for name in _PROTECTED if name in columns}
         for number, (name, transform) in enumerate(self._steps if len(keys) else ()):
             if self._is_training:
                 result = transform(dict(columns), SampleGenerators(hash64(keys, number)))
             elif hasattr(transform, "for_validation"):
                 result = transform.for_validation(dict(columns))
             else:
-                result = self._unless_random(number, columns, keys)
+                result = self._run_unless_random(number, columns, keys)
             columns = _as_columns(name, result, columns, len(keys))
         return columns | kept
 
-    def _unless_random(self, number: int, columns: Values, keys: Keys) -> Any:
+    def _run_unless_random(self, number: int, columns: Values, keys: Keys) -> Any:
         """Runs a step, or returns `columns` unchanged if it has ever drawn a random number."""
         if self._is_random.get(number):
             return columns
@@ -110,7 +119,9 @@ class SampleTransforms:
                 first = run(1)
                 for trial in range(_TRIALS):
                     again = run(1, trial)
-                    if not all(are_equal(first[k], again.get(k)) for k in first.keys() - _KEPT):
+                    if not all(
+                        are_equal(first[k], again.get(k)) for k in first.keys() - _PROTECTED
+                    ):
                         raise _IsRandom
         except _IsRandom:
             self._is_random[number] = True
@@ -126,7 +137,8 @@ def _global_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
 
 
-def _built(setting: Any) -> Any:
+def _build_transform(setting: Any) -> Any:
+    """Turns an entry of `sample.transforms` into a callable."""
     if isinstance(setting, str) and setting.startswith("<"):
         raise ConfigError(
             f"{_SETTING} had {setting[1:-1]}, which a file cannot hold. Put it into the config "
@@ -149,6 +161,7 @@ def _built(setting: Any) -> Any:
 
 
 def _as_columns(name: str, result: Any, given: Values, count: int) -> Values:
+    """Validates a transform's result, and converts its values to arrays."""
     if missing := given.keys() - (result.keys() if isinstance(result, Mapping) else set()):
         raise ConfigError(
             f"{_SETTING} {name!r} did not return {sorted(missing)}. Return the whole dict."

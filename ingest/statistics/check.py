@@ -1,4 +1,8 @@
-"""Refuses statistics that were computed from another dataset, or with other settings."""
+"""Refuses statistics that were computed from another dataset, or with other settings.
+
+Each `_changed_*` function returns None, or the end of the sentence "The statistics were computed
+…".
+"""
 
 import logging
 from dataclasses import dataclass
@@ -43,110 +47,117 @@ class StatsUser:
         return [name for name in names if self.dataset is None or name in self.dataset.bindings]
 
 
-def require_fitting(file: StatsFile, user: StatsUser) -> DatasetRecord | None:
+def require_fitting(file: StatsFile, target: StatsUser) -> DatasetRecord | None:
     """Returns the record of this dataset, as configured, or raises a `ConfigError` if it has none.
 
-    A dataset that names a file in its own `norm_stats` borrows it on purpose, so then only the
+    A dataset that names a file in its own `norm_stats` borrows it on purpose, so old only the
     windows and deltas have to agree. A file without a record fits anything. Both give None.
     """
     if file.record is None:
         return None
     records = file.record.datasets
-    same_path = [record for record in records if record.path == user.path]
-    if user.settings.norm_stats and not same_path:
-        problems = [_changed_window_or_delta(record, user) for record in records]
+    same_path = [record for record in records if record.path == target.path]
+    if target.settings.norm_stats and not same_path:
+        problems = [_changed_window_or_delta(record, target) for record in records]
     else:
-        same_name = [record for record in records if record.name == user.name]
+        same_name = [record for record in records if record.name == target.name]
         problems = []
         for record in same_path + same_name or records:
-            problem = _changed_setting(record, user) or _other_dataset(record, user)
-            if not (problem := problem or _changed_transform(record, user)):
-                _warn_of_other_frames(file, record, user)
-                if user.dataset and record is records[0]:
-                    _warn_of_other_shares(file, records, user.config)
+            problem = _changed_setting(record, target) or _changed_dataset(record, target)
+            if not (problem := problem or _changed_transform(record, target)):
+                _warn_if_frames_changed(file, record, target)
+                if target.dataset and record is records[0]:
+                    _warn_if_shares_changed(file, records, target.config)
                 return record
             problems.append(problem)
     if not all(problems):
         return None
-    mend = "Run `ingest stats CONFIG` to compute them again"
-    if user.settings.norm_stats:
-        mend = "Remove this dataset's norm_stats, and run `ingest stats CONFIG`"
+    remedy = "Run `ingest stats CONFIG` to compute them again"
+    if target.settings.norm_stats:
+        remedy = "Remove this dataset's norm_stats, and run `ingest stats CONFIG`"
     elif not same_path:
-        mend += ". To borrow them on purpose, give that file as this dataset's norm_stats"
+        remedy += ". To borrow them on purpose, give that file as this dataset's norm_stats"
     raise ConfigError(
-        f"Dataset {user.name!r}: the statistics in {file.location} were computed "
-        f"{problems[0] if problems else 'from no dataset'}. {mend}."
+        f"Dataset {target.name!r}: the statistics in {file.location} were computed "
+        f"{problems[0] if problems else 'from no dataset'}. {remedy}."
     )
 
 
-def _changed_window_or_delta(record: DatasetRecord, user: StatsUser) -> str | None:
-    for name in user.streams:
+def _changed_window_or_delta(record: DatasetRecord, target: StatsUser) -> str | None:
+    for name in target.streams:
         if name not in record.streams:
             continue
-        now = provenance.stream_settings(user.config, user.settings, name)
-        for setting, then in ({"poses": "none"} | record.streams[name].settings).items():
-            if setting != "rescale" and (new := now.get(setting, "none")) != then:
-                return f"with {setting}: {then} for {name!r}, which is now {new}"
+        now = provenance.stream_settings(target.config, target.settings, name)
+        for setting, old in ({"poses": "none"} | record.streams[name].settings).items():
+            if setting != "rescale" and (new := now.get(setting, "none")) != old:
+                return f"with {setting}: {old} for {name!r}, which is now {new}"
     return None
 
 
-def _changed_setting(record: DatasetRecord, user: StatsUser) -> str | None:
-    of = "" if record.path == user.path else f"from {record.path}, "
-    if record.transform != user.settings.transform:
-        then, now = record.transform or "none", user.settings.transform or "none"
-        return f"{of}with the transform {then}, which is now {now}"
-    for name in user.streams:
+def _changed_setting(record: DatasetRecord, target: StatsUser) -> str | None:
+    of = "" if record.path == target.path else f"from {record.path}, "
+    if record.transform != target.settings.transform:
+        old, now = record.transform or "none", target.settings.transform or "none"
+        return f"{of}with the transform {old}, which is now {now}"
+    for name in target.streams:
         if name not in record.streams:
-            if user.dataset:
+            if target.dataset:
                 return f"{of}without this dataset's {name!r}"
             continue
-        sources = provenance.source_spellings(user.config, user.settings, name, user.dataset)
+        sources = provenance.source_spellings(target.config, target.settings, name, target.dataset)
         if not set(sources) & set(recorded := record.streams[name].sources):
             return f"{of}with the source {recorded[0]} for {name!r}, which is now {sources[0]}"
-        then = record.streams[name].settings.get("rescale", "none")
-        now = provenance.stream_settings(user.config, user.settings, name).get("rescale", "none")
-        if then != now:
-            return f"{of}with rescale: {then} for {name!r}, which is now {now}"
-    return _changed_window_or_delta(record, user)
+        old = record.streams[name].settings.get("rescale", "none")
+        now = provenance.stream_settings(target.config, target.settings, name).get(
+            "rescale", "none"
+        )
+        if old != now:
+            return f"{of}with rescale: {old} for {name!r}, which is now {now}"
+    return _changed_window_or_delta(record, target)
 
 
-def _changed_transform(record: DatasetRecord, user: StatsUser) -> str | None:
-    made = provenance.transformed_examples(user.config, user.settings, record.layouts)
-    streams = user.config.sample.streams or {}
+def _changed_transform(record: DatasetRecord, target: StatsUser) -> str | None:
+    made = provenance.transformed_examples(target.config, target.settings, record.layouts)
+    streams = target.config.sample.streams or {}
     if made is None or (not made and streams.keys() - record.layouts.keys()):
         return None  # It may have failed for lack of examples of a new stream.
-    for name in user.streams:
+    for name in target.streams:
         if name in record.streams and (recorded := record.streams[name].transformed):
-            then, now = np.array(recorded), np.array(made.get(name, ()))
-            # Machines round unlike, and a value near 0 may have gone through a larger one.
-            limit = 1e-4 * np.abs(then).max(0) + 1e-6 * max(np.abs(then).max(), 1)
-            if now.shape != then.shape or (np.abs(now - then) > limit).any():
+            old, now = np.array(recorded), np.array(made.get(name, ()))
+            # Machines round differently, and a value near 0 may have gone through a larger one.
+            limit = 1e-4 * np.abs(old).max(0) + 1e-6 * max(np.abs(old).max(), 1)
+            if now.shape != old.shape or (np.abs(now - old) > limit).any():
                 return f"when the transform {record.transform} gave other values for {name!r}"
     return None
 
 
-def _other_dataset(record: DatasetRecord, user: StatsUser) -> str | None:
-    is_same_path = record.path == user.path
-    if is_same_path and record.selection not in (None, provenance.selection_digest(user.settings)):
+def _changed_dataset(record: DatasetRecord, target: StatsUser) -> str | None:
+    is_same_path = record.path == target.path
+    if is_same_path and record.selection not in (
+        None,
+        provenance.selection_digest(target.settings),
+    ):
         return f"from another selection of the frames of {record.path}"
-    is_same = _has_recorded_values(record, user)
+    is_same = _has_recorded_values(record, target)
     if is_same is None:  # No values can be compared, so names are all there is to go by.
-        has_same_end = user.path.rstrip("/").endswith(record.path_end)
-        is_same = is_same_path or (record.name == user.name and has_same_end and not user.dataset)
+        has_same_end = target.path.rstrip("/").endswith(record.path_end)
+        is_same = is_same_path or (
+            record.name == target.name and has_same_end and not target.dataset
+        )
     if is_same:
         return None
     if is_same_path:
         return f"from other values than {record.path} holds now"
-    return f"from {record.path}, but this dataset is {user.path}"
+    return f"from {record.path}, but this dataset is {target.path}"
 
 
-def _has_recorded_values(record: DatasetRecord, user: StatsUser) -> bool | None:
-    """Whether a recorded episode has the same values here. None if none of them can be read."""
-    dataset, names = user.dataset, user.streams
+def _has_recorded_values(record: DatasetRecord, target: StatsUser) -> bool | None:
+    """Returns whether a recorded episode has the same values here, or None if none can be read."""
+    dataset, names = target.dataset, target.streams
     if dataset is None or not names:
         return None
-    numbers, files = provenance.original_numbers(dataset), FileCache(user.config.loader)
-    verdict = None
+    numbers, files = provenance.original_numbers(dataset), FileCache(target.config.loader)
+    matches = None
     for episode in record.streams[names[0]].digests:
         for episode_slot in np.flatnonzero(numbers == episode).tolist():
             try:
@@ -155,16 +166,16 @@ def _has_recorded_values(record: DatasetRecord, user: StatsUser) -> bool | None:
                 continue
             if all(found[name] == record.streams[name].digests.get(episode) for name in names):
                 return True
-            verdict = False
-    return verdict
+            matches = False
+    return matches
 
 
-def _warn_of_other_shares(file: StatsFile, records: list[DatasetRecord], config: Config) -> None:
+def _warn_if_shares_changed(file: StatsFile, records: list[DatasetRecord], config: Config) -> None:
     datasets = dict(zip(config.mixture.names(), config.mixture.datasets, strict=True))
 
     def shares(weights: list[float | None]) -> np.ndarray:
-        own = [r.frames if w is None else w for r, w in zip(records, weights, strict=True)]
-        return np.array(own) / (sum(own) or 1)
+        parts = [r.frames if w is None else w for r, w in zip(records, weights, strict=True)]
+        return np.array(parts) / (sum(parts) or 1)
 
     if len(records) > 1 and all(record.name in datasets for record in records):
         now = shares([provenance.weight_of(config, datasets[record.name]) for record in records])
@@ -176,20 +187,22 @@ def _warn_of_other_shares(file: StatsFile, records: list[DatasetRecord], config:
             )
 
 
-def _warn_of_other_frames(file: StatsFile, record: DatasetRecord, user: StatsUser) -> None:
-    """It is no error, since a run that goes on with more or fewer episodes needs its old scale."""
-    if user.dataset is None or not user.dataset.selection.frames:
+def _warn_if_frames_changed(file: StatsFile, record: DatasetRecord, target: StatsUser) -> None:
+    """Warns of a changed selection. A run that resumes with it needs its old scale, so it may."""
+    if target.dataset is None or not target.dataset.selection.frames:
         return
-    frames = user.dataset.training_frames
+    frames = target.dataset.training_frames
     if frames != record.frames:
         logger.warning(
             "Warning: Dataset %r has %s training frames, but had %s when the statistics in %s "
             "were computed. Unless a policy depends on those, run `ingest stats CONFIG`.",
-            *(user.name, f"{frames:,}", f"{record.frames:,}", file.location),
+            *(target.name, f"{frames:,}", f"{record.frames:,}", file.location),
         )
-    elif record.rules != user.config.mixture.rules(user.settings) and record.path == user.path:
+    elif (
+        record.rules != target.config.mixture.rules(target.settings) and record.path == target.path
+    ):
         logger.warning(
             "Warning: Dataset %r had another where, frame_weight or drop_idle when the statistics "
             "in %s were computed. Unless a policy depends on those, run `ingest stats CONFIG`.",
-            *(user.name, file.location),
+            *(target.name, file.location),
         )

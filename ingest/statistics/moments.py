@@ -1,4 +1,4 @@
-"""Mean, spread and extremes that merge across tasks."""
+"""Computes means, variances and extremes that can be merged across tasks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from ingest.arrays import Floats
 
 @dataclass(frozen=True)
 class Moments:
-    """Per entry of the last axis. An entry that has no data has the weight 0."""
+    """Moments per entry of the last axis. An entry that has no data has the weight 0."""
 
     count: int
     mean: Floats
@@ -37,7 +37,7 @@ class Moments:
         return cls(saved["count"], mean, std**2, low, high, np.full(mean.shape, saved["count"]))
 
     def __add__(self, other: "Moments") -> "Moments":
-        """Pools two. Where one is wider, its last entries stay as they are."""
+        """Pools two sets of moments. Where one is wider, its last entries stay as they are."""
         a, b = self._widened(len(other.mean)), other._widened(len(self.mean))
         weight = a.weight + b.weight
         share, gap = b.weight / np.where(weight > 0, weight, 1), b.mean - a.mean

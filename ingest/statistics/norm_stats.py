@@ -24,11 +24,12 @@ class StatsFile:
 
 
 def group_of(config: Config, number: int, name: str) -> str:
+    """Returns the name under which a dataset's statistics are kept."""
     return config.mixture.datasets[number].group or name
 
 
 def group_folder(group: str) -> str:
-    """A group's name as one folder's name."""
+    """Escapes a group's name, so that it is one folder's name."""
     safe = group.replace("%", "%25").replace("/", "%2F").replace("\\", "%5C").replace("\0", "%00")
     return safe.replace(".", "%2E") if set(safe) == {"."} else safe
 
@@ -41,17 +42,17 @@ class StatsFiles:
         self._read: dict[str, StatsFile | None] = {}
 
     def location(self, number: int, name: str) -> str | None:
-        """Where one dataset's file should be, or None if the config does not say."""
-        own = self._config.mixture.datasets[number].norm_stats
-        if (location := own or self._config.sample.norm_stats) is None:
+        """Returns where one dataset's file should be, or None if the config does not say."""
+        borrowed = self._config.mixture.datasets[number].norm_stats
+        if (location := borrowed or self._config.sample.norm_stats) is None:
             return None
         if location.endswith(".json"):
             return absolute(location)
-        folder = "" if own else group_folder(group_of(self._config, number, name))
+        folder = "" if borrowed else group_folder(group_of(self._config, number, name))
         return posixpath.join(absolute(location), folder, STATS_FILE)
 
     def find(self, number: int, name: str) -> StatsFile | None:
-        """One dataset's file, or None if there is none."""
+        """Returns one dataset's file, or None if there is none."""
         location = self.location(number, name)
         if location is None:
             return None

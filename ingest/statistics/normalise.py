@@ -12,7 +12,7 @@ from ingest.errors import ConfigError, nearest
 from ingest.statistics.norm_stats import StatsFile, StatsFiles
 
 Array = NDArray[Any]
-_NEEDS = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "minmax": ("min", "max")}
+_KEYS = {"zscore": ("mean", "std"), "quantile": ("q01", "q99"), "minmax": ("min", "max")}
 _EPSILON = 1e-6  # openpi's.
 # A dimension that spreads less than this is constant: it is centred, and not scaled up.
 _CONSTANT = 1e-4
@@ -43,7 +43,7 @@ class Normaliser:
         return len(np.trim_zeros(is_real, "b"))
 
     def fits(self, width: int) -> bool:
-        """Tells whether these can be the statistics of values that are so wide."""
+        """Returns whether these can be the statistics of values of this width."""
         is_rest_zero = (np.abs(self.centre[width:]) <= _EPSILON).all()
         return width <= len(self.centre) and (width in self.widths or bool(is_rest_zero))
 
@@ -61,7 +61,7 @@ class Normaliser:
 def load_normalisers(
     config: Config, number: int, name: str, streams: list[str], files: StatsFiles
 ) -> dict[str, Normaliser]:
-    """For one dataset, a normaliser for each of `streams` that has `normalize`."""
+    """Returns one dataset's normaliser for each of `streams` that has `normalize`."""
     methods = {
         key: stream.normalize
         for key, stream in (config.sample.streams or {}).items()
@@ -90,7 +90,7 @@ def _build(file: StatsFile, stream: str, method: str) -> Normaliser:
         )
     vector = functools.partial(np.array, dtype=np.float64, ndmin=1)
     try:
-        a, b = pair = np.stack([vector(stats[stream][key]) for key in _NEEDS[method]])
+        a, b = pair = np.stack([vector(stats[stream][key]) for key in _KEYS[method]])
         std = vector(stats[stream].get("std") or 0.0)
         if pair.ndim != 2 or not np.isfinite(pair).all():
             raise ValueError
@@ -99,13 +99,13 @@ def _build(file: StatsFile, stream: str, method: str) -> Normaliser:
         constant = spread < np.maximum(_CONSTANT, 0.1 * std)
     except (KeyError, TypeError, ValueError):
         raise ConfigError(
-            f"{location} lacks finite {' and '.join(_NEEDS[method])} of one width for {stream!r}, "
+            f"{location} lacks finite {' and '.join(_KEYS[method])} of one width for {stream!r}, "
             f"which normalize: {method} needs. Run `ingest stats CONFIG`."
         ) from None
     scale = (spread + _EPSILON) / (1 if method == "zscore" else 2)
     centre = a if method == "zscore" else np.where(constant, (a + b) / 2, a + scale)
     label = f"The statistics of {stream!r} in {location}"
     recorded = [d.streams.get(stream) for d in file.record.datasets] if file.record else []
-    widths = frozenset(own.width or len(centre) for own in recorded if own)
+    widths = frozenset(record.width or len(centre) for record in recorded if record)
     scale = np.where(constant, 1, scale)
     return Normaliser(label, centre.astype(np.float32), scale.astype(np.float32), widths)

@@ -50,7 +50,7 @@ class DatasetRecord(BaseModel):
     selection: str | None = None
     rules: dict[str, str] = {}  # Those that chose and weighted the frames.
     layouts: Layouts = {}
-    weight: float | None = None  # From `weight_of`. Release 0.1 always counted frames.
+    weight: float | None = None  # From `weight_of`.
 
 
 class Record(BaseModel):
@@ -61,6 +61,7 @@ class Record(BaseModel):
 def record_dataset(
     catalog: Catalog, dataset: DatasetEntry, files: FileCache, widths: Mapping[str, int]
 ) -> DatasetRecord:
+    """Records what identifies a dataset and its streams. `widths` is by stream, before padding."""
     config, settings = catalog.config, dataset.config
     names = [name for name in dataset.bindings if catalog.streams[name].kind == "number"]
     numbers = original_numbers(dataset)
@@ -81,7 +82,7 @@ def record_dataset(
         )
         for name in names
     }
-    namesakes = Counter[str]() if settings.name else _namesakes(config, settings)
+    namesakes = Counter[str]() if settings.name else _same_named_paths(config, settings)
     return DatasetRecord(
         name=dataset.name,
         path=absolute(settings.path),
@@ -128,7 +129,7 @@ def transformed_examples(
 
 
 def stream_settings(config: Config, dataset: DatasetConfig, name: str) -> dict[str, str]:
-    """The settings, other than its source, that change a stream's statistics, each as text."""
+    """Returns, as text, the settings other than its source that change a stream's statistics."""
     stream = _stream(config, name)
     window = stream.window or (0,)
     dims = dataset.delta_dims.get(name, stream.delta_dims) if stream.delta else None
@@ -149,19 +150,23 @@ def stream_settings(config: Config, dataset: DatasetConfig, name: str) -> dict[s
 def source_spellings(
     config: Config, settings: DatasetConfig, name: str, dataset: DatasetEntry | None
 ) -> list[str]:
-    """A stream's source as the config gives it and, if the dataset is open, as it is stored."""
+    """Returns a stream's source as the config gives it and, if the dataset is open, as stored."""
     stored_key = {used: stored for stored, used in settings.rename.items()}
     given = sources_of(config, settings, name)
-    spellings = [_spell((stored_key.get(part.key, part.key), part.indices) for part in given)]
+    spellings = [
+        _format_source((stored_key.get(part.key, part.key), part.indices) for part in given)
+    ]
     if dataset and name in dataset.bindings:
-        spellings.append(_spell((p.feature.key, p.indices) for p in dataset.bindings[name].parts))
+        spellings.append(
+            _format_source((p.feature.key, p.indices) for p in dataset.bindings[name].parts)
+        )
     return spellings
 
 
 def digests(
     dataset: DatasetEntry, episode_slot: int, streams: Iterable[str], files: FileCache
 ) -> dict[str, str]:
-    """For each of the streams, a digest of its stored values in one episode."""
+    """Returns, for each of the streams, a digest of its stored values in one episode."""
     dataset = dataset.with_streams(list(streams))
     stored = dataset.rows(files, episode_slot).values
     frames = np.arange(dataset.episodes.length[episode_slot])
@@ -172,7 +177,7 @@ def digests(
 
 
 def original_numbers(dataset: DatasetEntry) -> Ints:
-    """Each episode's number, or in a prepared dataset the number that it had in its source."""
+    """Returns each episode's number or, in a prepared dataset, the one it had in its source."""
     origin = read_origin(dataset.store)
     if origin and len(origin.source_episodes) == len(dataset.episodes.index):
         return np.array(origin.source_episodes)
@@ -180,6 +185,7 @@ def original_numbers(dataset: DatasetEntry) -> Ints:
 
 
 def selection_digest(dataset: DatasetConfig) -> str:
+    """Returns a digest of the settings that select a dataset's frames."""
     settings = dataset.model_dump(mode="json", include=_SELECTING)
     settings |= dataset.model_dump(mode="json", include=_RULES, exclude_none=True)
     return _digest(json.dumps(settings, sort_keys=True).encode())
@@ -189,7 +195,7 @@ def _stream(config: Config, name: str) -> StreamConfig:
     return (config.sample.streams or {}).get(name, StreamConfig())
 
 
-def _spell(parts: Iterable[tuple[str, tuple[int, ...] | None]]) -> str:
+def _format_source(parts: Iterable[tuple[str, tuple[int, ...] | None]]) -> str:
     return " + ".join(key if indices is None else f"{key}{list(indices)}" for key, indices in parts)
 
 
@@ -197,8 +203,8 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _namesakes(config: Config, dataset: DatasetConfig) -> Counter[str]:
-    """The paths of the unnamed datasets that have this one's folder name, its own included."""
+def _same_named_paths(config: Config, dataset: DatasetConfig) -> Counter[str]:
+    """Counts the paths of the unnamed datasets with this one's folder name, itself included."""
     folder = dataset.folder
     return Counter(
         absolute(other.path)
@@ -208,7 +214,7 @@ def _namesakes(config: Config, dataset: DatasetConfig) -> Counter[str]:
 
 
 def _distinct_end(path: str, namesakes: Iterable[str]) -> str:
-    """The shortest end of `path`, in whole folders, that no other path of `namesakes` has."""
+    """Returns the shortest suffix of `path`, in whole folders, that no other path has."""
     others = [other.rstrip("/") for other in namesakes if other != path]
     folders = path.rstrip("/").split("/")
     ends = ("/" + "/".join(folders[-count:]) for count in range(1, len(folders)))

@@ -24,7 +24,7 @@ class Counts:
 
     @classmethod
     def of(cls, values: np.ndarray, within: Ints | None, times: Ints | None = None) -> "Counts":
-        """Of [count, width] values: their bins, or the exact values that lie `within` some bins.
+        """Counts [count, width] values by bin or, given `within`, by exact value inside those bins.
 
         Each value counts once, or so many `times`, which has the same shape.
         """
@@ -55,14 +55,14 @@ class Counts:
         return below
 
     def find(self, ranks: Ints) -> tuple[Ints, Ints]:
-        """The key at each rank, and the rank among the values of that key."""
+        """Returns the key at each rank, and the rank among the values of that key."""
         starts = np.append(0, np.cumsum(self.counts))
         at = np.searchsorted(starts, ranks, "right") - 1
         return np.append(self.keys, 0)[at], ranks - starts[at]  # Past the end, the key is 0.
 
 
 class Search:
-    """Between the passes. Interpolates as `numpy.quantile` does, and gives 0 without data."""
+    """The state between the two passes: the `bins` that hold the wanted ranks."""
 
     def __init__(self, coarse: Counts, width: int, levels: Mapping[str, float] = LEVELS) -> None:
         firsts = coarse.before(np.arange(width + 1) << 16)
@@ -75,6 +75,7 @@ class Search:
         self.bins, self._within = coarse.find(ranks + firsts[:-1])
 
     def finish(self, fine: Counts) -> dict[str, Floats]:
+        """Returns the quantiles, interpolated as `numpy.quantile` does, and 0 without data."""
         first = self.bins << 16
         keys = fine.find(fine.before(first) + self._within)[0]
         # A user's random transform gives other values in the second pass. The bin is then all

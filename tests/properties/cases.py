@@ -95,6 +95,10 @@ def draw_config(seed, robots, scratch):
     loader |= draw.maybe(0.5, passes=draw.choice([1, 1, 2])) | draw.maybe(0.15, shuffle=False)
     loader |= draw.maybe(0.4, block_size=draw.choice([12, 20, 64]))
     loader |= draw.maybe(0.3, run_length=draw.choice([1, 4])) | draw.maybe(0.3, frame_cache_gb=0)
+    # These only switch off refusals, so on sound data they must change no sample.
+    sample["streams"]["actions"] |= draw.maybe(0.3, allow_delta_jumps=True)
+    sample["streams"]["state"] |= draw.maybe(0.3, allow_name_mismatch=True)
+    mixture |= draw.maybe(0.3, skip_timestamp_check="warn")
     return {"mixture": mixture, "sample": sample, "loader": loader}
 
 

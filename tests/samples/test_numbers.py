@@ -201,6 +201,8 @@ def with_column(tmp_path, values):
         (np.full(12, TIMES[0]), {}),
         (TIMES - 1762000000, {"horizon": 2}),
         (np.append(0, TIMES[1:]), {}),
+        (47.3769 + np.arange(12) * 1e-6, {}),
+        (-122.4194 - np.arange(12) * 2e-6, {"horizon": 2}),
         (TIMES, {"delta": "first"}),
         ((TIMES * 1e3).astype(np.int64), {"source": ["clock", "action"]}),
         ((TIMES * 1e3).astype(np.int64), {"delta": "first"}),
@@ -210,10 +212,20 @@ def with_column(tmp_path, values):
 def test_values_that_float32_flattens(tmp_path, values, stream):
     first = {"source": {"key": "action", "indices": [0]}}
     config = config_for(with_column(tmp_path, values), {"clock": stream, "first": first}, **HERE)
-    with pytest.raises(ingest.DataError, match=r"'clock' is \d.*clock.float_dtype: float64"):
+    with pytest.raises(ingest.DataError, match=r"'clock' is -?\d.*clock.float_dtype: float64"):
         in_order(config)
     found = in_order(with_lines(config, ingest.check(config)))["clock"]
     np.testing.assert_array_equal(found.reshape(24, -1)[:12, 0], values)
+
+
+def test_coordinates_on_the_earth_are_not_rounded_to_a_metre(tmp_path):
+    place = np.c_[47.3769 + np.arange(12) * 1e-4, np.full(12, 8.5417)]
+    made = [counted(0) | {"place": place}]
+    config = config_for(robot(tmp_path / "d", made, {"place": ["lat", "lon"]}), **HERE)
+    with pytest.raises(ingest.DataError, match=r"'place' is 47.3769 .*float_dtype: float64"):
+        in_order(config)
+    found = in_order(with_lines(config, ingest.check(config)))["place"]
+    np.testing.assert_array_equal(found, place, strict=True)
 
 
 def test_float32_may_be_asked_for(tmp_path):
@@ -230,6 +242,8 @@ def test_float32_may_be_asked_for(tmp_path):
         179.99 + np.arange(12) * 1e-7,
         180000.3 + np.arange(12) * 1e-5,
         1e6 + np.arange(12.0),
+        90 + 0.1 ** np.arange(1.0, 13),
+        1.2 + np.arange(12) * 5e-8,
         np.random.default_rng(0).normal(size=12) * 1e12,
     ],
 )
@@ -273,6 +287,9 @@ RISING = np.arange(-6, 6)
         (np.pi + 0.01 * (-1) ** np.arange(12), -np.pi, 2 * np.pi),
         (181 + RISING * 3.0, -180, 360),
         (1 + RISING * 3.0, 0, 360),
+        (100.5 + RISING * 1.5, -100, 200),
+        (3 + RISING * 20.0, 0, 4096),
+        (2**15 + 9 - RISING * 300.0, -(2**15), 2**16),
     ],
 )
 def test_a_delta_of_an_angle_that_wraps(tmp_path, angles, low, turn, window):
@@ -344,7 +361,8 @@ NOISE = np.random.default_rng(0).uniform(-np.pi, np.pi, (2, 200))
         (np.linspace(-3.1, 3.1, 12), np.full(12, 3.1)),
         (np.linspace(-179, 179, 12), np.full(12, 179.0)),
         (np.linspace(0, 4095, 12), np.linspace(360, 4455, 12)),
-        *((np.roll(SWITCH, 1) * top, SWITCH * top) for top in (1, 6.28, 100, 255, 360)),
+        *((np.roll(SWITCH, 1) * top, SWITCH * top) for top in (1, 6.28, 100, 255, 360, 4095)),
+        (np.roll(SWITCH, 1) * 200 - 100, SWITCH * 200 - 100),
         (np.r_[np.zeros(4), np.linspace(0, 359, 8)] + 1, np.repeat([1.0, 360.0], [4, 8])),
         NOISE,
     ],

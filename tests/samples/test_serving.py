@@ -182,6 +182,21 @@ def test_a_hook_that_changes_an_input_is_announced_once(trained, raw, caplog, ho
     assert caplog.text.count("runs sample.hook, which changes ['state']") == times
 
 
+def copying_hook(sample):
+    result = dict(sample)
+    result["state"] = -result["state"]
+    return result
+
+
+@pytest.mark.parametrize("hook", ["flip_state", "copying_hook"])
+def test_a_second_call_of_the_hook_is_refused(trained, raw, hook):
+    serving = ingest.Preprocessor(trained(f"sample.hook={HERE}:{hook}")[0])
+    inputs = pickle.loads(pickle.dumps(serving.observation(raw[0])))
+    np.testing.assert_array_equal(dict(inputs)["state"], inputs["state"])
+    with pytest.raises(ingest.ConfigError, match=r"has run sample.hook already.*'state'"):
+        globals()[hook](inputs)
+
+
 def test_the_hook_and_steady_transforms_run_and_random_ones_do_not(trained, raw):
     steady = f"sample.hook={HERE}:flip_state", f"sample.transforms=[{HERE}:halve_state]"
     config, sample = trained(*steady)

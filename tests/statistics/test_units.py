@@ -41,6 +41,10 @@ UNLIKE = {
     "one gripper unit": [arm() * np.where(JOINTS, 1, 100), arm(1) * np.where(JOINTS, 57.3, 100)],
     "millimetres": [arm(), arm(1) * np.where(POSITION, 1000, 1)],
     "gripper alone": [arm(), arm(1) * np.where(JOINTS, 1, 100)],
+    "gripper alone beside degrees": [
+        arm() * np.where(JOINTS, 57.3, 1),
+        arm(1) * np.where(JOINTS, 57.3, 100),
+    ],
     "small steps": [arm() * np.where(JOINTS, 0.01, 1), arm(1)],
     "ticks that never move": [arm(), np.full((60, 7), 2048.0)],
     "narrower": [arm()[:, :4], arm(1) / TICK + 2048],
@@ -55,6 +59,7 @@ LIKE = {
     "constant joint": [arm() * (np.arange(7) != 2), arm(1)],
     "locked joint": [arm() * 57.3, np.where(np.arange(7) == 5, 170, arm(1) * 57.3)],
     "idle arm": [np.hstack([arm(), arm(2) * 0.01]), np.hstack([arm(1), arm(3)])],
+    "idle joint in degrees": [arm() * np.where(np.arange(7) == 3, 0.6, 57.3), arm(1) * 57.3],
     "never moves": [arm() * 0, arm(1)],
 }
 

@@ -18,7 +18,7 @@ from ingest.plan.plan import Samples
 from ingest.samples.mapping import MapSample
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.report import Report
-from ingest.samples.serving.stand_ins import are_equal
+from ingest.samples.serving.placeholders import are_equal
 from ingest.statistics.quantiles import LEVELS
 from ingest.statistics.units import Measured, explain, find_conflicts
 

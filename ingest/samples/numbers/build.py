@@ -15,7 +15,10 @@ from ingest.statistics.norm_stats import StatsFiles
 
 
 def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, ValueTransforms]:
-    """By dataset number. Without `statistics`, they do not normalise."""
+    """Returns each dataset's steps, by its number, after a trial run on zeros.
+
+    Without `statistics`, they do not normalise.
+    """
     config = catalog.config
     if not config.loader.runtime_env:  # Otherwise the workers may have modules that we lack.
         for path in {config.sample.hook, *(m.config.transform for m in catalog.datasets)}:
@@ -26,18 +29,18 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
     transforms, files = {}, StatsFiles(config)
     for dataset in catalog.datasets:
         present = list(dataset.bindings) if statistics else []
-        own = transforms[dataset.number] = ValueTransforms.of(
+        steps = transforms[dataset.number] = ValueTransforms.of(
             config, dataset.number, dataset.name, present, files
         )
-        has_steps = own.rescale or any(s.delta or s.normalize for s in own.streams.values())
-        if has_steps and not own.transform:
+        has_steps = steps.rescale or any(s.delta or s.normalize for s in steps.streams.values())
+        if has_steps and not steps.transform:
             zeros = {
                 name: np.zeros((1, *catalog.streams[name].time_axis, *binding.shape))
                 for name, binding in dataset.bindings.items()
                 if binding.feature.kind == "number"
             }
             with suppress(DataError):  # Zeros are no quaternion.
-                own.apply(zeros)
+                steps.apply(zeros)
 
     def check_statistics(dataset: DatasetEntry) -> None:
         if transforms[dataset.number].normalisers and (

@@ -1,4 +1,4 @@
-"""Runs one dataset's value transforms, and finds the faults of an episode's numbers."""
+"""Finds the faults in an episode's numbers: NaNs, lost precision, bad rotations, wrapped deltas."""
 
 import dataclasses
 import itertools
@@ -12,31 +12,37 @@ import numpy as np
 
 from ingest.arrays import Ints
 from ingest.catalog import DatasetEntry
+from ingest.catalog.bindings import Part
 from ingest.catalog.streams import StreamSpec
 from ingest.datasets.rows import Rows
 from ingest.errors import DataError
 from ingest.samples.numbers import wraps
 from ingest.samples.numbers.poses import converted
-from ingest.samples.numbers.precision import LARGE, first_flattened
+from ingest.samples.numbers.precision import LARGE, find_flattened_drift, find_flattened_large
 from ingest.samples.numbers.transforms import Values, ValueTransforms
 
 _CHUNK_BYTES = 16 << 20
-_NO_ANGLE = re.compile(r"grip|finger|^[xyz]$")  # Of a dimension's name.
+_NOT_AN_ANGLE = re.compile(r"grip|finger|^[xyz]$")  # Matches a dimension's name.
 
 
 @dataclass(frozen=True)
 class NumberFault:
-    """What is wrong with some of an episode's samples."""
+    """What is wrong with chunk of an episode's samples."""
 
     message: str
     stream: str | None = None
     key: str | None = None  # The stored feature, where one alone is at fault.
     frames: list[int] = field(default_factory=list)  # The rows that start the unusable samples.
-    settings: dict[str, Any] = field(default_factory=dict)  # That would pass it.
-    is_absent: bool = False  # A side table has no value.
+    settings: dict[str, Any] = field(default_factory=dict)  # Settings that would fix it.
+    is_absent: bool = False  # Whether the cause is a missing value in a side table.
 
 
 class NumberChecks:
+    """Runs one dataset's value transforms, and validates their inputs and results.
+
+    `apply` does cheap checks on every block. `faults` is the full check of one episode.
+    """
+
     def __init__(
         self, streams: Mapping[str, StreamSpec], dataset: DatasetEntry, transforms: ValueTransforms
     ) -> None:
@@ -45,8 +51,8 @@ class NumberChecks:
         self._bindings = {k: b for k, b in dataset.bindings.items() if not b.feature.is_camera}
         self._streams = {name: streams[name] for name in self._bindings}
         floats = {k: s for k, s in self._streams.items() if s.dtype.startswith("float")}
-        self._finite = [name for name, s in floats.items() if not s.config.allow_nonfinite]
-        self._narrowed = [name for name, s in floats.items() if s.config.float_dtype is None]
+        self._must_be_finite = [name for name, s in floats.items() if not s.config.allow_nonfinite]
+        self._cast_to_float32 = [name for name, s in floats.items() if s.config.float_dtype is None]
         self._deltas = {
             name: stream.config.delta
             for name, stream in floats.items()
@@ -54,52 +60,65 @@ class NumberChecks:
         }
 
     def apply(self, values: Values) -> tuple[Values, Ints]:
-        """Transforms some samples, and lists those whose episodes `faults` has to look at.
+        """Transforms some samples.
+
+        Returns:
+            The values, and the indices of the samples whose episodes need the full check.
 
         Raises:
             DataError: A transform refused a sample, or a result is not finite.
         """
-        doubtful = [np.zeros(0, np.int64)]
-        for name in self._narrowed:
+        suspects = [np.zeros(0, np.int64)]
+        for name in self._cast_to_float32:
             if not (values[name].max(initial=0) < LARGE and values[name].min(initial=0) > -LARGE):
                 large = (values[name] >= LARGE) | (values[name] <= -LARGE)
-                doubtful.append(np.flatnonzero(large.reshape(len(large), -1).any(axis=1)))
-        transformed, result = self._steps(values)
-        if bad := self._not_finite(result):
+                suspects.append(np.flatnonzero(large.reshape(len(large), -1).any(axis=1)))
+        transformed, result = self._run_steps(values)
+        if bad := self._find_nonfinite(result):
             raise DataError(f"{next(iter(bad))!r} is NaN or infinite.")
         for name in self._deltas:
-            operands = self._operands(name, transformed)
-            doubtful += [wraps.suspects(*operands, turn)[0] for turn in wraps.TURNS.values()]
-            doubtful.append(wraps.opposed(*operands))
-        return result, np.concatenate(doubtful)
+            operands = self._delta_operands(name, transformed)
+            suspects += [wraps.suspects(*operands, turn)[0] for turn in wraps.turns_in(*operands)]
+            suspects.append(wraps.flip_suspects(*operands))
+        return result, np.concatenate(suspects)
+
+    def has_drift(self, rows: Rows) -> bool:
+        """Returns whether an episode has float64 values that drift too finely for float32."""
+        return any(
+            self._find_drift(name, part, rows)
+            for name in self._cast_to_float32
+            for part in self._bindings[name].parts
+        )
 
     def faults(self, rows: Rows, episode_slot: int) -> Iterator[NumberFault]:
         """Yields the faults of all the samples that are selected in one episode."""
         selection = self._dataset.selection
-        own = slice(*np.searchsorted(selection.episode_slot, [episode_slot, episode_slot + 1]))
-        starts, stops = selection.start[own], selection.start[own] + selection.length[own]
+        ranges = slice(*np.searchsorted(selection.episode_slot, [episode_slot, episode_slot + 1]))
+        starts, stops = selection.start[ranges], selection.start[ranges] + selection.length[ranges]
         if not (len(starts) and self._bindings):
             return
         frames = np.concatenate(list(map(np.arange, starts, stops)))
-        yield from self._flattened(rows, frames)
-        if self._transforms.transform or self._transforms.rescale or not self._is_sound(rows):
-            unusable = [f for some in self._chunks(frames) for f in self._unusable(rows, some)]
-            yield from self._explained(rows, unusable)
+        yield from self._precision_faults(rows, frames)
+        if self._transforms.transform or self._transforms.rescale or not self._all_rows_valid(rows):
+            unusable = [
+                f for chunk in self._chunks(frames) for f in self._find_unusable(rows, chunk)
+            ]
+            yield from self._explain(rows, unusable)
             frames = np.setdiff1d(frames, [frame for frame, _ in unusable])
         for name in self._deltas if len(frames) else ():
-            yield from self._wrapped(name, rows, frames)
+            yield from self._wrap_faults(name, rows, frames)
 
-    def _steps(self, values: Values) -> tuple[Values, Values]:
+    def _run_steps(self, values: Values) -> tuple[Values, Values]:
         """Returns the values after the dataset's transform and `rescale`, and after all steps."""
         transformed = self._transforms.transformed(values)
         with np.errstate(invalid="ignore", over="ignore"):
             transformed = self._transforms.rescaled(transformed)
             return transformed, self._later_steps.apply(transformed)
 
-    def _not_finite(self, result: Values) -> dict[str, Any]:
+    def _find_nonfinite(self, result: Values) -> dict[str, Any]:
         """Returns, by stream, where the values are not finite in the type that is delivered."""
         found = {}
-        for name in self._finite:
+        for name in self._must_be_finite:
             if result[name].dtype.kind == "f":
                 with np.errstate(over="ignore"):
                     delivered = result[name].astype(self._streams[name].dtype, copy=False)
@@ -107,19 +126,19 @@ class NumberChecks:
                     found[name] = ~is_finite
         return found
 
-    def _seen(self, name: str, rows: Rows, frames: Ints) -> Ints:
+    def _window_rows(self, name: str, rows: Rows, frames: Ints) -> Ints:
         """Returns the rows that a stream takes for the samples that start at `frames`."""
         offsets = self._bindings[name].offsets
         if offsets is None:
             return frames
         return np.clip(frames[:, None] + offsets, 0, len(rows.seconds) - 1)
 
-    def _gather(self, rows: Rows, frames: Ints, *, is_still: bool = False) -> Values:
-        """Gathers samples. With `is_still`, every step of a window is the sample's own row."""
+    def _gather(self, rows: Rows, frames: Ints, *, repeat_row: bool = False) -> Values:
+        """Gathers samples. With `repeat_row`, every step of a window is the sample's own row."""
         values = {}
         for name, binding in self._bindings.items():
-            seen = self._seen(name, rows, frames)
-            if is_still and seen.ndim > 1:
+            seen = self._window_rows(name, rows, frames)
+            if repeat_row and seen.ndim > 1:
                 seen = np.broadcast_to(frames[:, None], seen.shape)
             for part in binding.parts:
                 rows.require_values(part.feature.key, seen)
@@ -127,12 +146,13 @@ class NumberChecks:
         return values
 
     def _chunks(self, frames: Ints) -> list[Ints]:
+        """Splits `frames` so that the samples of one chunk take bounded memory."""
         size = sum(8 * math.prod(stream.shape) for stream in self._streams.values())
         step = max(1, _CHUNK_BYTES // size)
         return np.split(frames, range(step, len(frames), step))
 
-    def _is_sound(self, rows: Rows) -> bool:
-        """Tells from the rows alone that all samples are usable, which spares their windows."""
+    def _all_rows_valid(self, rows: Rows) -> bool:
+        """Returns True if the rows alone show that all samples are valid, without their windows."""
         every = np.arange(len(rows.seconds))
         try:
             values = {k: b.gather(rows.values, every) for k, b in self._bindings.items()}
@@ -146,22 +166,22 @@ class NumberChecks:
         # Half of the largest float32, so that no difference overflows.
         return not rows.absent and all(np.abs(array).max(initial=0) < 2.0**126 for array in numbers)
 
-    def _unusable(self, rows: Rows, frames: Ints) -> Iterator[tuple[int, str | DataError]]:
+    def _find_unusable(self, rows: Rows, frames: Ints) -> Iterator[tuple[int, str | DataError]]:
         """Yields each sample's row with its error, or with the stream that is not finite."""
         try:
-            found = self._not_finite(self._steps(self._gather(rows, frames))[1])
+            found = self._find_nonfinite(self._run_steps(self._gather(rows, frames))[1])
         except DataError as error:
             if len(frames) == 1:
                 yield int(frames[0]), error
             else:
                 for half in np.array_split(frames, 2):
-                    yield from self._unusable(rows, half)
+                    yield from self._find_unusable(rows, half)
             return
         for name, is_bad in found.items():
             bad = frames[is_bad.reshape(len(frames), -1).any(axis=1)]
             yield from ((frame, name) for frame in bad.tolist())
 
-    def _explained(
+    def _explain(
         self, rows: Rows, unusable: list[tuple[int, str | DataError]]
     ) -> Iterator[NumberFault]:
         """Yields one fault for all errors, and one for each feature that is not finite."""
@@ -169,44 +189,51 @@ class NumberChecks:
             fault = self._explain_error(rows, *errors[0])
             yield dataclasses.replace(fault, frames=[frame for frame, _ in errors])
         by_cause: dict[str | None, NumberFault] = {}
-        for name in self._finite:
+        for name in self._must_be_finite:
             if frames := [frame for frame, cause in unusable if cause == name]:
-                fault = self._explain_not_finite(rows, frames[0], name)
+                fault = self._explain_nonfinite(rows, frames[0], name)
                 by_cause.setdefault(fault.key or name, fault).frames.extend(frames)
         yield from by_cause.values()
 
     def _explain_error(self, rows: Rows, frame: int, error: DataError) -> NumberFault:
+        """Traces a transform's error back to the row, or the missing value, that caused it."""
         one = np.array([frame])
         for name, binding in self._bindings.items():
             for key in (part.feature.key for part in binding.parts):
-                if key in rows.absent and rows.absent[key][self._seen(name, rows, one)].any():
+                if (
+                    key in rows.absent
+                    and rows.absent[key][self._window_rows(name, rows, one)].any()
+                ):
                     return NumberFault(str(error), name, key, is_absent=True)
-        seen = np.concatenate([self._seen(name, rows, one).ravel() for name in self._bindings])
+        seen = np.concatenate(
+            [self._window_rows(name, rows, one).ravel() for name in self._bindings]
+        )
         where = f"the sample of row {frame}"
         for row in np.unique(seen).tolist():
             try:
-                self._steps(self._gather(rows, np.array([row]), is_still=True))
-            except DataError as own:
-                if str(own) == str(error):
+                self._run_steps(self._gather(rows, np.array([row]), repeat_row=True))
+            except DataError as row_error:
+                if str(row_error) == str(error):
                     where = f"row {row}"
                     break
         text = str(error).removeprefix(f"Dataset {self._dataset.name!r}, ")
         return NumberFault(f"at {where}, {text}")
 
-    def _explain_not_finite(self, rows: Rows, frame: int, name: str) -> NumberFault:
+    def _explain_nonfinite(self, rows: Rows, frame: int, name: str) -> NumberFault:
+        """Traces a NaN or infinity back to a stored value, or else to the step that made it."""
         one, reference = np.array([frame]), self._streams[name].config.delta
         remedy = (
             "Leave out the samples that see it, with where, drop_first or frame_ranges, or set "
             f"sample.streams.{name}.allow_nonfinite: true to deliver it."
         )
-        seen = self._seen(name, rows, one).ravel()
-        transformed, result = self._steps(self._gather(rows, one))
-        is_bad = self._not_finite(result).get(name, np.ones(len(seen), bool))
+        seen = self._window_rows(name, rows, one).ravel()
+        transformed, result = self._run_steps(self._gather(rows, one))
+        is_bad = self._find_nonfinite(result).get(name, np.ones(len(seen), bool))
         bad_rows = seen[is_bad.reshape(len(seen), -1).any(axis=1)]
-        for stream, own_rows in ((name, bad_rows), (reference, one)):
+        for stream, stream_rows in ((name, bad_rows), (reference, one)):
             if stream not in self._bindings or np.isfinite(transformed[stream]).all():
                 continue
-            for part, row in itertools.product(self._bindings[stream].parts, own_rows.tolist()):
+            for part, row in itertools.product(self._bindings[stream].parts, stream_rows.tolist()):
                 stored = part.take(rows.values, np.array([row])).ravel()
                 with np.errstate(over="ignore"):
                     is_finite = np.isfinite(stored.astype(self._streams[stream].dtype))
@@ -221,19 +248,32 @@ class NumberChecks:
         message = f"{name!r} is NaN or infinite in row {bad_rows[0]}, {cause}. {remedy}"
         return NumberFault(message, name)
 
-    def _flattened(self, rows: Rows, frames: Ints) -> Iterator[NumberFault]:
-        for name in self._narrowed:
+    def _precision_faults(self, rows: Rows, frames: Ints) -> Iterator[NumberFault]:
+        """Yields a fault for each feature that the cast to float32 would flatten."""
+        for name in self._cast_to_float32:
             for part in self._bindings[name].parts:
                 key, column = part.feature.key, rows.values[part.feature.key]
-                if column.itemsize < 8 or np.abs(column).max(initial=0) < LARGE:
-                    continue
-                seen = np.unique(self._seen(name, rows, frames))
-                stored = part.take(rows.values, seen).reshape(len(seen), -1)
-                if found := first_flattened(stored):
-                    message = self._about_flattened(name, key, int(seen[found[0]]), stored[found])
+                found = self._find_drift(name, part, rows)
+                if not found and column.itemsize == 8 and not np.abs(column).max(initial=0) < LARGE:
+                    seen = np.unique(self._window_rows(name, rows, frames))
+                    stored = part.take(rows.values, seen).reshape(len(seen), -1)
+                    if at := find_flattened_large(stored):
+                        found = int(seen[at[0]]), stored[at]
+                if found:
+                    message = self._precision_message(name, key, *found)
                     yield NumberFault(message, name, key, settings={"float_dtype": "float64"})
 
-    def _about_flattened(self, name: str, key: str, row: int, value: Any) -> str:
+    def _find_drift(self, name: str, part: Part, rows: Rows) -> tuple[int, float] | None:
+        """Returns the row and value at which one source of a stream drifts too finely, if any."""
+        if rows.values[part.feature.key].dtype != np.float64:
+            return None
+        length = len(rows.seconds)
+        stored = part.take(rows.values, np.arange(length)).reshape(length, -1)
+        dimensions = [dimension.text for dimension in self._bindings[name].names if dimension]
+        at = find_flattened_drift(stored, " ".join([part.feature.key, *dimensions]))
+        return at and (at[0], stored[at])
+
+    def _precision_message(self, name: str, key: str, row: int, value: Any) -> str:
         config = self._streams[name].config
         in_float32 = {
             "delta": config.delta,
@@ -248,63 +288,66 @@ class NumberChecks:
             "float32 to accept the loss."
         )
 
-    def _subtracted(self, name: str, width: int) -> list[int]:
+    def _delta_dims(self, name: str, width: int) -> list[int]:
         """Lists the dimensions of a stream that its plain delta applies to."""
         dims = self._transforms.delta_dims.get(name, self._streams[name].config.delta_dims)
         return list(
             dims if dims is not None else () if self._bindings[name].poses else range(width)
         )
 
-    def _flat(self, name: str, own: Any, reference: Any) -> tuple[Any, Any]:
+    def _flatten_operands(self, name: str, target: Any, reference: Any) -> tuple[Any, Any]:
         """Takes the subtracted dimensions of [samples, steps, ...] and [samples, ...], flat."""
-        own = own[..., None] if own.ndim == 2 else own
+        target = target[..., None] if target.ndim == 2 else target
         reference = reference[..., None] if reference.ndim == 1 else reference
-        dims = self._subtracted(name, own.shape[-1])
-        if dims != list(range(own.shape[-1])):
-            own = own[..., dims]
-        reference = np.broadcast_to(reference[..., dims], own[:, 0].shape)
-        flat = own.reshape(*own.shape[:2], -1), reference.reshape(len(own), -1)
+        dims = self._delta_dims(name, target.shape[-1])
+        if dims != list(range(target.shape[-1])):
+            target = target[..., dims]
+        reference = np.broadcast_to(reference[..., dims], target[:, 0].shape)
+        flat = target.reshape(*target.shape[:2], -1), reference.reshape(len(target), -1)
         return flat[0].astype(np.float32, copy=False), flat[1].astype(np.float32, copy=False)
 
-    def _operands(self, name: str, values: Values) -> tuple[Any, Any]:
+    def _delta_operands(self, name: str, values: Values) -> tuple[Any, Any]:
         """Returns the steps of a delta's stream, and the current value that is subtracted."""
         reference = self._deltas[name]
-        own, current = values[name], values[reference]
+        target, current = values[name], values[reference]
         if window := self._streams[reference].config.window:
             current = current[:, window.index(0)]
-        return self._flat(name, own if self._streams[name].time_axis else own[:, None], current)
+        return self._flatten_operands(
+            name, target if self._streams[name].time_axis else target[:, None], current
+        )
 
-    def _series(self, name: str, rows: Rows, frames: Ints) -> tuple[Any, Any, int]:
+    def _delta_series(self, name: str, rows: Rows, frames: Ints) -> tuple[Any, Any, int]:
         """Returns both sides of a delta in each row (NaN where unknown), and its width."""
         length = len(rows.seconds)
         if not (self._transforms.transform or self._transforms.rescale):
-            own, reference = (
+            target, reference = (
                 self._bindings[stream].gather(rows.values, np.arange(length))
                 for stream in (name, self._deltas[name])
             )
-            steps, current = self._flat(name, own[:, None], reference)
-            return steps[:, 0], current, own.shape[-1] if own.ndim > 1 else 1
+            steps, current = self._flatten_operands(name, target[:, None], reference)
+            return steps[:, 0], current, target.shape[-1] if target.ndim > 1 else 1
         series = None
-        for some in self._chunks(frames):
-            values = self._transforms.transformed(self._gather(rows, some))
-            steps, current = self._operands(name, self._transforms.rescaled(values))
+        for chunk in self._chunks(frames):
+            values = self._transforms.transformed(self._gather(rows, chunk))
+            steps, current = self._delta_operands(name, self._transforms.rescaled(values))
             if series is None:
                 series = np.full((2, length, current.shape[1]), np.nan, np.float32)
-            series[0][self._seen(name, rows, some).reshape(len(some), -1)] = steps
-            series[1][some] = current
+            series[0][self._window_rows(name, rows, chunk).reshape(len(chunk), -1)] = steps
+            series[1][chunk] = current
         assert series is not None
         is_scalar = self._transforms.is_scalar(name, values[name])
         return series[0], series[1], 1 if is_scalar else values[name].shape[-1]
 
-    def _wrapped(self, name: str, rows: Rows, frames: Ints) -> Iterator[NumberFault]:
-        own, reference, width = self._series(name, rows, frames)
-        dims, found = self._subtracted(name, width), dict[int, str]()
+    def _wrap_faults(self, name: str, rows: Rows, frames: Ints) -> Iterator[NumberFault]:
+        """Yields a fault if a stream's delta spans an angle's wrap or a rotation's sign flip."""
+        target, reference, width = self._delta_series(name, rows, frames)
+        dims, found = self._delta_dims(name, width), dict[int, str]()
         names = () if self._transforms.transform else self._bindings[name].names
-        seen = self._seen(name, rows, frames).reshape(len(frames), -1)
+        seen = self._window_rows(name, rows, frames).reshape(len(frames), -1)
         for form, (count, length, _) in wraps.FLIPPING.items():
-            for at in wraps.flips(own, reference, form):
+            for at in wraps.find_flips(target, reference, form):
                 steps, current = (
-                    own[seen, at : at + count],
+                    target[seen, at : at + count],
                     reference[frames, None, at : at + count],
                 )
                 if len(wrong := np.argwhere((steps * current).sum(axis=-1) < -(length**2) / 2)):
@@ -316,17 +359,19 @@ class NumberChecks:
                         f"{seen[tuple(wrong[0])]}, so their delta is off.",
                     )
         with np.errstate(invalid="ignore", over="ignore"):
-            moves = np.diff(own, axis=0), np.diff(reference, axis=0), own - reference
+            moves = np.diff(target, axis=0), np.diff(reference, axis=0), target - reference
             largest = np.abs(np.concatenate(moves)).max(axis=0)
-        for unit, turn in wraps.TURNS.items():
+        for turn, unit in wraps.TURNS.items():
             for at in np.flatnonzero(~(largest <= turn / 2)).tolist():
                 dim = dims[at % len(dims)]
                 label = names[dim].text if names and names[dim] else ""  # type: ignore[union-attr]
-                if _NO_ANGLE.search(label.lower()) and not re.search("roll|pitch|yaw|rot", label):
+                if _NOT_AN_ANGLE.search(label.lower()) and not re.search(
+                    "roll|pitch|yaw|rot", label
+                ):
                     continue
-                if not (counts := wraps.windings(own[:, at], reference[:, at], turn)):
+                if not (counts := wraps.unwrap_counts(target[:, at], reference[:, at], turn)):
                     continue
-                steps, current = own[seen, at], reference[frames, at]
+                steps, current = target[seen, at], reference[frames, at]
                 chosen, _ = wraps.suspects(steps[..., None], current[:, None], turn)
                 is_wrong = counts[0][seen[chosen]] != counts[1][frames[chosen], None]
                 is_wrong &= np.abs(steps[chosen] - current[chosen, None]) > turn / 2

@@ -9,7 +9,7 @@ from ingest.config import StreamConfig
 def padded(
     values: np.ndarray, name: str, stream: StreamConfig, dataset: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Values with a batch axis, padded with zeros, and which of the dimensions are real."""
+    """Pads values that have a batch axis with zeros. Returns them and a mask of the real dims."""
     assert stream.pad_to is not None
     leading_axes = 1 if stream.window is None else 2
     if values.ndim == leading_axes:  # A scalar stream is one wide.

@@ -1,4 +1,4 @@
-"""Poses within a stream: from one form of rotation to another, and relative to the current pose.
+"""Converts the poses in a stream between forms of rotation, and to relative poses.
 
 A relative pose is the rigid motion from the current pose to the target, in the frame of the current
 one. With positions p and rotations R, that is R₀ᵀ(p − p₀) and R₀ᵀR.
@@ -13,13 +13,13 @@ from ingest.arrays import Floats
 from ingest.config.curation import Pose, rotation_width
 from ingest.errors import ConfigError, DataError
 
-_UNIT_SLACK = 0.1  # How far from 1 the length of a stored quaternion or axis may be.
+_NORM_TOLERANCE = 0.1  # How far from 1 the length of a stored quaternion or axis may be.
 
 
 def converted(
     values: np.ndarray, poses: Sequence[Pose], current: np.ndarray | None, *, undo: bool = False
 ) -> np.ndarray:
-    """`values` with each pose in its `output` form, and relative if `current` is given.
+    """Returns `values` with each pose in its `output` form, and relative if `current` is given.
 
     Args:
         values: [samples, ..., width]. With `undo`, as this function returned them.
@@ -32,16 +32,19 @@ def converted(
         stored, delivered = pose.rotation, pose.output or pose.rotation
         given, wanted = (delivered, stored) if undo else (stored, delivered)
         start = pose.start + (shift if undo else 0)
-        # What a policy predicts is only near a rotation, so that is not held against it.
+        # A predicted rotation is only approximately normalised, so its norm is not checked.
         position, rotation = _pose_at(flat, start, given, is_stored=not undo)
         if current is not None:
             each = np.repeat(current.astype(np.float64), len(flat) // len(current), axis=0)
             at, form = pose.reference_start or 0, pose.reference_rotation or stored
-            origin, turn = _pose_at(each, at, form, is_stored=True)
+            origin, orientation = _pose_at(each, at, form, is_stored=True)
             if undo:
-                position, rotation = origin + turn.apply(position), turn * rotation
+                position, rotation = origin + orientation.apply(position), orientation * rotation
             else:
-                position, rotation = turn.inv().apply(position - origin), turn.inv() * rotation
+                position, rotation = (
+                    orientation.inv().apply(position - origin),
+                    orientation.inv() * rotation,
+                )
         pieces += [flat[:, done:start], position, _as_numbers(rotation, wanted)]
         done, shift = start + 3 + rotation_width(given), shift + pose.widening
     result = np.concatenate([*pieces, flat[:, done:]], axis=1, dtype=np.float32)
@@ -49,6 +52,7 @@ def converted(
 
 
 def _pose_at(flat: Floats, start: int, form: str, is_stored: bool) -> tuple[Floats, Any]:
+    """Returns the positions and SciPy rotations of the pose that starts at dimension `start`."""
     stop = start + 3 + rotation_width(form)
     if stop > flat.shape[1]:
         raise ConfigError(
@@ -60,7 +64,9 @@ def _pose_at(flat: Floats, start: int, form: str, is_stored: bool) -> tuple[Floa
     if form.startswith(("quaternion", "rot6d")):
         vectors = numbers.reshape(len(numbers), -1, 4 if form.startswith("quaternion") else 3)
         lengths = np.linalg.norm(vectors, axis=2)
-        is_valid &= (np.abs(lengths - 1) < _UNIT_SLACK if is_stored else lengths > 0).all(axis=1)
+        is_valid &= (np.abs(lengths - 1) < _NORM_TOLERANCE if is_stored else lengths > 0).all(
+            axis=1
+        )
     if not is_valid.all():
         raise DataError(
             f"the dimensions {start + 3} to {stop - 1} are {numbers[is_valid.argmin()].tolist()}, "
@@ -81,7 +87,7 @@ def _as_rotation(numbers: Floats, form: str) -> Any:
         return Rotation.from_euler(detail, numbers, degrees)
     if kind == "axis":
         return Rotation.from_rotvec(numbers.copy(), degrees)
-    # Gram and Schmidt's way, which trusts the first of the two vectors.
+    # Gram-Schmidt, which keeps the direction of the first vector.
     first = numbers[:, :3] / np.linalg.norm(numbers[:, :3], axis=1, keepdims=True)
     third = np.cross(first, numbers[:, 3:])
     third /= np.linalg.norm(third, axis=1, keepdims=True)

@@ -29,8 +29,10 @@ def require_finite_pixels(
 
 
 class NumberSteps:
-    """A block's own samples only show that an episode may be faulty. All of its samples then
-    decide, once, so that the error and what is skipped do not depend on how blocks are cut.
+    """Transforms and validates the numbers of each block.
+
+    A block's samples only show that an episode may be faulty. The whole episode is then checked,
+    once, so that the error and what is skipped do not depend on how blocks are cut.
     """
 
     def __init__(self, catalog: Catalog, transforms: Mapping[int, ValueTransforms]) -> None:
@@ -39,53 +41,57 @@ class NumberSteps:
             dataset.number: NumberChecks(catalog.streams, dataset, transforms[dataset.number])
             for dataset in catalog.datasets
         }
-        self._is_judged = {
+        self._is_checked = {
             d.number: np.zeros(len(d.episodes.index), bool) for d in catalog.datasets
         }
         self._faults: dict[tuple[int, int], str] = {}  # By dataset number and episode slot.
 
     def apply(self, episode_slices: Sequence[EpisodeSlice]) -> None:
         """Replaces the `values` of each slice by the transformed ones, or sets its `error`."""
-        for episode_slice in episode_slices if self._skips else ():
-            self._judge(episode_slice)  # A faulty episode's other samples are skipped too.
+        for episode_slice in episode_slices:
+            checks, rows = self._checks[episode_slice.dataset.number], episode_slice.rows
+            # When skipping, a faulty episode's valid samples are skipped too.
+            if self._skips or (rows is not None and checks.has_drift(rows)):
+                self._check_episode(episode_slice)
         valid = [episode_slice for episode_slice in episode_slices if not episode_slice.error]
-        for _, group in itertools.groupby(valid, lambda own: own.dataset.number):
-            alike = list(group)
+        for _, group in itertools.groupby(valid, lambda item: item.dataset.number):
+            slices = list(group)
             try:
-                self._transform(alike)
+                self._transform(slices)
             except DataError:
-                for episode_slice in alike:
+                for episode_slice in slices:
                     self._transform_alone(episode_slice)
 
-    def _transform(self, alike: list[EpisodeSlice]) -> None:
+    def _transform(self, slices: list[EpisodeSlice]) -> None:
+        """Transforms slices of one dataset in one call."""
         values = {
-            key: np.concatenate([own.values[key] for own in alike]) for key in alike[0].values
+            key: np.concatenate([item.values[key] for item in slices]) for key in slices[0].values
         }
-        values, doubtful = self._checks[alike[0].dataset.number].apply(values)
-        stops = np.cumsum([len(own.block_rows) for own in alike]).tolist()
-        for episode_slice, start, stop in zip(alike, [0, *stops], stops, strict=False):
+        values, suspects = self._checks[slices[0].dataset.number].apply(values)
+        stops = np.cumsum([len(item.block_rows) for item in slices]).tolist()
+        for episode_slice, start, stop in zip(slices, [0, *stops], stops, strict=False):
             episode_slice.values = {key: array[start:stop] for key, array in values.items()}
-        for at in set(np.searchsorted(stops, doubtful, "right").tolist()):
-            self._judge(alike[at])
+        for at in set(np.searchsorted(stops, suspects, "right").tolist()):
+            self._check_episode(slices[at])
 
     def _transform_alone(self, episode_slice: EpisodeSlice) -> None:
+        """Transforms one slice, and sets its `error` if that fails."""
         try:
             self._transform([episode_slice])
         except DataError as error:
-            self._judge(episode_slice)
+            self._check_episode(episode_slice)
             if not episode_slice.error:  # A random transform need not fail twice.
                 rows = episode_slice.ids["frame_index"].tolist()
-                episode_slice.error = error.with_context(
-                    f"in the samples of the rows {rows[:16]}, "
-                )
+                episode_slice.error = error.with_context(f"in the samples of rows {rows[:16]}, ")
 
-    def _judge(self, episode_slice: EpisodeSlice) -> None:
+    def _check_episode(self, episode_slice: EpisodeSlice) -> None:
+        """Sets the slice's `error` if its episode has a fault. The result is cached."""
         number, slot = episode_slice.dataset.number, episode_slice.episode_slot
         if episode_slice.error or episode_slice.rows is None:
             return
-        if not self._is_judged[number][slot]:
+        if not self._is_checked[number][slot]:
             if fault := next(self._checks[number].faults(episode_slice.rows, slot), None):
                 self._faults[number, slot] = fault.message
-            self._is_judged[number][slot] = True
+            self._is_checked[number][slot] = True
         if message := self._faults.get((number, slot)):
             episode_slice.error = DataError(message)

@@ -1,4 +1,4 @@
-"""One dataset's steps on its numbers: its transform, `rescale`, deltas and poses, normalising."""
+"""Applies one dataset's steps to its numbers: transform, `rescale`, deltas, poses, normalising."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,7 +31,10 @@ def call_user(path: str, setting: str, values: Mapping[str, Any]) -> dict[str, A
 
 @dataclass(frozen=True)
 class ValueTransforms:
-    """Values have a batch axis, then a time axis if the stream has a window, and no padding."""
+    """One dataset's steps on its numbers.
+
+    Values have a batch axis, then a time axis if the stream has a window, and no padding.
+    """
 
     dataset: str
     streams: dict[str, StreamConfig]
@@ -45,7 +48,7 @@ class ValueTransforms:
     def of(
         cls, config: Config, number: int, name: str, present: list[str], files: StatsFiles
     ) -> "ValueTransforms":
-        """Statistics are loaded for the streams in `present`."""
+        """Builds the steps of one dataset, with the statistics of the streams in `present`."""
         dataset = config.mixture.datasets[number]
         normalisers = load_normalisers(config, number, name, present, files)
         streams = config.sample.streams or {}
@@ -62,10 +65,11 @@ class ValueTransforms:
 
     @classmethod
     def unchanged(cls, dataset: str) -> "ValueTransforms":
-        """No steps at all, for jobs that want the values as they are stored."""
+        """Returns no steps at all, for jobs that want the values as they are stored."""
         return cls(dataset, {}, None, {}, {})
 
     def apply(self, values: Values) -> Values:
+        """Runs all steps in order. A delta subtracts its reference's unnormalised value."""
         values = self.rescaled(self.transformed(values))
         result = dict(values)
         for name, stream in self.streams.items():
@@ -83,25 +87,25 @@ class ValueTransforms:
         """Applies the dataset's `rescale`, or undoes it."""
         result = dict(values)
         for name in self.rescale.keys() & values.keys():
-            own, stream = values[name], self.streams.get(name, StreamConfig())
+            array, stream = values[name], self.streams.get(name, StreamConfig())
             scale, offset = np.array(self.rescale[name].scale), np.array(self.rescale[name].offset)
-            width = own.shape[-1] if own.ndim > 1 + bool(stream.window) else 1
+            width = array.shape[-1] if array.ndim > 1 + bool(stream.window) else 1
             if wrong := {len(scale), len(offset)} - {1, width}:
                 raise ConfigError(
                     f"Dataset {self.dataset!r}: the rescale of {name!r} lists {min(wrong)} "
                     f"numbers, but the stream is {width} wide before padding. Give one number, "
                     "or one for each dimension."
                 )
-            own = (own - offset) / scale if undo else own * scale + offset
-            result[name] = own.astype(stream.float_dtype or np.float32)
+            array = (array - offset) / scale if undo else array * scale + offset
+            result[name] = array.astype(stream.float_dtype or np.float32)
         return result
 
     def is_scalar(self, name: str, values: Array) -> bool:
         return values.ndim == (1 if self.streams[name].window is None else 2)
 
     def posed(self, name: str, values: Array, others: Values, *, undo: bool = False) -> Array:
-        """`values` with their poses as the config asks for them or, with `undo`, as stored."""
-        current = self._current(name, others) if self.streams[name].delta else None
+        """Converts a stream's poses to the configured form or, with `undo`, to the stored one."""
+        current = self._reference_value(name, others) if self.streams[name].delta else None
         try:
             return converted(values, self.poses[name], current, undo=undo)
         except IngestError as error:
@@ -109,8 +113,8 @@ class ValueTransforms:
                 f"Dataset {self.dataset!r}, in the poses of {name!r}: "
             ) from None
 
-    def _current(self, name: str, others: Values) -> Array:
-        """The current value of the stream that `name` is a delta from, with an axis of numbers."""
+    def _reference_value(self, name: str, others: Values) -> Array:
+        """Returns [samples, width]: the current value of the stream that `name` is a delta from."""
         reference = self.streams[name].delta
         if reference is None or reference not in others:
             raise ConfigError(
@@ -123,8 +127,8 @@ class ValueTransforms:
         return current[:, None] if current.ndim == 1 else current
 
     def shifted(self, name: str, values: Array, others: Values, sign: int) -> Array:
-        """`values` plus or minus the current value of the stream that `name` is a delta from."""
-        stream, current = self.streams[name], self._current(name, others)
+        """Subtracts the reference stream's current value if `sign` is -1, and adds it if +1."""
+        stream, current = self.streams[name], self._reference_value(name, others)
         result = values.astype(np.float32)
         wide = result[..., None] if self.is_scalar(name, values) else result
         current = current if stream.window is None else current[:, None]
@@ -159,6 +163,7 @@ class ValueTransforms:
         return result
 
     def transformed(self, values: Values) -> Values:
+        """Runs the dataset's `transform`, if it has one, and validates the shapes of the result."""
         if not (path := self.transform):
             return values
         setting = f"the transform of dataset {self.dataset!r},"

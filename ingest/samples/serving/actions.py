@@ -1,4 +1,4 @@
-"""Takes a policy's output back through padding, normalising, poses, deltas and unit changes."""
+"""Undoes padding, normalising, poses, deltas and unit conversions on a policy's output."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,14 @@ import numpy as np
 from ingest.errors import ConfigError
 from ingest.samples.numbers.transforms import Values, call_user
 from ingest.samples.serving.dataset import ServedDataset
-from ingest.samples.serving.stand_ins import Sample, WithStandIns, are_equal
+from ingest.samples.serving.placeholders import PlaceholderCall, Sample, are_equal
 from ingest.samples.serving.streams import ServedStream
 
 _TOLERANCE = 1e-4  # Of a round trip, relative to a dimension's largest value.
 
 
 class Prediction:
-    """A chunk of one stream. `values` is [batch, steps if it has a window, ...], unpadded."""
+    """A predicted chunk of one stream. `values` is [batch, steps if it has a window, ...]."""
 
     def __init__(
         self,
@@ -24,7 +24,10 @@ class Prediction:
         observed: Values,
         width: int | None,
     ) -> None:
-        """`observed` has the observation's numbers and text as stored, without a batch axis."""
+        """Validates the chunk's shape, and removes its padding.
+
+        `observed` has the observation's numbers and text as stored, without a batch axis.
+        """
         self._dataset, self._stream, self._observed = dataset, stream, observed
         self._name, self._given_shape = stream.name, list(chunk.shape)
         self._steps = dataset.steps([stream.name])
@@ -49,18 +52,18 @@ class Prediction:
         self.is_whole = steps == stream.time_axis
         self.width = (step or (1,))[-1]
 
-    def restored(self, undo_transform: bool | None) -> np.ndarray:
+    def to_robot_units(self, undo_transform: bool | None) -> np.ndarray:
         """Returns the actions in the stored units or, without `undo_transform`, the transform's."""
         settings, name = self._dataset.settings, self._name
         values = self.values
         if self._normaliser:
             values = self._normaliser.undo(values, self._steps.is_scalar(name, values))
         if self._stream.config.delta or name in self._steps.poses:
-            values = self._with_observation(lambda raw: self._absolute(values, raw))
+            values = self._with_observation(lambda raw: self._undo_deltas(values, raw))
         values = self._steps.rescaled({name: values}, undo=True)[name]
         if undo_transform and settings.inverse_transform:
-            values = self._untransformed(values)
-        elif settings.transform and undo_transform is not False and self._is_transformed(values):
+            values = self._invert_transform(values)
+        elif settings.transform and undo_transform is not False and self._transform_changes(values):
             remedy = (
                 "" if settings.inverse_transform else "give the dataset an inverse_transform, and "
             )
@@ -74,6 +77,7 @@ class Prediction:
         return values.reshape((*self._leading, *step))
 
     def _step_shape(self, chunk: np.ndarray, width: int | None) -> tuple[int, ...]:
+        """Returns the unpadded shape of one step of the chunk."""
         stream, normaliser = self._stream, self._normaliser
         if (known := stream.real_shape) is not None:
             if width not in (None, (known or (1,))[-1]):
@@ -125,9 +129,11 @@ class Prediction:
             "the policy's output for one observation."
         )
 
-    def _run(self, step: Callable[[Sample], Sample], values: Values) -> WithStandIns:
-        stand_ins = self._dataset.stand_ins(self.width, (), is_stored=True)
-        return WithStandIns(step, values, stand_ins, f"The transform of {self._dataset.name!r}")
+    def _run(self, step: Callable[[Sample], Sample], values: Values) -> PlaceholderCall:
+        placeholders = self._dataset.placeholders(self.width, (), is_stored=True)
+        return PlaceholderCall(
+            step, values, placeholders, f"The transform of {self._dataset.name!r}"
+        )
 
     def _with_observation(self, step: Callable[[Values], np.ndarray]) -> np.ndarray:
         """Calls `step` with the observation, repeated for each of the batch's chunks."""
@@ -139,7 +145,7 @@ class Prediction:
         batch = {name: value[None] for name, value in self._observed.items()}
         return np.asarray(self._run(repeated, batch).result([key])[key])
 
-    def _absolute(self, values: np.ndarray, raw: Values) -> np.ndarray:
+    def _undo_deltas(self, values: np.ndarray, raw: Values) -> np.ndarray:
         name, reference = self._name, self._stream.config.delta
         others = self._steps.rescaled(self._dataset.transform(raw)) if reference else {}
         try:
@@ -147,20 +153,20 @@ class Prediction:
                 values = self._steps.posed(name, values, others, undo=True)
             return self._steps.shifted(name, values, others, +1) if reference else values
         except ConfigError as error:
-            if self._stream.layout:  # The caller's shapes were checked, so the config is at fault.
+            if self._stream.layout:  # The caller's shapes were validate, so the config is at fault.
                 raise
             of_reference = (
                 f"{reference!r} of the shape {list(raw[reference].shape[1:])}" if reference else ""
             )
             raise self._wrong_shape(f"that does not fit {of_reference or 'their poses'}") from error
 
-    def _is_transformed(self, values: np.ndarray) -> bool:
-        """Tries the transform on made-up actions, on the predicted ones and on stored ones."""
+    def _transform_changes(self, values: np.ndarray) -> bool:
+        """Returns whether the transform changes dummy, predicted or stored actions."""
         name, dataset = self._name, self._dataset
         observed = {key: value[None] for key, value in self._observed.items()}
         width = (values.shape[1 + len(self._stream.time_axis) :] or (1,))[-1]
-        made_up = self._stream.stand_in(width, is_stored=True, is_predicted=True).make(0)
-        batches = [observed | made_up]
+        dummy = self._stream.placeholder(width, is_stored=True, is_predicted=True).make(0)
+        batches = [observed | dummy]
         batches += [observed | {name: values[:1]}] if self.is_whole else []
         batches += [dataset.examples] if name in dataset.examples else []
         for batch in batches:
@@ -172,7 +178,7 @@ class Prediction:
                 return True
         return False
 
-    def _untransformed(self, values: np.ndarray) -> np.ndarray:
+    def _invert_transform(self, values: np.ndarray) -> np.ndarray:
         """Applies the inverse transform, provided that the transform leads back to `values`."""
         name, dataset = self._name, self._dataset
         if not self.is_whole:

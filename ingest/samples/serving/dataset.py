@@ -1,4 +1,4 @@
-"""One dataset of a config as serving sees it: from the statistics, or from a copy on this disk."""
+"""Describes one dataset for serving, from its statistics or from a copy on the local disk."""
 
 import copy
 import dataclasses
@@ -13,14 +13,17 @@ from ingest.config.fields import absolute
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, IngestError
 from ingest.samples.numbers.transforms import ValueTransforms
-from ingest.samples.serving.stand_ins import StandIn
+from ingest.samples.serving.placeholders import Placeholder
 from ingest.samples.serving.streams import ServedStream
 from ingest.statistics.check import StatsUser, require_fitting
 from ingest.statistics.norm_stats import StatsFiles
 
 
 class ServedDataset:
-    """Refuses statistics that do not fit. It never reaches for a remote dataset."""
+    """The streams and value transforms of the robot that is served.
+
+    It validates the statistics against the config, and never opens a remote dataset.
+    """
 
     def __init__(self, config: Config, name: str) -> None:
         self.config, self.name = config, name
@@ -62,10 +65,12 @@ class ServedDataset:
         """Returns how many dimensions a stream gains when its rotations change their form."""
         return sum(pose.widening for pose in self.steps(()).poses.get(stream, ()))
 
-    def stand_ins(self, width: int, predicted: Collection[str], is_stored: bool) -> list[StandIn]:
-        """Makes up each stream, for the transform if `is_stored`, and otherwise for the hook."""
+    def placeholders(
+        self, width: int, predicted: Collection[str], is_stored: bool
+    ) -> list[Placeholder]:
+        """Returns each stream's placeholder: for the transform if `is_stored`, else the hook."""
         return [
-            stream.stand_in(width, is_stored=is_stored, is_predicted=name in predicted)
+            stream.placeholder(width, is_stored=is_stored, is_predicted=name in predicted)
             for name, stream in self.streams.items()
             if not (is_stored and stream.is_camera)
         ]
@@ -73,7 +78,8 @@ class ServedDataset:
     def _real_shapes(
         self, configs: dict[str, StreamConfig], layouts: Layouts
     ) -> dict[str, tuple[int, ...]]:
-        shapes = {k: own.shape for k, own in layouts.items() if own.stored_dtype and k in configs}
+        """Returns each known stream's shape after the transform and the poses, before padding."""
+        shapes = {k: v.shape for k, v in layouts.items() if v.stored_dtype and k in configs}
         if self.settings.transform:
             shapes = {}
             # It may need a stream that was added since the examples were recorded.
@@ -86,7 +92,10 @@ class ServedDataset:
         }
 
     def _recorded_layouts(self) -> Layouts:
-        """Checks the statistics. Values are compared only if the dataset's path is new."""
+        """Validates the statistics, and returns the stream layouts that they record.
+
+        Stored values are compared only if the dataset's path has changed.
+        """
         if not any(stream.normalize for stream in (self.config.sample.streams or {}).values()):
             return {}
         file = self._files.find(self.number, self.name)
@@ -103,16 +112,18 @@ class ServedDataset:
         }
 
     def _local_layouts(self) -> Layouts:
-        if own := self._open(self.number):
+        """Returns the stream layouts of the dataset itself, if it is on this disk."""
+        if dataset := self._open(self.number):
             others = (self._open(n) for n in range(len(self._names)) if n != self.number)
-            datasets = [own, *filter(None, others)]
+            datasets = [dataset, *filter(None, others)]
             with suppress(IngestError):
                 is_partial = len(datasets) < len(self._names)
                 catalog = join_datasets(self.config, datasets, partial=is_partial)
-                return read_layouts(catalog, own, FileCache(self.config.loader))
+                return read_layouts(catalog, dataset, FileCache(self.config.loader))
         return {}
 
     def _open(self, number: int, applies_rules: bool = False) -> DatasetEntry | None:
+        """Opens a dataset of the mixture. Returns None if it is remote or cannot be opened."""
         if "://" not in absolute(self.config.mixture.datasets[number].path):
             with suppress(IngestError):
                 name = self._names[number]

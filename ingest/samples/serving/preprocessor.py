@@ -1,9 +1,8 @@
-"""The training stream's steps for one observation, and their inverse for actions. Without Ray."""
+"""Applies training's preprocessing to one observation, and its inverse to actions. Needs no Ray."""
 
 import copy
 import dataclasses
 import logging
-from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -18,19 +17,12 @@ from ingest.samples.numbers.transforms import Values, call_user
 from ingest.samples.sample_transforms import SampleTransforms
 from ingest.samples.serving.actions import Prediction
 from ingest.samples.serving.dataset import ServedDataset
-from ingest.samples.serving.stand_ins import Sample, StandIn, WithStandIns, are_equal
+from ingest.samples.serving.inputs import PolicyInputs, ProcessedValues
+from ingest.samples.serving.placeholders import Placeholder, PlaceholderCall, Sample, are_equal
 from ingest.samples.serving.streams import as_array, check_keys
 
 logger = logging.getLogger("ingest")
-_REMEMBERED = 256  # Processed values, by which `actions` tells that it was not given raw ones.
 _HOOK_TRIALS = 32
-_Fingerprint = tuple[str, int]
-
-
-class _Inputs(dict[str, Any]):
-    """A result of `observation`, which knows the values that are no longer raw."""
-
-    processed: Collection[_Fingerprint] = ()
 
 
 class Preprocessor:
@@ -68,11 +60,13 @@ class Preprocessor:
         self._sample, self._undo_transform = config.sample, undo_transform
         self._dataset = ServedDataset(config, dataset)
         self._streams = self._dataset.streams
-        self._last_steps = SampleTransforms(config.sample.transforms, is_training=False)
-        self._has_untried_hook, self._changed_by_hook = bool(config.sample.hook), set[str]()
-        self._processed: deque[_Fingerprint] = deque(maxlen=_REMEMBERED)
+        self._transforms = SampleTransforms(config.sample.transforms, is_training=False)
+        self._is_hook_untested, self._changed_by_hook = bool(config.sample.hook), set[str]()
+        self._processed = ProcessedValues()
         if predicted is None:
-            predicted = [name for name, stream in self._streams.items() if stream.looks_predicted]
+            predicted = [
+                name for name, stream in self._streams.items() if stream.is_prediction_target
+            ]
             if not config.sample.streams:  # Then all features are streams, whatever they are for.
                 predicted = [name for name in self._streams if not name.startswith("observation.")]
         self._predicted = {predicted} if isinstance(predicted, str) else set(predicted)
@@ -95,30 +89,28 @@ class Preprocessor:
                 statistics are missing.
         """
         check_keys(values, self._streams, self._predicted)
-        raw = self._checked(values, cameras=True)
+        raw = self._validate(values, cameras=True)
         sample, absent = self._before_hook(values, raw), set[str]()
         for name, stream in self._streams.items():
             is_blank = name not in self._predicted or stream.is_camera or name in values
             if stream.config.optional and name not in raw and is_blank:
-                like = stream.checked(values[name]) if name in values else None
+                like = stream.validate(values[name]) if name in values else None
                 sample |= {name: stream.blank(like)[()]} | stream.masks({}, is_present=False)
                 absent.add(name)
         if self._sample.hook or self._sample.transforms:
-            finishing = self._finishing(sample, absent, _widest(raw))
-            if self._has_untried_hook:
-                self._require_repeatable(finishing, raw)
-                self._announce_hook(values)
-            sample = finishing.result(sample)
+            trial = self._try_user_steps(sample, absent, _max_width(raw))
+            if self._is_hook_untested:
+                self._require_deterministic(trial, raw)
+                self._warn_hook_has_run(values)
+            sample = trial.result(sample)
         else:
-            sample = self._finished(sample, absent)
+            sample = self._run_user_steps(sample, absent)
         if "dataset_index" not in values:
             sample.pop("dataset_index", None)
-        inputs = _Inputs({**values, **sample})
-        numbers = [k for k in raw if not self._streams[k].takes_as_frames(raw[k])]
-        self._forget({_fingerprint(name, raw[name]) for name in numbers})
-        changed = [name for name in numbers if not are_equal(raw[name], inputs[name])]
-        inputs.processed = [_fingerprint(name, inputs[name]) for name in changed]
-        self._processed.extend(inputs.processed)
+        inputs = PolicyInputs({**values, **sample})
+        numbers = {k: value for k, value in raw.items() if not self._streams[k].is_image(value)}
+        self._processed.record(numbers, inputs)
+        inputs.hook, inputs.changed_by_hook = self._sample.hook, self._changed_by_hook
         return inputs
 
     def actions(
@@ -149,24 +141,24 @@ class Preprocessor:
         """
         self._require_stream(stream)
         observation = {} if observation is None else observation
-        self._require_raw(observation)
-        raw = self._checked({k: v for k, v in observation.items() if k != stream}, cameras=False)
+        self._processed.require_raw(observation)
+        raw = self._validate({k: v for k, v in observation.items() if k != stream}, cameras=False)
         reference = self._streams[stream].config.delta
         if reference and reference not in raw:
             raise ConfigError(f"{stream!r} is a delta. Pass the observation, with {reference!r}.")
         prediction = Prediction(self._dataset, self._streams[stream], as_array(chunk), raw, width)
         if (self._sample.hook or self._sample.transforms) and not hooks_undone:
             self._require_unchanged(stream, prediction, observation, raw)
-        return prediction.restored(self._undo_transform)
+        return prediction.to_robot_units(self._undo_transform)
 
     def _require_stream(self, name: str) -> None:
         if name not in self._streams:
             raise ConfigError(f"There is no stream {name!r}. {nearest(name, self._streams)}")
 
-    def _checked(self, values: Mapping[str, Any], cameras: bool) -> Values:
-        """Returns the streams that are there, less the optional ones whose mask is false."""
+    def _validate(self, values: Mapping[str, Any], cameras: bool) -> Values:
+        """Returns the validated streams of `values`, less optional ones whose mask is false."""
         return {
-            name: stream.checked(values[name])
+            name: stream.validate(values[name])
             for name, stream in self._streams.items()
             if name in values and (cameras or not stream.is_camera)
             if not stream.config.optional or as_array(values.get(f"{name}_mask", True)).all()
@@ -175,11 +167,11 @@ class Preprocessor:
     def _before_hook(self, values: Mapping[str, Any], raw: Values) -> Sample:
         """Runs the transform, deltas, poses and normalising, and adds the masks."""
         dataset, streams = self._dataset, self._streams
-        batch = {k: v[None] for k, v in raw.items() if not streams[k].takes_as_frames(v)}
+        batch = {k: v[None] for k, v in raw.items() if not streams[k].is_image(v)}
         if dataset.settings.transform and batch:
-            stand_ins = dataset.stand_ins(_widest(raw), self._predicted, is_stored=True)
+            placeholders = dataset.placeholders(_max_width(raw), self._predicted, is_stored=True)
             what = f"The transform of {dataset.name!r}"
-            batch = WithStandIns(dataset.transform, batch, stand_ins, what).result(batch)
+            batch = PlaceholderCall(dataset.transform, batch, placeholders, what).result(batch)
         steps = dataclasses.replace(dataset.steps(batch), transform=None)
         for name, value in batch.items():
             normaliser, pad_to = steps.normalisers.get(name), streams[name].config.pad_to
@@ -198,24 +190,27 @@ class Preprocessor:
         given = {key: values[key] for key in STANDARD_COLUMNS if key in values}
         return {"dataset_index": np.int64(dataset.number)} | given | sample
 
-    def _finishing(self, sample: Sample, absent: set[str], width: int) -> WithStandIns:
-        """Runs `_finished`, with stand-ins for what the user's code reads and `sample` lacks."""
-        stand_ins = self._dataset.stand_ins(width, self._predicted, is_stored=False)
-        stand_ins += [_made_up_column(key) for key in STANDARD_COLUMNS]
-        return WithStandIns(
-            lambda own: self._finished(own, absent), sample, stand_ins, self._last_settings()
+    def _try_user_steps(self, sample: Sample, absent: set[str], width: int) -> PlaceholderCall:
+        """Calls `_run_user_steps`, with placeholders for the keys that `sample` lacks."""
+        placeholders = self._dataset.placeholders(width, self._predicted, is_stored=False)
+        placeholders += [_placeholder_column(key) for key in STANDARD_COLUMNS]
+        return PlaceholderCall(
+            lambda values: self._run_user_steps(values, absent),
+            sample,
+            placeholders,
+            self._user_step_names(),
         )
 
-    def _last_settings(self) -> str:
+    def _user_step_names(self) -> str:
         used = [f"sample.{key}" for key in ("hook", "transforms") if getattr(self._sample, key)]
         return " or ".join(used)
 
-    def _finished(self, sample: Sample, absent: set[str]) -> Sample:
+    def _run_user_steps(self, sample: Sample, absent: set[str]) -> Sample:
         """Runs the hook, padding and `sample.transforms`. Absent streams stay blank."""
         before = sample
         if hook := self._sample.hook:
             blanks = {name: np.copy(sample[name]) for name in absent}
-            given = copy.deepcopy(sample) if self._has_untried_hook else {}
+            given = copy.deepcopy(sample) if self._is_hook_untested else {}
             sample = call_user(hook, "sample.hook", sample) | blanks
             self._changed_by_hook |= {k for k in given if not are_equal(given[k], sample[k])}
         columns = {key: _as_column(value) for key, value in sample.items()}
@@ -226,22 +221,22 @@ class Preprocessor:
             if stream.config.pad_to:
                 columns[name], mask = padded(columns[name], name, stream.config, self._dataset.name)
                 columns[f"{name}_dim_mask"] = mask[None] & (name not in absent)
-        columns = self._last_steps(columns, np.zeros(1, np.uint64))
+        columns = self._transforms(columns, np.zeros(1, np.uint64))
         return {key: column[0] for key, column in columns.items()}
 
-    def _require_repeatable(self, finishing: WithStandIns, raw: Values) -> None:
+    def _require_deterministic(self, trial: PlaceholderCall, raw: Values) -> None:
         """Refuses a hook that augments, which would add its noise to the robot's observations."""
         for _ in range(_HOOK_TRIALS):
-            if changed := sorted(finishing.random_keys() & raw.keys()):
+            if changed := sorted(trial.random_keys() & raw.keys()):
                 raise ConfigError(
                     f"sample.hook changes {changed[0]!r} at random. Move that part to "
                     "sample.transforms, where it runs in training only, or serve with the override "
                     "sample.hook=null."
                 )
-        self._has_untried_hook = False
+        self._is_hook_untested = False
 
-    def _announce_hook(self, values: Mapping[str, Any]) -> None:
-        """Says once that the hook has run, if a second call by the program could do harm."""
+    def _warn_hook_has_run(self, values: Mapping[str, Any]) -> None:
+        """Warns once that the hook has run, if a second call by the program could do harm."""
         if changed := sorted(self._changed_by_hook & values.keys()):
             logger.warning(
                 "Preprocessor.observation runs sample.hook, which changes %s. Do not call the "
@@ -252,55 +247,39 @@ class Preprocessor:
     def _require_unchanged(
         self, name: str, prediction: Prediction, observation: Mapping[str, Any], raw: Values
     ) -> None:
-        """Tries the hook and the transforms on made-up actions, and on the predicted ones."""
+        """Raises if the hook or the transforms change a predicted stream, which cannot be undone.
+
+        It tries them on dummy actions, and on the predicted ones.
+        """
         stream = self._streams[name]
         sample = self._before_hook(observation, raw)
         for key, camera in self._streams.items():
             if camera.is_camera:  # Blank frames spare the resizing.
-                sample |= camera.stand_in(0, is_stored=False, is_predicted=False).make(0)
+                sample |= camera.placeholder(0, is_stored=False, is_predicted=False).make(0)
                 if key in observation and not (camera.config.size or camera.layout):
-                    sample[key] = camera.checked(observation[key])
-        made_up = stream.stand_in(prediction.width, is_stored=False, is_predicted=True).make(0)
-        for actions in (made_up[name], *prediction.values[: int(prediction.is_whole)]):
+                    sample[key] = camera.validate(observation[key])
+        dummy = stream.placeholder(prediction.width, is_stored=False, is_predicted=True).make(0)
+        for actions in (dummy[name], *prediction.values[: int(prediction.is_whole)]):
             given = actions.astype(stream.dtype or np.float32)
-            found = self._finishing(sample | made_up | {name: given}, set(), prediction.width)
+            found = self._try_user_steps(sample | dummy | {name: given}, set(), prediction.width)
             if stream.config.pad_to:
                 given = padded(given[None], name, stream.config, self._dataset.name)[0][0]
             if not are_equal(found.first[name], given):
                 raise ConfigError(
-                    f"{self._last_settings()} changes {name!r}, which cannot be undone here. Undo "
-                    "that on the policy's output, and then pass hooks_undone=True. Or make it the "
-                    "dataset's transform, with an inverse_transform."
+                    f"{self._user_step_names()} changes {name!r}, which cannot be undone here. "
+                    "Undo that on the policy's output, and then pass hooks_undone=True. Or make it "
+                    "the dataset's transform, with an inverse_transform."
                 )
 
-    def _require_raw(self, observation: Mapping[str, Any]) -> None:
-        processed = {*self._processed, *getattr(observation, "processed", ())}
-        for name in observation.keys() & {name for name, _ in processed}:
-            if _fingerprint(name, observation[name]) in processed:
-                raise ConfigError(
-                    f"The observation's {name!r} is one that `observation` returned. Pass "
-                    "`actions` the raw observation, as the robot gave it."
-                )
 
-    def _forget(self, raw: set[_Fingerprint]) -> None:
-        """Forgets processed values that have since come from the robot, as zeros may."""
-        kept = [fingerprint for fingerprint in list(self._processed) if fingerprint not in raw]
-        self._processed = deque(kept, _REMEMBERED)
-
-
-def _fingerprint(name: str, value: Any) -> _Fingerprint:
-    array = as_array(value)
-    return name, hash(array.astype(np.float32).tobytes()) if array.dtype.kind in "biuf" else 0
-
-
-def _widest(raw: Values) -> int:
+def _max_width(raw: Values) -> int:
     """Guesses the width of a stream that nothing describes, from the observed vectors."""
     return max((value.shape[-1] for value in raw.values() if value.ndim in (1, 2)), default=1)
 
 
-def _made_up_column(key: str) -> StandIn:
-    values = ("", "a made-up task") if key == "task" else np.array([0, 999_983])
-    return StandIn(key, [key], lambda trial: {key: values[trial]})
+def _placeholder_column(key: str) -> Placeholder:
+    values = ("", "a dummy task") if key == "task" else np.array([0, 999_983])
+    return Placeholder(key, [key], lambda trial: {key: values[trial]})
 
 
 def _as_column(value: Any) -> np.ndarray:

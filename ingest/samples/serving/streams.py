@@ -1,4 +1,4 @@
-"""What serving knows of each stream, and the checks of the values that a caller passes."""
+"""Validates the values that a caller passes for each stream of a served policy."""
 
 import difflib
 import functools
@@ -14,14 +14,16 @@ from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.config import Source, StreamConfig
 from ingest.errors import ConfigError
 from ingest.samples.cameras.resize import channels_first, resize
-from ingest.samples.serving.stand_ins import Sample, StandIn
+from ingest.samples.serving.placeholders import Placeholder, Sample
 
 _CAMERA_PREFIXES = "observation.image", "video."
-_ANY_CAMERA = (3, 1024, 1024)  # For a stand-in whose size nothing states: room for any crop.
+_ANY_CAMERA = (3, 1024, 1024)  # For a placeholder whose size nothing states: room for any crop.
 
 
 @dataclass(frozen=True)
 class ServedStream:
+    """What serving knows about one stream."""
+
     name: str
     config: StreamConfig
     sources: tuple[Source, ...]
@@ -56,22 +58,23 @@ class ServedStream:
         return self.layout and (object if self.layout.dtype == "str" else self.layout.dtype)
 
     @property
-    def looks_predicted(self) -> bool:
+    def is_prediction_target(self) -> bool:
         """Whether it is an action or reaches into the future, so that no robot observes it."""
         last = max(self.config.window or (0,))
         names = [self.name, *(source.key for source in self.sources)]
         is_action = any(name.startswith(("action", "next.")) for name in names)
         return last > 0 or (last == 0 and is_action and not self.is_camera)
 
-    def takes_as_frames(self, array: np.ndarray) -> bool:
-        is_image = array.dtype == np.uint8 and array.ndim >= 3 + len(self.time_axis)
-        return self.is_camera or (is_image and not self.layout)
+    def is_image(self, array: np.ndarray) -> bool:
+        """Returns whether `array` is to be handled as camera frames."""
+        has_pixels = array.dtype == np.uint8 and array.ndim >= 3 + len(self.time_axis)
+        return self.is_camera or (has_pixels and not self.layout)
 
-    def checked(self, value: Any) -> np.ndarray:
+    def validate(self, value: Any) -> np.ndarray:
         """Returns one sample's value as it is stored or, for a camera, as it is decoded."""
         array = as_array(value)
-        if self.takes_as_frames(array):
-            return self._checked_frames(array)
+        if self.is_image(array):
+            return self._validate_frames(array)
         is_text = array.dtype.kind in "OUS"
         if is_text != (self.layout.kind == "string" if self.layout else is_text) or (
             is_text and (self.config.normalize or self.config.pad_to)
@@ -128,15 +131,15 @@ class ServedStream:
         shape = (*shape[:-1], config.pad_to) if config.pad_to else shape
         return np.full((*self.time_axis, *shape), "" if dtype is object else 0, dtype)
 
-    def stand_in(self, width: int, *, is_stored: bool, is_predicted: bool) -> StandIn:
-        """Makes up values: for the transform a stored batch of one, and for the hook a sample.
+    def placeholder(self, width: int, *, is_stored: bool, is_predicted: bool) -> Placeholder:
+        """Returns dummy values: a stored batch of one if `is_stored`, else a sample for the hook.
 
-        `width` is a guess, for a stream whose own is unknown.
+        `width` is a guess, for a stream whose width is unknown.
         """
-        make = functools.partial(self._made_up, width, is_stored)
-        return StandIn(self.name, self.keys, make, is_predicted)
+        make = functools.partial(self._dummy_values, width, is_stored)
+        return Placeholder(self.name, self.keys, make, is_predicted)
 
-    def _made_up(self, width: int, is_stored: bool, trial: int) -> Sample:
+    def _dummy_values(self, width: int, is_stored: bool, trial: int) -> Sample:
         layout, size = self.layout, self.config.size
         if self.is_camera:
             shape = layout.shape if layout else _ANY_CAMERA
@@ -153,7 +156,7 @@ class ServedStream:
             return {self.name: value[None]}
         return {self.name: value[()]} | self.masks({}, is_present=not trial)
 
-    def _checked_frames(self, array: np.ndarray) -> np.ndarray:
+    def _validate_frames(self, array: np.ndarray) -> np.ndarray:
         try:
             frames = channels_first(array).numpy()
         except ConfigError as error:
@@ -190,7 +193,7 @@ def check_keys(
                 f"Pass {' joined with '.join(parts)} as {stream.name!r}."
             )
     for stream in sorted(missing, key=lambda stream: stream.config.optional):
-        candidates = [key for key in others if _may_be(values[key], stream)]
+        candidates = [key for key in others if _could_be(values[key], stream)]
         # Any spare image is suspect, since a camera's name may be nothing like the stream's.
         close = difflib.get_close_matches(
             stream.name, candidates, 1, 0 if stream.is_camera else 0.6
@@ -208,7 +211,7 @@ def check_keys(
             )
 
 
-def _may_be(value: Any, stream: ServedStream) -> bool:
+def _could_be(value: Any, stream: ServedStream) -> bool:
     if stream.is_camera:
         return len(getattr(value, "shape", ())) >= 3
     return not isinstance(value, str) or not stream.layout or stream.layout.kind == "string"

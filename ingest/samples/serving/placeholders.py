@@ -1,7 +1,7 @@
 """Runs a user's transform or hook when serving, where some of what it reads does not exist.
 
-A hook may read `actions`, which are yet to be predicted. It then gets a stand-in, and is run again
-with another one. Whatever differs between the two results depends on the missing value.
+A hook may read `actions`, which are yet to be predicted. It then gets a placeholder, and is run
+again with another one. Whatever differs between the two results depends on the missing value.
 """
 
 import copy
@@ -17,26 +17,26 @@ Sample = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class StandIn:
+class Placeholder:
     name: str
     keys: Collection[str]  # The value's own, and those of its masks.
     make: Callable[[int], Sample]  # Other values for the trials 0 and 1.
     is_predicted: bool = False
 
 
-class WithStandIns:
-    """Calls `step` on copies of `values`, plus each stand-in whose key raised a `KeyError`."""
+class PlaceholderCall:
+    """Calls `step` on copies of `values`, plus each placeholder whose key raised a `KeyError`."""
 
     def __init__(
         self,
         step: Callable[[Sample], Sample],
         values: Mapping[str, Any],
-        stand_ins: Collection[StandIn],
+        placeholders: Collection[Placeholder],
         what: str,
     ) -> None:
         self._step, self._values, self._what = step, dict(values), what
-        self._used: list[StandIn] = []
-        unused = {key: own for own in stand_ins if own.name not in values for key in own.keys}
+        self._used: list[Placeholder] = []
+        unused = {key: p for p in placeholders if p.name not in values for key in p.keys}
         while True:
             try:
                 self.first = self._run()
@@ -48,7 +48,7 @@ class WithStandIns:
                 self._used.append(unused[key])
 
     def result(self, inputs: Collection[str]) -> Sample:
-        """Returns the step's result, less the stand-ins and the targets that were made from them.
+        """Returns the step's result, less the placeholders and the targets made from them.
 
         Raises:
             ConfigError: One of `inputs` depends on a predicted stream, or any value depends on
@@ -57,7 +57,7 @@ class WithStandIns:
         left_out = {key for used in self._used for key in used.keys}
         for used in self._used:
             try:
-                changed = _differing(self.first, self._run(used)) - left_out
+                changed = _differing_keys(self.first, self._run(used)) - left_out
             except Exception as error:
                 self._raise(error)
             if changed:  # A hook may also draw random numbers.
@@ -72,9 +72,9 @@ class WithStandIns:
 
     def random_keys(self) -> set[str]:
         """Runs the step again on the same values, and returns the keys that come out otherwise."""
-        return _differing(self.first, self._run())
+        return _differing_keys(self.first, self._run())
 
-    def _run(self, varied: StandIn | None = None) -> Sample:
+    def _run(self, varied: Placeholder | None = None) -> Sample:
         values = copy.deepcopy(self._values)  # The step may write into its arrays.
         for used in self._used:
             values |= used.make(int(used is varied))
@@ -85,7 +85,7 @@ class WithStandIns:
             raise error
         names = [used.name for used in self._used]
         raise ConfigError(
-            f"{self._what} reads {names}, which the observation lacks, and fails on made-up "
+            f"{self._what} reads {names}, which the observation lacks, and fails on dummy "
             f"values ({error!r}). Pass them, or let it do without."
         ) from error
 
@@ -96,5 +96,5 @@ def are_equal(one: Any, other: Any) -> bool:
     return np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
 
 
-def _differing(one: Sample, other: Sample) -> set[str]:
+def _differing_keys(one: Sample, other: Sample) -> set[str]:
     return {key for key in one if key not in other or not are_equal(one[key], other[key])}
