@@ -31,10 +31,10 @@ from .graph.data_config import data_config as data_config
 from .graph.loader import loader as loader
 from .graph.stream import stream as stream
 from .jobs.bench import bench as bench
-from .jobs.check import CheckReport as CheckReport
-from .jobs.check import check as check
+from .jobs.check.report import CheckReport as CheckReport
+from .jobs.check.run import check as check
 from .jobs.demo import write_demo as write_demo
-from .jobs.prepare import prepare as prepare
+from .jobs.prepare.run import prepare as prepare
 from .jobs.stats.files import stats as stats
 from .jobs.stats.pooled import pooled_statistics as pooled_statistics
 from .jobs.write.dataset import write_dataset as write_dataset

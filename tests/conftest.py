@@ -148,7 +148,7 @@ def in_process(monkeypatch):
     """Runs the jobs' tasks here, without Ray."""
     from tests.support import run_here
 
-    for module in ("check.run", "check.sync", "stats.scan", "prepare.run"):
+    for module in ("check.scan", "check.pictures.run", "stats.scan", "prepare.run"):
         monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", run_here)
 
 

@@ -107,7 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("--trials", nargs="+", choices=trials, default=list(trials))
     parser.add_argument("--datasets", nargs="+", choices=REAL, default=list(REAL))
     arguments = parser.parse_args()
-    for module in ("run", "sync"):
+    for module in ("scan", "pictures.run"):
         mock.patch(f"ingest.jobs.check.{module}.run_tasks", run_here).start()
     for name in arguments.datasets:
         episodes = planting.real_episodes(workloads.footage().parent, name)

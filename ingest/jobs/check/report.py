@@ -1,4 +1,4 @@
-"""What `check` returns."""
+"""The report that `check` returns."""
 
 import re
 from dataclasses import asdict, dataclass, field
@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 from ingest.catalog import DatasetEntry
 from ingest.config import Config
 from ingest.config.yaml_text import to_yaml
-from ingest.jobs.check.verdict import Verdict
+from ingest.jobs.check.dataset_report import DatasetReport
 
 if TYPE_CHECKING:
-    from ingest.jobs.check.sync import SyncResult
+    from ingest.jobs.check.pictures.run import PictureResult
 
 
 _ENTRY_INDENT = " " * 6
 _LAG_LINES = re.compile(rf"^{_ENTRY_INDENT}camera_lag:.*\n(?:{_ENTRY_INDENT} .*\n)*", re.MULTILINE)
 
 
-def _commented_out(lag: re.Match[str]) -> str:
-    """Correcting a lag that the robot also has makes a policy worse, so the user has to choose."""
+def _comment_out(lag: re.Match[str]) -> str:
+    """Comments out `camera_lag`, since correcting a lag that the robot has too harms a policy."""
     lines = ["Only if the robot will not have the same lag when it runs the policy:"]
     lines += [line.removeprefix(_ENTRY_INDENT) for line in lag[0].splitlines()]
     return "".join(f"{_ENTRY_INDENT}# {line}\n" for line in lines)
@@ -26,30 +26,53 @@ def _commented_out(lag: re.Match[str]) -> str:
 
 @dataclass(repr=False)
 class CheckReport:
+    """The faults of a mixture, and the settings that fix them. A notebook shows it as a page.
+
+    Attributes:
+        config: The config that was checked.
+        datasets: Each dataset's faults, warnings and fixes, in the config's order.
+        mixture_faults: The ways in which the datasets do not fit together.
+        entries: The datasets that could be opened, by name.
+        sample_fix: The suggested values of keys of `sample`.
+        needs_statistics: Whether `ingest stats` has to be run, or run again.
+        pictures: The results of the picture checks, by dataset name.
+    """
+
     config: Config
-    datasets: list[Verdict]
-    mixture_faults: list[str]  # Ways in which valid datasets do not fit together.
-    members: dict[str, DatasetEntry]
-    sample_fix: dict[str, Any] = field(default_factory=dict)  # Replaces these keys of `sample`.
-    needs_statistics: bool = False  # `ingest stats` has yet to be run, or to be run again.
-    sync: "dict[str, SyncResult]" = field(default_factory=dict)  # By dataset, for the page.
+    datasets: list[DatasetReport]
+    mixture_faults: list[str]
+    entries: dict[str, DatasetEntry]
+    sample_fix: dict[str, Any] = field(default_factory=dict)
+    needs_statistics: bool = False
+    pictures: "dict[str, PictureResult]" = field(default_factory=dict)
 
     @property
     def usable(self) -> bool:
+        """Whether the config works as it is. Warnings do not count."""
         return not self.mixture_faults and not any(dataset.faults for dataset in self.datasets)
 
     def suggestion(self) -> str:
-        """Returns YAML to merge into the config: the entries and streams that need a change."""
+        """Formats the suggested settings.
+
+        Returns:
+            YAML to merge into the config, with the datasets and streams that need a change. It is
+                empty if none does.
+        """
         entries = [
-            {"path": given.path, "name": verdict.name, **verdict.fix, **verdict.sync_fix}
-            for given, verdict in zip(self.config.mixture.datasets, self.datasets, strict=True)
-            if verdict.fixable and (verdict.faults or verdict.fix or verdict.sync_fix)
+            {"path": given.path, "name": dataset.name, **dataset.fix, **dataset.sync_fix}
+            for given, dataset in zip(self.config.mixture.datasets, self.datasets, strict=True)
+            if dataset.fixable and (dataset.faults or dataset.fix or dataset.sync_fix)
         ]
         tree: dict[str, Any] = {"mixture": {"datasets": entries}} if entries else {}
         tree |= {"sample": self.sample_fix} if self.sample_fix else {}
-        return _LAG_LINES.sub(_commented_out, to_yaml(tree)) if tree else ""
+        return _LAG_LINES.sub(_comment_out, to_yaml(tree)) if tree else ""
 
     def to_dict(self) -> dict[str, Any]:
+        """Converts the report to plain data.
+
+        Returns:
+            What `ingest check --json` prints, without the next command.
+        """
         return {
             "usable": self.usable,
             "datasets": [asdict(dataset) for dataset in self.datasets],
@@ -59,7 +82,11 @@ class CheckReport:
         }
 
     def to_html(self) -> str:
-        """A whole page, with plots and sample frames inside it."""
+        """Renders the report.
+
+        Returns:
+            A self-contained HTML page, with plots and sample frames.
+        """
         from ingest.jobs.check.page import render
 
         return render(self)

@@ -1,28 +1,24 @@
-"""Checks every dataset in parallel, then tries the settings that it is about to suggest."""
+"""The `check` job: finds the faults of a mixture, and tests the fixes before it suggests them."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ingest.catalog import Catalog, DatasetEntry, open_catalog
-from ingest.catalog.build import join_datasets
-from ingest.catalog.parallel import for_each_dataset
-from ingest.catalog.unprocessed import unprocessed_catalog
+from ingest.catalog.build import for_each_dataset, join_datasets
 from ingest.config import Config, parse_config
 from ingest.datasets.choose import open_store
 from ingest.datasets.lerobot.episodes import read_episodes
 from ingest.datasets.lerobot.info import read_info
 from ingest.errors import ConfigError, IngestError
-from ingest.graph.cluster.tasks import Task, run_tasks
-from ingest.jobs.check import fixes
-from ingest.jobs.check.episodes import Fault, Findings, Portion, Subject, check_episodes
-from ingest.jobs.check.fitting import fit_together
+from ingest.jobs.check.dataset_report import DatasetReport
+from ingest.jobs.check.episodes import Fault
+from ingest.jobs.check.fix_search import CORRECT_SETTING, FixSearch, open_with_fix
+from ingest.jobs.check.mismatches import find_mismatches
+from ingest.jobs.check.overrides import override_dataset, override_sample
 from ingest.jobs.check.report import CheckReport
-from ingest.jobs.check.trials import CORRECT, Trials, open_alone
-from ingest.jobs.check.verdict import Verdict
-from ingest.jobs.portions import episode_portions, frames_in
+from ingest.jobs.check.scan import find_faults
 from ingest.samples.numbers.build import transforms_for
-from ingest.samples.numbers.checks import NumberChecks
 
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
 _CHOOSE = "This dataset can be read in two ways. Choose one of the settings that its faults name."
@@ -36,11 +32,11 @@ def check(
     Args:
         target: A config, or one dataset's folder or URL.
         deep: Whether to decode every frame, and not only each episode's first and last.
-        sync: Whether to compare the pictures' motion with the joints', in a sample of the episodes
-            or with `deep` in all. That finds cameras that are late, frozen, black or swapped.
+        sync: Whether to run the picture checks, which find cameras that are late, frozen, black or
+            swapped. They analyse a sample of the episodes, or all with `deep`.
 
     Returns:
-        A report. Faults of the data are in it, and are not raised.
+        A report. Faults of the data are listed in it, and are not raised.
 
     Raises:
         SetupError: Ray or a decoder cannot be started.
@@ -48,131 +44,131 @@ def check(
     """
     bare = {"mixture": {"datasets": [{"path": target}]}}
     given = target if isinstance(target, Config) else parse_config(bare)
-    useless: dict[int, set[str]] = {}  # By dataset: features that were offered, tried and failed.
+    # A feature that is proposed for a missing stream may prove unreadable. It is then rejected, and
+    # the check starts again.
+    rejected: dict[int, set[str]] = {}
     while True:
-        verdicts = [
-            Verdict(name, dataset.path)
+        reports = [
+            DatasetReport(name, dataset.path)
             for name, dataset in zip(given.mixture.names(), given.mixture.datasets, strict=True)
         ]
-        fitting = fit_together(given, verdicts, useless)
-        config = fixes.with_sample(given, fitting.sample)
-        opened, trials = _check_episodes(config, verdicts, deep)
-        failed = {
-            number: {
-                key
-                for key, has_rival in offered.items()
-                if key in (trials.weak if has_rival else trials.dead).get(number, ())
-            }
-            for number, offered in fitting.offered.items()
-        }
-        if not any(failed.values()):
+        mismatches = find_mismatches(given, reports, rejected)
+        config = override_sample(given, mismatches.sample_fix)
+        opened, search = _check_episodes(config, reports, deep)
+        failed = [
+            (number, key)
+            for number, proposed in mismatches.proposed.items()
+            for key, has_alternative in proposed.items()
+            if key in (search.unreliable if has_alternative else search.unusable).get(number, ())
+        ]
+        if not failed:
             break
-        for number, keys in failed.items():
-            useless.setdefault(number, set()).update(keys)
-    for verdict in verdicts:
-        if not (verdict.fixable or verdict.advice):
-            needs_choice = any(fault.needs_choice for fault in verdict.faults)
-            verdict.advice = _CHOOSE if needs_choice else _REPAIR
-    datasets = [catalog.datasets[0] for catalog in opened.values()]
-    members = {dataset.name: dataset for dataset in datasets}
-    report = CheckReport(given, verdicts, fitting.faults, members, fitting.sample | trials.sample)
-    config = fixes.with_sample(config, trials.sample)
+        for number, key in failed:
+            rejected.setdefault(number, set()).add(key)
+    for report in reports:
+        if not (report.fixable or report.advice):
+            needs_choice = any(fault.needs_choice for fault in report.faults)
+            report.advice = _CHOOSE if needs_choice else _REPAIR
+    entries = {catalog.datasets[0].name: catalog.datasets[0] for catalog in opened.values()}
+    sample_fix = mismatches.sample_fix | search.sample_fix
+    result = CheckReport(given, reports, mismatches.faults, entries, sample_fix)
+    config = override_sample(config, search.sample_fix)
     if sync:
-        from ingest.jobs.check.sync import check_sync  # Imported late, since SciPy is slow to load.
+        from ingest.jobs.check.pictures.run import check_pictures  # SciPy is slow to import.
 
-        report.sync = check_sync(_as_suggested(config, opened, verdicts), verdicts, config, deep)
-    for number, verdict in enumerate(verdicts):
-        config = fixes.with_settings(config, number, verdict.fix)
-    _try_the_start(config, trials.datasets(), report)
-    return report
+        result.pictures = check_pictures(_reopen(config, opened, reports), reports, config, deep)
+    for number, report in enumerate(reports):
+        config = override_dataset(config, number, report.fix)
+    _dry_run(config, search.datasets(), result)
+    return result
 
 
 def _check_episodes(
-    config: Config, verdicts: list[Verdict], deep: bool
-) -> tuple[dict[int, Catalog], Trials]:
-    """Adds the episodes' faults and their remedies to the verdicts of the datasets that open."""
-    found = for_each_dataset(config, lambda number: _open(config, number, verdicts[number]))
+    config: Config, reports: list[DatasetReport], deep: bool
+) -> tuple[dict[int, Catalog], FixSearch]:
+    """Opens each dataset, and adds the faults of its episodes and their fixes to its report."""
+    found = for_each_dataset(config, lambda number: _open(config, number, reports[number]))
     opened = {catalog.datasets[0].number: catalog for catalog in found if catalog}
-    for number, findings in find_faults(opened, config, deep, "Checking").items():
-        verdict = verdicts[number]
-        verdict.faults += findings.faults
-        verdict.warnings += findings.warnings
+    for number, findings in find_faults(opened, config, deep).items():
+        report = reports[number]
+        report.faults += findings.faults
+        report.warnings += findings.warnings
         if any(fault.episode is None for fault in findings.faults):
-            verdict.fixable, verdict.advice = False, CORRECT
-    trials = Trials(config, opened, verdicts, find_faults, deep)
-    trials.run()
-    return opened, trials
+            report.fixable, report.advice = False, CORRECT_SETTING
+    search = FixSearch(config, opened, reports, deep)
+    search.run()
+    return opened, search
 
 
-def _as_suggested(
-    config: Config, numbers: Iterable[int], verdicts: list[Verdict]
+def _reopen(
+    config: Config, numbers: Iterable[int], reports: list[DatasetReport]
 ) -> dict[int, DatasetEntry]:
-    """Those datasets that can be read with the suggested settings."""
+    """Opens the datasets with their suggested settings, leaving out those that still fail."""
     datasets = {}
     for number in numbers:
         with suppress(IngestError):  # Its faults say why.
-            (dataset,) = open_alone(config, number, verdicts[number]).datasets
+            (dataset,) = open_with_fix(config, number, reports[number]).datasets
             datasets[number] = dataset.with_streams(
-                dataset.bindings.keys() - verdicts[number].drop_streams
+                dataset.bindings.keys() - reports[number].drop_streams
             )
     return datasets
 
 
-def _try_the_start(config: Config, datasets: list[DatasetEntry], report: CheckReport) -> None:
-    """Does what a run does before its first batch, with the suggested settings."""
-    is_whole = all(verdict.fixable for verdict in report.datasets)
+def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) -> None:
+    """Does what a run does before its first batch, and adds any error to the mixture's faults."""
+    all_fixable = all(report.fixable for report in result.datasets)
     try:
-        if is_whole:
+        if all_fixable:
             catalog = open_catalog(config.with_absolute_paths())
         elif datasets:
             catalog = join_datasets(config, datasets, partial=True)
         else:
             return
         transforms_for(catalog, statistics=False)
-        if is_whole and config.mixture.has_validation:
+        if all_fixable and config.mixture.has_validation:
             held_out = open_catalog(config, "validation").datasets
-            for dataset, verdict in zip(held_out, report.datasets, strict=True):
+            for dataset, report in zip(held_out, result.datasets, strict=True):
                 if not dataset.selection.frames and dataset.config.validation_episodes is None:
                     message = "it holds no episode out for validation."
-                    verdict.warnings.append(Fault(None, "metadata", message))
+                    report.warnings.append(Fault(None, "metadata", message))
     except IngestError as error:
-        report.mixture_faults.append(str(error))
+        result.mixture_faults.append(str(error))
         return
     try:
-        transforms_for(catalog, statistics=is_whole)
+        transforms_for(catalog, statistics=all_fixable)
     except IngestError as error:
-        report.needs_statistics = True
-        if "norm_stats" not in report.sample_fix:  # Otherwise that has been said.
-            report.mixture_faults.append(str(error))
+        result.needs_statistics = True
+        if "norm_stats" not in result.sample_fix:  # Otherwise it is reported already.
+            result.mixture_faults.append(str(error))
 
 
-def _open(config: Config, number: int, verdict: Verdict) -> Catalog | None:
-    """One dataset alone. Past a fault in its metadata that a setting cures, it tries that."""
+def _open(config: Config, number: int, report: DatasetReport) -> Catalog | None:
+    """Opens one dataset, retrying with the settings that each error suggests.
+
+    Returns None if no setting helps.
+    """
     while True:
         try:
-            catalog = open_alone(config, number, verdict)
+            catalog = open_with_fix(config, number, report)
         except IngestError as error:
-            message = str(error).removeprefix(f"Dataset {verdict.name!r}: ")
-            verdict.faults.append(Fault(None, "metadata", message, settings=error.settings))
-            if verdict.fix | dict(error.settings) == verdict.fix:
-                verdict.fixable = False
+            report.add_error(error, error.settings)
+            if report.fix | dict(error.settings) == report.fix:
+                report.fixable = False
                 if isinstance(error, ConfigError):
-                    verdict.advice = CORRECT
-                _count_all(config, number, verdict)
+                    report.advice = CORRECT_SETTING
+                _record_stored_size(config, number, report)
                 return None
-            verdict.fix |= error.settings
+            report.fix |= error.settings
             continue
         (dataset,) = catalog.datasets
-        verdict.episodes, verdict.frames = (
-            len(dataset.selection.episode_slots),
-            dataset.selection.frames,
-        )
-        verdict.warnings = [Fault(None, "metadata", warning) for warning in dataset.warnings]
+        report.episodes = len(dataset.selection.episode_slots)
+        report.frames = dataset.selection.frames
+        report.warnings = [Fault(None, "metadata", warning) for warning in dataset.warnings]
         return catalog
 
 
-def _count_all(config: Config, number: int, verdict: Verdict) -> None:
-    """The size of a dataset that cannot be opened with its settings."""
+def _record_stored_size(config: Config, number: int, report: DatasetReport) -> None:
+    """Counts the stored episodes and frames of a dataset that does not open with its settings."""
     entry = config.mixture.datasets[number].model_dump(
         include={"path", "commit", "storage_options"}
     )
@@ -181,33 +177,4 @@ def _count_all(config: Config, number: int, verdict: Verdict) -> None:
         bare = parse_config({"mixture": mixture})
         store = open_store(bare, 0)
         lengths = read_episodes(store, read_info(store, {}), [], True).length
-        verdict.episodes, verdict.frames = len(lengths), int(lengths.sum())
-
-
-def find_faults(
-    catalogs: Mapping[int, Catalog], config: Config, deep: bool, title: str
-) -> dict[int, Findings]:
-    """Checks each of the `catalogs`, which hold one dataset and are given by its number."""
-    tasks = [
-        Task(subject, Portion(episode_slots, deep), frames_in(subject.dataset, episode_slots))
-        for subject in map(_subject, catalogs.values())
-        for episode_slots in episode_portions(subject.dataset, 5000 if deep else 50_000)
-    ]
-    found = {number: Findings() for number in catalogs}
-    for task, findings in run_tasks(check_episodes, tasks, config.loader, title):
-        own = found[task.shared.dataset.number]
-        own.faults += [f for f in findings.faults if f.episode is not None or f not in own.faults]
-        own.warnings += findings.warnings
-    for findings in found.values():
-        findings.faults.sort(key=lambda fault: fault.episode or 0)
-        findings.warnings.sort(key=lambda warning: warning.episode or 0)
-    return found
-
-
-def _subject(catalog: Catalog) -> Subject:
-    (dataset,) = catalog.datasets
-    numbers = None
-    with suppress(IngestError):  # The job meets this error again when it starts.
-        transforms = transforms_for(catalog, statistics=False)[dataset.number]
-        numbers = NumberChecks(catalog.streams, dataset, transforms)
-    return Subject(unprocessed_catalog(catalog, dataset), catalog.streams, numbers)
+        report.episodes, report.frames = len(lengths), int(lengths.sum())

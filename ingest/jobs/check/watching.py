@@ -11,9 +11,9 @@ from ingest.catalog import Catalog, DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets
 from ingest.config import Config, DatasetConfig, SampleConfig
 from ingest.errors import DataError
-from ingest.jobs.check.fixes import with_sample, with_settings
+from ingest.jobs.check.overrides import override_dataset, override_sample
+from ingest.jobs.check.pictures.camera import CameraAnalysis
 from ingest.jobs.check.pictures.motion import SIZE, joint_motion
-from ingest.jobs.check.pictures.observation import Observation
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.build import transforms_for
@@ -36,7 +36,7 @@ class Watched:
 
     episode: int
     rows: range
-    cameras: dict[str, Observation] = field(default_factory=dict)  # By stored key.
+    cameras: dict[str, CameraAnalysis] = field(default_factory=dict)  # By stored key.
     joint_ranges: Floats | None = None
     problem: str | None = None  # Why it could not be watched.
 
@@ -73,7 +73,7 @@ def watching_catalog(config: Config, dataset: DatasetEntry) -> Catalog:
     }
     defaults = DatasetConfig(path=dataset.config.path).model_dump(include=set(_UNSET))
     settings = dataset.config.model_dump(exclude_unset=True) | defaults
-    config = with_sample(with_settings(config, dataset.number, settings), sample)
+    config = override_sample(override_dataset(config, dataset.number, settings), sample)
     mixture = config.mixture.model_copy(update={"on_error": "fail"})
     loader = config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"})
     config = config.model_copy(update={"mixture": mixture, "loader": loader})
@@ -128,5 +128,5 @@ def _watch_one(maker: BlockMaker, dataset: DatasetEntry, slot: int, rows: range)
             scale = 255 / max(float(np.quantile(pictures[::16].astype(np.float32), 0.98)), 1e-3)
             pictures, colour = np.clip(pictures * np.float32(scale), 0, 255), colour * scale
         grey = np.rint(pictures).astype(np.uint8)
-        cameras[key] = Observation.of(grey, colour, joints, dataset.info.fps)
+        cameras[key] = CameraAnalysis.of(grey, colour, joints, dataset.info.fps)
     return Watched(int(dataset.episodes.index[slot]), rows, cameras, np.ptp(state, axis=0))

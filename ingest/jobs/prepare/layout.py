@@ -16,7 +16,7 @@ from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config, DatasetConfig, Source
 from ingest.datasets.lerobot.info import Feature
 from ingest.datasets.tables.side_tables import SideFeature
-from ingest.jobs.portions import episode_portions
+from ingest.jobs.partitions import partition_episodes
 from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature
 from ingest.samples.cameras.resize import fitted_size, inner_box
 from ingest.storage.files import Store
@@ -190,7 +190,7 @@ def lay_out(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: float
             map(dataset.episodes.videos[key].file, dataset.selection.episode_slots)
         )
         depth_files[key] = {name: number for number, name in enumerate(names)}
-    parts = episode_portions(dataset, _FILE_FRAMES)
+    parts = partition_episodes(dataset, _FILE_FRAMES)
     return Layout(
         dataset,
         out,

@@ -19,8 +19,8 @@ from ingest.datasets.lerobot.info import read_json
 from ingest.datasets.lerobot.prepared import Origin, read_origin, write_origin
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
-from ingest.jobs.check import require_sound_numbers, without_faults
-from ingest.jobs.portions import frames_in
+from ingest.jobs.check.on_error import skip_faulty_episodes, validate_numbers
+from ingest.jobs.partitions import count_frames
 from ingest.jobs.prepare.layout import VERDICTS, Layout, lay_out
 from ingest.jobs.prepare.part import psnr, record_name, write_part
 from ingest.jobs.prepare.quantiles import exact_quantiles
@@ -57,15 +57,15 @@ def prepare(
     catalog = open_catalog(config, "all")
     catalog.warn()
     probe_gops(catalog)
-    require_sound_numbers(catalog)
-    catalog = without_faults(catalog)
+    validate_numbers(catalog)
+    catalog = skip_faulty_episodes(catalog)
     layouts = [
         lay_out(catalog, m, root.below(group_folder(m.name)), min_psnr) for m in catalog.datasets
     ]
     _claim(catalog, root, layouts)
     records = {(id(x), n): _finished(x, n) for x in layouts for n in range(len(x.parts))}
     tasks = [
-        Task(layout, number, frames_in(layout.source, episode_slots))
+        Task(layout, number, count_frames(layout.source, episode_slots))
         for layout in layouts
         for number, episode_slots in enumerate(layout.parts)
         if records[id(layout), number] is None

@@ -13,8 +13,8 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.errors import ConfigError, DataError
 from ingest.graph.cluster.tasks import Task, run_tasks
-from ingest.jobs.check import without_faults
-from ingest.jobs.portions import episode_portions, frames_in
+from ingest.jobs.check.on_error import skip_faulty_episodes
+from ingest.jobs.partitions import count_frames, partition_episodes
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
 from ingest.samples.mapping import MapSample
@@ -86,7 +86,7 @@ def members_of(catalog: Catalog) -> list[Member]:
     return [
         Member(replace(tabular, datasets=(kept,)), share / dataset.selection.total_weight)
         for dataset, kept, share in zip(
-            datasets, without_faults(tabular).datasets, catalog.weights, strict=True
+            datasets, skip_faulty_episodes(tabular).datasets, catalog.weights, strict=True
         )
     ]
 
@@ -153,8 +153,8 @@ def _scan(
         bins = {name: search.bins for name, search in searches[part].items()} if searches else None
         for member in members:
             part_of[member.dataset.number] = part
-            for slots in episode_portions(member.dataset, _PORTION_FRAMES):
-                frames = frames_in(member.dataset, slots)
+            for slots in partition_episodes(member.dataset, _PORTION_FRAMES):
+                frames = count_frames(member.dataset, slots)
                 tasks.append(Task(member, (slots, bins, is_weighted), frames))
     moments: dict[tuple[Any, str], dict[tuple[int, int], Moments]] = {}
     counts: dict[tuple[Any, str], Counts] = {}

@@ -1,1 +1,11 @@
-"""Judges cameras by their pictures: when the joints move, the pixels move. Only arithmetic."""
+"""The picture checks of `check --sync`: datasets come in, and lags and faulty episodes go out.
+
+They rest on one fact: when the joints move, the pixels move.
+
+- `run.py` starts the tasks, and turns their results into warnings and suggested settings.
+- `episodes.py` is one task. It decodes episodes at a small size, for `camera.py` to analyse.
+- `motion.py` measures the motion of pictures and joints, `matching.py` scores their agreement at
+  each lag, and `lag.py` picks the lag.
+- `outages.py` finds black and frozen stretches, and `swaps.py` finds swapped cameras.
+- `figures.py` draws the results for the HTML page.
+"""

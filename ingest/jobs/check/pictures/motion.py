@@ -1,4 +1,4 @@
-"""How the pictures and the joints move from each row to the next."""
+"""Measures how the pictures and the joints move from each row to the next."""
 
 from typing import Any
 
@@ -12,21 +12,21 @@ SIZE = 48, 64
 Pictures = NDArray[np.uint8]  # [rows, *SIZE], grey.
 # The blur and the side of a cell, in pixels: one for fine motion, and one for fast motion.
 _SCALES = (1.0, 8), (2.5, 16)
-_ROWS_AT_ONCE = 512
+_CHUNK_ROWS = 512
 _LONG_STEP = 8
 
 
 def picture_motion(pictures: Pictures) -> Floats:
-    """[rows - 1, numbers], each of which is about proportional to the speeds of what it shows."""
+    """Returns the optical flow of each cell at two scales, as [rows - 1, features]."""
     parts = []
-    for start in range(0, len(pictures) - 1, _ROWS_AT_ONCE):
-        some = pictures[start : start + _ROWS_AT_ONCE + 1].astype(np.float32)
-        parts.append(np.hstack([_flow(some, blur, cell) * cell / 8 for blur, cell in _SCALES]))
+    for start in range(0, len(pictures) - 1, _CHUNK_ROWS):
+        chunk = pictures[start : start + _CHUNK_ROWS + 1].astype(np.float32)
+        parts.append(np.hstack([_flow(chunk, blur, cell) * cell / 8 for blur, cell in _SCALES]))
     return np.concatenate(parts).astype(np.float64)
 
 
 def _flow(pictures: NDArray[Any], blur: float, cell: int) -> NDArray[Any]:
-    """The optical flow of each cell, by the method of Lucas and Kanade."""
+    """Returns the Lucas-Kanade optical flow of each cell, as [rows - 1, 2 * cells]."""
     blurred = gaussian_filter(pictures, (0, blur, blur))
     change = np.diff(blurred, axis=0)
     down, across = np.gradient((blurred[1:] + blurred[:-1]) / 2, axis=(1, 2))
@@ -45,7 +45,7 @@ def _flow(pictures: NDArray[Any], blur: float, cell: int) -> NDArray[Any]:
 
 
 def joint_motion(state: NDArray[Any]) -> Floats:
-    """[rows - 1, joints]: velocities on one scale, whatever their units. Mere noise counts as 0."""
+    """Returns [rows - 1, joints] velocities, scaled to be free of units. Noise counts as 0."""
     state = state.reshape(len(state), -1).astype(np.float64)
     state = np.where(np.isfinite(state).all(axis=0), state, 0)
     steps = np.diff(state, axis=0)

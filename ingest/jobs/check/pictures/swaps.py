@@ -14,16 +14,21 @@ from scipy.ndimage import gaussian_filter1d
 from ingest.arrays import Floats
 from ingest.jobs.check.pictures.motion import SIZE, Pictures
 
-FEWEST_EPISODES = 3
-Signature = dict[str, Floats]  # Of one camera in one episode, by cue.
+MIN_EPISODES = 3
+Signature = dict[str, Floats]  # The features of one camera in one episode, by cue.
 _CELL = 8
 # By cue: two cameras that usually differ by less than this are alike in it.
-_LEAST_DIFFERENCE = {"colour": 20.0, "variation": 1.5, "joints": 0.4}
-_CONSISTENT = 0.5  # The least cosine between a typical episode's difference and the usual one.
+_MIN_DIFFERENCE = {"colour": 20.0, "variation": 1.5, "joints": 0.4}
+_MIN_COSINE = 0.5  # The minimum cosine between a typical episode's difference and the usual one.
 
 
-def signature_of(colour: Floats, pictures: Pictures, motion: Floats, joints: Floats) -> Signature:
-    """`colour` is the mean picture, [channels, *SIZE]. The last two are each side's motion."""
+def camera_signature(
+    colour: Floats, pictures: Pictures, motion: Floats, joints: Floats
+) -> Signature:
+    """Returns what tells a camera apart from the others in one episode.
+
+    `colour` is the mean picture, [channels, *SIZE]. `motion` and `joints` are from `motion.py`.
+    """
     variation = pictures[:: max(len(pictures) // 256, 1)].std(axis=0)
     speeds = np.column_stack([np.linalg.norm(motion, axis=1), np.abs(joints)])
     speeds = gaussian_filter1d(speeds, 3, axis=0)
@@ -41,24 +46,24 @@ def _by_cell(planes: Floats) -> Floats:
 
 
 def find_swaps(episodes: Mapping[int, tuple[Signature, Signature]]) -> list[int]:
-    """Of some episodes with the same two cameras, those in which they are swapped."""
+    """Returns the episodes in which two cameras are swapped, given their signatures in each."""
     pairs = list(episodes.values())
-    if len(pairs) < FEWEST_EPISODES or len({own["colour"].shape for own in pairs[0]}) > 1:
+    if len(pairs) < MIN_EPISODES or len({signature["colour"].shape for signature in pairs[0]}) > 1:
         return []
     votes = np.array(
         [
-            _votes(np.array([first[cue] - second[cue] for first, second in pairs]), least)
-            for cue, least in _LEAST_DIFFERENCE.items()
+            _votes(np.array([first[cue] - second[cue] for first, second in pairs]), minimum)
+            for cue, minimum in _MIN_DIFFERENCE.items()
         ]
     )
     return list(itertools.compress(episodes, votes.sum(axis=0) < 0))
 
 
-def _votes(differences: Floats, least: float) -> Floats:
-    """For each episode: 1 if its difference is as usual, -1 if it is reversed, and else 0."""
+def _votes(differences: Floats, minimum: float) -> Floats:
+    """Returns for each episode 1 if its difference is the usual one, -1 if reversed, or else 0."""
     count, lengths = len(differences), np.linalg.norm(differences, axis=1) + 1e-9
     directions = differences / lengths[:, None]
-    # With the minority turned round, all episodes tell what is usual for the others.
+    # With the minority's signs flipped, each episode is compared with the sum of the others.
     signs = np.sign(directions @ np.linalg.svd(directions, full_matrices=False)[2][0])
     signs *= np.sign(signs.sum())
     turned = directions * signs[:, None]
@@ -68,6 +73,6 @@ def _votes(differences: Floats, least: float) -> Floats:
     is_clear = (np.abs(cosines) > 0.6 * typical) & (np.abs(np.log(lengths / length)) < 1)
     # If the usual direction is an accident, many episodes lie across it or against it.
     are_most_usual = np.count_nonzero(is_clear & (cosines > 0)) >= 0.6 * count
-    if typical < _CONSISTENT or length < least or not are_most_usual:
+    if typical < _MIN_COSINE or length < minimum or not are_most_usual:
         return np.zeros(count)
     return np.asarray(np.sign(cosines) * is_clear)

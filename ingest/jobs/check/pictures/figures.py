@@ -1,4 +1,4 @@
-"""The figures of `check --sync`."""
+"""Draws the results of the picture checks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,32 +8,38 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
 from ingest.figures import axes_grid, frame_grid
-from ingest.jobs.check.fixes import with_sample
-from ingest.jobs.check.sync import Sighting, SyncResult
+from ingest.jobs.check.overrides import override_sample
+from ingest.jobs.check.pictures.run import Finding, PictureResult
 from ingest.plots import frames_at
 
-_MOST_SIGHTINGS = 40
+_MAX_FINDINGS = 40
 _BLUE, _RED = "#1a66c2", "#b42318"
 
 
-def lag_figures(result: SyncResult) -> dict[str, Callable[[], Figure]]:
-    """By title."""
+def lag_figures(result: PictureResult) -> dict[str, Callable[[], Figure]]:
+    """Returns, by title, a function that draws each camera's motion and lag."""
     keys = result.lags if result.episodes else ()
     return {f"Motion and lag of {key}": partial(_motion_and_lag, result, key) for key in keys}
 
 
-def sighting_figures(result: SyncResult) -> dict[str, Callable[[], Figure]]:
+def finding_figures(result: PictureResult) -> dict[str, Callable[[], Figure]]:
+    """Returns, by title, a function that draws the frames of each finding."""
     return {
-        f"Episode {own.warning.episode}: {own.warning.message}": partial(_frames, result, own)
-        for own in result.sightings[:_MOST_SIGHTINGS]
+        f"Episode {finding.warning.episode}: {finding.warning.message}": partial(
+            _frames, result, finding
+        )
+        for finding in result.findings[:_MAX_FINDINGS]
     }
 
 
-def _motion_and_lag(result: SyncResult, key: str) -> Figure:
+def _motion_and_lag(result: PictureResult, key: str) -> Figure:
+    """Plots the picture's and the joints' speed in one episode, and every episode's lag."""
     figure, ((motion,), (lags,)) = axes_grid(2, 1, 4.4)
-    flagged = {own.warning.episode for own in result.sightings if key in own.keys}
-    sound = [watched for watched in result.episodes if watched.episode not in flagged]
-    clearest = max(sound or result.episodes, key=lambda own: own.cameras[key].lag.confidence)
+    flagged = {f.warning.episode for f in result.findings if key in f.keys}
+    valid = [watched for watched in result.episodes if watched.episode not in flagged]
+    clearest = max(
+        valid or result.episodes, key=lambda watched: watched.cameras[key].lag.confidence
+    )
     speeds = gaussian_filter1d(clearest.cameras[key].speeds, 1, axis=0)
     speeds /= np.quantile(speeds, 0.98, axis=0) + 1e-9
     rows = clearest.rows[: len(speeds)]
@@ -43,20 +49,20 @@ def _motion_and_lag(result: SyncResult, key: str) -> Figure:
     motion.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
     points: dict[str, list[tuple[int, float]]] = {"lag": [], "finding": []}
-    untold = []
+    unknown = []
     for watched in result.episodes:
-        observation = watched.cameras[key]
-        if observation.drift:
-            lags.plot([watched.episode] * 2, observation.drift, color=_RED, marker="_")
-        elif observation.lag.exact is None:
-            untold.append(watched.episode)
+        camera = watched.cameras[key]
+        if camera.drift:
+            lags.plot([watched.episode] * 2, camera.drift, color=_RED, marker="_")
+        elif camera.lag.exact is None:
+            unknown.append(watched.episode)
         else:
             kind = "finding" if watched.episode in flagged else "lag"
-            points[kind].append((watched.episode, observation.lag.exact))
-    for (label, own), colour in zip(points.items(), (_BLUE, _RED), strict=True):
-        lags.scatter(*np.reshape(own, (-1, 2)).T, color=colour, s=18, label=label)
-    on_the_axis = {"transform": lags.get_xaxis_transform(), "linestyle": "", "marker": "x"}
-    lags.plot(untold, [0.06] * len(untold), color="0.55", label="cannot tell", **on_the_axis)
+            points[kind].append((watched.episode, camera.lag.exact))
+    for (label, series), colour in zip(points.items(), (_BLUE, _RED), strict=True):
+        lags.scatter(*np.reshape(series, (-1, 2)).T, color=colour, s=18, label=label)
+    on_axis = {"transform": lags.get_xaxis_transform(), "linestyle": "", "marker": "x"}
+    lags.plot(unknown, [0.06] * len(unknown), color="0.55", label="cannot tell", **on_axis)
     lags.axhline(0, color="0.85", linewidth=0.8, zorder=0)
     if (frames := result.lags[key].frames) is not None:
         lags.axhline(frames, color=_BLUE, linewidth=0.8, linestyle="--", label="dataset")
@@ -69,22 +75,22 @@ def _motion_and_lag(result: SyncResult, key: str) -> Figure:
     return figure
 
 
-def _frames(result: SyncResult, sighting: Sighting) -> Figure:
-    """A swap is shown beside an episode that has no finding."""
+def _frames(result: PictureResult, finding: Finding) -> Figure:
+    """Draws the frames of a finding. A swap is shown beside a valid episode."""
     (dataset,) = result.catalog.datasets
     streams = {
         name: {"size": (180, 240)} if name in result.lags else {} for name in dataset.bindings
     }
-    config = with_sample(result.catalog.config, {"streams": streams})
-    shown = [(sighting.warning.episode or 0, sighting.rows)]
-    flagged = {own.warning.episode for own in result.sightings}
-    sound = [watched for watched in result.episodes if watched.episode not in flagged]
-    if sighting.warning.kind == "swapped" and sound:
-        usual = sound[0]
-        shown = [(shown[0][0], sighting.rows[1:3])]
+    config = override_sample(result.catalog.config, {"streams": streams})
+    shown = [(finding.warning.episode or 0, finding.rows)]
+    flagged = {f.warning.episode for f in result.findings}
+    valid = [watched for watched in result.episodes if watched.episode not in flagged]
+    if finding.warning.kind == "swapped" and valid:
+        usual = valid[0]
+        shown = [(shown[0][0], finding.rows[1:3])]
         shown.append((usual.episode, [usual.rows[len(usual.rows) * at // 5] for at in (2, 3)]))
     lines = []
-    for key in sighting.keys:
+    for key in finding.keys:
         lines.append(line := list[tuple[np.ndarray, str]]())
         for episode, rows in shown:
             slot = int(np.searchsorted(dataset.episodes.index, episode))

@@ -1,0 +1,34 @@
+"""The result of `check` for one dataset."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ingest.errors import IngestError
+from ingest.jobs.check.episodes import Fault
+
+
+@dataclass
+class DatasetReport:
+    """One dataset's faults and fixes. The fields are the keys that `ingest check --json` prints."""
+
+    name: str
+    path: str
+    episodes: int = 0
+    frames: int = 0
+    faults: list[Fault] = field(default_factory=list)
+    fix: dict[str, Any] = field(default_factory=dict)  # Settings for its entry in the config.
+    drop_streams: list[str] = field(default_factory=list)  # Streams that no episode can supply.
+    fixable: bool = True
+    warnings: list[Fault] = field(default_factory=list)  # These do not make it unusable.
+    advice: str | None = None  # What to do if it is not fixable.
+    # The picture checks fill in the rest: each camera's lag, overall and by episode, how many
+    # episodes they analysed, and the optional settings that they suggest.
+    camera_lag: dict[str, dict[str, Any]] = field(default_factory=dict)
+    watched_episodes: int = 0
+    sync_fix: dict[str, Any] = field(default_factory=dict)
+
+    def add_error(self, error: IngestError, settings: Mapping[str, Any] | None = None) -> None:
+        """Records an error from opening the dataset, with any settings that would fix it."""
+        message = str(error).removeprefix(f"Dataset {self.name!r}: ")
+        self.faults.append(Fault(None, "metadata", message, settings=settings or {}))

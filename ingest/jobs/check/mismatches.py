@@ -1,0 +1,294 @@
+"""Finds every mismatch between the datasets and the streams, and the settings that fix it.
+
+Opening a mixture stops at the first mismatch. So `check` fixes them all from the metadata first,
+and then scans the episodes of the fixed mixture.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ingest.catalog.bindings import FeatureResolver
+from ingest.catalog.build import stream_configs
+from ingest.catalog.dimension_order import BoundDataset, first_conflict
+from ingest.catalog.parallel import for_each_dataset
+from ingest.catalog.streams import stream_kind
+from ingest.config import Config, StreamConfig
+from ingest.jobs.check.dataset_report import DatasetReport
+from ingest.jobs.check.episodes import Fault
+from ingest.jobs.check.missing_streams import (
+    Inventory,
+    choose_sources,
+    explain,
+    infer_kind,
+    read_inventory,
+)
+from ingest.jobs.check.overrides import override_dataset
+
+_COMMON_SIZE = [224, 224]
+_STATS_FOLDER = "norm_stats"
+
+
+@dataclass
+class Mismatches:
+    """The mismatches that concern the whole mixture, and their fixes."""
+
+    faults: list[str] = field(default_factory=list)
+    sample_fix: dict[str, Any] = field(default_factory=dict)  # Replaces these keys of `sample`.
+    # By dataset number: each feature proposed for a missing stream, and if it has an alternative.
+    proposed: dict[int, dict[str, bool]] = field(default_factory=dict)
+
+
+def find_mismatches(
+    config: Config, reports: list[DatasetReport], rejected: Mapping[int, Collection[str]]
+) -> Mismatches:
+    """Adds each dataset's mismatches and fixes to its report, and returns those of the mixture.
+
+    `rejected` has, by dataset number, the stored features that must not be proposed as sources.
+    """
+    read = for_each_dataset(
+        config, lambda n: read_inventory(config, n, reports[n].name, rejected.get(n, ()))
+    )
+    datasets = [dataset for dataset in read if dataset]
+    return _Matcher(config, reports, datasets).run() if datasets else Mismatches()
+
+
+class _Matcher:
+    def __init__(
+        self, config: Config, reports: list[DatasetReport], datasets: list[Inventory]
+    ) -> None:
+        self._config, self._reports, self._datasets = config, reports, datasets
+        self._result = Mismatches()
+        self._streams_changed = False
+        self._streams = dict(stream_configs(config) or self._default_streams())
+
+    def run(self) -> Mismatches:
+        for dataset in self._datasets:
+            dataset.bind(self._streams, self._config.mixture.datasets[dataset.number].sources)
+        kinds = {n: infer_kind(n, stream, self._datasets) for n, stream in self._streams.items()}
+        for dataset in self._datasets:
+            self._find_sources(dataset, kinds)
+        for name, kind in kinds.items():
+            self._match_shapes(name, kind)
+        self._match_deltas()
+        self._match_orders()
+        self._match_rates()
+        self._require_statistics()
+        if self._streams_changed:
+            self._result.sample_fix["streams"] = {
+                name: stream.model_dump(mode="json", exclude_unset=True)
+                for name, stream in self._streams.items()
+            }
+        return self._result
+
+    def _default_streams(self) -> dict[str, StreamConfig]:
+        """Returns the streams of a config that lists none, which means every feature.
+
+        If the datasets differ in their features, it keeps those that a policy would use.
+        """
+        available = [dataset.names.default_streams() for dataset in self._datasets]
+        keys = list(dict.fromkeys(key for stored in available for key in stored))
+        if partial := [key for key in keys if not all(key in stored for stored in available)]:
+            first = self._datasets[0]
+            likely = {"observation.state", "action", *first.unused("rgb")}
+            keys = [key for key in keys if key in likely or key not in partial]
+            self._streams_changed = True
+            self._result.faults.append(
+                "No sample.streams means every stream, but only some datasets have "
+                f"{_quote(partial)}. The lines below list the streams: what all have, and the "
+                f"cameras of {first.name!r}."
+            )
+        return dict.fromkeys(keys, StreamConfig())
+
+    def _find_sources(self, dataset: Inventory, kinds: dict[str, str]) -> None:
+        """Proposes a source for each stream that a dataset lacks, or makes the stream optional."""
+        for name, binding in list(dataset.bindings.items()):
+            if (kind := stream_kind(binding.feature)) != kinds[name]:
+                del dataset.bindings[name]
+                dataset.missing[name] = (
+                    f"the stream {name!r} is {kind} here, and else {kinds[name]}."
+                )
+        chosen, bound = choose_sources(dataset, self._streams, kinds), dict(dataset.bindings)
+        messages = {n: explain(dataset, n, kinds[n], chosen.get(n)) for n in dataset.missing}
+        entry = self._config.mixture.datasets[dataset.number].model_dump(mode="json")
+        sources, report = dict(entry["sources"]), self._reports[dataset.number]
+        for name, message in messages.items():
+            if keys := chosen.get(name):
+                sources[name] = keys[0] if len(keys) == 1 else keys
+                dataset.bindings[name] = dataset.binding_of(keys)
+                stored = [part.feature.key for part in dataset.bindings[name].parts]
+                without = replace(dataset, rejected={*dataset.rejected, *stored}, bindings=bound)
+                has_alternative = set(choose_sources(without, self._streams, kinds)) == set(chosen)
+                proposed = self._result.proposed.setdefault(dataset.number, {})
+                proposed |= dict.fromkeys(stored, has_alternative)
+            else:
+                sources.pop(name, None)
+                self._change(name, optional=True)
+                message += " The lines below make the stream optional, so that here it is blank."
+                # A feature of the wrong kind would be bound to the stream, so it is renamed.
+                if found := dataset.names.available_sources(self._streams[name], name):
+                    hidden = {key: f"{key}.unused" for key in found}
+                    report.fix["rename"] = report.fix.get("rename", entry["rename"]) | hidden
+            report.faults.append(Fault(None, "metadata", message))
+        if sources != entry["sources"]:
+            report.fix["sources"] = sources
+
+    def _match_shapes(self, name: str, kind: str) -> None:
+        """Gives a stream a `size` or `pad_to` if its shapes differ, or removes it if none helps."""
+        stream = self._streams[name]
+        holders = [dataset for dataset in self._datasets if name in dataset.bindings]
+        shapes = {dataset.name: dataset.bindings[name].delivered_shape for dataset in holders}
+        if not shapes:
+            if any(name in dataset.missing for dataset in self._datasets) and not stream.size:
+                self._remove(name, f"No dataset has the stream {name!r}.")
+        elif kind in ("rgb", "depth"):
+            if not stream.size and len(set(shapes.values())) > 1:
+                sizes = {d: "×".join(map(str, s[1:])) for d, s in shapes.items()}
+                self._result.faults.append(
+                    f"The stream {name!r} is {_by_value(sizes)}. It needs a size."
+                )
+                self._change(name, size=_COMMON_SIZE)
+        elif len({shape[:-1] for shape in shapes.values()}) > 1:
+            self._remove(
+                name, f"The stream {name!r} is {_by_value(shapes)}. No setting joins those."
+            )
+        else:
+            self._match_widths(name, shapes)
+
+    def _match_widths(self, name: str, shapes: dict[str, tuple[int, ...]]) -> None:
+        pad_to, entries = self._streams[name].pad_to, self._config.mixture.datasets
+        widths = {d: (shape or (1,))[-1] for d, shape in shapes.items()}
+        # A transform may yet make a stream narrower.
+        fixed = [widths.get(d.name, 0) for d in self._datasets if not entries[d.number].transform]
+        if max(fixed, default=0) > pad_to if pad_to else len(set(shapes.values())) > 1:
+            self._result.faults.append(
+                f"The width of the stream {name!r} is {_by_value(widths)}. It needs a pad_to of at "
+                f"least {max(widths.values())}."
+            )
+            self._change(name, pad_to=max(widths.values()))
+
+    def _match_deltas(self) -> None:
+        """Makes a delta absolute if some dataset lacks the stream that it subtracts."""
+        for name, stream in list(self._streams.items()):
+            holders = [
+                dataset for dataset in self._datasets if name in dataset.bindings and stream.delta
+            ]
+            if missing := [
+                dataset.name for dataset in holders if stream.delta not in dataset.bindings
+            ]:
+                self._result.faults.append(
+                    f"{name!r} is a delta from {stream.delta!r}, which {_quote(missing)} will "
+                    "lack. The lines below make it absolute."
+                )
+                self._change(name, delta=None, delta_dims=None)
+                continue
+            for dataset in holders:
+                self._match_delta_dims(dataset, name, stream)
+
+    def _match_delta_dims(self, dataset: Inventory, name: str, stream: StreamConfig) -> None:
+        """Limits `delta_dims` to the dimensions that both streams have in a dataset."""
+        entry, report = (
+            self._config.mixture.datasets[dataset.number],
+            self._reports[dataset.number],
+        )
+        width, other = ((dataset.bindings[n].shape or (1,))[-1] for n in (name, stream.delta or ""))
+        dims = entry.delta_dims.get(name, stream.delta_dims)
+        if dims is None:
+            dims = () if entry.poses.get(name, stream.poses) else tuple(range(width))
+        shared = [dim for dim in dims if dim < min(width, other)]
+        if len(shared) < len(dims) and not entry.transform:
+            message = (
+                f"the delta of {name!r} ({width} wide) from {stream.delta!r} ({other} wide) "
+                f"reaches dimension {max(dims)}. The lines below keep those that both have."
+            )
+            report.faults.append(Fault(None, "metadata", message))
+            given = {key: list(value) for key, value in entry.delta_dims.items()}
+            report.fix["delta_dims"] = report.fix.get("delta_dims", given) | {name: shared}
+
+    def _match_orders(self) -> None:
+        """Reorders dimensions by name. Opening the mixture reports any conflict that is left."""
+        datasets = {dataset.name: dataset for dataset in self._datasets}
+        members = {name: self._rebind(dataset) for name, dataset in datasets.items()}
+        tried = []
+        while conflict := first_conflict(self._streams, list(members.values())):
+            if (fix := conflict.fix) is None or fix in tried:
+                return
+            tried.append(fix)
+            report = self._reports[datasets[fix.dataset].number]
+            message = conflict.problem.removeprefix(f"Dataset {fix.dataset!r}: ")
+            message += (
+                f" The lines below reorder {fix.stream!r}. If the order is meant, set "
+                f"sample.streams.{conflict.stream}.allow_name_mismatch: true instead."
+            )
+            report.faults.append(Fault(None, "metadata", message))
+            given = members[fix.dataset].config.model_dump(mode="json")["sources"]
+            report.fix["sources"] = given | {fix.stream: fix.source}
+            members[fix.dataset] = self._rebind(datasets[fix.dataset])
+
+    def _rebind(self, dataset: Inventory) -> BoundDataset:
+        """Binds a dataset's streams again, with the settings that its report suggests so far."""
+        fixed = override_dataset(self._config, dataset.number, self._reports[dataset.number].fix)
+        entry = fixed.mixture.datasets[dataset.number]
+        names = FeatureResolver(dataset.info, entry, dataset.extras)
+        again = replace(dataset, names=names, bindings={}, missing={})
+        again.bind(self._streams, entry.sources)
+        return BoundDataset(dataset.name, entry, again.bindings)
+
+    def _match_rates(self) -> None:
+        """Sets `sample.fps` if a window would span different times in different datasets."""
+        for name, stream in self._streams.items():
+            rates = {d.name: f"{d.info.fps:g} fps" for d in self._datasets if name in d.bindings}
+            differs = any(stream.window or ()) and len(set(rates.values())) > 1
+            if differs and self._config.sample.fps is None:
+                self._result.faults.append(
+                    f"The window of {name!r} would span unlike times, at {_by_value(rates)}. "
+                    "sample.fps: native counts each dataset's own frames; a rate in Hz resamples."
+                )
+                self._result.sample_fix["fps"] = "native"
+                return
+
+    def _require_statistics(self) -> None:
+        normalised = [name for name, stream in self._streams.items() if stream.normalize]
+        entries = self._config.mixture.datasets
+        if normalised and not (
+            self._config.sample.norm_stats or all(d.norm_stats for d in entries)
+        ):
+            self._result.faults.append(
+                f"sample.streams.{normalised[0]}.normalize needs statistics, and sample.norm_stats "
+                "does not say where they are. `ingest stats` will write them there."
+            )
+            self._result.sample_fix["norm_stats"] = _STATS_FOLDER
+
+    def _change(self, name: str, **settings: Any) -> None:
+        given = self._streams[name].model_dump(exclude_unset=True)
+        self._streams[name], self._streams_changed = (
+            StreamConfig.model_validate(given | settings),
+            True,
+        )
+
+    def _remove(self, name: str, reason: str) -> None:
+        self._result.faults.append(f"{reason} The lines below leave it out.")
+        self._streams_changed = True
+        del self._streams[name]
+        for dataset in self._datasets:
+            dataset.bindings.pop(name, None)
+            entry = self._config.mixture.datasets[dataset.number].model_dump(mode="json")
+            fix = self._reports[dataset.number].fix
+            for setting in ("sources", "delta_dims", "poses", "rescale"):
+                if name in (by_stream := fix.get(setting, entry[setting])):
+                    fix[setting] = {key: value for key, value in by_stream.items() if key != name}
+
+
+def _quote(names: Iterable[str], limit: int = 8) -> str:
+    quoted = [repr(name) for name in names]
+    return ", ".join(quoted[:limit]) + (
+        f" and {len(quoted) - limit} more" if quoted[limit:] else ""
+    )
+
+
+def _by_value(values: dict[str, Any]) -> str:
+    """Groups datasets by value, as in: 6 in 'a', 'b'; 14 in 'c'."""
+    return "; ".join(
+        f"{value} in {_quote((name for name in values if values[name] == value), 3)}"
+        for value in dict.fromkeys(values.values())
+    )
