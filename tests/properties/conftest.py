@@ -5,8 +5,11 @@ import pytest
 from tests.properties.cases import write_robots
 from tests.properties.checks import Case
 
-# For a longer search, set INGEST_TEST_SEEDS to a larger number.
-SEEDS = range(int(os.getenv("INGEST_TEST_SEEDS", "20")))
+# `make quick` runs the first five. For a longer search, set INGEST_TEST_SEEDS to a larger number.
+SEEDS = [
+    pytest.param(seed, marks=pytest.mark.slow if seed >= 5 else ())
+    for seed in range(int(os.getenv("INGEST_TEST_SEEDS", "20")))
+]
 
 
 @pytest.fixture(scope="session")

@@ -32,12 +32,12 @@ def test_each_sample_is_the_references_and_comes_as_often_as_it_should(case):
         return
     assert counts.keys() <= shares.keys()
     for number in {place[0] for place in shares}:
-        own = {place: share for place, share in shares.items() if place[0] == number}
-        total = sum(counts[place] for place in own)
-        assert total / counts.total() == pytest.approx(sum(own.values()), abs=0.01)
-        due = np.array(list(own.values())) / sum(own.values()) * total
+        of_dataset = {place: share for place, share in shares.items() if place[0] == number}
+        total = sum(counts[place] for place in of_dataset)
+        assert total / counts.total() == pytest.approx(sum(of_dataset.values()), abs=0.01)
+        due = np.array(list(of_dataset.values())) / sum(of_dataset.values()) * total
         slack = 1 if np.ptp(due) < 1e-9 else 2 + 0.2 * due
-        assert (np.abs([counts[place] for place in own] - due) <= slack + 1e-9).all()
+        assert (np.abs([counts[place] for place in of_dataset] - due) <= slack + 1e-9).all()
 
 
 def test_the_splits_divide_the_selected_frames_by_episode(case):
