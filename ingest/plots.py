@@ -1,5 +1,6 @@
 """Figures of datasets, batches and runs, for notebooks and for the check's page. Starts no Ray."""
 
+import io
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,6 @@ from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, DataError, nearest
-from ingest.figures import NotebookFigure, axes_grid, frame_grid, plain_text, show_frame
 from ingest.plan.plan import Samples
 from ingest.samples.columns import blank
 from ingest.samples.maker import BlockMaker
@@ -24,6 +24,18 @@ from ingest.samples.numbers.transforms import ValueTransforms
 from ingest.samples.read.episode_frames import find_episode_frames
 from ingest.samples.read.reader import Reader
 from ingest.samples.report import Report
+
+__all__ = [
+    "chunks",
+    "curation",
+    "frames",
+    "images",
+    "lengths",
+    "run",
+    "shares",
+    "stages",
+    "timestamps",
+]
 
 _EPISODES = 12
 
@@ -230,4 +242,39 @@ def run(run_dir: str | os.PathLike[str]) -> Figure:
         wait.plot(own[1:, 0], own[1:, 2], linewidth=0.8)
     loss.set(xlabel="step", title="Loss")
     wait.set(xlabel="step", ylabel="s", title="Wait for data, after the first batch")
+    return figure
+
+
+class NotebookFigure(Figure):
+    """Shows in Jupyter without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+
+def axes_grid(rows: int, columns: int, height: float) -> tuple[Figure, Any]:
+    figure = NotebookFigure(figsize=(9, height), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def plain_text(text: object) -> str:
+    """Users' text, which matplotlib must not read as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def show_frame(axes: Any, frame: Any, title: str) -> None:
+    frame = np.asarray(frame.cpu() if hasattr(frame, "cpu") else frame)
+    axes.imshow(frame[0] if len(frame) == 1 else frame.transpose(1, 2, 0))
+    axes.set_title(plain_text(title), fontsize=7)
+
+
+def frame_grid(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:
+    """Each of `rows` lists frames with their titles."""
+    figure, grid = axes_grid(len(rows), columns, len(rows) * (0.35 + 7 / columns))
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for line, pictures in zip(grid, rows, strict=True):
+        for axes, picture in zip(line, pictures, strict=False):
+            show_frame(axes, *picture)
     return figure

@@ -17,7 +17,8 @@ from ingest.catalog.dimension_names import (
 from ingest.config import DatasetConfig, Source, StreamConfig
 from ingest.config.curation import Pose
 from ingest.datasets.extras import Extras
-from ingest.datasets.lerobot.info import ID_COLUMNS, Feature, Info
+from ingest.datasets.features import ID_COLUMNS, Feature
+from ingest.datasets.info import Info
 from ingest.errors import ConfigError, DataError, nearest
 
 _CAMERA_PREFIXES = "observation.image", "video."

@@ -17,13 +17,14 @@ from ingest.catalog.selection import Selection, Split, episodes_to_use, require_
 from ingest.catalog.streams import STANDARD_COLUMNS, Column, StreamSpec, unify
 from ingest.config import Config, DatasetConfig, StreamConfig, limits
 from ingest.datasets.choose import open_source
+from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.extras import Extras
+from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.episodes import EpisodeTable
-from ingest.datasets.lerobot.info import Feature, Info
-from ingest.datasets.lerobot.tasks import listed_texts
+from ingest.datasets.info import Info
 from ingest.datasets.rows import Rows, read_rows
 from ingest.datasets.source import DatasetSource
+from ingest.datasets.tasks import listed_texts
 from ingest.errors import ConfigError, nearest
 from ingest.storage.files import Store
 
@@ -82,7 +83,9 @@ class DatasetEntry:
         if files := self.episodes.unfinished_files:
             found.append(f"the episodes in {' and '.join(files[:4])} are left out as unfinished.")
         listed_tasks = listed_texts(self.episodes)
-        if listed_tasks and not (self.source.task_table.lists_count or self.config.task_from):
+        if listed_tasks and not (
+            self.source.task_table.are_lists_informative or self.config.task_from
+        ):
             found.append(
                 f"the episode table's tasks, such as {listed_tasks[0]!r}, are not in the task "
                 "table, whose text is used. Set task_from: task_table or episode_table to choose."

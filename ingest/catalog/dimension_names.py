@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ingest.config import Source
-from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.features import Feature
 
 # Such a name only repeats the index, unless a feature has them out of order.
 _GENERIC = re.compile(

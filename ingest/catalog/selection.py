@@ -12,7 +12,7 @@ from ingest.catalog.curation.idle import covered, true_ranges
 from ingest.catalog.curation.marks import Marks
 from ingest.catalog.split import held_out
 from ingest.config import DatasetConfig, MixtureConfig
-from ingest.datasets.lerobot.episodes import EpisodeTable
+from ingest.datasets.episodes import EpisodeTable
 from ingest.errors import ConfigError, DataError
 
 Split = Literal["train", "validation", "all"]
@@ -89,7 +89,7 @@ def episodes_to_use(episodes: EpisodeTable, dataset: DatasetConfig) -> Ints:
             raise ConfigError(
                 f"{setting} lists {unknown[:10].tolist()}, but it has {held}. Correct the list."
             )
-    kept = requested_episodes(episodes, dataset)
+    kept = episodes.requested(dataset)
     _refuse_faulty_entries(episodes, kept, dataset)
     return np.flatnonzero(kept & (episodes.length > 0))
 
@@ -188,15 +188,6 @@ def require_frames(selection: Selection, episodes: EpisodeTable) -> None:
         + (f": {causes[last]}" if last in causes else f". {others}")
         + ", or remove the dataset."
     )
-
-
-def requested_episodes(episodes: EpisodeTable, dataset: DatasetConfig) -> np.ndarray:
-    """Whether the dataset's settings leave each episode in, for either split."""
-    asked = ~np.isin(episodes.index, dataset.exclude_episodes)
-    if dataset.episodes is not None:
-        asked &= np.isin(episodes.index, dataset.episodes)
-    asked[episodes.unfinished_slots] = False
-    return asked
 
 
 def _refuse_faulty_entries(

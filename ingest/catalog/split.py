@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ingest.arrays import Ints
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.config.fields import absolute
-from ingest.datasets.lerobot.episodes import EpisodeTable
+from ingest.datasets.episodes import EpisodeTable
 from ingest.hashing import below, hash64, text_key
 
 Flags = NDArray[np.bool_]

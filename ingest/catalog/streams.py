@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from ingest.catalog.bindings import Binding, common_dtype
 from ingest.config import StreamConfig, limits
-from ingest.datasets.lerobot.info import ID_COLUMNS, Feature
+from ingest.datasets.features import ID_COLUMNS, Feature
 from ingest.errors import ConfigError
 
 T = TypeVar("T")

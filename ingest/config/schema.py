@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import Self
 
 from ingest.config import limits
@@ -64,6 +71,7 @@ class DatasetConfig(Section):
     path: Location
     name: Annotated[str, Field(min_length=1)] | None = None
     format: str | None = None
+    format_args: dict[str, JsonValue] = Field(default={}, repr=False)
     weight: Amount | None = None
     episodes: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
     exclude_episodes: tuple[Index, ...] = ()
@@ -109,6 +117,8 @@ class DatasetConfig(Section):
     def _check_pairs(self) -> Self:
         if self.commit and not self.path.startswith("hf://"):
             raise ValueError("has a commit, but its path is not on the Hub (hf://). Remove commit")
+        if self.format_args and not self.format:
+            raise ValueError("has format_args, but no format. Name the class that takes them")
         if self.inverse_transform and not self.transform:
             raise ValueError("has an inverse_transform, but no transform. Set both, or neither")
         return self

@@ -24,7 +24,7 @@ _URL_CREDENTIALS = re.compile(
     r"|(?<=[?&])[\w-]*(?:key|token|secret|signature|credential)[\w-]*=[^\s&'\"]+",
     re.I,
 )
-_FREE_FORM_SETTINGS = ("storage_options", "runtime_env", "model_args")
+_FREE_FORM_SETTINGS = ("storage_options", "runtime_env", "model_args", "format_args")
 
 
 def has_url_credentials(text: str) -> bool:

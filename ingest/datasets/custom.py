@@ -9,13 +9,16 @@ import pyarrow as pa
 
 from ingest.arrays import Ints
 from ingest.config import DatasetConfig
+from ingest.datasets import listing
+from ingest.datasets.features import ID_COLUMNS
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot import listing
+from ingest.datasets.info import parse_info, parsing
 from ingest.datasets.lerobot.episodes import table_of
-from ingest.datasets.lerobot.info import ID_COLUMNS, checked_info
-from ingest.datasets.lerobot.tasks import TaskTable
+from ingest.datasets.lerobot.info import LeRobotInfo
+from ingest.datasets.lerobot.templates import Template
 from ingest.datasets.parquet import to_column
 from ingest.datasets.source import DatasetSource
+from ingest.datasets.tasks import TaskTable
 from ingest.errors import DataError
 from ingest.storage.files import Store
 
@@ -32,8 +35,17 @@ class EpisodeSource(DatasetSource):
         self._about = f"{type(self).__name__} for {store.location}"
         declared = dict(self.describe())
         self._columns = set(declared.get("features", ())) - set(ID_COLUMNS)
-        layout = {"codebase_version": "v2.1", "data_path": "episode {episode_index}"}
-        info = checked_info(declared | layout, config.pixels, f"describe() of {self._about}")
+        with parsing(f"describe() of {self._about}"):
+            video = Template.parse(declared["video_path"]) if declared.get("video_path") else None
+            rows = Template.parse("episode {episode_index}")
+            layout = {
+                "chunks_size": 1000,
+                "data_path": rows,
+                "video_path": video,
+                "is_lance": False,
+            }
+            common = parse_info(declared, config.pixels, "v2.1", "describe()")
+            info = LeRobotInfo(**vars(common), **layout, declares_episodes=True)
         super().__init__(store, config, info)
 
     @abstractmethod
@@ -63,11 +75,11 @@ class EpisodeSource(DatasetSource):
                     "Add that to each."
                 )
             entry["tasks"] = [entry["task"]]
-        self._facts = listing.as_table(entries)
+        self._facts = listing.facts_table(entries)
         listed = listing.from_entries(entries, f"list_episodes() of {self._about}")
         self.episodes = table_of(listed, self.store, self.info, cameras)
         texts = dict(enumerate(self.episodes.task_lists))
-        self.task_table = TaskTable(self._about, texts, None, lists_count=True)
+        self.task_table = TaskTable(self._about, texts, None, are_lists_informative=True)
 
     def episode_facts(self) -> pa.Table:
         return self._facts

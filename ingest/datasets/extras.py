@@ -11,11 +11,11 @@ from functools import cached_property
 from ingest.arrays import Ints
 from ingest.config import Source, limits
 from ingest.config.fields import absolute
+from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.inferred import StoredData
-from ingest.datasets.lerobot.info import Feature
-from ingest.datasets.lerobot.modality import PREFIXES, Modality, read_modality
 from ingest.datasets.lerobot.tasks import read_subtasks, read_task_texts
+from ingest.datasets.modality import PREFIXES, Modality, read_modality
 from ingest.datasets.source import DatasetSource
 from ingest.datasets.tables.language import (
     EVENTS,

@@ -12,15 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ingest.datasets.features import STANDARD_COLUMNS, Feature, parse_feature, puts_width_first
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.images import images_of
-from ingest.datasets.lerobot.info import (
-    STANDARD_COLUMNS,
-    Feature,
-    Info,
-    parse_feature,
-    puts_width_first,
-)
+from ingest.datasets.info import Info
 from ingest.datasets.parquet import FileWindow
 from ingest.datasets.source import DatasetSource
 from ingest.errors import DataError

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ingest.config import limits
-from ingest.datasets.lerobot.diagnosis import unreadable
+from ingest.datasets.unreadable import unreadable
 from ingest.errors import DataError
 from ingest.storage.files import File, Store
 

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from ingest.datasets.features import Feature
 from ingest.datasets.json_files import UnfinishedFileError
-from ingest.datasets.lerobot.diagnosis import unreadable
-from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.unreadable import unreadable
 from ingest.errors import DataError
 from ingest.storage.files import File
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ingest.arrays import Floats, Ints
+from ingest.datasets.features import ID_COLUMNS, STANDARD_COLUMNS, Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.images import ImageFiles, Images, images_of
-from ingest.datasets.lerobot.info import ID_COLUMNS, STANDARD_COLUMNS, Feature
 from ingest.datasets.parquet import to_array, to_stored_array
 from ingest.datasets.source import DatasetSource, Map
 from ingest.datasets.tables.language import TextFeature

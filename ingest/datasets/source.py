@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from ingest.arrays import Ints
 from ingest.config import DatasetConfig
+from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.file_cache import FileCache
+from ingest.datasets.info import Info
 from ingest.datasets.lerobot.diagnosis import misplaced
-from ingest.datasets.lerobot.episodes import EpisodeTable
-from ingest.datasets.lerobot.info import Info
-from ingest.datasets.lerobot.tasks import TaskTable
+from ingest.datasets.tasks import TaskTable
 from ingest.errors import DataError
 from ingest.storage.files import File, Store
 from ingest.video.video import Video

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from ingest.config import Config, limits
 from ingest.config.fields import absolute
-from ingest.datasets.lerobot.info import read_json
+from ingest.datasets.json_files import parse_json
 from ingest.errors import ConfigError
 from ingest.statistics.provenance import RECORD_KEY, Record
 from ingest.storage.files import Store
@@ -66,7 +66,7 @@ def _read(location: str, options: dict[str, Any]) -> StatsFile | None:
     store = Store(folder, options)
     if not store.exists(name):
         return None
-    content = read_json(store, name, limits.TABLE_BYTES)
+    content = parse_json(store, name, limits.TABLE_BYTES)
     streams = content.get("norm_stats", content) if isinstance(content, dict) else None
     if not isinstance(streams, dict):
         raise ConfigError(f"{location} is not in openpi's layout. Run `ingest stats CONFIG`.")

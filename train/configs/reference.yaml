@@ -4,6 +4,7 @@ mixture:
     - path: data/example        # A folder, s3://…, gs://… or hf://owner/name[@revision].
       name: null                # In errors, statistics and saved progress. Null: the folder's name.
       format: null              # package.module:Class of an EpisodeSource. Null: LeRobot's, or Lance.
+      format_args: {}           # Keyword arguments for the constructor of the class in format.
       weight: null              # Share of samples. Give all datasets one, or none: by frame count.
       episodes: null            # Episode numbers to use. Null: all.
       exclude_episodes: []      # Episode numbers to leave out.

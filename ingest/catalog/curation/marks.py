@@ -22,8 +22,8 @@ from ingest.catalog.curation.idle import moving_rows
 from ingest.catalog.curation.scope import Scope
 from ingest.config import Config, StreamConfig
 from ingest.datasets.extras import Extras
+from ingest.datasets.features import ID_COLUMNS
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.info import ID_COLUMNS
 from ingest.datasets.rows import Rows, read_many_rows, read_rows
 from ingest.datasets.source import DatasetSource, Map
 from ingest.errors import ConfigError, DataError

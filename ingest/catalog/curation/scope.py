@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ingest.catalog.bindings import FeatureResolver
 from ingest.catalog.curation.expression import EPISODES, FRAMES, ROW, Expression
 from ingest.datasets.extras import Extras
-from ingest.datasets.lerobot.info import ID_COLUMNS, Feature
+from ingest.datasets.features import ID_COLUMNS, Feature
 from ingest.datasets.parquet import to_column
 from ingest.datasets.source import DatasetSource
 from ingest.errors import ConfigError, nearest

@@ -1,4 +1,4 @@
-"""Explains an absent or unreadable file by what is stored in its place.
+"""Explains an absent file by what is stored in its place.
 
 A file that is whole but in another form or place needs other advice than one that is lost.
 """
@@ -16,42 +16,17 @@ import pyarrow.fs as pafs
 
 from ingest.datasets.lerobot.templates import Template
 from ingest.errors import DataError, IngestError
-from ingest.storage.files import File, Store
+from ingest.storage.files import Store
 
 CONVERT_V1 = (
     "Convert it to v2.0 with LeRobot 0.3's `python -m lerobot.datasets.v2.convert_dataset_v1_to_v2`"
 )
-_INFO = "meta/info.json"
+INFO = "meta/info.json"
 _TOP_FOLDERS = ("meta", "data", "videos")
 _LEVELS, _FOLDERS = 4, 40  # How far up or down a dataset is looked for, and in how many folders.
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 _PARTIAL = (".part", ".partial", ".incomplete", ".tmp", ".crdownload", ".aria2")
 _OTHER_FORMATS = r"\.(hdf5|h5|mcap|bag|db3|zarr|npz|pkl|tfrecord[\d\-of]*)$"
-_SIGNATURES = {
-    b"\x1f\x8b": "gzip",
-    b"PK\x03\x04": "zip",
-    b"\x28\xb5\x2f\xfd": "Zstandard",
-    b"ARROW1": "Arrow IPC",
-    b"\xff\xff\xff\xff": "Arrow IPC",
-    b"\x89HDF": "HDF5",
-    b"PAR1": "parquet",
-    b"PARE": "encrypted parquet",
-    b'{"': "JSON",
-    b'[{"': "JSON",
-}
-
-
-def unreadable(file: File, expected: str, reason: object) -> DataError:
-    """Returns the error for a file that does not parse as `expected`."""
-    head = file.read(0, 64)
-    kinds = [kind for start, kind in _SIGNATURES.items() if head.startswith(start)]
-    if re.match(rb'[\w."/ ]*,[\w."/ ,]+(\r?\n|$)', head):
-        kinds.append("CSV")
-    if not kinds or kinds[0] in expected or head.startswith(b"\xff" * 8):
-        return file.damaged(expected, reason)
-    is_packed = kinds[0] in ("gzip", "zip", "Zstandard")
-    remedy = "Unpack it" if is_packed else f"Convert it to {expected}"
-    return DataError(f"{file.label} holds {kinds[0]} data, and not {expected}. {remedy}.")
 
 
 def no_dataset(store: Store) -> DataError:
@@ -60,7 +35,7 @@ def no_dataset(store: Store) -> DataError:
     advice = "Set path to a LeRobot dataset's top folder, which holds meta/ and data/."
     with suppress(IngestError):  # Such as a store that may be read but not listed.
         advice = _what_is_there(store) or advice
-    return DataError(f"{store.location} has no {_INFO}. {advice}{job if store.is_job_copy else ''}")
+    return DataError(f"{store.location} has no {INFO}. {advice}{job if store.is_job_copy else ''}")
 
 
 def _what_is_there(store: Store) -> str | None:
@@ -81,7 +56,7 @@ def _what_is_there(store: Store) -> str | None:
         return f"Nothing exists at that path. Correct it.{hub}"
     held = names or [posixpath.basename(store.path())] * (kind == pafs.FileType.File)
     if {*_TOP_FOLDERS} & {*names}:
-        if elsewhere := _in_other_folder(store, _INFO):
+        if elsewhere := _in_other_folder(store, INFO):
             return f"There is {elsewhere}"
         near = [entry.base_name for entry in _entries(store, "meta") if "info" in entry.base_name]
         if near:
@@ -106,7 +81,7 @@ def _datasets_below(store: Store, kind: pafs.FileType) -> Iterator[str]:
     """Yields the locations of the datasets in a folder's subfolders, breadth first."""
     folders = [""] if kind == pafs.FileType.Directory else []
     for folder in itertools.islice(folders, _FOLDERS):
-        if folder and store.exists(f"{folder}/{_INFO}"):
+        if folder and store.exists(f"{folder}/{INFO}"):
             yield store.label(folder)
         elif folder.count("/") < _LEVELS - 1:
             folders.extend(
@@ -124,7 +99,7 @@ def _dataset_above(store: Store) -> str | None:
         if location.count("/") < {"file": 1, "hf": 3}.get(store.scheme, 2):
             break
         with suppress(IngestError):
-            if replace(store, location=location).exists(_INFO):
+            if replace(store, location=location).exists(INFO):
                 return location
     return None
 
@@ -157,7 +132,7 @@ def misplaced(
         if example := renamed or (alike if is_all_stray else []):
             return DataError(
                 f"{store.label(name)} is missing, but there is {example[0]}, which does not fit "
-                f"{setting} in {_INFO}. Make {setting} name the files as they are stored, or "
+                f"{setting} in {INFO}. Make {setting} name the files as they are stored, or "
                 "rename them."
             )
     return None

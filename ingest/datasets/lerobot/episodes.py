@@ -1,18 +1,19 @@
-"""The episode table of every format version, as one set of arrays.
+"""Finds each episode's place among the files, in every version of the format.
 
-A faulty entry is noted and not refused here, since its episode may be one that nobody asks for.
+A faulty entry is recorded and not refused here, since the config may leave its episode out.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ingest.arrays import Floats, Ints
-from ingest.config import limits
-from ingest.datasets.lerobot import listing
-from ingest.datasets.lerobot.info import Info
+from ingest.datasets.episodes import EpisodeTable
+from ingest.datasets.lerobot.info import LeRobotInfo
+from ingest.datasets.lerobot.listing import read_listing
 from ingest.datasets.lerobot.templates import NUMBER_PLACEHOLDERS, Template, assign_numbers
+from ingest.datasets.listing import Listing
 from ingest.datasets.parquet import is_unfinished
 from ingest.errors import DataError
 from ingest.storage.files import File, Store
@@ -37,15 +38,17 @@ class Placement:
     end_s: Floats | None = None
 
     def numbers_of(self, episode_slot: int) -> dict[str, int]:
+        """Returns the numbers that name an episode's file, by placeholder."""
         return {name: int(numbers[episode_slot]) for name, numbers in self.numbers.items()}
 
     def file(self, episode_slot: int) -> str:
+        """Returns the name of an episode's file, or raises if its entry is faulty."""
         if episode_slot in self.faults:
             raise DataError(self.faults[episode_slot])
         return self.template.fill(self.key, self.numbers_of(episode_slot))
 
     def slots_in(self, file: dict[str, int]) -> Ints:
-        """The slots of the episodes that the table puts in the file with these numbers."""
+        """Returns the slots of the episodes that are in the file with these numbers."""
         same = np.ones(len(self.offset), bool)
         same[list(self.faults)] = False
         for name, number in file.items():
@@ -54,35 +57,20 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class EpisodeTable:
-    """All of a dataset's episodes, sorted by `index`.
+class PlacedEpisodes(EpisodeTable):
+    """An episode table with each episode's place in the data files and in the video files."""
 
-    An episode's *slot* is its index in these arrays. It differs from the episode's own number,
-    `index`, where episodes have been deleted: those numbered 0, 2 and 5 have the slots 0, 1 and 2.
-    """
-
-    index: Ints
-    length: Ints  # 0 for the slots in `faults`.
-    first_frame: Ints  # Dataset-wide; stands in for an absent `index` column.
     data: Placement
-    videos: dict[str, Placement]
-    task_lists: list[tuple[str, ...]]  # The distinct lists of tasks that episodes have.
-    task_list: Ints  # Which of those is each episode's.
-    faults: dict[int, str]  # By slot: why not even the episode's length is known.
-    unfinished_slots: Ints  # The episodes in data files that `skip_unfinished` passed over.
-    unfinished_files: list[str]
-
-    def tasks_of(self, episode_slot: int) -> tuple[str, ...]:
-        return self.task_lists[self.task_list[episode_slot]]
+    videos: dict[str, Placement]  # By key, of the cameras that are in use.
 
 
 def read_episodes(
     store: Store,
-    info: Info,
+    info: LeRobotInfo,
     cameras: Collection[str],
     skip_unfinished: bool = False,
-    recount: Callable[[EpisodeTable], dict[int, int]] | None = None,
-) -> EpisodeTable:
+    recount: Callable[[PlacedEpisodes], dict[int, int]] | None = None,
+) -> PlacedEpisodes:
     """Reads the episode table, with the placements of the video features in `cameras` only.
 
     `recount` gets the table as it is stated, and returns the lengths to use instead, by slot.
@@ -92,14 +80,14 @@ def read_episodes(
         for prefix, (template, _) in _templates(store, info, cameras).items()
         for name in {*_PLACE_COLUMNS, *template.fields}
     ]
-    entries = listing.read_listing(store, info, wanted, skip_unfinished)
+    entries = read_listing(store, info, wanted, skip_unfinished)
     skip_unfinished &= not info.is_lance
     table = table_of(entries, store, info, cameras, skip_unfinished)
     if not (recount and (lengths := recount(table))):
         return table
     entries.columns["length"][list(lengths)] = list(lengths.values())
     for key in cameras:
-        start_s, end_s = (entries.columns.get(f"videos/{key}/{own}") for own in _PLACE_COLUMNS[2:])
+        start_s, end_s = (entries.columns.get(f"videos/{key}/{end}") for end in _PLACE_COLUMNS[2:])
         if start_s is not None and end_s is not None:
             # An end that equals its start was computed from the wrong length.
             for slot in (slot for slot in lengths if end_s[slot] == start_s[slot]):
@@ -108,9 +96,9 @@ def read_episodes(
 
 
 def _templates(
-    store: Store, info: Info, cameras: Collection[str]
+    store: Store, info: LeRobotInfo, cameras: Collection[str]
 ) -> dict[str, tuple[Template, str]]:
-    """Each kind of file's template and camera, by the prefix of its columns in the table."""
+    """Returns each kind of file's template and camera, by the prefix of its table columns."""
     templates = {"data": (info.data_path, "")}
     for key in cameras:
         if info.video_path is None:
@@ -122,62 +110,35 @@ def _templates(
 
 
 def table_of(
-    entries: listing.Listing,
+    entries: Listing,
     store: Store,
-    info: Info,
+    info: LeRobotInfo,
     cameras: Collection[str],
     skip_unfinished: bool = False,
-) -> EpisodeTable:
-    templates = _templates(store, info, cameras)
-    index = entries.columns["episode_index"].astype(np.int64)
-    length, faults = _lengths(entries)
-    placements = {
-        prefix: _placement(store, info, entries, length, prefix, template, key)
-        for prefix, (template, key) in templates.items()
+) -> PlacedEpisodes:
+    table = entries.to_table()
+    videos = {
+        key: _placement(store, info, entries, table.length, prefix, template, key)
+        for prefix, (template, key) in _templates(store, info, cameras).items()
     }
-    data = placements.pop("data")
-    cut_files, cut_slots = _unfinished_data(store, data) if skip_unfinished else ([], [])
-    return EpisodeTable(
-        index=index,
-        length=length,
-        first_frame=np.cumsum(length) - length,
-        data=data,
-        videos={placement.key: placement for placement in placements.values()},
-        task_lists=entries.task_lists,
-        task_list=entries.task_list.astype(np.int64),
-        faults=faults,
-        unfinished_slots=np.array(cut_slots, np.int64),
-        unfinished_files=entries.unfinished + cut_files,
-    )
-
-
-def _lengths(entries: listing.Listing) -> tuple[Ints, dict[int, str]]:
-    stated = entries.columns["length"]
-    usable = (stated >= 0) & (stated <= limits.FILE_FRAMES)
-    faults = {}
-    for episode_slot in np.flatnonzero(~usable).tolist():
-        found = (
-            "no length"
-            if np.isnan(stated[episode_slot])
-            else f"a length of {stated[episode_slot]:,.0f}"
-        )
-        faults[episode_slot] = entries.conflicts.get(episode_slot) or (
-            f"{entries.source_of(episode_slot)} gives it {found}; the limit is 0 to "
-            f"{limits.FILE_FRAMES:,} frames. Correct the entry."
-        )
-    return np.where(usable, stated, 0).astype(np.int64), faults
+    table = replace(table, unplaced={key: list(place.faults) for key, place in videos.items()})
+    data = videos.pop("")
+    if skip_unfinished:
+        names, slots = _unfinished_data(store, data)
+        table = replace(table, unfinished_slots=slots, unfinished_files=entries.unfinished + names)
+    return PlacedEpisodes(**vars(table), data=data, videos=videos)
 
 
 def _placement(
     store: Store,
-    info: Info,
-    entries: listing.Listing,
+    info: LeRobotInfo,
+    entries: Listing,
     length: Ints,
     prefix: str,
     template: Template,
     key: str,
 ) -> Placement:
-    """`prefix` starts the names of the columns that are about these files."""
+    """Places the episodes in one kind of file, whose table columns start with `prefix`."""
     index = entries.columns["episode_index"].astype(np.int64)
     known = {"episode_index": index, "episode_chunk": index // info.chunks_size}
     if info.version.startswith("v2") and f"{prefix}/file_index" not in entries.columns:
@@ -212,7 +173,7 @@ def _placement(
 
 
 def _stack_up(file_id: list[Ints], start_s: Floats | None, length: Ints) -> tuple[Ints, Ints]:
-    """Lays the episodes of each file end to end: each one's offset, and its file's length."""
+    """Lays each file's episodes end to end. Returns each one's offset and its file's length."""
     order = np.lexsort([np.arange(len(length)) if start_s is None else start_s, *file_id])
     opens_file = np.arange(len(length)) == 0
     for numbers in file_id:
@@ -225,14 +186,13 @@ def _stack_up(file_id: list[Ints], start_s: Floats | None, length: Ints) -> tupl
     return offset, file_length
 
 
-def _unfinished_data(store: Store, data: Placement) -> tuple[list[str], list[int]]:
-    """The data files that were never closed, and the slots of their episodes."""
+def _unfinished_data(store: Store, data: Placement) -> tuple[list[str], Ints]:
+    """Returns the data files that were never closed, and the slots of their episodes."""
     slots_by_file: dict[str, list[int]] = {}
     for episode_slot in data.slots_in({}).tolist():
         slots_by_file.setdefault(data.file(episode_slot), []).append(episode_slot)
     cut = [
         name for name in slots_by_file if store.exists(name) and is_unfinished(File(store, name))
     ]
-    return list(map(store.label, cut)), [
-        episode_slot for name in cut for episode_slot in slots_by_file[name]
-    ]
+    slots = [slot for name in cut for slot in slots_by_file[name]]
+    return list(map(store.label, cut)), np.array(slots, np.int64)

@@ -17,8 +17,8 @@ import xxhash
 
 from ingest.arrays import Ints
 from ingest.config.secrets import scrubbed
+from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.episodes import EpisodeTable
 from ingest.datasets.lerobot.source import WithLeRobotMetadata
 from ingest.errors import ConfigError, DataError, IngestError, SetupError, StorageError
 from ingest.storage.files import File, Store

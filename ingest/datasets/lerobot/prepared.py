@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ingest.config import limits
-from ingest.datasets.lerobot.info import read_json
+from ingest.datasets.json_files import parse_json
 from ingest.errors import DataError
 from ingest.storage.files import Store
 
@@ -31,7 +31,7 @@ def read_origin(store: Store) -> Origin | None:
     if not store.exists(_NAME):
         return None
     try:
-        return Origin(**read_json(store, _NAME, limits.TABLE_BYTES))
+        return Origin(**parse_json(store, _NAME, limits.TABLE_BYTES))
     except TypeError as error:
         raise DataError(
             f"{store.label(_NAME)} is not a record that this release writes ({error}). Upgrade "

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from ingest.arrays import Ints
+from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.lerobot import listing
 from ingest.datasets.lerobot.diagnosis import misplaced
-from ingest.datasets.lerobot.episodes import EpisodeTable, read_episodes
+from ingest.datasets.lerobot.episodes import read_episodes
 from ingest.datasets.lerobot.tasks import read_tasks
 from ingest.datasets.parquet import ParquetFile
 from ingest.datasets.source import DatasetSource, Map

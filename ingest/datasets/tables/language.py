@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ingest.arrays import Floats
-from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.features import Feature
 from ingest.datasets.parquet import to_array
 from ingest.errors import DataError
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from ingest.arrays import Ints
 from ingest.config import limits
+from ingest.datasets.episodes import EpisodeTable
+from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.episodes import EpisodeTable
-from ingest.datasets.lerobot.info import Feature
 from ingest.datasets.parquet import to_array, to_stored_array
 from ingest.datasets.tables.table_files import parse_table, stray_text
 from ingest.errors import ConfigError, nearest

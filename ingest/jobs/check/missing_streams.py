@@ -12,7 +12,7 @@ from ingest.config import Config, StreamConfig
 from ingest.datasets.choose import open_source
 from ingest.datasets.extras import Extras
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.info import Info
+from ingest.datasets.info import Info
 from ingest.errors import IngestError
 
 _NOUNS = {"rgb": "cameras", "depth": "depth cameras", "number": "numbers", "string": "text"}

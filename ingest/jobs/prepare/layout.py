@@ -14,7 +14,7 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.split import held_out
 from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config, DatasetConfig, Source
-from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.features import Feature
 from ingest.datasets.tables.side_tables import SideFeature
 from ingest.jobs.partitions import partition_episodes
 from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ingest.datasets.lerobot.info import Feature
+from ingest.datasets.features import Feature
 from ingest.errors import ConfigError, DataError
 from ingest.jobs.prepare.layout import GOP, Camera, Layout
 from ingest.jobs.write import statistics

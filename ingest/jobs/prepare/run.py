@@ -15,7 +15,7 @@ from ingest.config import Config, MixtureConfig, limits
 from ingest.config.fields import absolute
 from ingest.config.load import given_settings
 from ingest.config.yaml_text import to_yaml
-from ingest.datasets.lerobot.info import read_json
+from ingest.datasets.json_files import parse_json
 from ingest.datasets.lerobot.prepared import Origin, read_origin, write_origin
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
@@ -147,7 +147,7 @@ def _record_origin(layout: Layout) -> None:
 
 def _finished(layout: Layout, number: int) -> Record | None:
     try:
-        record: Record = read_json(layout.out, record_name(number), limits.TABLE_BYTES)
+        record: Record = parse_json(layout.out, record_name(number), limits.TABLE_BYTES)
         whole = all(File(layout.out, name).size == size for name, size in record["files"].items())
     except DataError:
         return None

@@ -12,7 +12,7 @@ from ingest.catalog.parallel import io_map
 from ingest.config import Config, limits
 from ingest.config.fields import absolute
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.info import read_json
+from ingest.datasets.json_files import parse_json
 from ingest.errors import ConfigError
 from ingest.jobs.stats.scan import Member, measure, members_of
 from ingest.statistics.norm_stats import STATS_FILE, group_folder, group_of
@@ -62,7 +62,7 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
         for g in groups
     }
     for name in files.values():
-        if store.exists(name) and not _is_ours(read_json(store, name, limits.TABLE_BYTES)):
+        if store.exists(name) and not _is_ours(parse_json(store, name, limits.TABLE_BYTES)):
             raise ConfigError(
                 f"{store.label(name)} was not written by `ingest stats`, and would be lost. "
                 "Move it away, or choose another --out."

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ingest.datasets.lerobot.info import ID_COLUMNS
+from ingest.datasets.features import ID_COLUMNS
 from ingest.jobs.write.statistics import Statistics
 from ingest.storage.files import Store
 

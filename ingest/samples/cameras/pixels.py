@@ -8,7 +8,7 @@ import PIL.ImageOps
 import torch
 
 from ingest.config import limits
-from ingest.datasets.lerobot.info import DepthScale, Feature
+from ingest.datasets.features import DepthScale, Feature
 from ingest.errors import DataError
 from ingest.video.decoder import Frame
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.parallel import io_map
+from ingest.datasets.features import ID_COLUMNS
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.info import ID_COLUMNS
 from ingest.datasets.rows import Rows
 from ingest.errors import DataError
 from ingest.plan.plan import Samples

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from ingest.arrays import Floats, Ints
 from ingest.catalog import DatasetEntry
-from ingest.catalog.selection import requested_episodes
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.lerobot.prepared import read_origin
 from ingest.errors import AmbiguousDataError, DataError
@@ -150,9 +149,7 @@ class _Entries:
         pairs = self._overlaps(everything)
         if not pairs or self._dataset.config.episodes_overlap:
             return everything
-        believed = requested_episodes(self._dataset.episodes, self._dataset.config)[
-            self.episode_slots
-        ]
+        believed = self._dataset.episodes.requested(self._dataset.config)[self.episode_slots]
         believed |= ~np.isin(np.arange(len(self.episode_slots)), pairs)
         frames = len(self._times)
         if (

@@ -7,10 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
-from ingest.figures import axes_grid, frame_grid
 from ingest.jobs.check.overrides import override_sample
 from ingest.jobs.check.pictures.run import Finding, PictureResult
-from ingest.plots import frames_at
+from ingest.plots import axes_grid, frame_grid, frames_at
 
 _MAX_FINDINGS = 40
 _BLUE, _RED = "#1a66c2", "#b42318"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ingest.config import Source, limits
-from ingest.datasets.lerobot.info import read_json
+from ingest.datasets.json_files import parse_json
 from ingest.errors import DataError
 from ingest.storage.files import Store
 
@@ -27,7 +27,7 @@ class Modality:
 
 def read_modality(store: Store) -> Modality:
     modality, label = Modality(), store.label(_NAME)
-    raw = read_json(store, _NAME) if store.exists(_NAME) else {}
+    raw = parse_json(store, _NAME, limits.INFO_BYTES) if store.exists(_NAME) else {}
     if not isinstance(raw, dict):
         raise DataError(f"{label} is not usable: it holds no JSON object. Correct the file.")
     for section, default in _DEFAULT_KEYS.items():
