@@ -51,7 +51,7 @@ from .statistics.run_copy import copy_statistics as copy_statistics
 from .statistics.units import unlike_units as unlike_units
 from .storage.atomic import atomic_write as atomic_write
 from .storage.cache.copies import cached_copy as cached_copy
-from .storage.cache.overview import cache_usage as cache_usage
-from .storage.cache.overview import clear_cache as clear_cache
+from .storage.cache.usage import cache_usage as cache_usage
+from .storage.cache.usage import clear_cache as clear_cache
 from .storage.files import filesystem as filesystem
 from .storage.retries import retrying as retrying

@@ -34,10 +34,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
     """Each test has a default cache folder of its own, for what it runs in this process."""
-    from ingest.storage.cache import places
+    from ingest.storage.cache import paths
 
-    folder, original = tmp_path_factory.mktemp("cache"), places.cache_folder
-    monkeypatch.setattr(places, "cache_folder", lambda setting: original(setting or str(folder)))
+    folder, original = tmp_path_factory.mktemp("cache"), paths.cache_folder
+    monkeypatch.setattr(paths, "cache_folder", lambda setting: original(setting or str(folder)))
     return folder
 
 

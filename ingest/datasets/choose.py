@@ -17,7 +17,7 @@ def open_store(config: Config, number: int) -> Store:
     """A dataset's folder. One on the Hub is fixed at a commit, which no later push changes."""
     dataset = config.mixture.datasets[number]
     options = {**config.mixture.storage_options, **(dataset.storage_options or {})}
-    return Store(absolute(dataset.path), options).pinned(dataset.commit)
+    return Store(absolute(dataset.path), options).pin_commit(dataset.commit)
 
 
 def open_source(config: Config, number: int) -> DatasetSource:

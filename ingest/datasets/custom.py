@@ -62,7 +62,7 @@ class EpisodeSource(DatasetSource):
 
     def version(self, episode_index: int) -> str:
         """Text that changes with the episode. Override it, and caches will outlast a run."""
-        return self.store.opening
+        return self.store.run_id
 
     def read_metadata(self, cameras: Collection[str]) -> None:
         entries = [dict(entry) for entry in self.list_episodes()]

@@ -22,21 +22,21 @@ class FileCache:
     def __init__(self, loader: LoaderConfig, copied: Sequence[Store] = ()) -> None:
         """What is read of the `copied` folders is kept on this node, if they are remote."""
         self.open = RemoteFiles(loader, copied).open
-        self.pinned = PinnedVersions().pinned
+        self.pin_version = PinnedVersions().pin
         self.memory = MemoryCache(loader.cache_mb << 20)
         self.disk = DiskCache(loader.cache_dir, int(loader.cache_dir_gb * 2**30))
 
-    def indexed(self, file: File) -> Video:
+    def index_video(self, file: File) -> Video:
         """A video file with the index of its packets."""
-        self.pinned(file)
+        self.pin_version(file)
         if file.size < _LARGE_VIDEO_BYTES:
             track = read_track(file)
             return Video(file, track, track.nbytes)
         key = f"track|{file.version()}"
-        table, nbytes = self.unpacked(key, lambda: read_track(file).to_table())
+        table, nbytes = self.cached_table(key, lambda: read_track(file).to_table())
         return Video(file, Track.from_table(table), nbytes)
 
-    def unpacked(self, key: str, unpack: Callable[[], pa.Table]) -> tuple[pa.Table, int]:
+    def cached_table(self, key: str, unpack: Callable[[], pa.Table]) -> tuple[pa.Table, int]:
         """A large table, mapped from the disk if it can be, and the memory that it counts as."""
         if (mapped := self.disk.find(key)) is None:
             table = unpack()

@@ -139,7 +139,7 @@ def _refuse_outside_links(store: Store, key: str, names: list[str]) -> None:
 
 
 def _local_stamp(store: Store, name: str) -> str | None:
-    with store.explained(name):
+    with store.translate_errors(name):
         try:
             status = os.stat(store.path(name))
         except (FileNotFoundError, NotADirectoryError):
@@ -158,12 +158,12 @@ def _listing(files: FileCache, store: Store, folder: str) -> _Listing:
 
     def load() -> _Listing:
         selector = pafs.FileSelector(store.path(folder), allow_not_found=True)
-        with store.explained(folder):
+        with store.translate_errors(folder):
             entries = store.filesystem.get_file_info(selector)
         settled, stamps = time.time_ns() - _RECENT_NS, {}
         for entry in entries:
-            when = entry.mtime_ns if entry.mtime_ns and entry.mtime_ns < settled else store.opening
+            when = entry.mtime_ns if entry.mtime_ns and entry.mtime_ns < settled else store.run_id
             stamps[posixpath.join(folder, entry.base_name)] = f"{entry.size}|{when}"
         return _Listing(stamps, 300 * len(stamps))
 
-    return files.memory.get((store.opening, "images", folder), load)
+    return files.memory.get((store.run_id, "images", folder), load)

@@ -16,10 +16,10 @@ from ingest.datasets.features import STANDARD_COLUMNS, Feature, parse_feature, p
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.images import images_of
 from ingest.datasets.info import Info
-from ingest.datasets.parquet import FileWindow
 from ingest.datasets.source import DatasetSource
 from ingest.errors import DataError
 from ingest.storage.files import File
+from ingest.storage.read_ahead import ReadAhead
 
 _EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
@@ -162,7 +162,7 @@ def _frame_size(file: File) -> tuple[int, int] | None:
     containers = {"format_whitelist": "mov,matroska,avi"}
     with (
         suppress(av.FFmpegError, IndexError),
-        av.open(FileWindow(file), "r", container_options=containers) as container,
+        av.open(ReadAhead(file), "r", container_options=containers) as container,
     ):
         for frame in container.decode(video=0):
             is_turned = round(frame.rotation / 90) % 2

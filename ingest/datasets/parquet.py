@@ -1,7 +1,6 @@
 """Reads chosen columns and row groups of a parquet file, and turns columns into arrays."""
 
 import functools
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ from ingest.datasets.json_files import UnfinishedFileError
 from ingest.datasets.unreadable import unreadable
 from ingest.errors import DataError
 from ingest.storage.files import File
+from ingest.storage.read_ahead import ReadAhead
 
 # Skipping fewer bytes than this saves less than another request costs.
 _SMALL = 256 << 10
@@ -27,33 +27,6 @@ def is_unfinished(file: File) -> bool:
     """Whether a parquet file lacks the footer, which its writer adds in closing it."""
     begun = _MAGIC.startswith(file.read(0, len(_MAGIC)))
     return begun and (file.size < 12 or file.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC)
-
-
-class FileWindow(io.RawIOBase):
-    """A file object for pyarrow or PyAV, with one span fetched ahead.
-
-    Reads go through `File`, which tells a failing store from a damaged file; pyarrow cannot.
-    """
-
-    def __init__(self, file: File, start: int = 0, data: bytes = b"") -> None:
-        self._file, self._start, self._data, self._at = file, start, data, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = (0, self._at, self._file.size)[whence] + offset
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        at = self._at - self._start
-        held = 0 <= at <= len(self._data) - size
-        data = self._data[at : at + size] if held else self._file.read(self._at, size)
-        self._at += len(data)
-        return data
 
 
 def _leaf_count(kind: pa.DataType) -> int:
@@ -120,7 +93,7 @@ class ParquetFile:
 
     def _open(self, start: int, data: bytes, metadata: pq.FileMetaData | None) -> pq.ParquetFile:
         whole = len(data) == self.file.size
-        source = pa.BufferReader(data) if whole else FileWindow(self.file, start, data)
+        source = pa.BufferReader(data) if whole else ReadAhead(self.file, start, data, exact=True)
         return pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
 
     def _leaves_of(self, columns: Sequence[str]) -> list[int]:

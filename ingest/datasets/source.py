@@ -96,7 +96,7 @@ class DatasetSource(ABC):
 
     def video_named(self, files: FileCache, name: str) -> Video:
         return files.memory.get(
-            (self.store.opening, name), lambda: files.indexed(self.open_video(name, files))
+            (self.store.run_id, name), lambda: files.index_video(self.open_video(name, files))
         )
 
     def video(self, files: FileCache, key: str, episode_slot: int) -> Video:
@@ -105,7 +105,7 @@ class DatasetSource(ABC):
         if video.track.hides_its_end:
             # Some muxers end the edit list where the last frame starts. If the rows need exactly
             # the frames that it hides, those were not cut off on purpose.
-            cache_key = self.store.opening, "whole", video.file.name
+            cache_key = self.store.run_id, "whole", video.file.name
             whole = files.memory.get(cache_key, video.with_hidden_end)
             if len(whole.track.frame_pts) == placement.file_length[episode_slot]:
                 return whole

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ingest.config import LoaderConfig
 from ingest.config.secrets import scrubbed
-from ingest.storage.cache import locks, places
-from ingest.storage.cache.area import CacheNamespace, NodeCache
+from ingest.storage.cache import locks, paths
+from ingest.storage.cache.node_cache import CacheNamespace, NodeCache
 from ingest.storage.cache.slots import SlotFile
 from ingest.storage.files import File, Store, changed_in_use
 
@@ -37,9 +37,9 @@ class RemoteFiles:
         }
         self.fetching = threading.Semaphore(_CHUNKS_AT_ONCE)
         if self.groups:
-            folder = places.cache_folder(loader.cache_dir) / places.REMOTE_FILES
+            folder = paths.cache_folder(loader.cache_dir) / paths.REMOTE_FILES
             self.area = NodeCache(
-                folder, lambda _: places.remote_files_limit(loader), self.groups.values()
+                folder, lambda _: paths.remote_files_limit(loader), self.groups.values()
             )
 
     def open(self, store: Store, name: str, embedded: Callable[[], File] | None = None) -> File:
@@ -93,7 +93,7 @@ class _CachedFile(File):
     def _note(self, subject: str, find: Callable[[], str], stale: str | None = None) -> str:
         """A fact about the file that one process finds for all. It holds for a run or a commit."""
         path = self._area.path(self._group, self.name, subject)
-        note = SlotFile(path, self.store.commit or self.store.opening, 1, _NOTE_BYTES)
+        note = SlotFile(path, self.store.commit or self.store.run_id, 1, _NOTE_BYTES)
         with ExitStack() as stack:
             if self._area.admit(note):
                 _lock(stack, path)

@@ -99,7 +99,7 @@ class Store:
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     commit: str | None = None  # On the Hub, this is read in place of the location's revision.
     # Tells this run from others, which may have seen other versions of the files.
-    opening: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False, compare=False)
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False, compare=False)
 
     @property
     def identity(self) -> tuple[str | None, ...]:
@@ -128,7 +128,7 @@ class Store:
             options = options | (_bucket_region(self.path().partition("/")[0]) if is_aws else {})
         return _filesystem(self.scheme, json.dumps(options, sort_keys=True, default=_as_json))
 
-    def pinned(self, commit: str | None) -> "Store":
+    def pin_commit(self, commit: str | None) -> "Store":
         """On the Hub, this store at `commit`, or else at the commit that its revision has now."""
         if self.scheme != "hf":
             return self
@@ -190,7 +190,7 @@ class Store:
                 self.location,
             )
 
-    def below(self, folder: str) -> "Store":
+    def subfolder(self, folder: str) -> "Store":
         return replace(self, location=self.label(folder))
 
     def open_remote(self, name: str, shared: Shared | None) -> Any:
@@ -203,7 +203,7 @@ class Store:
 
     def _ask(self, name: str, question: Callable[[], T]) -> T:
         """Asks about names, rather than for content."""
-        with self.explained(name):
+        with self.translate_errors(name):
             if self.scheme != "hf":
                 return question()
             with _listing_lock(HubPath.parse(self.location).repository):
@@ -213,7 +213,7 @@ class Store:
         return scrubbed(error, {"storage_options": self.options})
 
     @contextmanager
-    def explained(self, name: str) -> Iterator[None]:
+    def translate_errors(self, name: str) -> Iterator[None]:
         """Sorts a filesystem's failures into those that may pass and those that will not."""
         try:
             yield
@@ -242,7 +242,7 @@ class File:
         self._handle: Any = None
         self._content: str | None = None
         self.size: int
-        with store.explained(name):
+        with store.translate_errors(name):
             if store.is_remote:
                 self._handle = store.open_remote(name, shared)
                 self.size, self.stamp = self._remote_version(self._handle)
@@ -261,7 +261,7 @@ class File:
         count = min(count, self.size - offset)
         if count <= 0:
             return b""
-        with self.store.explained(self.name):
+        with self.store.translate_errors(self.name):
             try:
                 handle = self._handle or self._filesystem.open_input_file(self._path)
                 data: bytes = handle.read_at(count, offset)
@@ -277,7 +277,7 @@ class File:
         if self.store.is_remote:
             return self.version()
         if self._content is None:
-            with self.store.explained(self.name):
+            with self.store.translate_errors(self.name):
                 content = self._local_content()
                 if self._has_changed():
                     raise changed_in_use(self.label)

@@ -22,10 +22,10 @@ class PinnedVersions:
     def __init__(self) -> None:
         self._seen: dict[bytes, bytes] = {}
 
-    def pinned(self, file: File) -> File:
+    def pin(self, file: File) -> File:
         """Returns a file that was just opened, unless the run has seen another version of it."""
         # Nodes may share a temporary folder, and yet each have their own copy of the dataset.
-        name = f"{socket.gethostname()}|{file.store.opening}|{file.label}"
+        name = f"{socket.gethostname()}|{file.store.run_id}|{file.label}"
         key = xxhash.xxh3_64_digest(os.fsencode(name))
         version = xxhash.xxh3_64_digest(os.fsencode(file.content_id()))
         if key not in self._seen:

@@ -8,15 +8,17 @@ _FIRST_BYTES, _MOST_BYTES = 32 << 10, 4 << 20
 
 
 class ReadAhead(io.RawIOBase):
-    """A seekable stream over a `File`, for one thread.
+    """A buffered, seekable file object over a `File`, for pyarrow and PyAV. Not thread-safe.
 
-    The buffer doubles with each refill. So a parser that wants only a header reads little, and one
-    that walks the whole file sends few requests.
+    The buffer doubles with each refill, so a parser that wants only a header reads little, and one
+    that walks the whole file sends few requests. Reads go through `File`, which tells a failing
+    store from a damaged file, as the parsers cannot.
     """
 
-    def __init__(self, file: File) -> None:
-        self.file, self._position = file, 0
-        self._start, self._buffer, self._refill_bytes = 0, b"", _FIRST_BYTES // 2
+    def __init__(self, file: File, start: int = 0, data: bytes = b"", exact: bool = False) -> None:
+        """Starts with `data`, from byte `start`, in the buffer. With `exact`, it never refills."""
+        self.file, self._position, self._exact = file, 0, exact
+        self._start, self._buffer, self._refill_bytes = start, data, _FIRST_BYTES // 2
 
     def read_at(self, offset: int, count: int) -> bytes:
         """Reads up to `count` bytes from `offset`; fewer only at the end of the file."""
@@ -25,6 +27,8 @@ class ReadAhead(io.RawIOBase):
             return b""
         end = self._start + len(self._buffer)
         if offset < self._start or stop > end:
+            if self._exact:
+                return self.file.read(offset, count)
             self._refill_bytes = min(2 * self._refill_bytes, _MOST_BYTES)
             if self._start <= offset <= end:  # The parser may look back at what it has just read.
                 kept = self._buffer[min(offset - end, -_MOST_BYTES) :]

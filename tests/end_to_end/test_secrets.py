@@ -86,7 +86,7 @@ def test_a_mistake_in_an_override(override):
 
 def test_a_store_that_repeats_the_key_in_its_error():
     store = Store("s3://bucket", {"access_key": MARK})
-    with pytest.raises(ingest.StorageError, match=r"no key \*\*\*"), store.explained("file"):
+    with pytest.raises(ingest.StorageError, match=r"no key \*\*\*"), store.translate_errors("file"):
         raise OSError(f"no key {MARK}")
 
 

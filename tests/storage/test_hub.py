@@ -107,7 +107,7 @@ def test_a_bucket_gives_the_same_samples_and_its_new_content_to_the_next_run(hub
 
 
 def video_on(hub, versions):
-    store = Store(f"hf://{REPOSITORY}", hub.options).pinned(None)
+    store = Store(f"hf://{REPOSITORY}", hub.options).pin_commit(None)
     path = video_file(versions[0])
     return File(store, path.relative_to(versions[0]).as_posix()), path.read_bytes()
 

@@ -107,7 +107,7 @@ class Scope:
                     f"{nearest(name, self._known())} Text goes in single quotes."
                 )
         for table in self._extras.opened.values() if "VARCHAR" in reason else ():
-            for sentence in table.columns_with_stray_text(self._extras.files):
+            for sentence in table.text_column_warnings(self._extras.files):
                 return f"{setting} cannot be evaluated: {reason}. Note that {sentence}"
         return None
 
@@ -203,7 +203,7 @@ class Scope:
             slots = np.searchsorted(self._source.episodes.index, values["episode_index"])
             return self._episodes[column.name].take(slots).combine_chunks()
         table = self._extras.table(column.table)
-        return table.joined(self._extras.files, column.name, values).combine_chunks()
+        return table.join(self._extras.files, column.name, values).combine_chunks()
 
 
 def _spelling(name: str, known: Iterable[str]) -> str | None:

@@ -157,7 +157,7 @@ def _in_other_folder(store: Store, name: str) -> str | None:
 # A camera without files fails in every episode, and a listing may take seconds.
 @cachetools.cached(
     cachetools.LRUCache(16),
-    key=lambda store, *rest: (store.opening, store.location, *rest),
+    key=lambda store, *rest: (store.run_id, store.location, *rest),
     lock=threading.Lock(),
 )
 def _strays(
@@ -176,7 +176,7 @@ def names_in(store: Store, folder: str) -> list[str]:
 
 def _entries(store: Store, folder: str) -> list[pafs.FileInfo]:
     selector = pafs.FileSelector(store.path(folder), allow_not_found=True)
-    with store.explained(folder):
+    with store.translate_errors(folder):
         entries = store.filesystem.get_file_info(selector)
     visible = (entry for entry in entries if not entry.base_name.startswith("."))
     return sorted(visible, key=lambda entry: entry.base_name)

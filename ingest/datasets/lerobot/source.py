@@ -149,10 +149,10 @@ class LeRobotSource(WithLeRobotMetadata):
 
         def load() -> ParquetFile:
             with self._finding_data(name):
-                file = files.pinned(files.open(self.store, name))
+                file = files.pin_version(files.open(self.store, name))
             return ParquetFile(file)
 
-        return files.memory.get((self.store.opening, name), load)
+        return files.memory.get((self.store.run_id, name), load)
 
     @contextmanager
     def _finding_data(self, name: str) -> Iterator[None]:
@@ -176,11 +176,11 @@ class LeRobotSource(WithLeRobotMetadata):
                 table = file.read(columns, group)
                 return _RowGroup(table, _spans(table, file), table.nbytes)
             key = f"{file.file.version()}|{group}|{sorted(columns)}"
-            table, nbytes = files.unpacked(key, lambda: file.read(columns, group))
+            table, nbytes = files.cached_table(key, lambda: file.read(columns, group))
             spans = _spans(table, file)
             return _RowGroup(table, spans, nbytes + 200 * len(spans))
 
-        return files.memory.get((self.store.opening, file.file.name, group, *columns), load)
+        return files.memory.get((self.store.run_id, file.file.name, group, *columns), load)
 
 
 def _count_in(file: ParquetFile, episodes: EpisodeTable, slots: list[int]) -> dict[int, int]:

@@ -58,7 +58,7 @@ class SideTable:
     def contents(self, files: FileCache) -> pa.Table:
         return self._load(files).table.drop_columns(_KEY)
 
-    def joined(self, files: FileCache, column: str, frames: Columns) -> pa.ChunkedArray:
+    def join(self, files: FileCache, column: str, frames: Columns) -> pa.ChunkedArray:
         """A column's value for each frame, or null. `frames` has the standard columns."""
         loaded = self._load(files)
         by = self._frame_column(loaded.table)
@@ -95,9 +95,9 @@ class SideTable:
             found.append(
                 f"{about} has rows for episodes that the dataset lacks: {_listed(unknown)}."
             )
-        return found + self.columns_with_stray_text(files)
+        return found + self.text_column_warnings(files)
 
-    def columns_with_stray_text(self, files: FileCache) -> list[str]:
+    def text_column_warnings(self, files: FileCache) -> list[str]:
         """A sentence on each column of a CSV that is text because of a few cells."""
         if self.file.lower().endswith((".parquet", ".json")):
             return []
@@ -141,7 +141,7 @@ class SideTable:
             return self._sorted(parse_table(stored, self.label))
 
         def load() -> _Loaded:
-            table, nbytes = files.unpacked(f"side table 2|{self.digest}", unpack)
+            table, nbytes = files.cached_table(f"side table 2|{self.digest}", unpack)
             return _Loaded(table, table[_KEY].to_numpy(), nbytes)
 
         return files.memory.get(("side table", self.digest), load)
@@ -196,7 +196,7 @@ class SideFeature(Feature):
     def values(self, files: FileCache, frames: Columns) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """Each frame's value, which is blank where there is none, and which frames those are."""
         assert self.table is not None
-        column = self.table.joined(files, self.column, frames)
+        column = self.table.join(files, self.column, frames)
         is_absent = column.is_null().to_numpy()
         if self.kind == "string":  # An empty cell is an empty text.
             return to_array(column.cast(pa.string()).fill_null(""), self), np.zeros_like(is_absent)

@@ -60,7 +60,8 @@ def prepare(
     validate_numbers(catalog)
     catalog = skip_faulty_episodes(catalog)
     layouts = [
-        lay_out(catalog, m, root.below(group_folder(m.name)), min_psnr) for m in catalog.datasets
+        lay_out(catalog, m, root.subfolder(group_folder(m.name)), min_psnr)
+        for m in catalog.datasets
     ]
     _claim(catalog, root, layouts)
     records = {(id(x), n): _finished(x, n) for x in layouts for n in range(len(x.parts))}

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.config.secrets import scrubbed
-from ingest.storage.cache import places
-from ingest.storage.cache.area import CacheNamespace, NodeCache
+from ingest.storage.cache import paths
+from ingest.storage.cache.node_cache import CacheNamespace, NodeCache
 from ingest.storage.cache.slots import SlotFile
 
 # One cache file holds about so many neighbouring frames, in whole GOPs. It is admitted or refused
@@ -67,8 +67,8 @@ class FrameCache:
             for name, binding in dataset.bindings.items()
             if binding.feature.is_camera
         }
-        folder = places.cache_folder(self._loader.cache_dir) / places.FRAMES
-        limit = partial(places.frames_limit, self._loader)
+        folder = paths.cache_folder(self._loader.cache_dir) / paths.FRAMES
+        limit = partial(paths.frames_limit, self._loader)
         self.area = NodeCache(folder, limit, self.groups.values())
 
     @property
@@ -76,7 +76,7 @@ class FrameCache:
         """A line for the user, unless the cache is just as the config says."""
         area = self.area
         if area.problem:
-            reason = places.explain(area.folder.parent, area.problem)
+            reason = paths.why_unusable(area.folder.parent, area.problem)
             return (
                 f"Warning: Frames are not cached, since {reason}. Set loader.cache_dir to a local "
                 "disk."
@@ -85,7 +85,7 @@ class FrameCache:
             return None
         return (
             f"Caching frames in {area.folder.parent}, up to {area.limit / 2**30:,.1f} GB "
-            f"({places.FREE_DISK_SHARE:.0%} of the free disk). Set loader.frame_cache_gb, or 0 for "
+            f"({paths.FREE_DISK_SHARE:.0%} of the free disk). Set loader.frame_cache_gb, or 0 for "
             "none."
         )
 

@@ -11,8 +11,8 @@ import pyarrow.fs as pafs
 from ingest.config import LoaderConfig
 from ingest.config.secrets import scrubbed
 from ingest.errors import SetupError
-from ingest.storage.cache import locks, places
-from ingest.storage.cache.area import LOCK, CacheNamespace, NodeCache
+from ingest.storage.cache import locks, paths
+from ingest.storage.cache.node_cache import LOCK, CacheNamespace, NodeCache
 
 _in_use: list[NodeCache] = []  # While an area lives, no other run evicts its groups.
 
@@ -50,13 +50,13 @@ def cached_copy(
     group = CacheNamespace.of(
         about, label, sorted((n, f.size, f.mtime_ns) for n, f in files.items())
     )
-    cache = places.cache_folder(loader.cache_dir)
+    cache = paths.cache_folder(loader.cache_dir)
     area = NodeCache(
-        cache / places.REMOTE_FILES, lambda _: places.remote_files_limit(loader), [group]
+        cache / paths.REMOTE_FILES, lambda _: paths.remote_files_limit(loader), [group]
     )
     _in_use.append(area)
     if area.problem:
-        reason = places.explain(cache, area.problem)
+        reason = paths.why_unusable(cache, area.problem)
         raise SetupError(f"Cannot keep {about}: {reason}. Set loader.cache_dir to a local disk.")
     copy = area.folder / group.name / "copy"
     no_room = SetupError(

@@ -13,12 +13,12 @@ import cachetools
 import pyarrow as pa
 import xxhash
 
-from ingest.storage.cache import places
-from ingest.storage.cache.area import counted_bytes, name_of
+from ingest.storage.cache import paths
 from ingest.storage.cache.lease import lease
+from ingest.storage.cache.node_cache import counted_bytes, name_of
 
 T = TypeVar("T")
-_PARTIAL = f"{places.TABLE_SUFFIX}-partial"
+_PARTIAL = f"{paths.TABLE_SUFFIX}-partial"
 _DIGEST_BYTES = 16
 _ABANDONED_S = 3600  # A partial file that is so old was left by a worker that died.
 
@@ -64,7 +64,7 @@ class DiskCache:
     """
 
     def __init__(self, folder: str | None, limit: int) -> None:
-        self._folder, self._limit = places.cache_folder(folder), limit
+        self._folder, self._limit = paths.cache_folder(folder), limit
 
     def lease(self, key: str, while_waiting: Callable[[], None]) -> AbstractContextManager[None]:
         """Lets one process of the node compute the table of `key`, while the others wait."""
@@ -88,7 +88,7 @@ class DiskCache:
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table.combine_chunks())
         content = sink.getvalue()
-        others = counted_bytes(self._folder / places.REMOTE_FILES)
+        others = counted_bytes(self._folder / paths.REMOTE_FILES)
         room = self._limit - others - content.size - _DIGEST_BYTES
         if room < 0:
             return None
@@ -107,7 +107,7 @@ class DiskCache:
         return self.find(key)
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{name_of(key)}{places.TABLE_SUFFIX}"
+        return self._folder / f"{name_of(key)}{paths.TABLE_SUFFIX}"
 
     def _evict(self, room: int) -> None:
         for path in self._folder.glob(f"*{_PARTIAL}"):
@@ -115,7 +115,7 @@ class DiskCache:
                 if time.time() - path.stat().st_mtime > _ABANDONED_S:
                     path.unlink()
         entries = []
-        for path in self._folder.glob(f"*{places.TABLE_SUFFIX}"):
+        for path in self._folder.glob(f"*{paths.TABLE_SUFFIX}"):
             with suppress(FileNotFoundError):  # Another worker was first.
                 stat = path.stat()
                 entries.append((stat.st_mtime, stat.st_size, path))

@@ -11,7 +11,7 @@ import pytest
 
 import ingest
 from ingest.storage.cache import disks, locks
-from ingest.storage.cache.area import CacheNamespace, NodeCache
+from ingest.storage.cache.node_cache import CacheNamespace, NodeCache
 from ingest.storage.cache.slots import SlotFile
 from ingest.storage.cache.tables import DiskCache
 from tests.support import TOP, config_for

@@ -7,8 +7,8 @@ from typing import Any
 
 from ingest.config import Config, LoaderConfig
 from ingest.errors import SetupError
-from ingest.storage.cache import places
-from ingest.storage.cache.area import about, bytes_in, capacity, empty, groups_in
+from ingest.storage.cache import paths
+from ingest.storage.cache.node_cache import about, bytes_in, capacity, empty, groups_in
 
 
 def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
@@ -23,19 +23,19 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
         Where the default folder cannot be used, `folder` is None and `problem` says why.
     """
     loader = _loader_of(config)
-    folder = places.cache_folder(loader.cache_dir)
-    if folder == places.NO_FOLDER:
+    folder = paths.cache_folder(loader.cache_dir)
+    if folder == paths.NO_FOLDER:
         nothing = {"bytes": 0, "limit_bytes": 0}
         parts = {part: {**nothing, "contents": []} for part in ("frames", "remote_files")}
-        return {"folder": None, "problem": places.why_no_default(), **parts, "tables": nothing}
-    frames, remote = _part(folder / places.FRAMES), _part(folder / places.REMOTE_FILES)
-    frames_limit = places.frames_limit(loader, capacity(folder / places.FRAMES))
+        return {"folder": None, "problem": paths.why_no_default(), **parts, "tables": nothing}
+    frames, remote = _part(folder / paths.FRAMES), _part(folder / paths.REMOTE_FILES)
+    frames_limit = paths.frames_limit(loader, capacity(folder / paths.FRAMES))
     table_limit = max(0, int(loader.cache_dir_gb * 2**30) - remote["bytes"])
     return {
         "folder": str(folder),
         "frames": frames | {"limit_bytes": frames_limit},
-        "remote_files": remote | {"limit_bytes": max(0, places.remote_files_limit(loader))},
-        "tables": {"bytes": places.table_bytes(folder), "limit_bytes": table_limit},
+        "remote_files": remote | {"limit_bytes": max(0, paths.remote_files_limit(loader))},
+        "tables": {"bytes": paths.table_bytes(folder), "limit_bytes": table_limit},
     }
 
 
@@ -52,11 +52,11 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
         SetupError: The files cannot be deleted.
     """
     usage = cache_usage(config)
-    folder = places.cache_folder(_loader_of(config).cache_dir)
+    folder = paths.cache_folder(_loader_of(config).cache_dir)
     try:
-        empty(folder / places.FRAMES)
-        empty(folder / places.REMOTE_FILES)
-        for table in folder.glob(f"*{places.TABLE_SUFFIX}"):
+        empty(folder / paths.FRAMES)
+        empty(folder / paths.REMOTE_FILES)
+        for table in folder.glob(f"*{paths.TABLE_SUFFIX}"):
             table.unlink(missing_ok=True)
     except OSError as error:
         raise SetupError(

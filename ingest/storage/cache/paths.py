@@ -33,7 +33,7 @@ def why_no_default() -> str | None:
     return reason and f"{folder} cannot be used ({reason})"
 
 
-def explain(folder: Path, problem: str) -> str:
+def why_unusable(folder: Path, problem: str) -> str:
     """Says why a result of `cache_folder` cannot be used, given the disk's own words."""
     return (folder == NO_FOLDER and why_no_default()) or f"{folder} cannot be used ({problem})"
 

@@ -7,8 +7,8 @@ import sys
 from functools import partial
 
 import ingest
-from ingest.storage.cache import area
-from ingest.storage.cache.places import frames_limit
+from ingest.storage.cache import node_cache
+from ingest.storage.cache.paths import frames_limit
 from ingest.storage.cache.slots import SlotFile
 from tests.support import ROOT, TOP, command_here, config_for, saved
 
@@ -16,12 +16,12 @@ LIMIT = 3 << 20
 WRITER = f"""
 import random, sys
 from pathlib import Path
-from ingest.storage.cache import area
+from ingest.storage.cache import node_cache
 from ingest.storage.cache.slots import SlotFile
 
-area._REST_S = 0
-group = area.CacheNamespace.of("a dataset", sys.argv[2])
-shared = area.NodeCache(Path(sys.argv[1]), lambda capacity: {LIMIT}, [group])
+node_cache._REST_S = 0
+group = node_cache.CacheNamespace.of("a dataset", sys.argv[2])
+shared = node_cache.NodeCache(Path(sys.argv[1]), lambda capacity: {LIMIT}, [group])
 found = 0
 while True:
     number, slot, version = random.randrange(8), random.randrange(4), random.randrange(2)
@@ -75,8 +75,10 @@ def test_the_command_shows_and_clears_only_what_is_ours(marked, tmp_path):
 def test_room_that_is_only_reserved_does_not_raise_the_default_limit(tmp_path, monkeypatch):
     disk = shutil.disk_usage(tmp_path)._replace(total=500 << 20, free=400 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
-    monkeypatch.setattr(area, "_RECOUNT_S", 0)
-    group = area.CacheNamespace.of("a dataset")
-    frames = area.NodeCache(tmp_path / "a", partial(frames_limit, ingest.LoaderConfig()), [group])
+    monkeypatch.setattr(node_cache, "_RECOUNT_S", 0)
+    group = node_cache.CacheNamespace.of("a dataset")
+    frames = node_cache.NodeCache(
+        tmp_path / "a", partial(frames_limit, ingest.LoaderConfig()), [group]
+    )
     files = (SlotFile(frames.path(group, number), "", 1, 9 << 20) for number in range(20))
     assert sum(map(frames.admit, files)) == 100 // 9
