@@ -27,12 +27,11 @@ def _with_value(node: Any, steps: Sequence[str], value: Any) -> Any:
         return value
     step, *rest = steps
     if isinstance(node, list | tuple):
-        if step != "*" and not (step.isdecimal() and int(step) < len(node)):
+        if step == "*":
+            return [_with_value(entry, rest, value) for entry in node]
+        if not step.isdecimal() or (index := int(step)) >= len(node):
             raise LookupError(f"a list of {len(node)} has no entry {step}. Entries count from 0")
-        return [
-            _with_value(entry, rest, value) if step == "*" or index == int(step) else entry
-            for index, entry in enumerate(node)
-        ]
+        return [*node[:index], _with_value(node[index], rest, value), *node[index + 1 :]]
     if isinstance(node, BaseModel):
         given = {key: getattr(node, key) for key in node.model_fields_set}
         return given | {step: _with_value(dict(node).get(step), rest, value)}

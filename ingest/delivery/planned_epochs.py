@@ -22,7 +22,7 @@ from ingest.plan.commits import with_commits
 from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
 from ingest.plan.state import LoaderState, SavedState
-from ingest.plan.state_io import read_state
+from ingest.plan.state_io import read_loader_state, read_state
 from ingest.plan.work import PlannedWork
 from ingest.samples.block import StartBlocks
 from ingest.samples.pipeline import Pipeline
@@ -102,7 +102,7 @@ class PlannedEpochs:
         return state.to_dict() | {"loader": layout.to_dict()}
 
     def load_state_dict(self, state: SavedState) -> None:
-        saved, layout = read_state(state), LoaderState.read(state)
+        saved, layout = read_state(state), read_loader_state(state, self._config.loader.batch_size)
         pipeline = Pipeline(self._config, self._split, state, layout.epoch)
         if layout.has_all_ranks:  # The rest of the plan may then be dealt to the ranks in any way.
             layout = LoaderState(layout.epoch, layout.ended or saved.is_finished)
@@ -137,7 +137,7 @@ class PlannedEpochs:
         plan = self.pipeline.plan_of(layout.epoch)
         shard = self.pipeline.shard(plan, who.rank, who.world_size)
         block_size = layout.block_size or shard.block_size
-        shard = dataclasses.replace(shard, block_size=block_size, even_tail=layout.even_tail)
+        shard = dataclasses.replace(shard, block_size=block_size, last_round=layout.last_round)
         settings = self._split, shard.batch_size, self._config.loader.block_size
         name = name_for(settings, self.pipeline.plan.state.to_dict())
         tracker, peeks = ProgressTracker(plan.state, shard), last.peeks if last else 0

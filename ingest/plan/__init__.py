@@ -1,1 +1,16 @@
-"""Which frame each position of the stream holds: a pure function of config, metadata and seed."""
+"""Decides which frame is at each position of the stream, and records how far a run has come.
+
+In: a `Catalog`, the seed, and optionally a saved data state. Out: a `Plan`, which maps positions
+to (dataset, episode, frame), and the blocks of positions that each rank is to get. The order is a
+pure function of the config, the metadata and the seed.
+
+    mixer       A position's dataset, and which of that dataset's draws it is.
+    order       A draw's frame. `weighted` does the same for frames that have weights.
+    plan        Combines those, from the start or from a saved state.
+    cohorts     Matches each dataset with its saved progress, even if it has grown.
+    sizes       The sizes of GOP runs, grids and blocks.
+    shards      Deals blocks to ranks. `work` lists them, and `samplers` does so for a sampler.
+    state       The data state. `state_io` reads it, and `migration` converts older ones.
+    commits     Pins each hf:// dataset to one commit for a whole run.
+    ranges      Sets of positions or draws.
+"""

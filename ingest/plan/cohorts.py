@@ -1,7 +1,7 @@
-"""Matches a dataset with its saved progress, also if it has grown since.
+"""Matches a dataset with its saved progress, even if it has grown since.
 
-The mix treats the episodes that were added between two starts of a run as a dataset of their own,
-a *part*. So the earlier ones keep their order and their progress, and the later ones start theirs.
+The episodes that were added between two starts of a run form a *cohort*, which is mixed as if it
+were a separate dataset. So the earlier episodes keep their order and their progress.
 """
 
 import logging
@@ -9,65 +9,81 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.curation.migration import float32_fingerprint
 from ingest.catalog.selection import Selection
 from ingest.errors import ConfigError
-from ingest.plan.order import Runs
+from ingest.plan.order import GopRuns
 from ingest.plan.state import DatasetState, DataState
 
 logger = logging.getLogger("ingest")
 
 
 @dataclass(frozen=True)
-class Part:
-    name: str
-    dataset: int  # Its number in the config.
+class Cohort:
+    name: str  # Its key in `DataState.datasets`.
+    dataset: int  # The dataset's number in the config.
     selection: Selection
     state: DatasetState
 
 
-def parts_of(
-    catalog: Catalog, dataset: DatasetEntry, runs: Runs, saved: DataState | None
-) -> list[Part]:
-    """`runs` is for new parts. One that was saved keeps its own, which decide its frames' order."""
+def split_into_cohorts(
+    catalog: Catalog, dataset: DatasetEntry, gop_runs: GopRuns, saved: DataState | None
+) -> list[Cohort]:
+    """Returns a dataset's cohorts, and raises if the frames of a saved one have changed.
+
+    `gop_runs` applies to a new cohort. A saved one keeps its own, which determine its order.
+    """
+    rules = rules_of(catalog, dataset)
+    cohorts, added = match_saved_cohorts(dataset, saved) if saved else ([], dataset.selection)
+    for cohort in cohorts:
+        if cohort.selection.fingerprint(dataset.episodes) != cohort.state.fingerprint:
+            raise _mismatch_error(catalog, dataset, cohort.state.rules, rules)
+    if cohorts and added.frames:
+        if cohorts[-1].state.rules != rules:  # The new frames may come from a looser rule.
+            raise _mismatch_error(catalog, dataset, cohorts[-1].state.rules, rules)
+        count = len(added.episode_slots)
+        logger.info("Dataset %r has grown by %d episodes, which join the mix.", dataset.name, count)
+    if added.frames or not cohorts:
+        state = DatasetState(
+            fingerprint=added.fingerprint(dataset.episodes),
+            gop_runs=gop_runs,
+            rules=rules,
+            gop_offset=_gop_offset(dataset, gop_runs.gop),
+        )
+        cohorts.append(Cohort(_cohort_name(dataset, len(cohorts)), dataset.number, added, state))
+    return cohorts
+
+
+def match_saved_cohorts(dataset: DatasetEntry, saved: DataState) -> tuple[list[Cohort], Selection]:
+    """Gives each saved cohort as many frames as it had. Returns them, and the frames left over."""
+    cohorts: list[Cohort] = []
+    rest = dataset.selection
+    while (name := _cohort_name(dataset, len(cohorts))) in saved.datasets:
+        frames = saved.frames_of(name)
+        selection, rest = rest.split_after(rest.frames if frames is None else frames)
+        cohorts.append(Cohort(name, dataset.number, selection, saved.datasets[name]))
+    return cohorts, rest
+
+
+def rules_of(catalog: Catalog, dataset: DatasetEntry) -> dict[str, str]:
+    """Returns the settings that `DatasetState.rules` records."""
     rules = catalog.config.mixture.rules(dataset.config)
     if dataset.camera_lag:
         rules["camera_lag"] = str(dict(sorted(dataset.camera_lag.items())))
-    parts: list[Part] = []
-    rest = dataset.selection
-    while saved and (known := saved.datasets.get(name := _name(dataset, len(parts)))):
-        frames = saved.frames_of(name)
-        own, rest = rest.split_after(rest.frames if frames is None else frames)
-        has_other_rules = known.rules != rules
-        is_same = own.fingerprint(dataset.episodes) == known.fingerprint
-        if not (is_same or has_other_rules):
-            is_same = float32_fingerprint(catalog, dataset, own) == known.fingerprint
-        is_last = _name(dataset, len(parts) + 1) not in saved.datasets
-        if not is_same or (is_last and rest.frames and has_other_rules):
-            raise _changed(dataset, known.rules, rules, catalog)
-        parts.append(Part(name, dataset.number, own, known))
-    if parts and rest.frames:
-        count = len(rest.episode_slots)
-        logger.info("Dataset %r has grown by %d episodes, which join the mix.", dataset.name, count)
-    if rest.frames or not parts:
-        fingerprint, phase = rest.fingerprint(dataset.episodes), _phase(dataset, runs.gop)
-        state = DatasetState(fingerprint=fingerprint, runs=runs, rules=rules, phase=phase)
-        parts.append(Part(_name(dataset, len(parts)), dataset.number, rest, state))
-    return parts
+    return rules
 
 
-def _name(dataset: DatasetEntry, number: int) -> str:
+def _cohort_name(dataset: DatasetEntry, number: int) -> str:
     return f"{dataset.name} (added episodes {number})" if number else dataset.name
 
 
-def _phase(dataset: DatasetEntry, gop: int) -> int:
-    """The lag that most cameras have, within a GOP. Runs then share those cameras' GOPs."""
-    phases = Counter(dataset.camera_lag.get(key, 0) % gop for key in dataset.episodes.videos)
-    return max(sorted(phases), key=phases.__getitem__, default=0)
+def _gop_offset(dataset: DatasetEntry, gop: int) -> int:
+    """Returns the most common camera lag, modulo the GOP, so that GOP runs suit most cameras."""
+    offsets = Counter(dataset.camera_lag.get(key, 0) % gop for key in dataset.episodes.videos)
+    return max(sorted(offsets), key=offsets.__getitem__, default=0)
 
 
-def _changed(
-    dataset: DatasetEntry, then: dict[str, str], now: dict[str, str], catalog: Catalog
+def _mismatch_error(
+    catalog: Catalog, dataset: DatasetEntry, then: dict[str, str], now: dict[str, str]
 ) -> ConfigError:
     changes = [
         f"its {rule} was {then.get(rule, 'not set')}, and is now {now.get(rule, 'not set')}"

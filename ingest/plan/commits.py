@@ -1,21 +1,22 @@
-"""Keeps each hf:// dataset at one commit, and each validation split as it was, for a whole run."""
+"""Keeps each hf:// dataset at one commit for a whole run."""
 
 from collections.abc import Mapping
 
 from ingest.catalog.parallel import for_each_dataset, naming_dataset
 from ingest.config import Config
 from ingest.datasets.choose import open_store
+from ingest.plan.migration import with_saved_split
 from ingest.plan.state import DataState, HubCommit, SavedState
 from ingest.plan.state_io import read_state
 
 
 def pin_commits(config: Config, state: SavedState | None = None) -> Config:
-    """Fixes each hf:// dataset at a commit, so that all uses of the config see the same files.
+    """Pins each hf:// dataset to a commit, so that all uses of the config see the same files.
 
     Args:
-        config: A dataset that has a `commit` keeps it.
-        state: A data state, whose commits are taken before those that the revisions have now.
-            That of a run begun with release 0.1 also gives the validation split of that run.
+        config: The config. A dataset that already has a `commit` keeps it.
+        state: A saved data state. Its commits take precedence over the revisions' current ones. If
+            the run began with release 0.1, the result also has that run's validation split.
 
     Returns:
         The config with a `commit` for each hf:// dataset.
@@ -23,41 +24,30 @@ def pin_commits(config: Config, state: SavedState | None = None) -> Config:
     Raises:
         ConfigError: The Hub has no such dataset, revision or commit.
     """
-    config = config_for_resuming(config, None if state is None else read_state(state))
+    config = config_for_resuming(config, None if state is None else read_state(state), warn=False)
     names = config.mixture.names()
 
-    def current(number: int) -> HubCommit | None:
+    def resolve(number: int) -> HubCommit | None:
         with naming_dataset(names[number]):
             store = open_store(config, number)
         return HubCommit(path=store.location, commit=store.commit) if store.commit else None
 
-    found = zip(names, for_each_dataset(config, current), strict=True)
+    found = zip(names, for_each_dataset(config, resolve), strict=True)
     return with_commits(config, {name: commit for name, commit in found if commit})
 
 
-def config_for_resuming(config: Config, saved: DataState | None) -> Config:
-    """The config with the commits and the rounds of collection that a data state knows of."""
+def config_for_resuming(config: Config, saved: DataState | None, *, warn: bool = True) -> Config:
+    """Returns the config with the commits and the validation split that a data state records."""
     if saved is None:
         return config
-    datasets = []
-    for name, dataset in zip(config.mixture.names(), config.mixture.datasets, strict=True):
-        if name in saved.grew_at and config.mixture.validation_fraction:
-            rounds = sorted({*saved.grew_at[name], *(dataset.grew_at or ())})
-            dataset = dataset.model_copy(update={"grew_at": tuple(rounds)})
-        datasets.append(dataset)
-    mixture = config.mixture.model_copy(update={"datasets": tuple(datasets)})
-    return with_commits(config.model_copy(update={"mixture": mixture}), saved.commits)
+    return with_commits(with_saved_split(config, saved, warn=warn), saved.commits)
 
 
 def with_commits(config: Config, commits: Mapping[str, HubCommit]) -> Config:
-    """Gives the `commits`, by name, to datasets that have none and still have the same path."""
-    if not commits:
-        return config
-    datasets = []
-    for name, dataset in zip(config.mixture.names(), config.mixture.datasets, strict=True):
-        known = commits.get(name)
+    """Pins each dataset that has no commit yet, if `commits` has its name and the same path."""
+    changes = {}
+    for number, name in enumerate(config.mixture.names()):
+        dataset, known = config.mixture.datasets[number], commits.get(name)
         if known and known.path == dataset.path and not dataset.commit:
-            dataset = dataset.model_copy(update={"commit": known.commit})
-        datasets.append(dataset)
-    mixture = config.mixture.model_copy(update={"datasets": tuple(datasets)})
-    return config.model_copy(update={"mixture": mixture})
+            changes[f"mixture.datasets.{number}.commit"] = known.commit
+    return config.replace(changes) if changes else config

@@ -1,10 +1,10 @@
-"""Which dataset, and which of its draws, each position of the stream holds.
+"""Maps each position of the stream to a dataset, and to one of that dataset's draws.
 
-The stream is made of *groups*: grids of `lanes` columns and `depth` rows, delivered row by row. A
-lane holds `depth` consecutive draws of one dataset. Those are a run, whose frames share a GOP, so
-they fall in different rows and so in different batches. Lanes are dealt to datasets by weight.
+The stream is made of *grids* of `lanes` columns and `depth` rows, delivered row by row. A lane
+holds `depth` consecutive draws of one dataset, which are a GOP run. So the frames of one GOP fall
+in different rows, and so in different batches. Lanes are dealt to datasets by weight.
 
-With datasets a and b at weights 3 and 1, four lanes and a depth of 2, the first group is:
+With datasets a and b at weights 3 and 1, four lanes and a depth of 2, the first grid is:
 
     lane:     a    a    a    b
     row 0:    a0   a2   a4   b0        positions 0 to 3
@@ -27,7 +27,7 @@ from ingest.plan.ranges import Ranges
 
 @dataclass(frozen=True)
 class MixSpec:
-    """All that decides the mix. Tuples have an entry per dataset."""
+    """All that determines the mixing. Each tuple has one entry per dataset."""
 
     frames: tuple[int, ...]
     weights: tuple[int, ...]  # With `passes`, only whether each is 0 counts.
@@ -39,75 +39,78 @@ class MixSpec:
 
 
 class Mixer:
-    def __init__(self, spec: MixSpec, spent: dict[int, Ranges] | None = None) -> None:
-        """`spent` has the draws, by dataset, that an earlier mix delivered; they are left out."""
+    """Maps the positions of one phase to datasets and draws."""
+
+    def __init__(self, spec: MixSpec, consumed: dict[int, Ranges] | None = None) -> None:
+        """Skips the `consumed` draws, which are by dataset, and which earlier phases delivered."""
         self.spec = spec
-        self._spent = {d: draws for d, draws in (spent or {}).items() if len(draws)}
+        self._consumed = {d: draws for d, draws in (consumed or {}).items() if len(draws)}
         self._frames = np.array(spec.frames)
-        self.group_size = spec.lanes * spec.depth
-        self.total: int | None = None
+        self.grid_size = spec.lanes * spec.depth
+        self.total: int | None = None  # The number of positions, unless the stream is endless.
         weights = list(spec.weights)
         # In a finite stream, a dataset's last draws may be too few to fill a lane. They form a
-        # tail after all the lanes. Without shuffling, the whole stream is such a tail. Each entry
-        # is a dataset, its first draw there, and a count.
-        tail = []
+        # tail after all the lanes. Without shuffling, the whole stream is such a tail.
+        tail = []  # Of (dataset, first draw, end of its draws).
         if spec.passes is not None:
-            left = [self._left(d, spec.passes) for d in range(len(weights))]
-            self.total = sum(left)
-            weights = [count // spec.depth if spec.shuffle else 0 for count in left]
-            for pass_number in range(1 if spec.shuffle else spec.passes):
-                for d, count in enumerate(left):
-                    start = weights[d] * spec.depth if spec.shuffle else self._left(d, pass_number)
-                    tail.append(
-                        (
-                            d,
-                            start,
-                            (count if spec.shuffle else self._left(d, pass_number + 1)) - start,
-                        )
-                    )
+            remaining = [self._remaining(d, spec.passes) for d in range(len(weights))]
+            self.total = sum(remaining)
+            weights = [count // spec.depth if spec.shuffle else 0 for count in remaining]
+            if spec.shuffle:
+                tail = [(d, weights[d] * spec.depth, count) for d, count in enumerate(remaining)]
+            else:
+                tail = [
+                    (d, self._remaining(d, passes), self._remaining(d, passes + 1))
+                    for passes in range(spec.passes)
+                    for d in range(len(weights))
+                ]
         self._tail = np.array(tail, np.int64).reshape(-1, 3)
-        self._tail_starts = np.append(0, np.cumsum(self._tail[:, 2]))
+        self._tail_starts = np.append(0, np.cumsum(self._tail[:, 2] - self._tail[:, 1]))
         self._weight_below = [0, *itertools.accumulate(weights)]
-        self._dealt = None if self.total is None else sum(weights) * spec.depth
+        self._in_lanes = None if self.total is None else sum(weights) * spec.depth
 
     def draws(self, positions: Ints) -> tuple[Ints, Ints]:
-        """The dataset and the draw at each position. `positions` must be ascending."""
-        group, within = np.divmod(positions, self.group_size)
-        numbers, firsts = np.unique(group, return_index=True)
+        """Returns the dataset and the draw at each position. `positions` must be ascending."""
+        grid, within = np.divmod(positions, self.grid_size)
+        numbers, firsts = np.unique(grid, return_index=True)
         found = [
-            self._group(int(number))[:, wanted]
+            self._grid(int(number))[:, wanted]
             for number, wanted in zip(numbers, np.split(within, firsts[1:]), strict=False)
         ]
         dataset, draw = np.concatenate([np.empty((2, 0), np.int64), *found], axis=1)
         return dataset, draw
 
-    def spent_after(self, positions: Ranges) -> dict[int, Ranges]:
-        """The draws that are spent once `positions` have been delivered, earlier mixes included."""
-        found = {d: [draws] for d, draws in self._spent.items()}
+    def consumed_after(self, positions: Ranges) -> dict[int, Ranges]:
+        """Returns each dataset's draws at these positions, with those of earlier phases."""
+        found = {d: [draws] for d, draws in self._consumed.items()}
         rest = []
         for start, stop in positions.pairs.tolist():
-            low = min(start + -start % self.group_size, stop)
-            high = max(stop - stop % self.group_size, low)
+            low = min(start + -start % self.grid_size, stop)
+            high = max(stop - stop % self.grid_size, low)
             rest += [np.arange(start, low), np.arange(high, stop)]
-            for d, first, count in self._stretches(low, high):
-                ends = self._skip_spent(d, np.array([first, first + count - 1]))
+            for d, first, count in self._draw_ranges(low, high):
+                ends = self._skip_consumed(d, np.array([first, first + count - 1]))
                 found.setdefault(d, []).append(Ranges(ends + np.arange(2)))
         dataset, draw = self.draws(np.concatenate([np.empty(0, np.int64), *rest]))
         for d in np.unique(dataset).tolist():
             found.setdefault(d, []).append(Ranges.of(draw[dataset == d]))
         return {d: Ranges.union(sets) for d, sets in found.items()}
 
-    def _left(self, dataset: int, passes: int) -> int:
+    def _remaining(self, dataset: int, passes: int) -> int:
+        """Counts the draws in a dataset's first `passes` passes that are not yet consumed."""
         draws = passes * self.spec.frames[dataset] if self.spec.weights[dataset] else 0
-        return draws - (len(self._spent[dataset].within(0, draws)) if dataset in self._spent else 0)
+        consumed = self._consumed.get(dataset)
+        return draws - len(consumed.within(0, draws)) if consumed else draws
 
-    def _skip_spent(self, dataset: int, nth: Ints) -> Ints:
-        return self._spent[dataset].nth_outside(nth) if dataset in self._spent else nth
+    def _skip_consumed(self, dataset: int, nth: Ints) -> Ints:
+        """Returns a dataset's n-th draws among those that are not yet consumed."""
+        return self._consumed[dataset].nth_outside(nth) if dataset in self._consumed else nth
 
     def _deal(self, low: int, high: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Shares lanes start..stop-1 among datasets low..high-1, by halving the datasets.
+        """Deals lanes start..stop-1 to datasets low..high-1, by recursively halving the datasets.
 
-        Exact integer arithmetic keeps every share within a few lanes of its weight, for ever.
+        Yields (dataset, its first lane, count). Exact integer arithmetic keeps each dataset within
+        a few lanes of its share, however long the stream is.
         """
         if start == stop:
             return
@@ -121,40 +124,39 @@ class Mixer:
         yield from self._deal(low, middle, a, b)
         yield from self._deal(middle, high, start - a, stop - b)
 
-    def _stretches(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """(dataset, first, count) of the unspent draws that lie between two group boundaries."""
-        depth, dealt = self.spec.depth, stop if self._dealt is None else self._dealt
-        lanes = min(start, dealt) // depth, min(stop, dealt) // depth
+    def _draw_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yields (dataset, first, count) of the unconsumed draws between two grid boundaries."""
+        depth, in_lanes = self.spec.depth, stop if self._in_lanes is None else self._in_lanes
+        lanes = min(start, in_lanes) // depth, min(stop, in_lanes) // depth
         for dataset, first, count in self._deal(0, len(self._frames), *lanes):
             yield dataset, first * depth, count * depth
-        cut = np.clip(self._tail_starts, start - dealt, stop - dealt)
+        cut = np.clip(self._tail_starts, start - in_lanes, stop - in_lanes)
         for i in np.flatnonzero(np.diff(cut)):
             dataset, first, _ = self._tail[i].tolist()
             yield dataset, first + int(cut[i] - self._tail_starts[i]), int(cut[i + 1] - cut[i])
 
-    def _group(self, number: int) -> Ints:
-        """[2, samples]: datasets and draws, in the order of delivery."""
-        start = number * self.group_size
-        stretches = list(self._stretches(start, start + self.group_size))
-        dataset = np.repeat([d for d, _, _ in stretches], [n for _, _, n in stretches])
-        draw = np.concatenate([self._skip_spent(d, np.arange(a, a + n)) for d, a, n in stretches])
+    def _grid(self, number: int) -> Ints:
+        """Returns a grid's datasets and draws as [2, samples], in the order of delivery."""
+        start = number * self.grid_size
+        ranges = list(self._draw_ranges(start, start + self.grid_size))
+        dataset = np.repeat([d for d, _, _ in ranges], [n for _, _, n in ranges])
+        draw = np.concatenate([self._skip_consumed(d, np.arange(a, a + n)) for d, a, n in ranges])
         if self.total is not None and not self.spec.shuffle:
             return np.stack([dataset, draw])
 
-        in_group = np.arange(len(draw))
-        grid_row = in_group % self.spec.depth
-        noise = hash64(self.spec.seed, number, in_group) if self.spec.shuffle else in_group
+        in_grid = np.arange(len(draw))
+        grid_row = in_grid % self.spec.depth
+        noise = hash64(self.spec.seed, number, in_grid) if self.spec.shuffle else in_grid
         # Spread each dataset evenly along each row, so that every batch has its share of each.
         cell = grid_row * len(self._frames) + dataset
         order = np.lexsort((noise, cell))
         _, firsts, counts = np.unique(cell[order], return_index=True, return_counts=True)
-        rank = in_group - np.repeat(firsts, counts)
+        nth_in_cell = in_grid - np.repeat(firsts, counts)
         jitter = (hash64(noise) >> np.uint64(11)) / 2.0**53 if self.spec.shuffle else 0.5
-        order = order[
-            np.argsort(grid_row[order] + (rank + jitter) / np.repeat(counts, counts), kind="stable")
-        ]
+        place = grid_row[order] + (nth_in_cell + jitter) / np.repeat(counts, counts)
+        order = order[np.argsort(place, kind="stable")]
         dataset, draw = dataset[order], draw[order]
-        # Where a pass ends inside the group, its last frames come before the next pass's first.
+        # Where a pass ends inside the grid, its last frames come before the next pass's first.
         by_pass = np.lexsort((draw // self._frames[dataset], dataset))
         draw[np.argsort(dataset, kind="stable")] = draw[by_pass]
         return np.stack([dataset, draw])

@@ -1,4 +1,4 @@
-"""Puts the mix and the frame order together, from the start or from a saved state."""
+"""Combines the mixer and the frame order into a plan, from the start or from a saved state."""
 
 import copy
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from ingest.arrays import Ints
 from ingest.catalog import Catalog
 from ingest.errors import ConfigError
 from ingest.hashing import Keys, hash64
-from ingest.plan import sizes
-from ingest.plan.cohorts import Part, parts_of
+from ingest.plan import migration, sizes
+from ingest.plan.cohorts import Cohort, split_into_cohorts
 from ingest.plan.mixer import MixSpec
-from ingest.plan.order import FrameOrder, choose_runs
+from ingest.plan.order import FrameOrder, choose_gop_runs
 from ingest.plan.ranges import Ranges
 from ingest.plan.state import DataState, Digests, HubCommit
 from ingest.plan.weighted import WeightedOrder
@@ -21,16 +21,16 @@ from ingest.plan.weighted import WeightedOrder
 
 @dataclass(frozen=True)
 class Samples:
-    """Samples to make, elementwise."""
+    """The samples to make. Each array has one entry per sample."""
 
     position: Ints
     dataset: Ints
-    episode_slot: Ints  # In the dataset's episode table.
-    frame: Ints  # In the episode.
-    seed: int = 0  # Of the epoch.
+    episode_slot: Ints  # An index into the dataset's episode table.
+    frame: Ints  # Counts from the episode's start.
+    seed: int = 0  # The epoch's seed.
 
     def keys(self) -> Keys:
-        """A seed for each sample's random choices, which is the same whenever it is made again."""
+        """Returns a seed for each sample's random choices, the same whenever it is made again."""
         return hash64(self.seed, self.position, self.dataset, self.episode_slot, self.frame)
 
     def __len__(self) -> int:
@@ -38,12 +38,13 @@ class Samples:
 
     @classmethod
     def of_episode(cls, dataset: int, episode_slot: int, frames: Ints) -> "Samples":
+        """Returns these frames of one episode. Each one's position is its frame number."""
         same = np.zeros_like(frames)
         return cls(frames, same + dataset, same + episode_slot, frames)
 
 
 class Plan:
-    """Which sample stands at each position of one epoch."""
+    """Maps the positions of one epoch to samples."""
 
     def __init__(
         self,
@@ -57,96 +58,108 @@ class Plan:
         """Plans `epoch` from its start, or the rest of the epoch that was `saved`.
 
         Args:
-            statistics: Digests of what the samples are normalised with, for the data state.
-            new_phase: Numbers the remaining samples anew, even if the mix has not changed.
+            gops: For each dataset, how many consecutive frames are cheap to read together.
+            statistics: Digests of the normalisation statistics, for the data state.
+            new_phase: Renumbers the remaining samples, even if the mixture has not changed.
         """
-        epoch = saved.epoch if saved else epoch
+        if saved:
+            epoch, saved = saved.epoch, migration.upgrade_fingerprints(catalog, saved)
         seed = epoch_seed(catalog, epoch)
-        parts = _parts(catalog, gops, saved, seed)
-        state = _start(catalog, parts, saved, epoch, new_phase)
-        kept = _kept_statistics(saved.statistics if saved else {}, statistics or {})
-        self.state = state = state.model_copy(update={"statistics": kept})
+        cohorts = _cohorts(catalog, gops, saved, seed)
+        state = _initial_state(catalog, cohorts, saved, epoch, new_phase)
+        digests = _merge_statistics(saved.statistics if saved else {}, statistics or {})
+        self.state = state = state.model_copy(update={"statistics": digests})
         self._mixer = state.mixer()
         self._done = Ranges(state.done)
-        self._dataset_of_part = np.array([part.dataset for part in parts])
+        self._dataset_of_cohort = np.array([cohort.dataset for cohort in cohorts])
         self._order = FrameOrder(
             state.names,
-            [part.selection for part in parts],
-            [part.state.runs for part in parts],
+            [cohort.selection for cohort in cohorts],
+            [cohort.state.gop_runs for cohort in cohorts],
             seed,
-            [part.state.phase for part in parts],
+            [cohort.state.gop_offset for cohort in cohorts],
         )
         self._weighted = {
-            number: WeightedOrder(
-                part.name, part.selection, part.state.runs, part.state.phase, seed
-            )
-            for number, part in enumerate(parts)
-            if part.selection.is_weighted and catalog.follows_frame_weights
+            number: WeightedOrder(c.name, c.selection, c.state.gop_runs, c.state.gop_offset, seed)
+            for number, c in enumerate(cohorts)
+            if c.selection.is_weighted and catalog.follows_frame_weights
         }
         self._first_index = np.append(0, np.cumsum(state.mix.frames))
         self.frames = int(self._first_index[-1])
         self.total = self._mixer.total  # None when endless.
-        self.grid_size = self._mixer.group_size if state.mix.depth > 1 else 1
+        self.grid_size = self._mixer.grid_size if state.mix.depth > 1 else 1
 
     def samples(self, start: int, stop: int) -> Samples:
-        """The phase's positions start..stop-1, less those that were delivered before."""
+        """Returns the samples at positions start..stop-1, less those already delivered."""
         offsets = np.arange(start, stop if self.total is None else min(stop, self.total))
         return self.at(offsets[~self._done.contains(offsets)])
 
     def at(self, offsets: Ints) -> Samples:
-        """The samples at these ascending positions, which count from the start of the phase."""
-        part, draw = self._mixer.draws(offsets)
+        """Returns the samples at these ascending positions, counted from the phase's start."""
+        cohort, draw = self._mixer.draws(offsets)
         find = self._order.shuffled if self.state.mix.shuffle else self._order.stored
-        episode_slot, frame = find(part, draw)
-        for number in self._weighted.keys() & np.unique(part).tolist() if self._weighted else ():
-            own = part == number
-            frames = self._weighted[number].frames(draw[own])
-            episode_slot[own], frame[own] = self._order.stored(part[own], frames)
-        position, dataset = offsets + self.state.first_position, self._dataset_of_part[part]
+        episode_slot, frame = find(cohort, draw)
+        for number in self._weighted.keys() & np.unique(cohort).tolist() if self._weighted else ():
+            is_weighted = cohort == number
+            frames = self._weighted[number].frames(draw[is_weighted])
+            episode_slot[is_weighted], frame[is_weighted] = self._order.stored(
+                cohort[is_weighted], frames
+            )
+        position, dataset = offsets + self.state.first_position, self._dataset_of_cohort[cohort]
         return Samples(position, dataset, episode_slot, frame, self.state.mix.seed)
 
     def without(self, done: Ranges) -> "Plan":
-        """The same plan and state, in which `samples` also leaves out these positions."""
+        """Returns a plan with the same state, whose `samples` also skips these positions."""
         plan = copy.copy(self)
         plan._done = self._done | done
         return plan
 
     def indexed(self, start: int, indices: Ints, seed: int = 0) -> Samples:
-        """A sampler's indices, which count the selected frames of all datasets in config order."""
-        part = np.searchsorted(self._first_index, indices, "right") - 1
-        found = self._order.stored(part, indices - self._first_index[part])
-        return Samples(start + np.arange(len(indices)), self._dataset_of_part[part], *found, seed)
+        """Returns the samples of a sampler's indices, at the positions from `start` on.
+
+        An index counts the selected frames of all datasets, in the config's order.
+        """
+        cohort = np.searchsorted(self._first_index, indices, "right") - 1
+        found = self._order.stored(cohort, indices - self._first_index[cohort])
+        return Samples(
+            start + np.arange(len(indices)), self._dataset_of_cohort[cohort], *found, seed
+        )
 
 
 def epoch_seed(catalog: Catalog, epoch: int) -> int:
+    """Returns an epoch's seed. Epoch 0 uses `loader.seed` itself."""
     seed = catalog.config.loader.seed
     return int(hash64(seed, epoch)[0] >> np.uint64(1)) if epoch else seed
 
 
-def _parts(catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed: int) -> list[Part]:
+def _cohorts(
+    catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed: int
+) -> list[Cohort]:
+    """Returns all datasets' cohorts, and raises if the saved state has another order."""
     loader = catalog.config.loader
     if saved and (saved.mix.seed, saved.mix.shuffle) != (seed, loader.shuffle):
-        # A later epoch's seed is derived from the setting, and does not tell what that was.
+        # A later epoch's seed is a hash of the setting, so the old setting cannot be shown.
         seed_then = "another loader.seed" if saved.epoch else f"loader.seed: {saved.mix.seed}"
         shuffle_then = f"loader.shuffle: {str(saved.mix.shuffle).lower()}"
         raise ConfigError(
             f"The saved data state has {shuffle_then if saved.mix.seed == seed else seed_then}. "
             "Set it back to resume, or start a new run."
         )
-    parts, longest = [], sizes.longest_run(catalog)
+    cohorts, max_length = [], sizes.max_run_length(catalog)
     for dataset, gop in zip(catalog.datasets, gops, strict=True):
-        runs = choose_runs(gop, loader.run_length if loader.shuffle else 1, longest)
-        parts += parts_of(catalog, dataset, runs, saved)
-    return parts
+        runs = choose_gop_runs(gop, loader.run_length if loader.shuffle else 1, max_length)
+        cohorts += split_into_cohorts(catalog, dataset, runs, saved)
+    return cohorts
 
 
-def _start(
-    catalog: Catalog, parts: list[Part], saved: DataState | None, epoch: int, new_phase: bool
+def _initial_state(
+    catalog: Catalog, cohorts: list[Cohort], saved: DataState | None, epoch: int, new_phase: bool
 ) -> DataState:
-    loader, datasets = catalog.config.loader, {part.name: part.state for part in parts}
-    depth = max(state.runs.length for state in datasets.values())
-    frames = tuple(part.selection.frames for part in parts)
-    weights = _whole_numbers(_weights(catalog, parts))
+    """Continues the saved phase if the mixture is unchanged, and otherwise starts a new one."""
+    loader, datasets = catalog.config.loader, {cohort.name: cohort.state for cohort in cohorts}
+    depth = max(state.gop_runs.length for state in datasets.values())
+    frames = tuple(cohort.selection.frames for cohort in cohorts)
+    weights = _integer_weights(_cohort_weights(catalog, cohorts))
     if loader.passes:
         weights = tuple(n if weight else 0 for n, weight in zip(frames, weights, strict=True))
     spec = MixSpec(
@@ -164,11 +177,7 @@ def _start(
         for dataset in catalog.datasets
         if dataset.store.commit
     }
-    grew_at = {
-        dataset.name: sorted({*dataset.config.grew_at, int(dataset.episodes.index[-1]) + 1})
-        for dataset in catalog.datasets
-        if dataset.config.grew_at and len(dataset.episodes.index)
-    }
+    grew_at = migration.split_to_save(catalog)
     if saved is None:
         return DataState(
             datasets=datasets, names=names, mix=spec, epoch=epoch, commits=commits, grew_at=grew_at
@@ -177,7 +186,7 @@ def _start(
     if (saved.names, saved.mix) == (names, spec) and not new_phase:
         return saved.model_copy(update={"commits": commits, "grew_at": grew_at})
     return DataState(
-        datasets=datasets | saved.folded(),
+        datasets=datasets | saved.end_phase(),
         names=names,
         mix=spec,
         epoch=epoch,
@@ -187,8 +196,8 @@ def _start(
     )
 
 
-def _kept_statistics(saved: Digests, now: Digests) -> Digests:
-    """Refuses statistics other than the saved ones, on whose scale the policy was trained."""
+def _merge_statistics(saved: Digests, now: Digests) -> Digests:
+    """Merges the digests, and raises if any statistics differ from the saved ones."""
     for dataset, streams in now.items():
         for stream, digest in streams.items():
             if saved.get(dataset, {}).get(stream, digest) != digest:
@@ -201,22 +210,23 @@ def _kept_statistics(saved: Digests, now: Digests) -> Digests:
     return saved | now
 
 
-def _weights(catalog: Catalog, parts: list[Part]) -> list[float]:
-    """A dataset's weight is divided among its parts as its frames' weights are."""
-    of_datasets, weights = catalog.weights, []
-    for part in parts:
-        own, whole = part.selection, catalog.datasets[part.dataset].selection
-        if own.frames == whole.frames:
-            share = 1.0
+def _cohort_weights(catalog: Catalog, cohorts: list[Cohort]) -> list[float]:
+    """Divides each dataset's weight among its cohorts, in proportion to their frames' weights."""
+    dataset_weights, weights = catalog.weights, []
+    for cohort in cohorts:
+        selection, whole = cohort.selection, catalog.datasets[cohort.dataset].selection
+        if selection.frames == whole.frames:
+            fraction = 1.0
         elif catalog.follows_frame_weights:
-            share = own.total_weight / whole.total_weight
+            fraction = selection.total_weight / whole.total_weight
         else:
-            share = own.frames / whole.frames
-        weights.append(of_datasets[part.dataset] * share)
+            fraction = selection.frames / whole.frames
+        weights.append(dataset_weights[cohort.dataset] * fraction)
     return weights
 
 
-def _whole_numbers(given: list[float]) -> tuple[int, ...]:
+def _integer_weights(given: list[float]) -> tuple[int, ...]:
+    """Scales the weights to integers, with which the mixer computes exactly."""
     if not (largest := max(given)):
         raise ConfigError("Every dataset that has frames has weight 0. Raise one's weight.")
     return tuple(round(weight / largest * 2**48) for weight in given)

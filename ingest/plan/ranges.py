@@ -1,4 +1,4 @@
-"""A set of integers, kept as runs."""
+"""A set of integers, stored as ranges."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ Pairs = list[tuple[int, int]]  # `Ranges` in the form that JSON holds.
 
 
 class Ranges:
-    """Immutable. `pairs` are half-open [start, stop), sorted, and neither overlap nor touch."""
+    """An immutable set. Its `pairs` are [start, stop), sorted, and neither overlap nor touch."""
 
     def __init__(self, pairs: ArrayLike = ()) -> None:
         given = np.array(pairs, np.int64).reshape(-1, 2)
@@ -23,6 +23,7 @@ class Ranges:
 
     @classmethod
     def of(cls, values: ArrayLike) -> "Ranges":
+        """Returns the set of these values."""
         return cls(np.asarray(values, np.int64).reshape(-1, 1) + np.arange(2))
 
     @classmethod
@@ -37,11 +38,12 @@ class Ranges:
 
     @property
     def prefix(self) -> int:
-        """The first number from 0 up that is not in the set."""
+        """The smallest number from 0 up that is not in the set."""
         return int(self.pairs[0, 1]) if len(self.pairs) and self.pairs[0, 0] == 0 else 0
 
     @property
     def end(self) -> int:
+        """One more than the largest member, or 0 if the set is empty."""
         return int(self.pairs[-1, 1]) if len(self.pairs) else 0
 
     def contains(self, values: Ints) -> NDArray[np.bool_]:
@@ -49,14 +51,16 @@ class Ranges:
         return inside
 
     def within(self, start: int, stop: int) -> "Ranges":
+        """Returns the members that lie in [start, stop)."""
         low, high = np.searchsorted(self.pairs.ravel(), [start, stop]) // 2
         return Ranges(np.clip(self.pairs[low : high + 1], start, stop))
 
     def covers(self, start: int, stop: int) -> bool:
+        """Tells whether all of [start, stop) is in the set."""
         return len(self.within(start, stop)) == stop - start
 
     def nth_outside(self, n: Ints) -> Ints:
-        """The n-th number from 0 up that is not in the set."""
+        """Returns the n-th numbers from 0 up that are not in the set."""
         skipped = np.append(0, np.cumsum(np.diff(self.pairs)))
         return n + skipped[np.searchsorted(self.pairs[:, 0] - skipped[:-1], n, "right")]
 

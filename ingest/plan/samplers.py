@@ -1,4 +1,4 @@
-"""A torch-style sampler as blocks of checked indices."""
+"""Turns a torch-style sampler into blocks of validated indices."""
 
 import hashlib
 import itertools
@@ -17,19 +17,19 @@ from ingest.plan.work import BlockSpec
 
 # Yields indices or, as a batch sampler does, lists of them.
 Sampler = Iterable[SupportsIndex] | Iterable[Sequence[SupportsIndex]]
-_LONGEST_ITERATOR = 10_000_000
-_FEWEST_TO_COMPARE = 16  # Fewer indices than this may be alike on two ranks by chance.
-# The trainer waits for a sampler's first block, since nothing could be made before it was known.
-# So the first few blocks come in parts, until the workers are ahead by a whole block. More parts
-# would gain nothing, because Ray's scheduler hands out only about twenty a second.
+_MAX_ITERATOR_LENGTH = 10_000_000
+_MIN_TO_COMPARE = 16  # Fewer indices than this may be equal on two ranks by chance.
+# The trainer waits for a sampler's first block, since nothing can be prefetched before the sampler
+# has run. So the first blocks are split into this many parts, until the workers are a whole block
+# ahead. More parts would gain nothing, as Ray schedules only about twenty blocks a second.
 _PARTS = 4, 4, 4, 4, 2, 2, 2, 2
 
 
 class SamplerIndices:
-    """One run of a sampler.
+    """The indices of one iteration of a sampler.
 
-    A sampler with a length is run at once and here, where the caller seeded it. One without may be
-    endless, so it is sent to the graph's source, and is run there.
+    A sampler with a length is run immediately, in the process that seeded it. One without may be
+    endless, so it is sent to the graph and run there.
     """
 
     def __init__(self, sampler: Sampler, frames: int, batch_size: int) -> None:
@@ -40,37 +40,38 @@ class SamplerIndices:
         self.total: int | None = None
         self._sampler: Iterable[Any] = sampler
         if isinstance(sampler, Sized | Iterator):
-            limit = None if isinstance(sampler, Sized) else _LONGEST_ITERATOR + 1
-            self._sampler = indices = self._checked(itertools.islice(self._flat(), limit))
+            limit = None if isinstance(sampler, Sized) else _MAX_ITERATOR_LENGTH + 1
+            self._sampler = indices = self._validate(itertools.islice(self._flatten(), limit))
             self.total = len(indices)
             if self.total == limit:
                 raise ConfigError(
-                    f"The sampler is an iterator of over {_LONGEST_ITERATOR:,} indices. Pass an "
+                    f"The sampler is an iterator of over {_MAX_ITERATOR_LENGTH:,} indices. Pass an "
                     "object with __iter__ instead, which may be endless."
                 )
 
     def digest(self) -> str | None:
-        """Tells this sampler's indices from another's. None if they are unknown, or too few."""
-        if isinstance(self._sampler, np.ndarray) and len(self._sampler) >= _FEWEST_TO_COMPARE:
+        """Returns a digest of the indices, or None if they are unknown or too few to compare."""
+        if isinstance(self._sampler, np.ndarray) and len(self._sampler) >= _MIN_TO_COMPARE:
             return hashlib.sha256(self._sampler.tobytes()).hexdigest()
         return None
 
     def work(self, epoch: int = 0, rank: int = 0, world_size: int = 1) -> "SamplerWork":
         return SamplerWork(self, epoch, rank, world_size)
 
-    def stretches(self, count: int) -> Iterator[Ints]:
-        """The indices, `count` at a time."""
-        lazy = self._flat()
+    def chunks(self, count: int) -> Iterator[Ints]:
+        """Yields the indices, `count` at a time."""
+        lazy = self._flatten()
         for start in itertools.count(0, count):
             if isinstance(self._sampler, np.ndarray):
                 indices = self._sampler[start : start + count]
             else:
-                indices = self._checked(itertools.islice(lazy, count))
+                indices = self._validate(itertools.islice(lazy, count))
             if not len(indices):
                 return
             yield indices
 
-    def _flat(self) -> Iterator[Any]:
+    def _flatten(self) -> Iterator[Any]:
+        """Yields single indices, also from a batch sampler."""
         last = self.batch_size
         for item in self._sampler:
             if not isinstance(item, list | tuple):
@@ -84,7 +85,7 @@ class SamplerIndices:
             last = len(item)
             yield from item
 
-    def _checked(self, items: Iterable[Any]) -> Ints:
+    def _validate(self, items: Iterable[Any]) -> Ints:
         try:
             indices = np.fromiter((item.__index__() for item in items), np.int64)
         except (AttributeError, TypeError, OverflowError) as error:
@@ -108,7 +109,7 @@ class SamplerWork:
 
     @property
     def shard(self) -> RankShard:
-        return self._share_of(self.indices.total)
+        return self._shard_of(self.indices.total)
 
     @property
     def max_blocks(self) -> int | None:
@@ -116,28 +117,30 @@ class SamplerWork:
         if whole is None:
             return None
         divided = range(min(whole, len(_PARTS)))
-        parts = [math.ceil(self.indices.block_size / self._size_in(number)) for number in divided]
+        parts = [
+            math.ceil(self.indices.block_size / self._block_size_in(number)) for number in divided
+        ]
         return whole - len(divided) + sum(parts)
 
     def __iter__(self) -> Iterator[BlockSpec]:
         position = 0
-        rounds = self.indices.stretches(self.indices.block_size * self.world_size)
+        rounds = self.indices.chunks(self.indices.block_size * self.world_size)
         for number, indices in enumerate(rounds):
-            first, end = self._share_of(len(indices)).block(0, self.rank)
-            size = self._size_in(number)
+            first, end = self._shard_of(len(indices)).block(0, self.rank)
+            size = self._block_size_in(number)
             for low in range(first, end, size):
                 high = min(low + size, end)
                 yield BlockSpec(self.epoch, position + low, position + high, indices[low:high])
             position += len(indices)
 
-    def _size_in(self, round_number: int) -> int:
-        """The samples in each block of that round. A part of a block is whole batches."""
+    def _block_size_in(self, round_number: int) -> int:
+        """Returns the size of that round's blocks. A split block's parts are whole batches."""
         block_size, batch_size = self.indices.block_size, self.indices.batch_size
         if not self.indices.splits_first_blocks or round_number >= len(_PARTS):
             return block_size
         batches = math.ceil(block_size / _PARTS[round_number] / batch_size)
         return min(block_size, batches * batch_size)
 
-    def _share_of(self, total: int | None) -> RankShard:
+    def _shard_of(self, total: int | None) -> RankShard:
         block_size, batch_size = self.indices.block_size, self.indices.batch_size
         return RankShard(block_size, total, Ranges(), batch_size, self.rank, self.world_size)

@@ -1,7 +1,7 @@
 """Cuts the plan into blocks, and deals them to the ranks.
 
-Each *round* has one block for each rank. The last round of a finite plan is divided so that ranks
-get equally many batches. With 29 positions, two ranks, blocks of 8 and batches of 4:
+Each *round* has one block for each rank. The last round of a finite plan is divided evenly, so that
+all ranks can get the same number of batches. With 29 positions, two ranks and blocks of 8:
 
     round 0:   rank 0 has  0..7     rank 1 has  8..15
     round 1:   rank 0 has 16..22    rank 1 has 23..28
@@ -15,7 +15,7 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.plan.ranges import Pairs, Ranges, as_pairs
 
-# How far one rank is: its rounds that are complete, and its positions beyond those.
+# One rank's progress: how many rounds it has completed, and its positions beyond those.
 Progress = tuple[int, Pairs]
 
 
@@ -29,11 +29,11 @@ class RankShard:
     batch_size: int = 1
     rank: int = 0
     world_size: int = 1
-    # The first release divided the last round by whole batches, and its data states count on that.
-    even_tail: bool = True
+    # The world_size + 1 bounds of the last round's blocks, if a saved state has fixed them.
+    last_round: tuple[int, ...] | None = None
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        """Each block's first position, and one past its last."""
+        """Yields the [start, stop) of each block that is not fully delivered."""
         number = self.first_round
         while self.has_round(number):
             start, stop = self.block(number, self.rank)
@@ -47,13 +47,13 @@ class RankShard:
 
     @property
     def max_blocks(self) -> int | None:
-        """How many blocks there are at most, or None if they never end."""
+        """An upper bound on the number of blocks, or None if the plan is endless."""
         if self.total is None:
             return None
         return max(0, -(-self.total // self._round_size) - self.first_round)
 
     def samples_left(self, rank: int) -> int:
-        """How many positions of a finite plan that rank has not delivered."""
+        """Counts the positions of a finite plan that `rank` has not yet delivered."""
         assert self.total is not None
         untouched = max(self.first_round, -(-self.done.end // self._round_size))
         last = max(untouched, self.total // self._round_size)
@@ -71,15 +71,16 @@ class RankShard:
         return self.total is None or self.round_start(number) < self.total
 
     def block(self, number: int, rank: int) -> tuple[int, int]:
-        """The positions that `rank` has in the round `number`."""
+        """Returns the [start, stop) of the block that `rank` has in round `number`."""
         start, stop = self.round_start(number), self.round_start(number + 1)
-        unit = 1 if self.even_tail or stop - start == self._round_size else self.batch_size
-        each, spare = divmod(-(-(stop - start) // unit), self.world_size)
-        low, high = (start + (each * r + min(r, spare)) * unit for r in (rank, rank + 1))
-        return min(low, stop), min(high, stop)
+        if self.last_round and start == self.last_round[0]:
+            return self.last_round[rank], self.last_round[rank + 1]
+        each, spare = divmod(stop - start, self.world_size)
+        low, high = (start + each * r + min(r, spare) for r in (rank, rank + 1))
+        return low, high
 
     def advance(self, progress: Progress, positions: Ints) -> Progress:
-        """This rank's progress once it has also delivered `positions`."""
+        """Returns this rank's progress after it has also delivered `positions`."""
         number, ahead = progress[0], Ranges(progress[1]) | Ranges.of(positions)
         while self.has_round(number):
             start, stop = self.block(number, self.rank)
@@ -89,7 +90,7 @@ class RankShard:
         return number, as_pairs(Ranges(np.maximum(ahead.pairs, self.round_start(number))))
 
     def delivered(self, progress: Iterable[tuple[int, Progress]]) -> Ranges:
-        """The positions that have been delivered, given some ranks and the progress of each."""
+        """Returns the delivered positions, given (rank, progress) for some or all ranks."""
         progress = list(progress)
         common = self.first_round
         if len({rank for rank, _ in progress}) == self.world_size:

@@ -1,65 +1,62 @@
-"""How far a run has come: the data state that is saved with a checkpoint.
+"""The data state: how far a run has come. It is saved with each checkpoint.
 
-A *phase* is a stretch of the run with one mix. Within it, progress is the set of positions that
-were delivered. When the mix changes, those become each dataset's spent draws, and a new phase
-begins.
+A *phase* is a stretch of the run with one mixture. Within it, progress is the set of positions that
+were delivered. When the mixture changes, those positions are converted to each dataset's consumed
+draws, and a new phase begins.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict
 
 from ingest.plan.mixer import Mixer, MixSpec
-from ingest.plan.order import Runs
+from ingest.plan.order import GopRuns
 from ingest.plan.ranges import Pairs, Ranges, as_pairs
 
-Digests = dict[str, dict[str, str]]  # By dataset and stream.
+# One saved data state, or a list with each rank's.
+SavedState = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Digests = dict[str, dict[str, str]]  # By dataset name, then by stream.
+_JSON_KEYS = {"gop_runs": "runs", "consumed": "spent", "gop_offset": "phase"}
 
 
 class DatasetState(BaseModel):
-    model_config = ConfigDict(frozen=True)
-    fingerprint: str  # Of the selected episodes and their lengths.
-    runs: Runs
-    spent: Pairs = []  # Draws delivered before this phase.
-    rules: dict[str, str] = {}  # As text, only to name the one that has changed.
-    phase: int = 0  # How far into its GOP the picture of row 0 is.
-    frames: int | None = None  # Once it is in no mix, which would say.
+    """The progress through one cohort of a dataset, and what determines its order."""
+
+    model_config = ConfigDict(
+        frozen=True, populate_by_name=True, alias_generator=lambda name: _JSON_KEYS.get(name, name)
+    )
+    fingerprint: str  # A digest of the selected frames and their weights.
+    gop_runs: GopRuns
+    consumed: Pairs = []  # The draws that were delivered in earlier phases.
+    rules: dict[str, str] = {}  # Kept only so that an error can say which rule has changed.
+    gop_offset: int = 0  # How many frames into its GOP the picture of row 0 is.
+    frames: int | None = None  # Kept after the dataset leaves the mixture. See `frames_of`.
 
 
 class HubCommit(BaseModel):
+    """The commit at which an hf:// dataset is read."""
+
     model_config = ConfigDict(frozen=True)
     path: str
     commit: str
 
 
 class DataState(BaseModel):
+    """All that is needed to resume the stream exactly."""
+
     model_config = ConfigDict(frozen=True)
     version: Literal[1] = 1
-    datasets: dict[str, DatasetState]  # Also those that have left the mixture.
+    datasets: dict[str, DatasetState]  # Includes those that have left the mixture.
     names: list[str]  # This phase's datasets, in the order of `mix`.
     mix: MixSpec
-    first_position: int = 0  # Within a phase, positions count from this one.
-    done: Pairs = []  # Positions delivered in this phase.
-    commits: dict[str, HubCommit] = {}  # Of the hf:// datasets, by name.
-    epoch: int = 0  # Of a loader with `passes`. Each has a seed of its own.
-    statistics: Digests = {}  # Of what each stream is normalised with.
-    # Of the datasets that keep the split of release 0.1: where each round of collection ends.
-    grew_at: dict[str, list[int]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, saved: Any) -> Any:
-        """Reads a state of release 0.1, which has no `epoch` of its own."""
-        if not isinstance(saved, Mapping) or "epoch" in saved:
-            return saved
-        one_round = {name: [0] for name in saved.get("datasets", ())}
-        return {
-            **saved,
-            "epoch": (saved.get("loader") or {}).get("epoch", 0),
-            "grew_at": one_round | saved.get("grew_at", {}),
-        }
+    first_position: int = 0  # The position in the whole run of this phase's position 0.
+    done: Pairs = []  # The positions that were delivered in this phase.
+    commits: dict[str, HubCommit] = {}  # By dataset name.
+    epoch: int = 0  # Counts up if `loader.passes` is set. Each epoch has a different seed.
+    statistics: Digests = {}  # Of the statistics that each stream is normalised with.
+    grew_at: dict[str, list[int]] = {}  # Only `migration` reads and computes this.
 
     @property
     def is_finished(self) -> bool:
@@ -67,63 +64,51 @@ class DataState(BaseModel):
         return self.mixer().total == len(Ranges(self.done))
 
     def frames_of(self, name: str) -> int | None:
+        """Returns a dataset's number of selected frames, or None if the state lacks it."""
         if name in self.names:
             return self.mix.frames[self.names.index(name)]
         return self.datasets[name].frames
 
     def mixer(self) -> Mixer:
-        saved = enumerate(self.datasets[name].spent for name in self.names)
-        return Mixer(self.mix, {number: Ranges(spent) for number, spent in saved if spent})
+        """Builds this phase's mixer, which skips the draws of earlier phases."""
+        consumed = enumerate(self.datasets[name].consumed for name in self.names)
+        return Mixer(self.mix, {number: Ranges(draws) for number, draws in consumed if draws})
 
     def with_done(self, positions: Ranges) -> "DataState":
+        """Returns a copy in which these positions are also delivered."""
         return self.model_copy(update={"done": as_pairs(Ranges(self.done) | positions)})
 
-    def folded(self) -> dict[str, DatasetState]:
-        """Each dataset's state, with this phase's progress counted as spent."""
+    def end_phase(self) -> dict[str, DatasetState]:
+        """Returns each dataset's state, with this phase's progress added to its consumed draws."""
         datasets = {
             name: state.model_copy(update={"frames": self.frames_of(name)})
             for name, state in self.datasets.items()
         }
-        for number, spent in self.mixer().spent_after(Ranges(self.done)).items():
+        for number, draws in self.mixer().consumed_after(Ranges(self.done)).items():
             name = self.names[number]
-            datasets[name] = datasets[name].model_copy(update={"spent": as_pairs(spent)})
+            datasets[name] = datasets[name].model_copy(update={"consumed": as_pairs(draws)})
         return datasets
 
     def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
-
-
-# One saved data state, or each rank's.
-SavedState = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+        return self.model_dump(mode="json", by_alias=True)
 
 
 @dataclass(frozen=True)
 class LoaderState:
+    """What a `Loader` adds to the data state: its epoch, and how the plan was dealt to ranks."""
+
     epoch: int = 0
     ended: bool = False  # The epoch has given its last batch, so the next iteration starts another.
     world_size: int = 0
-    ranks: tuple[int, ...] = ()  # Those whose progress the state has.
+    ranks: tuple[int, ...] = ()  # The ranks whose progress the state holds.
     block_size: int | None = None
-    even_tail: bool = True
-
-    @classmethod
-    def read(cls, state: SavedState) -> "LoaderState":
-        """Of one saved state, or of several ranks'. A state of `Batches` has the default layout."""
-        parts = [s.get("loader") for s in ([state] if isinstance(state, Mapping) else state)]
-        if not parts[0]:
-            return cls()
-        return cls(
-            epoch=parts[0]["epoch"],
-            ended=all(part and part["ended"] for part in parts),
-            world_size=parts[0]["world_size"],
-            ranks=tuple(sorted({rank for part in parts if part for rank in part["ranks"]})),
-            block_size=parts[0]["block_size"],
-            even_tail=parts[0].get("even_tail", False),
-        )
+    last_round: tuple[int, ...] | None = None  # See `RankShard.last_round`.
 
     @property
     def has_all_ranks(self) -> bool:
         return len(self.ranks) == self.world_size
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"ranks": list(self.ranks)}
+        fields = vars(self) | {"ranks": list(self.ranks)}
+        fields["even_tail"] = fields.pop("last_round") is None
+        return fields

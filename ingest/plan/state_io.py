@@ -1,20 +1,21 @@
-"""Reads and merges saved data states."""
+"""Reads saved data states, and merges those of several ranks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import ValidationError
-
 from ingest.errors import ConfigError
+from ingest.plan import migration
 from ingest.plan.ranges import Ranges
 from ingest.plan.state import DataState, LoaderState, SavedState
 
 
 def read_state(saved: SavedState) -> DataState:
+    """Validates one saved state or several ranks', and returns their combined progress."""
     try:
-        given = [saved] if isinstance(saved, Mapping) else saved
-        first, *others = (DataState.model_validate(state) for state in given)
-    except (ValidationError, AttributeError, TypeError, ValueError) as error:
+        first, *others = (
+            DataState.model_validate(migration.upgrade_keys(state)) for state in _as_list(saved)
+        )
+    except (AttributeError, TypeError, ValueError) as error:
         version = saved.get("version") if isinstance(saved, Mapping) else None
         if version not in (None, 1):
             raise ConfigError(
@@ -30,8 +31,22 @@ def read_state(saved: SavedState) -> DataState:
     return first.with_done(Ranges.union(Ranges(other.done) for other in others))
 
 
+def read_loader_state(saved: SavedState, batch_size: int) -> LoaderState:
+    """Returns what a `Loader` added to a state. One that `Batches` saved gives the defaults."""
+    if not (loader := _merge_loader_sections(saved)):
+        return LoaderState()
+    return LoaderState(
+        epoch=loader["epoch"],
+        ended=loader["ended"],
+        world_size=loader["world_size"],
+        ranks=tuple(loader["ranks"]),
+        block_size=loader["block_size"],
+        last_round=migration.last_round(loader, read_state(saved), batch_size),
+    )
+
+
 def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Joins the ranks' data states.
+    """Merges the ranks' data states.
 
     Args:
         states: Each rank's `state_dict()` of one checkpoint.
@@ -42,5 +57,18 @@ def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     Raises:
         ConfigError: They are not data states, or are of different runs.
     """
-    merged, layout = read_state(states).to_dict(), LoaderState.read(states)
-    return merged | {"loader": layout.to_dict()} if layout.world_size else merged
+    merged, loader = read_state(states).to_dict(), _merge_loader_sections(states)
+    return merged | {"loader": loader} if loader else merged
+
+
+def _as_list(saved: SavedState) -> Sequence[Mapping[str, Any]]:
+    return [saved] if isinstance(saved, Mapping) else saved
+
+
+def _merge_loader_sections(saved: SavedState) -> dict[str, Any] | None:
+    sections = [state.get("loader") or {} for state in _as_list(saved)]
+    if not sections[0]:
+        return None
+    ended = all(section.get("ended") for section in sections)
+    ranks = sorted({rank for section in sections for rank in section.get("ranks", ())})
+    return {**sections[0], "ended": ended, "ranks": ranks}

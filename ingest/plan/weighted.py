@@ -1,6 +1,6 @@
 """The order of a dataset whose frames have weights.
 
-Draws still come in runs from one GOP, so weights cost little decoding. The frames are laid along a
+Draws still come in GOP runs, so weights cost little decoding. The frames are laid along a
 line, each as long as its weight, and the line is cut into *cells* where GOPs begin. A cycle lays
 evenly spaced points on the line, one for each run. The cell that a point falls in is the run's, and
 the run's frames are found at evenly spaced points within that cell. With runs of 2:
@@ -17,47 +17,55 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.catalog.selection import Selection
 from ingest.hashing import hash64, permute, text_key
-from ingest.plan.order import Runs
+from ingest.plan.order import GopRuns
 
-# The golden ratio's fraction, of 2**64. Its multiples fill a circle more evenly than random points.
+# 2**64 divided by the golden ratio. Its multiples fill a circle more evenly than random points do.
 _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 class WeightedOrder:
-    def __init__(self, name: str, selection: Selection, runs: Runs, phase: int, seed: int) -> None:
+    """Maps one dataset's draws to frames, each as often as its weight says."""
+
+    def __init__(
+        self, name: str, selection: Selection, runs: GopRuns, gop_offset: int, seed: int
+    ) -> None:
         assert selection.weights is not None
-        self._run, self._key = runs.length, hash64(seed, text_key(name))
-        self._runs = -(-selection.frames // runs.length)  # In a cycle.
+        self._run_length, self._key = runs.length, hash64(seed, text_key(name))
+        self._runs_per_cycle = -(-selection.frames // runs.length)
         # Where each frame ends on the line.
         self._ends = np.cumsum(selection.weights / selection.weights.max())
-        firsts = _first_frames_of_cells(selection, runs, phase)
-        self._cuts = np.concatenate([[0], self._ends[firsts[1:] - 1], self._ends[-1:]])
+        starts = _first_frames_of_cells(selection, runs, gop_offset)
+        self._cuts = np.concatenate([[0], self._ends[starts[1:] - 1], self._ends[-1:]])
 
     def frames(self, draw: Ints) -> Ints:
-        """Each draw's frame, by its number among the selected ones."""
-        run, step = np.divmod(draw, self._run)
-        cycle, run = np.divmod(run, self._runs)
+        """Returns each draw's frame, as an index into the selected frames."""
+        run, step = np.divmod(draw, self._run_length)
+        cycle, run = np.divmod(run, self._runs_per_cycle)
         key = hash64(self._key, cycle)
         shift = ((self._key + cycle.astype(np.uint64) * _GOLDEN_STEP) >> np.uint64(11)) / 2.0**53
-        place = permute(run, np.full(len(run), self._runs), key) + shift
-        point = place / self._runs * self._ends[-1]
+        place = permute(run, np.full(len(run), self._runs_per_cycle), key) + shift
+        point = place / self._runs_per_cycle * self._ends[-1]
         cell = np.minimum(np.searchsorted(self._cuts, point, "right"), len(self._cuts) - 1) - 1
         start, size = self._cuts[cell], self._cuts[cell + 1] - self._cuts[cell]
         # The run starts anywhere in its cell, so that no place in a batch favours late frames.
-        step = (step + (hash64(key, run) % np.uint64(self._run)).astype(np.int64)) % self._run
+        rotation = (hash64(key, run) % np.uint64(self._run_length)).astype(np.int64)
+        step = (step + rotation) % self._run_length
         found = np.searchsorted(
-            self._ends, start + (step * size + point - start) / self._run, "right"
+            self._ends, start + (step * size + point - start) / self._run_length, "right"
         )
         frames: Ints = np.minimum(found, len(self._ends) - 1)
         return frames
 
 
-def _first_frames_of_cells(selection: Selection, runs: Runs, phase: int) -> Ints:
-    """GOPs that have too few selected frames for a run are joined, or it would be all repeats."""
+def _first_frames_of_cells(selection: Selection, runs: GopRuns, gop_offset: int) -> Ints:
+    """Returns each cell's first frame, as an index into the selected frames.
+
+    GOPs with too few selected frames are merged, or their GOP runs would be mostly repeats.
+    """
     episode_slot, row = selection.frame_indices()
-    gop = (row + phase) // runs.gop
-    firsts = np.flatnonzero(np.append(True, (np.diff(gop) != 0) | (np.diff(episode_slot) != 0)))
-    firsts = firsts[np.append(True, np.diff(firsts // runs.length) > 0)]
-    is_large = 2 * np.diff(firsts, append=selection.frames) > runs.length
+    gop = (row + gop_offset) // runs.gop
+    starts = np.flatnonzero(np.append(True, (np.diff(gop) != 0) | (np.diff(episode_slot) != 0)))
+    starts = starts[np.append(True, np.diff(starts // runs.length) > 0)]
+    is_large = 2 * np.diff(starts, append=selection.frames) > runs.length
     is_large[0] = True
-    return firsts[is_large]
+    return starts[is_large]

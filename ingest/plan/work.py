@@ -1,4 +1,4 @@
-"""The list of blocks that one rank wants made, over one epoch or over many."""
+"""Lists the blocks that one rank needs, over one epoch or many."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ from ingest.plan.shards import RankShard
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """All that a worker has to be told to make one block."""
+    """All that a worker needs to know to make the block of positions start..stop-1."""
 
     epoch: int
     start: int
     stop: int
-    indices: Ints | None = None  # A sampler's, in place of the plan's positions start..stop-1.
+    indices: Ints | None = None  # A sampler's indices, used in place of the plan.
 
 
 class Work(Protocol):
-    """It is sent to another process, and iterated there."""
+    """An iterable of blocks. It is pickled, and iterated in another process."""
 
     @property
     def epoch(self) -> int:
@@ -28,14 +28,14 @@ class Work(Protocol):
 
     @property
     def max_blocks(self) -> int | None:
-        """How many blocks there are at most, or None if that is unknown or they never end."""
+        """An upper bound on the number of blocks, or None if it is unknown or there is none."""
 
     def __iter__(self) -> Iterator[BlockSpec]: ...
 
 
 @dataclass(frozen=True)
 class PlannedWork:
-    """A rank's share of the plan in one epoch and, if `later` is given, in all that follow."""
+    """A rank's shard of one epoch, followed by `later` in every further epoch if that is given."""
 
     first: RankShard
     epoch: int = 0
@@ -43,15 +43,15 @@ class PlannedWork:
 
     @property
     def max_blocks(self) -> int | None:
-        return None if self._goes_on else self.first.max_blocks
+        return None if self._is_endless else self.first.max_blocks
 
     def __iter__(self) -> Iterator[BlockSpec]:
         for start, stop in self.first:
             yield BlockSpec(self.epoch, start, stop)
-        if self.later and self._goes_on:
+        if self.later and self._is_endless:
             for epoch in itertools.count(self.epoch + 1):
                 yield from (BlockSpec(epoch, start, stop) for start, stop in self.later)
 
     @property
-    def _goes_on(self) -> bool:
+    def _is_endless(self) -> bool:
         return self.later is not None and any(True for _ in self.later)

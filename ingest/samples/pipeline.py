@@ -3,7 +3,6 @@
 import copy
 import functools
 import hashlib
-import logging
 
 from ingest.catalog import Split, open_catalog
 from ingest.catalog.probe import probe_gops
@@ -24,8 +23,6 @@ from ingest.samples.numbers.build import transforms_for
 from ingest.samples.numbers.transforms import ValueTransforms
 from ingest.storage.retries import retrying
 
-logger = logging.getLogger("ingest")
-
 
 class Pipeline:
     """The catalog, the value transforms and the plan. It is sent whole to each worker."""
@@ -42,9 +39,8 @@ class Pipeline:
         """`state` is the progress so far, and `epoch` the number that its blocks will carry."""
         self._search_path = SearchPath()  # The first attribute, so that it is unpickled first.
         saved = None if state is None else read_state(state)
-        given, config = config, config_for_resuming(config, saved)
+        config = config_for_resuming(config, saved)
         self.catalog = open_catalog(config.with_absolute_paths(), split)
-        _warn_of_stored_split(given, config)
         self.transforms = retrying(config.loader.retry_s)(transforms_for, self.catalog)
         self.statistics = {
             dataset.name: _digests(self.transforms[dataset.number])
@@ -118,12 +114,3 @@ def _digests(transforms: ValueTransforms) -> dict[str, str]:
         stream: hashlib.sha256(scaling.centre.tobytes() + scaling.scale.tobytes()).hexdigest()[:12]
         for stream, scaling in transforms.normalisers.items()
     }
-
-
-def _warn_of_stored_split(given: Config, resumed: Config) -> None:
-    pairs = zip(given.mixture.datasets, resumed.mixture.datasets, strict=True)
-    if any(b.grew_at and not a.grew_at and a.validation_episodes is None for a, b in pairs):
-        logger.warning(
-            "Warning: This run keeps the validation split of release 0.1, which only its data "
-            "state knows. Read its validation split with ingest.pin_commits(config, state)."
-        )

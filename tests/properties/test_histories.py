@@ -83,9 +83,9 @@ def test_a_run_that_is_stopped_and_changed_gives_each_frame_its_due(case, young_
         assert seen == dict.fromkeys(frames, passes)
         return
     # Ending the run with the last pass that it has begun must fill every gap, and repeat nothing.
-    parts = [part for part in read_state(state).folded().values() if part.spent]
+    parts = [part for part in read_state(state).end_phase().values() if part.consumed]
     tree = copy.deepcopy(case.tree)
-    tree["loader"]["passes"] = most = max(part.spent[-1][1] // part.frames + 2 for part in parts)
+    tree["loader"]["passes"] = most = max(part.consumed[-1][1] // part.frames + 2 for part in parts)
     finite = dataclasses.replace(case, tree=tree)
     seen.update(Job(draw, finite, state).train(None))
     entries, is_shuffled = tree["mixture"]["datasets"], tree["loader"].get("shuffle", True)
