@@ -91,13 +91,3 @@ def test_the_bimanual_example_reads_a_tactile_dataset(data, tactile):
     ]
     found = samples(ingest.load_config(CONFIGS / "bimanual-tactile.yaml", overrides), 4)
     assert found["right_touch_1"].any() == found["right_touch_1_mask"].all() == tactile
-
-
-def test_the_reference_has_every_key_at_its_default_with_a_comment():
-    least = {
-        "mixture": {"datasets": [{"path": "data/example"}]},
-        "sample": {"streams": {"example": {}}},
-    }
-    assert read("reference.yaml") == ingest.parse_config(least).model_dump(mode="json")
-    lines = (CONFIGS / "reference.yaml").read_text().splitlines()
-    assert all("  # " in line for line in lines if line.startswith(" "))

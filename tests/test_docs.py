@@ -9,7 +9,6 @@ import pytest
 from ruamel.yaml import YAML
 
 import ingest
-from tests import reference
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -68,10 +67,6 @@ def test_the_tutorial_leads_to_a_checkpoint(tmp_path, cluster):
         result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
     assert (tmp_path / "runs/first/checkpoints/step-00000030/state.json").exists()
-
-
-def test_the_reference_is_what_the_schema_gives():
-    assert (ROOT / "docs/reference/settings.md").read_text() == reference.page(), "Run `make docs`."
 
 
 def test_links_lead_somewhere():

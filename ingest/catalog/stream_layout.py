@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.bindings import common_dtype
-from ingest.config import Config, DatasetConfig, Source, StreamConfig
+from ingest.config import Source, StreamConfig
 from ingest.datasets.file_cache import FileCache
 
 _SPACED_EXAMPLES, _MOST_EXAMPLES = 8, 40
@@ -30,12 +30,6 @@ class StreamLayout(BaseModel):
 Layouts = dict[str, StreamLayout]
 
 
-def sources_of(config: Config, dataset: DatasetConfig, name: str) -> tuple[Source, ...]:
-    """Returns a stream's sources in one dataset, with the defaults filled in."""
-    stream = (config.sample.streams or {}).get(name, StreamConfig())
-    return dataset.sources.get(name) or stream.source or (Source(key=name),)
-
-
 def read_layouts(catalog: Catalog, dataset: DatasetEntry, files: FileCache) -> Layouts:
     """Describes each stream of `catalog`. Rows are read only if the dataset has a transform."""
     examples = _read_examples(dataset, files) if dataset.config.transform else {}
@@ -44,7 +38,7 @@ def read_layouts(catalog: Catalog, dataset: DatasetEntry, files: FileCache) -> L
         own = dataset.bindings.get(name)
         held = [other.bindings[name] for other in catalog.datasets if name in other.bindings]
         layouts[name] = StreamLayout(
-            sources=sources_of(catalog.config, dataset.config, name),
+            sources=catalog.config.sources_of(dataset.config, name),
             kind=stream.kind,
             dtype=common_dtype({binding.dtype for binding in held}) if held else stream.dtype,
             shape=own.shape if own else held[0].delivered_shape if held else stream.step_shape,

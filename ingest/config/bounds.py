@@ -16,7 +16,7 @@ TOO_DEEP = (
 
 
 def require_bounded(tree: Any) -> None:
-    """Checks nested dicts and lists."""
+    """Raises if nested dicts and lists are too deep, or hold too many values."""
 
     def children(node: Any) -> Iterable[Any] | None:
         if isinstance(node, Mapping):
@@ -31,7 +31,10 @@ def require_bounded(tree: Any) -> None:
 
 
 def require_bounded_aliases(document: Any) -> None:
-    """Checks a YAML document's nodes, since to build it would already expand its merge keys."""
+    """Raises if a YAML document's aliases repeat too many values.
+
+    It takes the document's nodes, because constructing it would already expand its merge keys.
+    """
 
     def children(node: Any) -> Iterable[Any] | None:
         if isinstance(node, MappingNode):

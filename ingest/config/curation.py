@@ -1,4 +1,4 @@
-"""The settings that filter, weight, relabel and augment. See docs/how-to/curate.md."""
+"""The settings that filter, convert and augment. docs/how-to/curate.md has recipes for them."""
 
 import re
 from collections.abc import Callable
@@ -24,11 +24,11 @@ _ROTATION = re.compile(
 
 
 def _as_sql(value: Any) -> Any:
-    """YAML makes true and false into values, but they are expressions too."""
+    """Turns the booleans that YAML makes of `true` and `false` back into SQL."""
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _named_rotation(name: str) -> str:
+def _check_rotation_form(name: str) -> str:
     if not _ROTATION.fullmatch(name):
         raise ValueError(
             "should be quaternion_xyzw, quaternion_wxyz, rot6d_rows, rot6d_columns, axis_angle, or "
@@ -39,21 +39,27 @@ def _named_rotation(name: str) -> str:
 
 
 Expression = Annotated[
-    str, Field(min_length=1, max_length=limits.EXPRESSION_LETTERS), BeforeValidator(_as_sql)
+    str, Field(min_length=1, max_length=limits.EXPRESSION_CHARACTERS), BeforeValidator(_as_sql)
 ]
 Prompts = dict[str, Annotated[tuple[str, ...], Field(min_length=1)]]
-RotationForm = Annotated[str, AfterValidator(_named_rotation)]
+RotationForm = Annotated[str, AfterValidator(_check_rotation_form)]
 
 
 class DropIdle(Section):
-    """Which stretches count as still. The defaults are those of openpi's filter for DROID."""
+    """Which frames count as idle. The defaults are those of openpi's filter for DROID."""
 
     stream: str
+    """The stream, or else the stored feature, whose changes count as motion."""
     dims: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
+    """The dimensions to watch. Null watches all."""
     threshold: Amount = 1e-3
+    """A row is still if no dimension differs from the row before by this much or more."""
     min_idle: Count = 7
+    """At least this many consecutive still rows are idle, and are dropped."""
     min_moving: Count = 16
+    """What lies between idle rows is also dropped, unless it has at least this many rows."""
     trim_end: Index = 10
+    """How many rows are dropped from the end of each range that is kept."""
 
 
 def _not_zero(value: float) -> float:
@@ -70,40 +76,55 @@ _Factor = Annotated[Real, AfterValidator(_not_zero)]
 
 
 class Rescale(Section):
-    """value * scale + offset. Each is one number, or one for each dimension."""
+    """A change of units: value * scale + offset."""
 
     scale: Annotated[tuple[_Factor, ...], Field(min_length=1), BeforeValidator(_as_list)] = (1.0,)
+    """The factor: one number, or one for each dimension."""
     offset: Annotated[tuple[Real, ...], Field(min_length=1), BeforeValidator(_as_list)] = (0.0,)
+    """What is added after scaling: one number, or one for each dimension."""
 
 
 class Pose(Section):
-    """Three numbers of position in a stream, and right after them a rotation."""
+    """A pose in a stream: three numbers of position, directly followed by a rotation."""
 
     start: Index = 0
+    """The dimension at which the three numbers of position start."""
     rotation: RotationForm
+    """The rotation's stored form: `quaternion_xyzw`, `quaternion_wxyz`, `rot6d_rows`,
+    `rot6d_columns`, `axis_angle`, or `euler_` and three axes (`xyz` for fixed ones, `XYZ` for
+    moving ones). The last two are in radians, unless they end in `_degrees`."""
     output: RotationForm | None = None
+    """The form in which the rotation is delivered. Null keeps the stored form."""
     reference_start: Index | None = None
+    """Where the current pose starts in the `delta` stream. Null uses the same `start`, or pairs the
+    two streams' poses in order."""
     reference_rotation: RotationForm | None = None
+    """The form of the current pose's rotation. Null uses the one that the `delta` stream lists, or
+    else `rotation`."""
 
     @property
     def stop(self) -> int:
+        """One past the pose's last stored dimension."""
         return self.start + 3 + rotation_width(self.rotation)
 
     @property
     def widening(self) -> int:
-        """How many numbers more it has in a sample than as it is stored."""
+        """How many more numbers the pose has in a sample than in the dataset."""
         return rotation_width(self.output or self.rotation) - rotation_width(self.rotation)
 
 
 def rotation_width(form: str) -> int:
+    """Returns how many numbers a rotation of this form has."""
     return {"quaternion": 4, "rot6d": 6}.get(form.partition("_")[0], 3)
 
 
 class TransformCall(Section):
-    """A class, or a function that returns a transform, with its keyword arguments."""
+    """A transform that is built from keyword arguments."""
 
     call: str
+    """The `package.module:name` of a class, or of a function that returns a transform."""
     args: dict[str, Any] = {}
+    """The keyword arguments that it is called with."""
 
 
 def _as_transform(value: Any) -> Any:
@@ -114,16 +135,17 @@ def _as_transform(value: Any) -> Any:
     return TransformCall.model_validate(value)
 
 
-def _written(transform: Any, how: Any) -> Any:
-    """An object that no path imports is written as a name, which says so when it is imported."""
+def _serialize_transform(transform: Any, info: Any) -> Any:
+    """Serializes a transform. For JSON, an object becomes its import path, or a placeholder."""
     if isinstance(transform, TransformCall):
-        return transform.model_dump(mode=how.mode, exclude_unset=True)
-    if isinstance(transform, str) or not how.mode_is_json():
+        return transform.model_dump(mode=info.mode, exclude_unset=True)
+    if isinstance(transform, str) or not info.mode_is_json():
         return transform
     return import_path(transform) or f"<the Python object {transform_name(transform)}>"
 
 
 def transform_name(transform: Any) -> str:
+    """Returns a transform's name for messages."""
     if isinstance(transform, str | TransformCall):
         return transform if isinstance(transform, str) else transform.call
     return str(getattr(transform, "__qualname__", type(transform).__qualname__))
@@ -132,6 +154,6 @@ def transform_name(transform: Any) -> str:
 SampleTransform = Annotated[
     str | TransformCall | Callable[..., Any],
     PlainValidator(_as_transform),
-    PlainSerializer(_written, return_type=Any),
-    WithJsonSchema({"type": "object"}),
+    PlainSerializer(_serialize_transform, return_type=Any),
+    WithJsonSchema({"anyOf": [{"type": "string"}, TransformCall.model_json_schema()]}),
 ]

@@ -1,6 +1,8 @@
-"""The kinds of value that settings take, and the base of every section."""
+"""The types of settings' values, and the base class of every section."""
 
+import inspect
 import os
+import textwrap
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -9,6 +11,8 @@ from pydantic_core import PydanticCustomError
 from ingest.config import limits
 from ingest.config.secrets import has_url_credentials
 from ingest.errors import nearest
+
+_ATTRIBUTES = "\n\nAttributes:\n"
 
 
 def _not_bool(value: Any) -> Any:
@@ -45,18 +49,37 @@ Pixels = Literal["one_channel", "rgb8"]
 
 
 def absolute(location: str) -> str:
-    """A URL as it is, and a local path in a form that every process reads alike."""
+    """Returns a local path as an absolute one, with ~ expanded. A URL is unchanged."""
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
+def _without_attributes(schema: dict[str, Any]) -> None:
+    """Removes the list of settings from a model's description, as each has one in the schema."""
+    schema["description"] = schema.get("description", "").partition(_ATTRIBUTES)[0]
+
+
 class Section(BaseModel):
+    """The base of every model of settings. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
         coerce_numbers_to_str=True,
         protected_namespaces=(),
         hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+        json_schema_extra=_without_attributes,
     )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Lists the settings in the class's docstring, as `help` shows no attribute's own."""
+        entries = (
+            f"{key}: {field.description}".replace("\n", "\n    ")
+            for key, field in cls.model_fields.items()
+        )
+        listed = textwrap.indent("\n".join(entries), "    ")
+        cls.__doc__ = inspect.cleandoc(cls.__doc__ or "") + _ATTRIBUTES + listed
 
     @model_validator(mode="before")
     @classmethod

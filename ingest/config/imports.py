@@ -1,4 +1,4 @@
-"""Settings that name the user's own code."""
+"""Imports the user's code that a setting names."""
 
 import os
 import pkgutil
@@ -13,7 +13,7 @@ from ingest.errors import ConfigError
 
 
 def import_callable(path: str, setting: str) -> Callable[..., Any]:
-    """The function or class that `package.module:name` names."""
+    """Imports the function or class at `package.module:name`. `setting` is for messages."""
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
@@ -34,21 +34,21 @@ class SearchPath:
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        at = _standard_library_index()
-        return _extend_search_path, (_additions(sys.path[:at]), _additions(sys.path[at:]))
+        index = _standard_library_index()
+        return _extend_search_path, (_additions(sys.path[:index]), _additions(sys.path[index:]))
 
 
 def _additions(entries: list[str]) -> list[str]:
-    """Leaves out the interpreter's own folders, since a worker may run in another environment."""
-    own = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    """Returns the entries outside the interpreter's folders, which may differ on a worker."""
+    builtin = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     folders = (os.path.abspath(entry) for entry in entries)
-    return [f for f in folders if not any(Path(f).is_relative_to(root) for root in own)]
+    return [f for f in folders if not any(Path(f).is_relative_to(root) for root in builtin)]
 
 
 def _extend_search_path(first: list[str], last: list[str]) -> SearchPath:
-    """`first` precedes the installed packages, but not the code that Ray shipped with the job."""
-    at = _standard_library_index()
-    sys.path[at:at] = [folder for folder in first if folder not in sys.path[:at]]
+    """Puts `first` before the installed packages but after the job's code, and `last` last."""
+    index = _standard_library_index()
+    sys.path[index:index] = [folder for folder in first if folder not in sys.path[:index]]
     sys.path += [folder for folder in last if folder not in sys.path]
     return SearchPath()
 
@@ -59,7 +59,7 @@ def _standard_library_index() -> int:
 
 
 def import_path(function: Any) -> str | None:
-    """The path by which any process can import an object, or None if it has none."""
+    """Returns the path by which any process can import an object, or None if it has none."""
     with suppress(ImportError, AttributeError, ValueError):
         path = f"{function.__module__}:{function.__qualname__}"
         if function.__module__ != "__main__" and pkgutil.resolve_name(path) is function:

@@ -1,11 +1,11 @@
-"""Which parts of a config are secrets, so that no file, message or report of ours holds one."""
+"""Finds the secrets in a config, so that no file, message or report holds one."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 HIDDEN = "***"
-# Every other storage option counts as a secret, so that one we have never heard of is safe too.
+# Every other storage option counts as a secret, so that an unknown one is safe too.
 _PUBLIC_STORAGE_OPTIONS = {
     *("anonymous", "endpoint", "endpoint_override", "region", "scheme", "block_size"),
     *("connect_timeout", "request_timeout", "retry_time_limit", "tls_ca_file_path"),
@@ -14,7 +14,7 @@ _PUBLIC_STORAGE_OPTIONS = {
     "default_bucket_location",
 }
 _SECRET_VARIABLE = re.compile(r"key|token(?!izer)|secret|passw|credential|auth", re.I)
-# Narrower, since a model's `image_key` or `pad_token` is an ordinary argument.
+# This is narrower, since a model's `image_key` or `pad_token` is an ordinary argument.
 _SECRET_ARGUMENT = re.compile(
     r"secret|passw|^token$|(api|access|auth|private|session|hf|hub|wandb)[_-]?(key|token)", re.I
 )
@@ -40,10 +40,8 @@ def may_hold_secrets(text: str) -> bool:
     Returns:
         True if it names a setting that holds secrets, or has a URL with credentials.
     """
-    names_a_place_for_them = any(setting in text for setting in _FREE_FORM_SETTINGS)
-    return (
-        names_a_place_for_them or has_url_credentials(text) or bool(_SECRET_ARGUMENT.search(text))
-    )
+    is_free_form = any(setting in text for setting in _FREE_FORM_SETTINGS)
+    return is_free_form or has_url_credentials(text) or bool(_SECRET_ARGUMENT.search(text))
 
 
 def redact_override(override: str) -> str:
@@ -54,7 +52,7 @@ def redact_override(override: str) -> str:
 
 
 def split_secrets(tree: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A config's tree without its secrets, and those secrets by their dotted paths."""
+    """Returns a config's nested dicts without their secrets, and the secrets by dotted path."""
     secrets: dict[str, Any] = {}
 
     def public_part(node: Any, path: tuple[str, ...]) -> Any:
@@ -62,14 +60,14 @@ def split_secrets(tree: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
             kept = {}
             for key, value in node.items():
                 if _is_secret(path, str(key), value):
-                    secrets[".".join([*path, _name_alone(str(key))])] = (
+                    secrets[".".join([*path, _key_without_value(str(key))])] = (
                         key if value is None else value
                     )
                 else:
                     kept[key] = public_part(value, (*path, str(key)))
             return kept
         if isinstance(node, list | tuple):
-            return [public_part(entry, (*path, str(at))) for at, entry in enumerate(node)]
+            return [public_part(entry, (*path, str(index))) for index, entry in enumerate(node)]
         if isinstance(node, str) and has_url_credentials(node):
             secrets[".".join(path)] = node
             return _URL_CREDENTIALS.sub("", node)
@@ -79,10 +77,10 @@ def split_secrets(tree: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 
 def scrubbed(message: object, settings: Mapping[str, Any] | None = None) -> str:
-    """Another library's message, less the secrets of `settings` and credentials in any URL."""
+    """Returns a message with the secrets of `settings`, and credentials in any URL, hidden."""
     text = str(message)
-    for secret in _texts_in(split_secrets(settings or {})[1]):
-        if len(secret) > 3:  # Anything shorter is no secret, and would garble ordinary words.
+    for secret in _strings_in(split_secrets(settings or {})[1]):
+        if len(secret) > 3:  # Hiding anything shorter would garble ordinary words.
             text = text.replace(secret, HIDDEN)
     return _URL_CREDENTIALS.sub(HIDDEN, text)
 
@@ -96,14 +94,14 @@ def _is_secret(path: tuple[str, ...], key: str, value: Any) -> bool:
     return is_free_form and isinstance(value, str) and bool(_SECRET_ARGUMENT.search(key))
 
 
-def _name_alone(key: str) -> str:
-    """YAML reads {secret_key:abc}, which lacks a space, as one key with no value."""
+def _key_without_value(key: str) -> str:
+    """Cuts off a value, as YAML reads {secret_key:abc}, which lacks a space, as one key."""
     return re.split(r"[:=\s]", key)[0]
 
 
-def _texts_in(node: Any) -> list[str]:
+def _strings_in(node: Any) -> list[str]:
     if isinstance(node, Mapping):
         node = list(node.values())
     if isinstance(node, list | tuple):
-        return [text for entry in node for text in _texts_in(entry)]
+        return [text for entry in node for text in _strings_in(entry)]
     return [str(node)]

@@ -23,6 +23,7 @@ def validate(model: type[_Model], tree: Any) -> _Model:
 
 
 def _explain(problem: ErrorDetails) -> str:
+    """Returns one line with the setting's path, the problem and, unless secret, the value."""
     path = [str(step) for step in problem["loc"]]
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "unknown_key":

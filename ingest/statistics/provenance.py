@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.poses import poses_of
-from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts, sources_of
+from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts
 from ingest.config import Config, DatasetConfig, StreamConfig
 from ingest.config.fields import absolute
 from ingest.config.imports import import_callable
@@ -152,7 +152,7 @@ def source_spellings(
 ) -> list[str]:
     """Returns a stream's source as the config gives it and, if the dataset is open, as stored."""
     stored_key = {used: stored for stored, used in settings.rename.items()}
-    given = sources_of(config, settings, name)
+    given = config.sources_of(settings, name)
     spellings = [
         _format_source((stored_key.get(part.key, part.key), part.indices) for part in given)
     ]

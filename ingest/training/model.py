@@ -11,13 +11,10 @@ from ingest.training.checkpoints import Checkpoint
 from ingest.training.policy import ChunkPolicy
 from ingest.training.run_dir import RunDir
 
-# A user's own train.py may hide the package that had the default policy at first.
-_FIRST_NAMES = {"train.policy:ChunkPolicy": "ingest.training.policy:ChunkPolicy"}
-
 
 def model_factory(settings: ingest.TrainConfig) -> Any:
     try:
-        factory = pkgutil.resolve_name(_FIRST_NAMES.get(settings.model, settings.model))
+        factory = pkgutil.resolve_name(settings.model)
         inspect.signature(factory).bind({}, **settings.model_args)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise ingest.ConfigError(

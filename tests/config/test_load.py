@@ -120,3 +120,8 @@ def test_negative_tolerance_on_a_dataset_built_alone():
 def test_repeated_folder_names_are_told_apart():
     datasets = [{"path": "a/data"}, {"path": "s3://b/data/"}, {"path": "c", "name": "data-2"}]
     assert ingest.MixtureConfig(datasets=datasets).names() == ["data", "data-3", "data-2"]
+
+
+def test_the_default_policy_loads_under_its_old_path(file):
+    file.write_text(TEXT + "train: {model: 'train.policy:ChunkPolicy'}")
+    assert ingest.load_config(file).train.model == ingest.TrainConfig().model

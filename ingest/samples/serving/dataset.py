@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets, stream_configs
-from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts, sources_of
+from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts
 from ingest.config import Config, StreamConfig
 from ingest.config.fields import absolute
 from ingest.datasets.file_cache import FileCache
@@ -47,7 +47,7 @@ class ServedDataset:
         stored_key = {used: stored for stored, used in self.settings.rename.items()}
         self.streams: dict[str, ServedStream] = {}
         for key, stream in configs.items():
-            sources = sources_of(config, self.settings, key)
+            sources = config.sources_of(self.settings, key)
             keys = frozenset(k for s in sources for k in (s.key, stored_key.get(s.key, s.key)))
             self.streams[key] = ServedStream(
                 key, stream, sources, keys, layouts.get(key), shapes.get(key)
@@ -108,7 +108,7 @@ class ServedDataset:
         return {
             name: layout
             for name, layout in (record.layouts if record else {}).items()
-            if layout.sources == sources_of(self.config, self.settings, name)
+            if layout.sources == self.config.sources_of(self.settings, name)
         }
 
     def _local_layouts(self) -> Layouts:
