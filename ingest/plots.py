@@ -140,7 +140,7 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
             f"Dataset {entry.name!r} has no episode {episode}. Choose one that it has."
         )
     slot = int(np.searchsorted(index, episode))
-    own, length = selection.stretches(selection.episode_slot == slot), entry.episodes.length[slot]
+    own, length = selection.subset(selection.episode_slot == slot), entry.episodes.length[slot]
     weights = np.zeros(length)
     weights[own.frame_indices()[1]] = 1 if own.weights is None else own.weights
     rows = np.unique(((np.arange(6) + 0.5) * length / 6).astype(np.int64))
