@@ -1,6 +1,6 @@
 """Trains LeRobot's ACT policy from ingest, in LeRobot's own environment.
 
-python lerobot_act.py DATASET CAMERA_KEY STEPS
+python train/examples/lerobot_act.py DATASET CAMERA_KEY STEPS
 """
 
 import itertools
