@@ -1,4 +1,13 @@
-"""A Ray Train trainer to run or to copy. It uses only the public names of `ingest`."""
+"""The built-in trainer, on Ray Train: a config comes in, and checkpoints and metrics go out.
+
+It uses only the public names of `ingest`, so it can be copied as the start of another trainer.
+
+- `launch.py` runs in the driver, with `resources.py` and `progress.py`.
+- `loop.py` runs in each worker, with `model.py`, `validation.py` and `network.py`.
+- `policy.py` is the default model.
+- `checkpoints.py`, `metrics.py` and `summary.py` write the run's files, through `run_dir.py` and
+  `uploads.py`. `preemption.py` turns a SIGTERM into a last checkpoint.
+"""
 
 import time
 from typing import Any
@@ -19,8 +28,8 @@ def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str
         The summary that `ingest train --json` prints.
 
     Raises:
-        IngestError: The config, a dataset or the cluster is not fit for the run.
-        SystemExit: A SIGTERM came. The last step's checkpoint has been saved.
+        IngestError: The config, a dataset or the cluster cannot be used for the run.
+        SystemExit: The process got a SIGTERM. The last step's checkpoint has been saved.
     """
     started_at = started_at or time.time()
     # Imported late, so that --help and a malformed config need no torch or Ray.
@@ -30,16 +39,30 @@ def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str
 
 
 def refusal(config: "ingest.Config") -> str | None:
-    """Why `train.model` cannot be trained on the config's samples, or None if nothing says so."""
-    from ingest.training.model import require_fit
+    """Checks that `train.model` can be trained on the config's samples, without starting a run.
+
+    Args:
+        config: The data and the model.
+
+    Returns:
+        The message of the error that `run` would raise, or None.
+    """
+    from ingest.training.model import validate_model
 
     try:
-        require_fit(config.train, ingest.describe(config))
+        validate_model(config.train, ingest.describe(config))
     except ingest.IngestError as error:
         return str(error)
     return None
 
 
 def samples_in_run(config: "ingest.Config") -> int:
-    """How many samples all trainers take in `train.steps`."""
+    """Counts the samples of a whole run.
+
+    Args:
+        config: The run's config.
+
+    Returns:
+        The number of samples that all trainers together take in `train.steps`.
+    """
     return config.train.steps * config.train.workers * config.loader.batch_size

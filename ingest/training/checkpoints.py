@@ -1,4 +1,4 @@
-"""Checkpoints: checkpoints/step-N/ holds weights.pt, and state.json, which is written last."""
+"""Saves and finds checkpoints. checkpoints/step-N/ has weights.pt, and lastly state.json."""
 
 import copy
 import re
@@ -21,7 +21,7 @@ VERSION = 1
 class Checkpoint:
     folder: str
     step: int
-    data: dict[str, Any]  # For `ingest.stream(state=…)`.
+    data: dict[str, Any]  # The data state, for `ingest.stream(state=…)`.
 
     def load_weights(self, run_dir: RunDir) -> dict[str, Any]:
         with run_dir.open(f"{self.folder}/weights.pt") as file:
@@ -30,13 +30,14 @@ class Checkpoint:
 
 
 def _folders(run_dir: RunDir) -> list[str]:
+    """Returns the checkpoint folders, oldest first, whether complete or not."""
     names = [name for name in run_dir.names_in("checkpoints") if re.fullmatch(r"step-\d+", name)]
     return [f"checkpoints/{name}" for name in sorted(names, key=lambda name: int(name[5:]))]
 
 
 def latest(run_dir: RunDir) -> Checkpoint | None:
-    """The newest checkpoint that was finished."""
-    with run_dir.plain_errors("read"):
+    """Returns the newest complete checkpoint, or None if there is none."""
+    with run_dir.storage_errors("read"):
         return _latest(run_dir)
 
 
@@ -62,9 +63,10 @@ def _latest(run_dir: RunDir) -> Checkpoint | None:
 
 
 class Saver:
-    """Writes checkpoints in the background, so that no step waits for the storage.
+    """A background writer of checkpoints, so that no step waits for the storage.
 
-    While one is being written, only the newest of those that follow is kept for its turn.
+    While one is being written, only the newest of those that follow is queued. `skipped` counts the
+    others.
     """
 
     def __init__(self, run_dir: RunDir, keep: int) -> None:
@@ -72,12 +74,12 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writes: deque[Future[None]] = deque()
         self._next: deque[Callable[[], None]] = deque()
-        self.passed_over = 0
+        self.skipped = 0
 
     def save(
-        self, step: int, weights: dict[str, Any], data: dict[str, Any], first: Callable[[], None]
+        self, step: int, weights: dict[str, Any], data: dict[str, Any], before: Callable[[], None]
     ) -> None:
-        """Copies `weights`. `first` runs in the background, before the rest.
+        """Copies `weights`, and queues the checkpoint. `before` runs just before it is written.
 
         Raises the error of an earlier write that failed.
         """
@@ -85,33 +87,34 @@ class Saver:
             self._writes.popleft().result()
         with suppress(IndexError):
             self._next.pop()
-            self.passed_over += 1
+            self.skipped += 1
         weights = _snapshot(weights)
         copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
 
         def write() -> None:
             if copied:
                 copied.synchronize()
-            self._run_dir.with_retries(self._write, step, weights, data, first)
+            self._run_dir.with_retries(self._write, step, weights, data, before)
 
         self._next.append(write)
         self._writes.append(self._thread.submit(self._write_next))
 
     def wait(self) -> None:
+        """Blocks until all queued checkpoints are written."""
         while self._writes:
             self._writes.popleft().result()
 
     def _write_next(self) -> None:
         try:
             write = self._next.pop()
-        except IndexError:  # Passed over, and an earlier turn wrote the one that replaced it.
+        except IndexError:  # It was skipped, and its replacement has been written already.
             return
         write()
 
     def _write(
-        self, step: int, weights: dict[str, Any], data: dict[str, Any], first: Callable[[], None]
+        self, step: int, weights: dict[str, Any], data: dict[str, Any], before: Callable[[], None]
     ) -> None:
-        first()
+        before()
         run_dir, folder = self._run_dir, f"checkpoints/step-{step:08d}"
         with run_dir.create(f"{folder}/weights.pt") as file:
             try:
@@ -123,11 +126,12 @@ class Saver:
         kept = [name for name in folders if run_dir.exists(f"{name}/state.json")][-self._keep :]
         for name in folders:
             if name not in kept:
-                with suppress(OSError):  # It will be tried again after the next one.
+                with suppress(OSError):  # The next checkpoint tries again.
                     run_dir.filesystem.delete_dir(run_dir.path(name))
 
 
 def _snapshot(value: Any) -> Any:
+    """Copies a state dict to the CPU, so that training can go on while it is written."""
     if isinstance(value, torch.Tensor):
         # From a GPU this goes to pinned memory, and is queued before the next step's kernels.
         return value.detach().to("cpu", copy=True, non_blocking=value.is_cuda)

@@ -1,4 +1,4 @@
-"""Starts a run, shows its progress, and returns its summary."""
+"""The driver's side of a run: validates it, starts Ray Train, and returns the summary."""
 
 import logging
 import math
@@ -10,67 +10,67 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray.data
-from ray.train import FailureConfig, RunConfig, TrainingFailedError, UserCallback
+from ray.train import ControllerError, FailureConfig, RunConfig, UserCallback, WorkerGroupError
 from ray.train.torch import TorchTrainer
 
 import ingest
 from ingest.training import checkpoints
-from ingest.training.display import Display
 from ingest.training.loop import CONFIG, RESUMED_FROM, train_loop
 from ingest.training.metrics import STATUS, SUMMARY
-from ingest.training.model import require_fit
+from ingest.training.model import validate_model
 from ingest.training.preemption import checkpoint_on_sigterm
-from ingest.training.resources import scaling_for
+from ingest.training.progress import ProgressBar
+from ingest.training.resources import scaling_config
 from ingest.training.run_dir import RunDir
 
 
 def run(config: ingest.Config, started_at: float) -> dict[str, Any]:
-    with closing(Display(config.train.steps, started_at)) as display:
-        summary = _run(config, display)
-    if summary["samples"] and display.first_batch_s is not None:
-        summary["first_batch_s"] = display.first_batch_s
+    with closing(ProgressBar(config.train.steps, started_at)) as progress:
+        summary = _run(config, progress)
+    if summary["samples"] and progress.first_batch_s is not None:
+        summary["first_batch_s"] = progress.first_batch_s
     return summary
 
 
-def _run(config: ingest.Config, display: Display) -> dict[str, Any]:
+def _run(config: ingest.Config, progress: ProgressBar) -> dict[str, Any]:
     config = config.with_absolute_paths()
     settings, run_dir = config.train, RunDir(config, warn=True)
     saved = checkpoints.latest(run_dir)
     config = ingest.pin_commits(config, saved.data if saved else None)
     description = ingest.describe(config)
-    require_fit(settings, description)
+    validate_model(settings, description)
     step = saved.step if saved else 0
     if step >= settings.steps:
         return {"steps": step, "resumed_from": step, "samples": 0, "run_dir": settings.run_dir}
 
-    warnings = _without_validation(config)
+    warnings = _validation_warnings(config)
     trained_on = saved.data["datasets"] if saved else {}
     with _writing_to(run_dir):
         untrained = [name for name in config.mixture.names() if name not in trained_on]
         given, config = config, ingest.copy_statistics(config, run_dir.location, replace=untrained)
-    display.show("Starting Ray")
+    progress.show("Starting Ray")
     ingest.connect()
-    scaling = scaling_for(settings)
-    display.show("Planning")
-    # Whatever is wrong with it shows now, before any trainer starts, with the user's own paths.
-    _train_stream(config if saved else given)
+    scaling = scaling_config(settings)
+    progress.show("Planning")
+    # Planning once here raises any error before the trainers start, and with the user's own paths.
+    _train_dataset(config if saved else given)
     with _writing_to(run_dir):
         run_dir.write_json(CONFIG, config.without_secrets().model_dump(mode="json"))
         run_dir.write_json(STATUS, {}, durable=False)
     # Ray Train calls a function again for each new group of workers, so a restart resumes too.
-    datasets: dict[str, Any] = {"train": lambda: _train_stream_with_retries(config)}
+    datasets: dict[str, Any] = {"train": lambda: _train_dataset_with_retries(config)}
     if config.mixture.has_validation:
-        datasets["validation"] = _validation_stream(config)
+        datasets["validation"] = _validation_dataset(config)
     # Ray Train waits a minute for room for its workers each time, and by default tries for ever.
     failures = FailureConfig(
         max_failures=settings.max_failures,
         controller_failure_limit=2 + math.ceil(settings.wait_for_nodes_s / 60),
     )
     try:
-        display.follow(run_dir, step)
+        progress.follow(run_dir, step)
         with (
             TemporaryDirectory() as scratch,
-            checkpoint_on_sigterm(run_dir, lambda: display.first_batch_s is not None),
+            checkpoint_on_sigterm(run_dir, lambda: progress.first_batch_s is not None),
             _interruptible(),
         ):
             TorchTrainer(
@@ -84,14 +84,18 @@ def _run(config: ingest.Config, display: Display) -> dict[str, Any]:
                     storage_path=scratch, failure_config=failures, callbacks=[_NoRetryOnBadInput()]
                 ),
             ).fit()
-    except TrainingFailedError as error:
-        failure = getattr(error, "controller_failure", None)
-        if type(failure).__name__ == "WorkerGroupStartupTimeoutError":
+    except ControllerError as error:
+        # Ray does not export this class. If it is renamed, Ray's own message is shown.
+        if type(error.controller_failure).__name__ == "WorkerGroupStartupTimeoutError":
             raise ingest.SetupError(
                 f"The cluster no longer has room for {settings.workers} trainers. Restore its "
                 "nodes, or lower train.workers, and start the run again."
             ) from None
-        if cause := ingest.cause_of(failure) or _users_error(getattr(error, "worker_failures", {})):
+        if cause := ingest.cause_of(error.controller_failure):
+            raise cause from None
+        raise
+    except WorkerGroupError as error:
+        if cause := _first_ingest_error(error.worker_failures):
             raise cause from None
         raise
     summary: dict[str, Any] = run_dir.read_json(SUMMARY)
@@ -100,41 +104,48 @@ def _run(config: ingest.Config, display: Display) -> dict[str, Any]:
     return summary | {"run_dir": settings.run_dir}
 
 
-def _without_validation(config: ingest.Config) -> list[str]:
-    """Names, at once and for the summary, the datasets that `validation_fraction` takes none of."""
+def _validation_warnings(config: ingest.Config) -> list[str]:
+    """Logs and returns a warning for each dataset that is too small to hold an episode out."""
     if not config.mixture.validation_fraction:
         return []
     held_out = ingest.describe(config, split="validation")["datasets"]
     warnings = [
-        f"Dataset {own['name']!r} is too small to hold an episode out for validation."
-        for own, given in zip(held_out, config.mixture.datasets, strict=True)
-        if not own["frames"] and given.validation_episodes is None
+        f"Dataset {dataset['name']!r} is too small to hold an episode out for validation."
+        for dataset, given in zip(held_out, config.mixture.datasets, strict=True)
+        if not dataset["frames"] and given.validation_episodes is None
     ]
     for warning in warnings:
         logging.getLogger("ingest").warning("Warning: %s", warning)
     return warnings
 
 
-def _train_stream(config: ingest.Config) -> ray.data.Dataset:
+def _train_dataset(config: ingest.Config) -> ray.data.Dataset:
+    """Builds the training dataset, resumed from the newest checkpoint."""
     saved = checkpoints.latest(RunDir(config))
-    stream = ingest.stream(config, state=saved.data if saved else None)
+    dataset = ingest.stream(config, state=saved.data if saved else None)
     # The trainers take their weights from this very checkpoint, even if a newer one appears.
-    stream.context.set_config(RESUMED_FROM, saved)
-    return stream
+    dataset.context.set_config(RESUMED_FROM, saved)
+    return dataset
 
 
-def _train_stream_with_retries(config: ingest.Config) -> ray.data.Dataset:
-    """An outage may be what caused the restart, and Ray Train does not retry this step."""
+def _train_dataset_with_retries(config: ingest.Config) -> ray.data.Dataset:
+    """Retries `_train_dataset`, which Ray Train does not, as an outage may cause a restart."""
     seconds = config.loader.retry_s * config.train.max_failures
-    return ingest.retrying(seconds)(_train_stream, config)
+    return ingest.retrying(seconds)(_train_dataset, config)
 
 
-def _validation_stream(config: ingest.Config) -> ray.data.Dataset:
-    """The same samples for every run of this mixture, whatever `loader.seed` is."""
-    loader = {"passes": 1, "shuffle": True, "strict_batch_order": True}
-    loader |= {"decode_workers": int(config.loader.decode_workers != 0)}
-    loader |= {"seed": config.mixture.validation_seed, "block_size": config.loader.batch_size}
-    fixed = config.model_copy(update={"loader": config.loader.model_copy(update=loader)})
+def _validation_dataset(config: ingest.Config) -> ray.data.Dataset:
+    """Builds the validation dataset, which is the same whatever `loader.seed` is."""
+    fixed = config.replace(
+        {
+            "loader.passes": 1,
+            "loader.shuffle": True,
+            "loader.strict_batch_order": True,
+            "loader.decode_workers": int(config.loader.decode_workers != 0),
+            "loader.seed": config.mixture.validation_seed,
+            "loader.block_size": config.loader.batch_size,
+        }
+    )
     return ingest.stream(fixed, split="validation")
 
 
@@ -148,22 +159,25 @@ def _writing_to(run_dir: RunDir) -> Iterator[None]:
         ) from None
 
 
-def _users_error(failures: dict[int, Exception]) -> ingest.IngestError | None:
+def _first_ingest_error(failures: dict[int, Exception]) -> ingest.IngestError | None:
     return next(filter(None, map(ingest.cause_of, failures.values())), None)
 
 
 class _NoRetryOnBadInput(UserCallback):
-    """Restarting the workers cannot mend a config or a dataset."""
+    """A callback that ends the run on a bad config or dataset, which no restart would fix."""
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        cause = _users_error(worker_exceptions)
+        cause = _first_ingest_error(worker_exceptions)
         if cause and not isinstance(cause, ingest.StorageError | ingest.LostWorkerError):
             raise cause
 
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Ray Train answers Ctrl-C by exiting with status 0, and leaves its handler in place."""
+    """Makes Ctrl-C raise KeyboardInterrupt, and restores its handler afterwards.
+
+    Ray Train would exit with status 0, and leave its own handler in place.
+    """
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield

@@ -1,4 +1,4 @@
-"""What each Ray Train worker runs."""
+"""The training loop that each Ray Train worker runs."""
 
 from contextlib import closing, suppress
 from typing import Any
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import ingest
 from ingest.training import checkpoints
-from ingest.training.metrics import STATUS, Journal, Recorder
+from ingest.training.metrics import STATUS, MetricsWriter, Recorder
 from ingest.training.model import build, restore
 from ingest.training.network import bind_gloo_to
 from ingest.training.preemption import StopRequest
@@ -19,12 +19,13 @@ from ingest.training.run_dir import RunDir
 from ingest.training.validation import read_held_out, validate
 
 CONFIG = "config.json"
-RESUMED_FROM = "train.resumed_from"  # In the stream's context: the checkpoint of its data state.
+RESUMED_FROM = "train.resumed_from"  # The dataset's context holds its checkpoint under this key.
 _GATHER_EVERY = 10  # Steps between writes to metrics.jsonl.
 Batch = dict[str, Any]
 
 
 def train_loop(arguments: dict[str, Any]) -> None:
+    """Trains until `train.steps`, the end of the data, or a stop request."""
     config: ingest.Config = arguments["config"]
     description, settings = arguments["description"], config.train
     run_dir, device = RunDir(config), ray.train.torch.get_device()
@@ -36,52 +37,54 @@ def train_loop(arguments: dict[str, Any]) -> None:
     shard = ray.train.get_dataset_shard("train")
     held_out = None
     if config.mixture.has_validation:
-        _announce("Reading the validation samples", run_dir)
+        _set_stage("Reading the validation samples", run_dir)
         held_out = read_held_out(config, device)
-    _announce("Starting the decode workers", run_dir)
+    _set_stage("Starting the decode workers", run_dir)
     batches = ingest.batches(shard, config, device=device)
 
     torch.manual_seed(config.loader.seed)
     model, optimizer = build(settings, description, device)
     step = 0
     if saved := shard.get_context().get_config(RESUMED_FROM):
-        with run_dir.plain_errors("read"):
+        with run_dir.storage_errors("read"):
             restore(model, optimizer, run_dir, saved)
         step = saved.step
     torch.manual_seed(hash((config.loader.seed, step, dist.get_rank())) % 2**63)
-    parallel = ray.train.torch.prepare_model(model, move_to_device=False)
+    ddp_model = ray.train.torch.prepare_model(model, move_to_device=False)
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and device.type == "cuda")
     precision = torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
     bind_gloo_to(ray.util.get_node_ip_address())
-    side: Any = dist.new_group(backend="gloo")  # For bookkeeping, which should not wait on the GPU.
+    # Bookkeeping has a Gloo group of its own, so that it never waits for the GPU.
+    cpu_group: Any = dist.new_group(backend="gloo")
     names = [dataset["name"] for dataset in description["datasets"]]
     recorder = Recorder(batches, names, settings.log_samples)
-    journal = Journal(run_dir, step) if dist.get_rank() == 0 else None
+    writer = MetricsWriter(run_dir, step) if dist.get_rank() == 0 else None
     saver, saved_step = checkpoints.Saver(run_dir, settings.keep_checkpoints), step
 
     def flush(checkpoint: bool) -> None:
-        lines = recorder.gather(side)
-        data = batches.state_dict(all_ranks=side) if checkpoint else None
-        if journal:
-            journal.write(lines)
+        """Writes all ranks' metrics, and optionally a checkpoint. All ranks must call it."""
+        lines = recorder.gather(cpu_group)
+        data = batches.state_dict(all_ranks=cpu_group) if checkpoint else None
+        if writer:
+            writer.write(lines)
             if data:
                 weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                saver.save(step, weights, data, first=journal.keep)
+                saver.save(step, weights, data, before=writer.persist)
 
-    last = None
-    with batches, closing(StopRequest(run_dir, side)) as stop:
-        while step < settings.steps and not stop.has_come():
+    last_batch = None
+    with batches, closing(StopRequest(run_dir, cpu_group)) as stop:
+        while step < settings.steps and not stop.is_requested():
             batch = next(batches, None) if config.loader.passes else next(batches)
-            if config.loader.passes and not _sum([batch is not None], side)[0]:
+            if config.loader.passes and not _on_any_rank(batch is not None, cpu_group):
                 break
-            if journal and last is None:
-                journal.note_first_batch()
+            if writer and last_batch is None:
+                writer.record_first_batch()
             step += 1
-            last = batch or last or _blank(description, device)
+            last_batch = batch or last_batch or _dummy_batch(description, device)
             with precision:
-                # A rank whose share of a finite stream has ended still joins in the all-reduce.
-                loss = parallel(last) * (batch is not None)
+                # A rank whose shard of a finite dataset has ended still joins the all-reduce.
+                loss = ddp_model(last_batch) * (batch is not None)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -89,7 +92,7 @@ def train_loop(arguments: dict[str, Any]) -> None:
             if held_out is not None and (
                 step % settings.validate_every == 0 or step == settings.steps
             ):
-                extra = validate(model, held_out, names, precision, side)
+                extra = validate(model, held_out, names, precision, cpu_group)
             if batch:
                 recorder.record(step, loss, batch, **extra)
             if step % settings.checkpoint_every == 0:
@@ -99,25 +102,25 @@ def train_loop(arguments: dict[str, Any]) -> None:
                 flush(checkpoint=False)
         flush(checkpoint=step != saved_step)
     saver.wait()
-    if journal:
-        journal.close(checkpoints_passed_over=saver.passed_over)
+    if writer:
+        writer.close(saver.skipped)
 
 
-def _announce(stage: str, run_dir: RunDir) -> None:
-    """For the progress bar."""
+def _set_stage(stage: str, run_dir: RunDir) -> None:
+    """Names the current stage of the start, for the progress bar."""
     if dist.get_rank() == 0:
         with suppress(OSError):
             run_dir.write_json(STATUS, {"stage": stage}, durable=False)
 
 
-def _sum(values: list[float], group: Any) -> list[float]:
-    totals = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(totals, group=group)
-    return totals.tolist()
+def _on_any_rank(condition: bool, group: Any) -> bool:
+    count = torch.tensor(int(condition))
+    dist.all_reduce(count, group=group)
+    return bool(count)
 
 
-def _blank(description: dict[str, Any], device: torch.device) -> Batch:
-    """For a rank that never had a batch. Nothing is masked, so that a masked mean is finite."""
+def _dummy_batch(description: dict[str, Any], device: torch.device) -> Batch:
+    """Makes a batch for a rank that had none. Nothing is masked, so masked means are finite."""
     batch: Batch = {}
     for name, dtype in description["dtypes"].items():
         if dtype == "str":

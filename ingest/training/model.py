@@ -13,6 +13,7 @@ from ingest.training.run_dir import RunDir
 
 
 def model_factory(settings: ingest.TrainConfig) -> Any:
+    """Imports `train.model`, and checks that it accepts `train.model_args`."""
     try:
         factory = pkgutil.resolve_name(settings.model)
         inspect.signature(factory).bind({}, **settings.model_args)
@@ -24,8 +25,8 @@ def model_factory(settings: ingest.TrainConfig) -> Any:
     return factory
 
 
-def require_fit(settings: ingest.TrainConfig, description: dict[str, Any]) -> None:
-    """Refuses what would fail in the trainers. A user's model may be large, so it is not built."""
+def validate_model(settings: ingest.TrainConfig, description: dict[str, Any]) -> None:
+    """Raises the `ConfigError` that the trainers would, without building a user's model."""
     if model_factory(settings) is ChunkPolicy:
         with torch.device("meta"):
             ChunkPolicy(description, **settings.model_args)
@@ -42,6 +43,7 @@ def build(
 def restore(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, run_dir: RunDir, saved: Checkpoint
 ) -> None:
+    """Loads a checkpoint into the model and the optimiser, keeping the config's learning rate."""
     try:
         weights = saved.load_weights(run_dir)
         model.load_state_dict(weights["model"])

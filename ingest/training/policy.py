@@ -12,10 +12,18 @@ _NOT_OBSERVED = ("timestamp", "next.", "annotation.")
 
 
 class ChunkPolicy(nn.Module):
-    """The shape of any `train.model`: built from `ingest.describe`, called on a batch for a loss.
+    """The default `train.model`, and an example of one: calling it on a batch returns the loss.
 
-    Numbers pass through asinh, so that robots in degrees and in radians train together even
-    without statistics.
+    Numbers pass through asinh, so that robots in degrees and in radians train together even without
+    statistics.
+
+    Args:
+        description: The result of `ingest.describe`.
+        action: The stream to predict. By default "actions", or else "action".
+        width: The width of the hidden layers.
+
+    Raises:
+        ConfigError: There is no such stream of numbers, or no other stream to predict it from.
     """
 
     def __init__(self, description: dict[str, Any], action: str | None = None, width: int = 256):
@@ -53,11 +61,11 @@ class ChunkPolicy(nn.Module):
         )
 
     def predict(self, batch: dict[str, Any]) -> torch.Tensor:
-        """Actions, in the units of the action stream."""
+        """Returns a batch's action chunks, in the units of the action stream."""
         return self._chunk(batch).sinh()
 
     def forward(self, batch: dict[str, Any]) -> torch.Tensor:
-        """The mean error over the real steps and the real dimensions."""
+        """Returns the mean error over the steps and dimensions that are not padding."""
         target = batch[self.action].float().asinh()
         real = torch.ones_like(target)
         if (is_pad := batch.get(f"{self.action}_is_pad")) is not None:
@@ -69,11 +77,11 @@ class ChunkPolicy(nn.Module):
 
     def _chunk(self, batch: dict[str, Any]) -> torch.Tensor:
         count = len(batch[[*self.cameras, *self.states][0]])
-        seen = [batch[name].float().asinh() for name in self.states]
+        inputs = [batch[name].float().asinh() for name in self.states]
         for name, kind in self.cameras.items():
             frames = batch[name].flatten(0, -4).float()
             frames = frames.mul_(2 / 255).sub_(1) if kind == "rgb" else (frames / 1000).log1p()
-            seen.append(self.eye(frames.expand(-1, 3, -1, -1)))
-        features = torch.cat([part.reshape(count, -1).float() for part in seen], dim=1)
+            inputs.append(self.eye(frames.expand(-1, 3, -1, -1)))
+        features = torch.cat([part.reshape(count, -1).float() for part in inputs], dim=1)
         chunk: torch.Tensor = self.head(features).float().view(count, *self.chunk_shape)
         return chunk

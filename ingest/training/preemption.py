@@ -29,50 +29,50 @@ class Terminated(BaseException):
 
 @contextmanager
 def checkpoint_on_sigterm(run_dir: RunDir, is_training: Callable[[], bool]) -> Iterator[None]:
-    """In the driver: holds SIGTERM back until the trainers have stopped, and then passes it on.
+    """Delays the driver's SIGTERM until the trainers have stopped, and then passes it on.
 
     Raises:
         SystemExit: With status 143 if a SIGTERM came, once the process's own handler has run.
     """
-    _withdraw(run_dir)
+    _clear_request(run_dir)
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    has_come = False
+    was_signalled = False
 
     def request_stop(number: int, frame: FrameType | None) -> None:
-        nonlocal has_come
-        if has_come:  # A scheduler may repeat the signal.
+        nonlocal was_signalled
+        if was_signalled:  # A scheduler may repeat the signal.
             return
-        has_come = True
+        was_signalled = True
         if not is_training():
             raise Terminated
         run_dir.with_retries(run_dir.write_json, _REQUEST, {})
 
-    before = signal.signal(signal.SIGTERM, request_stop)
+    previous = signal.signal(signal.SIGTERM, request_stop)
     try:
         with suppress(Terminated):
             yield
     finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-        _withdraw(run_dir)
-    if has_come:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        _clear_request(run_dir)
+    if was_signalled:
         saved = checkpoints.latest(run_dir)
         logger.warning(
             "Stopped by SIGTERM. The run resumes from step %d.", saved.step if saved else 0
         )
-        if callable(before):
-            before(signal.SIGTERM, None)
+        if callable(previous):
+            previous(signal.SIGTERM, None)
         raise SystemExit(128 + signal.SIGTERM)
 
 
-def _withdraw(run_dir: RunDir) -> None:
+def _clear_request(run_dir: RunDir) -> None:
     with suppress(OSError):
         run_dir.filesystem.delete_file(run_dir.path(_REQUEST))
 
 
 class StopRequest:
-    """In each trainer: tells all ranks at the same step that the driver has asked them to stop."""
+    """A trainer's view of the driver's stop request, which all ranks see at the same step."""
 
     def __init__(self, run_dir: RunDir, group: Any) -> None:
         self._group, self._flag = group, torch.zeros(1)
@@ -81,8 +81,11 @@ class StopRequest:
         if dist.get_rank() == 0:
             threading.Thread(target=self._watch, args=[run_dir], daemon=True).start()
 
-    def has_come(self) -> bool:
-        """Collective, once a step. It reads the last step's broadcast, so that no rank waits."""
+    def is_requested(self) -> bool:
+        """Returns whether to stop. All ranks must call it once in each step.
+
+        It reads the previous step's broadcast, so that no rank waits.
+        """
         if self._exchange is not None:
             self._exchange.wait()
             if self._flag.item():

@@ -1,4 +1,4 @@
-"""Turns the train settings into Ray's, and refuses what the cluster cannot hold."""
+"""Converts the `train` settings to Ray's `ScalingConfig`, and checks that the cluster fits it."""
 
 import ray
 from ray.train import ScalingConfig
@@ -7,16 +7,16 @@ from ray.util import placement_group, remove_placement_group
 import ingest
 
 _ACCELERATOR = "ray.io/accelerator-type"
-_BUSY_S = 15  # For resources that exist, but that something else still holds.
+_BUSY_S = 15  # How long to wait for resources that exist, but that other work still holds.
 
 
-def scaling_for(settings: ingest.TrainConfig) -> ScalingConfig:
+def scaling_config(settings: ingest.TrainConfig) -> ScalingConfig:
     use_gpu = settings.use_gpu
     if use_gpu is None:
         use_gpu = bool(settings.accelerator_type or ray.cluster_resources().get("GPU"))
     needs = {"CPU": settings.cpus_per_worker} | ({"GPU": 1.0} if use_gpu else {})
     labels = {_ACCELERATOR: settings.accelerator_type} if settings.accelerator_type else {}
-    _check_fit(settings, needs, labels)
+    _require_resources(settings, needs, labels)
     return ScalingConfig(
         num_workers=settings.workers,
         use_gpu=use_gpu,
@@ -25,10 +25,10 @@ def scaling_for(settings: ingest.TrainConfig) -> ScalingConfig:
     )
 
 
-def _check_fit(
+def _require_resources(
     settings: ingest.TrainConfig, needs: dict[str, float], labels: dict[str, str]
 ) -> None:
-    """Ray Train itself would wait for ever."""
+    """Raises a `SetupError` unless the trainers can be placed. Ray Train would wait for ever."""
     workers = settings.workers
     nodes = [
         node["Resources"]
@@ -51,7 +51,6 @@ def _check_fit(
     busy = ", and other work holds some of that" if room >= workers else ""
     raise ingest.SetupError(
         f"train.workers is {workers} and each needs {each}, but the cluster has "
-        f"{held}{where}{busy}. Lower "
-        "train.workers or train.cpus_per_worker, or add nodes; for a cluster that adds them "
-        "itself, set train.wait_for_nodes_s."
+        f"{held}{where}{busy}. Lower train.workers or train.cpus_per_worker, or add nodes; for a "
+        "cluster that adds them itself, set train.wait_for_nodes_s."
     )

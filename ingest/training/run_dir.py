@@ -1,10 +1,9 @@
-"""A run's folder, on a shared disk or on object storage."""
+"""Reads and writes a run's folder, on a shared disk or on object storage."""
 
 import json
-import os
 import posixpath
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import IO, Any
 
 import pyarrow.fs as pafs
@@ -13,6 +12,8 @@ import ingest
 
 
 class RunDir:
+    """The folder `train.run_dir`. With `warn`, it warns if the folder is temporary."""
+
     def __init__(self, config: ingest.Config, *, warn: bool = False) -> None:
         self.location = config.train.run_dir
         self.filesystem, self.root = ingest.filesystem(
@@ -23,11 +24,12 @@ class RunDir:
 
     def with_retries(self, write: Callable[..., None], *arguments: Any) -> None:
         """Calls `write`, and on object storage tries again for `loader.retry_s`."""
-        with self.plain_errors("write to"):
+        with self.storage_errors("write to"):
             ingest.retrying(self._retry_s)(write, *arguments)
 
     @contextmanager
-    def plain_errors(self, action: str) -> Iterator[None]:
+    def storage_errors(self, action: str) -> Iterator[None]:
+        """Turns an `OSError` into a `StorageError` that names the folder and the remedy."""
         try:
             yield
         except OSError as error:
@@ -52,21 +54,9 @@ class RunDir:
         file: IO[bytes] = self.filesystem.open_input_file(self.path(name))
         return file
 
-    @contextmanager
-    def create(self, name: str, *, durable: bool = True) -> Iterator[IO[bytes]]:
-        """A file that appears whole or not at all."""
-        path = self.path(name)
-        if not self.is_local:  # An object appears when its upload ends.
-            with self.filesystem.open_output_stream(path) as stream:
-                yield stream
-            return
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(f"{path}.partial", "wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(f"{path}.partial", path)
+    def create(self, name: str, *, durable: bool = True) -> AbstractContextManager[IO[bytes]]:
+        """Opens a file for an atomic write."""
+        return ingest.atomic_write(self.path(name), self.filesystem, durable=durable)
 
     def read_json(self, name: str) -> Any:
         with self.open(name) as file:

@@ -1,11 +1,11 @@
-"""The closing summary: how fast the run went, and what limited it."""
+"""Builds and formats a run's summary: how fast it went, and what limited it."""
 
 import statistics
 from collections import Counter, defaultdict, deque
 from typing import Any
 
 Line = dict[str, Any]
-_DATA_BOUND = 0.05  # Of the time, spent waiting.
+_DATA_BOUND = 0.05  # A run that waits for data for more of its time is limited by the loader.
 _ADVICE = {
     "decode": "Run `ingest prepare` once, or add CPUs with loader.decode_workers unset.",
     "read": "Raise loader.read_threads or loader.cache_mb, or move the data nearer.",
@@ -13,7 +13,9 @@ _ADVICE = {
 }
 
 
-class Tally:
+class SummaryBuilder:
+    """Running totals of the lines of metrics.jsonl, from the step at which the run resumed."""
+
     def __init__(self, resumed_step: int) -> None:
         self._resumed_step = self._step = resumed_step
         self._first_losses: list[float] = []
@@ -25,7 +27,7 @@ class Tally:
         self._first_wait_s = self._longest_wait_s = 0.0
         self._validation_loss: float | None = None
         self._by_dataset: dict[str, float] = {}  # The validation losses.
-        # By rank, and without the first step, which waits for the graph to start.
+        # Each rank's samples, step_s and wait_s, without the first step, which includes start-up.
         self._steady: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
 
     def add(self, lines: list[Line]) -> None:
@@ -48,9 +50,10 @@ class Tally:
             for i, key in enumerate(("samples", "step_s", "wait_s")):
                 self._steady[line["rank"]][i] += line[key]
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, skipped_checkpoints: int = 0) -> dict[str, Any]:
         samples = self._datasets.total()
         summary = {"steps": self._step, "resumed_from": self._resumed_step, "samples": samples}
+        summary["checkpoints_passed_over"] = skipped_checkpoints
         if not samples:
             return summary
         ranks = self._steady.values()
@@ -77,6 +80,7 @@ class Tally:
 
 
 def format_summary(summary: dict[str, Any]) -> str:
+    """Formats the result of `ingest.training.run` as `ingest train` prints it."""
     s = summary
     if not s["samples"]:
         return (
@@ -85,15 +89,15 @@ def format_summary(summary: dict[str, Any]) -> str:
         )
     resumed = f", resumed from step {s['resumed_from']}" if s["resumed_from"] else ""
     validation = "" if s["validation_loss"] is None else f", validation {s['validation_loss']:.4f}"
-    if len(by_dataset := s.get("validation_loss_by_dataset", {})) > 1:
+    if len(by_dataset := s["validation_loss_by_dataset"]) > 1:
         each = ", ".join(f"{name} {loss:.4f}" for name, loss in list(by_dataset.items())[:8])
         validation += f" ({each})"
     shares = ", ".join(f"{name} {share:.0%}" for name, share in list(s["shares"].items())[:8])
     stages = ", ".join(f"{k} {1000 * v / s['samples']:.2f}" for k, v in s["stage_s"].items())
     behind = ""
-    if count := s.get("checkpoints_passed_over"):
+    if count := s["checkpoints_passed_over"]:
         behind = (
-            f"; {count} checkpoints were passed over, as the storage was still writing earlier "
+            f"; {count} checkpoints were skipped, as the storage was still writing earlier "
             "ones. Raise train.checkpoint_every."
         )
     return "\n".join(
@@ -107,6 +111,6 @@ def format_summary(summary: dict[str, Any]) -> str:
             f"  data     {shares}; {s['skipped']:,} samples skipped",
             f"  limit    {s['limit']}. {s['advice']}",
             f"  files    {s['run_dir']}{behind}",
-            *(f"  warning  {warning}" for warning in s.get("warnings", ())),
+            *(f"  warning  {warning}" for warning in s["warnings"]),
         ]
     )

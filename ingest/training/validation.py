@@ -1,4 +1,4 @@
-"""The loss on held-out episodes, in all and for each dataset."""
+"""Computes the loss on held-out episodes, overall and for each dataset."""
 
 import itertools
 from contextlib import AbstractContextManager
@@ -14,9 +14,9 @@ Batch = dict[str, Any]
 
 
 def read_held_out(config: ingest.Config, device: torch.device) -> list[tuple[int, Batch]]:
-    """Batches of one dataset each, with its number.
+    """Reads the validation batches, split by dataset, each with its dataset's number.
 
-    They are read once and kept, so that losses are comparable and validating never waits for data.
+    They are read once and kept, so that losses are comparable and validation never waits for data.
     """
     shard, held_out = ray.train.get_dataset_shard("validation"), []
     with ingest.batches(shard, config, device=device) as batches:
@@ -34,7 +34,7 @@ def validate(
     precision: AbstractContextManager[Any],
     group: Any,
 ) -> dict[str, Any]:
-    """Collective. Returns what is added to the step's line in metrics.jsonl."""
+    """Returns the losses for the step's line in metrics.jsonl. All ranks must call it."""
     totals = torch.zeros(2, len(names), dtype=torch.float64)
     model.eval()
     with torch.no_grad(), precision:
@@ -45,10 +45,12 @@ def validate(
     model.train()
     dist.all_reduce(totals, group=group)
     losses, counts = totals.tolist()
-    each = zip(names, losses, counts, strict=True)
+    by_dataset = zip(names, losses, counts, strict=True)
     return {
         "validation_loss": sum(losses) / sum(counts),
-        "validation_loss_by_dataset": {name: loss / count for name, loss, count in each if count},
+        "validation_loss_by_dataset": {
+            name: loss / count for name, loss, count in by_dataset if count
+        },
     }
 
 

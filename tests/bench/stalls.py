@@ -84,7 +84,7 @@ def waits(batches, step_s):
             start = time.perf_counter()
             if step % CHECKPOINT_EVERY == 0:
                 saver.save(
-                    step, weights, getattr(batches, "state_dict", dict)(), first=lambda: None
+                    step, weights, getattr(batches, "state_dict", dict)(), before=lambda: None
                 )
             saved = time.perf_counter()
             starts_epoch = next(batches).get("starts_epoch", False)

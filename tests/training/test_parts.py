@@ -1,9 +1,9 @@
-import io
 import json
 import os
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +11,11 @@ import torch
 import ingest
 from ingest.storage.files import Store
 from ingest.training import checkpoints
-from ingest.training.metrics import Journal
+from ingest.training.metrics import MetricsWriter
 from ingest.training.network import bind_gloo_to
 from ingest.training.policy import ChunkPolicy
 from ingest.training.run_dir import RunDir
-from ingest.training.summary import Tally, format_summary
+from ingest.training.summary import SummaryBuilder, format_summary
 from tests.support import NUMBERS, TOP, config_for, metrics, samples, wait_until
 
 
@@ -60,7 +60,7 @@ def test_the_policy_sees_its_cameras_and_ignores_padding(marked):
 def test_only_finished_checkpoints_count_and_old_ones_go(run_dir, tmp_path):
     saver, weight = checkpoints.Saver(run_dir, keep=2), torch.zeros(1)
     for step in (1, 2, 3):
-        saver.save(step, {"model": weight}, {"n": step}, first=lambda: None)
+        saver.save(step, {"model": weight}, {"n": step}, before=lambda: None)
         weight += 1  # Training goes on while the file is written.
         saver.wait()
     (tmp_path / "checkpoints/step-00000009").mkdir()
@@ -76,15 +76,15 @@ def test_only_finished_checkpoints_count_and_old_ones_go(run_dir, tmp_path):
 def test_slow_storage_holds_up_no_step_and_gets_the_newest_checkpoint(run_dir):
     saver = checkpoints.Saver(run_dir, keep=9)
     writing, gate = threading.Event(), threading.Event()
-    saver.save(1, {}, {}, first=lambda: (writing.set(), gate.wait(60)))
+    saver.save(1, {}, {}, before=lambda: (writing.set(), gate.wait(60)))
     assert writing.wait(60)
     for step in (2, 3, 4):
-        saver.save(step, {}, {}, first=lambda: None)
+        saver.save(step, {}, {}, before=lambda: None)
     assert checkpoints.latest(run_dir) is None
     gate.set()
     saver.wait()
     assert run_dir.names_in("checkpoints") == ["step-00000001", "step-00000004"]
-    assert saver.passed_over == 2
+    assert saver.skipped == 2
 
 
 def test_a_checkpoint_outlasts_an_outage_of_object_storage(s3):
@@ -101,7 +101,7 @@ def test_a_checkpoint_outlasts_an_outage_of_object_storage(s3):
             raise failures.pop()
 
     saver = checkpoints.Saver(run_dir, keep=1)
-    saver.save(5, {"model": torch.ones(1)}, {}, first=upload_metrics)
+    saver.save(5, {"model": torch.ones(1)}, {}, before=upload_metrics)
     saver.wait()
     assert checkpoints.latest(run_dir).load_weights(run_dir)["model"].item() == 1
 
@@ -109,16 +109,15 @@ def test_a_checkpoint_outlasts_an_outage_of_object_storage(s3):
 def test_a_checkpoint_that_cannot_be_written_is_a_plain_error(run_dir, tmp_path):
     (tmp_path / "checkpoints").write_text("in the way")
     saver = checkpoints.Saver(run_dir, keep=1)
-    saver.save(1, {}, {}, first=lambda: None)
+    saver.save(1, {}, {}, before=lambda: None)
     with pytest.raises(ingest.StorageError, match=r"Cannot write to .* Check its room"):
         saver.wait()
 
 
-def test_a_disk_that_fills_in_mid_write_is_a_plain_error(run_dir, tmp_path):
-    (folder := tmp_path / "checkpoints/step-00000001").mkdir(parents=True)
-    (folder / "weights.pt.partial").symlink_to("/dev/full")
+def test_a_disk_that_fills_in_mid_write_is_a_plain_error(run_dir, monkeypatch):
+    monkeypatch.setattr(run_dir, "create", lambda name: open("/dev/full", "wb"))  # noqa: SIM115
     saver = checkpoints.Saver(run_dir, keep=1)
-    saver.save(1, {"model": torch.ones(100_000)}, {}, first=lambda: None)
+    saver.save(1, {"model": torch.ones(100_000)}, {}, before=lambda: None)
     with pytest.raises(ingest.StorageError, match="No space left"):
         saver.wait()
 
@@ -126,16 +125,22 @@ def test_a_disk_that_fills_in_mid_write_is_a_plain_error(run_dir, tmp_path):
 def test_an_upload_that_breaks_off_is_tried_again(run_dir, monkeypatch):
     failures = [OSError("connection reset")]
 
-    class Flaky(io.FileIO):
-        def write(self, data):
+    create = run_dir.create
+
+    @contextmanager
+    def flaky(name, **options):
+        def write(data):
             if len(data) > 10_000 and failures:
                 raise failures.pop()
-            return super().write(data)
+            return file.write(data)
 
-    monkeypatch.setattr("ingest.training.run_dir.open", Flaky, raising=False)
+        with create(name, **options) as file:
+            yield SimpleNamespace(write=write, flush=file.flush)
+
+    monkeypatch.setattr(run_dir, "create", flaky)
     monkeypatch.setattr(run_dir, "_retry_s", 60)
     saver = checkpoints.Saver(run_dir, keep=1)
-    saver.save(1, {"model": torch.ones(100_000)}, {}, first=lambda: None)
+    saver.save(1, {"model": torch.ones(100_000)}, {}, before=lambda: None)
     saver.wait()
     assert not failures
     assert checkpoints.latest(run_dir).load_weights(run_dir)["model"].sum() == 100_000
@@ -148,25 +153,25 @@ def test_a_run_dir_that_cannot_be_read_is_a_plain_error(run_dir, tmp_path):
 
 
 def test_a_stalled_disk_holds_up_no_line_of_metrics(run_dir, tmp_path, monkeypatch):
-    journal, gate = Journal(run_dir, 0), threading.Event()
-    write = journal._file.write
-    monkeypatch.setattr(journal._file, "write", lambda data: gate.wait(60) and write(data))
+    writer, gate = MetricsWriter(run_dir, 0), threading.Event()
+    write = writer._file.write
+    monkeypatch.setattr(writer._file, "write", lambda data: gate.wait(60) and write(data))
     for step in (1, 2):
-        journal.write([line(step)])
+        writer.write([line(step)])
     assert metrics(tmp_path) == []
     gate.set()
-    journal.keep()
+    writer.persist()
     assert metrics(tmp_path) == [line(1), line(2)]
-    journal.close()
+    writer.close()
 
 
 def test_resuming_rewrites_the_steps_after_the_checkpoint(run_dir, tmp_path):
     (tmp_path / "metrics.jsonl").write_text(
         "".join(f"{json.dumps(line(s))}\n" for s in (1, 2, 3)) + '{"st'
     )
-    journal = Journal(run_dir, 2)
-    journal.write([line(3, 0.5)])
-    journal.close()
+    writer = MetricsWriter(run_dir, 2)
+    writer.write([line(3, 0.5)])
+    writer.close()
     assert metrics(tmp_path) == [line(1), line(2), line(3, 0.5)]
 
 
@@ -174,9 +179,9 @@ def test_resuming_rewrites_the_steps_after_the_checkpoint(run_dir, tmp_path):
     ("wait_s", "words"), [(0.0, "compute"), (0.4, "data. Raise loader.read_threads")]
 )
 def test_the_summary_names_the_limit(wait_s, words):
-    tally = Tally(0)
-    tally.add([line(1, 9.0), line(2, wait_s), line(3, wait_s)])
-    summary = tally.summary()
+    builder = SummaryBuilder(0)
+    builder.add([line(1, 9.0), line(2, wait_s), line(3, wait_s)])
+    summary = builder.summary()
     assert (summary["samples_per_s"], summary["longest_wait_s"], summary["first_batch_s"]) == (
         4,
         wait_s,
@@ -199,17 +204,17 @@ def test_metrics_go_to_object_storage_once_and_outlast_a_crash(s3, monkeypatch):
             sent[name[:7]] += stream.tell()
 
     monkeypatch.setattr(run_dir, "create", counting)
-    journal = Journal(run_dir, 0)
+    writer = MetricsWriter(run_dir, 0)
     for step in range(1, 31):
-        journal.write([line(step)])
-        journal.keep()
+        writer.write([line(step)])
+        writer.persist()
     assert sent["metrics"] < 3.5 * 30 * len(json.dumps(line(1)))
     assert sent["tensorb"] == sum(
         p.stat().st_size for p in s3.root.glob("metrics/run/tensorboard/*")
     )
-    journal = Journal(run_dir, 28)  # The first one was never closed.
-    journal.write([line(29, 0.5)])
-    journal.close()
+    writer = MetricsWriter(run_dir, 28)  # The first one was never closed.
+    writer.write([line(29, 0.5)])
+    writer.close()
     assert metrics(s3.root / "metrics/run") == [*map(line, range(1, 29)), line(29, 0.5)]
 
 

@@ -1,4 +1,4 @@
-"""The progress bar. It names each stage of the start, then follows the trainers' status.json."""
+"""Shows the driver's progress bar: each stage of the start, then the trainers' steps."""
 
 import threading
 import time
@@ -10,25 +10,26 @@ from ingest.training.metrics import STATUS
 from ingest.training.run_dir import RunDir
 
 
-class Display:
+class ProgressBar:
     def __init__(self, steps: int, started_at: float) -> None:
         self.first_batch_s: float | None = None  # Counted from `started_at`.
         self._started_at = started_at
         self._bar = tqdm(total=steps, desc="Reading metadata", unit="step")
-        self._over = threading.Event()
+        self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
     def show(self, stage: str) -> None:
         self._bar.set_description(stage)
 
     def follow(self, run_dir: RunDir, step: int) -> None:
+        """Starts polling the status.json that rank 0 writes, counting from `step`."""
         self._bar.n = self._bar.last_print_n = self._bar.initial = step
         self.show("Starting the trainers")
         self._thread = threading.Thread(target=self._poll, args=[run_dir], daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._over.set()
+        self._closed.set()
         if self._thread:
             self._thread.join()
         self._bar.close()
@@ -36,12 +37,12 @@ class Display:
     def _poll(self, run_dir: RunDir) -> None:
         bar, stage, finished = self._bar, None, False
         while not finished:
-            finished = self._over.wait(0.5)
+            finished = self._closed.wait(0.5)
             with suppress(OSError, ValueError):  # The bar is not worth failing a run for.
                 status = run_dir.read_json(STATUS)
                 if self.first_batch_s is None and "first_batch_at" in status:
                     self.first_batch_s = status["first_batch_at"] - self._started_at
-                    bar.start_t = bar.last_print_t = time.time()  # So that the rate is training's.
+                    bar.start_t = bar.last_print_t = time.time()  # The rate leaves out start-up.
                 if status.get("stage", stage) != stage:
                     self.show(stage := status["stage"])
                 if status.get("step", bar.n) != bar.n:
