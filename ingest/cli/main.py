@@ -1,4 +1,4 @@
-"""Arguments in, one job, text or JSON out. Jobs load only when run, for a quick --help."""
+"""Defines the commands. Each imports its job only when it runs, so that --help is quick."""
 
 import json
 import os
@@ -17,17 +17,24 @@ from ingest.cli import text
 from ingest.training.summary import format_summary
 
 app = typer.Typer(
-    help="Streams LeRobot datasets into training.",
+    help="Stream LeRobot datasets into training. Start with `ingest demo`.",
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 command = app.command(context_settings={"ignore_unknown_options": True})
 
 ConfigPath = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML or JSON config, or a dataset's folder.")
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A YAML or JSON config, or the folder or URL of one dataset."
+    ),
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(help="Such as loader.batch_size=64.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(help="Settings that override the config's, such as loader.batch_size=64."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -39,7 +46,7 @@ def _is_config(target: str) -> bool:
 
 
 def _load(target: str, overrides: list[str] | None) -> "ingest.Config":
-    """A dataset's folder or URL stands for a config with that dataset, and all else by default."""
+    """Loads a config. A dataset's folder or URL stands for the default config of that dataset."""
     if _is_config(target):
         return ingest.load_config(target, overrides or ())
     return ingest.parse_config({"mixture": {"datasets": [{"path": target}]}}, overrides or ())
@@ -52,6 +59,7 @@ def _has_workers(config: "ingest.Config") -> bool:
 def _run(
     job: Callable[[], Any], as_json: bool, as_text: Callable[[Any], str], uses_ray: bool
 ) -> Any:
+    """Runs a job, and prints its result. Nothing else reaches standard output."""
     stdout = sys.stdout
     with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
         if uses_ray:
@@ -63,7 +71,11 @@ def _run(
 
 @command
 def train(config: ConfigPath, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Trains a policy on the config's mixture. The same train.run_dir again resumes the run."""
+    """Train a policy with the built-in trainer.
+
+    Checkpoints and metrics go to train.run_dir. Run the same command again to resume from the
+    newest checkpoint.
+    """
     loaded = _load(config, overrides)
     started_at = psutil.Process().create_time()
     _run(
@@ -77,12 +89,12 @@ def train(config: ConfigPath, overrides: Overrides = None, as_json: Json = False
 @command
 def demo(
     overrides: Overrides = None,
-    out: Annotated[Path, typer.Option(help="The folder for the dataset and runs.")] = Path(
-        "runs/demo"
-    ),
+    out: Annotated[
+        Path, typer.Option(help="Folder for the dataset, its config and the runs.")
+    ] = Path("runs/demo"),
     as_json: Json = False,
 ) -> None:
-    """Generates a small dataset, and trains a policy on it."""
+    """Generate a small dataset and train a policy on it."""
     config = ingest.write_demo(out)
     print(f"The dataset and its config are in {out}. Starting Ray.", file=sys.stderr)
     run_dir = tempfile.mkdtemp(prefix="run-", dir=out.resolve())
@@ -91,7 +103,11 @@ def demo(
 
 @command
 def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Shows what each rule drops, each dataset's share, and how often a frame is seen."""
+    """Show a mixture's frames, shares and sample shapes.
+
+    For each dataset, it lists the frames that each rule drops, and how often a frame is seen in
+    train.steps. No video is decoded.
+    """
     loaded = _load(config, overrides)
     samples = ingest.training.samples_in_run(loaded)
     _run(
@@ -106,10 +122,15 @@ def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = Fa
 def bench(
     config: ConfigPath,
     overrides: Overrides = None,
-    seconds: Annotated[float, typer.Option(min=0.1, help="How long to measure for.")] = 20.0,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, help="Seconds to measure after the first batch.")
+    ] = 20.0,
     as_json: Json = False,
 ) -> None:
-    """Measures the loader alone: samples/s, waits, and seconds per stage."""
+    """Measure the loader's speed, without a model.
+
+    It reports samples per second, the time to the first batch, waits, and the time in each stage.
+    """
     loaded = _load(config, overrides)
     _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench, _has_workers(loaded))
 
@@ -117,12 +138,16 @@ def bench(
 @command
 def prepare(
     config: ConfigPath,
-    out: Annotated[str, typer.Option(help="The folder or URL for the new datasets and config.")],
+    out: Annotated[str, typer.Option(help="Folder or URL for the new datasets and their config.")],
     overrides: Overrides = None,
-    min_psnr: Annotated[float, typer.Option(help="The least quality of each video, in dB.")] = 40.0,
+    min_psnr: Annotated[float, typer.Option(help="Minimum PSNR of each video, in dB.")] = 40.0,
     as_json: Json = False,
 ) -> None:
-    """Rewrites the needed streams at training size, which reads several times faster."""
+    """Rewrite datasets at training size, for faster loading.
+
+    Only the features that the streams use are copied, and the source is not changed. Run the same
+    command again to resume an interrupted job.
+    """
     loaded = _load(config, overrides)
     _run(
         lambda: ingest.prepare(loaded, out, min_psnr=min_psnr),
@@ -134,19 +159,28 @@ def prepare(
 
 @command
 def check(
-    target: Annotated[str, typer.Argument(help="A config, or a dataset's folder or URL.")],
+    target: ConfigPath,
     overrides: Overrides = None,
     deep: Annotated[
-        bool, typer.Option("--deep", help="Decode every frame, and with --sync watch all episodes.")
+        bool,
+        typer.Option("--deep", help="Decode every frame, not only each episode's first and last."),
     ] = False,
     sync: Annotated[
-        bool, typer.Option("--sync", help="Find cameras that are late, frozen, black or swapped.")
+        bool,
+        typer.Option(
+            "--sync",
+            help="Run the picture checks, which find late, frozen, black and swapped cameras. "
+            "They use a sample of the episodes, or all with --deep.",
+        ),
     ] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too.")] = False,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML page here.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML report to this file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Lists every fault, and the settings that would help. Exits 1 if the data is not usable."""
+    """List the faults of datasets, and settings that fix them.
+
+    The exit status is 0 if the data is usable as configured, and 1 if it is not.
+    """
     config = _load(target, overrides)
 
     def job() -> dict[str, Any]:
@@ -174,11 +208,18 @@ def stats(
     config: ConfigPath,
     overrides: Overrides = None,
     out: Annotated[
-        str | None, typer.Option(help="A folder, or a .json file. By default sample.norm_stats.")
+        str | None,
+        typer.Option(
+            help="Output folder, or one .json file for all datasets. Default: sample.norm_stats."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Computes the statistics for normalising, and writes norm_stats.json. Decodes no video."""
+    """Compute normalisation statistics.
+
+    It writes one norm_stats.json for each statistics group, from the training split. No video is
+    decoded.
+    """
     loaded = _load(config, overrides)
     _run(lambda: ingest.stats(loaded, out), as_json, text.stats, _has_workers(loaded))
 
@@ -189,13 +230,18 @@ def cache(
         list[str] | None,
         typer.Argument(
             metavar="[CONFIG] [OVERRIDES]...",
-            help="Needed only to give loader.cache_dir or limits.",
+            help="A config or overrides that set loader.cache_dir or the cache's limits.",
         ),
     ] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Empty it. Runs go on.")] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Empty the cache. Running jobs are safe.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Shows what this machine has cached: frames, remote files and tables."""
+    """Show or clear this machine's cache.
+
+    The cache holds decoded frames, remote files and tables.
+    """
     first, *rest = arguments or [""]
     has_config = bool(first) and ("=" not in first or Path(first).exists())
     config = _load(first, rest) if has_config else _load(".", arguments)
@@ -205,6 +251,7 @@ def cache(
 
 
 def main() -> None:
+    """Runs the command line. An error of `ingest` prints one message, and exits with 2."""
     if os.getcwd() not in sys.path:  # For the user's own modules, as under `python -m`.
         sys.path.insert(0, os.getcwd())
     try:

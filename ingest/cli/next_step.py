@@ -1,4 +1,4 @@
-"""The command that follows `ingest check`."""
+"""Chooses the command that `ingest check` recommends next."""
 
 import shlex
 from typing import Any
@@ -11,7 +11,10 @@ _NEW_CONFIG = "run.yaml"
 def next_step(
     result: dict[str, Any], target: str, overrides: list[str], is_config: bool, refusal: str | None
 ) -> dict[str, str]:
-    """What to do by hand first, and then what to run. `refusal` is that of `ingest train`."""
+    """Returns what to do by hand (`before_next`), and then what to run (`next`).
+
+    `refusal` is the error that `ingest train` would raise, if any.
+    """
     if result["usable"]:
         command, lead = "train", "Train on it:"
         if refusal:
@@ -21,7 +24,7 @@ def next_step(
         elif result["suggestion"]:
             target, lead = _NEW_CONFIG, f"To take them, save them as {_NEW_CONFIG}, then run:"
     elif not all(dataset["fixable"] for dataset in result["datasets"]):
-        command, lead = "check", "Mend the faults, then run:"
+        command, lead = "check", "Fix the faults, then run:"
     else:
         command = "stats" if result["needs_statistics"] else "check"
         lead = "Then run:" if result["suggestion"] or command == "check" else "Run:"

@@ -1,4 +1,4 @@
-"""The commands' results as text."""
+"""Formats each command's result as text. The functions are named after the commands."""
 
 import shlex
 from typing import Any
@@ -93,18 +93,18 @@ def check(result: Result) -> str:
 
 
 def _lags(dataset: Result) -> list[str]:
-    lines, watched = [], dataset["watched_episodes"]
-    if 0 < watched < dataset["episodes"]:
-        lines.append(f"  Watched {watched:,} of its episodes. --deep watches all that can be.")
+    lines, analysed = [], dataset["watched_episodes"]
+    if 0 < analysed < dataset["episodes"]:
+        lines.append(f"  The picture checks used {analysed:,} episodes. --deep uses all.")
     for key, lag in dataset["camera_lag"].items():
         if lag["frames"] is None:
             lines.append(f"  lag of {key}: cannot tell, as {lag['reason']}")
             continue
-        told = sum(episode["frames"] is not None for episode in lag["episodes"])
+        estimated = sum(episode["frames"] is not None for episode in lag["episodes"])
         lines.append(
             f"  lag of {key}: {lag['frames']} frame{'s' * (abs(lag['frames']) != 1)} "
-            f"({lag['ms']:.0f} ms), confidence {lag['confidence']:.2f}; {told} of {watched} "
-            "episodes tell by themselves"
+            f"({lag['ms']:.0f} ms), confidence {lag['confidence']:.2f}; {estimated} of {analysed} "
+            "episodes give an estimate alone"
         )
     return lines
 
