@@ -38,7 +38,7 @@ from .jobs.prepare.run import prepare as prepare
 from .jobs.stats.files import stats as stats
 from .jobs.stats.pooled import pooled_statistics as pooled_statistics
 from .jobs.write.dataset import write_dataset as write_dataset
-from .jobs.write.files import Encoding as Encoding
+from .jobs.write.encoding import Encoding as Encoding
 from .plan.commits import pin_commits as pin_commits
 from .plan.state_io import merge_states as merge_states
 from .samples.cameras.resize import resize as resize

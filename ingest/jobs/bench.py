@@ -1,4 +1,4 @@
-"""Measures a config's stream, with a consumer that does nothing."""
+"""The `bench` job: measures the loader alone."""
 
 import time
 from typing import Any
@@ -18,55 +18,60 @@ _DRAINED_S = 0.02
 
 
 def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
-    """Measures a config's stream, with a consumer that does nothing.
+    """Measures the loader's speed, with a consumer that does nothing.
 
-    Blocks arrive in bursts, so the rate is the slope of a line through all arrival times.
+    Blocks arrive in bursts, so the rate is the slope of a line fitted to all arrival times.
 
     Args:
-        config: The stream to measure.
+        config: The mixture, streams and loader to measure.
         seconds: About how long to measure for, after the first batch.
 
     Returns:
-        Samples a second, the time to the first batch, waits, the decoder, seconds by stage, and the
-        share of frames that came from the frame cache.
+        What `ingest bench --json` prints: samples per second, the time to the first batch, waits,
+            the decoder, seconds by stage, and the fraction of frames from the frame cache.
 
     Raises:
-        IngestError: As for a stream.
+        IngestError: The config, a dataset or the cluster cannot be used, as with `loader`.
     """
     start = time.perf_counter()
     pipeline = Pipeline(config, "train", None)
     pipeline.catalog.warn()
     planning_s = time.perf_counter() - start
     if config.loader.decode_workers != 0:
-        from ingest.graph.cluster.start import connect  # Late, as it loads Ray.
+        from ingest.graph.cluster.start import connect  # This imports Ray.
 
         connect()
     start = time.perf_counter()
-    clock, counts, episodes = [], [], []
+    arrivals, counts, episodes = [], [], []
     bar = tqdm(total=seconds, desc="Measuring", bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s")
     shard = pipeline.shard(pipeline.plan)
     blocks = start_blocks(pipeline, PlannedWork(shard), shard.block_size)
-    with Batches(blocks, shard.batch_size, collator("numpy", None), pipeline, shard) as stream, bar:
-        for batch in stream:
-            clock.append(time.perf_counter())
-            counts.append(stream.stats.samples)
+    with (
+        Batches(blocks, shard.batch_size, collator("numpy", None), pipeline, shard) as batches,
+        bar,
+    ):
+        for batch in batches:
+            arrivals.append(time.perf_counter())
+            counts.append(batches.stats.samples)
             episodes.append(
                 len(set(zip(batch["dataset_index"], batch["episode_index"], strict=True)))
             )
-            bar.update(min(clock[-1] - clock[0], seconds) - bar.n)
+            bar.update(min(arrivals[-1] - arrivals[0], seconds) - bar.n)
             # Ending on a wait, as the measurement began, leaves no block half counted.
-            caught_up = len(clock) > 1 and clock[-1] - clock[-2] > _DRAINED_S
-            if clock[-1] - clock[0] > seconds * (1 if caught_up else 3):
+            caught_up = len(arrivals) > 1 and arrivals[-1] - arrivals[-2] > _DRAINED_S
+            if arrivals[-1] - arrivals[0] > seconds * (1 if caught_up else 3):
                 break
-    stats, waits = stream.stats, np.diff(clock)
+    stats, waits = batches.stats, np.diff(arrivals)
     ended = stats.samples == pipeline.plan.total
-    whole_run = len(clock) < 2 or (ended and clock[-1] - clock[0] < min(seconds, 2))
-    spent = (clock[-1] if clock else time.perf_counter()) - start
+    includes_start_up = len(arrivals) < 2 or (
+        ended and arrivals[-1] - arrivals[0] < min(seconds, 2)
+    )
+    elapsed = (arrivals[-1] if arrivals else time.perf_counter()) - start
     return {
         "samples": stats.samples,
-        "samples_per_s": stats.samples / spent if whole_run else _rate(clock, counts),
-        "includes_start_up": whole_run,
-        "first_batch_s": planning_s + (clock[0] - start if clock else spent),
+        "samples_per_s": stats.samples / elapsed if includes_start_up else _rate(arrivals, counts),
+        "includes_start_up": includes_start_up,
+        "first_batch_s": planning_s + (arrivals[0] - start if arrivals else elapsed),
         "wait_s": {
             "mean": float(waits.mean()) if len(waits) else 0.0,
             "p99": float(np.quantile(waits, 0.99)) if len(waits) else 0.0,
@@ -81,6 +86,6 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
     }
 
 
-def _rate(clock: list[float], counts: list[int]) -> float:
-    times = np.array(clock) - clock[0]
+def _rate(arrivals: list[float], counts: list[int]) -> float:
+    times = np.array(arrivals) - arrivals[0]
     return float(1 / np.polyfit(counts, times, 1)[0])

@@ -1,4 +1,4 @@
-"""A generated dataset to try things on: a dot that reaches for a goal."""
+"""Generates a dataset to try things on, in which a dot moves to a goal."""
 
 import os
 from pathlib import Path
@@ -14,10 +14,10 @@ _GOALS = {"red": (220, 60, 50), "blue": (60, 110, 230)}
 
 
 def write_demo(folder: str | os.PathLike[str]) -> Path:
-    """Writes the demo's dataset and its config, where they are absent.
+    """Writes the demo's dataset and its config, unless they exist.
 
     Args:
-        folder: It gets dataset/ and config.yaml.
+        folder: The folder for dataset/ and config.yaml.
 
     Returns:
         The config's path.

@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 import ingest
-from ingest.jobs.write.files import encode_rows
+from ingest.jobs.write.encoding import encode_rows
 from ingest.jobs.write.meta import Entry, file_name, write_meta
 from ingest.storage.files import Store
 from tests.bench import workloads

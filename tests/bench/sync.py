@@ -10,8 +10,8 @@ import numpy as np
 
 import ingest
 from tests.bench import workloads
-from tests.jobs.pictures import planting
-from tests.jobs.pictures.planting import REAL, STATE, WRIST, findings
+from tests.jobs.check.pictures import planting
+from tests.jobs.check.pictures.planting import REAL, STATE, WRIST, findings
 from tests.support import TOP, run_here
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 import ingest
 from ingest.jobs.write import statistics
-from ingest.jobs.write.files import encode_rows
+from ingest.jobs.write.encoding import encode_rows
 from ingest.jobs.write.meta import Entry, file_name, video_feature, write_meta
 from ingest.storage.files import Store
 

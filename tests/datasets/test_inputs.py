@@ -45,7 +45,7 @@ ENCODINGS = [
         "libx264", 9, options={"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}
     ),
     ingest.Encoding("libx265", 8, options={"x265-params": f"open-gop=1:b-adapt=0:{QUIET_X265}"}),
-    ingest.Encoding("libaom-av1", 6, options={"cpu-used": 8, "usage": 1}),
+    ingest.Encoding("libsvtav1", 6, options={"preset": 10, "svtav1-params": "lp=1"}),
     ingest.Encoding("mpeg4", 12, None, options={"bf": 2, "qmax": 3}),
 ]
 

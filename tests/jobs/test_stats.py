@@ -9,11 +9,11 @@ from hypothesis.extra.numpy import arrays
 
 import ingest
 from ingest.statistics.quantiles import Counts, Search
+from tests.jobs.support import config_for
 from tests.support import (
     NUMBERS,
     TOP,
-    command,
-    config_for,
+    command_here,
     data_file,
     edit_column,
     in_order,
@@ -41,8 +41,8 @@ def test_quantiles_are_exact(values):
     np.testing.assert_allclose([found["q01"], found["q99"]], expected, rtol=1e-9, atol=1e-7)
 
 
-def test_stats_measure_what_enters_normalising_and_open_no_video(damaged, tmp_path, cluster):
-    other = write_marked(tmp_path / "other", [700, 30], cameras=())
+def test_stats_measure_what_enters_normalising_and_open_no_video(damaged, tmp_path):
+    other = write_marked(tmp_path / "other", [300, 400, 30], cameras=())
     shutil.rmtree(damaged / "videos")
     numbers = NUMBERS | {"actions": NUMBERS["actions"] | {"delta": "state", "delta_dims": [1]}}
     datasets = [
@@ -56,8 +56,8 @@ def test_stats_measure_what_enters_normalising_and_open_no_video(damaged, tmp_pa
     config = config_for(
         datasets, streams | {TOP: {"optional": True}}, f"sample.norm_stats={tmp_path / 'stats'}"
     )
-    result = command("ingest", "stats", saved(config, tmp_path), "--json")
-    assert result.returncode == 0, result.stderr
+    result = command_here("stats", saved(config, tmp_path), "--json")
+    assert result.exit_code == 0, result.stderr
     assert list(json.loads(result.stdout)["groups"]) == ["arm/1", "alone"]
     written = json.loads((tmp_path / "stats/arm%2F1/norm_stats.json").read_text())["norm_stats"]
     entering = in_order(config_for(datasets[:2], numbers))
@@ -78,7 +78,7 @@ def test_stats_measure_what_enters_normalising_and_open_no_video(damaged, tmp_pa
     np.testing.assert_allclose(found["actions"].std((0, 1)), [1] * 3 + [0] * 5, atol=1e-3)
 
 
-def test_stats_refuse_nans_and_keep_a_supplied_file(damaged, tmp_path, in_process):
+def test_stats_refuse_nans_and_keep_a_supplied_file(damaged, tmp_path):
     (given_file := tmp_path / "theirs.json").write_text('{"norm_stats": {"state": {"mean": [0]}}}')
     with pytest.raises(ingest.ConfigError, match="would be lost"):
         ingest.stats(config_for(damaged, NUMBERS), given_file)
@@ -87,7 +87,7 @@ def test_stats_refuse_nans_and_keep_a_supplied_file(damaged, tmp_path, in_proces
         ingest.stats(config_for(damaged, NUMBERS), tmp_path / "out")
 
 
-def test_stats_leave_out_validation_and_skipped_episodes(damaged, tmp_path, in_process):
+def test_stats_leave_out_validation_and_skipped_episodes(damaged, tmp_path):
     edit_column(data_file(damaged), "timestamp", with_entry(46, 9.0))
     config = config_for(
         damaged, NUMBERS, "mixture.on_error=skip", "mixture.validation_fraction=0.2"

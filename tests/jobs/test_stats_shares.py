@@ -17,7 +17,7 @@ def write(root, lengths, level=0.0, width=2, cameras=False):
     """Writes noise around `level`, and returns the path with all its rows."""
     rng = np.random.default_rng(len(lengths) + width)
     rows = [rng.normal(level, 1, (n, width)).astype(np.float32) for n in lengths]
-    episodes = [{"state": own, "action": own + 1} for own in rows]
+    episodes = [{"state": values, "action": values + 1} for values in rows]
     for episode in episodes if cameras else ():
         episode[TOP] = np.full((len(episode["state"]), 32, 32, 3), 200, np.uint8)
     ingest.write_dataset(root, episodes, 30)
@@ -82,7 +82,7 @@ def test_skipped_episodes_lower_a_datasets_share(measure, tmp_path):
 
 def test_allowed_nans_do_not_count(measure, tmp_path):
     root, rows = write(tmp_path / "a", [30])
-    edit_column(data_file(root), "state", lambda own: [[np.nan, np.nan], *own[1:]])
+    edit_column(data_file(root), "state", lambda values: [[np.nan, np.nan], *values[1:]])
     assert_describes(measure(root, {"state": {"allow_nonfinite": True}})["state"], rows[1:])
 
 
@@ -93,8 +93,8 @@ def test_padding_is_not_data(measure, tmp_path, weight):
     found = measure(datasets, {"state": {"pad_to": 5}})["state"]
     del found["count"]
     shared = np.vstack([narrow, wide[:, :2]]) if weight else narrow
-    assert_describes({key: own[:2] for key, own in found.items()}, shared)
-    assert_describes({key: own[2:] for key, own in found.items()}, wide[:, 2:])
+    assert_describes({key: values[:2] for key, values in found.items()}, shared)
+    assert_describes({key: values[2:] for key, values in found.items()}, wide[:, 2:])
 
 
 def test_unlike_widths_share_a_file_in_training_and_serving(tmp_path):

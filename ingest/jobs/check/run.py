@@ -18,6 +18,7 @@ from ingest.jobs.check.mismatches import find_mismatches
 from ingest.jobs.check.overrides import override_dataset, override_sample
 from ingest.jobs.check.report import CheckReport
 from ingest.jobs.check.scan import find_faults
+from ingest.jobs.stats.files import validate_units
 from ingest.samples.numbers.build import transforms_for
 
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
@@ -140,6 +141,12 @@ def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) 
         result.needs_statistics = True
         if "norm_stats" not in result.sample_fix:  # Otherwise it is reported already.
             result.mixture_faults.append(str(error))
+    if result.needs_statistics and all_fixable and len(catalog.datasets) > 1:
+        try:
+            validate_units(config)
+        except IngestError as error:
+            result.mixture_faults.append(str(error))
+            result.needs_statistics = False  # `stats` would fail, so it is not the next step yet.
 
 
 def _open(config: Config, number: int, report: DatasetReport) -> Catalog | None:

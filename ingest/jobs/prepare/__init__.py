@@ -1,5 +1,6 @@
-"""Rewrites the needed streams at training size, as LeRobot v3.0 datasets."""
+"""`ingest prepare`: a mixture comes in, and copies at training size go out, with their config.
 
-from ingest.jobs.prepare.run import prepare
-
-__all__ = ["prepare"]
+The copies are LeRobot v3.0 datasets that hold only the features that the streams use. `layout.py`
+plans each one, and splits it into parts of one data file each. `part.py` writes one part, as a
+task. `run.py` runs the missing parts, and then writes the metadata, with the help of `numbers.py`.
+"""

@@ -1,4 +1,4 @@
-"""What a prepared dataset will hold, and the config entry that reads it."""
+"""Plans what a prepared dataset holds, and the config entry that reads it."""
 
 import hashlib
 import json
@@ -15,21 +15,25 @@ from ingest.catalog.split import held_out
 from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config, DatasetConfig, Source
 from ingest.datasets.features import Feature
+from ingest.datasets.lerobot.prepared import Origin
 from ingest.datasets.tables.side_tables import SideFeature
 from ingest.jobs.partitions import partition_episodes
 from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature
 from ingest.samples.cameras.resize import fitted_size, inner_box
 from ingest.storage.files import Store
 
-GOP = 4  # The longest that is read as one run, so that no frame is decoded in vain.
+GOP = 4  # The longest GOP that the loader draws whole, so that it decodes no frame in vain.
 # The videos are H.264 in RGB. At training size 4:2:0 cannot reach 40 dB, and converting 4:4:4 YUV
-# takes longer than decoding it. What info.json declares is how LeRobot's tools encode a video that
-# they have to cut, and they refuse RGB, so it names the nearest format that they have.
-_DECLARED_ENCODING = {"codec": "h264", "pix_fmt": "yuv444p", "g": GOP, "crf": 12}
+# takes longer than decoding it.
+_ENCODING = {"codec": "h264", "pix_fmt": "gbrp", "g": GOP}
+# LeRobot's tools re-encode a video that they cut as info.json declares it, and they reject RGB. So
+# it declares the nearest format that they accept.
+_DECLARED_ENCODING = _ENCODING | {"pix_fmt": "yuv444p", "crf": 12}
 _FILE_FRAMES = 5000
-# The rules' verdicts, as a side table. The rules themselves may need columns that are not copied.
-VERDICTS = ".prepare/curation.parquet"
-_READING = ("video_clock", "episodes_overlap", "task_from", "pixels")
+# The curation rules may need columns that are not copied, so their results are kept as a table.
+CURATION_TABLE = ".prepare/curation.parquet"
+_SETTINGS_IN_SIGNATURE = ("video_clock", "episodes_overlap", "task_from", "pixels")
+# A dataset's entry loses these settings, which the copy has applied or which no longer hold.
 _DROPPED = (
     *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
     *("tolerance_s", "skip_timestamp_check", "align", "storage_options", "validation_episodes"),
@@ -40,7 +44,9 @@ _DROPPED = (
 
 @dataclass(frozen=True)
 class Camera:
-    key: str  # In the prepared dataset.
+    """A camera of the prepared dataset, which stores its frames without their padding."""
+
+    key: str  # The feature's key in the prepared dataset.
     stream: str  # The first stream that it serves.
     box: tuple[slice, slice]  # The part of that stream's frame that is not padding.
 
@@ -51,17 +57,20 @@ class Camera:
 
 @dataclass(frozen=True)
 class Layout:
+    """The plan of one prepared dataset: `source` is read, and `out` is written."""
+
     source: DatasetEntry
     out: Store
     min_psnr: float
     cameras: dict[str, Camera]  # By stream. Streams that show the same pixels share one.
-    depth_cameras: dict[str, Camera]  # By key. They are copied, and decoded only to be measured.
+    depth_cameras: dict[str, Camera]  # By key. They are copied, and decoded only for statistics.
     depth_files: dict[str, dict[str, int]]  # By key, each source file's new number.
-    parts: list[list[int]]  # Episode slots, by output file.
-    catalog: Catalog  # Reads the cameras, without windows.
+    parts: list[list[int]]  # The episode slots of each output file.
+    catalog: Catalog  # The source's cameras at training size, without windows.
 
     @property
     def tables(self) -> list[str]:
+        """The keys of the features that are copied as columns."""
         features = self.source.features
         return [k for k, f in features.items() if not f.is_camera and k not in STANDARD_FEATURES]
 
@@ -83,6 +92,7 @@ class Layout:
         return self.source.tasks
 
     def features(self, encoding: Mapping[str, Any] = _DECLARED_ENCODING) -> dict[str, Any]:
+        """Returns the features of info.json, with videos declared as `encoding`."""
         source, features = self.source.features, {}
         for key in self.tables:
             dtype = "string" if source[key].kind == "string" else source[key].dtype
@@ -101,9 +111,9 @@ class Layout:
 
     @cached_property
     def signature(self) -> str:
-        """Differs between any two jobs that must not continue each other's files.
+        """A hash of the source's files and of every setting that changes the output.
 
-        It is stored, so the facts have to be spelt as every earlier release spelt them.
+        The prepared dataset stores it, and is recognised as this job's only while it stays equal.
         """
         source = self.source
         fits = [self.catalog.streams[c.stream].config.fit for c in self.distinct_cameras]
@@ -112,15 +122,23 @@ class Layout:
         facts = [
             *(source.store.location, source.config.align, tasks, self.min_psnr, fits),
             *(source.episodes.index.tolist(), source.episodes.length.tolist(), self.parts),
-            *(self.features({"codec": "h264", "pix_fmt": "gbrp", "g": GOP}), files),
+            *(self.features(_ENCODING), files),
         ]
-        facts += [setting for key in _READING if (setting := getattr(source.config, key))]
+        facts += [
+            setting for key in _SETTINGS_IN_SIGNATURE if (setting := getattr(source.config, key))
+        ]
         sides = [f.table for f in source.features.values() if isinstance(f, SideFeature)]
         facts += sorted({table.digest for table in sides if table})
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
-    def verdicts(self) -> pa.Table:
-        """The weight of each prepared frame, which is 0 if it is left out."""
+    @property
+    def origin(self) -> Origin:
+        """The record that the prepared dataset keeps of its source."""
+        numbers = self.source.episodes.index[self.source.selection.episode_slots].tolist()
+        return Origin(self.signature, numbers, commit=self.source.store.commit)
+
+    def curation_table(self) -> pa.Table:
+        """Returns the weight of each prepared frame, which is 0 if the rules exclude it."""
         selection, slots = self.source.selection, self.source.selection.episode_slots
         lengths = self.source.episodes.length[slots]
         firsts, (episode_slot, row) = np.cumsum(lengths) - lengths, selection.frame_indices()
@@ -132,7 +150,7 @@ class Layout:
         return pa.table({"episode_index": episode, "frame_index": frame, "weight": weight})
 
     def entry(self, config: Config) -> DatasetConfig:
-        """The dataset's entry in the new config. Its episodes are numbered afresh, from 0."""
+        """Returns the dataset's entry in the new config. Its episodes are renumbered from 0."""
         source, streams = self.source, config.sample.streams or {}
         given, episode_slots = source.config, source.selection.episode_slots
         entry = given.model_dump(exclude_unset=True, exclude=set(_DROPPED))
@@ -141,7 +159,7 @@ class Layout:
             held = held_out(source.episodes, given, config.mixture)[episode_slots]
             entry["validation_episodes"] = np.flatnonzero(held).tolist()
         if config.mixture.rules(given):
-            entry |= {"tables": {"curation": VERDICTS}, "frame_weight": "curation.weight"}
+            entry |= {"tables": {"curation": CURATION_TABLE}, "frame_weight": "curation.weight"}
         sources, lags = {}, {}
         for name, binding in source.bindings.items():
             stored = [(p.feature.key, p.indices) for p in binding.parts]
@@ -162,10 +180,11 @@ class Layout:
         return DatasetConfig.model_validate(entry | {k: v for k, v in changes.items() if v})
 
 
-def lay_out(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: float) -> Layout:
+def plan_layout(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: float) -> Layout:
+    """Chooses the size of each camera, and splits the episodes into parts."""
     cameras: dict[str, Camera] = {}
     depth_cameras: dict[str, Camera] = {}
-    made: dict[tuple[Any, ...], Camera] = {}
+    distinct: dict[tuple[Any, ...], Camera] = {}
     for name, binding in dataset.bindings.items():
         stream, feature = catalog.streams[name], binding.feature
         if not stream.is_camera:
@@ -179,9 +198,9 @@ def lay_out(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: float
             continue
         if fitted_size(inner, size, fit) != inner:  # Reading would scale it a second time.
             inner = size
-        twins = sum(key == feature.key for key, *_ in made)
-        key = f"{feature.key}.{twins + 1}" if twins else feature.key
-        cameras[name] = made.setdefault(
+        copies = sum(key == feature.key for key, *_ in distinct)
+        key = f"{feature.key}.{copies + 1}" if copies else feature.key
+        cameras[name] = distinct.setdefault(
             (feature.key, size, fit), Camera(key, name, inner_box(inner, size, fit))
         )
     depth_files = {}

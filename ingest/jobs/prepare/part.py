@@ -11,13 +11,12 @@ from typing import Any
 import av
 import numpy as np
 import pyarrow as pa
-import torch
 
 from ingest.datasets.features import Feature
 from ingest.errors import ConfigError, DataError
 from ingest.jobs.prepare.layout import GOP, Camera, Layout
 from ingest.jobs.write import statistics
-from ingest.jobs.write.files import Encoding, encode_rows, encode_video
+from ingest.jobs.write.encoding import Encoding, encode_rows, encode_video
 from ingest.jobs.write.meta import file_name
 from ingest.plan.plan import Samples
 from ingest.samples.cameras import pixels
@@ -150,7 +149,7 @@ def _unpadded(frames: np.ndarray, camera: Camera, layout: Layout) -> np.ndarray:
 
 def _encode(frames: np.ndarray, fps: float, min_psnr: float) -> tuple[bytes, list[float]]:
     """The smallest encoding on the ladder that is good enough, and its squared error and size."""
-    chunks = torch.from_numpy(frames).split(64)
+    hwc = frames.transpose(0, 2, 3, 1)
     for crf in _CRF_LADDER:
         options = {
             "preset": "veryfast",
@@ -159,7 +158,7 @@ def _encode(frames: np.ndarray, fps: float, min_psnr: float) -> tuple[bytes, lis
             "sc_threshold": 0,
             "threads": 1,
         }
-        video = encode_video(chunks, fps, Encoding("libx264rgb", GOP, crf, "rgb24", options))
+        video = encode_video(hwc, fps, Encoding("libx264rgb", GOP, crf, "rgb24", options))
         error = _squared_error(video, frames)
         if (reached := psnr(error, frames.size)) >= min_psnr:
             return video, [error, frames.size]

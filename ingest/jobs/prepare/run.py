@@ -1,4 +1,4 @@
-"""Runs the parts that are still to do, then finishes each dataset and writes the new config."""
+"""The `prepare` job: writes the missing parts, then each dataset's metadata and the config."""
 
 import hashlib
 import logging
@@ -6,8 +6,6 @@ import os
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.probe import probe_gops
@@ -16,14 +14,15 @@ from ingest.config.fields import absolute
 from ingest.config.load import given_settings
 from ingest.config.yaml_text import to_yaml
 from ingest.datasets.json_files import parse_json
-from ingest.datasets.lerobot.prepared import Origin, read_origin, write_origin
+from ingest.datasets.lerobot.prepared import read_origin, write_origin
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check.on_error import skip_faulty_episodes, validate_numbers
 from ingest.jobs.partitions import count_frames
-from ingest.jobs.prepare.layout import VERDICTS, Layout, lay_out
+from ingest.jobs.prepare.layout import CURATION_TABLE, Layout, plan_layout
+from ingest.jobs.prepare.numbers import measure_numbers
 from ingest.jobs.prepare.part import psnr, record_name, write_part
-from ingest.jobs.prepare.quantiles import exact_quantiles
+from ingest.jobs.write.encoding import encode_tables
 from ingest.jobs.write.meta import Entry, write_meta
 from ingest.jobs.write.statistics import pooled
 from ingest.statistics.norm_stats import group_folder
@@ -31,18 +30,18 @@ from ingest.storage.files import File, Store
 
 logger = logging.getLogger("ingest")
 CONFIG = "config.yaml"
-Record = dict[str, Any]
+Record = dict[str, Any]  # What `write_part` stores about a finished part.
 
 
 def prepare(
     config: Config, out: str | os.PathLike[str], *, min_psnr: float = 40.0
 ) -> dict[str, Any]:
-    """Rewrites the needed streams at training size. After an interruption, it carries on.
+    """Rewrites the needed streams at training size. It resumes after an interruption.
 
     Args:
         config: The mixture and its streams. The datasets are only read.
         out: The folder or URL for <dataset name>/, and for config.yaml, which reads those.
-        min_psnr: The least quality of each video against the resized source, in dB.
+        min_psnr: The minimum quality of each video against the resized source, in dB.
 
     Returns:
         The new config's path, and each dataset's size and quality.
@@ -60,11 +59,11 @@ def prepare(
     validate_numbers(catalog)
     catalog = skip_faulty_episodes(catalog)
     layouts = [
-        lay_out(catalog, m, root.subfolder(group_folder(m.name)), min_psnr)
+        plan_layout(catalog, m, root.subfolder(group_folder(m.name)), min_psnr)
         for m in catalog.datasets
     ]
-    _claim(catalog, root, layouts)
-    records = {(id(x), n): _finished(x, n) for x in layouts for n in range(len(x.parts))}
+    _claim_output(catalog, root, layouts)
+    records = {(id(x), n): _read_record(x, n) for x in layouts for n in range(len(x.parts))}
     tasks = [
         Task(layout, number, count_frames(layout.source, episode_slots))
         for layout in layouts
@@ -72,23 +71,24 @@ def prepare(
         if records[id(layout), number] is None
     ]
     for task, _ in run_tasks(write_part, tasks, config.loader, "Preparing"):
-        records[id(task.shared), task.own] = record = _finished(task.shared, task.own)
+        records[id(task.shared), task.own] = record = _read_record(task.shared, task.own)
         if record is None:
             raise SetupError(
                 f"What a worker wrote to {root.location} is not visible here. Choose a disk that "
                 "all nodes share, or object storage."
             )
-    datasets = [_finish(x, [records[id(x), n] or {} for n in range(len(x.parts))]) for x in layouts]
+    datasets = [
+        _finish_dataset(x, [records[id(x), n] or {} for n in range(len(x.parts))]) for x in layouts
+    ]
     entries = tuple(layout.entry(config) for layout in layouts)
     for layout in layouts:
         if config.mixture.rules(layout.source.config):
-            pq.write_table(layout.verdicts(), sink := pa.BufferOutputStream())
-            layout.out.write(VERDICTS, sink.getvalue().to_pybytes())
+            layout.out.write(CURATION_TABLE, encode_tables([layout.curation_table()]))
     shared = config.mixture.model_dump(exclude_unset=True, exclude={"where", "frame_weight"})
     mixture = MixtureConfig.model_validate(shared | {"datasets": entries})
     prepared = config.model_copy(update={"mixture": mixture})
     text = to_yaml(given_settings(prepared.without_secrets())).encode()
-    root.write(_mark(text), b"")
+    root.write(_marker_name(text), b"")
     root.write(CONFIG, text)
     return {
         "config": root.label(CONFIG),
@@ -99,13 +99,13 @@ def prepare(
     }
 
 
-def _mark(config: bytes) -> str:
-    """A file whose presence says that this job wrote exactly this config."""
+def _marker_name(config: bytes) -> str:
+    """Returns the name of the empty file that shows that `prepare` wrote exactly this config."""
     return f".prepare/{hashlib.sha256(config).hexdigest()}"
 
 
-def _claim(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
-    """Refuses to write into a source, or over anything that is not this job's own."""
+def _claim_output(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
+    """Marks the output folders as this job's. Raises if that would write over anything else."""
 
     def real(store: Store) -> str:
         location = store.location if store.is_remote else os.path.realpath(store.path())
@@ -119,57 +119,53 @@ def _claim(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
                     f"Preparing would write inside the dataset {sources[location[:end]]!r}, at "
                     f"{location}. Choose another --out."
                 )
-    if root.exists(CONFIG) and not root.exists(_mark(root.read(CONFIG, 1 << 30))):
+    if root.exists(CONFIG) and not root.exists(_marker_name(root.read(CONFIG, 1 << 30))):
         raise ConfigError(
             f"{root.label(CONFIG)} is not as `ingest prepare` left it, and would be lost. "
             "Move it away, or choose another --out."
         )
-    for layout in layouts:
-        out = layout.out
-        if origin := read_origin(out):
-            is_same_commit = origin.commit in (None, layout.source.store.commit)
-            if origin.signature != layout.signature or not is_same_commit:
-                raise ConfigError(
-                    f"{out.location} was prepared from other data or settings. Remove it, or "
-                    "choose another --out."
-                )
-        elif out.files_under(""):
-            raise ConfigError(f"{out.location} is not empty. Choose another --out.")
-    for layout in layouts:
-        if read_origin(layout.out) is None:
-            _record_origin(layout)
+    origins = [read_origin(layout.out) for layout in layouts]
+    for layout, origin in zip(layouts, origins, strict=True):
+        if origin and origin != layout.origin:
+            raise ConfigError(
+                f"{layout.out.location} was prepared from other data or settings, or in an older "
+                "format. Remove it, or choose another --out."
+            )
+        if not origin and layout.out.files_under(""):
+            raise ConfigError(f"{layout.out.location} is not empty. Choose another --out.")
+    for layout, origin in zip(layouts, origins, strict=True):
+        if not origin:
+            write_origin(layout.out, layout.origin)
 
 
-def _record_origin(layout: Layout) -> None:
-    source = layout.source
-    numbers = source.episodes.index[source.selection.episode_slots].tolist()
-    write_origin(layout.out, Origin(layout.signature, numbers, commit=source.store.commit))
-
-
-def _finished(layout: Layout, number: int) -> Record | None:
+def _read_record(layout: Layout, number: int) -> Record | None:
+    """Returns a part's record, or None unless the record and all its files are complete."""
     try:
         record: Record = parse_json(layout.out, record_name(number), limits.TABLE_BYTES)
-        whole = all(File(layout.out, name).size == size for name, size in record["files"].items())
+        is_complete = all(
+            File(layout.out, name).size == size for name, size in record["files"].items()
+        )
     except DataError:
         return None
-    # An earlier release measured no episodes, so its parts have to be made again.
-    return record if whole and "statistics" in record["episodes"][0] else None
+    return record if is_complete else None
 
 
-def _finish(layout: Layout, records: list[Record]) -> dict[str, Any]:
+def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
+    """Writes a dataset's metadata, and returns its entry in the job's result."""
     source, features = layout.source, layout.features()
     if warning := next((text for r in records for text in r["warnings"].values()), None):
         logger.warning("Warning: %s", warning)
     entries = [Entry(**entry) for record in records for entry in record["episodes"]]
     statistics = pooled([entry.statistics for entry in entries])
-    for key, quantiles in exact_quantiles(layout).items():
-        statistics[key] |= quantiles
+    quantiles, dtypes = measure_numbers(layout)
+    for key, levels in quantiles.items():
+        statistics[key] |= levels
+    for key, dtype in dtypes.items():
+        features[key]["dtype"] = dtype
     info = source.info
     write_meta(
         layout.out, "v3.0", info.fps, features, entries, layout.tasks, statistics, info.robot_type
     )
-    _record_origin(layout)  # An earlier release may have begun this dataset.
-
     quality = {
         key: psnr(*np.sum([record["errors"][key] for record in records], axis=0))
         for key in records[0]["errors"]

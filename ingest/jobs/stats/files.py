@@ -1,4 +1,4 @@
-"""Writes the statistics of what enters normalising, per dataset or group, in openpi's layout."""
+"""The `stats` job: writes each group's normalisation statistics, in openpi's layout."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from ingest.config.fields import absolute
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.json_files import parse_json
 from ingest.errors import ConfigError
-from ingest.jobs.stats.scan import Member, measure, members_of
+from ingest.jobs.stats.scan import WeightedDataset, first_pass, measure, weigh_datasets
 from ingest.statistics.norm_stats import STATS_FILE, group_folder, group_of
 from ingest.statistics.provenance import RECORD_KEY, DatasetRecord, Record, record_dataset
 from ingest.statistics.quantiles import LEVELS
@@ -22,7 +22,7 @@ from ingest.statistics.units import Measured, explain, find_conflicts
 from ingest.storage.files import Store
 
 logger = logging.getLogger("ingest")
-_GROUPS_AT_ONCE = 64  # Bounds the histograms that the driver holds.
+_GROUPS_PER_SCAN = 64  # Bounds the histograms that the driver holds.
 
 
 def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
@@ -40,46 +40,62 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
         By group, the file, and each stream's mean, std, min, max, q01, q99 and count.
 
     Raises:
-        ConfigError: A file that is not ours would be overwritten, no stream holds numbers, or
+        ConfigError: A file from another tool would be overwritten, no stream holds numbers, or
             datasets of one group have unlike units.
         DataError: An episode is faulty, or holds a NaN.
     """
-    sample = config.sample.model_copy(update={"hook": None, "transforms": ()})  # They come later.
-    config = config.model_copy(update={"sample": sample}).with_absolute_paths()
     location = absolute(os.fspath(out or config.sample.norm_stats or "norm_stats"))
     pooled = location.endswith(".json")
     store = Store(
         posixpath.dirname(location) if pooled else location, config.mixture.storage_options
     )
     store.warn_if_temporary()
-    groups: dict[str, list[Member]] = {}
-    whole = open_catalog(config)
-    for member in members_of(whole):
-        group = "all" if pooled else group_of(config, member.dataset.number, member.dataset.name)
-        groups.setdefault(group, []).append(member)
+    catalog, groups = _open_groups(config, pooled)
     files = {
         g: posixpath.basename(location) if pooled else f"{group_folder(g)}/{STATS_FILE}"
         for g in groups
     }
     for name in files.values():
-        if store.exists(name) and not _is_ours(parse_json(store, name, limits.TABLE_BYTES)):
+        if store.exists(name) and not _is_our_format(parse_json(store, name, limits.TABLE_BYTES)):
             raise ConfigError(
                 f"{store.label(name)} was not written by `ingest stats`, and would be lost. "
                 "Move it away, or choose another --out."
             )
     results, names = {}, list(groups)
-    for start in range(0, len(names), _GROUPS_AT_ONCE):
-        wave = {group: groups[group] for group in names[start : start + _GROUPS_AT_ONCE]}
-        measured, widths = measure(wave, LEVELS, _check_units)
+    for start in range(0, len(names), _GROUPS_PER_SCAN):
+        batch = {group: groups[group] for group in names[start : start + _GROUPS_PER_SCAN]}
+        measured, widths = measure(batch, LEVELS, _check_units)
         for group, numbers in measured.items():
-            content = {"norm_stats": numbers, RECORD_KEY: _record(wave[group], whole, widths)}
+            content = {"norm_stats": numbers, RECORD_KEY: _record(batch[group], catalog, widths)}
             store.write(files[group], json.dumps(content, indent=1).encode())
             results[group] = {"file": store.label(files[group]), "norm_stats": numbers}
     return {"out": location, "groups": results}
 
 
+def validate_units(config: Config) -> None:
+    """Raises the `ConfigError` that `stats` would for unlike units, and writes nothing.
+
+    It takes one pass over the numbers of the datasets that share their statistics.
+    """
+    _, groups = _open_groups(config, (config.sample.norm_stats or "").endswith(".json"))
+    for group, members in groups.items():
+        if len(members) > 1:
+            first_pass({group: members}, _check_units)
+
+
+def _open_groups(config: Config, pooled: bool) -> tuple[Catalog, dict[str, list[WeightedDataset]]]:
+    """Opens the training split, and sorts its datasets by statistics group, or all into one."""
+    # The hook and the transforms come after normalising, so they must not count.
+    config = config.replace({"sample.hook": None, "sample.transforms": ()}).with_absolute_paths()
+    catalog, groups = open_catalog(config), dict[str, list[WeightedDataset]]()
+    for member in weigh_datasets(catalog):
+        group = "all" if pooled else group_of(config, member.dataset.number, member.dataset.name)
+        groups.setdefault(group, []).append(member)
+    return catalog, groups
+
+
 def _check_units(group: list[Measured]) -> None:
-    """Refuses unlike units in a stream that has `normalize`, and warns of them in any other."""
+    """Raises for unlike units in a stream that has `normalize`, and warns of them in any other."""
     if conflicts := list(find_conflicts(group)):
         message = explain(conflicts, len(group))
         message += " Datasets of separate groups, in a folder of statistics, share none."
@@ -89,20 +105,22 @@ def _check_units(group: list[Measured]) -> None:
 
 
 def _record(
-    members: list[Member], whole: Catalog, widths: dict[int, dict[str, int]]
+    members: list[WeightedDataset], catalog: Catalog, widths: dict[int, dict[str, int]]
 ) -> dict[str, Any]:
-    files = FileCache(whole.config.loader)
+    """Returns the record of what the statistics were computed from, to detect stale ones."""
+    files = FileCache(catalog.config.loader)
 
-    def record(member: Member) -> DatasetRecord:
+    def record(member: WeightedDataset) -> DatasetRecord:
         number = member.dataset.number
-        dataset = replace(whole.datasets[number], selection=member.dataset.selection)
-        return record_dataset(whole, dataset, files, widths[number])
+        dataset = replace(catalog.datasets[number], selection=member.dataset.selection)
+        return record_dataset(catalog, dataset, files, widths[number])
 
-    datasets = io_map(whole.config)(record, members)
+    datasets = io_map(catalog.config)(record, members)
     return Record(datasets=list(datasets)).model_dump(mode="json")
 
 
-def _is_ours(content: Any) -> bool:
+def _is_our_format(content: Any) -> bool:
+    """Returns whether `stats` wrote a file. openpi's files have no counts."""
     streams = content.get("norm_stats") if isinstance(content, dict) else None
     return isinstance(streams, dict) and all(
         isinstance(s, dict) and "count" in s for s in streams.values()

@@ -1,8 +1,9 @@
-"""One set of statistics of what a mixture delivers, for a trainer that normalises by itself."""
+"""Computes one set of statistics for a whole mixture, for a trainer that normalises by itself."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ingest.config import Config
 from ingest.errors import ConfigError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.hashing import permute, text_key
-from ingest.jobs.stats.scan import Member, Numbers, measure, members_of
+from ingest.jobs.stats.scan import Numbers, WeightedDataset, measure, weigh_datasets
 from ingest.plan.plan import Samples
 from ingest.samples.mapping import MapSample
 from ingest.samples.numbers.transforms import Values
@@ -22,9 +23,9 @@ from ingest.samples.serving.placeholders import are_equal
 from ingest.statistics.quantiles import LEVELS
 from ingest.statistics.units import Measured, explain, find_conflicts
 
-# So few frames are done about as soon as Ray has started. Code that runs on each sample is slower.
+# Up to so many frames, measuring takes less time than starting Ray. Per-sample code is slower.
 _IN_PROCESS, _IN_PROCESS_BY_SAMPLE = 1 << 18, 1 << 14
-_TRIED_SAMPLES = 8
+_PROBE_SAMPLES = 8
 _SMALL_FRAME = (16, 16)
 
 
@@ -39,7 +40,7 @@ def pooled_statistics(
 
     Frames count as in `stats`, and `normalize` and random transforms are off. Min and max cover
     whole windows. So do the others for a relative stream, such as a delta. For any other stream
-    they take each sample's own frame. Video is decoded only to try whether the numbers depend on
+    they take each sample's own frame. Video is decoded only to test whether the numbers depend on
     it, and in full only if they do.
 
     Args:
@@ -58,112 +59,125 @@ def pooled_statistics(
     """
     catalog = open_catalog(config.with_absolute_paths())
     frames = sum(dataset.selection.frames for dataset in catalog.datasets)
-    loader = config.loader.model_copy(update={"decode_device": "cpu"})
-    few = _IN_PROCESS_BY_SAMPLE if map_sample or config.sample.hook else _IN_PROCESS
-    if min(frames, max_frames or frames) <= few and not loader.runtime_env:
-        loader = loader.model_copy(update={"decode_workers": 0})
-    catalog = replace(catalog, config=catalog.config.model_copy(update={"loader": loader}))
-    members = [replace(member, map_sample=map_sample) for member in members_of(catalog)]
-    tasks = [Task(member, _alone(catalog, member), _TRIED_SAMPLES) for member in members]
-    tried = list(run_tasks(_try, tasks, loader, "Trying"))
+    changes: dict[str, Any] = {"loader.decode_device": "cpu"}
+    limit = _IN_PROCESS_BY_SAMPLE if map_sample or config.sample.hook else _IN_PROCESS
+    if min(frames, max_frames or frames) <= limit and not config.loader.runtime_env:
+        changes["loader.decode_workers"] = 0
+    catalog = replace(catalog, config=catalog.config.replace(changes))
+    members = [replace(member, map_sample=map_sample) for member in weigh_datasets(catalog)]
+    tasks = [
+        Task(member, _catalog_with_cameras(catalog, member), _PROBE_SAMPLES) for member in members
+    ]
+    probed = list(run_tasks(_probe, tasks, catalog.config.loader, "Probing"))
     # A stream that is relative in one dataset counts whole in all, so that their shares hold.
-    relative = {name for _, (_, names) in tried for name in names}
-    own_steps = {
+    relative = {name for _, (_, names) in probed for name in names}
+    counted_steps = {
         name: stream.config.window.index(0)
         for name, stream in catalog.streams.items()
         if stream.config.window and 0 in stream.config.window
         if not (map_sample or stream.config.delta or name in relative)
     }
-    members = [replace(task.shared, catalog=own, own_steps=own_steps) for task, (own, _) in tried]
+    members = [
+        replace(task.shared, catalog=cheapest, counted_steps=counted_steps)
+        for task, (cheapest, _) in probed
+    ]
     if max_frames and frames > max_frames:
         shares = np.array(catalog.weights) / sum(catalog.weights)
-        members = [_sampled(m, int(max_frames * shares[m.dataset.number]) + 1) for m in members]
+        members = [_subsample(m, int(max_frames * shares[m.dataset.number]) + 1) for m in members]
 
     def check_units(datasets: list[Measured]) -> None:
         if conflicts := list(find_conflicts(datasets)):
             if not map_sample:
                 raise ConfigError(explain(conflicts, len(datasets)))
-            # The remedies are settings of streams, so the streams decide.
+            # The fixes are settings of streams, so raise only if the streams conflict too.
             pooled_statistics(config, max_frames=max_frames)
 
     members.sort(key=lambda member: member.dataset.number)
     return measure({"": members}, quantiles, check_units)[0][""]
 
 
-def _alone(catalog: Catalog, member: Member) -> Catalog:
+def _catalog_with_cameras(catalog: Catalog, member: WeightedDataset) -> Catalog:
     """Returns the catalog of a member's dataset, with its cameras."""
     dataset = replace(catalog.datasets[member.dataset.number], selection=member.dataset.selection)
     return replace(catalog, datasets=(dataset,))
 
 
-def _try(member: Member, with_cameras: Catalog) -> tuple[Catalog, set[str]]:
+def _probe(member: WeightedDataset, with_cameras: Catalog) -> tuple[Catalog, set[str]]:
     """Returns a catalog with the cameras that the numbers need, and the relative streams."""
     sample = member.catalog.config.sample
     has_last_steps = bool(sample.hook or sample.transforms or member.map_sample)
     if has_last_steps and with_cameras.has_cameras:
-        member = _cheapest(member, with_cameras)
+        member = _with_cheapest_cameras(member, with_cameras)
     has_user_code = has_last_steps or member.dataset.config.transform
-    return member.catalog, set(_relative(member) if has_user_code and not member.map_sample else ())
+    return member.catalog, set(
+        _relative_streams(member) if has_user_code and not member.map_sample else ()
+    )
 
 
-def _cheapest(member: Member, with_cameras: Catalog) -> Member:
-    """Tries no frames, then small and full-size blank ones, until the numbers are the real ones."""
+def _with_cheapest_cameras(member: WeightedDataset, with_cameras: Catalog) -> WeightedDataset:
+    """Returns the member with the cheapest frames that leave its numbers unchanged.
+
+    It tries no frames, small blank ones and full-size blank ones, before the decoded ones.
+    """
     selection, real = member.dataset.selection, replace(member, catalog=with_cameras)
-    slots, frames = _frames_at(selection, _spread(selection.frames))
-    kept, expected = _made(real, slots, frames)
+    slots, frames = _frames_at(selection, _probe_frames(selection.frames))
+    kept, expected = _make_samples(real, slots, frames)
     if not len(kept):  # All of these episodes are skipped for their video.
         return real
-    _, again = _made(real, slots, frames)
-    steady = [name for name in expected if are_equal(expected[name], again[name])]
+    _, again = _make_samples(real, slots, frames)
+    repeatable = [name for name in expected if are_equal(expected[name], again[name])]
     small = {
-        name: replace(own, step_shape=(own.step_shape[0], *_SMALL_FRAME)) if own.is_camera else own
-        for name, own in with_cameras.streams.items()
+        name: replace(spec, step_shape=(spec.step_shape[0], *_SMALL_FRAME))
+        if spec.is_camera
+        else spec
+        for name, spec in with_cameras.streams.items()
     }
     for streams in (member.catalog.streams, small, with_cameras.streams):
         blank = replace(member, catalog=replace(member.catalog, streams=streams))
-        with suppress(Exception):  # The user's code may fail in any way on what it never gets.
-            _, found = _made(blank, slots, frames)
-            if all(are_equal(found[name][kept], expected[name]) for name in steady):
+        with suppress(Exception):  # The user's code may fail in any way on blank frames.
+            _, found = _make_samples(blank, slots, frames)
+            if all(are_equal(found[name][kept], expected[name]) for name in repeatable):
                 return blank
     return real
 
 
-def _relative(member: Member) -> Iterator[str]:
-    """Yields the streams in which a row has unlike values in the windows of unlike samples."""
+def _relative_streams(member: WeightedDataset) -> Iterator[str]:
+    """Yields the streams in which a row's value depends on the sample whose window holds it."""
     dataset = member.dataset
-    slots, frames = _frames_at(dataset.selection, _spread(dataset.selection.frames))
+    slots, frames = _frames_at(dataset.selection, _probe_frames(dataset.selection.frames))
     for name, binding in dataset.bindings.items():
         offsets = binding.offsets
         if offsets is None or not offsets.any() or binding.feature.kind != "number":
             continue
-        own, far = np.abs(offsets).argmin(), np.abs(offsets).argmax()
+        near, far = np.abs(offsets).argmin(), np.abs(offsets).argmax()
         for step in {far, np.where(offsets == 0, np.inf, np.abs(offsets)).argmin()}:
             both = _is_selected(dataset.selection, slots, frames + offsets[step])
             if not both.any():
                 continue
             # A step of one sample is step 0 of another.
             one, other = (
-                _made(member, slots[both], frames[both] + shift)[1].get(name)
+                _make_samples(member, slots[both], frames[both] + shift)[1].get(name)
                 for shift in (0, offsets[step])
             )
-            if one is not None and other is not None:  # Or else they were skipped.
+            if one is not None and other is not None:  # Otherwise they were skipped.
                 is_whole = one.shape[1] == len(offsets)
-                if not (is_whole and np.allclose(one[:, step], other[:, own], equal_nan=True)):
+                if not (is_whole and np.allclose(one[:, step], other[:, near], equal_nan=True)):
                     yield name
 
 
-def _made(member: Member, slots: Ints, frames: Ints) -> tuple[Ints, Values]:
+def _make_samples(member: WeightedDataset, slots: Ints, frames: Ints) -> tuple[Ints, Values]:
     """Makes some samples, and returns which of them were not skipped, with their numbers."""
     numbers = np.full(len(frames), member.dataset.number)
     columns = member.maker().make(Samples(np.arange(len(frames)), numbers, slots, frames), Report())
     return columns["position"], member.numbers(columns)
 
 
-def _spread(frames: int) -> Ints:
-    return _drawn(min(frames, _TRIED_SAMPLES), frames, "trial")
+def _probe_frames(frames: int) -> Ints:
+    """Draws the few frames on which the user's code is probed."""
+    return _draw_frames(min(frames, _PROBE_SAMPLES), frames, "trial")
 
 
-def _drawn(count: int, frames: int, key: str) -> Ints:
+def _draw_frames(count: int, frames: int, key: str) -> Ints:
     """Draws some of a selection's frames by their number, without replacement."""
     return np.sort(permute(np.arange(count), np.full(count, frames), np.full(count, text_key(key))))
 
@@ -180,16 +194,16 @@ def _is_selected(selection: Selection, slots: Ints, rows: Ints) -> np.ndarray:
     return np.asarray((is_inside & (rows[:, None] < selection.start + selection.length)).any(1))
 
 
-def _sampled(member: Member, count: int) -> Member:
+def _subsample(member: WeightedDataset, count: int) -> WeightedDataset:
     """Keeps `count` frames of a dataset, which together weigh as much as all did."""
     whole = member.dataset.selection
     if count >= whole.frames:
         return member
-    chosen = _drawn(count, whole.frames, member.dataset.name)
+    chosen = _draw_frames(count, whole.frames, member.dataset.name)
     weights = None if whole.weights is None else whole.weights[chosen]
-    some = Selection(*_frames_at(whole, chosen), np.ones(count, np.int64), weights)
+    subset = Selection(*_frames_at(whole, chosen), np.ones(count, np.int64), weights)
     return replace(
         member,
-        catalog=replace(member.catalog, datasets=(replace(member.dataset, selection=some),)),
-        weight=member.weight * whole.total_weight / some.total_weight,
+        catalog=replace(member.catalog, datasets=(replace(member.dataset, selection=subset),)),
+        weight=member.weight * whole.total_weight / subset.total_weight,
     )

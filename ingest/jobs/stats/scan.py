@@ -1,4 +1,4 @@
-"""Computes weighted statistics in two passes over the samples, which the workers' code makes."""
+"""Computes weighted statistics in two passes over the samples, made as the loader makes them."""
 
 import functools
 import operator
@@ -26,23 +26,23 @@ from ingest.statistics.quantiles import Counts, Search
 from ingest.statistics.units import Measured
 
 _CHUNK_BYTES = 16 << 20
-_PORTION_FRAMES = 200_000
+_PARTITION_FRAMES = 200_000
 # Quantiles are found by counting, so a frame of average weight counts as so many frames.
 _WEIGHT_UNIT = 1 << 16
 Numbers = dict[str, dict[str, Any]]  # By stream, then by statistic.
-_Found = dict[str, tuple[Moments, Counts]]  # By stream.
+_Summaries = dict[str, tuple[Moments, Counts]]  # By stream.
 _Bins = Mapping[str, Ints] | None  # By stream, in the second pass.
 
 
 @dataclass(frozen=True)
-class Member:
-    """One dataset of a group that shares its statistics."""
+class WeightedDataset:
+    """A member of a statistics group: one dataset, and how much its frames count."""
 
-    catalog: Catalog  # Of this dataset alone.
-    weight: float  # How often a frame comes in training, times its own weight if it has one.
+    catalog: Catalog  # A catalog of this dataset alone.
+    weight: float  # How often training draws a frame, before any `frame_weight`.
     map_sample: MapSample | None = None
     # For some streams, the only step of the window that counts, other than for min and max.
-    own_steps: Mapping[str, int] = field(default_factory=dict)
+    counted_steps: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def dataset(self) -> DatasetEntry:
@@ -73,7 +73,11 @@ class Member:
         return found
 
 
-def members_of(catalog: Catalog) -> list[Member]:
+# A part has a group's datasets of weight 0, or its others, and whether their frames' weights vary.
+_Parts = Mapping[Any, tuple[list[WeightedDataset], bool]]
+
+
+def weigh_datasets(catalog: Catalog) -> list[WeightedDataset]:
     """Weighs each dataset as the loader does, and leaves out its cameras and skipped episodes."""
     streams = {name: stream for name, stream in catalog.streams.items() if not stream.is_camera}
     if not any(stream.kind == "number" for stream in streams.values()):
@@ -82,9 +86,9 @@ def members_of(catalog: Catalog) -> list[Member]:
     if not catalog.follows_frame_weights:
         datasets = tuple(replace(d, selection=replace(d.selection, weights=None)) for d in datasets)
     tabular = replace(catalog, datasets=datasets, streams=streams)
-    # What is skipped is not made up for, so the weights are divided among all selected frames.
+    # The loader replaces no skipped sample, so the weights are divided among all selected frames.
     return [
-        Member(replace(tabular, datasets=(kept,)), share / dataset.selection.total_weight)
+        WeightedDataset(replace(tabular, datasets=(kept,)), share / dataset.selection.total_weight)
         for dataset, kept, share in zip(
             datasets, skip_faulty_episodes(tabular).datasets, catalog.weights, strict=True
         )
@@ -92,7 +96,7 @@ def members_of(catalog: Catalog) -> list[Member]:
 
 
 def measure(
-    groups: Mapping[str, Sequence[Member]],
+    groups: Mapping[str, Sequence[WeightedDataset]],
     levels: Mapping[str, float],
     check: Callable[[list[Measured]], None],
 ) -> tuple[dict[str, Numbers], dict[int, dict[str, int]]]:
@@ -101,16 +105,7 @@ def measure(
     Datasets of weight 0 give only the streams and the dimensions that the others lack, since they
     may be validated on. After the first pass, `check` gets the other datasets of each group.
     """
-    parts = {
-        (group, counts): _rescaled(some)
-        for group, members in groups.items()
-        for counts in (True, False)
-        if (some := [member for member in members if bool(member.weight) == counts])
-    }
-    coarse, own = _scan(parts, {}, "Measuring")
-    widths = {n: {name: len(m.mean) for name, m in found.items()} for n, found in own.items()}
-    for members in groups.values():
-        check([Measured(m.catalog, own[m.dataset.number]) for m in members if m.weight])
+    parts, coarse, widths = first_pass(groups, check)
     searches = {
         part: {name: Search(counts, len(m.mean), levels) for name, (m, counts) in found.items()}
         for part, found in coarse.items()
@@ -128,8 +123,28 @@ def measure(
     return results, widths
 
 
-def _rescaled(members: list[Member]) -> tuple[list[Member], bool]:
-    """Makes the frames' weights average 1, and tells whether any two differ."""
+def first_pass(
+    groups: Mapping[str, Sequence[WeightedDataset]], check: Callable[[list[Measured]], None]
+) -> tuple[_Parts, dict[Any, _Summaries], dict[int, dict[str, int]]]:
+    """Measures moments and coarse histograms, and calls `check` with each group's moments.
+
+    Returns the parts, their summaries, and by dataset number the width of each stream.
+    """
+    parts = {
+        (group, has_weight): _normalise_weights(chosen)
+        for group, members in groups.items()
+        for has_weight in (True, False)
+        if (chosen := [member for member in members if bool(member.weight) == has_weight])
+    }
+    coarse, moments = _scan(parts, {}, "Measuring")
+    for members in groups.values():
+        check([Measured(m.catalog, moments[m.dataset.number]) for m in members if m.weight])
+    widths = {n: {name: len(m.mean) for name, m in found.items()} for n, found in moments.items()}
+    return parts, coarse, widths
+
+
+def _normalise_weights(members: list[WeightedDataset]) -> tuple[list[WeightedDataset], bool]:
+    """Scales the frames' weights to a mean of 1, and returns whether any two differ too."""
     selections = [member.dataset.selection for member in members]
     weights = np.array([member.weight or 1.0 for member in members])
     totals = weights * [selection.total_weight for selection in selections]
@@ -143,47 +158,56 @@ def _rescaled(members: list[Member]) -> tuple[list[Member], bool]:
 
 
 def _scan(
-    parts: Mapping[Any, tuple[list[Member], bool]],
-    searches: Mapping[Any, Mapping[str, Search]],
-    title: str,
-) -> tuple[dict[Any, _Found], dict[int, dict[str, Moments]]]:
-    """Returns what was found in each part, and each dataset's own moments."""
+    parts: _Parts, searches: Mapping[Any, Mapping[str, Search]], title: str
+) -> tuple[dict[Any, _Summaries], dict[int, dict[str, Moments]]]:
+    """Runs one pass, and returns each part's summaries and each dataset's moments.
+
+    `searches` has the bins of the second pass, and is empty in the first.
+    """
     tasks, part_of = [], {}
     for part, (members, is_weighted) in parts.items():
         bins = {name: search.bins for name, search in searches[part].items()} if searches else None
         for member in members:
             part_of[member.dataset.number] = part
-            for slots in partition_episodes(member.dataset, _PORTION_FRAMES):
+            for slots in partition_episodes(member.dataset, _PARTITION_FRAMES):
                 frames = count_frames(member.dataset, slots)
                 tasks.append(Task(member, (slots, bins, is_weighted), frames))
     moments: dict[tuple[Any, str], dict[tuple[int, int], Moments]] = {}
     counts: dict[tuple[Any, str], Counts] = {}
-    for task, found in run_tasks(_count, tasks, tasks[0].shared.catalog.config.loader, title):
+    for task, found in run_tasks(
+        _measure_partition, tasks, tasks[0].shared.catalog.config.loader, title
+    ):
         number = task.shared.dataset.number
-        for name, (own_moments, own_counts) in found.items():
+        for name, (new_moments, new_counts) in found.items():
             key = part_of[number], name
-            moments.setdefault(key, {})[number, task.own[0][0]] = own_moments
-            counts[key] = counts[key] + own_counts if key in counts else own_counts
-    totals: dict[Any, _Found] = {part: {} for part in parts}
-    own: dict[int, dict[str, Moments]] = {number: {} for number in part_of}
-    for (part, name), each in sorted(moments.items()):
-        # In a fixed order, so that all ranks and all runs round alike.
-        pooled = functools.reduce(operator.add, (each[portion] for portion in sorted(each)))
+            moments.setdefault(key, {})[number, task.own[0][0]] = new_moments
+            counts[key] = counts[key] + new_counts if key in counts else new_counts
+    totals: dict[Any, _Summaries] = {part: {} for part in parts}
+    by_dataset: dict[int, dict[str, Moments]] = {number: {} for number in part_of}
+    for (part, name), partitions in sorted(moments.items()):
+        # The sum has a fixed order, so that all ranks and all runs round alike.
+        pooled = functools.reduce(operator.add, (partitions[at] for at in sorted(partitions)))
         totals[part][name] = pooled, counts[part, name]
-        for (number, _), some in sorted(each.items()):
-            own[number][name] = own[number][name] + some if name in own[number] else some
-    return totals, own
+        for (number, _), new in sorted(partitions.items()):
+            known = by_dataset[number]
+            known[name] = known[name] + new if name in known else new
+    return totals, by_dataset
 
 
-def _count(member: Member, portion: tuple[list[int], _Bins, bool]) -> _Found:
-    (episode_slots, bins, is_weighted), dataset = portion, member.dataset
-    mine = dataset.selection.subset(np.isin(dataset.selection.episode_slot, episode_slots))
-    slots, frames = mine.frame_indices()
-    weights = member.weight * (np.ones(len(frames)) if mine.weights is None else mine.weights)
-    maker, total = member.maker(), _Found()
+def _measure_partition(
+    member: WeightedDataset, partition: tuple[list[int], _Bins, bool]
+) -> _Summaries:
+    """Summarises some episodes of one dataset, as one task."""
+    (episode_slots, bins, is_weighted), dataset = partition, member.dataset
+    selection = dataset.selection.subset(np.isin(dataset.selection.episode_slot, episode_slots))
+    slots, frames = selection.frame_indices()
+    weights = member.weight * (
+        np.ones(len(frames)) if selection.weights is None else selection.weights
+    )
+    maker, total = member.maker(), _Summaries()
     step = max(1, _CHUNK_BYTES // member.catalog.sample_bytes)
-    for some in np.split(np.arange(len(frames)), range(step, len(frames), step)):
-        samples = Samples(some, np.full(len(some), dataset.number), slots[some], frames[some])
+    for chunk in np.split(np.arange(len(frames)), range(step, len(frames), step)):
+        samples = Samples(chunk, np.full(len(chunk), dataset.number), slots[chunk], frames[chunk])
         columns = maker.make(samples, Report())
         made = columns["position"]
         for name, values in member.numbers(columns).items():
@@ -196,10 +220,10 @@ def _count(member: Member, portion: tuple[list[int], _Bins, bool]) -> _Found:
                     f"sample.hook or sample.transforms makes {name!r} NaN or infinite in the "
                     f"sample of row {frames[bad]}. Correct that, or exclude the episode."
                 )
-            moments, counts = _summary(
+            moments, counts = _summarise(
                 values,
                 weights[made] if is_weighted else None,
-                member.own_steps.get(name),
+                member.counted_steps.get(name),
                 bins[name] if bins else None,
             )
             if name in total:
@@ -208,22 +232,22 @@ def _count(member: Member, portion: tuple[list[int], _Bins, bool]) -> _Found:
     return total
 
 
-def _summary(
-    values: np.ndarray, weights: Floats | None, own_step: int | None, bins: Ints | None
+def _summarise(
+    values: np.ndarray, weights: Floats | None, counted_step: int | None, bins: Ints | None
 ) -> tuple[Moments, Counts]:
-    """Summarises [samples, steps, width] values, less those that are not finite."""
-    counted = values if own_step is None else values[:, own_step, None]
+    """Summarises [samples, steps, width] values, ignoring those that are not finite."""
+    counted = values if counted_step is None else values[:, counted_step, None]
     flat = counted.reshape(-1, values.shape[-1])
     is_data = np.isfinite(flat)
     if weights is None:
-        each = times = None if is_data.all() else is_data.astype(np.int64)
+        weight = repeats = None if is_data.all() else is_data.astype(np.int64)
     else:
-        of_rows = weights.repeat(counted.shape[1])[:, None]
-        each = of_rows * is_data
-        times = np.maximum(np.rint(of_rows * _WEIGHT_UNIT), 1).astype(np.int64) * is_data
-    moments = Moments.of(flat, each)
+        row_weights = weights.repeat(counted.shape[1])[:, None]
+        weight = row_weights * is_data
+        repeats = np.maximum(np.rint(row_weights * _WEIGHT_UNIT), 1).astype(np.int64) * is_data
+    moments = Moments.of(flat, weight)
     if counted.size < values.size and bins is None:
         is_data = np.isfinite(values)
         low = np.where(is_data, values, np.inf).min(0).min(0)
         moments = replace(moments, low=low, high=np.where(is_data, values, -np.inf).max(0).max(0))
-    return moments, Counts.of(flat, bins, times)
+    return moments, Counts.of(flat, bins, repeats)

@@ -1,4 +1,4 @@
-"""Turns the values of a user's episode into columns without loss, or refuses them."""
+"""Converts the values of a user's episode to columns without loss, or raises an error."""
 
 import io
 import itertools
@@ -35,7 +35,7 @@ class Images:
 Column = NDArray[Any] | Images
 
 
-def columns_of(episode: Any) -> tuple[int, dict[str, Column]]:
+def to_columns(episode: Any) -> tuple[int, dict[str, Column]]:
     """Returns an episode's length and its columns. A single value is repeated in every row.
 
     An array holds numbers, or `str` objects. It may share its memory with the episode's own.
@@ -46,7 +46,7 @@ def columns_of(episode: Any) -> tuple[int, dict[str, Column]]:
     for key, value in episode.items():
         _check_key(key)
         try:
-            arrays[key] = _array(value)
+            arrays[key] = _to_array(value)
         except DataError as error:
             raise error.with_context(f"{key!r} ") from None
     lengths = {key: len(array) for key, array in arrays.items() if array.ndim}
@@ -57,13 +57,13 @@ def columns_of(episode: Any) -> tuple[int, dict[str, Column]]:
             f"episode has 1 to {limits.FILE_FRAMES:,}."
         )
     return length, {
-        key: _column(key, array if array.ndim else array.repeat(length))
+        key: _to_column(key, array if array.ndim else array.repeat(length))
         for key, array in arrays.items()
     }
 
 
 def is_video(column: Column) -> bool:
-    """Says whether a column is uint8 [N, H, W, 3]."""
+    """Returns whether a column is uint8 [N, H, W, 3]."""
     return isinstance(column, np.ndarray) and column.dtype == np.uint8 and column.shape[3:] == (3,)
 
 
@@ -73,8 +73,8 @@ def _check_key(key: Any) -> None:
         raise ConfigError(f"The feature {key!r} cannot be a folder's name. Rename it.")
 
 
-def _array(value: Any) -> NDArray[Any]:
-    """Does as `np.asarray`, which would cut text and bytes, round integers and drop masks."""
+def _to_array(value: Any) -> NDArray[Any]:
+    """Converts like `np.asarray`, but never truncates text, rounds integers or drops a mask."""
     if isinstance(value, str | _BYTES):
         return np.array(str.__str__(value) if isinstance(value, str) else bytes(value), object)
     if isinstance(value, Mapping):
@@ -86,13 +86,13 @@ def _array(value: Any) -> NDArray[Any]:
     if np.ma.is_masked(value):
         raise DataError("has masked values. Fill them in, and give the mask as another feature.")
     if isinstance(value, Iterable) and not (isinstance(value, Set) or hasattr(value, "__array__")):
-        return _stacked(value)
+        return _stack_rows(value)
     array = np.asarray(value)
     if array.dtype.kind in "biuf" and array.dtype.type is not np.longdouble:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
     is_plain = array.dtype.kind in "OSTUV" and not array.dtype.names
     if is_plain and (content := array.tolist()) is not value:
-        return _array(content)
+        return _to_array(content)
     if isinstance(value, int):
         raise DataError("holds an integer of over 64 bits. Give it as text.")
     kind = type(value).__name__ if array.dtype == object else array.dtype
@@ -102,9 +102,10 @@ def _array(value: Any) -> NDArray[Any]:
     )
 
 
-def _stacked(values: Iterable[Any]) -> NDArray[Any]:
+def _stack_rows(values: Iterable[Any]) -> NDArray[Any]:
+    """Stacks rows of one shape, in a dtype that holds all their values exactly."""
     # A generator may fill one buffer again and again, so each row is copied as it comes.
-    rows = [_array(row).copy() for row in itertools.islice(values, limits.FILE_FRAMES + 1)]
+    rows = [_to_array(row).copy() for row in itertools.islice(values, limits.FILE_FRAMES + 1)]
     if not rows:
         return np.empty(0)
     if len(shapes := sorted({row.shape for row in rows})) > 1:
@@ -128,7 +129,8 @@ def _stacked(values: Iterable[Any]) -> NDArray[Any]:
     return stacked
 
 
-def _column(key: str, array: NDArray[Any]) -> Column:
+def _to_column(key: str, array: NDArray[Any]) -> Column:
+    """Validates an array with one entry per frame, and turns image files into `Images`."""
     if not array.size:
         raise DataError(f"{key!r} has the shape {list(array.shape)}, so no values. Leave it out.")
     if is_video(array) and max(array.shape[1:3]) > limits.IMAGE_SIDE:
@@ -154,7 +156,7 @@ def _images(key: str, files: list[bytes]) -> Images:
     sampled: list[NDArray[Any]] = []
     for row, content in enumerate(files):
         try:
-            pixels = _decoded(content)
+            pixels = _decode_image(content)
         except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
             reason = "" if isinstance(error, PIL.UnidentifiedImageError) else f" ({error})"
             raise DataError(
@@ -168,10 +170,10 @@ def _images(key: str, files: list[bytes]) -> Images:
             )
         if row % sampling_step(len(files)) == 0:
             sampled.append(pixels)
-    return Images(pa.array([{"bytes": own} for own in files], _EMBEDDED), np.stack(sampled))
+    return Images(pa.array([{"bytes": content} for content in files], _EMBEDDED), np.stack(sampled))
 
 
-def _decoded(content: bytes) -> NDArray[Any]:
+def _decode_image(content: bytes) -> NDArray[Any]:
     """Returns [H, W, channels] as the reader gives it: one channel as stored, or else RGB."""
     image = PIL.Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
     if max(image.size) > limits.IMAGE_SIDE:

@@ -1,5 +1,6 @@
 """Writes a small dataset from episodes in memory."""
 
+import itertools
 import math
 import numbers
 import os
@@ -8,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ingest.errors import ConfigError, DataError
 from ingest.jobs.write import statistics
-from ingest.jobs.write.columns import Column, Images, columns_of, is_video
-from ingest.jobs.write.files import Encoding, encode_rows, encode_video
+from ingest.jobs.write.columns import Column, Images, is_video, to_columns
+from ingest.jobs.write.encoding import Encoding, encode_rows, encode_video
 from ingest.jobs.write.meta import Entry, file_name, video_feature, write_meta
 from ingest.storage.files import Store
 
-_CODEC_NAMES = {"libx264": "h264", "libx265": "hevc", "libsvtav1": "av1", "libaom-av1": "av1"}
+_CODEC_NAMES = {"libx264": "h264", "libx265": "hevc", "libsvtav1": "av1"}
 
 
 def write_dataset(
@@ -31,7 +31,7 @@ def write_dataset(
     episodes_per_data_file: int = 100,
     episodes_per_video_file: int = 100,
 ) -> None:
-    """Writes a LeRobot dataset. It is put together in memory, and written once all is checked.
+    """Writes a LeRobot dataset. It is built in memory, and written once all of it is valid.
 
     Args:
         root: A folder that is new or empty.
@@ -42,8 +42,8 @@ def write_dataset(
         fps: The rate of rows and of frames.
         version: "v2.0", "v2.1" or "v3.0".
         encoding: The videos' codec and quality. The default is lossy.
-        episodes_per_data_file: For v3.0.
-        episodes_per_video_file: For v3.0.
+        episodes_per_data_file: How many episodes share a Parquet file, in v3.0.
+        episodes_per_video_file: How many episodes share a video file, in v3.0.
 
     Raises:
         DataError: A value cannot be stored whole, episodes differ in their features, or timestamps
@@ -91,10 +91,10 @@ class _Writer:
         self._row_count = 0
 
     def add(self, episode: Mapping[str, Any], copies_frames: bool) -> None:
-        index, (length, columns) = len(self._entries), columns_of(episode)
-        texts = _per_frame(columns, "task", np.full(length, "", object)).tolist()
+        index, (length, columns) = len(self._entries), to_columns(episode)
+        texts = _pop_per_frame(columns, "task", np.full(length, "", object)).tolist()
         standard = self._standard_columns(columns, texts)
-        self._match({key: self._declaration(column) for key, column in columns.items()})
+        self._validate_features({key: self._declaration(column) for key, column in columns.items()})
         rows, videos, cameras = {}, {}, {}
         for key, column in columns.items():
             if isinstance(column, Images):
@@ -122,8 +122,8 @@ class _Writer:
         if not entries:
             raise ConfigError("There are no episodes to write. Give at least one.")
         for number, start in enumerate(range(0, len(rows), self._per_data)):
-            own = rows[start : start + self._per_data]
-            self._files[file_name(version, number)] = encode_rows(own, fps)
+            episodes = rows[start : start + self._per_data]
+            self._files[file_name(version, number)] = encode_rows(episodes, fps)
         self._encode_frames()
         arrays = [key for key, column in rows[0].items() if isinstance(column, np.ndarray)]
         columns = {key: np.concatenate([episode[key] for episode in rows]) for key in arrays}
@@ -142,16 +142,17 @@ class _Writer:
             "index": self._row_count + frame,
             "task_index": np.array([tasks.setdefault(text, len(tasks)) for text in texts]),
         }
-        for key, own in numbered.items():
-            if not np.array_equal(_per_frame(columns, key, own), own):
+        for key, expected in numbered.items():
+            if not np.array_equal(_pop_per_frame(columns, key, expected), expected):
                 raise DataError(
                     f"{key!r} is numbered by the writer, and the given numbers differ. Leave it "
                     "out, or give it another name to keep it."
                 )
-        seconds = _per_frame(columns, "timestamp", frame / self._fps)
+        seconds = _pop_per_frame(columns, "timestamp", frame / self._fps)
         return {"timestamp": seconds.astype(np.float32)} | numbered
 
     def _declaration(self, column: Column) -> dict[str, Any]:
+        """Returns a column's entry in the features of info.json."""
         if isinstance(column, Images):
             names = ["height", "width", "channels"]
             return {"dtype": "image", "shape": list(column.sampled.shape[1:]), "names": names}
@@ -169,14 +170,14 @@ class _Writer:
         dtype = "string" if column.dtype == object else column.dtype.name
         return {"dtype": dtype, "shape": list(column.shape[1:] or [1]), "names": None}
 
-    def _match(self, features: dict[str, dict[str, Any]]) -> None:
-        """Requires the features of the first episode."""
+    def _validate_features(self, features: dict[str, dict[str, Any]]) -> None:
+        """Raises a `DataError` unless the features equal those of the first episode."""
         if not self._entries:
             self._features = features
         for key in features | self._features:
             here, first = (
-                f"{own[key]['dtype']} {own[key]['shape']}" if key in own else "absent"
-                for own in (features, self._features)
+                f"{side[key]['dtype']} {side[key]['shape']}" if key in side else "absent"
+                for side in (features, self._features)
             )
             if here != first:
                 raise DataError(
@@ -187,14 +188,13 @@ class _Writer:
     def _encode_frames(self) -> None:
         number = (len(self._entries) - 1) // self._per_video
         for key, episodes in self._frames.items():
-            chunks = (torch.tensor(np.ascontiguousarray(e)).permute(0, 3, 1, 2) for e in episodes)
-            video = encode_video(chunks, self._fps, self._encoding)
+            video = encode_video(itertools.chain(*episodes), self._fps, self._encoding)
             self._files[file_name(self._version, number, key)] = video
         self._frames = {}
 
 
-def _per_frame(columns: dict[str, Column], key: str, default: NDArray[Any]) -> NDArray[Any]:
-    """Takes out a column that has one value per frame: text if `default` is, or else a number."""
+def _pop_per_frame(columns: dict[str, Column], key: str, default: NDArray[Any]) -> NDArray[Any]:
+    """Pops a column that has one value per frame: text if `default` is, or else a number."""
     column, is_text = columns.pop(key, default), default.dtype == object
     values = column.ravel() if isinstance(column, np.ndarray) else np.empty(0)
     if len(values) != len(default) or (values.dtype == object) != is_text:

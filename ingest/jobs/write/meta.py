@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ingest.datasets.features import ID_COLUMNS
+from ingest.jobs.write.encoding import encode_tables
 from ingest.jobs.write.statistics import Statistics
 from ingest.storage.files import Store
 
@@ -31,17 +31,17 @@ _TEMPLATES = {
 
 @dataclass(frozen=True)
 class Entry:
-    """An episode, and where it is stored."""
+    """An episode's row in the episode table."""
 
     length: int
     tasks: list[str]
     data_file: int
-    videos: Mapping[str, tuple[int, float]]  # By camera: the file, and the second it starts at.
+    videos: Mapping[str, tuple[int, float]]  # By camera: the file's number, and the start in s.
     statistics: Statistics = field(default_factory=dict)
 
 
 def file_name(version: str, number: int, camera: str | None = None) -> str:
-    """Data file `number`, or that camera's video file. In v2, `number` is the episode."""
+    """Returns the path of a data file, or of a camera's video. In v2, `number` is the episode."""
     chunk, file = divmod(number, CHUNK)
     return _TEMPLATES[version[:2]][camera is not None].format(
         chunk_index=chunk,
@@ -53,6 +53,7 @@ def file_name(version: str, number: int, camera: str | None = None) -> str:
 
 
 def video_feature(height: int, width: int, fps: float, **info: Any) -> dict[str, Any]:
+    """Returns a video's entry in the features of info.json."""
     details = {"height": height, "width": width, "fps": fps, "channels": 3, **info}
     return {
         "dtype": "video",
@@ -72,11 +73,12 @@ def write_meta(
     statistics: Statistics,
     robot_type: str | None = None,
 ) -> None:
-    """Call last: info.json, which makes the folder a dataset, is the final file written."""
+    """Writes meta/, ending with info.json. Call it last, as that file makes a folder a dataset."""
     cameras = [key for key, feature in features.items() if feature["dtype"] == "video"]
     if version.startswith("v3"):
-        _put_table(store, "meta/episodes/chunk-000/file-000.parquet", _episodes(entries, fps))
-        _put_table(store, "meta/tasks.parquet", _tasks(tasks))
+        table = _episode_table(entries, fps)
+        store.write("meta/episodes/chunk-000/file-000.parquet", encode_tables([table]))
+        store.write("meta/tasks.parquet", encode_tables([_task_table(tasks)]))
     else:
         episodes = (
             {"episode_index": i, "tasks": e.tasks, "length": e.length}
@@ -108,13 +110,7 @@ def write_meta(
     store.write("meta/info.json", json.dumps(info, indent=2).encode())
 
 
-def _put_table(store: Store, name: str, table: pa.Table) -> None:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink)
-    store.write(name, sink.getvalue().to_pybytes())
-
-
-def _episodes(entries: Sequence[Entry], fps: float) -> pa.Table:
+def _episode_table(entries: Sequence[Entry], fps: float) -> pa.Table:
     rows, first = [], 0
     for index, entry in enumerate(entries):
         row = {"episode_index": index, "tasks": entry.tasks, "length": entry.length}
@@ -133,7 +129,7 @@ def _episodes(entries: Sequence[Entry], fps: float) -> pa.Table:
     return pa.Table.from_pylist(rows)
 
 
-def _tasks(tasks: Sequence[str]) -> pa.Table:
+def _task_table(tasks: Sequence[str]) -> pa.Table:
     import pandas as pd
 
     # LeRobot takes the text from the pandas index; as a plain column, each task reads as a number.

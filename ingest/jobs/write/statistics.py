@@ -1,4 +1,4 @@
-"""The statistics that LeRobot keeps for each episode and dataset, and normalises with."""
+"""Computes the statistics that LeRobot stores for each episode and dataset."""
 
 import functools
 import math
@@ -11,18 +11,18 @@ import numpy as np
 from ingest.statistics.moments import Moments
 
 LEVELS = {"q01": 0.01, "q10": 0.10, "q50": 0.50, "q90": 0.90, "q99": 0.99}
-SAMPLED_FRAMES = 32  # Of an episode, for a camera's statistics.
+SAMPLED_FRAMES = 32  # A camera's statistics use at most so many frames of an episode.
 # By feature, then by statistic. Each is a list: [width] for numbers, [channels, 1, 1] for a camera.
 Statistics = dict[str, dict[str, list[Any]]]
 
 
 def as_vectors(values: np.ndarray) -> np.ndarray:
-    """[count, width]. LeRobot pools all axes of a feature but the last."""
+    """Reshapes to [count, width], since LeRobot pools all axes of a feature but the last."""
     return values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
 
 
 def of_columns(columns: Mapping[str, Any]) -> Statistics:
-    """Of each column that is an array of numbers."""
+    """Returns the statistics of each column that is an array of numbers."""
     return {
         key: _summary(as_vectors(values), (-1,), len(values))
         for key, values in columns.items()
@@ -35,22 +35,25 @@ def sampling_step(length: int) -> int:
 
 
 def of_camera(sampled: np.ndarray, length: int, scale: float) -> dict[str, list[Any]]:
-    """From some frames, [N, channels, H, W], of an episode of `length`, divided by `scale`."""
+    """Returns the statistics of [N, channels, H, W] frames, divided by `scale`.
+
+    The frames are a sample of an episode of `length` frames.
+    """
     step = math.ceil(max(sampled.shape[2:]) / 64)
     pixels = np.moveaxis(sampled[..., ::step, ::step], 1, -1)
     return _summary(as_vectors(pixels) / scale, (-1, 1, 1), length)
 
 
 def pooled(episodes: Sequence[Statistics]) -> Statistics:
-    """A dataset's statistics from its episodes'. Its quantiles are only the mean of theirs."""
+    """Merges episodes' statistics. Each quantile is only the weighted mean of theirs."""
     result = {}
     for key in episodes[0]:
-        each = [episode[key] for episode in episodes]
-        counts = [one["count"][0] for one in each]
-        moments = (Moments.from_dict(one | {"count": one["count"][0]}) for one in each)
+        parts = [episode[key] for episode in episodes]
+        counts = [part["count"][0] for part in parts]
+        moments = (Moments.from_dict(part | {"count": part["count"][0]}) for part in parts)
         result[key] = functools.reduce(operator.add, moments).to_dict() | {"count": [sum(counts)]}
         for level in LEVELS:
-            result[key][level] = np.average([one[level] for one in each], 0, counts).tolist()
+            result[key][level] = np.average([part[level] for part in parts], 0, counts).tolist()
     return result
 
 

@@ -223,3 +223,11 @@ def test_wrong_arguments_are_named(tmp_path, arguments, message):
     with pytest.raises(ingest.IngestError, match=message):
         ingest.write_dataset(tmp_path / "d", **{"episodes": [{"x": ACTION}], "fps": 30} | arguments)
     assert not (tmp_path / "d").exists()
+
+
+@pytest.mark.parametrize("encoding", [ingest.Encoding("no-such-codec"), ingest.Encoding()])
+def test_a_video_that_cannot_be_encoded_names_the_codec_and_writes_nothing(tmp_path, encoding):
+    odd_sides = np.zeros((2, 5, 5, 3), np.uint8)
+    with pytest.raises(ingest.SetupError, match=f"Cannot encode with {encoding.codec}"):
+        ingest.write_dataset(tmp_path, [{"camera": odd_sides}], 30, encoding=encoding)
+    assert not any(tmp_path.iterdir())

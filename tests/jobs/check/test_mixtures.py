@@ -1,4 +1,4 @@
-"""One run of `check` mends a mixture of unlike robots, and what it then passes trains."""
+"""One run of `check` fixes a mixture of unlike robots, and what it then passes trains."""
 
 import random
 import shutil
@@ -9,8 +9,9 @@ import torch
 
 import ingest
 from ingest.training.policy import ChunkPolicy
+from tests.jobs.support import config_for
 from tests.number_support import with_lines
-from tests.support import NUMBERS, TOP, command_here, config_for, edit_json, local_batches, saved
+from tests.support import NUMBERS, TOP, command_here, edit_json, local_batches, saved
 
 WRIST = "observation.images.wrist"
 STREAMS = {
@@ -45,8 +46,10 @@ def run_check(config, folder):
     return result.exit_code, result.stdout
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_check_merge_check_train(seed, tmp_path, in_process, monkeypatch):
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 12))]
+)
+def test_check_merge_check_train(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     draw = random.Random(seed)
     roots = [random_robot(tmp_path / f"robot-{number}", draw) for number in range(3)]
@@ -68,7 +71,7 @@ def test_check_merge_check_train(seed, tmp_path, in_process, monkeypatch):
     assert policy(batch).isfinite()
 
 
-def test_one_run_lists_all_and_offers_features_of_the_same_kind(tmp_path, in_process):
+def test_one_run_lists_all_and_offers_features_of_the_same_kind(tmp_path):
     numbers = {"observation.state": 3, "action": 3}
     others = {"observation.images.high": (16, 32), "observation.images.l_wrist": (16, 32)}
     roots = [
@@ -97,7 +100,7 @@ def test_one_run_lists_all_and_offers_features_of_the_same_kind(tmp_path, in_pro
 
 
 @pytest.mark.parametrize("lost", [["top_2"], ["top_2", "side"]])
-def test_a_camera_whose_files_are_missing_is_not_offered(tmp_path, in_process, lost):
+def test_a_camera_whose_files_are_missing_is_not_offered(tmp_path, lost):
     cameras = {f"observation.images.{name}": (16, 16) for name in ("top_2", "side")}
     roots = [
         robot(tmp_path / "a", 30, {TOP: (16, 16)}, {"action": 3}),
@@ -121,20 +124,38 @@ def test_a_camera_that_lacks_most_files_gives_way_to_a_whole_one(tmp_path, has_a
     for file in sorted(root.glob("videos/*/*top_2/*.mp4"))[1:]:
         file.unlink()
     for streams in ({"top": {"source": TOP}}, None):
-        config = config_for(root, streams, decode_workers=0)
+        config = config_for(root, streams)
         fixed = with_lines(config, ingest.check(config))
         assert ingest.check(fixed).usable
         assert len(ingest.dataset(fixed)) == (16 if has_another else 4)
         assert list(ingest.describe(fixed)["streams"].values()).count("rgb") == 1
 
 
-def test_a_wrong_setting_is_not_blamed_on_the_files(marked, tmp_path, in_process):
+def test_unlike_units_are_reported_before_stats_would_refuse_them(tmp_path):
+    radians = np.random.default_rng(0).normal(size=(30, 3)).astype(np.float32)
+    for name, scale in (("radians", 1), ("degrees", 57.3)):
+        ingest.write_dataset(tmp_path / name, [{"action": radians * scale}], 30)
+    shared = [{"path": tmp_path / name, "group": "arm"} for name in ("radians", "degrees")]
+    settings = {"action": {"normalize": "zscore"}}, f"sample.norm_stats={tmp_path}/stats"
+    config = config_for(shared, *settings)
+    with pytest.raises(ingest.ConfigError, match="unlike units") as error:
+        ingest.stats(config)
+    report = ingest.check(config)
+    assert str(error.value) in report.mixture_faults and not report.needs_statistics
+
+    rescaled = config.replace({"mixture.datasets.1.rescale.action.scale": 0.017453})
+    for fixed in (rescaled, config.replace({"mixture.datasets.1.group": "other"})):
+        report = ingest.check(fixed)
+        assert report.needs_statistics and "unlike units" not in str(report.mixture_faults)
+
+
+def test_a_wrong_setting_is_not_blamed_on_the_files(marked, tmp_path):
     status, text = run_check(config_for({"path": marked, "episodes": [70]}), tmp_path)
     assert status == 1 and "7 episodes, 300 frames" in text and "No setting" not in text
     assert "0 episodes" not in run_check(config_for(tmp_path / "nowhere"), tmp_path)[1]
 
 
-def test_a_camera_that_one_dataset_has_lost_is_not_called_hopeless(marked, damaged, in_process):
+def test_a_camera_that_one_dataset_has_lost_is_not_called_hopeless(marked, damaged):
     edit_json(damaged / "meta/info.json", lambda i: i["features"][TOP].update(shape=[96, 32, 3]))
     streams = NUMBERS | {TOP: {"size": [8, 8]}}
     shutil.rmtree(damaged / "videos")
@@ -144,7 +165,7 @@ def test_a_camera_that_one_dataset_has_lost_is_not_called_hopeless(marked, damag
     )
 
 
-def test_the_last_line_leads_to_training(marked, tmp_path, in_process):
+def test_the_last_line_leads_to_training(marked, tmp_path):
     streams = NUMBERS | {"state": {"source": "observation.state", "normalize": "zscore"}}
     config, file = (
         config_for(marked, streams, f"sample.norm_stats={tmp_path}/s"),
@@ -167,12 +188,12 @@ def test_the_last_line_leads_to_training(marked, tmp_path, in_process):
         ("mixture.datasets.0.validation_episodes=[0,1,2,3,4,5,6]", "no frames are left"),
     ],
 )
-def test_what_training_would_refuse(marked, tmp_path, in_process, override, words):
+def test_what_training_would_refuse(marked, tmp_path, override, words):
     status, text = run_check(config_for(marked, NUMBERS, override), tmp_path)
     assert status == 1 and words in text and "ingest train" not in text.splitlines()[-1]
 
 
-def test_a_runs_folder_serves_alone(marked, tmp_path, in_process):
+def test_a_runs_folder_serves_alone(marked, tmp_path):
     streams = {"state": {"source": "observation.state", "normalize": "zscore"}}
     config = config_for(marked, streams, f"sample.norm_stats={tmp_path}/stats")
     ingest.stats(config)

@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import ingest
-from tests.support import DEPTH, TOP, config_for, episode_table, in_order, with_images, write_marked
+from tests.jobs.support import config_for
+from tests.support import DEPTH, TOP, episode_table, in_order, with_images, write_marked
 
 NAMES = {"min", "max", "mean", "std", "count", "q01", "q10", "q50", "q90", "q99"}
 
@@ -22,7 +23,7 @@ def prepared(source, tmp_path):
 
 
 @pytest.mark.parametrize("writer", ["write_dataset", "prepare"])
-def test_each_dataset_and_episode_has_them(tmp_path, in_process, writer):
+def test_each_dataset_and_episode_has_them(tmp_path, writer):
     root = write_marked(tmp_path / "d", [400, 300, 1, 350])
     root = prepared(root, tmp_path) if writer == "prepare" else root
     found, stats = in_order(config_for(root)), stats_of(root)
@@ -39,14 +40,12 @@ def test_each_dataset_and_episode_has_them(tmp_path, in_process, writer):
     np.testing.assert_allclose(second["stats/action/q99"], np.percentile(action[400:700], 99, 0))
 
 
-def test_a_prepared_video_declares_an_encoding_that_lerobot_can_cut_it_with(
-    marked, tmp_path, in_process
-):
+def test_a_prepared_video_declares_an_encoding_that_lerobot_can_cut_it_with(marked, tmp_path):
     info = json.loads((prepared(marked, tmp_path) / "meta/info.json").read_text())
     assert info["features"][TOP]["info"]["video.pix_fmt"] == "yuv444p"
 
 
-def test_depth_video_has_lerobots_own_statistics(data, tmp_path, in_process):
+def test_depth_video_has_lerobots_own_statistics(data, tmp_path):
     ours, theirs = (
         stats_of(prepared(data / "rgbd", tmp_path))[DEPTH],
         stats_of(data / "rgbd")[DEPTH],
@@ -56,7 +55,7 @@ def test_depth_video_has_lerobots_own_statistics(data, tmp_path, in_process):
 
 
 @pytest.mark.parametrize(("value", "kind"), [(np.uint16(1500), "png"), (np.float32(1.5), "tiff")])
-def test_depth_statistics_are_in_the_stored_unit(tmp_path, in_process, value, kind):
+def test_depth_statistics_are_in_the_stored_unit(tmp_path, value, kind):
     root = write_marked(tmp_path / "d", [4])
     with_images(root, DEPTH, np.full((4, 8, 8), value), kind, info={"is_depth_map": True})
     assert stats_of(prepared(root, tmp_path))[DEPTH]["mean"] == [[[value]]]

@@ -25,7 +25,7 @@ def real_episodes(data, name, size=(96, 128)):
     columns = {key: np.stack([row[key].transpose(1, 2, 0) for row in rows]) for key in cameras}
     columns[STATE] = np.stack([row[STATE] for row in rows])
     index = np.array([row["episode_index"] for row in rows])
-    return [{key: own[index == e] for key, own in columns.items()} for e in np.unique(index)]
+    return [{key: values[index == e] for key, values in columns.items()} for e in np.unique(index)]
 
 
 def drawn_episode(seed, length=160, state=None):
@@ -63,9 +63,9 @@ def swapped(episode):
 
 def with_joints_of(episode, other):
     count = min(len(episode[STATE]), len(other[STATE]))
-    return {key: own[:count] for key, own in (episode | {STATE: other[STATE]}).items()}
+    return {key: values[:count] for key, values in (episode | {STATE: other[STATE]}).items()}
 
 
-def findings(verdict):
-    """Those about single episodes."""
-    return [(w.episode, w.kind) for w in verdict.warnings if w.episode is not None]
+def findings(dataset):
+    """Returns the warnings about single episodes."""
+    return [(w.episode, w.kind) for w in dataset.warnings if w.episode is not None]

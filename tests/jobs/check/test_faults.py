@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import ingest
+from tests.jobs.support import WITHOUT_RAY, config_for
 from tests.number_support import with_lines
 from tests.support import (
     TOP,
     assert_shows_its_row,
-    command,
-    config_for,
+    command_here,
     data_file,
     edit_column,
     edit_json,
@@ -22,13 +22,13 @@ from tests.support import (
 )
 
 
-def kinds(verdict):
-    return [(fault.episode, fault.kind) for fault in verdict.faults]
+def kinds(dataset):
+    return [(fault.episode, fault.kind) for fault in dataset.faults]
 
 
 @pytest.fixture
-def battered(tmp_path):
-    root = write_marked(tmp_path / "battered", [20] * 6, version="v2.1")
+def faulty(tmp_path):
+    root = write_marked(tmp_path / "faulty", [20] * 6, version="v2.1")
     edit_column(data_file(root, 0), "action", with_entry(4, [float("nan")] * 3))
     video_file(root, 1).unlink()
     edit_column(data_file(root, 1), "action", lambda rows: [row[:2] for row in rows])
@@ -37,8 +37,8 @@ def battered(tmp_path):
     return root
 
 
-def test_every_fault_is_listed_and_the_fix_works(battered, marked, tmp_path, in_process):
-    report = ingest.check(config_for([battered, tmp_path / "nowhere", marked]))
+def test_every_fault_is_listed_and_the_fix_works(faulty, marked, tmp_path):
+    report = ingest.check(config_for([faulty, tmp_path / "nowhere", marked]))
     first, second, third = report.datasets
     assert kinds(first) == [
         (0, "values"),
@@ -50,12 +50,12 @@ def test_every_fault_is_listed_and_the_fix_works(battered, marked, tmp_path, in_
     assert (kinds(second), second.fixable, kinds(third)) == ([(None, "metadata")], False, [])
     assert not report.usable
     assert first.fix == {"exclude_episodes": [0, 1, 3]}
-    fixed = config_for({"path": battered, **first.fix})
+    fixed = config_for({"path": faulty, **first.fix})
     assert ingest.check(fixed).usable
     assert_shows_its_row(samples(fixed))
 
 
-def test_only_deep_finds_damage_in_mid_video(tmp_path, in_process):
+def test_only_deep_finds_damage_in_mid_video(tmp_path):
     from ingest.storage.files import File, Store
     from ingest.video.containers import read_track
 
@@ -64,38 +64,38 @@ def test_only_deep_finds_damage_in_mid_video(tmp_path, in_process):
     with video_file(root).open("r+b") as file:
         file.seek(track.packet_offset[10])
         file.write(b"\xff" * track.packet_size[10])
-    assert ingest.check(root).usable
-    assert kinds(ingest.check(root, deep=True).datasets[0]) == [(0, "decode")]
+    assert ingest.check(config_for(root)).usable
+    assert kinds(ingest.check(config_for(root), deep=True).datasets[0]) == [(0, "decode")]
 
 
-def test_two_embedded_cameras_and_one_of_depth(tmp_path, in_process):
+def test_two_embedded_cameras_and_one_of_depth(tmp_path):
     ingest.write_dataset(root := tmp_path / "d", [{"action": np.zeros((2, 2))}], 10)
     for key in "ab":
         with_images(root, key, np.ones((2, 4, 4, 3), "u1"), "png", shape=[4, 4, 3])
     with_images(root, "far", np.ones((2, 4, 4), "u2"), "png", shape=[4, 4, 3])
-    (verdict,) = ingest.check(root).datasets
-    (fault,) = verdict.faults
+    (dataset,) = ingest.check(config_for(root)).datasets
+    (fault,) = dataset.faults
     assert fault.key == "far" and "gray, of 16 bits" in fault.message
-    assert verdict.fix == {"pixels": {"far": "one_channel"}}
+    assert dataset.fix == {"pixels": {"far": "one_channel"}}
 
 
-def test_a_wrong_frame_size_gets_a_size_and_keeps_the_camera(damaged, in_process):
+def test_a_wrong_frame_size_gets_a_size_and_keeps_the_camera(damaged):
     edit_json(
         damaged / "meta/info.json", lambda info: info["features"][TOP].update(shape=[8, 8, 3])
     )
-    report = ingest.check(damaged)
-    (verdict,) = report.datasets
-    assert (verdict.drop_streams, verdict.fix, len(verdict.faults)) == ([], {}, 7)
+    report = ingest.check(config_for(damaged))
+    (dataset,) = report.datasets
+    assert (dataset.drop_streams, dataset.fix, len(dataset.faults)) == ([], {}, 7)
     assert report.sample_fix["streams"][TOP] == {"size": [32, 96]}
     assert_shows_its_row(samples(with_lines(config_for(damaged), report)))
 
 
-def test_a_lost_camera_is_dropped_and_the_rest_is_tried(damaged, in_process):
+def test_a_lost_camera_is_dropped_and_the_rest_is_tried(damaged):
     shutil.rmtree(damaged / "videos")
     edit_column(data_file(damaged), "action", with_entry(4, [float("nan")] * 3))
-    report = ingest.check(damaged)
-    (verdict,) = report.datasets
-    assert (verdict.drop_streams, verdict.fix) == ([TOP], {"exclude_episodes": [0]})
+    report = ingest.check(config_for(damaged))
+    (dataset,) = report.datasets
+    assert (dataset.drop_streams, dataset.fix) == ([TOP], {"exclude_episodes": [0]})
     assert ingest.check(with_lines(config_for(damaged), report)).usable
 
 
@@ -107,27 +107,28 @@ def test_a_lost_camera_is_dropped_and_the_rest_is_tried(damaged, in_process):
         ("gr1", {"align": "row"}),
     ],
 )
-def test_real_datasets(data, name, fix, tmp_path, in_process):
-    report = ingest.check(data / name)
+def test_real_datasets(data, name, fix, tmp_path):
+    report = ingest.check(config_for(data / name))
     assert (report.usable, report.datasets[0].fix) == (fix is None, fix or {})
     if fix:
         (tmp_path / "fixed.yaml").write_text(report.suggestion())
-        assert ingest.check(ingest.load_config(tmp_path / "fixed.yaml")).usable
+        assert ingest.check(ingest.load_config(tmp_path / "fixed.yaml", [WITHOUT_RAY])).usable
 
 
-def test_the_command_and_its_page(battered, marked, tmp_path, cluster):
-    hostile = shutil.move(battered, tmp_path / "<img src=x onerror=f()> $a_$")
+def test_the_command_and_its_page(faulty, marked, tmp_path):
+    hostile = shutil.move(faulty, tmp_path / "<img src=x onerror=f()> $a_$")
     (hostile / "meta/tasks.jsonl").write_text(
         '{"task_index": 0, "task": "<script>x</script>"}\n'
         + "".join(f'{{"task_index": {n}, "task": "t"}}\n' for n in (1, 2))
     )
-    result = command("ingest", "check", hostile, "--report", tmp_path / "report.html")
-    assert result.returncode == 1
+    result = command_here("check", hostile, WITHOUT_RAY, "--report", tmp_path / "report.html")
+    assert result.exit_code == 1
     assert "exclude_episodes: [0, 1, 3]" in result.stdout
-    assert result.stdout.splitlines()[-1] == "ingest check run.yaml"
+    assert result.stdout.splitlines()[-1] == f"ingest check run.yaml {WITHOUT_RAY}"
     assert "Checking" in result.stderr
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "<img src=x" not in page and "&lt;script&gt;" in page
     assert page.count('src="data:image/') == 3
-    result = command("ingest", "check", marked, "--json")
-    assert (result.returncode, json.loads(result.stdout)["next"]) == (0, f"ingest train {marked}")
+    result = command_here("check", marked, WITHOUT_RAY, "--json")
+    assert result.exit_code == 0
+    assert json.loads(result.stdout)["next"] == f"ingest train {marked} {WITHOUT_RAY}"

@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import ingest
-from tests.jobs.pictures.planting import (
+from tests.jobs.check.pictures.planting import (
     REAL,
     STATE,
     WRIST,
@@ -18,11 +18,12 @@ from tests.jobs.pictures.planting import (
     swapped,
     with_joints_of,
 )
-from tests.support import TOP, command, config_for
+from tests.jobs.support import WITHOUT_RAY, config_for
+from tests.support import TOP, command_here
 
 
 @pytest.fixture
-def check(tmp_path_factory, in_process):
+def check(tmp_path_factory):
     def written_and_checked(episodes, fps=30, deep=False, **settings):
         ingest.write_dataset(root := tmp_path_factory.mktemp("robot"), episodes, fps)
         return ingest.check(config_for({"path": root} | settings), sync=True, deep=deep)
@@ -44,7 +45,7 @@ def suggested(report):
     return uncommented
 
 
-def test_the_suggested_lag_cures_the_finding(check):
+def test_the_suggested_lag_fixes_the_finding(check):
     episodes = [late(late(drawn_episode(seed), 3), -2, WRIST) for seed in range(2)]
     report = check(episodes)
     assert report.usable and lags(report) == {TOP: 3, WRIST: -2}
@@ -66,6 +67,7 @@ def test_a_wrong_correction_is_taken_back(check):
     assert "but its camera_lag is 2" in report.datasets[0].warnings[0].message
 
 
+@pytest.mark.slow
 def test_each_faulty_episode_is_found_shown_and_excluded(check):
     episodes = [late(drawn_episode(seed), 1) for seed in range(10)]
     episodes[1] = frozen(episodes[1], 50, 70)
@@ -103,23 +105,28 @@ def test_a_camera_that_does_not_see_the_moving_joints_is_not_frozen(check):
     assert not findings(report.datasets[0]) and lags(report) == {TOP: 4, WRIST: 0}
 
 
-@pytest.mark.parametrize(
-    "episode",
-    [
-        drawn_episode(0, state=np.sin(np.arange(160)[:, None] / 2 + np.arange(4))),
-        drawn_episode(0, state=np.zeros((160, 4))),
-        with_joints_of(drawn_episode(0), drawn_episode(1)),
-        drawn_episode(0, length=30),
-        drawn_episode(0, length=1),
-        {key: own for key, own in drawn_episode(0).items() if key != STATE},
-    ],
-    ids=["regular", "still", "other joints", "short", "one row", "no state"],
-)
-def test_it_cannot_tell(check, episode):
-    report = check([episode])
-    assert not report.datasets[0].warnings and "Cannot tell, as" in report.to_html()
+WITHOUT_A_LAG = {
+    "regular": drawn_episode(0, state=np.sin(np.arange(160)[:, None] / 2 + np.arange(4))),
+    "still": drawn_episode(0, state=np.zeros((160, 4))),
+    "other joints": with_joints_of(drawn_episode(0), drawn_episode(1)),
+    "short": drawn_episode(0, length=30),
+    "one row": drawn_episode(0, length=1),
+    "no state": {key: rows for key, rows in drawn_episode(0).items() if key != STATE},
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_LAG)
+def test_an_unclear_lag_gets_a_reason_and_no_estimate(check, name):
+    report = check([WITHOUT_A_LAG[name]])
+    assert not report.datasets[0].warnings
     for lag in report.datasets[0].camera_lag.values():
         assert lag["frames"] is lag["ms"] is None and lag["confidence"] < 0.5 and lag["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITHOUT_A_LAG)
+def test_the_page_says_why_there_is_no_estimate(check, name):
+    assert "Cannot tell, as" in check([WITHOUT_A_LAG[name]]).to_html()
 
 
 def test_episodes_that_disagree_get_no_lag_and_are_not_excluded(check):
@@ -128,17 +135,18 @@ def test_episodes_that_disagree_get_no_lag_and_are_not_excluded(check):
     assert "0 in episodes [0, 2]; 4 in episodes [1, 3]" in report.datasets[0].warnings[0].message
 
 
-def test_each_dataset_of_a_mixture_has_its_own_findings(tmp_path, in_process):
+@pytest.mark.slow
+def test_each_dataset_of_a_mixture_has_its_own_findings(tmp_path):
     ingest.write_dataset(tmp_path / "a", [late(drawn_episode(0), 2)], 30)
     ingest.write_dataset(tmp_path / "b", [drawn_episode(1), frozen(drawn_episode(2), 40, 80)], 30)
     config = config_for([tmp_path / "a", tmp_path / "b"], {"above": {"source": TOP}})
     report = ingest.check(config, sync=True)
-    fixes = [verdict.sync_fix for verdict in report.datasets]
+    fixes = [dataset.sync_fix for dataset in report.datasets]
     assert fixes == [{"camera_lag": {TOP: 2}}, {"exclude_episodes": [1]}]
     assert "<h3>Episode 1: " in report.to_html()
 
 
-def test_a_sample_is_watched_unless_deep(check, monkeypatch):
+def test_a_sample_is_analysed_unless_deep(check, monkeypatch):
     monkeypatch.setattr("ingest.jobs.check.watching._MOST_EPISODES", 6)
     monkeypatch.setattr("ingest.jobs.check.watching._MOST_ROWS", 20)
     episodes = [drawn_episode(seed, 40) for seed in range(7)]
@@ -152,29 +160,32 @@ def test_a_sample_is_watched_unless_deep(check, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "expected"), [("cr5", {TOP: 1}), ("piper", {TOP: 1, WRIST: 2})], ids=["cr5", "piper"]
 )
+@pytest.mark.slow
 def test_a_real_lag_moves_with_a_planted_shift(data, check, name, expected):
-    untouched = ingest.check(data / name, sync=True)
+    untouched = ingest.check(config_for(data / name), sync=True)
     assert lags(untouched) == expected and not findings(untouched.datasets[0])
     episodes = [late(episode, -4) for episode in real_episodes(data, name)]
     assert lags(check(episodes, REAL[name][0])) == expected | {TOP: expected[TOP] - 4}
 
 
 @pytest.mark.parametrize("name", ["g1", "gr1"])
-def test_untouched_recordings_have_no_faulty_episode(data, in_process, name):
-    (verdict,) = ingest.check(data / name, sync=True).datasets
-    assert verdict.watched_episodes == verdict.episodes and not findings(verdict)
+@pytest.mark.slow
+def test_untouched_recordings_have_no_faulty_episode(data, name):
+    (dataset,) = ingest.check(config_for(data / name), sync=True).datasets
+    assert dataset.watched_episodes == dataset.episodes and not findings(dataset)
 
 
 @pytest.mark.parametrize("name", ["tactile", "rgbd"])
-def test_depth_images_and_tactile_cameras_raise_nothing(data, in_process, name):
-    (verdict,) = ingest.check(data / name, sync=True).datasets
-    assert not verdict.warnings and len(verdict.camera_lag) == 3
+@pytest.mark.slow
+def test_depth_images_and_tactile_cameras_raise_nothing(data, name):
+    (dataset,) = ingest.check(config_for(data / name), sync=True).datasets
+    assert not dataset.warnings and len(dataset.camera_lag) == 3
 
 
-def test_findings_change_the_exit_status_only_when_strict(tmp_path, cluster):
+def test_findings_change_the_exit_status_only_when_strict(tmp_path):
     ingest.write_dataset(tmp_path, [late(drawn_episode(0), 2)], 30)
-    plain = command("ingest", "check", tmp_path, "--sync")
-    assert plain.returncode == 0 and f"lag of {TOP}: 2 frames (67 ms)" in plain.stdout
-    strict = command("ingest", "check", tmp_path, "--sync", "--strict", "--json")
-    assert strict.returncode == 1
+    plain = command_here("check", tmp_path, WITHOUT_RAY, "--sync")
+    assert plain.exit_code == 0 and f"lag of {TOP}: 2 frames (67 ms)" in plain.stdout
+    strict = command_here("check", tmp_path, WITHOUT_RAY, "--sync", "--strict", "--json")
+    assert strict.exit_code == 1
     assert json.loads(strict.stdout)["datasets"][0]["camera_lag"][TOP]["frames"] == 2

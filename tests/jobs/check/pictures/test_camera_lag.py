@@ -1,4 +1,4 @@
-"""The remedy: `camera_lag` pairs row n with frame n + lag."""
+"""`camera_lag` pairs row n with frame n + lag."""
 
 import itertools
 
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import ingest
+from tests.jobs.support import config_for
 from tests.support import (
     NUMBERS,
     TOP,
-    config_for,
     in_order,
     local_batches,
     read_marks,
@@ -46,7 +46,7 @@ def test_rows_get_their_partners_also_from_a_cache_filled_without_the_lag(root, 
     assert ingest.describe(config)["datasets"][0]["dropped"] == {"camera_lag": 12}
 
 
-def test_a_prepared_dataset_is_corrected_once(root, tmp_path, in_process):
+def test_a_prepared_dataset_is_corrected_once(root, tmp_path):
     report = ingest.prepare(config_for({"path": root, "camera_lag": LAGS}, STREAMS), tmp_path)
     assert_corrected(in_order(ingest.load_config(report["config"])))
 
