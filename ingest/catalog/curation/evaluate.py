@@ -97,7 +97,7 @@ class Evaluator:
         self._set_strict_case(True)
 
     def _set_strict_case(self, is_strict: bool) -> None:
-        self._engine.execute(f"CREATE OR REPLACE MACRO {missing.STRICT_CASE} AS {is_strict}")
+        self._engine.execute(f"CREATE OR REPLACE TEMP MACRO {missing.STRICT_CASE} AS {is_strict}")
 
     def _each_row(self, expression: Expression, sql: str, count: int) -> NDArray[Any]:
         result = self._run(expression, sql)

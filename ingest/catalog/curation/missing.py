@@ -21,14 +21,16 @@ from ingest.catalog.curation.syntax import Node, arguments, build, function_name
 # `present` evaluates its argument once, so that nesting it does not multiply the work.
 # `present_column` repeats it, and costs nothing for a type that has no NaN.
 MACROS = """
-    CREATE MACRO ingest_is_nan(x) AS
+    CREATE TEMP MACRO ingest_is_nan(x) AS
         typeof(x) IN ('FLOAT', 'DOUBLE') AND isnan(TRY_CAST(x AS DOUBLE));
-    CREATE MACRO ingest_present_column(x) AS CASE WHEN ingest_is_nan(x) THEN NULL ELSE x END;
-    CREATE MACRO ingest_present(x) AS
+    CREATE TEMP MACRO ingest_present_column(x) AS
+        CASE WHEN ingest_is_nan(x) THEN NULL ELSE x END;
+    CREATE TEMP MACRO ingest_present(x) AS
         list_filter([x], lambda ingest_value: NOT ingest_is_nan(ingest_value))[1];
-    CREATE MACRO ingest_complete(x) AS list_filter([x], lambda ingest_list: 0 = len(list_filter(
-        ingest_list, lambda ingest_item: ingest_item IS NULL OR ingest_is_nan(ingest_item)
-    )))[1];
+    CREATE TEMP MACRO ingest_complete(x) AS
+        list_filter([x], lambda ingest_list: 0 = len(list_filter(
+            ingest_list, lambda ingest_item: ingest_item IS NULL OR ingest_is_nan(ingest_item)
+        )))[1];
 """
 # Gives whether an unknown condition makes its CASE null. Without that, it goes on to ELSE.
 STRICT_CASE = "ingest_strict_case()"

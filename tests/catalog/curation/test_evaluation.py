@@ -1,4 +1,4 @@
-"""Rules give the same result everywhere, see what is stored, and hold up nobody else."""
+"""Rules give the same result everywhere, see the stored values, and block no other job."""
 
 import _thread
 import subprocess
@@ -44,7 +44,7 @@ ENDLESS = "frame_index < (SELECT sum(hash(i) % 2) FROM range(1000000000000000) r
         "version() > ''",
     ],
 )
-def test_chance_and_the_clock_are_refused(labelled, where):
+def test_randomness_and_the_clock_are_refused(labelled, where):
     with pytest.raises(ingest.ConfigError, match="could select different frames"):
         kept(labelled, where=where)
 
@@ -52,7 +52,7 @@ def test_chance_and_the_clock_are_refused(labelled, where):
 @pytest.mark.parametrize(
     "table", ["query('SELECT random()')", "duckdb_settings()", "pg_catalog.pg_settings", "pg_class"]
 )
-def test_the_engines_own_tables_are_refused(labelled, table):
+def test_duckdbs_system_tables_are_refused(labelled, table):
     with pytest.raises(ingest.ConfigError, match="may read only frames"):
         kept(labelled, where=f"EXISTS (FROM {table})")
 
@@ -67,7 +67,7 @@ def test_a_sample_with_a_seed_is_the_same_on_every_node(labelled, tmp_path, samp
     assert len(found) == 1 and 10 < dataset.selection.frames < 90
 
 
-def test_the_nodes_time_zone_has_no_say(labelled, tmp_path, monkeypatch):
+def test_the_nodes_time_zone_has_no_effect(labelled, tmp_path, monkeypatch):
     where = "frame_index = hour(to_timestamp(0))"
     config = config_with(labelled, NUMBERS, f"loader.cache_dir={tmp_path}", where=where)
     monkeypatch.setenv("TZ", "Asia/Tokyo")
@@ -81,7 +81,7 @@ def in_new_process(config, folder, report):
     return subprocess.check_output(line, text=True, cwd=ROOT).strip()
 
 
-def test_an_order_that_is_left_open_is_the_stored_one(tmp_path):
+def test_an_unspecified_order_is_the_stored_one(tmp_path):
     length = 60_000
     ingest.write_dataset(root := tmp_path / "d", [{"action": np.zeros(length)}] * 5, 30)
     for where in [
@@ -130,6 +130,7 @@ def test_a_deep_expression_is_refused(labelled, where):
         kept(labelled, where=where)
 
 
+@pytest.mark.slow
 def test_a_long_expression_is_evaluated(labelled):
     expected = frames_where(lambda e, row: row > 0)
     assert kept(labelled, where=" + ".join(["frame_index"] * 280) + " > 0") == expected
@@ -158,7 +159,7 @@ def test_cached_results_are_found_without_the_engine(labelled, tmp_path):
     assert in_new_process(config, tmp_path, report) == "110 False"
 
 
-def test_a_slow_rule_holds_up_only_the_same_rule(labelled, monkeypatch):
+def test_a_slow_rule_blocks_only_the_same_rule(labelled, monkeypatch):
     started, verdicts = threading.Event(), marks._Scan.verdicts
     monkeypatch.setattr(marks._Scan, "verdicts", lambda scan: started.set() or verdicts(scan))
     with ThreadPoolExecutor(2) as pool:
@@ -169,6 +170,7 @@ def test_a_slow_rule_holds_up_only_the_same_rule(labelled, monkeypatch):
         assert [type(future.exception()) for future in both] == [CancelledError] * 2
 
 
+@pytest.mark.slow
 def test_ranks_wait_for_one_evaluation_for_as_long_as_it_runs(labelled, monkeypatch):
     scans, verdicts = [], marks._Scan.verdicts
     monkeypatch.setattr("ingest.storage.cache.lease._EXPIRY_S", 1)
@@ -180,7 +182,8 @@ def test_ranks_wait_for_one_evaluation_for_as_long_as_it_runs(labelled, monkeypa
     assert found == [frames_where(lambda e, row: row == 19)] * 3 and len(scans) == 1
 
 
-def test_a_suspended_job_does_not_hold_up_even_the_same_rule(labelled, tmp_path):
+@pytest.mark.slow
+def test_a_suspended_job_does_not_block_even_the_same_rule(labelled, tmp_path):
     config = config_with(labelled, NUMBERS, f"loader.cache_dir={tmp_path}", where="index < 7")
     code = """if True:
         import os, signal, sys, ingest

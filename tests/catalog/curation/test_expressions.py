@@ -45,6 +45,7 @@ from tests.support import (
         ("frame_index > (SELECT max(frame_index) - 3 FROM frames)", lambda e, row: row > 56),
     ],
 )
+@pytest.mark.usefixtures("shared_database")
 def test_where_keeps_the_frames_it_is_true_for(labelled, monkeypatch, where, is_kept):
     monkeypatch.setattr("ingest.catalog.curation.marks._PORTION_FRAMES", 70)
     assert kept(labelled, where=where) == frames_where(is_kept)
@@ -58,11 +59,11 @@ def test_windows_see_the_frames_that_are_filtered_out(labelled):
     assert_shows_its_row(found)
 
 
-def test_a_datasets_own_expression_replaces_the_mixtures(labelled):
+def test_a_datasets_expression_replaces_the_mixtures(labelled):
     entries = [{"path": labelled}, {"path": labelled, "where": "intervention"}]
     entries.append({"path": labelled, "where": True})
-    about = ingest.describe(config_for(entries, NUMBERS, "mixture.where=episode_index = 0"))
-    assert [d["frames"] for d in about["datasets"]] == [40, 20, 185]
+    described = ingest.describe(config_for(entries, NUMBERS, "mixture.where=episode_index = 0"))
+    assert [d["frames"] for d in described["datasets"]] == [40, 20, 185]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +88,7 @@ def test_a_datasets_own_expression_replaces_the_mixtures(labelled):
         ({"frame_weight": "1 / frame_index"}, "(infinite|null or NaN) in episode 0, row 0"),
     ],
 )
+@pytest.mark.usefixtures("shared_database")
 def test_a_faulty_expression_is_refused_by_name(labelled, settings, words):
     with pytest.raises(ingest.ConfigError, match=f"Dataset 'labelled': .*{words}"):
         kept(labelled, **settings)
@@ -113,7 +115,7 @@ def test_names_and_paths_stay_text(labelled, tmp_path):
     assert found == frames_where(lambda e, row: e == 1)
 
 
-def test_verdicts_are_kept_until_the_rows_change(labelled, tmp_path, monkeypatch):
+def test_rule_results_are_cached_until_the_rows_change(labelled, tmp_path, monkeypatch):
     root = shutil.copytree(labelled, tmp_path / "copy")
     shutil.rmtree(root / "videos")
     before = kept(root, where="intervention")
@@ -124,7 +126,7 @@ def test_verdicts_are_kept_until_the_rows_change(labelled, tmp_path, monkeypatch
     assert kept(root, where="intervention") == [frame for frame in before if frame[0] > 1]
 
 
-def test_rows_that_are_stored_out_of_order_get_their_own_verdicts(labelled, tmp_path):
+def test_rows_that_are_stored_out_of_order_get_the_right_results(labelled, tmp_path):
     root = shutil.copytree(labelled, tmp_path / "copy")
     table = pq.read_table(data_file(root))
     pq.write_table(table.take(np.r_[39:-1:-1, 40:100]), data_file(root), row_group_size=50)
@@ -149,12 +151,14 @@ def test_frames_come_as_often_as_their_weights_say(labelled, gop):
     entries = [{"path": labelled, "frame_weight": weight, "weight": 3}]
     entries.append({"path": labelled, "weight": 1})
     found = Plan(open_catalog(config_for(entries, NUMBERS)), [gop, gop]).samples(0, 133_333)
-    own = found.dataset == 0
-    assert own.mean() == pytest.approx(0.75, abs=0.002)
+    is_weighted = found.dataset == 0
+    assert is_weighted.mean() == pytest.approx(0.75, abs=0.002)
     episode, row = np.array(frames_where(lambda e, row: True)).T
     weights = np.where(row // 5 == 2, 4, np.where(row == 3, 0, 0.5 + episode))
-    counts = Counter(zip(found.episode_slot[own], found.frame[own], strict=True))
-    shares = np.array([counts[frame] for frame in zip(episode, row, strict=True)]) / own.sum()
+    counts = Counter(zip(found.episode_slot[is_weighted], found.frame[is_weighted], strict=True))
+    shares = (
+        np.array([counts[frame] for frame in zip(episode, row, strict=True)]) / is_weighted.sum()
+    )
     for value in np.unique(weights):
         expected = weights[weights == value].sum() / weights.sum()
         assert shares[weights == value].sum() == pytest.approx(expected, rel=0.02)
@@ -183,12 +187,12 @@ def test_statistics_are_of_what_is_sampled(labelled, tmp_path, in_process):
     assert (found["q01"][:2], found["q99"][:2]) == ([0, 0], [3, 19])
 
 
-def test_a_prepared_dataset_keeps_the_verdicts(labelled, tmp_path, in_process):
+def test_a_prepared_dataset_keeps_the_rules_results(labelled, tmp_path, in_process):
     rules = {"where": "episode_index > 0 AND NOT intervention", "frame_weight": "episode_index"}
     config = config_with(labelled, NUMBERS | {TOP: {}}, **rules)
     prepared = ingest.load_config(ingest.prepare(config, tmp_path / "out")["config"])
     np.testing.assert_array_equal(in_order(prepared)["actions"], in_order(config)["actions"])
-    weights = [ingest.dataset(own).frame_weights() for own in (prepared, config)]
+    weights = [ingest.dataset(each).frame_weights() for each in (prepared, config)]
     np.testing.assert_allclose(*weights)
 
 

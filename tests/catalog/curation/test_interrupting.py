@@ -19,6 +19,7 @@ ingest.describe(ingest.load_config(sys.argv[1]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 4])
 def test_ctrl_c_ends_a_job_in_an_endless_rule(labelled, tmp_path, threads):
     config = config_with(labelled, NUMBERS, f"loader.read_threads={threads}", where=ENDLESS)

@@ -62,7 +62,8 @@ def test_a_recipe_does_what_its_title_says(cubes, monkeypatch, title):
         f"## {title}\n\n```yaml\n{recipes[title]}" in (ROOT / "docs/how-to/curate.md").read_text()
     )
     (cubes / "run.yaml").write_text(recipes[title])
-    assert RECIPES[title](samples(ingest.load_config("run.yaml"), 256))
+    count = 48 if title == "Augment" else 256  # Only that recipe has pictures to make.
+    assert RECIPES[title](samples(ingest.load_config("run.yaml"), count))
 
 
 @pytest.mark.parametrize("unscored", [float("nan"), None, "absent"])

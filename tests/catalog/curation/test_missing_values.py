@@ -14,6 +14,7 @@ from ingest.catalog.curation.idle import moving_rows
 from ingest.config.curation import DropIdle
 from tests.catalog.curation.support import config_with
 
+pytestmark = pytest.mark.usefixtures("shared_database")
 SCORE = np.float32([0.5, 1, 2, 4, np.nan, np.nan, 3, -1])  # Two episodes of four frames.
 SCORED = [0, 1, 2, 3, 6, 7]
 EPISODE, ROW = np.divmod(np.arange(8), 4)
@@ -23,7 +24,9 @@ EPISODE, ROW = np.divmod(np.arange(8), 4)
 def root(tmp_path_factory):
     """Has SCORE as a column, in a list, and in side tables with NaNs and with missing rows."""
     root, action = tmp_path_factory.mktemp("missing") / "d", np.stack([ROW, SCORE], 1, dtype="f4")
-    episodes = [{"score": SCORE[own], "action": action[own]} for own in np.split(np.arange(8), 2)]
+    episodes = [
+        {"score": SCORE[rows], "action": action[rows]} for rows in np.split(np.arange(8), 2)
+    ]
     ingest.write_dataset(root, episodes, 30, version="v2.1")
     table = pa.table({"episode_index": EPISODE, "frame_index": ROW, "value": SCORE})
     (root / "scores").mkdir()
@@ -39,8 +42,8 @@ def weights(root, **rules):
     """Each selected frame's weight, by its number in the dataset."""
     selection = open_catalog(config_with(root, {"action": {}}, **rules)).datasets[0].selection
     slots, rows = selection.frame_indices()
-    own = np.ones(len(rows)) if selection.weights is None else selection.weights
-    return dict(zip((4 * slots + rows).tolist(), own.tolist(), strict=True))
+    found = np.ones(len(rows)) if selection.weights is None else selection.weights
+    return dict(zip((4 * slots + rows).tolist(), found.tolist(), strict=True))
 
 
 SOURCES = ["score", "action[2]", "nans.value", "gaps.value", "(score * 2 / 2)"]
@@ -200,10 +203,10 @@ def test_a_weight_may_say_what_a_missing_value_gets(root, x, weight):
 def test_without_missing_values_a_weight_is_what_duckdb_gives(root, weight):
     action = pa.FixedSizeListArray.from_arrays(np.stack([ROW, SCORE], 1, dtype="f4").ravel(), 2)
     columns = {"score": SCORE, "action": action, "frame_index": ROW, "index": np.arange(8)}
-    with duckdb.connect() as engine:
+    with duckdb.cursor() as connection:
         table = pa.table(columns | {"episode_index": EPISODE, "task": [""] * 8})
-        engine.register("frames", table.slice(0, 4))
-        expected = engine.sql(f"SELECT index, ({weight})::DOUBLE FROM frames").fetchall()
+        connection.register("frames", table.slice(0, 4))
+        expected = connection.sql(f"SELECT index, ({weight})::DOUBLE FROM frames").fetchall()
     assert weights(root, frame_weight=weight, episodes=[0]) == dict(expected)
 
 
