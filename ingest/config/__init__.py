@@ -5,6 +5,7 @@ In: a YAML or JSON file or nested dicts, and `key=value` overrides. Out: a froze
 
     schema       `Config`. Its sections are in `mixture`, `sample`, `loader` and `train`.
     curation     The smaller models inside those: poses, rescale, drop_idle and transforms.
+    tables       The model of a side table.
     fields       The types of values, and `Section`, the base of every model.
     load         Reads and writes files, with `parsing`, `overrides`, `migration` and `yaml_text`.
     validation   Words pydantic's errors. `bounds` first refuses a config that is too large.

@@ -21,6 +21,7 @@ from ingest.config.secrets import may_hold_secrets
 from ingest.config.validation import validate
 from ingest.config.yaml_text import to_yaml
 from ingest.errors import ConfigError
+from ingest.text import decode_text
 
 RUN_STATS = "run_norm_stats"  # The subfolder of a run that holds the copy of its statistics.
 _QUOTED_SQL = "\nPut an expression that starts with a quoted column in parentheses."
@@ -48,7 +49,8 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
                 f"The config {file} is over the limit of {limits.CONFIG_BYTES >> 20} MiB. Move "
                 "long lists of episodes or frames to a side table, and choose by `where`."
             )
-        tree = json.loads(content) if file.suffix.lower() == ".json" else parse_yaml(content)
+        text = decode_text(content)
+        tree = json.loads(text) if file.suffix.lower() == ".json" else parse_yaml(text)
         require_bounded(tree)
     except ConfigError:
         raise
@@ -58,12 +60,13 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         raise ConfigError(
             f"Cannot read the config {file}: {error.strerror}. Give a YAML or JSON file."
         ) from None
+    except UnicodeError as error:
+        raise ConfigError(f"The config {file} {error}. Save it as UTF-8.") from None
     except (YAMLError, ValueError) as error:
-        is_sensitive = may_hold_secrets(content.replace(b"\0", b"").decode(errors="replace"))
-        reason = redact_syntax_error(error) if is_sensitive else error
-        has_quoted_sql = re.search(rb'(where|frame_weight): *"[^"]*" *[^\s#,}]', content)
+        reason = redact_syntax_error(error) if may_hold_secrets(text) else error
+        has_quoted_sql = re.search(r'(where|frame_weight): *"[^"]*" *[^\s#,}]', text)
         raise ConfigError(
-            f"The config {file} is not valid YAML or JSON in UTF-8. Correct this: {reason}"
+            f"The config {file} is not valid YAML or JSON. Correct this: {reason}"
             + (_QUOTED_SQL if has_quoted_sql else "")
         ) from None
     is_run_config = file.name == "config.json"

@@ -22,6 +22,7 @@ from ingest.config.fields import (
     absolute,
 )
 from ingest.config.sample import Sources
+from ingest.config.tables import Table
 
 
 class DatasetConfig(Section):
@@ -56,9 +57,9 @@ class DatasetConfig(Section):
     """How many frames at the end of each episode are not sampled. Windows still reach them."""
     frame_ranges: dict[Index, tuple[tuple[Index, Index], ...]] = {}
     """The frames to keep, as `{episode: [[start, stop], …]}`. Other episodes are kept whole."""
-    tables: dict[Annotated[str, Field(min_length=1)], Location] = {}
-    """Side tables, as `{name: parquet or CSV file}`. Each is joined on `episode_index`, and on
-    `frame_index` if it has that column."""
+    tables: dict[Annotated[str, Field(min_length=1)], Table] = {}
+    """Side tables, as `{name: parquet or CSV file}` or `{name: {path, encoding, …}}`. Each is
+    joined on `episode_index`, and on `frame_index` if it has that column."""
     where: Expression | None = None
     """A SQL condition: only the frames for which it is true are sampled. Null uses
     `mixture.where`."""

@@ -17,7 +17,7 @@ class _DatesAsText(SafeConstructor):
 _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", _DatesAsText.construct_yaml_str)
 
 
-def parse_yaml(text: str | bytes) -> Any:
+def parse_yaml(text: str) -> Any:
     """Parses YAML 1.2, in which 1e-4 is a number, 010 is ten and a repeated key is an error."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _DatesAsText

@@ -107,8 +107,8 @@ class Config(Section):
         def with_tables(dataset: DatasetConfig) -> DatasetConfig:
             """Leaves a path that does not exist here, as it may be in the dataset's folder."""
             tables = {
-                name: absolute(path) if os.path.exists(absolute(path)) else path
-                for name, path in dataset.tables.items()
+                name: anchor(table, "path") if os.path.exists(absolute(table.path)) else table
+                for name, table in dataset.tables.items()
             }
             return dataset.model_copy(update={"tables": tables}) if tables else dataset
 

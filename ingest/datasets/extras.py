@@ -11,6 +11,7 @@ from functools import cached_property
 from ingest.arrays import Ints
 from ingest.config import Source, limits
 from ingest.config.fields import absolute
+from ingest.config.tables import TableConfig
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.inferred import StoredData
@@ -68,10 +69,11 @@ class Extras:
         if name not in self.opened:
             if name in self._source.config.tables:
                 store, file = self._place_of(name)
-                self.opened[name] = SideTable.open(self.files, name, store, file)
+                config = self._source.config.tables[name].model_copy(update={"path": file})
+                self.opened[name] = SideTable.open(self.files, name, store, config)
             else:
-                store, file = self._source.store, self.found_tables[name]
-                self.opened[name] = SideTable.open(self.files, name, store, file, is_score=True)
+                store, config = self._source.store, TableConfig(path=self.found_tables[name])
+                self.opened[name] = SideTable.open(self.files, name, store, config, is_score=True)
         return self.opened[name]
 
     def columns_of(self, table: str) -> list[str]:
@@ -161,7 +163,7 @@ class Extras:
 
     def _place_of(self, name: str) -> tuple[Store, str]:
         """A relative path is looked for in the working directory, and then in the dataset."""
-        own, path = self._source.store, self._source.config.tables[name]
+        own, path = self._source.store, self._source.config.tables[name].path
         folder, file = posixpath.split(absolute(path))
         given = Store(folder, own.options if folder.startswith(f"{own.scheme}://") else {})
         if given.exists(file):

@@ -1,6 +1,5 @@
 """Parses JSON and JSON lines in any Unicode encoding, and says why a file does not parse."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from ingest.config import limits
 from ingest.datasets.unreadable import unreadable
 from ingest.errors import DataError
 from ingest.storage.files import File, Store
+from ingest.text import decode_text
 
 _BETWEEN = re.compile(r"[ \t\r\n\ufeff]*")
 
@@ -58,18 +58,14 @@ def _after_space(text: str, at: int) -> int:
 def _text(store: Store, name: str, limit: int) -> str:
     """Decodes a file. If it is cut short inside a character, that character is left out."""
     content = store.read(name, limit)
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(content))("surrogatepass")
     try:
-        text = decoder.decode(content)
-    except UnicodeDecodeError as error:
+        return decode_text(content, truncated=True)
+    except UnicodeError as error:
         if not (content.lstrip()[:1] in (b"{", b"[") and content.rstrip()[-1:] in (b"}", b"]")):
-            raise unreadable(File(store, name), "JSON", error) from None
-        line = content.count(b"\n", 0, error.start) + 1
+            raise unreadable(File(store, name), "JSON", f"it {error}") from None
         raise DataError(
-            f"{store.label(name)} is not UTF-8: line {line} is in another encoding, such as "
-            "Latin-1 or GBK. Convert it, as `iconv -f ENCODING -t UTF-8` does."
+            f"{store.label(name)} {error}. Convert it, as `iconv -f ENCODING -t UTF-8` does."
         ) from None
-    return text.removeprefix("\ufeff")
 
 
 def _invalid(file: File, text: str, error: Exception) -> DataError:

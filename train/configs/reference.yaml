@@ -35,8 +35,18 @@ mixture:
       drop_last: 0
       # The frames to keep, as {episode: [[start, stop], …]}. Other episodes are kept whole.
       frame_ranges: {}
-      # Side tables, as {name: parquet or CSV file}. Each is joined on episode_index, and on
-      # frame_index if it has that column.
+      # Side tables, as {name: parquet or CSV file} or {name: {path, encoding, …}}. Each is joined
+      # on episode_index, and on frame_index if it has that column.
+      #   path (required): A parquet or CSV file. The other settings are for a CSV.
+      #   encoding (default null): Python's name for it, such as cp1252 or gbk. Null: UTF-8, UTF-16
+      #     or UTF-32.
+      #   skip (default null): The number of lines above the header. Null: those before the first
+      #     with episode_index.
+      #   delimiter (default null): The character between cells. Null: a comma, semicolon, tab or
+      #     bar.
+      #   decimal_separator (default null): Null: either, except in a column where it may separate
+      #     thousands.
+      #   thousands (default null): The thousands separator. Null: a column that has one is text.
       tables: {}
       # A SQL condition: only the frames for which it is true are sampled. Null uses mixture.where.
       where: null

@@ -114,9 +114,13 @@ class Evaluator:
             is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
             if not (is_number or types.is_boolean(kind) or types.is_null(kind)):
                 wanted = "true or false" if expression.setting == WHERE else "a number"
+                text = types.is_string(kind) and self._scope.explain(
+                    expression.setting, "it gives VARCHAR"
+                )
                 raise ConfigError(
-                    f"{expression.setting} gives {kind}, and has to give {wanted} for each frame. "
-                    "Compare or convert it. Lists count from 1."
+                    text
+                    or f"{expression.setting} gives {kind}, and has to give {wanted} for each "
+                    "frame. Compare or convert it. Lists count from 1."
                 )
 
     def _run(self, expression: Expression, sql: str) -> pa.Table:

@@ -33,7 +33,7 @@ from ingest.storage.retries import retrying
 logger = logging.getLogger("ingest")
 IDLE, UNREADABLE = "drop_idle", "unreadable"
 # Raise this with any change to parsing or to a rule's result, so that cached ones are not used.
-_REVISION = 3
+_REVISION = 4
 # The engine takes a portion at once, and each of the threads that read takes a piece of that.
 _PORTION_FRAMES, _PIECE_FRAMES, _MOST_THREADS = 500_000, 50_000, 8
 Columns = dict[str, NDArray[Any]]

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from ingest.arrays import Ints
 from ingest.config import limits
+from ingest.config.tables import TableConfig
 from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.parquet import to_array, to_stored_array
-from ingest.datasets.tables.table_files import parse_table, stray_text
+from ingest.datasets.tables.csv_files import text_column_warning
+from ingest.datasets.tables.table_files import parse_table
 from ingest.errors import ConfigError, nearest
 from ingest.storage.files import Store, changed_in_use
 
@@ -38,22 +40,23 @@ class SideTable:
 
     name: str
     store: Store
-    file: str
-    digest: str
+    config: TableConfig  # Its path is a name in `store`.
+    digest: str  # Of the file, and of the settings by which it is read.
     is_score: bool = False  # LeRobot's scores repeat each frame's `index`, which shows stale ones.
 
     @classmethod
     def open(
-        cls, files: FileCache, name: str, store: Store, file: str, is_score: bool = False
+        cls, files: FileCache, name: str, store: Store, config: TableConfig, is_score: bool = False
     ) -> "SideTable":
-        content = store.read(file, limits.TABLE_BYTES)
-        table = cls(name, store, file, xxhash.xxh3_128_hexdigest(content), is_score)
+        """Reads and validates the table, and caches it on this node."""
+        content = store.read(config.path, limits.TABLE_BYTES)
+        table = cls(name, store, config, _digest(content, config), is_score)
         table._load(files, content)
         return table
 
     @property
     def label(self) -> str:
-        return self.store.label(self.file)
+        return self.store.label(self.config.path)
 
     def contents(self, files: FileCache) -> pa.Table:
         return self._load(files).table.drop_columns(_KEY)
@@ -99,15 +102,11 @@ class SideTable:
 
     def text_column_warnings(self, files: FileCache) -> list[str]:
         """A sentence on each column of a CSV that is text because of a few cells."""
-        if self.file.lower().endswith((".parquet", ".json")):
+        if self.label.lower().endswith((".parquet", ".json")):
             return []
         table = self.contents(files)
-        return [
-            f"the column {name!r} of {self.label} is read as text, since it has {stray!r}. If it "
-            "is numbers, write them plainly, and leave a cell empty where there is none."
-            for name in table.column_names
-            if (stray := stray_text(table[name]))
-        ]
+        found = (text_column_warning(name, table[name], self.label) for name in table.column_names)
+        return list(filter(None, found))
 
     def feature(self, files: FileCache, column: str) -> "SideFeature":
         values, shape = self._load(files).table[column].combine_chunks(), []
@@ -129,19 +128,19 @@ class SideTable:
 
     def _frame_column(self, table: pa.Table) -> str | None:
         """The column that says which frame a row is for. None in a table of episodes."""
-        if self.file.lower().endswith(".json"):
+        if self.label.lower().endswith(".json"):
             return "timestamp"
         return "frame_index" if "frame_index" in table.schema.names else None
 
     def _load(self, files: FileCache, content: bytes | None = None) -> _Loaded:
         def unpack() -> pa.Table:
-            stored = self.store.read(self.file, limits.TABLE_BYTES) if content is None else content
-            if xxhash.xxh3_128_hexdigest(stored) != self.digest:
+            stored = content or self.store.read(self.config.path, limits.TABLE_BYTES)
+            if _digest(stored, self.config) != self.digest:
                 raise ConfigError(str(changed_in_use(self.label)))
-            return self._sorted(parse_table(stored, self.label))
+            return self._sorted(parse_table(stored, self.label, self.config))
 
         def load() -> _Loaded:
-            table, nbytes = files.cached_table(f"side table 2|{self.digest}", unpack)
+            table, nbytes = files.cached_table(f"side table 3|{self.digest}", unpack)
             return _Loaded(table, table[_KEY].to_numpy(), nbytes)
 
         return files.memory.get(("side table", self.digest), load)
@@ -206,6 +205,13 @@ class SideFeature(Feature):
         values = np.zeros((len(column), *self.shape), present.dtype)
         values[~is_absent] = present
         return values, is_absent
+
+
+def _digest(content: bytes, config: TableConfig) -> str:
+    digest = xxhash.xxh3_128(content)
+    if config.csv_options:  # Prepared datasets have recorded the digest of the content alone.
+        digest.update(repr(config.csv_options).encode())
+    return digest.hexdigest()
 
 
 def _keys(episode: NDArray[Any], frame: Any, by: str | None) -> Ints:

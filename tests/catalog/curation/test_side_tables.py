@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import ingest
+from ingest.config.tables import TableConfig
+from ingest.datasets.tables.csv_files import text_column_warning
 from ingest.datasets.tables.table_files import parse_table
 from tests.catalog.curation.support import LENGTHS, config_with, frames_where, kept
 from tests.support import NUMBERS, in_order
@@ -27,8 +29,11 @@ def root(labelled, tmp_path):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode(),
-        CLEAN.encode("cp1252"),
-        SEMICOLONS.encode("cp1252"),
+        SEMICOLONS.encode(),
+        SEMICOLONS.replace("0,5", "0.5").replace("1,", "1.").encode(),
+        SEMICOLONS.replace(";", "\t").encode("utf-16"),
+        CLEAN.replace("0.5", '"0,5"').replace("1.25", '"1,25"').encode(),
+        CLEAN.replace("\n", "\n  \n").encode(),
         f"sep=;\n{SEMICOLONS}".encode(),
         SEMICOLONS.replace(";", "\t").replace("0,5", "0.5").replace("1,", "1.").encode("utf-16"),
         (CLEAN.replace("\n", ",,\n") + ",,,,,\n\n").encode(),
@@ -65,6 +70,8 @@ def test_a_csv_reads_alike_however_it_was_saved(labelled, tmp_path, content):
             "'x' of .* is read as text, since it has '1,234'",
         ),
         ("episode_index,x\n0,1\n1,#DIV/0!\n2,3\n", "since it has '#DIV/0!'"),
+        ("episode_index,x\n0,1\n1,２\n2,3\n", "since it has '２'"),
+        ("episode_index,x\n0,1\n1,−2\n", "since it has '−2'"),
         ("episode_index,x\n", "no rows"),
         ("", "empty"),
         ("PK\3\4", "Save it as CSV"),
@@ -77,13 +84,84 @@ def test_a_faulty_table_is_refused(root, content, words):
 
 
 @pytest.mark.parametrize(
-    "cells",
-    ['"1,250.5"\t-2\tn/a', "1.250,5\t\N{MINUS SIGN}2\t", "1\xa0250,5\t-2\t#N/A"],
+    ("encoding", "note"), [("cp1252", "café"), ("gbk", "成功"), ("cp1251", "успех")]
 )
-def test_numbers_are_read_as_spreadsheets_write_them(cells):
-    rows = [f"{episode};{cell}\n  \n" for episode, cell in enumerate(cells.split("\t"))]
-    table = parse_table(f"episode_index;x\n{''.join(rows)}".encode(), "labels.csv")
-    assert table["x"].to_pylist() == [1250.5, -2, None]
+def test_a_code_page_is_named_and_never_guessed(labelled, tmp_path, encoding, note):
+    (path := tmp_path / "labels.csv").write_bytes(f"episode_index;note\n1;{note}".encode(encoding))
+    where = f"frame_index = 0 AND labels.note = '{note}'"
+    with pytest.raises(ingest.DataError, match=r"not UTF-8: line 2 .*encoding: cp1252"):
+        kept(labelled, tables={"labels": path}, where=where)
+    assert kept(labelled, tables={"labels": {"path": path, "encoding": encoding}}, where=where) == [
+        (1, 0)
+    ]
+
+
+def column_of(cells, delimiter, /, **settings):
+    rows = "".join(f'{episode}{delimiter}"{cell}"\n' for episode, cell in enumerate(cells))
+    content = f"episode_index{delimiter}x\n{rows}".encode()
+    return parse_table(content, "labels.csv", TableConfig(path="labels.csv", **settings))["x"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "settings"),
+    [
+        (["1,250", "980"], ",", {"thousands": ","}),
+        (["1,250", "980"], "\t", {"thousands": ","}),
+        (["1.250", "980"], ";", {"thousands": "."}),
+        (["1.250,0", "980"], ";", {"decimal_separator": ",", "thousands": "."}),
+        (["1,250.0", "980"], ";", {"thousands": ","}),
+        (["1'250.0", "980"], ";", {"thousands": "'"}),
+        (["1 250,0", "980"], ";", {"thousands": " "}),
+        (["1\xa0250,0", "980"], ";", {"thousands": " "}),
+    ],
+)
+def test_thousands_stay_text_until_their_separator_is_named(cells, delimiter, settings):
+    text = column_of(cells, delimiter)
+    assert text.to_pylist() == cells
+    assert "thousands:" in text_column_warning("x", text, "labels.csv")
+    assert column_of(cells, delimiter, **settings).to_pylist() == [1250, 980]
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "settings", "expected"),
+    [
+        (["1,250", "-2"], ";", {}, [1.25, -2]),
+        (["1.250", "-2"], ",", {}, [1.25, -2]),
+        (["1,250", "-2"], "\t", {"decimal_separator": ","}, [1.25, -2]),
+        (["1.250", "-2"], ";", {"decimal_separator": "."}, [1.25, -2]),
+        (["0,5", "n/a", "", "#N/A"], ";", {}, [0.5, None, None, None]),
+        (["none", "NA", "slip"], ",", {}, ["none", "NA", "slip"]),
+        (["yes", "no", "none"], ",", {}, ["yes", "no", "none"]),
+        (["007", "008"], ",", {}, ["007", "008"]),
+        (["0,5", "2"], ":", {"delimiter": ":"}, [0.5, 2]),
+    ],
+)
+def test_cells_are_typed_by_their_whole_column(cells, delimiter, settings, expected):
+    assert column_of(cells, delimiter, **settings).to_pylist() == expected
+
+
+def test_a_weight_that_may_be_in_thousands_is_refused(root):
+    (root / "labels.csv").write_text("episode_index;x\n0;1.250\n1;980\n2;1\n3;1\n")
+    with pytest.raises(ingest.ConfigError, match=r"'1\.250'.*thousands"):
+        kept(root, tables={"labels": "labels.csv"}, frame_weight="labels.x")
+
+
+def test_cached_results_follow_a_tables_settings(root):
+    (root / "labels.csv").write_text("By episode_index\nepisode_index;x\n0;1.250\n1;980\n")
+    table, where = {"path": "labels.csv", "skip": 1}, "frame_index = 0 AND labels.x > 1000"
+    assert kept(root, tables={"labels": table | {"thousands": "."}}, where=where) == [(0, 0)]
+    with pytest.raises(ingest.ConfigError):  # No frame is left.
+        kept(root, tables={"labels": table | {"decimal_separator": "."}}, where=where)
+
+
+def test_a_tables_settings_are_saved_as_they_were_given(root, tmp_path):
+    tables = {"a": "a.csv", "b": {"path": "b.csv", "encoding": "gbk", "skip": 0}}
+    config = config_with(root, NUMBERS, tables=tables)
+    ingest.save_config(config, tmp_path / "saved.yaml")
+    assert ingest.load_config(tmp_path / "saved.yaml") == config
+    assert config.model_dump()["mixture"]["datasets"][0]["tables"] == tables
+    with pytest.raises(ingest.ConfigError, match=r"tables\.b\.encoding: is no text encoding"):
+        config_with(root, NUMBERS, tables={"b": {"path": "b.csv", "encoding": "base64"}})
 
 
 def test_missing_keys_are_reported_and_never_made_up(root):
