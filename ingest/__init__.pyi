@@ -13,7 +13,7 @@ from .config import load_config as load_config
 from .config import parse_config as parse_config
 from .config import save_config as save_config
 from .config.secrets import may_hold_secrets as may_hold_secrets
-from .datasets.custom import EpisodeSource as EpisodeSource
+from .datasets.episode_source import EpisodeSource as EpisodeSource
 from .datasets.source import DatasetSource as DatasetSource
 from .delivery.batches import Batches as Batches
 from .delivery.loader import Loader as Loader

@@ -1,4 +1,4 @@
-"""Figures of datasets, batches and runs, for notebooks and for the check's page. Starts no Ray."""
+"""Plots datasets, batches and runs, for notebooks and for the page of `check`. It starts no Ray."""
 
 import io
 import json
@@ -21,7 +21,6 @@ from ingest.plan.plan import Samples
 from ingest.samples.columns import blank
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.transforms import ValueTransforms
-from ingest.samples.read.episode_frames import find_episode_frames
 from ingest.samples.read.reader import Reader
 from ingest.samples.report import Report
 
@@ -40,7 +39,7 @@ __all__ = [
 _EPISODES = 12
 
 
-def _dataset(config: Config, dataset: str | None) -> DatasetEntry:
+def _open_dataset(config: Config, dataset: str | None) -> DatasetEntry:
     names = config.mixture.names()
     if dataset is not None and dataset not in names:
         raise ConfigError(f"There is no dataset named {dataset!r}. {nearest(dataset, names)}")
@@ -49,17 +48,31 @@ def _dataset(config: Config, dataset: str | None) -> DatasetEntry:
 
 
 def _spread(episode_slots: np.ndarray, count: int) -> list[int]:
+    """Returns up to `count` evenly spaced episodes."""
     return episode_slots[
         np.unique(np.linspace(0, len(episode_slots) - 1, count).astype(int))
     ].tolist()
 
 
 def timestamps(config: Config, dataset: str | None = None) -> Figure:
-    """Each step's distance from 1/fps, and the drift from row/fps, for a dozen episodes."""
-    return timestamps_of(config, _dataset(config, dataset))
+    """Plots each step's distance from 1/fps, and the drift from row/fps, for 12 episodes.
+
+    Args:
+        config: The mixture.
+        dataset: The dataset's name. By default it is the first one.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ConfigError: There is no such dataset.
+        DataError: None of those episodes can be read.
+    """
+    return timestamps_of(config, _open_dataset(config, dataset))
 
 
 def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = ()) -> Figure:
+    """Plots `timestamps` of an open dataset, starting with the episodes numbered `first`."""
     figure, ((steps, drift),) = axes_grid(1, 2, 2.8)
     files, bare, fps = FileCache(config.loader), dataset.with_streams([]), dataset.info.fps
     episode_slots = [
@@ -83,11 +96,23 @@ def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = 
 
 
 def lengths(config: Config, dataset: str | None = None) -> Figure:
-    """A histogram of the episodes' lengths."""
-    return lengths_of(_dataset(config, dataset))
+    """Plots a histogram of the episodes' lengths.
+
+    Args:
+        config: The mixture.
+        dataset: The dataset's name. By default it is the first one.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ConfigError: There is no such dataset.
+    """
+    return lengths_of(_open_dataset(config, dataset))
 
 
 def lengths_of(dataset: DatasetEntry) -> Figure:
+    """Plots `lengths` of an open dataset."""
     figure, ((axes,),) = axes_grid(1, 1, 2)
     axes.hist(dataset.episodes.length[dataset.selection.episode_slots], bins=30)
     axes.set(xlabel="frames", ylabel="episodes")
@@ -96,43 +121,57 @@ def lengths_of(dataset: DatasetEntry) -> Figure:
 
 
 def frames(config: Config, dataset: str | None = None) -> Figure:
-    """The middle frame of four episodes, from each camera."""
-    return frames_of(config, _dataset(config, dataset))
+    """Shows the middle frame of four episodes, from each camera.
+
+    Args:
+        config: The mixture.
+        dataset: The dataset's name. By default it is the first one.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ConfigError: There is no such dataset.
+        DataError: None of those frames can be read.
+    """
+    return frames_of(config, _open_dataset(config, dataset))
 
 
 def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
+    """Shows `frames` of an open dataset."""
     from ingest.samples.cameras.decoding import CameraDecoder
 
-    catalog, shots = join_datasets(config, [dataset], partial=True), dict[str, list[Any]]()
+    catalog, grid = join_datasets(config, [dataset], partial=True), dict[str, list[Any]]()
     for name in (name for name, b in dataset.bindings.items() if b.feature.is_camera):
-        own = unprocessed_catalog(catalog, dataset.with_streams([name]))
-        reader, decoder = Reader(own), CameraDecoder(own.streams, own.config.loader)
-        key = dataset.bindings[name].feature.key
+        alone = unprocessed_catalog(catalog, dataset.with_streams([name]))
+        reader, decoder = Reader(alone), CameraDecoder(alone.streams, alone.config.loader)
+        camera = dataset.bindings[name].feature
         for episode_slot in _spread(dataset.selection.episode_slots, 4):
             with suppress(DataError):
-                middle = dataset.episodes.length[episode_slot : episode_slot + 1] // 2
-                if key in dataset.episodes.videos:
-                    footage = find_episode_frames(reader.files, dataset, key, episode_slot)
-                    episode_slice = reader.frames_of(dataset, episode_slot, name, footage, middle)
-                else:
-                    (episode_slice,) = reader.read(
-                        Samples.of_episode(dataset.number, episode_slot, middle)
-                    )
-                if not episode_slice.error:
-                    decoder.decode_into(
-                        episode_slice, {name: (frame := blank(own.columns[name], 1))}
-                    )
-                    shots.setdefault(name, []).append(
-                        (frame[0], f"{name}\nepisode {episode_slice.episode}")
-                    )
-    if not shots:
+                count = dataset.source.footage(reader.files, episode_slot, camera).count
+                found = reader.read_frames(dataset, episode_slot, name, np.array([count // 2]))
+                decoder.decode_into(found, {name: (frame := blank(alone.columns[name], 1))})
+                grid.setdefault(name, []).append((frame[0], f"{name}\nepisode {found.episode}"))
+    if not grid:
         raise DataError(f"Dataset {dataset.name!r} has no readable camera among the streams.")
-    return frame_grid(list(shots.values()), 4)
+    return frame_grid(list(grid.values()), 4)
 
 
 def curation(config: Config, dataset: str | None = None, episode: int | None = None) -> Figure:
-    """An episode's kept stretches and weights, under six of its frames. By default the first."""
-    entry = _dataset(config, dataset)
+    """Plots which frames of an episode are kept, and their weights, under six of its frames.
+
+    Args:
+        config: The mixture.
+        dataset: The dataset's name. By default it is the first one.
+        episode: The episode's number. By default it is the first that has kept frames.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ConfigError: There is no such dataset or episode.
+    """
+    entry = _open_dataset(config, dataset)
     index, selection = entry.episodes.index, entry.selection
     episode = int(index[selection.episode_slot[0]]) if episode is None else episode
     if episode not in index:
@@ -140,9 +179,9 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
             f"Dataset {entry.name!r} has no episode {episode}. Choose one that it has."
         )
     slot = int(np.searchsorted(index, episode))
-    own, length = selection.subset(selection.episode_slot == slot), entry.episodes.length[slot]
+    kept, length = selection.subset(selection.episode_slot == slot), entry.episodes.length[slot]
     weights = np.zeros(length)
-    weights[own.frame_indices()[1]] = 1 if own.weights is None else own.weights
+    weights[kept.frame_indices()[1]] = 1 if kept.weights is None else kept.weights
     rows = np.unique(((np.arange(6) + 0.5) * length / 6).astype(np.int64))
     cameras = [name for name, binding in entry.bindings.items() if binding.feature.is_camera]
     figure = NotebookFigure(figsize=(9, 2 + 1.4 * len(cameras)), layout="constrained")
@@ -161,7 +200,7 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
     axes.set(xlabel="row", ylabel="weight", xlim=(edges[0], edges[-1]), ylim=(0, top))
     figure.legend(loc="outside lower right", ncols=2, frameon=False)
     figure.suptitle(
-        plain_text(f"{entry.name}, episode {episode}: {own.frames} of {length} frames kept")
+        plain_text(f"{entry.name}, episode {episode}: {kept.frames} of {length} frames kept")
     )
     return figure
 
@@ -169,7 +208,7 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
 def frames_at(
     config: Config, dataset: DatasetEntry, stream: str, episode_slot: int, rows: np.ndarray
 ) -> np.ndarray:
-    """One camera's frames for some rows of an episode, without its lag."""
+    """Returns one camera's frames for some rows of an episode, without its lag."""
     catalog = unprocessed_catalog(
         join_datasets(config, [dataset], partial=True), dataset.with_streams([stream])
     )
@@ -178,19 +217,40 @@ def frames_at(
 
 
 def images(batch: Mapping[str, Any], stream: str, count: int = 6) -> Figure:
-    """A camera of a batch's first samples: a column each, and a row per step of its window."""
-    shots = batch[stream][:count]
-    shots = shots if shots.ndim == 5 else shots[:, None]
+    """Shows a camera of a batch: a column per sample, and a row per step of its window.
+
+    Args:
+        batch: A batch of arrays or tensors.
+        stream: The camera's stream.
+        count: How many of the first samples to show.
+
+    Returns:
+        A matplotlib figure.
+    """
+    windows = batch[stream][:count]
+    windows = windows if windows.ndim == 5 else windows[:, None]
     ids = zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
     titles = [f"episode {episode}, frame {frame}" for episode, frame in ids]
-    steps = range(shots.shape[1])
+    steps = range(windows.shape[1])
     return frame_grid(
-        [list(zip(shots[:, t], titles, strict=False)) for t in steps], max(len(shots), 4)
+        [list(zip(windows[:, t], titles, strict=False)) for t in steps], max(len(windows), 4)
     )
 
 
 def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
-    """The windows of a batch's first samples, a line per real dimension. Grey is padding."""
+    """Plots the windows of a batch, with a line per dimension. Padded steps are grey.
+
+    Args:
+        batch: A batch of arrays or tensors.
+        stream: A stream of numbers.
+        count: How many of the first samples to plot.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        ConfigError: The stream has no window.
+    """
     if f"{stream}_is_pad" not in batch:
         raise ConfigError(f"The stream {stream!r} has no window. Give it a horizon or offsets.")
     figure, (line,) = axes_grid(1, count, 2.6)
@@ -207,7 +267,15 @@ def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
 
 
 def shares(description: Mapping[str, Any], delivered: Mapping[str, float]) -> Figure:
-    """The shares that `describe` plans, beside counts such as `batches.stats.datasets`."""
+    """Plots each dataset's planned share of the samples beside its delivered share.
+
+    Args:
+        description: The result of `ingest.describe`.
+        delivered: Counts of samples by dataset name, such as `batches.stats.datasets`.
+
+    Returns:
+        A matplotlib figure.
+    """
     figure, ((axes,),) = axes_grid(1, 1, 2.6)
     datasets, total = description["datasets"], sum(delivered.values())
     x = np.arange(len(datasets))
@@ -222,7 +290,14 @@ def shares(description: Mapping[str, Any], delivered: Mapping[str, float]) -> Fi
 
 
 def stages(result: Mapping[str, Any]) -> Figure:
-    """Where the workers' time went, from the result of `ingest.bench` or `ingest.training.run`."""
+    """Plots the workers' time per sample in each stage.
+
+    Args:
+        result: The result of `ingest.bench` or of `ingest.training.run`.
+
+    Returns:
+        A matplotlib figure.
+    """
     figure, ((axes,),) = axes_grid(1, 1, 2)
     seconds = result["stage_s"]
     axes.barh(list(seconds), [1000 * s / result["samples"] for s in seconds.values()])
@@ -232,21 +307,28 @@ def stages(result: Mapping[str, Any]) -> Figure:
 
 
 def run(run_dir: str | os.PathLike[str]) -> Figure:
-    """Loss and wait per step, from a run's metrics.jsonl."""
+    """Plots the loss and the wait for data at each step of a run.
+
+    Args:
+        run_dir: The run's local folder, which holds metrics.jsonl.
+
+    Returns:
+        A matplotlib figure.
+    """
     text = (Path(run_dir) / "metrics.jsonl").read_text(encoding="utf-8")
     lines = [json.loads(line) for line in text.splitlines()]
     figure, ((loss, wait),) = axes_grid(1, 2, 2.8)
     for rank in sorted({line["rank"] for line in lines}):
-        own = np.array([[x["step"], x["loss"], x["wait_s"]] for x in lines if x["rank"] == rank])
-        loss.plot(own[:, 0], own[:, 1], linewidth=0.8)
-        wait.plot(own[1:, 0], own[1:, 2], linewidth=0.8)
+        steps = np.array([[x["step"], x["loss"], x["wait_s"]] for x in lines if x["rank"] == rank])
+        loss.plot(steps[:, 0], steps[:, 1], linewidth=0.8)
+        wait.plot(steps[1:, 0], steps[1:, 2], linewidth=0.8)
     loss.set(xlabel="step", title="Loss")
     wait.set(xlabel="step", ylabel="s", title="Wait for data, after the first batch")
     return figure
 
 
 class NotebookFigure(Figure):
-    """Shows in Jupyter without pyplot."""
+    """A figure that shows in Jupyter without pyplot."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png")
@@ -254,23 +336,25 @@ class NotebookFigure(Figure):
 
 
 def axes_grid(rows: int, columns: int, height: float) -> tuple[Figure, Any]:
+    """Returns a figure of `height` inches, and its 2-D array of axes."""
     figure = NotebookFigure(figsize=(9, height), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
 def plain_text(text: object) -> str:
-    """Users' text, which matplotlib must not read as a formula."""
+    """Escapes text, so that matplotlib does not read it as a formula."""
     return str(text).replace("$", r"\$")
 
 
 def show_frame(axes: Any, frame: Any, title: str) -> None:
+    """Draws a [C, H, W] array or tensor."""
     frame = np.asarray(frame.cpu() if hasattr(frame, "cpu") else frame)
     axes.imshow(frame[0] if len(frame) == 1 else frame.transpose(1, 2, 0))
     axes.set_title(plain_text(title), fontsize=7)
 
 
 def frame_grid(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:
-    """Each of `rows` lists frames with their titles."""
+    """Draws a grid of frames. Each of `rows` lists frames with their titles."""
     figure, grid = axes_grid(len(rows), columns, len(rows) * (0.35 + 7 / columns))
     for axes in grid.flat:
         axes.set_axis_off()

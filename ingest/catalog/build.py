@@ -16,9 +16,8 @@ from ingest.catalog.parallel import for_each_dataset, io_map, naming_dataset
 from ingest.catalog.selection import Selection, Split, episodes_to_use, require_frames, select
 from ingest.catalog.streams import STANDARD_COLUMNS, Column, StreamSpec, unify
 from ingest.config import Config, DatasetConfig, StreamConfig, limits
-from ingest.datasets.choose import open_source
+from ingest.datasets.choose import open_extras, open_source
 from ingest.datasets.episodes import EpisodeTable
-from ingest.datasets.extras import Extras
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
@@ -40,7 +39,7 @@ class DatasetEntry:
     name: str
     config: DatasetConfig
     source: DatasetSource
-    episodes: EpisodeTable  # The source's, with only the videos that `bindings` need.
+    episodes: EpisodeTable
     selection: Selection
     training_frames: int  # Whichever split `selection` is of.
     bindings: dict[str, Binding]  # Lacks the optional streams that this dataset lacks.
@@ -97,12 +96,17 @@ class DatasetEntry:
         """The stored features that some stream needs, by stored key."""
         return {p.feature.key: p.feature for b in self.bindings.values() for p in b.parts}
 
+    @cached_property
+    def cameras(self) -> dict[str, Feature]:
+        """Those of `features` that are cameras, sorted by key."""
+        return {
+            key: self.features[key] for key in sorted(self.features) if self.features[key].is_camera
+        }
+
     def with_streams(self, streams: Collection[str]) -> "DatasetEntry":
         """The dataset with only these of its streams, so that no other camera's file is opened."""
         bindings = {name: b for name, b in self.bindings.items() if name in streams}
-        keys = {binding.feature.key for binding in bindings.values()}
-        videos = {key: placement for key, placement in self.episodes.videos.items() if key in keys}
-        return replace(self, bindings=bindings, episodes=replace(self.episodes, videos=videos))
+        return replace(self, bindings=bindings)
 
 
 @dataclass(frozen=True)
@@ -265,7 +269,7 @@ def open_dataset(
     mixture, dataset = config.mixture, config.mixture.datasets[number]
     with naming_dataset(name):
         source = open_source(config, number)
-        extras = Extras(source, FileCache(config.loader))
+        extras = open_extras(source, FileCache(config.loader))
         for table in dataset.tables:
             extras.table(table)
         names = FeatureResolver(source.info, dataset, extras)

@@ -1,12 +1,22 @@
 """Opens a dataset of the mixture as the source that its format needs."""
 
-from ingest.config import Config
+import copy
+import inspect
+
+from ingest.arrays import Ints
+from ingest.config import Config, DatasetConfig
 from ingest.config.fields import absolute
 from ingest.config.imports import import_callable
+from ingest.datasets.custom import CustomSource
+from ingest.datasets.episode_source import EpisodeSource
+from ingest.datasets.extras import Extras
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.inferred import settled_info
+from ingest.datasets.inferred import with_stored_shapes
+from ingest.datasets.lerobot.episodes import read_episodes
+from ingest.datasets.lerobot.extras import LeRobotExtras
 from ingest.datasets.lerobot.info import read_info
 from ingest.datasets.lerobot.lance import LanceSource
+from ingest.datasets.lerobot.parquet_source import ParquetSource
 from ingest.datasets.lerobot.source import LeRobotSource
 from ingest.datasets.source import DatasetSource
 from ingest.errors import ConfigError
@@ -14,27 +24,55 @@ from ingest.storage.files import Store
 
 
 def open_store(config: Config, number: int) -> Store:
-    """A dataset's folder. One on the Hub is fixed at a commit, which no later push changes."""
+    """Returns a dataset's folder. One on the Hub is pinned to a commit, so no push changes it."""
     dataset = config.mixture.datasets[number]
     options = {**config.mixture.storage_options, **(dataset.storage_options or {})}
     return Store(absolute(dataset.path), options).pin_commit(dataset.commit)
 
 
 def open_source(config: Config, number: int) -> DatasetSource:
-    """Returns a source that knows its features, and has yet to read the rest of its metadata."""
-    source = _as_declared(config, number)
-    source.info = settled_info(source, lambda: FileCache(config.loader))
+    """Returns a source that knows its features. Call its `read_metadata` for the episodes."""
+    dataset, store = config.mixture.datasets[number], open_store(config, number)
+    if dataset.format:
+        source = _open_custom(store, dataset, dataset.format)
+    else:
+        info = read_info(store, dataset.pixels)
+        source = (LanceSource if info.is_lance else ParquetSource)(store, dataset, info)
+    source.info = with_stored_shapes(source, lambda: FileCache(config.loader))
     return source
 
 
-def _as_declared(config: Config, number: int) -> DatasetSource:
-    dataset, store = config.mixture.datasets[number], open_store(config, number)
-    if dataset.format is None:
-        info = read_info(store, dataset.pixels)
-        return (LanceSource if info.is_lance else LeRobotSource)(store, dataset, info)
-    kind = import_callable(dataset.format, "format")
-    if not (isinstance(kind, type) and issubclass(kind, DatasetSource)):
-        raise ConfigError(f"format {dataset.format!r} is no source. Subclass ingest.EpisodeSource.")
-    if lacking := sorted(kind.__abstractmethods__):
-        raise ConfigError(f"format {dataset.format!r} lacks the methods {lacking}. Write them.")
-    return kind(store, dataset)  # type: ignore[call-arg]
+def open_extras(source: DatasetSource, files: FileCache) -> Extras:
+    """Returns the lookup of a source's undeclared features."""
+    return (LeRobotExtras if isinstance(source, LeRobotSource) else Extras)(source, files)
+
+
+def listed_lengths(store: Store) -> Ints:
+    """Returns the episode lengths that a folder lists, even if it cannot be opened as a source."""
+    return read_episodes(store, read_info(store, {}), [], skip_unfinished=True).length
+
+
+def _open_custom(store: Store, dataset: DatasetConfig, path: str) -> DatasetSource:
+    """Constructs the class at an import path, with the dataset's `format_args`."""
+    kind = import_callable(path, "format")
+    if not (isinstance(kind, type) and issubclass(kind, EpisodeSource | DatasetSource)):
+        raise ConfigError(f"format {path!r} is no source. Subclass ingest.EpisodeSource.")
+    if missing := sorted(kind.__abstractmethods__):
+        raise ConfigError(f"format {path!r} lacks the methods {missing}. Write them.")
+    signature = inspect.signature(kind)
+    try:
+        signature.bind(store, dataset, **dataset.format_args)
+    except TypeError as error:
+        accepted = [
+            parameter.name
+            for at, parameter in enumerate(signature.parameters.values())
+            if parameter.kind is parameter.KEYWORD_ONLY
+            or (parameter.kind is parameter.POSITIONAL_OR_KEYWORD and at > 1)
+        ]
+        raise ConfigError(
+            f"format_args do not fit {path!r}: {error}. Its __init__ takes "
+            f"{', '.join(accepted) or 'no arguments from the config'}. Correct one of the two."
+        ) from None
+    # The copy keeps a source that edits its arguments from changing the config and the cache keys.
+    source = kind(store, dataset, **copy.deepcopy(dataset.format_args))
+    return CustomSource(store, dataset, source) if isinstance(source, EpisodeSource) else source

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ingest.config import Pixels
@@ -42,6 +42,8 @@ class Feature:
     depth_unit: str | None = None
     is_depth_map: bool = False
     may_lose_bits: bool = False  # The user has asked for 8-bit RGB, whatever is stored.
+    # For error messages. It is left out of the repr, which is part of cache keys.
+    declared_in: str = field(default="the dataset's metadata", repr=False, kw_only=True)
 
     @property
     def is_camera(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ingest.config import Pixels
@@ -39,6 +39,7 @@ def parse_info(
         if key not in features or features[key].kind != "number":
             dtype = "int64" if key in ID_COLUMNS else "float32"
             features[key] = parse_feature(key, {"dtype": dtype})
+    features = {key: replace(f, declared_in=declared_in) for key, f in features.items()}
     cameras = [key for key, feature in features.items() if feature.is_camera]
     if unknown := sorted(pixels.keys() - set(cameras)):
         raise ConfigError(

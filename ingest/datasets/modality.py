@@ -1,4 +1,4 @@
-"""GR00T's meta/modality.json: names such as state.left_arm for stored features and their slices."""
+"""Reads GR00T's meta/modality.json, which gives features and slices names like state.left_arm."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,12 +20,15 @@ PREFIXES = tuple(f"{section}." for section in _DEFAULT_KEYS)
 
 @dataclass(frozen=True)
 class Modality:
+    """The names that a dataset's modality.json defines."""
+
     aliases: dict[str, Source] = field(default_factory=dict)
-    # By name, what is wrong with an entry. That matters only to one who uses the name.
+    # By name, what is wrong with an entry. It is raised only if the name is used.
     faults: dict[str, str] = field(default_factory=dict)
 
 
 def read_modality(store: Store) -> Modality:
+    """Reads the file. A dataset without one has no names."""
     modality, label = Modality(), store.label(_NAME)
     raw = parse_json(store, _NAME, limits.INFO_BYTES) if store.exists(_NAME) else {}
     if not isinstance(raw, dict):

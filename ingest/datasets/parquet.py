@@ -182,7 +182,8 @@ def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
     if (shape or [1]) != list(feature.shape or [1]):
         raise DataError(
             f"{feature.key!r} is declared with shape {list(feature.shape or [1])}, but is stored "
-            f"with shape {shape or [1]}. Correct its shape in meta/info.json, or rewrite the file."
+            f"with shape {shape or [1]}. Correct its shape in {feature.declared_in}, or "
+            "rewrite the file."
         )
     return values
 
@@ -209,5 +210,6 @@ def _cast(values: pa.Array, feature: Feature, dtype: str) -> NDArray[Any]:
     # Binary columns often hold pickles, which would run code if they were loaded.
     raise DataError(
         f"{feature.key!r} is declared as {feature.declared['dtype']}, but is stored as {kind}. "
-        "Correct its dtype in meta/info.json, or rewrite the column. Binary is never unpickled."
+        f"Correct its dtype in {feature.declared_in}, or rewrite the column. Binary is never "
+        "unpickled."
     )

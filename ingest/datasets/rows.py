@@ -1,6 +1,7 @@
-"""One episode's rows as arrays, with absent standard columns derived."""
+"""Reads an episode's numbers and text as arrays, and derives the standard columns that it lacks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 from ingest.arrays import Floats, Ints
 from ingest.datasets.features import ID_COLUMNS, STANDARD_COLUMNS, Feature
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.images import ImageFiles, Images, images_of
 from ingest.datasets.parquet import to_array, to_stored_array
 from ingest.datasets.source import DatasetSource, Map
 from ingest.datasets.tables.language import TextFeature
@@ -23,29 +23,26 @@ _TIMESTAMP = Feature("timestamp", "number", (), "float32", {"dtype": "float32"})
 
 @dataclass(frozen=True)
 class Rows:
-    seconds: Floats
+    """An episode's numbers and text. The first axis of each array counts its rows."""
+
+    seconds: Floats  # Each row's timestamp.
     # By stored key, the standard columns included. As `to_stored_array` gives them, so their type
     # may be wider than the one that a stream delivers.
     values: dict[str, NDArray[Any]]
-    images: dict[str, Images]  # Each row's image file, by stored key.
     tasks: NDArray[np.object_]  # Each row's instruction.
     # By the key of a side table's column, if some rows have no value there: which ones.
     absent: dict[str, NDArray[np.bool_]]
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.seconds, self.tasks, *self.values.values(), *self.images.values()]
+        arrays = [self.seconds, self.tasks, *self.values.values()]
         return sum(array.nbytes for array in arrays)
 
-    def image_version(self, key: str) -> str:
-        """Returns text that changes with a camera's image files. Empty if they are embedded."""
-        images = self.images[key]
-        return images.version if isinstance(images, ImageFiles) else ""
-
     def require_values(self, key: str, rows: Ints) -> None:
-        if key in self.absent and len(lacking := rows[self.absent[key][rows]]):
+        """Raises if a side table's column has no value in one of these rows."""
+        if key in self.absent and len(missing := rows[self.absent[key][rows]]):
             raise DataError(
-                f"the side table of {key!r} has no value for row {lacking[0]}. Add it there, or "
+                f"the side table of {key!r} has no value for row {missing[0]}. Add it there, or "
                 "leave out the samples that need it with `where`."
             )
 
@@ -53,40 +50,61 @@ class Rows:
 def read_rows(
     files: FileCache, source: DatasetSource, features: Mapping[str, Feature], episode_slot: int
 ) -> Rows:
-    label, stored = source.stored_columns(files, episode_slot)
-    features, columns = _needs(features)
-    if absent := sorted(key for key in columns if key not in stored):
-        key = absent[0]
-        claim = "meta/info.json declares it" if key in source.info.features else "other files do"
+    """Reads and validates an episode's standard columns, and the `features` that are no cameras."""
+    features, columns = _stored_columns(features)
+    with open_table(files, source, episode_slot, sorted(columns), STANDARD_COLUMNS) as table:
+        rows = _convert(table, features, source, episode_slot)
+    return _with_side_tables(rows, files, features)
+
+
+@contextmanager
+def open_table(
+    files: FileCache,
+    source: DatasetSource,
+    episode_slot: int,
+    required: Sequence[str],
+    optional: Sequence[str],
+) -> Iterator[pa.Table]:
+    """Yields an episode's stored columns in frame order. A `DataError` gets the file's name."""
+    label, stored = source.columns(files, episode_slot)
+    if absent := [key for key in required if key not in stored]:
+        key, info = absent[0], source.info
+        claim = f"{info.declared_in} declares it" if key in info.features else "other files do"
         raise DataError(
             f"{label} has no column {key!r}, though {claim}. {nearest(key, stored)} Name the "
             "column that is stored, add this one, or leave it out of sample.streams."
         )
-    wanted = [*sorted(columns), *(key for key in STANDARD_COLUMNS if key in stored)]
-    table = source.stored_rows(files, episode_slot, wanted)
+    table = source.rows(files, episode_slot, [*required, *(k for k in optional if k in stored)])
     if table.num_rows != (length := source.episodes.length[episode_slot]):
         raise DataError(
             f"{label} has {table.num_rows} rows of it, but the episode table gives "
             f"the length {length}. Correct the table."
         )
     try:
-        rows = _convert(files, table, features, source, episode_slot)
+        if "frame_index" in table.schema.names:
+            frame = _standard(table, "frame_index", "int64")
+            if (np.diff(frame) < 0).any() and np.array_equal(np.sort(frame), np.arange(length)):
+                table = table.take(np.argsort(frame))
+        yield table
     except DataError as error:
         raise error.with_context(f"in {label}, ") from None
-    return _with_side_tables(rows, files, features)
 
 
 def read_many_rows(
-    files: FileCache, source: DatasetSource, features: Mapping[str, Feature], slots: Ints, each: Map
+    files: FileCache,
+    source: DatasetSource,
+    features: Mapping[str, Feature],
+    slots: Ints,
+    io_map: Map,
 ) -> Rows | None:
-    """Several episodes' numbers and text, end to end, far sooner than one at a time.
+    """Reads several episodes' numbers and text end to end, much faster than one at a time.
 
-    None unless they are stored just as they should be. `read_rows` knows what to do then.
+    Returns None unless they are stored regularly. Use `read_rows` then.
     """
-    features, columns = _needs(features)
+    features, columns = _stored_columns(features)
     episodes, lengths = source.episodes, source.episodes.length[slots]
-    table = source.stored_rows_of_many(
-        files, slots, [*sorted(columns - {*STANDARD_COLUMNS}), *STANDARD_COLUMNS], each
+    table = source.rows_of_many(
+        files, slots, [*sorted(columns - {*STANDARD_COLUMNS}), *STANDARD_COLUMNS], io_map
     )
     if table is None or table.num_rows != lengths.sum():
         return None
@@ -97,15 +115,15 @@ def read_many_rows(
         return None
     seconds, tasks = _standard(table, "timestamp", "float64"), np.empty(table.num_rows, object)
     for slot, first, length in zip(slots.tolist(), firsts.tolist(), lengths.tolist(), strict=True):
-        own = slice(first, first + length)
-        tasks[own] = _task_texts(source, slot, values["task_index"][own])
+        episode = slice(first, first + length)
+        tasks[episode] = _task_texts(source, slot, values["task_index"][episode])
     values |= {"timestamp": _timestamps(table, seconds)} | _values(table, features, seconds)
-    return _with_side_tables(Rows(seconds, values, {}, tasks, {}), files, features)
+    return _with_side_tables(Rows(seconds, values, tasks, {}), files, features)
 
 
-def _needs(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], set[str]]:
-    """The features that rows hold besides the standard ones, and the stored columns of those."""
-    features = {k: f for k, f in features.items() if not f.is_video and k not in STANDARD_COLUMNS}
+def _stored_columns(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], set[str]]:
+    """Returns the features that are neither cameras nor standard, and the columns they need."""
+    features = {k: f for k, f in features.items() if not f.is_camera and k not in STANDARD_COLUMNS}
     columns = {
         feature.column if isinstance(feature, TextFeature) else key
         for key, feature in features.items()
@@ -147,29 +165,21 @@ def _values(
     for key, feature in features.items():
         if isinstance(feature, TextFeature):
             values[key] = feature.texts(table[feature.column], seconds)
-        elif not (feature.is_image or isinstance(feature, SideFeature)):
+        elif not isinstance(feature, SideFeature):
             values[key] = to_stored_array(table[key], feature)
     return values
 
 
 def _convert(
-    files: FileCache,
-    table: pa.Table,
-    features: dict[str, Feature],
-    source: DatasetSource,
-    episode_slot: int,
+    table: pa.Table, features: dict[str, Feature], source: DatasetSource, episode_slot: int
 ) -> Rows:
     names = table.schema.names
 
     def standard(key: str, dtype: str) -> NDArray[Any] | None:
         return _standard(table, key, dtype) if key in names else None
 
-    count = np.arange(table.num_rows)
-    frame = standard("frame_index", "int64")
-    if frame is None:
-        frame = count
-    elif (np.diff(frame) < 0).any() and np.array_equal(np.sort(frame), count):
-        table, frame = table.take(np.argsort(frame)), count
+    count, frame = np.arange(table.num_rows), standard("frame_index", "int64")
+    frame = count if frame is None else frame
     seconds, index = standard("timestamp", "float64"), standard("index", "int64")
     seconds = frame / source.info.fps if seconds is None else seconds
     task = standard("task_index", "int64")
@@ -182,16 +192,11 @@ def _convert(
         "index": source.episodes.first_frame[episode_slot] + count if index is None else index,
         "task_index": task,
     }
-    images = {
-        key: images_of(files, source.store, key, table[key])
-        for key, own in features.items()
-        if own.is_image
-    }
-    return Rows(seconds, values | _values(table, features, seconds), images, tasks, {})
+    return Rows(seconds, values | _values(table, features, seconds), tasks, {})
 
 
 def _only_task(source: DatasetSource, episode_slot: int) -> Ints:
-    """`task_index` for a file that lacks the column, where the episode has a single task."""
+    """Returns `task_index` for a file that lacks the column, if the episode has a single task."""
     numbers = source.task_table.numbers_of(source.episodes.tasks_of(episode_slot))
     if len(numbers) != 1:
         raise DataError("task_index is absent, and the episode has no single task. Add the column.")

@@ -23,9 +23,9 @@ _PLACEHOLDER = re.compile(
 class TaskTable:
     """The text of each task_index, and the rule for a mismatch with the episode table."""
 
-    label: str
+    label: str  # Names the table in messages.
     texts: dict[int, tuple[str, ...]]  # By task_index. Several, if it is listed with unlike texts.
-    task_from: TaskFrom
+    task_from: TaskFrom  # The dataset's setting.
     # False if the episodes' lists as a whole say nothing about which task is whose.
     are_lists_informative: bool
 

@@ -23,7 +23,7 @@ class Deviation:
 
 
 def rounding(seconds: Floats) -> Floats:
-    """How far storing each time may have moved it. Beyond 1,024 s, float32 alone exceeds 1e-4."""
+    """Returns how far storing each time may have moved it. Past 1,024 s, float32 exceeds 1e-4."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = seconds.astype(np.float32)
         # A float64 column often holds values that were float32 once.
@@ -33,7 +33,7 @@ def rounding(seconds: Floats) -> Floats:
 
 
 def worst(found: Floats, expected: Floats, allowed: Floats) -> Deviation | None:
-    """The row that is furthest past its allowance, if any is; a NaN counts as furthest."""
+    """Returns the row that is furthest past its allowance, if any is. A NaN counts as furthest."""
     with np.errstate(invalid="ignore"):
         excess = np.abs(found - expected) - allowed
     row = int(np.argmax(np.where(np.isfinite(found), excess, np.nan)))
@@ -41,7 +41,7 @@ def worst(found: Floats, expected: Floats, allowed: Floats) -> Deviation | None:
 
 
 def worst_step(seconds: Floats, fps: float, tolerance_s: float) -> Deviation | None:
-    """The row of an episode whose step from the row before is furthest from 1/fps."""
+    """Returns the row whose step from the row before is furthest from 1/fps, if that is too far."""
     first = seconds[0] if np.isfinite(seconds[0]) else 0.0
     slack = rounding(seconds)
     allowed = tolerance_s + np.maximum(slack, np.append(0.0, slack[:-1]))
@@ -49,6 +49,7 @@ def worst_step(seconds: Floats, fps: float, tolerance_s: float) -> Deviation | N
 
 
 def explain_step(step: Deviation, fps: float, tolerance_s: float) -> str:
+    """Returns a sentence that describes a result of `worst_step`."""
     where = f"row {step.row} has the timestamp {step.found:.6f} s where {step.expected:.6f} s"
     if step.size == math.inf:
         return f"{where} was expected."
@@ -59,6 +60,6 @@ def explain_step(step: Deviation, fps: float, tolerance_s: float) -> str:
 
 
 def passing_tolerance(deviation_s: float) -> float:
-    """`deviation_s` rounded up to two digits."""
+    """Returns `deviation_s` rounded up to two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(deviation_s)) - 1)
     return float(f"{math.ceil(deviation_s / unit) * unit:.2g}")

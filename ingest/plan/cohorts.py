@@ -78,7 +78,8 @@ def _cohort_name(dataset: DatasetEntry, number: int) -> str:
 
 def _gop_offset(dataset: DatasetEntry, gop: int) -> int:
     """Returns the most common camera lag, modulo the GOP, so that GOP runs suit most cameras."""
-    offsets = Counter(dataset.camera_lag.get(key, 0) % gop for key in dataset.episodes.videos)
+    videos = [key for key, camera in dataset.cameras.items() if camera.is_video]
+    offsets = Counter(dataset.camera_lag.get(key, 0) % gop for key in videos)
     return max(sorted(offsets), key=offsets.__getitem__, default=0)
 
 

@@ -18,7 +18,7 @@ from ingest.catalog.curation.marks import mark_frames
 from ingest.catalog.parallel import io_map
 from ingest.catalog.selection import Selection, episodes_to_use, select
 from ingest.config import Config
-from ingest.datasets.extras import Extras
+from ingest.datasets.choose import open_extras
 from ingest.datasets.file_cache import FileCache
 from ingest.plan.cohorts import match_saved_cohorts, rules_of
 from ingest.plan.state import DataState
@@ -74,7 +74,7 @@ def upgrade_fingerprints(catalog: Catalog, saved: DataState) -> DataState:
 def _float32_fingerprint(catalog: Catalog, dataset: DatasetEntry, cohort: Selection) -> str | None:
     """Returns the cohort's fingerprint with rounded columns, or None if that changes its frames."""
     config, source, settings = catalog.config, dataset.source, dataset.config
-    extras = Extras(source, FileCache(config.loader))
+    extras = open_extras(source, FileCache(config.loader))
     slots = episodes_to_use(dataset.episodes, settings)
     names = FeatureResolver(source.info, settings, extras)
     marks = mark_frames(config, source, names, extras, slots, io_map(config), as_float32=True)

@@ -59,6 +59,9 @@ def describe(
             "dropped": dataset.selection.dropped,
             "tasks": _tasks(catalog, dataset),
             "features": list(dataset.info.features),
+            "camera_sizes": {
+                key: list(f.shape[1:]) for key, f in dataset.info.features.items() if f.is_camera
+            },
             "absent": [name for name in catalog.streams if name not in dataset.bindings],
             "names": {
                 stream: [name and name.text for name in delivered_names(binding)]

@@ -31,11 +31,15 @@ logger = logging.getLogger("ingest")
 
 
 class BlockCancelled(Exception):
-    """The block was given up half made, since nobody will read it."""
+    """The block was abandoned half made, since nobody will read it."""
 
 
 class BlockMaker:
-    """Call `make` from two threads, and one block is read while the other is decoded."""
+    """Turns the plan's samples into columns. With two threads, one reads while the other decodes.
+
+    `uses_caches` turns on the node's caches of frames and of remote files. A job that reads
+    everything once has no use for them.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,6 @@ class BlockMaker:
         *,
         uses_caches: bool = False,
     ) -> None:
-        """A job that reads everything once has no use for the caches of frames and remote files."""
         self._catalog, self._map_sample = catalog, map_sample
         self._numbers = NumberSteps(catalog, transforms)
         loader = catalog.config.loader
@@ -53,10 +56,12 @@ class BlockMaker:
             catalog, FileCache(loader, [d.store for d in catalog.datasets if uses_caches])
         )
         self._is_training = catalog.split != "validation"
-        self._last_steps = SampleTransforms(catalog.config.sample.transforms, self._is_training)
+        self._sample_transforms = SampleTransforms(
+            catalog.config.sample.transforms, self._is_training
+        )
         self._wants_frame_cache = uses_caches and loader.frame_cache_gb != 0
         self._frame_cache: FrameCache | None = None
-        self._opening = threading.Lock()
+        self._cache_lock = threading.Lock()
         self._skips = SkipCounter(skip_cap(catalog))
         self._local = threading.local()
         self.turns = Turns()
@@ -68,18 +73,18 @@ class BlockMaker:
     def make(
         self, samples: Samples, report: Report, is_wanted: Callable[[], bool] = lambda: True
     ) -> Values:
-        """The samples as columns, in their order, less those that `report` lists as skipped.
+        """Returns the samples as columns, in order, less those that `report` lists as skipped.
 
-        1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the packets of
+        1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the pictures of
            the other frames.
         2. `cameras/decoding.py` decodes those, and `cameras/resize.py` fits them to their size.
         3. `numbers/steps.py` runs `numbers/transforms.py` on the numbers and checks them, and
            `columns.py` runs the user's hook.
-        4. `samples/sample_transforms.py` runs `sample.transforms` on the whole block.
-        5. `samples/mapping.py` runs a trainer's own function on each sample, if there is one.
+        4. `sample_transforms.py` runs `sample.transforms` on the whole block.
+        5. `mapping.py` runs a launcher's function on each sample, if there is one.
 
         Raises:
-            NotWanted: `is_wanted`, which is asked before each episode is decoded, said no.
+            BlockCancelled: `is_wanted`, which is called before each episode is decoded, was false.
         """
         decoder = self._decoder() if self._catalog.has_cameras else None
         cache = self._open_frame_cache(decoder, report) if decoder else None
@@ -87,13 +92,13 @@ class BlockMaker:
             cameras = self._canvases.take(len(samples))
             cached = BlockFrames(cache, cameras) if cache else None
             episode_slices = self.reader.read(samples, cached)
-        self._refuse_faults(episode_slices)
+        self._raise_on_faults(episode_slices)
         report.decoder = decoder.name if decoder else None
         report.frames = sum(
             len(episode_slice.block_rows) * math.prod(camera.shape[1:-3])
             for name, camera in cameras.items()
             for episode_slice in episode_slices
-            if name in episode_slice.dataset.bindings  # Or else it is blank.
+            if name in episode_slice.dataset.bindings  # Otherwise it is blank.
         )
         report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
         with self.turns.take(len(samples)):
@@ -104,10 +109,8 @@ class BlockMaker:
                     _decode(self._catalog.streams, decoder, episode_slice, cameras, cache, report)
             with report.timing("values"):
                 self._numbers.apply(episode_slices)
-                self._refuse_faults(episode_slices)
-                valid = [
-                    episode_slice for episode_slice in episode_slices if not episode_slice.error
-                ]
+                self._raise_on_faults(episode_slices)
+                valid = [s for s in episode_slices if not s.error]
                 if self._is_training:
                     paraphrase(valid, samples)
                 columns = assemble(self._catalog, valid, cameras, samples.position)
@@ -116,13 +119,13 @@ class BlockMaker:
                 columns = self._without_skipped(columns, episode_slices, samples, report)
                 if self._catalog.config.sample.transforms:
                     is_kept = np.isin(samples.position, columns["position"])
-                    columns = self._last_steps(columns, samples.keys()[is_kept])
+                    columns = self._sample_transforms(columns, samples.keys()[is_kept])
                 if self._map_sample:
                     columns = map_samples(self._map_sample, columns)
         for episode_slice in valid:
             if episode_slice.warning and episode_slice.dataset.name not in report.warnings:
                 report.warnings[episode_slice.dataset.name] = (
-                    f"{_about(episode_slice)}: {episode_slice.warning} "
+                    f"{_episode_label(episode_slice)}: {episode_slice.warning} "
                     "`ingest check` lists all such episodes."
                 )
         return columns
@@ -130,6 +133,7 @@ class BlockMaker:
     def _without_skipped(
         self, columns: Values, episode_slices: list[EpisodeSlice], samples: Samples, report: Report
     ) -> Values:
+        """Removes the samples of faulty episodes, and records them in the report."""
         kept = np.ones(len(samples), bool)
         for episode_slice in episode_slices:
             if episode_slice.error:
@@ -138,6 +142,7 @@ class BlockMaker:
         return columns if kept.all() else {name: column[kept] for name, column in columns.items()}
 
     def _decoder(self) -> "CameraDecoder":
+        """Returns this thread's decoder."""
         if not hasattr(self._local, "decoder"):
             # Imported late: a stream without cameras starts seconds sooner without torch.
             from ingest.samples.cameras.decoding import CameraDecoder
@@ -147,31 +152,30 @@ class BlockMaker:
         return decoder
 
     def _open_frame_cache(self, decoder: "CameraDecoder", report: Report) -> FrameCache | None:
-        with self._opening:
+        with self._cache_lock:
             if self._wants_frame_cache and self._frame_cache is None:
                 is_channels_last = self._canvases.is_channels_last
                 self._frame_cache = FrameCache(self._catalog, decoder.identity, is_channels_last)
                 report.announcement = self._frame_cache.announcement
         return self._frame_cache
 
-    def _refuse_faults(self, episode_slices: list[EpisodeSlice]) -> None:
+    def _raise_on_faults(self, episode_slices: list[EpisodeSlice]) -> None:
+        """Raises if an episode is faulty, unless `on_error` is `skip`."""
         faulty = [episode_slice for episode_slice in episode_slices if episode_slice.error]
         if faulty and self._catalog.config.mixture.on_error == "fail":
-            # The worst one, so that the tolerance it names passes the others too.
-            episode_slice = max(
-                faulty, key=lambda episode_slice: getattr(episode_slice.error, "deviation_s", 0.0)
-            )
+            # The worst one is reported, since the tolerance that it names passes all.
+            episode_slice = max(faulty, key=lambda s: getattr(s.error, "deviation_s", 0.0))
             raise DataError(
-                f"{_explain(episode_slice)} To leave the episode out, add it to the dataset's "
-                "exclude_episodes, or in a run that is under way set mixture.on_error: skip. "
-                "`ingest check` lists every fault."
+                f"{_error_message(episode_slice)} To leave the episode out, add it to the "
+                "dataset's exclude_episodes, or in a run that is under way set mixture.on_error: "
+                "skip. `ingest check` lists every fault."
             )
 
     def _skip(self, episode_slice: EpisodeSlice, samples: Samples) -> Skipped:
         skipped = Skipped(
             dataset=episode_slice.dataset.name,
             episode=episode_slice.episode,
-            reason=_explain(episode_slice),
+            reason=_error_message(episode_slice),
             positions=samples.position[episode_slice.block_rows].tolist(),
         )
         if self._skips.add(skipped):
@@ -187,6 +191,7 @@ def _decode(
     cache: FrameCache | None,
     report: Report,
 ) -> None:
+    """Decodes a slice into the block and caches its frames, or sets its `error`."""
     try:
         with report.timing("decode"):
             decoder.decode_into(episode_slice, cameras)
@@ -194,14 +199,14 @@ def _decode(
     except DataError as error:
         episode_slice.error = error
         return
-    if cache:  # Now, before a hook can change the frames.
+    if cache:  # This comes before any hook, which may change the frames.
         with report.timing("cache"):
             cache.store(episode_slice.misses)
 
 
-def _about(episode_slice: EpisodeSlice) -> str:
+def _episode_label(episode_slice: EpisodeSlice) -> str:
     return f"Dataset {episode_slice.dataset.name!r}, episode {episode_slice.episode}"
 
 
-def _explain(episode_slice: EpisodeSlice) -> str:
-    return f"{_about(episode_slice)}: {episode_slice.error}"
+def _error_message(episode_slice: EpisodeSlice) -> str:
+    return f"{_episode_label(episode_slice)}: {episode_slice.error}"

@@ -156,7 +156,7 @@ def _has_recorded_values(record: DatasetRecord, target: StatsUser) -> bool | Non
     dataset, names = target.dataset, target.streams
     if dataset is None or not names:
         return None
-    numbers, files = provenance.original_numbers(dataset), FileCache(target.config.loader)
+    numbers, files = dataset.source.original_numbers(), FileCache(target.config.loader)
     matches = None
     for episode in record.streams[names[0]].digests:
         for episode_slot in np.flatnonzero(numbers == episode).tolist():

@@ -14,7 +14,6 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.poses import poses_of
 from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts
@@ -22,7 +21,6 @@ from ingest.config import Config, DatasetConfig, StreamConfig
 from ingest.config.fields import absolute
 from ingest.config.imports import import_callable
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.prepared import read_origin
 from ingest.errors import ConfigError
 
 RECORD_KEY = "computed_from"
@@ -64,7 +62,7 @@ def record_dataset(
     """Records what identifies a dataset and its streams. `widths` is by stream, before padding."""
     config, settings = catalog.config, dataset.config
     names = [name for name in dataset.bindings if catalog.streams[name].kind == "number"]
-    numbers = original_numbers(dataset)
+    numbers = dataset.source.original_numbers()
     first_and_last = dataset.selection.episode_slots[[0, -1]].tolist()
     by_episode = {
         int(numbers[episode_slot]): digests(dataset, episode_slot, names, files)
@@ -176,18 +174,11 @@ def digests(
     }
 
 
-def original_numbers(dataset: DatasetEntry) -> Ints:
-    """Returns each episode's number or, in a prepared dataset, the one it had in its source."""
-    origin = read_origin(dataset.store)
-    if origin and len(origin.source_episodes) == len(dataset.episodes.index):
-        return np.array(origin.source_episodes)
-    return dataset.episodes.index
-
-
 def selection_digest(dataset: DatasetConfig) -> str:
     """Returns a digest of the settings that select a dataset's frames."""
     settings = dataset.model_dump(mode="json", include=_SELECTING)
     settings |= dataset.model_dump(mode="json", include=_RULES, exclude_none=True)
+    settings |= dataset.model_dump(mode="json", include={"format_args"}, exclude_defaults=True)
     return _digest(json.dumps(settings, sort_keys=True).encode())
 
 

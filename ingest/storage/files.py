@@ -249,7 +249,7 @@ class File:
             else:
                 self._filesystem, self._path = store.filesystem, store.path(name)
                 self._filesystem.open_input_file(self._path)  # It says if that is no file.
-                self.size, self.stamp = self._local_version()
+                self.size, self.stamp = local_version(self._path)
                 self._checked_stamp = self.stamp
 
     def read(self, offset: int, count: int) -> bytes:
@@ -290,7 +290,7 @@ class File:
         if self.store.is_remote:  # pyarrow neither sends If-Match, nor shows a read's ETag.
             now = self._remote_version(self.store.open_remote(self.name, None))
             return now != (self.size, self.stamp)
-        size, stamp = self._local_version()
+        size, stamp = local_version(self._path)
         if (size, stamp) != (self.size, self._checked_stamp):
             if self._local_content() != self._content:
                 return True
@@ -302,11 +302,6 @@ class File:
         stamps = "|".join(facts[key].decode() for key in _STAMPS if key in facts)
         stamp = self.store.commit or stamps or str(self.store.info(self.name).mtime_ns)
         return handle.size(), stamp
-
-    def _local_version(self) -> tuple[int, str]:
-        status = os.stat(self._path)
-        # `cp -p` and `rsync` keep the time of modification, but not the other two.
-        return status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}|{status.st_ino}"
 
     def _local_content(self) -> str:
         """Returns the file's size, its time of modification, and a digest of both its ends."""
@@ -335,6 +330,13 @@ class File:
             f"{self.label} is truncated or damaged, and cannot be read as {expected} "
             f"({str(reason).strip().rstrip('.')}). Download or copy it again."
         )
+
+
+def local_version(path: str) -> tuple[int, str]:
+    """Returns a local file's size, and text that changes whenever its content may have."""
+    status = os.stat(path)
+    # `cp -p` and `rsync` keep the time of modification, but not the other two.
+    return status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}|{status.st_ino}"
 
 
 def changed_in_use(label: str) -> DataError:

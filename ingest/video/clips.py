@@ -10,8 +10,6 @@ from ingest.video import avc, parameter_sets
 from ingest.video.track import Codec
 from ingest.video.video import Video
 
-# Where a frame goes: a stream's name, and its index among that stream's frames in the block.
-Target = tuple[str, int]
 # Nearby clips of a remote file share a request, at the cost of at most this many unused bytes.
 _GAP_BYTES = 128 << 10
 _RUN_UP = 16  # Packets; the most that H.264 may hold back.
@@ -25,7 +23,7 @@ class Clip:
     codec: Codec
     timescale: int  # Ticks of pts per second.
     packets: list[tuple[memoryview, int, bool]]  # Data, pts, and whether it is a keyframe.
-    wanted: dict[int, list[Target]]  # By pts.
+    wanted: dict[int, list[int]]  # By pts: the frame's indices among those that were requested.
 
     @cached_property
     def starts_on_open_gop(self) -> bool:
@@ -55,18 +53,16 @@ class InBandSetup:
         return len(self.units)
 
 
-def read_clips(
-    video: Video, frames: Ints, targets: list[Target], setup: InBandSetup | None
-) -> list[Clip]:
-    """`frames` count the shown frames of the file, and go to `targets` one for one."""
+def read_clips(video: Video, frames: Ints, setup: InBandSetup | None) -> list[Clip]:
+    """Reads the clips that hold `frames`, which count the shown frames of the file."""
     track = video.track
     packets = track.frame_packet[frames]
     entries = track.packet_entry[packets]
-    clips = _clips(video, entries, packets, targets)
+    clips = _clips(video, entries, packets)
     if any(clip.starts_on_open_gop for clip in clips):
         # Started on an open GOP, FFmpeg drops the frames of a clip that ends soon after.
         run_up = np.maximum(entries - _RUN_UP, setup.packet if setup else 0)
-        clips = _clips(video, track.packet_entry[run_up], packets, targets)
+        clips = _clips(video, track.packet_entry[run_up], packets)
     if setup:
         carried_by = parameter_sets.finder(track.codec)
         for clip in clips:
@@ -80,18 +76,18 @@ def _is_open(codec: Codec, keyframe: memoryview) -> bool:
     return codec.name == "h264" and not avc.is_idr(keyframe, codec.nal_length_size)
 
 
-def _clips(video: Video, entries: Ints, packets: Ints, targets: list[Target]) -> list[Clip]:
+def _clips(video: Video, entries: Ints, packets: Ints) -> list[Clip]:
     track = video.track
-    spans: list[tuple[int, int, dict[int, list[Target]]]] = []
+    spans: list[tuple[int, int, dict[int, list[int]]]] = []
     columns = (entries, packets, track.packet_pts[packets])
-    for entry, packet, pts, target in sorted(
-        zip(*(c.tolist() for c in columns), targets, strict=True)
+    for entry, packet, pts, index in sorted(
+        zip(*(c.tolist() for c in columns), range(len(packets)), strict=True)
     ):
         if not spans or entry > spans[-1][1]:
             spans.append((entry, packet, {}))
         first, last, wanted = spans[-1]
         spans[-1] = first, max(last, packet), wanted
-        wanted.setdefault(pts, []).append(target)
+        wanted.setdefault(pts, []).append(index)
 
     layouts = []
     for first, last, _ in spans:

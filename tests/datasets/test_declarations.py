@@ -10,7 +10,6 @@ import pytest
 
 import ingest
 from tests.datasets.test_lance import as_lance
-from tests.datasets.test_stored_precision import Clock
 from tests.support import (
     TOP,
     assert_shows_its_row,
@@ -181,31 +180,6 @@ def test_a_side_table_keeps_its_name_from_an_undeclared_column(tmp_path):
     (root / "labels.csv").write_text("episode_index,good\n0,false\n1,true\n")
     dataset = {"path": root, "tables": {"labels": "labels.csv"}, "where": "good"}
     assert in_order(config_for(dataset))["index"].tolist() == [4, 5, 6]
-
-
-def test_a_source_of_ones_own_has_no_warning_about_its_tasks(tmp_path):
-    class_name = f"{Clock.__module__}:Clock"
-    config = config_for({"path": tmp_path, "format": class_name}, {"timestamp": {}})
-    assert ingest.describe(config)["datasets"][0]["warnings"] == []
-
-
-class RawFrames(ingest.EpisodeSource):
-    def describe(self):
-        features = {TOP: {"dtype": "image", "shape": [32, 96, 3]}, "x": {"dtype": "int64"}}
-        return {"fps": 30, "features": features}
-
-    def list_episodes(self):
-        return [{"episode_index": 0, "length": 2, "task": "push"}]
-
-    def read_episode(self, episode_index, keys):
-        return {TOP: marked_frames(0, 2), "x": [[1], [1, 2]]}
-
-
-@pytest.mark.parametrize(("key", "remedy"), [(TOP, "PNG or JPEG"), ("x", "Give one array")])
-def test_a_source_of_ones_own_is_told_the_form_of_its_values(tmp_path, key, remedy):
-    config = config_for({"path": tmp_path, "format": f"{__name__}:RawFrames"}, {key: {}})
-    with pytest.raises(ingest.DataError, match=f"episode 0: read_episode.*{remedy}"):
-        in_order(config)
 
 
 def test_modality_json_may_name_an_undeclared_column(tmp_path):

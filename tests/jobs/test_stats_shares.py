@@ -159,7 +159,7 @@ def test_the_last_steps_count_for_a_trainer(tmp_path, monkeypatch, override, dec
     decoded, decode = [], CameraDecoder.decode_into
 
     def counting(self, episode_slice, cameras):
-        decoded.extend(episode_slice.block_rows if episode_slice.clips else ())
+        decoded.extend(episode_slice.block_rows if episode_slice.pictures else ())
         decode(self, episode_slice, cameras)
 
     monkeypatch.setattr(CameraDecoder, "decode_into", counting)

@@ -122,7 +122,7 @@ class _Scan:
             versions = source.rows_versions(extras.files, self._slots, self._each)
         except DataError:
             return None
-        facts = [_REVISION, rules, versions, source.store.identity, source.info.fps]
+        facts = [_REVISION, rules, versions, source.identity, source.info.fps]
         facts += [engine_version() if self._expressions else None, self._as_float32]
         facts += [source.config.rename, source.config.task_from, episodes.task_lists]
         facts += [repr([self._features, self._idle, source.task_table.texts])]
@@ -180,8 +180,7 @@ class _Scan:
         """The episodes that are read together. A piece ends with a file of several episodes."""
         episodes = self._source.episodes
         piece = np.cumsum(episodes.length[slots]) // _PIECE_FRAMES
-        is_shared = episodes.data.file_length[slots] > episodes.length[slots]
-        ends_file = is_shared[1:] & (np.diff(episodes.data.offset[slots]) <= 0)
+        ends_file = self._source.starts_shared_file(slots)[1:]
         return np.split(slots, np.flatnonzero((np.diff(piece) > 0) | ends_file) + 1)
 
     def _read_many(self, files: FileCache, slots: Ints) -> Columns:

@@ -39,6 +39,7 @@ def no_dataset(store: Store) -> DataError:
 
 
 def _what_is_there(store: Store) -> str | None:
+    """Returns advice that fits what lies at a path which is no dataset, if there is any."""
     kind = store.info().type
     names = [entry.base_name for entry in _entries(store, "")] if kind != pafs.FileType.File else []
     if "meta_data" in (*names, posixpath.basename(store.path())):
@@ -121,10 +122,10 @@ def misplaced(
             folder = posixpath.dirname(folder)
             strays, count = _strays(store, folder, tuple(templates))
         stem, suffix = posixpath.splitext(name)
-        renamed = [own for own in strays if own.startswith(f"{stem}.")]
-        alike = [own for own in strays if own.endswith(suffix)]
+        renamed = [stray for stray in strays if stray.startswith(f"{stem}.")]
+        alike = [stray for stray in strays if stray.endswith(suffix)]
         is_all_stray = len(strays) == count
-        packed = [own for own in (strays if is_all_stray else renamed) if own.endswith(_ARCHIVES)]
+        packed = [s for s in (strays if is_all_stray else renamed) if s.endswith(_ARCHIVES)]
         if packed:
             return DataError(
                 f"{store.label(name)} is missing, but there is {packed[0]}. Unpack it."
@@ -139,16 +140,16 @@ def misplaced(
 
 
 def _in_other_folder(store: Store, name: str) -> str | None:
-    """Says where a file is, and what to do, if its top folder is renamed, moved or packed."""
+    """Returns where a file is and what to do, if its top folder is renamed, moved or packed."""
     top, _, rest = name.partition("/")
     if not rest or store.exists(top):
         return None
     for entry in _entries(store, "")[:_FOLDERS]:
-        own = entry.base_name
-        if own.startswith(f"{top}.") and own.endswith(_ARCHIVES):
-            return f"{own}. Unpack it."
-        is_other = entry.type == pafs.FileType.Directory and own not in _TOP_FOLDERS
-        for folder in (own, f"{own}/{top}") if is_other else ():
+        base = entry.base_name
+        if base.startswith(f"{top}.") and base.endswith(_ARCHIVES):
+            return f"{base}. Unpack it."
+        is_other = entry.type == pafs.FileType.Directory and base not in _TOP_FOLDERS
+        for folder in (base, f"{base}/{top}") if is_other else ():
             if store.exists(f"{folder}/{rest}"):
                 return f"{folder}/{rest}. Rename {folder}/ to {top}/."
     return None
@@ -170,7 +171,7 @@ def _strays(
 
 
 def names_in(store: Store, folder: str) -> list[str]:
-    """Lists a folder's own files and subfolders, less hidden ones."""
+    """Lists the files and subfolders directly in a folder, less hidden ones."""
     return [posixpath.join(folder, entry.base_name) for entry in _entries(store, folder)]
 
 

@@ -17,9 +17,9 @@ import xxhash
 
 from ingest.arrays import Ints
 from ingest.config.secrets import scrubbed
-from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot.source import WithLeRobotMetadata
+from ingest.datasets.lerobot.episodes import PlacedEpisodes
+from ingest.datasets.lerobot.source import LeRobotSource
 from ingest.errors import ConfigError, DataError, IngestError, SetupError, StorageError
 from ingest.storage.files import File, Store
 
@@ -52,7 +52,7 @@ class _Table:
                     "as parquet, remove storage_format from meta/info.json."
                 )
             raise DataError(f"{store.label(name)} is missing. Restore or download it.")
-        with _explained(store, name):
+        with _translate_errors(store, name):
             dataset = _open(store.label(name), _lance_options(store), None)
             paths = [file.path for part in dataset.get_fragments() for file in part.data_files()]
         stamp = xxhash.xxh3_128_hexdigest(json.dumps([dataset.version, paths]).encode())
@@ -60,7 +60,7 @@ class _Table:
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
-        with _explained(self.store, self.name):
+        with _translate_errors(self.store, self.name):
             place = self.store.label(self.name), _lance_options(self.store), self.version
             yield _kept_open(*place, self.stamp, os.getpid())
 
@@ -72,35 +72,37 @@ class _Columns(frozenset[str]):
         return super().__contains__(key) or super().__contains__(_stored_as(str(key)))
 
 
-class LanceSource(WithLeRobotMetadata):
+class LanceSource(LeRobotSource):
+    """A LeRobot dataset with its rows and its videos in Lance tables."""
+
     @functools.cached_property
     def _frames(self) -> _Table:
-        """`read_metadata` fixes this, before the source is sent to any worker."""
+        """The table of rows. `read_metadata` pins its version, before any worker gets it."""
         return _Table.newest(self.store, _FRAMES)
 
-    def read_metadata(self, cameras: Collection[str]) -> None:
+    def read_metadata(self, videos: Collection[str]) -> None:
         if self.store.scheme not in ("file", "s3"):
             raise ConfigError(
                 f"Lance storage is read from a folder or from s3://, but this is at "
                 f"{self.store.scheme}://. Download it, and give the folder as its path."
             )
-        super().read_metadata(cameras)
+        super().read_metadata(videos)
         with self._frames.opened() as dataset:
             stored = set(dataset.schema.names)
         keys = {_stored_as(key): key for key in self.info.features}
         self._columns = _Columns(keys.get(name, name) for name in stored)
         self._video_rows: dict[str, int] = {}  # By the name that the MP4 file had.
-        if cameras and self.info.video_path:
+        if videos and self.info.video_path:
             self._videos = _Table.newest(self.store, _VIDEOS)
             with self._videos.opened() as dataset:
                 entries = dataset.to_table(columns=["video_key", "chunk_index", "file_index"])
             for row, entry in enumerate(entries.to_pylist()):
                 self._video_rows[self.info.video_path.fill(entry["video_key"], entry)] = row
 
-    def stored_columns(self, files: FileCache, episode_slot: int) -> tuple[str, Collection[str]]:
+    def columns(self, files: FileCache, episode_slot: int) -> tuple[str, Collection[str]]:
         return self.store.label(_FRAMES), self._columns
 
-    def stored_rows(self, files: FileCache, episode_slot: int, columns: Sequence[str]) -> pa.Table:
+    def rows(self, files: FileCache, episode_slot: int, columns: Sequence[str]) -> pa.Table:
         episodes, names = self.episodes, [_stored_as(key) for key in columns]
         episode, first = int(episodes.index[episode_slot]), int(episodes.first_frame[episode_slot])
         length = int(episodes.length[episode_slot])
@@ -110,14 +112,14 @@ class LanceSource(WithLeRobotMetadata):
             table = dataset.to_table(
                 columns=names, offset=first - before, limit=before + length + 1
             )
-            is_own = table["episode_index"].to_numpy() == episode
-            if is_own.sum() == is_own[before : before + length].sum() == length:
+            in_episode = table["episode_index"].to_numpy() == episode
+            if in_episode.sum() == in_episode[before : before + length].sum() == length:
                 table = table.slice(before, length)
             else:
                 table = dataset.to_table(columns=names, filter=f"episode_index = {episode}")
         return table.rename_columns(list(columns))
 
-    def count_rows(self, episodes: EpisodeTable, episode_slots: list[int]) -> dict[int, int]:
+    def count_rows(self, episodes: PlacedEpisodes, episode_slots: list[int]) -> dict[int, int]:
         with self._frames.opened() as dataset:
             return {
                 slot: dataset.count_rows(f"episode_index = {episodes.index[slot]}")
@@ -154,7 +156,7 @@ class _Blob(File):
 
     def read(self, offset: int, count: int) -> bytes:
         count = min(count, self.size - offset)
-        with _explained(self.store, _VIDEOS):
+        with _translate_errors(self.store, _VIDEOS):
             return bytes(self._blob.read_range(offset, count)) if count > 0 else b""
 
     def version(self) -> str:
@@ -169,7 +171,7 @@ def _stored_as(key: str) -> str:
 
 
 def _lance_options(store: Store) -> str:
-    """The store's options as Lance spells them, in JSON."""
+    """Returns the store's options under Lance's names, as JSON."""
     given = store.options if store.is_remote else {}
     options = {_OPTIONS[key]: str(value) for key, value in given.items() if key in _OPTIONS}
     if endpoint := given.get("endpoint_override"):
@@ -194,8 +196,8 @@ def _kept_open(uri: str, options: str, version: int, stamp: str, process: int) -
 
 
 @contextmanager
-def _explained(store: Store, name: str) -> Iterator[None]:
-    """Lance raises the same errors for a damaged table as for a failing store."""
+def _translate_errors(store: Store, name: str) -> Iterator[None]:
+    """Translates Lance's errors, which are alike for a damaged table and a failing store."""
     try:
         yield
     except IngestError:

@@ -15,6 +15,8 @@ _VERSION = 2
 
 @dataclass(frozen=True)
 class Origin:
+    """The source of a prepared dataset. Its fields are stored as JSON."""
+
     signature: str  # Of the source and the settings.
     source_episodes: list[int]  # The number that each episode has in the source.
     version: int = _VERSION
@@ -27,7 +29,7 @@ class Origin:
 
 
 def read_origin(store: Store) -> Origin | None:
-    """None for a dataset that `prepare` did not write."""
+    """Returns a dataset's origin, or None if `prepare` did not write it."""
     if not store.exists(_NAME):
         return None
     try:

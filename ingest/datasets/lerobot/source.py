@@ -1,42 +1,43 @@
-"""LeRobot's own storage, v2.0 to v3.0: rows in parquet files, and cameras in MP4 files."""
+"""What LeRobot's two kinds of storage share: the metadata, the videos and the images."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ingest.arrays import Ints
-from ingest.datasets.episodes import EpisodeTable
+from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.lerobot import listing
 from ingest.datasets.lerobot.diagnosis import misplaced
-from ingest.datasets.lerobot.episodes import read_episodes
+from ingest.datasets.lerobot.episodes import PlacedEpisodes, read_episodes
+from ingest.datasets.lerobot.images import ImageColumn
+from ingest.datasets.lerobot.info import LeRobotInfo
+from ingest.datasets.lerobot.prepared import read_origin
+from ingest.datasets.lerobot.spans import spans_by_time
 from ingest.datasets.lerobot.tasks import read_tasks
-from ingest.datasets.parquet import ParquetFile
-from ingest.datasets.source import DatasetSource, Map
+from ingest.datasets.pictures import Footage, Pictures
+from ingest.datasets.rows import open_table
+from ingest.datasets.source import BULK_IMAGE_GOP
+from ingest.datasets.videos import Spans, VideoFileSource, VideoPlace
 from ingest.errors import DataError
 from ingest.storage.files import File
-
-_LARGE_GROUP_BYTES = 4 << 20
-
-
-@dataclass(frozen=True)
-class _RowGroup:
-    table: pa.Table
-    spans: dict[int, list[tuple[int, int]]]  # Each episode's stretches of rows: start and count.
-    nbytes: int
+from ingest.video.video import Video
 
 
-class WithLeRobotMetadata(DatasetSource):
-    """A source whose meta/ folder is LeRobot's."""
+class LeRobotSource(VideoFileSource):
+    """A dataset whose meta/ folder is LeRobot's. A subclass reads the rows."""
 
-    def read_metadata(self, cameras: Collection[str]) -> None:
+    info: LeRobotInfo
+    episodes: PlacedEpisodes
+    is_self_describing = True
+
+    def read_metadata(self, videos: Collection[str]) -> None:
         store, info, config = self.store, self.info, self.config
         skip_unfinished = config.skip_unfinished_files
-        self.episodes = read_episodes(store, info, cameras, skip_unfinished, self._recount_empty)
+        self.episodes = read_episodes(store, info, videos, skip_unfinished, self._recount_empty)
         episodes = self.episodes
         if not (episodes.length.any() or episodes.faults or episodes.unfinished_files):
             raise listing.nothing_recorded(store, "its episode table lists no frames")
@@ -46,10 +47,80 @@ class WithLeRobotMetadata(DatasetSource):
         return listing.read_all_columns(self.store, self.info)
 
     @abstractmethod
-    def count_rows(self, episodes: EpisodeTable, episode_slots: list[int]) -> dict[int, int]:
+    def count_rows(self, episodes: PlacedEpisodes, episode_slots: list[int]) -> dict[int, int]:
         """Counts some episodes' stored rows, by slot. Leaves out those that cannot be counted."""
 
-    def _recount_empty(self, episodes: EpisodeTable) -> dict[int, int]:
+    def original_numbers(self) -> Ints:
+        origin = read_origin(self.store)
+        if origin and len(origin.source_episodes) == len(self.episodes.index):
+            return np.array(origin.source_episodes)
+        return self.episodes.index
+
+    def require_rows(self, episode_slot: int) -> None:
+        self.episodes.data.file(episode_slot)
+
+    def starts_shared_file(self, episode_slots: Ints) -> NDArray[np.bool_]:
+        data = self.episodes.data
+        is_shared = data.file_length[episode_slots] > self.episodes.length[episode_slots]
+        starts: NDArray[np.bool_] = np.diff(data.offset[episode_slots], prepend=np.inf) <= 0
+        return is_shared & starts
+
+    def footage(self, files: FileCache, episode_slot: int, camera: Feature) -> Footage:
+        if camera.is_video:
+            return super().footage(files, episode_slot, camera)
+        data, episode = self.episodes.data, int(self.episodes.index[episode_slot])
+        # The offset places the rows in a file that has no episode_index.
+        identity = data.file(episode_slot), episode, int(data.offset[episode_slot])
+        version = self.rows_version(files, episode_slot)
+        version += self._images(files, episode_slot, camera.key).version
+        return Footage(int(self.episodes.length[episode_slot]), identity, version)
+
+    def pictures(
+        self, files: FileCache, episode_slot: int, camera: Feature, frames: Ints
+    ) -> Pictures:
+        if camera.is_video:
+            return self.clips(files, episode_slot, camera.key, frames)
+        images = self._images(files, episode_slot, camera.key)
+        return [images.read(row) for row in frames.tolist()]
+
+    def probe_gop(self, episode_slot: int, camera: Feature) -> int:
+        return super().probe_gop(episode_slot, camera) if camera.is_video else BULK_IMAGE_GOP
+
+    def video_place(self, episode_slot: int, key: str) -> VideoPlace:
+        placement = self.episodes.videos[key]
+        first_row, file_rows = placement.offset[episode_slot], placement.file_length[episode_slot]
+        return VideoPlace(placement.file(episode_slot), int(first_row), int(file_rows))
+
+    def has_video(self, name: str) -> bool:
+        return self.store.exists(name)
+
+    def open_video(self, name: str, files: FileCache | None = None) -> File:
+        try:
+            return super().open_video(name, files)
+        except DataError as error:
+            path, features = self.info.video_path, self.info.features.values()
+            templates = [(path, f.key) for f in features if path and f.declared["dtype"] == "video"]
+            raise misplaced(self.store, name, "video_path", templates) or error from None
+
+    def find_spans(
+        self, files: FileCache, episode_slot: int, key: str, place: VideoPlace, video: Video
+    ) -> Spans:
+        if self.episodes.videos[key].start_s is None:  # The table gives no times, as in v2.
+            return super().find_spans(files, episode_slot, key, place, video)
+        return files.memory.get(
+            (self.store.run_id, "spans", key, place.name),
+            lambda: spans_by_time(files, self, episode_slot, key, video),
+        )
+
+    def _images(self, files: FileCache, episode_slot: int, key: str) -> ImageColumn:
+        def load() -> ImageColumn:
+            locators = "episode_index", "frame_index"
+            with open_table(files, self, episode_slot, [key], locators) as table:
+                return ImageColumn(files, self.store, key, table[key])
+
+        return files.memory.get((self.store.run_id, "image column", key, episode_slot), load)
+
+    def _recount_empty(self, episodes: PlacedEpisodes) -> dict[int, int]:
         """Returns the lengths of the episodes that are listed as empty but have rows, by slot.
 
         Any other wrong length shows when its episode is read. These would never be read.
@@ -66,153 +137,9 @@ class WithLeRobotMetadata(DatasetSource):
         }
         self.warnings = [
             f"the episode table gives the length 0 to the episodes "
-            f"{episodes.index[own[:20]].tolist()}, {finding}. Correct that, or add them to "
+            f"{episodes.index[found[:20]].tolist()}, {finding}. Correct that, or add them to "
             "exclude_episodes."
-            for finding, own in findings.items()
-            if own
+            for finding, found in findings.items()
+            if found
         ]
         return lengths
-
-
-class LeRobotSource(WithLeRobotMetadata):
-    def stored_columns(self, files: FileCache, episode_slot: int) -> tuple[str, Collection[str]]:
-        file = self._parquet(files, episode_slot)
-        return file.file.label, file.columns
-
-    def stored_rows(self, files: FileCache, episode_slot: int, columns: Sequence[str]) -> pa.Table:
-        """Trusts the file's episode_index over the episode table's offsets."""
-        file, episodes = self._parquet(files, episode_slot), self.episodes
-        episode, length = int(episodes.index[episode_slot]), int(episodes.length[episode_slot])
-        if "episode_index" not in file.columns:
-            table = file.read(columns)
-            if table.num_rows == episodes.data.file_length[episode_slot]:
-                table = table.slice(episodes.data.offset[episode_slot], length)
-            return table
-        groups = [self._group(files, file, g, columns) for g in file.groups_of(episode)]
-        pieces = [g.table.slice(*span) for g in groups for span in g.spans.get(episode, ())]
-        if not pieces:
-            raise DataError(
-                f"{file.file.label} has no rows of episode {episode}, though the episode table "
-                "points there. Correct the table, or the file's episode_index."
-            )
-        return pieces[0] if len(pieces) == 1 else pa.concat_tables(pieces)
-
-    def stored_rows_of_many(
-        self, files: FileCache, episode_slots: Ints, columns: Sequence[str], each: Map
-    ) -> pa.Table | None:
-        """Where a file has a row group for each episode, those are read in one call."""
-        names = {*map(self.episodes.data.file, episode_slots.tolist())}
-        file, wanted = self._parquet(files, episode_slots[0]), self.episodes.index[episode_slots]
-        if len(names) == 1 and {"episode_index", *columns} <= file.columns:
-            groups = sorted({group for episode in wanted for group in file.groups_of(episode)})
-            if len(groups) == len(wanted):
-                return file.read_groups(columns, groups)
-        return super().stored_rows_of_many(files, episode_slots, columns, each)
-
-    def count_rows(self, episodes: EpisodeTable, episode_slots: list[int]) -> dict[int, int]:
-        data, last, by_file = episodes.data, len(episodes.index) - 1, dict[str, list[int]]()
-        for slot in episode_slots:
-            # An entry that names no file is looked for in those of its neighbours.
-            near = {max(slot - 1, 0), min(slot + 1, last)} if slot in data.faults else {slot}
-            for name in {data.file(own) for own in near if own not in data.faults}:
-                by_file.setdefault(name, []).append(slot)
-        counts, unreadable = dict.fromkeys(episode_slots, 0), set()
-        for name, slots in by_file.items():
-            try:
-                if self.store.exists(name) and (stored := File(self.store, name)).size:
-                    for slot, count in _count_in(ParquetFile(stored), episodes, slots).items():
-                        counts[slot] += count
-            except DataError:
-                unreadable.update(slots)
-        return {slot: count for slot, count in counts.items() if count or slot not in unreadable}
-
-    def rows_version(self, files: FileCache, episode_slot: int) -> str:
-        return self._parquet(files, episode_slot).file.version()
-
-    def rows_versions(self, files: FileCache, episode_slots: Ints, each: Map) -> list[str]:
-        """Reads nothing of the files."""
-        names = sorted({*map(self.episodes.data.file, episode_slots.tolist())})
-        if self.store.commit:
-            return [self.store.commit, *names]
-        return list(each(lambda name: File(self.store, name).version(), names))
-
-    def require_rows(self, episode_slot: int) -> None:
-        with self._finding_data(name := self.episodes.data.file(episode_slot)):
-            File(self.store, name)
-
-    def stored_files(self, episode_slots: Ints) -> list[str]:
-        placements = [self.episodes.data, *self.episodes.videos.values()]
-        return sorted({place.file(slot) for place in placements for slot in episode_slots})
-
-    def _parquet(self, files: FileCache, episode_slot: int) -> ParquetFile:
-        name = self.episodes.data.file(episode_slot)
-
-        def load() -> ParquetFile:
-            with self._finding_data(name):
-                file = files.pin_version(files.open(self.store, name))
-            return ParquetFile(file)
-
-        return files.memory.get((self.store.run_id, name), load)
-
-    @contextmanager
-    def _finding_data(self, name: str) -> Iterator[None]:
-        """Says so if a data file is absent because the data is stored in another way."""
-        try:
-            yield
-        except DataError as error:
-            if self.store.exists("frames.lance"):
-                raise DataError(
-                    f"{self.store.label(name)} is missing, but there is frames.lance. Set "
-                    'storage_format to "lance" in meta/info.json.'
-                ) from None
-            templates = [(self.info.data_path, "")]
-            raise misplaced(self.store, name, "data_path", templates) or error from None
-
-    def _group(
-        self, files: FileCache, file: ParquetFile, group: int, columns: Sequence[str]
-    ) -> _RowGroup:
-        def load() -> _RowGroup:
-            if file.group_bytes(group, columns) < _LARGE_GROUP_BYTES:
-                table = file.read(columns, group)
-                return _RowGroup(table, _spans(table, file), table.nbytes)
-            key = f"{file.file.version()}|{group}|{sorted(columns)}"
-            table, nbytes = files.cached_table(key, lambda: file.read(columns, group))
-            spans = _spans(table, file)
-            return _RowGroup(table, spans, nbytes + 200 * len(spans))
-
-        return files.memory.get((self.store.run_id, file.file.name, group, *columns), load)
-
-
-def _count_in(file: ParquetFile, episodes: EpisodeTable, slots: list[int]) -> dict[int, int]:
-    """Counts the rows that a file has of episodes that are listed as empty, by slot."""
-    if "episode_index" not in file.columns:
-        # With other episodes in the file, spare rows make it refuse all of those.
-        is_alone = len(slots) == 1 and episodes.data.file_length[slots[0]] == 0
-        return {slots[0]: file.num_rows} if is_alone else {}
-    numbers = episodes.index[slots].tolist()
-    groups = sorted({group for number in numbers for group in file.groups_of(number)})
-    spans = _spans(file.read_groups(["episode_index"], groups), file) if groups else {}
-    return {
-        slot: sum(count for _, count in spans.get(number, ()))
-        for slot, number in zip(slots, numbers, strict=True)
-    }
-
-
-def _spans(table: pa.Table, file: ParquetFile) -> dict[int, list[tuple[int, int]]]:
-    column = table["episode_index"]
-    if hasattr(column.type, "value_type"):
-        column = pa.compute.list_flatten(column)
-    episode = column.to_numpy()
-    if len(episode) != table.num_rows or episode.dtype.kind not in "iuf":
-        raise DataError(
-            f"{file.file.label} stores episode_index as {table['episode_index'].type}, which is "
-            "not one number per row. Rewrite that column as integers."
-        )
-    starts = np.flatnonzero(np.append(True, episode[1:] != episode[:-1])[: len(episode)])
-    spans: dict[int, list[tuple[int, int]]] = {}
-    counts = np.diff(starts, append=len(episode))
-    for number, start, count in zip(
-        *(a.tolist() for a in (episode[starts], starts, counts)), strict=True
-    ):
-        spans.setdefault(number, []).append((start, count))
-    return spans

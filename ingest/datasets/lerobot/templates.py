@@ -1,4 +1,4 @@
-"""The path templates of meta/info.json, and which column of the episode table fills each gap."""
+"""Fills in the path templates of meta/info.json, from the columns of the episode table."""
 
 import itertools
 import posixpath
@@ -15,7 +15,7 @@ from ingest.storage.files import Store
 
 _KEY_PLACEHOLDERS = ("video_key", "image_key", "camera_key")
 NUMBER_PLACEHOLDERS = ("episode_index", "episode_chunk", "chunk_index", "file_index")
-_MOST_UNKNOWN = 3
+_MAX_UNKNOWN = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Template:
 
     @classmethod
     def parse(cls, text: str) -> "Template":
+        """Parses a template, and raises `ValueError` for a placeholder that cannot be filled."""
         fields: list[str] = []
         for _, name, spec, conversion in string.Formatter().parse(text):
             if name is None:
@@ -44,6 +45,7 @@ class Template:
         return template
 
     def fill(self, key: str, numbers: Mapping[str, int]) -> str:
+        """Returns the path for a camera's `key` and a file's `numbers`."""
         values = {**numbers, **dict.fromkeys(_KEY_PLACEHOLDERS, key)}
         name = posixpath.normpath(self.text.format_map(values).replace("\\", "/"))
         if name.split("/")[0] in ("", "..") or "://" in self.text or "\0" in name:
@@ -67,7 +69,7 @@ class Template:
         return {field: 10**30 + number for number, field in enumerate(self.fields)}
 
     def stored_numbers(self, store: Store, key: str) -> set[tuple[int, ...]]:
-        """For each stored file that fits this template, its numbers in the order of `fields`."""
+        """Returns the numbers of each stored file that fits, in the order of `fields`."""
         marks = self._marks()
         marked = self.fill(key, marks)
         fixed = marked[: min(marked.index(str(mark)) for mark in marks.values())]
@@ -78,10 +80,10 @@ class Template:
 def assign_numbers(
     template: Template, key: str, store: Store, known: Mapping[str, Ints]
 ) -> dict[str, Ints]:
-    """Each placeholder's number for each episode. A negative number means that it is unknown.
+    """Returns each placeholder's number for each episode. A negative number is unknown.
 
-    `known` has the numbers that the episode table gives, by name. Where it does not settle what
-    a placeholder means, every possible reading is tried against the files that are stored, and
+    `known` has the numbers that the episode table gives, by name. Where it does not settle what a
+    placeholder means, every possible reading is tried against the files that are stored, and
     exactly one has to name only files that exist.
     """
     choices = {field: _meanings(field, template, known) for field in template.fields}
@@ -89,7 +91,7 @@ def assign_numbers(
     if not unsettled:
         return {field: next(iter(meanings.values())) for field, meanings in choices.items()}
     readings: dict[bytes, list[Ints]] = {}
-    if len(unsettled) <= _MOST_UNKNOWN:
+    if len(unsettled) <= _MAX_UNKNOWN:
         stored = template.stored_numbers(store, key)
         for at, field in enumerate(template.fields):
             values = {numbers[at] for numbers in stored}
@@ -118,7 +120,7 @@ def _are_alike(meanings: dict[str, Ints]) -> bool:
 
 
 def _meanings(field: str, template: Template, known: Mapping[str, Ints]) -> dict[str, Ints]:
-    """The columns that a placeholder may stand for, by name."""
+    """Returns the columns that a placeholder may stand for, by name."""
     if field == "episode_chunk" and "episode_index" not in template.fields:
         names = [field, "chunk_index"]  # This is v2's name for a chunk, in a template of v3.
     elif field in known or field in NUMBER_PLACEHOLDERS:

@@ -11,13 +11,12 @@ import numpy as np
 from ingest.catalog import Catalog, DatasetEntry, StreamSpec
 from ingest.catalog.curation.idle import true_ranges
 from ingest.catalog.unprocessed import unprocessed_catalog
+from ingest.datasets.pictures import Footage
 from ingest.datasets.rows import Rows
 from ingest.errors import AmbiguousDataError, ConfigError, DataError
-from ingest.plan.plan import Samples
 from ingest.samples.columns import blank
 from ingest.samples.numbers.checks import NumberChecks
 from ingest.samples.numbers.steps import require_finite_pixels
-from ingest.samples.read.episode_frames import EpisodeFrames, find_episode_frames
 from ingest.samples.read.pairing import pair_frames
 from ingest.samples.read.reader import Reader
 
@@ -88,10 +87,12 @@ class _Checker:
         rows = self._rows(episode_slot)
         if rows is not None:
             self._check_numbers(rows, episode_slot)
-        footage: dict[str, EpisodeFrames] = {}
-        for key in dataset.episodes.videos:
-            with self._noting("video", key):
-                footage[key] = find_episode_frames(self._files, dataset, key, episode_slot)
+        footage: dict[str, Footage] = {}
+        for key, camera in dataset.cameras.items():
+            if rows is None and not camera.is_video:  # Its images may be stored with the rows.
+                continue
+            with self._noting("video" if camera.is_video else "rows", key):
+                footage[key] = dataset.source.footage(self._files, episode_slot, camera)
                 if warning := footage[key].warning:
                     self.warnings.append(Fault(self._episode, "video", warning, key))
         if rows is None:
@@ -102,9 +103,9 @@ class _Checker:
             self._note("timestamps", error)
         for name, binding in dataset.bindings.items():
             key = binding.feature.key
-            if key in footage or key in rows.images:
+            if key in footage:
                 with self._noting("decode", key, name):
-                    self._decode(name, episode_slot, footage.get(key))
+                    self._decode(name, episode_slot, footage[key].count)
 
     def _rows(self, episode_slot: int) -> Rows | None:
         """Reads each stream alone if they fail together, so that one fault hides no other."""
@@ -121,7 +122,6 @@ class _Checker:
                 with self._noting("rows", binding.feature.key):
                     own = _only(dataset, name).rows(self._files, episode_slot)
                     rows.values.update(own.values)
-                    rows.images.update(own.images)
                     rows.absent.update(own.absent)
         return rows
 
@@ -153,7 +153,7 @@ class _Checker:
                 )
             )
 
-    def _decode(self, name: str, episode_slot: int, footage: EpisodeFrames | None) -> None:
+    def _decode(self, name: str, episode_slot: int, count: int) -> None:
         """The first and last frame, or with `deep` all, whatever the timestamps say."""
         if name not in self._cameras:
             from ingest.samples.cameras.decoding import CameraDecoder
@@ -162,18 +162,10 @@ class _Checker:
             decoder = CameraDecoder(own.streams, own.config.loader)
             self._cameras[name] = own, Reader(own, self._files), decoder
         own, reader, decoder = self._cameras[name]
-        count = (
-            len(footage.seconds) if footage else int(self._dataset.episodes.length[episode_slot])
-        )
         frames = np.arange(count) if self._deep else np.unique([0, count - 1])
         step = max(1, _CHUNK_BYTES // own.sample_bytes)
         for part in np.split(frames, range(step, len(frames), step)):
-            if footage:
-                episode_slice = reader.frames_of(own.datasets[0], episode_slot, name, footage, part)
-            else:
-                (episode_slice,) = reader.read(
-                    Samples.of_episode(self._dataset.number, episode_slot, part)
-                )
+            episode_slice = reader.read_frames(own.datasets[0], episode_slot, name, part)
             cameras = {name: blank(own.columns[name], len(part))}
             decoder.decode_into(episode_slice, cameras)
             require_finite_pixels(self._configured, episode_slice, cameras)

@@ -9,7 +9,7 @@ from typing import Any
 from ingest.catalog.bindings import Binding, FeatureResolver, MissingSourceError
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
-from ingest.datasets.choose import open_source
+from ingest.datasets.choose import open_extras, open_source
 from ingest.datasets.extras import Extras
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
@@ -65,7 +65,7 @@ def read_inventory(
     entry = config.mixture.datasets[number]
     try:
         source = open_source(config, number)
-        extras = Extras(source, FileCache(config.loader))
+        extras = open_extras(source, FileCache(config.loader))
         return Inventory(
             number,
             name,

@@ -7,9 +7,7 @@ from contextlib import suppress
 from ingest.catalog import Catalog, DatasetEntry, open_catalog
 from ingest.catalog.build import for_each_dataset, join_datasets
 from ingest.config import Config, parse_config
-from ingest.datasets.choose import open_store
-from ingest.datasets.lerobot.episodes import read_episodes
-from ingest.datasets.lerobot.info import read_info
+from ingest.datasets.choose import listed_lengths, open_store
 from ingest.errors import ConfigError, IngestError
 from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.check.episodes import Fault
@@ -183,5 +181,5 @@ def _record_stored_size(config: Config, number: int, report: DatasetReport) -> N
     with suppress(IngestError):
         bare = parse_config({"mixture": mixture})
         store = open_store(bare, 0)
-        lengths = read_episodes(store, read_info(store, {}), [], True).length
+        lengths = listed_lengths(store)
         report.episodes, report.frames = len(lengths), int(lengths.sum())

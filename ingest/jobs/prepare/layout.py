@@ -17,6 +17,7 @@ from ingest.config import Config, DatasetConfig, Source
 from ingest.datasets.features import Feature
 from ingest.datasets.lerobot.prepared import Origin
 from ingest.datasets.tables.side_tables import SideFeature
+from ingest.datasets.videos import video_files_of
 from ingest.jobs.partitions import partition_episodes
 from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature
 from ingest.samples.cameras.resize import fitted_size, inner_box
@@ -32,13 +33,14 @@ _DECLARED_ENCODING = _ENCODING | {"pix_fmt": "yuv444p", "crf": 12}
 _FILE_FRAMES = 5000
 # The curation rules may need columns that are not copied, so their results are kept as a table.
 CURATION_TABLE = ".prepare/curation.parquet"
-_SETTINGS_IN_SIGNATURE = ("video_clock", "episodes_overlap", "task_from", "pixels")
+_SETTINGS_IN_SIGNATURE = ("video_clock", "episodes_overlap", "task_from", "pixels", "format_args")
 # A dataset's entry loses these settings, which the copy has applied or which no longer hold.
 _DROPPED = (
     *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
     *("tolerance_s", "skip_timestamp_check", "align", "storage_options", "validation_episodes"),
     *("video_clock", "task_from", "pixels", "skip_unfinished_files", "commit"),
-    *("format", "grew_at", "tables", "where", "frame_weight", "drop_idle", "camera_lag"),
+    *("format", "format_args"),
+    *("grew_at", "tables", "where", "frame_weight", "drop_idle", "camera_lag"),
 )
 
 
@@ -205,9 +207,8 @@ def plan_layout(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: f
         )
     depth_files = {}
     for key in (key for key, feature in dataset.features.items() if feature.kind == "depth"):
-        names = dict.fromkeys(
-            map(dataset.episodes.videos[key].file, dataset.selection.episode_slots)
-        )
+        source, slots = video_files_of(dataset.source), dataset.selection.episode_slots
+        names = dict.fromkeys(source.video_place(slot, key).name for slot in slots)
         depth_files[key] = {name: number for number, name in enumerate(names)}
     parts = partition_episodes(dataset, _FILE_FRAMES)
     return Layout(

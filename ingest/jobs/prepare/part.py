@@ -6,13 +6,17 @@ import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
+import PIL.Image
 import pyarrow as pa
 
+from ingest.arrays import Ints
 from ingest.datasets.features import Feature
+from ingest.datasets.pictures import Picture
+from ingest.datasets.videos import video_files_of
 from ingest.errors import ConfigError, DataError
 from ingest.jobs.prepare.layout import GOP, Camera, Layout
 from ingest.jobs.write import statistics
@@ -22,7 +26,6 @@ from ingest.plan.plan import Samples
 from ingest.samples.cameras import pixels
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.transforms import ValueTransforms
-from ingest.samples.read.episode_frames import find_episode_frames
 from ingest.samples.report import Report
 
 _CRF_LADDER = (23, 19, 15, 10, 0)
@@ -83,7 +86,7 @@ def write_part(layout: Layout, number: int) -> dict[str, Any]:
         }
         record["episodes"].append(entry)
     for key, name in _first_depth_files(layout, number):
-        file = source.source.open_video(name)
+        file = video_files_of(source.source).open_video(name)
         put(file_name("v3.0", layout.depth_files[key][name], key), file.read(0, file.size))
     record["warnings"] = report.warnings
     layout.out.write(record_name(number), json.dumps(record).encode())
@@ -129,10 +132,8 @@ def _statistics_scale(
         return 255.0
     unit = feature.depth_unit
     if feature.is_image:
-        first = (
-            maker.reader.episode(layout.source, episode_slot).rows.images[feature.key][0].as_py()
-        )
-        unit = pixels.unit_of_image(first, feature)
+        (first,) = _pictures(layout, maker, feature.key, episode_slot, np.zeros(1, np.int64))
+        unit = pixels.depth_unit(first, feature)
     return 1000.0 if unit == "m" else 1.0
 
 
@@ -142,7 +143,7 @@ def _unpadded(frames: np.ndarray, camera: Camera, layout: Layout) -> np.ndarray:
     if np.count_nonzero(inner[0]) != np.count_nonzero(frames[0]):
         raise DataError(
             f"Dataset {layout.source.name!r}: the frames of {camera.key!r} have another shape than "
-            "meta/info.json declares. Correct it there."
+            f"{layout.source.info.declared_in} declares. Correct it there."
         )
     return inner
 
@@ -196,7 +197,10 @@ def _tables(layout: Layout, maker: BlockMaker, number: int) -> Iterator[dict[str
                     f"side table of {key!r} lacks some of its frames, and a prepared dataset has "
                     "a value in every row. Add them, or exclude the episode."
                 ) from None
-        images = {key: _embedded(rows.images[key]) for key in layout.depth_images}
+        images = {
+            key: _embedded(_pictures(layout, maker, key, episode_slot, frame))
+            for key in layout.depth_images
+        }
         yield (
             {key: values[key] for key in layout.tables}
             | images
@@ -211,12 +215,34 @@ def _tables(layout: Layout, maker: BlockMaker, number: int) -> Iterator[dict[str
         first += len(frame)
 
 
-def _embedded(files: pa.ChunkedArray) -> pa.Array:
-    """Image files as LeRobot embeds them."""
-    content = files.combine_chunks().cast(pa.binary())
+def _pictures(
+    layout: Layout, maker: BlockMaker, key: str, episode_slot: int, frames: Ints
+) -> list[Picture]:
+    """Reads frames of a camera that is no video, as they are stored."""
+    dataset = layout.source
+    found = dataset.source.pictures(maker.reader.files, episode_slot, dataset.features[key], frames)
+    return cast(list[Picture], found)
+
+
+def _embedded(pictures: list[Picture]) -> pa.Array:
+    """Returns depth pictures as a column of image files, as LeRobot embeds them."""
+    content = pa.array(map(_depth_file, pictures), pa.binary())
     return pa.StructArray.from_arrays(
-        [content, pa.nulls(len(files), pa.string())], ["bytes", "path"]
+        [content, pa.nulls(len(pictures), pa.string())], ["bytes", "path"]
     )
+
+
+def _depth_file(picture: Picture) -> bytes:
+    """Encodes an array without loss: as PNG if that can hold its values, and otherwise as TIFF."""
+    if isinstance(picture, bytes):
+        return picture
+    values, file = picture[..., 0], io.BytesIO()
+    if np.can_cast(values.dtype, np.uint16):
+        PIL.Image.fromarray(values.astype(np.uint16)).save(file, "PNG")
+    else:
+        wide = values.astype(np.float32 if values.dtype.kind == "f" else np.int32)
+        PIL.Image.fromarray(wide).save(file, "TIFF")
+    return file.getvalue()
 
 
 def _depth_place(
@@ -224,14 +250,13 @@ def _depth_place(
 ) -> tuple[int, float]:
     """Depth is lossless, and its files are copied as they are."""
     source = layout.source
-    video = source.source.video(maker.reader.files, key, episode_slot)
-    seconds = (
-        video.track.frame_pts[maker.reader.episode(source, episode_slot).frames[key]]
-        / video.track.timescale
-    )
-    rounding = find_episode_frames(maker.reader.files, source, key, episode_slot).rounding
+    files = maker.reader.files
+    found = video_files_of(source.source).locate(files, episode_slot, key)
+    video, frames = found.video, maker.reader.episode(source, episode_slot).frames[key]
+    seconds = video.track.frame_pts[found.frames.start + frames] / video.track.timescale
+    times = source.source.footage(files, episode_slot, source.features[key]).times
     off_s = np.abs(seconds - seconds[0] - np.arange(len(seconds)) / source.info.fps).max()
-    if off_s > 1e-4 + rounding:
+    if off_s > 1e-4 + (times.rounding if times else 0.0):
         raise DataError(
             f"Dataset {source.name!r}, episode "
             f"{source.episodes.index[episode_slot]}: the depth video "
@@ -243,9 +268,7 @@ def _depth_place(
 
 def _first_depth_files(layout: Layout, number: int) -> Iterator[tuple[str, str]]:
     for key in layout.depth_files:
-        file_of = layout.source.episodes.videos[key].file
-        earlier = {file_of(episode_slot) for part in layout.parts[:number] for episode_slot in part}
-        yield from (
-            (key, name)
-            for name in {file_of(episode_slot) for episode_slot in layout.parts[number]} - earlier
-        )
+        place = video_files_of(layout.source.source).video_place
+        earlier = {place(slot, key).name for part in layout.parts[:number] for slot in part}
+        names = {place(slot, key).name for slot in layout.parts[number]}
+        yield from ((key, name) for name in names - earlier)

@@ -10,27 +10,26 @@ import numpy as np
 from ingest.catalog import Column
 from ingest.samples.numbers.transforms import Values
 
-_SPARES = 2  # For each camera: as many as a worker has blocks under way.
+_SPARES = 2  # For each camera: as many as a worker has blocks in flight.
 
 
 class Canvases:
-    """For any thread.
+    """A pool of camera arrays. Thread-safe.
 
-    A block's frames are tens or hundreds of MB, which the system is slow to hand out. So an array's
-    memory is used again, once nothing refers to that array or to any view of it.
+    A block's frames are tens or hundreds of MB, which the system is slow to allocate. So an array's
+    memory is reused, once nothing refers to that array or to any view of it.
+
+    With `is_channels_last`, each pixel's channels lie together in memory, as decoders produce them
+    and Pillow takes them. For a function that gets full-size frames, transposing them twice would
+    cost more than decoding them.
     """
 
     def __init__(self, columns: Mapping[str, Column], is_channels_last: bool) -> None:
-        """With `is_channels_last`, each pixel's channels lie together in memory.
-
-        Decoders make frames so, and Pillow takes them so. For a function that gets full-size
-        frames, to turn them round and back would cost more than to decode them.
-        """
         self._columns, self.is_channels_last = columns, is_channels_last
         self._spare = {name: deque[np.ndarray](maxlen=_SPARES) for name in columns}
 
     def take(self, count: int) -> Values:
-        """For each camera, zeros of [count, ..., C, H, W]."""
+        """Returns zeros of [count, ..., C, H, W] for each camera."""
         cameras = {}
         for name, column in self._columns.items():
             flat = self._zeros(name, count * math.prod(column.shape), column.dtype)

@@ -1,6 +1,6 @@
 """Decodes an episode slice's frames, at their streams' sizes, into a block's camera arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import PIL
@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from ingest.catalog import StreamSpec
 from ingest.config import LoaderConfig
+from ingest.datasets.features import Feature
 from ingest.errors import DataError, SetupError
 from ingest.samples.cameras import pixels
 from ingest.samples.cameras.resize import fit_into
-from ingest.samples.read.reader import EpisodeSlice
+from ingest.samples.read.reader import EpisodeSlice, Target
 from ingest.video import avc
-from ingest.video.clips import Target
+from ingest.video.clips import Clip
 from ingest.video.decoder import library_for
 from ingest.video.packets import ClipDecoder
 
@@ -23,14 +24,14 @@ _REVISION = 2
 
 
 class CameraDecoder:
-    """For one thread at a time."""
+    """Decodes, converts and resizes pictures. It is not thread-safe."""
 
     def __init__(self, streams: Mapping[str, StreamSpec], loader: LoaderConfig) -> None:
         if loader.decode_device == "cuda" and not torch.cuda.is_available():
             raise SetupError("This worker sees no GPU. Set loader.decode_device: cpu.")
         library = library_for(loader)
         self.name, self._streams = library.NAME, streams
-        # All that has a say in a pixel's value, other than the file and the stream's settings.
+        # This names all that affects a pixel, other than the file and the stream's settings.
         processor = torch.backends.cpu.get_cpu_capability()
         software = _REVISION, library.NAME, library.VERSION, torch.__version__, PIL.__version__
         self.identity = repr((*software, loader.decode_device, processor))
@@ -38,50 +39,61 @@ class CameraDecoder:
         self._depth = ClipDecoder(library, "cpu")
 
     def decode_into(self, episode_slice: EpisodeSlice, cameras: Mapping[str, NDArray[Any]]) -> None:
-        """`cameras` are zeroed arrays of [samples, *stream.shape]."""
-        if not (episode_slice.clips or episode_slice.stills):
+        """Draws a slice's pictures on `cameras`, which are zeroed arrays of [samples, *shape]."""
+        if not episode_slice.pictures:
             return
         canvas = {
             name: torch.from_numpy(array).view(-1, *array.shape[-3:])
             for name, array in cameras.items()
         }
-        for clip in episode_slice.clips:
-            stream = next(iter(clip.wanted.values()))[0][0]
-            feature = episode_slice.dataset.bindings[stream].feature
-            is_colour = feature.kind == "video"
-            for raw in (self._colour if is_colour else self._depth).frames(clip):
-                if is_colour:
-                    if raw.bit_depth > 8 and (
-                        raw.pixel_format.startswith(("gray", "ya")) or avc.is_monochrome(clip.codec)
-                    ):
-                        pixels.refuse_deep_grey(raw.bit_depth, feature, clip.label)
-                    frame = raw.rgb()
+        for found in episode_slice.pictures:
+            camera = found.camera
+            for at, picture in enumerate(found.pictures):
+                if isinstance(picture, Clip):
+                    for frame, indices in self._decode_clip(picture, camera):
+                        targets = [target for index in indices for target in found.targets[index]]
+                        self._draw(frame, targets, canvas, camera, picture.label)
                 else:
-                    frame = pixels.one_channel_frame(raw, feature, clip.label)
-                self._fit(frame, clip.wanted[raw.pts], canvas, clip.label)
-        for data, targets in episode_slice.stills:
-            feature = episode_slice.dataset.bindings[targets[0][0]].feature
-            label = f"an image of {feature.key!r}"
-            decode = pixels.rgb_image if feature.kind == "image" else pixels.one_channel_image
-            self._fit(decode(data, feature, label), targets, canvas, label)
+                    label = f"an image of {camera.key!r}"
+                    decode = (
+                        pixels.rgb_image if camera.kind == "image" else pixels.one_channel_image
+                    )
+                    self._draw(
+                        decode(picture, camera, label), found.targets[at], canvas, camera, label
+                    )
 
-    def _fit(
+    def _decode_clip(self, clip: Clip, camera: Feature) -> Iterator[tuple[torch.Tensor, list[int]]]:
+        """Yields each wanted frame as [C, H, W], with its indices among the requested frames."""
+        is_colour = camera.kind == "video"
+        for raw in (self._colour if is_colour else self._depth).frames(clip):
+            if not is_colour:
+                yield pixels.one_channel_frame(raw, camera, clip.label), clip.wanted[raw.pts]
+                continue
+            if raw.bit_depth > 8 and (
+                raw.pixel_format.startswith(("gray", "ya")) or avc.is_monochrome(clip.codec)
+            ):
+                pixels.refuse_deep_grey(raw.bit_depth, camera, clip.label)
+            yield raw.rgb(), clip.wanted[raw.pts]
+
+    def _draw(
         self,
         frame: torch.Tensor,
         targets: list[Target],
         canvas: Mapping[str, torch.Tensor],
+        camera: Feature,
         label: str,
     ) -> None:
+        """Resizes a frame once for each stream, and copies it to that stream's other targets."""
         drawn: dict[str, torch.Tensor] = {}
-        for name, frame_slot in targets:
-            out, config = canvas[name][frame_slot], self._streams[name].config
+        for name, destination in targets:
+            out, config = canvas[name][destination], self._streams[name].config
             if name in drawn:
                 out.copy_(drawn[name])
                 continue
             if config.size is None and frame.shape != out.shape:
                 raise DataError(
                     f"{label} is declared with shape {list(out.shape)}, but is stored with shape "
-                    f"{list(frame.shape)}. Correct meta/info.json, or give {name!r} a size."
+                    f"{list(frame.shape)}. Correct {camera.declared_in}, or give {name!r} a size."
                 ).with_fix({"size": list(frame.shape[1:])})
             fit_into(out, frame, config.fit)
             drawn[name] = out

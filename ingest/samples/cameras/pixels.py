@@ -1,4 +1,4 @@
-"""Turns a decoded frame or an image file into its stream's values, without losing their meaning."""
+"""Converts a video frame, an image file or an array to its stream's colour or depth values."""
 
 import io
 
@@ -9,6 +9,7 @@ import torch
 
 from ingest.config import limits
 from ingest.datasets.features import DepthScale, Feature
+from ingest.datasets.pictures import Picture
 from ingest.errors import DataError
 from ingest.video.decoder import Frame
 
@@ -25,12 +26,12 @@ def refuse_deep_grey(bit_depth: int, feature: Feature, label: str) -> None:
 
 
 def one_channel_frame(raw: Frame, feature: Feature, label: str) -> torch.Tensor:
-    """float32 [1, H, W]: millimetres for LeRobot's depth codes, and otherwise the stored values."""
+    """Returns float32 [1, H, W]: millimetres for LeRobot's depth codes, or the stored values."""
     if feature.depth is not None:
         if raw.bit_depth != 12:
             raise DataError(
                 f"{label} is marked as depth, but is {raw.pixel_format}, not 12-bit. "
-                "Correct is_depth_map in meta/info.json."
+                f"Correct is_depth_map in {feature.declared_in}."
             )
         values = _millimetres(raw.planes()[0], feature.depth)
     else:
@@ -46,45 +47,55 @@ def one_channel_frame(raw: Frame, feature: Feature, label: str) -> torch.Tensor:
     return torch.from_numpy(values[None]).rot90(round(raw.rotation / 90), (1, 2))
 
 
-def rgb_image(data: bytes, feature: Feature, label: str) -> torch.Tensor:
-    """uint8 [3, H, W]."""
-    image = _open(data, label)
+def rgb_image(picture: Picture, feature: Feature, label: str) -> torch.Tensor:
+    """Returns an image file or an array as uint8 [3, H, W]."""
+    if isinstance(picture, np.ndarray):  # With `pixels: rgb8` it may be grey, or have alpha.
+        return torch.from_numpy(picture).permute(2, 0, 1)[:3].expand(3, -1, -1)
+    image = _open(picture, label)
     if image.mode.startswith(("I", "F")):
         refuse_deep_grey(16 if ";" in image.mode else 32, feature, label)
         if image.mode.startswith("I;16"):  # Pillow would clip these values, not scale them.
             image = PIL.Image.fromarray((np.array(image) >> 8).astype(np.uint8))
-    elif image.format == "PNG" and data[_PNG_COLOUR_TYPE_AT] == _PNG_GREY_WITH_ALPHA:
-        refuse_deep_grey(data[_PNG_BIT_DEPTH_AT], feature, label)  # Pillow opens it as 8-bit RGBA.
+    elif image.format == "PNG" and picture[_PNG_COLOUR_TYPE_AT] == _PNG_GREY_WITH_ALPHA:
+        refuse_deep_grey(
+            picture[_PNG_BIT_DEPTH_AT], feature, label
+        )  # Pillow opens it as 8-bit RGBA.
     PIL.ImageOps.exif_transpose(image, in_place=True)
     return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
 
 
-def one_channel_image(data: bytes, feature: Feature, label: str) -> torch.Tensor:
-    """float32 [1, H, W]: millimetres for a depth map, and otherwise the stored values.
-
-    LeRobot stores depth as PNG or TIFF, in whole millimetres or in metres as floats.
-    """
-    image = _open(data, label)
-    if image.mode not in _ONE_CHANNEL_MODES:
-        problem = f"{label} is declared with one channel, but is {image.mode}."
-        raise _use_setting(problem, feature, "rgb8", "get it as RGB")
-    values = np.array(image, np.float32)
-    if feature.is_depth_map and _unit(image, feature) == "m":
+def one_channel_image(picture: Picture, feature: Feature, label: str) -> torch.Tensor:
+    """Returns float32 [1, H, W]: millimetres for a depth map, and otherwise the stored values."""
+    stored = _one_channel(picture, feature, label)
+    values = stored.astype(np.float32)
+    if feature.is_depth_map and _unit(stored, feature) == "m":
         values *= np.float32(1000)
     return torch.from_numpy(values[None])
 
 
-def unit_of_image(data: bytes, feature: Feature) -> str:
-    """The unit that a depth image is stored in: "m" or "mm"."""
-    return _unit(_open(data, f"an image of {feature.key!r}"), feature)
+def depth_unit(picture: Picture, feature: Feature) -> str:
+    """Returns the unit that a depth picture is stored in: "m" or "mm"."""
+    return _unit(_one_channel(picture, feature, f"an image of {feature.key!r}"), feature)
 
 
-def _unit(image: PIL.Image.Image, feature: Feature) -> str:
-    return feature.depth_unit or ("m" if image.mode == "F" else "mm")
+def _unit(stored: np.ndarray, feature: Feature) -> str:
+    """Follows LeRobot, which stores whole millimetres, or metres as floats."""
+    return feature.depth_unit or ("m" if stored.dtype.kind == "f" else "mm")
+
+
+def _one_channel(picture: Picture, feature: Feature, label: str) -> np.ndarray:
+    """Returns a picture's stored values as [H, W]."""
+    if isinstance(picture, np.ndarray):
+        return picture[..., 0]
+    image = _open(picture, label)
+    if image.mode not in _ONE_CHANNEL_MODES:
+        problem = f"{label} is declared with one channel, but is {image.mode}."
+        raise _use_setting(problem, feature, "rgb8", "get it as RGB")
+    return np.asarray(image)
 
 
 def _millimetres(codes: np.ndarray, scale: DepthScale) -> np.ndarray:
-    """Whole millimetres. In float32, as LeRobot computes them; float64 differs."""
+    """Converts depth codes to whole millimetres. It uses float32, to match LeRobot exactly."""
     low, high = scale.near, scale.far
     if scale.logarithmic:
         low, high = np.log(low + scale.shift), np.log(high + scale.shift)
@@ -98,23 +109,16 @@ def _millimetres(codes: np.ndarray, scale: DepthScale) -> np.ndarray:
 def _open(data: bytes, label: str) -> PIL.Image.Image:
     try:
         image = PIL.Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-        _require_size(*image.size)
+        if max(image.size) > limits.IMAGE_SIDE:
+            raise ValueError(f"it is over the limit of {limits.IMAGE_SIDE} pixels a side")
         image.load()
     except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
-        raise _undecodable(label, error) from None
+        raise DataError(f"{label} does not decode ({error}). Restore the data file.") from None
     return image
 
 
-def _require_size(width: int, height: int) -> None:
-    if max(width, height) > limits.IMAGE_SIDE:
-        raise ValueError(f"it is over the limit of {limits.IMAGE_SIDE} pixels a side")
-
-
-def _undecodable(label: str, error: Exception) -> DataError:
-    return DataError(f"{label} does not decode ({error}). Restore the data file.")
-
-
 def _use_setting(problem: str, feature: Feature, value: str, purpose: str) -> DataError:
+    """Returns an error that suggests a value for the dataset's `pixels` setting."""
     return DataError(
         f"{problem} To {purpose}, set pixels: {{{feature.key}: {value}}} on this dataset."
     ).with_fix({"pixels": {feature.key: value}})

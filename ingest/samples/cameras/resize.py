@@ -30,8 +30,8 @@ def resize(image: ArrayLike, size: Sequence[int], fit: Fit = "pad_center") -> np
     config = StreamConfig(size=(size[0], size[1]), fit=fit)
     frames = channels_first(image)
     out = torch.zeros(*frames.shape[:-2], *size, dtype=frames.dtype)
-    each = frames.reshape(-1, *frames.shape[-3:])
-    for target, frame in zip(out.view(-1, *out.shape[-3:]), each, strict=True):
+    flat = frames.reshape(-1, *frames.shape[-3:])
+    for target, frame in zip(out.view(-1, *out.shape[-3:]), flat, strict=True):
         fit_into(target, frame, config.fit)
     return out.numpy()
 
@@ -50,7 +50,7 @@ def channels_first(image: Any) -> torch.Tensor:
 
 
 def fitted_size(shape: tuple[int, int], size: tuple[int, int], fit: Fit) -> tuple[int, int]:
-    """What a frame of `shape` is scaled to, before it is padded or cropped to `size`."""
+    """Returns the size that a frame of `shape` is scaled to, before it is padded or cropped."""
     (height, width), (target_height, target_width) = shape, size
     if fit == "stretch":
         return size
@@ -63,9 +63,9 @@ def fitted_size(shape: tuple[int, int], size: tuple[int, int], fit: Fit) -> tupl
 
 
 def inner_box(inner: tuple[int, int], outer: tuple[int, int], fit: Fit) -> tuple[slice, slice]:
-    """The rows and columns of `outer` that `inner` covers."""
-    share = 1 if fit == "pad_top_left" else 2
-    top, left = (outer[0] - inner[0]) // share, (outer[1] - inner[1]) // share
+    """Returns the rows and columns of `outer` that `inner` covers."""
+    divisor = 1 if fit == "pad_top_left" else 2
+    top, left = (outer[0] - inner[0]) // divisor, (outer[1] - inner[1]) // divisor
     return slice(top, top + inner[0]), slice(left, left + inner[1])
 
 

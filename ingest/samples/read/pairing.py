@@ -20,11 +20,11 @@ import numpy as np
 from ingest.arrays import Floats, Ints
 from ingest.catalog import DatasetEntry
 from ingest.datasets import timestamps
+from ingest.datasets.frame_times import ambiguous_clock
+from ingest.datasets.pictures import Footage, FrameTimes
 from ingest.errors import DataError
-from ingest.samples.read.episode_frames import EpisodeFrames
-from ingest.samples.read.spans import either_clock
 
-# How near a thinned row has to be to a frame, whatever the tolerance. Its neighbours are close.
+# How near a row must be to a faster video's frame, whatever the tolerance: the next one is close.
 _EXACT_S = 1e-3
 
 
@@ -35,41 +35,46 @@ class SyncError(DataError):
 
 
 def pair_frames(
-    dataset: DatasetEntry, stored: Floats, footage: Mapping[str, EpisodeFrames]
+    dataset: DatasetEntry, stored: Floats, footage: Mapping[str, Footage]
 ) -> dict[str, Ints]:
-    """Checks the timestamps, and gives each row's frame in each camera's file."""
+    """Checks an episode's `stored` timestamps. Returns each row's frame, for cameras with times.
+
+    Raises:
+        SyncError: A check failed. It names the settings that would pass.
+    """
     fps, tolerance_s = dataset.info.fps, dataset.tolerance_s
     step = None if dataset.skip_timestamp_check else timestamps.worst_step(stored, fps, tolerance_s)
     frames, problem, needed_s = {}, None, 0.0
-    for key, shot in footage.items():
+    timed = {key: found.times for key, found in footage.items() if found.times}
+    for key, times in timed.items():
         if dataset.config.align == "row":
-            frames[key] = shot.first + np.arange(len(stored))
+            frames[key] = np.arange(len(stored))
             continue
-        seconds = stored - _clock_start(dataset, stored, shot)
-        middles = (shot.seconds[1:] + shot.seconds[:-1]) / 2
-        slack = timestamps.rounding(seconds) + shot.rounding
+        seconds = stored - _clock_start(dataset, stored, times)
+        middles = (times.seconds[1:] + times.seconds[:-1]) / 2
+        slack = timestamps.rounding(seconds) + times.rounding
         nearest = np.searchsorted(middles, seconds - slack)  # Of two as near, the earlier.
-        frames[key] = shot.first + nearest
+        frames[key] = nearest
         slack += np.where(nearest != np.searchsorted(middles, seconds), slack, 0.0)
-        if shot.is_faster and timestamps.worst(seconds, shot.seconds[nearest], _EXACT_S + slack):
+        if times.is_faster and timestamps.worst(seconds, times.seconds[nearest], _EXACT_S + slack):
             raise DataError(
-                f"{shot.counts} The rows' timestamps do not each name one of those frames. "
+                f"{times.counts} The rows' timestamps do not each name one of those frames. "
                 "Encode the video again at the rows' rate."
             )
         # However wide the tolerance, a row may not lie where the episode has no video.
-        end_s = shot.seconds[-1] + shot.reach_s
+        end_s = times.seconds[-1] + times.reach_s
         outside = ~((seconds > slack - 1 / fps) & (seconds < end_s - slack))
         miss = timestamps.worst(
-            seconds, shot.seconds[nearest], np.where(outside, -1e9, tolerance_s + slack)
+            seconds, times.seconds[nearest], np.where(outside, -1e9, tolerance_s + slack)
         )
         if miss and (size := math.inf if outside.any() else miss.size) > needed_s:
-            problem, needed_s = _explain_miss(miss, shot, size, dataset, len(stored)), size
+            problem, needed_s = _explain_miss(miss, times, size, dataset, len(stored)), size
     if step:
         problem = timestamps.explain_step(step, fps, tolerance_s)
     if problem is None:
         return frames
-    by_row = bool(footage) and all(len(shot.seconds) == len(stored) for shot in footage.values())
-    raise _refusal(problem, step.size if step else 0.0, needed_s, by_row, dataset)
+    by_row = bool(timed) and all(len(times.seconds) == len(stored) for times in timed.values())
+    raise _sync_error(problem, step.size if step else 0.0, needed_s, by_row, dataset)
 
 
 def uneven_steps(dataset: DatasetEntry, stored: Floats) -> str | None:
@@ -80,43 +85,43 @@ def uneven_steps(dataset: DatasetEntry, stored: Floats) -> str | None:
     return timestamps.explain_step(step, dataset.info.fps, dataset.tolerance_s) if step else None
 
 
-def _clock_start(dataset: DatasetEntry, seconds: Floats, shot: EpisodeFrames) -> float:
-    """The timestamp that means the first frame: 0, unless the rows count on the file's clock."""
+def _clock_start(dataset: DatasetEntry, seconds: Floats, times: FrameTimes) -> float:
+    """Returns the timestamp of the first frame: 0, unless the rows count on the file's clock."""
     clock, half = dataset.config.video_clock, 0.5 / dataset.info.fps
-    if shot.origin_s < half or clock == "first_frame":
+    if times.origin_s < half or clock == "first_frame":
         return 0.0
     if clock == "file":
-        return shot.origin_s
-    overrun = seconds[-1] - shot.seconds[-1]
-    if not (seconds[0] > shot.origin_s - half and overrun < shot.origin_s + half):
+        return times.origin_s
+    overrun = seconds[-1] - times.seconds[-1]
+    if not (seconds[0] > times.origin_s - half and overrun < times.origin_s + half):
         return 0.0
     if overrun < half:
-        raise either_clock(shot.label, "the rows' timestamps", shot.origin_s, 2 * half)
-    return shot.origin_s
+        raise ambiguous_clock(times.label, "the rows' timestamps", times.origin_s, 2 * half)
+    return times.origin_s
 
 
 def _explain_miss(
-    miss: timestamps.Deviation, shot: EpisodeFrames, size: float, dataset: DatasetEntry, rows: int
+    miss: timestamps.Deviation, times: FrameTimes, size: float, dataset: DatasetEntry, rows: int
 ) -> str:
     start = f"row {miss.row} has the timestamp {miss.found:.6f} s"
     if size == math.inf:
         return (
-            f"{start}, beyond the episode's video in {shot.label} ({len(shot.seconds)} frames, "
-            f"0 to {shot.seconds[-1]:.6f} s), so the episode is refused whole."
+            f"{start}, beyond the episode's video in {times.label} ({len(times.seconds)} frames, "
+            f"0 to {times.seconds[-1]:.6f} s), so the episode is refused whole."
         )
     skipped = " skip_timestamp_check does not skip this." if dataset.skip_timestamp_check else ""
-    frames = len(shot.seconds)
+    frames = len(times.seconds)
     counts = f" It has {frames} frames of this episode, for {rows} rows." if frames < rows else ""
     return (
         f"{start}, {miss.size:.4g} s from the nearest frame, at {miss.expected:.6f} s in "
-        f"{shot.label} (tolerance_s is {dataset.tolerance_s:g}).{counts}{skipped}"
+        f"{times.label} (tolerance_s is {dataset.tolerance_s:g}).{counts}{skipped}"
     )
 
 
-def _refusal(
+def _sync_error(
     problem: str, step_s: float, match_s: float, by_row: bool, dataset: DatasetEntry
 ) -> SyncError:
-    """The error, with the settings that would pass."""
+    """Returns the error for a failed check, with the settings that would pass."""
     settings: dict[str, object] = {}
     realign = by_row and match_s > 0 and (step_s > 0 or match_s > 0.5 / dataset.info.fps)
     needed_s = step_s if realign else max(step_s, match_s)

@@ -10,18 +10,19 @@ from numpy.typing import NDArray
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.parallel import io_map
-from ingest.datasets.features import ID_COLUMNS
+from ingest.datasets.features import ID_COLUMNS, Feature
 from ingest.datasets.file_cache import FileCache
+from ingest.datasets.pictures import Footage, Pictures
 from ingest.datasets.rows import Rows
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
-from ingest.samples.read.episode_frames import EpisodeFrames, find_episode_frames
-from ingest.samples.read.frame_cache import BlockFrames, Footage, Lookup
+from ingest.samples.read.frame_cache import BlockFrames, Lookup
 from ingest.samples.read.pairing import pair_frames, uneven_steps
 from ingest.storage.retries import retrying
-from ingest.video.clips import Clip, InBandSetup, Target, read_clips
 
 T = TypeVar("T")
+# Where a frame goes: a stream's name, and an index among that stream's frames in the block.
+Target = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,8 @@ class Episode:
     """An episode that passed its checks."""
 
     rows: Rows
-    frames: dict[str, Ints]  # Each row's frame in each camera's file.
-    setups: dict[str, InBandSetup | None]  # By camera.
-    spans: dict[str, range]  # The frames of each camera's file that are this episode's.
-    rows_version: str  # Of the data file.
+    footage: dict[str, Footage]  # By camera. Its `times` are dropped, to save memory.
+    frames: dict[str, Ints]  # Each row's frame, for the cameras whose frames have times.
     warning: str | None
 
     @property
@@ -41,32 +40,37 @@ class Episode:
 
 
 @dataclass
-class _Wanted:
-    """The pictures that one camera stream wants of an episode, and where each goes."""
+class _Request:
+    """The frames that one camera stream needs of an episode."""
 
     stream: str
-    numbers: Ints  # Of frames in the video file or, for embedded images, of rows.
-    frame_slots: Ints
+    frames: Ints  # They count from the episode's first frame, and may repeat.
+    destinations: Ints  # For each, its index among the stream's frames in the block.
     lookups: list[Lookup]
-    setup: InBandSetup | None = None
-    images: dict[int, bytes] | None = None  # By row. None for a video.
+
+
+@dataclass(frozen=True)
+class CameraPictures:
+    """Some distinct frames of one camera, as the source gave them, and where each one goes."""
+
+    camera: Feature
+    pictures: Pictures
+    targets: list[list[Target]]
 
 
 @dataclass
 class EpisodeSlice:
-    """A block's samples from one episode, with its cameras still compressed."""
+    """A block's samples from one episode, with its pictures not decoded yet."""
 
     dataset: DatasetEntry
     episode_slot: int
     block_rows: Ints  # The block's rows that these samples fill.
     ids: dict[str, NDArray[Any]] = field(default_factory=dict)  # Standard columns and _is_pad.
-    values: dict[str, NDArray[Any]] = field(default_factory=dict)
-    rows: Rows | None = None  # The whole episode's, without its images.
-    clips: list[Clip] = field(default_factory=list)
-    stills: list[tuple[bytes, list[Target]]] = field(default_factory=list)
-    # Frames that came from the frame cache, and those that it is to get once they are decoded.
-    cached_frames: int = 0
-    misses: list[Lookup] = field(default_factory=list)
+    values: dict[str, NDArray[Any]] = field(default_factory=dict)  # By stream.
+    rows: Rows | None = None  # The whole episode's.
+    pictures: list[CameraPictures] = field(default_factory=list)
+    cached_frames: int = 0  # How many frames came from the frame cache.
+    misses: list[Lookup] = field(default_factory=list)  # To be cached once they are decoded.
     error: DataError | None = None
     warning: str | None = None
 
@@ -76,6 +80,8 @@ class EpisodeSlice:
 
 
 class Reader:
+    """Reads samples from a catalog's datasets, and retries while storage fails. Thread-safe."""
+
     def __init__(self, catalog: Catalog, files: FileCache | None = None) -> None:
         loader = catalog.config.loader
         self._datasets = {dataset.number: dataset for dataset in catalog.datasets}
@@ -84,47 +90,47 @@ class Reader:
         self._retry_s = loader.retry_s
 
     def read(self, samples: Samples, cached: BlockFrames | None = None) -> list[EpisodeSlice]:
-        """A slice for each episode, in dataset order. A faulty one has only its `error`.
+        """Returns a slice for each episode, in dataset order. A faulty one has its `error` set.
 
-        Frames that are `cached` go straight into the block, and no slice has their packets.
+        Frames that are `cached` go straight into the block, and their pictures are not read.
         """
 
-        def attempt(step: Callable[..., T], episode_slice: EpisodeSlice, *more: Any) -> T | None:
+        def attempt(step: Callable[..., T], episode_slice: EpisodeSlice, *args: Any) -> T | None:
             try:
-                return retrying(self._retry_s)(step, episode_slice, *more)
+                return retrying(self._retry_s)(step, episode_slice, *args)
             except DataError as error:
                 episode_slice.error = error
                 return None
 
-        def read_rows_of(episode_slice: EpisodeSlice) -> list[_Wanted] | None:
-            frames = samples.frame[episode_slice.block_rows]
-            return attempt(self._fill, episode_slice, frames, cached)
+        def read_rows(episode_slice: EpisodeSlice) -> list[_Request] | None:
+            rows = samples.frame[episode_slice.block_rows]
+            return attempt(self._gather_rows, episode_slice, rows, cached)
 
-        def read_pictures_of(episode_slice: EpisodeSlice, wanted: list[_Wanted] | None) -> None:
-            if wanted:
-                _take_cached(episode_slice, wanted)
-                attempt(self._read_pictures, episode_slice, wanted)
+        def read_pictures(episode_slice: EpisodeSlice, requests: list[_Request] | None) -> None:
+            if requests:
+                _load_cached(episode_slice, requests)
+                attempt(self._read_pictures, episode_slice, requests)
 
-        # In two rounds, so that the disk knows of all cached frames before any is waited for.
+        # There are two rounds, so that all cached frames are prefetched before any is waited for.
         episode_slices = list(self._episode_slices(samples))
-        wanted = list(self._map(read_rows_of, episode_slices))
-        list(self._map(read_pictures_of, episode_slices, wanted))
+        requests = list(self._map(read_rows, episode_slices))
+        list(self._map(read_pictures, episode_slices, requests))
         return episode_slices
 
-    def frames_of(
-        self,
-        dataset: DatasetEntry,
-        episode_slot: int,
-        stream: str,
-        footage: EpisodeFrames,
-        frames: Ints,
+    def read_frames(
+        self, dataset: DatasetEntry, episode_slot: int, stream: str, frames: Ints
     ) -> EpisodeSlice:
-        """Frames by their number in an episode's footage, whatever its rows say."""
-        video = dataset.source.video(self.files, dataset.bindings[stream].feature.key, episode_slot)
-        block_rows = np.arange(len(frames))
-        targets = [(stream, slot) for slot in block_rows.tolist()]
-        clips = read_clips(video, footage.first + frames, targets, footage.setup)
-        return EpisodeSlice(dataset, episode_slot, block_rows, clips=clips)
+        """Reads a camera stream's frames by their numbers in the episode, and reads no rows."""
+        indices = np.arange(len(frames))
+        episode_slice = EpisodeSlice(dataset, episode_slot, indices, {"frame_index": frames})
+        requests = [_Request(stream, frames, indices, [])]
+        retrying(self._retry_s)(self._read_pictures, episode_slice, requests)
+        return episode_slice
+
+    def episode(self, dataset: DatasetEntry, episode_slot: int) -> Episode:
+        """Returns an episode's rows, paired with its frames. They stay cached in memory."""
+        key = dataset.number, episode_slot, *dataset.features
+        return self.files.memory.get(key, lambda: self._load(dataset, episode_slot))
 
     def _episode_slices(self, samples: Samples) -> Iterator[EpisodeSlice]:
         episode = samples.dataset << 32 | samples.episode_slot
@@ -134,57 +140,40 @@ class Reader:
                 dataset = self._datasets[int(samples.dataset[block_rows[0]])]
                 yield EpisodeSlice(dataset, int(samples.episode_slot[block_rows[0]]), block_rows)
 
-    def episode(self, dataset: DatasetEntry, episode_slot: int) -> Episode:
-        key = dataset.number, episode_slot, *dataset.features
-        return self.files.memory.get(key, lambda: self._load(dataset, episode_slot))
-
     def _load(self, dataset: DatasetEntry, episode_slot: int) -> Episode:
-        version = dataset.source.rows_version(self.files, episode_slot)
         rows = dataset.rows(self.files, episode_slot)
         footage = {
-            key: find_episode_frames(self.files, dataset, key, episode_slot)
-            for key in dataset.episodes.videos
+            key: dataset.source.footage(self.files, episode_slot, camera)
+            for key, camera in dataset.cameras.items()
         }
-        warnings = [
-            *(shot.warning for shot in footage.values()),
-            uneven_steps(dataset, rows.seconds),
-        ]
+        warnings = [*(f.warning for f in footage.values()), uneven_steps(dataset, rows.seconds)]
         return Episode(
             rows=rows,
+            footage={key: replace(found, times=None) for key, found in footage.items()},
             frames=pair_frames(dataset, rows.seconds, footage),
-            setups={key: shot.setup for key, shot in footage.items()},
-            spans={
-                key: range(shot.first, shot.first + len(shot.seconds))
-                for key, shot in footage.items()
-            },
-            rows_version=version,
             warning=next(filter(None, warnings), None),
         )
 
-    def _fill(
-        self, episode_slice: EpisodeSlice, frames: Ints, cached: BlockFrames | None
-    ) -> list[_Wanted]:
-        """Gathers the slice's numbers and text, and returns what its cameras want."""
-        dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
-        episode = self.episode(dataset, episode_slot)
+    def _gather_rows(
+        self, episode_slice: EpisodeSlice, anchors: Ints, cached: BlockFrames | None
+    ) -> list[_Request]:
+        """Gathers the numbers and text around the rows `anchors`, and returns the frames needed."""
+        dataset = episode_slice.dataset
+        episode = self.episode(dataset, episode_slice.episode_slot)
         stored, last = episode.rows.values, len(episode.rows.seconds) - 1
-        episode_slice.ids = {key: stored[key][frames] for key in ID_COLUMNS}
-        episode_slice.ids["task"], episode_slice.warning = (
-            episode.rows.tasks[frames],
-            episode.warning,
-        )
-        episode_slice.rows = (
-            replace(episode.rows, images={}) if episode.rows.images else episode.rows
-        )
-        wanted = []
+        episode_slice.ids = {key: stored[key][anchors] for key in ID_COLUMNS}
+        episode_slice.ids["task"] = episode.rows.tasks[anchors]
+        episode_slice.rows, episode_slice.warning = episode.rows, episode.warning
+        requests = []
         for name, binding in dataset.bindings.items():
-            rows = reach = frames if binding.offsets is None else frames[:, None] + binding.offsets
-            lag = dataset.camera_lag.get(binding.feature.key, 0)
-            if binding.offsets is not None or lag:
+            key, offsets = binding.feature.key, binding.offsets
+            rows = window = anchors if offsets is None else anchors[:, None] + offsets
+            lag = dataset.camera_lag.get(key, 0)
+            if offsets is not None or lag:
                 # A late camera shows row n where it should have shown row n + lag.
-                rows = np.minimum(np.maximum(reach, max(0, -lag)), last - max(0, lag))
-                if binding.offsets is not None:
-                    episode_slice.ids[f"{name}_is_pad"] = rows != reach
+                rows = np.minimum(np.maximum(window, max(0, -lag)), last - max(0, lag))
+                if offsets is not None:
+                    episode_slice.ids[f"{name}_is_pad"] = rows != window
                 rows = rows + lag
             if not binding.feature.is_camera:
                 for part in binding.parts if episode.rows.absent else ():
@@ -192,64 +181,39 @@ class Reader:
                 episode_slice.values[name] = binding.gather(stored, rows)
                 continue
             steps = rows.size // len(rows)
-            frame_slots = (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel()
-            key, rows, lookups = binding.feature.key, rows.ravel(), []
-            if cached:
-                footage, numbers = self._footage(episode_slice, episode, key, rows)
-                lookups = cached.look_up(dataset, name, footage, numbers, frame_slots)
-            if key in episode.frames:
-                numbers, setup = episode.frames[key][rows], episode.setups[key]
-                wanted.append(_Wanted(name, numbers, frame_slots, lookups, setup))
-            else:
-                images = {row: episode.rows.images[key][row].as_py() for row in set(rows.tolist())}
-                wanted.append(_Wanted(name, rows, frame_slots, lookups, images=images))
-        return wanted
+            destinations = (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel()
+            frames = (episode.frames[key][rows] if key in episode.frames else rows).ravel()
+            footage = episode.footage[key]
+            lookups = (
+                cached.prefetch(dataset, name, footage, frames, destinations) if cached else []
+            )
+            requests.append(_Request(name, frames, destinations, lookups))
+        return requests
 
-    def _footage(
-        self, episode_slice: EpisodeSlice, episode: Episode, key: str, rows: Ints
-    ) -> tuple[Footage, Ints]:
-        """A camera's pictures as the frame cache knows them, and the numbers of the rows' ones."""
+    def _read_pictures(self, episode_slice: EpisodeSlice, requests: list[_Request]) -> None:
+        """Reads each frame once, however many streams and windows need it."""
         dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
-        if key not in episode.frames:
-            place = dataset.episodes.data.file(episode_slot), episode_slice.episode
-            # The offset places the rows in a file that has no episode_index.
-            offset = int(dataset.episodes.data.offset[episode_slot])
-            count = len(episode.rows.seconds)
-            version = episode.rows_version + episode.rows.image_version(key)
-            return Footage((*place, offset), version, count, 1), rows
-        video, span = dataset.source.video(self.files, key, episode_slot), episode.spans[key]
-        # The parameter sets in force have a say in the pixels, so they count as part of the file.
-        version = f"{video.file.version()}|{episode.setups[key]}"
-        footage = Footage((video.file.name, span.start), version, len(span), video.track.gop)
-        return footage, episode.frames[key][rows] - span.start
-
-    def _read_pictures(self, episode_slice: EpisodeSlice, wanted: list[_Wanted]) -> None:
-        """Reads the packets or the image files. Streams of one camera share them."""
-        dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
-        by_camera: dict[str, list[_Wanted]] = {}
-        for own in wanted:
-            if len(own.numbers):
-                by_camera.setdefault(dataset.bindings[own.stream].feature.key, []).append(own)
-        episode_slice.clips, episode_slice.stills = [], []
-        for key, streams in by_camera.items():
-            numbers = np.concatenate([own.numbers for own in streams])
-            targets = [(own.stream, at) for own in streams for at in own.frame_slots.tolist()]
-            if streams[0].images is None:
-                video = dataset.source.video(self.files, key, episode_slot)
-                episode_slice.clips += read_clips(video, numbers, targets, streams[0].setup)
-                continue
-            images = {row: image for own in streams for row, image in (own.images or {}).items()}
-            by_row: dict[int, list[Target]] = {}
-            for row, target in zip(numbers.tolist(), targets, strict=True):
-                by_row.setdefault(row, []).append(target)
-            episode_slice.stills += [(images[row], to) for row, to in by_row.items()]
+        targets: dict[str, dict[int, list[Target]]] = {}  # By camera, and then by frame.
+        for request in requests:
+            key, stream = dataset.bindings[request.stream].feature.key, request.stream
+            for frame, at in zip(
+                request.frames.tolist(), request.destinations.tolist(), strict=True
+            ):
+                targets.setdefault(key, {}).setdefault(frame, []).append((stream, at))
+        episode_slice.pictures = []
+        for key, by_frame in targets.items():
+            camera, frames = dataset.features[key], sorted(by_frame)
+            pictures = dataset.source.pictures(self.files, episode_slot, camera, np.array(frames))
+            found = CameraPictures(camera, pictures, [by_frame[frame] for frame in frames])
+            episode_slice.pictures.append(found)
 
 
-def _take_cached(episode_slice: EpisodeSlice, wanted: list[_Wanted]) -> None:
-    """Loads the frames that the cache has, which are then no longer wanted."""
-    for own in wanted:
-        if filled := {frame_slot for lookup in own.lookups for frame_slot in lookup.load()}:
-            is_missing = np.array([at not in filled for at in own.frame_slots.tolist()])
-            own.numbers, own.frame_slots = own.numbers[is_missing], own.frame_slots[is_missing]
+def _load_cached(episode_slice: EpisodeSlice, requests: list[_Request]) -> None:
+    """Copies the cached frames into the block, and removes them from the requests."""
+    for request in requests:
+        if filled := {at for lookup in request.lookups for at in lookup.load()}:
+            is_missing = np.array([at not in filled for at in request.destinations.tolist()])
+            request.frames = request.frames[is_missing]
+            request.destinations = request.destinations[is_missing]
             episode_slice.cached_frames += len(filled)
-        episode_slice.misses += own.lookups
+        episode_slice.misses += request.lookups

@@ -5,8 +5,8 @@ import posixpath
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.fs as pafs
@@ -15,70 +15,47 @@ import xxhash
 from ingest.config import limits
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import DataError
-from ingest.storage.files import Store, changed_in_use
+from ingest.storage.files import Store, changed_in_use, local_version
 
 _BINARY, _TEXT = (pa.binary(), pa.large_binary()), (pa.string(), pa.large_string())
 # Listings give times in whole seconds, so an object this young may change and keep its time.
 _RECENT_NS = 5 * 10**9
 
 
-@dataclass(frozen=True)
-class ImageFiles:
-    """Reads a row's image file when it is asked for. Indexes as a column of embedded ones does."""
+class ImageColumn:
+    """One episode's image files. As in LeRobot, a path counts in the rows that have no bytes."""
 
-    files: FileCache
-    store: Store
-    embedded: pa.ChunkedArray  # Null in the rows that have a name.
-    names: list[str | None]  # Below the dataset's folder.
-    stamps: dict[str, str]  # By name: text that changes with the file.
+    def __init__(self, files: FileCache, store: Store, key: str, column: pa.ChunkedArray) -> None:
+        self._files, self._store = files, store
+        self._embedded = _field(column, "bytes", _BINARY)
+        self._names: dict[int, str] = {}  # By row. They count from the dataset's folder.
+        if self._embedded.null_count:
+            paths = _field(column, "path", _TEXT).to_pylist()
+            for row in np.flatnonzero(self._embedded.is_null()).tolist():
+                if not paths[row]:
+                    raise DataError(
+                        f"{key!r} is stored as {column.type}, and has neither an image file nor a "
+                        f"path in row {row}. Add it, or leave that camera out of sample.streams."
+                    )
+                self._names[row] = _name_in(store, key, paths[row])
+        names = list(dict.fromkeys(self._names.values()))
+        self._stamps = _stamps(files, store, key, names) if names else {}
+        # This changes with the files that the paths name. It is empty if all images are embedded.
+        self.version = xxhash.xxh3_128_hexdigest(repr(self._stamps).encode()) if names else ""
+        self.nbytes = int(self._embedded.nbytes) + 400 * len(names)
 
-    @property
-    def version(self) -> str:
-        return xxhash.xxh3_128_hexdigest(repr(self.stamps).encode())
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.embedded.nbytes) + 400 * len(self.stamps)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __getitem__(self, row: int) -> pa.Scalar:
-        if (name := self.names[row]) is None:
-            return self.embedded[row]
-        file = self.files.open(self.store, name)
+    def read(self, row: int) -> bytes:
+        """Returns a row's image file."""
+        if (name := self._names.get(row)) is None:
+            content: bytes = self._embedded[row].as_py()
+            return content
+        file = self._files.open(self._store, name)
         if file.size > limits.SAMPLE_BYTES:
             raise DataError(f"{file.label} has {file.size:,} bytes, too many for an image.")
         content = file.read(0, file.size)
-        if not self.store.is_remote and _local_stamp(self.store, name) != self.stamps[name]:
+        if not self._store.is_remote and _local_stamp(self._store, name) != self._stamps[name]:
             raise changed_in_use(file.label)
-        return pa.scalar(content, pa.large_binary())
-
-    def combine_chunks(self) -> pa.Array:
-        """Reads every row's file."""
-        return pa.array([self[row].as_py() for row in range(len(self))], pa.large_binary())
-
-
-Images: TypeAlias = pa.ChunkedArray | ImageFiles
-
-
-def images_of(files: FileCache, store: Store, key: str, column: pa.ChunkedArray) -> Images:
-    """Returns one episode's image files. As in LeRobot, a path counts where no bytes are stored."""
-    embedded, paths = _field(column, "bytes", _BINARY), _field(column, "path", _TEXT)
-    if not embedded.null_count:
-        return embedded
-    names: list[str | None] = [None] * len(column)
-    for row, (is_absent, path) in enumerate(
-        zip(embedded.is_null().to_pylist(), paths.to_pylist(), strict=True)
-    ):
-        if is_absent and not path:
-            raise DataError(
-                f"{key!r} is stored as {column.type}, and has neither an image file nor a path in "
-                f"row {row}. Add it, or leave that camera out of sample.streams."
-            )
-        names[row] = _name_in(store, key, path) if is_absent else None
-    named = [name for name in dict.fromkeys(names) if name is not None]
-    return ImageFiles(files, store, embedded, names, _stamps(files, store, key, named))
+        return content
 
 
 def _field(column: pa.ChunkedArray, name: str, types: Collection[pa.DataType]) -> pa.ChunkedArray:
@@ -105,6 +82,7 @@ def _name_in(store: Store, key: str, path: str) -> str:
 
 
 def _stamps(files: FileCache, store: Store, key: str, names: list[str]) -> dict[str, str]:
+    """Returns text that changes with each named image file, and raises if one is missing."""
     if store.commit:
         return dict.fromkeys(names, store.commit)
     if not store.is_remote:
@@ -125,7 +103,7 @@ def _stamps(files: FileCache, store: Store, key: str, names: list[str]) -> dict[
 
 
 def _refuse_outside_links(store: Store, key: str, names: list[str]) -> None:
-    """Allows only the links of the Hub's cache, which keeps all of a dataset's files in blobs/."""
+    """Raises for a link that leaves the dataset, other than into blobs/ of the Hub's cache."""
     folders = [os.path.realpath(store.path())]
     beside_info = os.path.dirname(os.path.realpath(store.path("meta/info.json")))
     folders += [beside_info] if os.path.basename(beside_info) == "blobs" else []
@@ -139,12 +117,12 @@ def _refuse_outside_links(store: Store, key: str, names: list[str]) -> None:
 
 
 def _local_stamp(store: Store, name: str) -> str | None:
+    """Returns text that changes with a local file, or None if there is no such file."""
     with store.translate_errors(name):
         try:
-            status = os.stat(store.path(name))
+            return "{}|{}".format(*local_version(store.path(name)))
         except (FileNotFoundError, NotADirectoryError):
             return None
-    return f"{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}|{status.st_ino}"
 
 
 @dataclass(frozen=True)
