@@ -156,7 +156,5 @@ def in_process(monkeypatch):
 def s3(tmp_path_factory):
     from tests.servers import S3Server
 
-    if not shutil.which("rclone"):
-        pytest.skip("rclone, which serves S3, is not installed")
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server

@@ -1,6 +1,5 @@
 """Transforms, hooks and models that tests name by import path."""
 
-import collections
 import os
 import shutil
 import time
@@ -49,10 +48,6 @@ def note_environment(sample):
     return sample | {"flavour": os.environ.get("FLAVOUR", "")}
 
 
-def note_gpus(sample):
-    return sample | {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "")}
-
-
 def wait_at_gate(sample):
     """Position 0 stalls until the file that its task names exists."""
     if sample["position"] == 64:
@@ -67,51 +62,6 @@ def dawdle(sample):
     if sample["position"] % 16 == 0:
         time.sleep(np.random.default_rng().uniform(0, 0.1))
     return sample
-
-
-def _witness(role):
-    """Leaves a file named for this process and its node."""
-    import ray
-
-    node = ray.get_runtime_context().get_node_id()
-    Path(os.environ["WITNESS"], f"{role}-{node}-{os.getpid()}").touch()
-
-
-def witness_worker(sample):
-    if sample["position"] % 32 == 0:
-        _witness("worker")
-        if Path(os.environ["WITNESS"], "slow").exists():
-            time.sleep(0.15)
-    return sample
-
-
-class _StallsWhenSaved:
-    def __reduce__(self):
-        if (flag := Path(os.environ["WITNESS"], "stall")).exists():
-            flag.rename(flag.with_name("stalled"))
-            time.sleep(300)
-        return collections.OrderedDict, ()
-
-
-def witness_model(description):
-    """The policy, which says where it runs. Rank 1 is slow, and a save can be made to stall."""
-    import torch.distributed as dist
-
-    from ingest.training.policy import ChunkPolicy
-
-    class Witness(ChunkPolicy):
-        def forward(self, batch):
-            time.sleep(0.02 * dist.get_rank())
-            return super().forward(batch)
-
-        def get_extra_state(self):
-            return _StallsWhenSaved()
-
-        def set_extra_state(self, state):
-            assert state == {}
-
-    _witness("trainer")
-    return Witness(description, width=8)
 
 
 def model_beside_a_late_checkpoint(description, late, run_dir):

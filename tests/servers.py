@@ -2,10 +2,15 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import subprocess
 import threading
 import time
+
+import pytest
+
+from ingest.storage.files import Store
 
 
 def free_port():
@@ -38,6 +43,8 @@ class S3Server:
         self.root, self.port, self._key = root, free_port(), key
 
     def __enter__(self):
+        if not shutil.which("rclone"):
+            pytest.skip("rclone, which serves S3, is not installed")
         line = ["rclone", "serve", "s3", self.root, "--addr", f"127.0.0.1:{self.port}", "--quiet"]
         line += ["--auth-key", f"dummy,{self._key}", "--etag-hash", "", "--dir-cache-time", "1s"]
         line += ["--copy-links", "--buffer-size", "0", "--config", os.devnull]
@@ -49,7 +56,11 @@ class S3Server:
         self._process.kill()
         self._process.wait()
 
+    def store(self, bucket):
+        return Store(f"s3://{bucket}", self.options())
+
     def options(self, port=None):
+        """Returns the `storage_options` for this server, or for a proxy of it at `port`."""
         return {
             "endpoint_override": f"127.0.0.1:{port or self.port}",
             "scheme": "http",

@@ -7,9 +7,11 @@ import queue
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -189,6 +191,19 @@ def command(module, *arguments, **options):
 def command_here(*arguments):
     """Runs a command of ours in this process, which spares it the imports."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def is_running(process):
+    """Returns whether a `psutil.Process` has yet to exit."""
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def kill_all(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def metrics(run_dir):

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import psutil
-import ray
-import ray._private.internal_api
+from ray._private import internal_api, state
 
 import ingest
 from tests.bench import workloads
@@ -67,7 +66,7 @@ def soak(max_blocks, most_seconds):
             "end_mb": round(sizes[-1]),
             "bytes_per_block": round(slope),
         }
-    store = ray._private.internal_api.get_memory_info_reply(ray._private.state.state).store_stats
+    store = internal_api.get_memory_info_reply(state.state).store_stats
     return report | {"spilled_bytes": store.spilled_bytes_total}
 
 

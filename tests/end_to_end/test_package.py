@@ -1,36 +1,56 @@
+"""The demo as a new user meets it: from the wheel, at its defaults, with a Ray of its own."""
+
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
 
-from tests.support import ROOT, command
+import psutil
+import pytest
+
+from tests.support import ROOT, command, is_running, kill_all, metrics, wait_until
 
 OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
 
 
-def test_the_demo_runs_outside_the_checkout_from_its_wheel(tmp_path, cluster):
+def install_wheel(folder):
+    """Builds the wheel in `folder`, and returns the folder that it is installed in."""
     for name in ("ingest", "train"):
-        shutil.copytree(ROOT / name, tmp_path / "source" / name)
+        shutil.copytree(ROOT / name, folder / "source" / name)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path / "source")
-    built = command("pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, tmp_path / "source")
+        shutil.copy(ROOT / name, folder / "source")
+    built = command("pip", "wheel", *OFFLINE, "--wheel-dir", folder, folder / "source")
     assert built.returncode == 0, built.stderr
-    (wheel,) = tmp_path.glob("*.whl")
+    (wheel,) = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "ingest/jobs/check/page.html" in names and not any(n.startswith("tests") for n in names)
-    assert command("pip", "install", *OFFLINE, "--target", tmp_path / "site", wheel).returncode == 0
-    outside = {
-        "cwd": tmp_path,
-        "env": os.environ | {"PYTHONPATH": f"{tmp_path}/site"},
-        "text": True,
-    }
-    where = subprocess.check_output(
-        [sys.executable, "-c", "import train; print(train.__file__)"], **outside
+    assert command("pip", "install", *OFFLINE, "--target", folder / "site", wheel).returncode == 0
+    return folder / "site"
+
+
+@pytest.mark.ray
+def test_the_demo_trains_outside_the_checkout_and_ctrl_c_leaves_no_process(tmp_path):
+    site = install_wheel(tmp_path)
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    script = "import train; print(train.__file__)"
+    assert subprocess.check_output([sys.executable, "-c", script], **outside).startswith(
+        bytes(site)
     )
-    assert where.startswith(str(tmp_path))
-    demo = subprocess.run(
-        [tmp_path / "site/bin/ingest", "demo", "train.steps=20"], capture_output=True, **outside
-    )
-    assert demo.returncode == 0, demo.stderr
-    assert "Trained to step 20" in demo.stdout and "20/20" in demo.stderr
+
+    def steps():
+        return sum(len(metrics(run_dir)) for run_dir in tmp_path.glob("runs/demo/run-*"))
+
+    line = [site / "bin/ingest", "demo", "train.steps=100000"]
+    demo, children = psutil.Popen(line, start_new_session=True, **outside), []
+    try:
+        wait_until(lambda: steps() >= 20 or demo.poll() is not None)
+        assert demo.poll() is None
+        children = demo.children(recursive=True)
+        assert len(children) > 5
+        os.killpg(demo.pid, signal.SIGINT)
+        assert demo.wait(90) == 130
+        wait_until(lambda: not any(map(is_running, children)), 30)
+    finally:
+        kill_all([demo, *children])

@@ -14,8 +14,8 @@ import pytest
 import ingest
 from ingest.samples.pipeline import Pipeline
 from tests.catalog.curation.support import add_column
+from tests.docs.support import blocks
 from tests.support import ROOT, command, metrics, samples, wait_until
-from tests.test_docs import blocks
 
 ROW = np.arange(60)
 # By the title of each recipe: what its samples have to show.

@@ -1,15 +1,13 @@
-"""No file, log line, error or report of ours holds a secret. Every secret here has a mark in it."""
+"""No config, message or error shows a secret. Every secret here has a mark in it.
 
-import json
-import os
-import shutil
+tests/end_to_end/test_object_storage.py checks what the commands print and write.
+"""
 
 import pytest
 
 import ingest
 from ingest.storage.files import Store
-from tests.servers import S3Server
-from tests.support import NUMBERS, TOP, command, config_for, saved
+from tests.support import config_for, saved
 
 MARK = "m4rk3d"
 SECRETS = {
@@ -88,35 +86,3 @@ def test_a_store_that_repeats_the_key_in_its_error():
     store = Store("s3://bucket", {"access_key": MARK})
     with pytest.raises(ingest.StorageError, match=r"no key \*\*\*"), store.translate_errors("file"):
         raise OSError(f"no key {MARK}")
-
-
-def test_every_command(marked, tmp_path, cluster):
-    if not shutil.which("rclone"):
-        pytest.skip("rclone, which serves S3, is not installed")
-    shutil.copytree(marked, tmp_path / "s3/bucket/marked")
-    (work := tmp_path / "work").mkdir()
-    with S3Server(tmp_path / "s3", key=MARK) as s3:
-        settings = [
-            f"mixture.storage_options={json.dumps(s3.options())}",
-            f"loader.runtime_env={{env_vars: {{WANDB_API_KEY: {MARK}}}}}",
-        ]
-        entry = {"path": "s3://bucket/marked", "storage_options": s3.options()}
-        config = saved(
-            config_for(entry, NUMBERS | {TOP: {}}, *settings, decode_workers=1), tmp_path
-        )
-        wrong_key = f"mixture.datasets.0.storage_options.secret_key={MARK}-wrong"
-        for status, *line in (
-            (0, "ingest", "check", config, "--report", "report.html", "--json"),
-            (0, "ingest", "stats", config, "--out", "s3://bucket/stats", "--json"),
-            (0, "ingest", "prepare", config, "--out", "prepared"),
-            (0, "ingest", "bench", config, "--seconds=0.1", "--json"),
-            (0, "train", config, "train.steps=2", "train.run_dir=s3://bucket/run", "--json"),
-            (1, "ingest", "check", config, wrong_key, "--report", "refused.html"),
-            (2, "ingest", "train", config, wrong_key),
-        ):
-            result = command(*line, cwd=work, env=os.environ | {"INGEST_VERBOSE": "1"})
-            assert result.returncode == status, result.stderr
-            assert MARK not in result.stdout + result.stderr, line
-    written = [path for root in (work, s3.root) for path in root.rglob("*") if path.is_file()]
-    assert {"config.yaml", "config.json", "norm_stats.json"} <= {path.name for path in written}
-    assert not [path for path in written if MARK.encode() in path.read_bytes()]

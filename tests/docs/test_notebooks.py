@@ -1,0 +1,57 @@
+"""The notebooks run in a real kernel: the first at its defaults, the others without workers."""
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell
+
+from tests.docs.support import needs_ray
+from tests.support import ROOT
+
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+NO_WORKERS = "from tests.docs.support import default_to_no_workers; default_to_no_workers()"
+NO_RAY = "import sys; assert 'ray' not in sys.modules"
+NO_ACTORS_LEFT = """
+import ray
+from tests.support import wait_until
+ours = ("MapWorker", "RayTrainWorker", "TrainController", "SplitCoordinator", "DatasetManager")
+def running():
+    actors = ray._private.state.actors(job_id=ray.get_runtime_context().job_id).values()
+    actors = [a for a in actors if a["ActorClassName"].startswith(ours)]
+    assert actors or not {has_workers}
+    return [a for a in actors if a["State"] != "DEAD"]
+wait_until(lambda: not running(), 30)
+"""
+
+
+def run(path, folder, last_cell):
+    """Runs a notebook and then `last_cell`, and checks that it shows a figure and a table."""
+    book = nbformat.read(path, 4)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in book.cells)
+    if path == NOTEBOOKS[0]:  # Users run a cell twice.
+        (source,) = (
+            c.source for c in book.cells if c.cell_type == "code" and ".stream(" in c.source
+        )
+        book.cells.append(new_code_cell(source))
+    else:
+        book.cells.insert(0, new_code_cell(NO_WORKERS))
+    book.cells.append(new_code_cell(last_cell))
+    NotebookClient(book, timeout=300, resources={"metadata": {"path": folder}}).execute()
+    outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
+    assert {"image/png", "text/html"} <= {kind for out in outputs for kind in out.get("data", ())}
+
+
+def notebooks(with_ray):
+    paths = [path for path in NOTEBOOKS if needs_ray(path.read_text()) == with_ray]
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
+
+
+@notebooks(with_ray=True)
+def test_a_notebook_runs_and_leaves_no_actor(path, tmp_path, cluster):
+    run(path, tmp_path, NO_ACTORS_LEFT.format(has_workers=path == NOTEBOOKS[0]))
+
+
+@pytest.mark.slow
+@notebooks(with_ray=False)
+def test_a_notebook_runs_without_ray(path, tmp_path):
+    run(path, tmp_path, NO_RAY)
