@@ -7,13 +7,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.end_to_end.nodes import RAY, Nodes
-from tests.support import NUMBERS, config_for, metrics, saved, wait_until
+from tests.end_to_end.nodes import Nodes
+from tests.support import NUMBERS, command, config_for, metrics, saved, wait_until
 
 H100 = {"cpus": 3, "accelerator": "H100"}
 
@@ -31,28 +30,26 @@ def head_and_h100(witness):
         # The tests kill nodes, and by default Ray takes 15 s to notice each.
         "RAY_health_check_period_ms": "500",
     }
-    with tempfile.TemporaryDirectory() as folder:  # Ray's sockets need a short path.
-        nodes = Nodes(Path(folder), variables)
-        try:
-            nodes.start_head()
-            nodes.add("h100", **H100)
-            yield nodes
-        finally:
-            nodes.kill_all_except()
+    with (
+        tempfile.TemporaryDirectory() as folder,  # Ray's sockets need a short path.
+        Nodes(variables | {"RAY_TMPDIR": folder}) as nodes,
+    ):
+        nodes.add("h100", **H100)
+        yield nodes
 
 
 @pytest.fixture
 def nodes(head_and_h100):
     yield head_and_h100
-    head_and_h100.kill_all_except("head", "h100")
+    head_and_h100.kill("first", "second", "small")
 
 
 def submit(nodes, folder, *overrides):
     """Trains on the folder's config.yaml by `ray job submit`."""
-    line = [*RAY, "job", "submit", "--address", nodes.dashboard, "--working-dir", folder, "--"]
+    line = ["job", "submit", "--address", nodes.dashboard, "--working-dir", folder, "--"]
     line += [sys.executable, "-m", "train", "config.yaml", *overrides]
     variables = {key: value for key, value in nodes.environment.items() if key != "RAY_ADDRESS"}
-    return subprocess.run(line, env=variables, capture_output=True, text=True, timeout=360)
+    return command("ray.scripts.scripts", *line, env=variables)
 
 
 @pytest.mark.timeout(900)
