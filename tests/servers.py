@@ -20,7 +20,7 @@ def free_port():
 
 
 def torchrun():
-    """Python's arguments for two ranks on loopback."""
+    """Returns Python's arguments that start two ranks on loopback."""
     address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     return "-m", "torch.distributed.run", "--nproc-per-node=2", *address
 

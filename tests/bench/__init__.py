@@ -1,0 +1,1 @@
+"""The benchmarks behind docs/benchmarks.md. Run each as `python -m tests.bench.NAME`."""

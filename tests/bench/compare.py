@@ -1,4 +1,4 @@
-"""Runs this project, its peers and bare decoding in turn on the same cores; prints and draws it."""
+"""Measures ingest, other loaders and bare decoding on the same cores, as a table and a chart."""
 
 import argparse
 import itertools
@@ -15,7 +15,7 @@ import psutil
 from matplotlib.figure import Figure
 
 from tests.bench import workloads
-from tests.bench.entries import ENTRIES, EVERY_ROUND, Setting
+from tests.bench.entries import ENTRIES, EVERY_ROUND, Resources
 
 SCRIPT = Path(__file__).with_name("contenders.py")
 TITLES = {
@@ -31,7 +31,7 @@ SHUFFLED = 10  # Distinct episodes per batch, below which a loader does not do t
 
 
 def memory_mb(process):
-    """Proportional set size of a process tree, which counts shared pages once."""
+    """Returns the proportional set size of a process tree, which counts shared pages once."""
     total = 0
     for member in [process, *process.children(recursive=True)]:
         with suppress(psutil.Error):
@@ -40,7 +40,7 @@ def memory_mb(process):
 
 
 def run(python, name, root, cameras, seconds, *extra):
-    """One contender's result. Memory is read seldom, as reading it takes CPU from the run."""
+    """Runs one loader and returns its result. Memory is read seldom, as that takes CPU."""
     line = [python, SCRIPT, name, root, cameras, seconds, *extra]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     if name != "ours":
@@ -65,28 +65,28 @@ def run(python, name, root, cameras, seconds, *extra):
 def measure(arguments):
     results = {name: {} for name in arguments.workloads}
     workloads.WORK.mkdir(parents=True, exist_ok=True)
-    with Setting(arguments.peers) as setting:
+    with Resources(arguments.peers) as resources:
         for turn in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
             for name, key in itertools.product(results, arguments.loaders):
                 if name in ENTRIES[key].workloads and (turn == 0 or key in EVERY_ROUND):
-                    result = measure_one(name, key, setting, arguments)
+                    result = measure_one(name, key, resources, arguments)
                     results[name].setdefault(key, []).append(result)
                     print(name, key, json.dumps(result), file=sys.stderr, flush=True)
                     (workloads.WORK / "results.json").write_text(json.dumps(results, indent=1))
     return results
 
 
-def measure_one(name, key, setting, arguments):
+def measure_one(name, key, resources, arguments):
     entry, cameras = ENTRIES[key], workloads.WORKLOADS[name][1]
-    root, extra = setting.arguments(key, name)
+    root, extra = resources.arguments(key, name)
     python = arguments.peers if entry.is_peer else sys.executable
     shape = f"{cameras}x2" if name.endswith("_windows") else cameras
     if name == "av1_pass":  # Over a quarter of the episodes, and with no warm-up.
         extra = [*extra, f"mixture.datasets.0.episodes={[*range(10)]}", "whole_pass"]
     os.sync()  # Or this run would pay for writing what the last one has cached.
-    before = setting.requests()
+    before = resources.requests()
     result = run(python, entry.loader, root, shape, arguments.seconds, *extra)
-    return result | {"requests": setting.requests() - before}
+    return result | {"requests": resources.requests() - before}
 
 
 def median(runs, key="samples_per_s"):
@@ -99,7 +99,7 @@ def label(key, runs):
 
 
 def spread(values, form):
-    """The median and, if there are several values, their range."""
+    """Formats the median and, if there are several values, their range."""
     text = format(statistics.median(values), form)
     return f"{text} ({min(values):{form}}–{max(values):{form}})" if len(values) > 1 else text
 
@@ -137,8 +137,8 @@ def chart(results, path):
     plots = figure.subplots(len(results), squeeze=False, height_ratios=heights)
     for (axes,), (name, contenders) in zip(plots, results.items(), strict=True):
         rates = [sorted(run["samples_per_s"] for run in runs) for runs in contenders.values()]
-        middles = [statistics.median(own) for own in rates]
-        errors = [[m - own[0], own[-1] - m] for m, own in zip(middles, rates, strict=True)]
+        middles = [statistics.median(rate) for rate in rates]
+        errors = [[m - rate[0], rate[-1] - m] for m, rate in zip(middles, rates, strict=True)]
         labels = [label(key, runs) for key, runs in contenders.items()]
         colours = [COLOURS.get(ENTRIES[key].loader, COLOURS["peer"]) for key in contenders]
         bars = axes.barh(labels, middles, xerr=list(zip(*errors, strict=True)), color=colours)

@@ -21,11 +21,11 @@ CORES = len(os.sched_getaffinity(0))
 # Ray is still starting its helper processes when the first batch comes.
 WARM_UP_S = {"ours": 6, "ray_lerobot": 6, "lance": 4}
 STEPS = 1  # Of each camera's window.
-facts = {}  # What only ingest can add to its result.
+extra_results = {}  # What only ingest can add to its result.
 
 
 def windows(cameras):
-    """As LeRobot's delta_timestamps."""
+    """Returns LeRobot's `delta_timestamps`."""
     seconds = {"action": [step / 30 for step in range(50)]}
     for number in range(cameras if STEPS > 1 else 0):
         seconds[f"observation.images.cam{number}"] = [step / 30 for step in range(1 - STEPS, 1)]
@@ -33,7 +33,7 @@ def windows(cameras):
 
 
 def letterbox(frames):
-    """640×480 to 224×224, by the fastest means that we found: uint8, channels last."""
+    """Resizes 640×480 to 224×224 by the fastest means that we found: uint8, channels last."""
     batch = frames.reshape(-1, *frames.shape[-3:]).contiguous(memory_format=torch.channels_last)
     small = torch.nn.functional.interpolate(batch, (168, 224), mode="bilinear", antialias=True)
     return torch.nn.functional.pad(small, (0, 0, 28, 28)).reshape(*frames.shape[:-2], 224, 224)
@@ -49,10 +49,12 @@ def ours(root, cameras, *overrides):
         threading.Thread(target=keep_cold, args=[settings.loader.cache_dir], daemon=True).start()
     pipeline = Pipeline(settings, "train", None)
     ingest.connect()
-    facts["ready"] = time.time()  # The first batch is timed from when Ray is up.
+    extra_results["ready"] = time.time()  # The first batch is timed from when Ray is up.
     period = CORES * pipeline.shard(pipeline.plan).block_size // BATCH
     batches = ingest.batches(ingest.stream(settings), settings)
-    facts["cached_share"] = lambda: batches.stats.cached_frames / max(batches.stats.frames, 1)
+    extra_results["cached_share"] = lambda: (
+        batches.stats.cached_frames / max(batches.stats.frames, 1)
+    )
     count = pipeline.plan.frames // BATCH if "whole_pass" in overrides else None
     return (batch["episode_index"] for batch in itertools.islice(batches, count)), period
 
@@ -170,7 +172,7 @@ def bare(root, cameras):
 
 
 def measure(batches, period, warm_up_s, seconds):
-    """The rate over whole periods, from the last one that began within the warm-up."""
+    """Measures the rate over whole periods, from the last one that began within the warm-up."""
     marks, episodes = [], []
     for number, batch in enumerate(batches):
         episodes.append(len(set(batch.tolist() if hasattr(batch, "tolist") else batch)))
@@ -191,9 +193,9 @@ if __name__ == "__main__":
     cameras, _, steps = cameras.partition("x")
     STEPS = int(steps or 1)
     batches, period = globals()[name](Path(root), int(cameras), *extra)
-    ready = facts.pop("ready", None) or time.time()
+    ready = extra_results.pop("ready", None) or time.time()
     timing = (0, math.inf) if "whole_pass" in extra else (WARM_UP_S.get(name, 2), float(seconds))
     result = measure(batches, period, *timing)
     result["first_batch_s"] = result.pop("first_batch_at") - ready
-    result["cached_share"] = facts["cached_share"]() if facts else None
+    result["cached_share"] = extra_results["cached_share"]() if extra_results else None
     print("\nRESULT", json.dumps(result), flush=True)

@@ -55,7 +55,7 @@ ENTRIES = {
 EVERY_ROUND = "ours", "lerobot_streaming", "cached", "lance", "filling", "half", "s3"
 
 
-class Setting(ExitStack):
+class Resources(ExitStack):
     """The servers and the folders that the entries use."""
 
     def __init__(self, peers):
@@ -64,12 +64,12 @@ class Setting(ExitStack):
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir=workloads.WORK)))
 
     def requests(self):
-        """How many the storage servers have had."""
+        """Returns how many requests the storage servers have had."""
         from_hub = self._hub.requests.total() if self._hub else 0
         return from_hub + (self._proxy.requests if self._proxy else 0)
 
     def arguments(self, entry, workload):
-        """Makes ready what an entry needs, and returns its dataset and its further arguments."""
+        """Sets up what an entry needs, and returns its dataset and its further arguments."""
         root = workloads.build(workload)
         if entry in ("ours", "prepared"):
             return (root if entry == "ours" else _prepared(workload)), []
@@ -101,7 +101,7 @@ class Setting(ExitStack):
         return f"loader.cache_dir={folder}"
 
     def _half_cache(self, workload):
-        """Links to a full cache's files, and a limit that makes ingest delete half of them."""
+        """Links to a full cache's files, and sets a limit at which ingest evicts half of them."""
         setting, full = self._empty_cache(), _full_cache(workload)
         shutil.copytree(full, self._scratch / "cache", copy_function=_link_or_copy)
         size = ingest.cache_usage(ingest.LoaderConfig(cache_dir=str(full)))["frames"]["bytes"]
@@ -135,7 +135,7 @@ class Setting(ExitStack):
 
 
 def _link_or_copy(source, target):
-    """The count of bytes is copied, since it is about to change."""
+    """Links large files. The small one that counts bytes is copied, as it will change."""
     (os.link if os.path.getsize(source) > 1 << 16 else shutil.copy)(source, target)
 
 
@@ -148,7 +148,7 @@ def _prepared(workload):
 
 
 def _full_cache(workload):
-    """One pass in stored order fills it sooner than a shuffled one, and with the same frames."""
+    """Fills a cache by one pass in stored order, which is faster than a shuffled one."""
     root = workloads.build(workload)
     folder = workloads.WORK / "caches" / root.name
     if root not in _filled:

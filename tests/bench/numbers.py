@@ -35,7 +35,7 @@ def measure(config):
         samples = pipeline.plan.indexed(0, np.r_[2 * chosen, 2 * chosen + 1], 0)
         read = maker.reader.read(samples)
         times = [
-            milliseconds(work, [dataclasses.replace(own, ids={}) for own in read])
+            milliseconds(work, [dataclasses.replace(part, ids={}) for part in read])
             for work in (unchecked, steps.apply, NumberSteps(catalog, transforms).apply)
         ]
         whole = milliseconds(maker.make, samples, Report()) if number < 3 else np.nan

@@ -55,7 +55,7 @@ def delivered(settings):
 
 
 def uniform(settings, train):
-    """What run_length: 1 with strict order delivers: the plan itself."""
+    """Returns the plan's order, which is what `run_length: 1` with strict order delivers."""
     plan = Pipeline(ingest.parse_config(settings, ["loader.run_length=1"]), "train", None).plan
     samples, keys = (
         plan.samples(0, STEPS * BATCH),

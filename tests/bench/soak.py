@@ -22,7 +22,7 @@ ROLES = {
 
 
 def memory_mb():
-    """Memory of its own, by role: the object store's pages are shared, and bounded."""
+    """Returns unshared memory by role. The object store's pages are shared, and bounded."""
     found = {}
     for process in [me := psutil.Process(), *me.children(recursive=True)]:
         with suppress(psutil.Error):
@@ -36,7 +36,7 @@ def memory_mb():
     return found
 
 
-def soak(max_blocks, most_seconds):
+def soak(max_blocks, max_seconds):
     streams = {
         "cam": {"source": "observation.images.cam0", "size": [32, 32]},
         "action": {"horizon": 50},
@@ -50,7 +50,7 @@ def soak(max_blocks, most_seconds):
     ingest.connect(num_cpus=4)  # More workers than cores, since each takes 20 blocks a second.
     batches = ingest.batches(ingest.stream(config), config, format="numpy")
     blocks, readings, start = 0, [], time.monotonic()
-    while blocks < max_blocks and time.monotonic() - start < most_seconds:
+    while blocks < max_blocks and time.monotonic() - start < max_seconds:
         for _ in range(200):
             next(batches)
         blocks += 200

@@ -24,7 +24,7 @@ STEPS, CHECKPOINT_EVERY, LOAD, BLOCK = 120, 40, 0.7, 128
 
 
 class Epoch(torch.utils.data.Dataset):
-    """Our own reading and decoding, so that the DataLoader differs only in how it delivers."""
+    """Our values reading and decoding, so that the DataLoader differs only in how it delivers."""
 
     def __init__(self, pipeline, number):
         self.catalog, self.plan, self.maker = pipeline.catalog, pipeline.plan, None
@@ -50,20 +50,20 @@ def data_loader(config):
                 yield batch | {"starts_epoch": count == start == 0}
 
 
-def in_epochs(config, has_sampler, most_batches=None):
-    """`ingest.loader` in the usual two loops. Its epochs are as long as the DataLoader's."""
+def in_epochs(config, has_sampler, max_batches=None):
+    """Iterates `ingest.loader` in the usual two loops, with epochs as long as the DataLoader's."""
     frames = ingest.describe(config)["frames"]
     sampler = torch.utils.data.DistributedSampler(range(frames), 1, 0) if has_sampler else None
     with ingest.loader(ingest.parse_config(config, ["loader.passes=1"]), sampler=sampler) as loader:
         for epoch in itertools.count():
             if sampler:
                 sampler.set_epoch(epoch)
-            for number, batch in enumerate(itertools.islice(loader, most_batches)):
+            for number, batch in enumerate(itertools.islice(loader, max_batches)):
                 yield batch | {"starts_epoch": number == 0}
 
 
 def sampler_block_s(config):
-    """How long one worker takes over a block of a sampler's frames, which share no GOP."""
+    """Returns one worker's seconds for a block of a sampler's frames, which share no GOP."""
     samples, random = ingest.dataset(config), np.random.default_rng(0)
     seconds = []
     for _ in range(4):
@@ -74,7 +74,7 @@ def sampler_block_s(config):
 
 
 def waits(batches, step_s):
-    """[3, steps after the first]: seconds waited, seconds to save 40 MB, and if an epoch began."""
+    """Returns [3, steps - 1]: seconds waited, seconds to save 40 MB, and whether an epoch began."""
     found, weights = [], {"model": torch.zeros(10_000_000)}
     with tempfile.TemporaryDirectory() as folder:
         saver = Saver(RunDir(workloads.config(folder, 0, f"train.run_dir={folder}")), keep=1)
@@ -127,7 +127,7 @@ def compare():
 
 
 def table(rounds):
-    """Each figure's range over the rounds."""
+    """Formats each figure's range over the rounds."""
     after_a_save = np.arange(1, STEPS) % CHECKPOINT_EVERY == 0
     columns = {
         "Time waiting, %": lambda w, s: round(100 * w[0].sum() / (w[0] + w[1] + s).sum(), 1),
@@ -140,7 +140,9 @@ def table(rounds):
     lines = [f"| Loader | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
     for name in rounds[0][1]:
         figures = ({f(found[name], step[name]) for step, found in rounds} for f in columns.values())
-        cells = ("–".join(f"{x:g}" for x in sorted({min(own), max(own)})) for own in figures)
+        cells = (
+            "–".join(f"{x:g}" for x in sorted({min(values), max(values)})) for values in figures
+        )
         lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(lines)
 

@@ -4,7 +4,6 @@ import argparse
 import itertools
 import tempfile
 from collections import Counter
-from unittest import mock
 
 import numpy as np
 
@@ -12,27 +11,27 @@ import ingest
 from tests.bench import workloads
 from tests.jobs.check.pictures import planting
 from tests.jobs.check.pictures.planting import REAL, STATE, WRIST, findings
-from tests.support import TOP, run_here
+from tests.support import TOP, config_for
 
 
 def checked(episodes, fps):
-    """The verdict on these episodes, once they have been encoded again."""
+    """Encodes the episodes again, and returns the verdict of the picture checks."""
     with tempfile.TemporaryDirectory() as folder:
         ingest.write_dataset(folder, episodes, fps, encoding=ingest.Encoding(crf=23))
-        return ingest.check(folder, sync=True).datasets[0]
+        return ingest.check(config_for(folder, decode_workers=0), sync=True).datasets[0]
 
 
 def answers(verdict):
-    """The lag in frames by camera and episode, where None stands for the whole dataset."""
+    """Returns the lag in frames by camera and episode. None stands for the whole dataset."""
     return {
-        (key, own.get("episode")): own["frames"]
+        (key, result.get("episode")): result["frames"]
         for key, lag in verdict.camera_lag.items()
-        for own in (lag, *lag["episodes"])
+        for result in (lag, *lag["episodes"])
     }
 
 
 def shifts(name, episodes, fps):
-    """An episode that gives no answer when it is untouched is held to its dataset's."""
+    """Plants lags. An untouched episode without an answer is compared with its dataset's."""
     base = checked(episodes, fps)
     exact = {key: lag["exact_frames"] for key, lag in base.camera_lag.items()}
     print(name, "untouched:", findings(base), exact)
@@ -63,7 +62,7 @@ def other_joints(name, episodes, fps):
 
 
 def freezes(name, episodes, fps):
-    """Each starts at a random one of the rows after which the picture changes more than usual."""
+    """Plants freezes, each at a random row after which the picture changes more than usual."""
     random, counts = np.random.default_rng(0), Counter()
     for seconds, _ in itertools.product((0.6, 1, 3), range(max(2, 6 // len(episodes)))):
         rows, planted = round(seconds * fps), []
@@ -79,14 +78,14 @@ def freezes(name, episodes, fps):
 
 
 def drifts(name, episodes, fps):
-    """From no added lag to five frames."""
+    """Plants a lag that grows from zero to five frames."""
     slopes = [np.linspace(0, 5, len(episode[STATE])).round().astype(int) for episode in episodes]
     found = findings(checked(list(map(planting.late, episodes, slopes)), fps))
     return Counter(kind for _, kind in found) + Counter(planted=len(episodes))
 
 
 def swaps(name, episodes, fps):
-    """piper's one episode is cut into four. The others' two cameras are their one's two halves."""
+    """Swaps two cameras. piper's episode is cut into four, and the others' camera into two."""
     if name == "piper":
         starts = range(0, 300, 75)
         episodes = [{k: v[at : at + 75] for k, v in episodes[0].items()} for at in starts]
@@ -107,8 +106,6 @@ if __name__ == "__main__":
     parser.add_argument("--trials", nargs="+", choices=trials, default=list(trials))
     parser.add_argument("--datasets", nargs="+", choices=REAL, default=list(REAL))
     arguments = parser.parse_args()
-    for module in ("scan", "pictures.run"):
-        mock.patch(f"ingest.jobs.check.{module}.run_tasks", run_here).start()
     for name in arguments.datasets:
         episodes = planting.real_episodes(workloads.footage().parent, name)
         for trial in arguments.trials:

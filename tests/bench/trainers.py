@@ -59,7 +59,7 @@ def opentau(root):
 
 
 def entry(trainer):
-    """For a trainer whose data config is code. That module registers one, and runs the launcher."""
+    """Returns the command of a module that registers a data config and runs the launcher."""
     return lambda root: [f"tests.bench.{trainer}_entry", root, BATCH, WORKERS]
 
 
@@ -102,7 +102,7 @@ def _summarised(values, digits):
 
 
 def losses():
-    """The mean loss of the last 50 steps, on `g1` with its camera scaled down."""
+    """Prints the mean loss of the last 50 steps, on `g1` with its camera scaled down."""
     camera = {"observation.images.cam_high": {"size": [48, 64]}}
     streams = camera | {"observation.state": {}, "action": {}}
     tree = {

@@ -55,7 +55,7 @@ def clips(codec):
 
 
 def build(name, episodes=EPISODES, one_row_group=False):
-    """The dataset's folder. Its episodes share one data file, and one video file per camera."""
+    """Builds a dataset of one data file and one video file per camera, and returns its folder."""
     stored, _, codec = WORKLOADS[name]
     stem = name.removesuffix("_windows").removesuffix("_pass")
     root = WORK / f"{stem}-{episodes}{'-one-group' * one_row_group}"
@@ -78,7 +78,7 @@ def build(name, episodes=EPISODES, one_row_group=False):
             | {"index": first + frame, "task_index": 0 * frame}
         )
         videos = dict.fromkeys(cameras, (0, first / fps))
-        entries.append(Entry(len(frame), ["task"], 0, videos, measured(rows[-1])))
+        entries.append(Entry(len(frame), ["task"], 0, videos, episode_statistics(rows[-1])))
         first += len(frame)
     store.write(file_name("v3.0", 0), encode_rows(rows, fps))
     if one_row_group:  # As LeRobot's converter leaves it.
@@ -100,21 +100,21 @@ def build(name, episodes=EPISODES, one_row_group=False):
         path.unlink(missing_ok=True)
         os.link(root / "all.mp4", path)
         features[key] = video_feature(480, 640, fps, codec=codec, pix_fmt="yuv420p")
-    write_meta(store, "v3.0", fps, features, entries, ["task"], whole(entries))
+    write_meta(store, "v3.0", fps, features, entries, ["task"], pooled_statistics(entries))
     return root
 
 
-def measured(rows):
+def episode_statistics(rows):
     keys = "observation.state", "action"
     return statistics.of_columns({key: np.array(rows[key].to_pylist()) for key in keys})
 
 
-def whole(entries):
+def pooled_statistics(entries):
     return statistics.pooled([entry.statistics for entry in entries])
 
 
 def by_episode():
-    """The three-camera workload as v2.1, with a file per episode, and ALOHA's 14 joints."""
+    """Builds the three-camera workload as v2.1, with a file per episode and ALOHA's 14 joints."""
     root, source = WORK / "lerobot-home/bench/av1", build("av1")
     if (root / "meta/info.json").exists():
         return root
@@ -122,8 +122,8 @@ def by_episode():
     table, sources, entries = pq.read_table(source / file_name("v3.0", 0)), clips("av1"), []
     cameras = [key for key, feature in info["features"].items() if feature["dtype"] == "video"]
     for episode in range(EPISODES):
-        own = table.filter(pc.field("episode_index") == episode)
-        rows = {key: own[key].combine_chunks() for key in own.column_names}
+        episode_rows = table.filter(pc.field("episode_index") == episode)
+        rows = {key: episode_rows[key].combine_chunks() for key in episode_rows.column_names}
         for key in ("observation.state", "action"):
             rows[key], info["features"][key]["shape"] = pc.list_slice(rows[key], 0, 14), [14]
         store.write(file_name("v2.1", episode), encode_rows([rows], info["fps"]))
@@ -132,13 +132,17 @@ def by_episode():
                 file_name("v2.1", episode, key), sources[episode % len(sources)].read_bytes()
             )
         videos = dict.fromkeys(cameras, (episode, 0.0))
-        entries.append(Entry(own.num_rows, ["task"], episode, videos, measured(rows)))
-    write_meta(store, "v2.1", info["fps"], info["features"], entries, ["task"], whole(entries))
+        entries.append(
+            Entry(episode_rows.num_rows, ["task"], episode, videos, episode_statistics(rows))
+        )
+    write_meta(
+        store, "v2.1", info["fps"], info["features"], entries, ["task"], pooled_statistics(entries)
+    )
     return root
 
 
 def config(root, cameras, *overrides, steps=1):
-    """The frame cache is off, unless an override turns it on."""
+    """Returns a workload's config. The frame cache is off, unless an override turns it on."""
     streams = {
         "state": {"source": "observation.state"},
         "actions": {"source": "action", "horizon": 50},
@@ -152,6 +156,6 @@ def config(root, cameras, *overrides, steps=1):
 
 
 def prepared(name):
-    """The workload's folder after `ingest prepare`, and that job's report."""
+    """Runs `ingest prepare` on a workload, and returns the new folder and the job's report."""
     report = ingest.prepare(config(build(name), WORKLOADS[name][1]), WORK / "prepared" / name)
     return Path(report["datasets"][0]["path"]), report["datasets"][0]
