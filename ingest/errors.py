@@ -41,6 +41,10 @@ class LostWorkerError(SetupError):
     """A worker was lost, or a block never came. Resuming from the data state may well succeed."""
 
 
+class GraphExhaustedError(LostWorkerError):
+    """A graph has made as many blocks as one can. A loader then starts another by itself."""
+
+
 class StorageError(IngestError):
     """A read failed for a reason that may pass, such as a network fault."""
 

@@ -23,7 +23,7 @@ from ingest.catalog.probe import probe_gops
 from ingest.cli.main import app
 from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batching import Epoch
-from ingest.delivery.collate import collator
+from ingest.delivery.collate import make_collate
 from ingest.plan.plan import Plan
 from ingest.plan.work import PlannedWork
 from ingest.samples.block import Block
@@ -180,7 +180,7 @@ def ffmpeg(*arguments):
 
 def run_here(work, tasks, loader, title):
     """Stands for `run_tasks`, in this process and without Ray."""
-    return ((task, work(task.shared, task.own)) for task in tasks)
+    return ((task, work(task.shared, task.argument)) for task in tasks)
 
 
 def command(module, *arguments, **options):
@@ -224,10 +224,11 @@ class LocalBlocks:
     """A source of blocks with no Ray. Unless they are a sampler's, they arrive out of order."""
 
     started = 0
+    workers, prefetches = 0, True
 
-    def __init__(self, pipeline, work, block_size=None, world_size=1, *, is_refillable=False):
+    def __init__(self, pipeline, work, block_size=None, world_size=1, *, is_persistent=False):
         LocalBlocks.started += 1
-        self._pipeline, self._is_refillable, self._stopped = pipeline, is_refillable, False
+        self._pipeline, self._is_persistent, self._stopped = pipeline, is_persistent, False
         self._works = queue.SimpleQueue()
         self._works.put(work)
 
@@ -243,11 +244,11 @@ class LocalBlocks:
                     size += spec.stop - spec.start
                     columns = maker.make(pipeline.samples(spec), report)
                     yield Block(columns, report, spec.epoch)
-            if not self._is_refillable:
+            if not self._is_persistent:
                 return
             yield Block({}, epoch=work.epoch, epoch_size=size)
 
-    def refill(self, work):
+    def start_epoch(self, work):
         self._works.put(work)
         return True
 
@@ -257,7 +258,7 @@ class LocalBlocks:
 
 def local_loader(config, rank=None, world_size=None, sampler=None, format="numpy", device=None):
     return ingest.Loader(
-        config, rank, world_size, sampler, "train", collator(format, device), LocalBlocks
+        config, rank, world_size, sampler, "train", make_collate(format, device), LocalBlocks
     )
 
 
@@ -265,14 +266,18 @@ def local_batches(config, state=None, rank=0, world_size=1, edit=None):
     """As a Ray Train shard gives them. `edit` stands for a user's operator on each block."""
     pipeline = Pipeline(config, "train", state)
     shard, size = pipeline.shard(pipeline.plan, rank, world_size), config.loader.batch_size
-    source, epoch = LocalBlocks(pipeline, PlannedWork(shard)), Epoch.of_share(shard, size)
+    source, epoch = LocalBlocks(pipeline, PlannedWork(shard)), Epoch.for_shard(shard, size)
     if edit:
         edited = _Edited(source, edit)
         source, epoch = AuditedSource(edited, pipeline, shard.block_size), None
-    return ingest.Batches(source, size, collator("numpy", None), pipeline, shard, epoch, world_size)
+    return ingest.Batches(
+        source, size, make_collate("numpy", None), pipeline, shard, epoch, world_size
+    )
 
 
 class _Edited:
+    workers, prefetches = 0, True
+
     def __init__(self, source, edit):
         self._source, self._edit, self.stop = source, edit, source.stop
 

@@ -1,7 +1,7 @@
-"""Tells whether a stream's data state still holds after a user's own operators.
+"""Checks whether the data state is still right after a user's own Ray Data operators.
 
-The state is the set of positions that were delivered. That is right as long as each row still
-has the position that the plan gave it, once, and no rows are missing in between.
+The data state is the set of the plan's positions that were delivered. It is right as long as each
+row keeps its `position`, no row is repeated, and none is dropped.
 """
 
 from collections.abc import Iterator
@@ -15,36 +15,43 @@ from ingest.samples.block import Block, BlockSource
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.pipeline import Pipeline
 
-_MOST_GAPS = 10_000
-_IDS = ("dataset_index", "episode_index")
+_MAX_GAPS = 10_000
+_ID_COLUMNS = ("dataset_index", "episode_index")
 
 
 class AuditedSource:
-    """Passes on another source's blocks, and looks at each."""
+    """Wraps a `BlockSource`, and checks each block. It sets `problem`, and never raises."""
 
     def __init__(self, source: BlockSource, pipeline: Pipeline, block_size: int) -> None:
         self._source, self._pipeline, self._block_size = source, pipeline, block_size
+        self.workers, self.prefetches = source.workers, source.prefetches
         self._first_position = pipeline.plan.state.first_position
-        self._seen = Ranges(pipeline.plan.state.done)
-        self._gaps = Ranges()
+        # Both count positions from `_first_position`.
+        self._seen = Ranges(pipeline.plan.state.done)  # Delivered or skipped.
+        self._gaps = Ranges()  # Missing within a block, and not known to be skipped.
         self.problem: str | None = None  # What an operator has done that a state cannot express.
 
     def __iter__(self) -> Iterator[Block]:
+        """Yields the source's blocks unchanged, and checks them until it has found a problem."""
         for block in self._source:
             for skipped in block.report.skipped:
                 self._seen |= Ranges.of(np.array(skipped.positions) - self._first_position)
             if len(block) and self.problem is None:
-                self.problem = self._look_at(block.columns)
+                self.problem = self._find_problem(block.columns)
             yield block
 
     def stop(self) -> None:
         self._source.stop()
 
-    def learn(self, done: Ranges) -> None:
-        """Takes in what other ranks have delivered or skipped."""
+    def mark_done(self, done: Ranges) -> None:
+        """Records positions that other ranks have delivered or skipped, so they are not gaps."""
         self._seen |= done
 
-    def _look_at(self, columns: Values) -> str | None:
+    def _find_problem(self, columns: Values) -> str | None:
+        """Records a block's positions, and returns what an operator has done wrong to it, or None.
+
+        The text completes the sentence "An operator has …".
+        """
         positions = columns.get("position")
         if positions is None or positions.ndim != 1 or positions.dtype.kind != "i":
             return "removed or replaced the column 'position', as select_columns may"
@@ -52,7 +59,9 @@ class AuditedSource:
         offsets = positions[order] - self._first_position
         if self._seen.contains(offsets).any() or (np.diff(offsets) == 0).any():
             return "repeated positions, as union and flat_map do"
-        if not self._are_as_planned(offsets, {k: columns[k][order] for k in _IDS if k in columns}):
+        if not self._matches_plan(
+            offsets, {k: columns[k][order] for k in _ID_COLUMNS if k in columns}
+        ):
             return "given rows other positions than the plan's, as union does"
         self._seen |= Ranges.of(offsets)
         in_one_block = np.diff(offsets // self._block_size) == 0
@@ -63,20 +72,25 @@ class AuditedSource:
         if self._pipeline.catalog.config.mixture.on_error == "skip":
             unexplained = (self._gaps | gaps).pairs
             self._gaps = Ranges(unexplained[~self._seen.contains(unexplained[:, 0])])
-            has_dropped = len(self._gaps.pairs) > _MOST_GAPS
+            has_dropped = len(self._gaps.pairs) > _MAX_GAPS
         else:
             has_dropped = len(gaps | self._seen) > len(self._seen)
         return "dropped rows, as filter does" if has_dropped else None
 
-    def _are_as_planned(self, offsets: Ints, ids: Values) -> bool:
+    def _matches_plan(self, offsets: Ints, ids: Values) -> bool:
+        """Returns whether up to 16 of the rows have the dataset and episode that the plan says.
+
+        `offsets` are the rows' sorted positions, counted from the first position of the phase.
+        `ids` has their `dataset_index` and `episode_index` columns, if those still exist.
+        """
         plan, datasets = self._pipeline.plan, self._pipeline.catalog.datasets
         if offsets[0] < 0 or (plan.total is not None and offsets[-1] >= plan.total):
             return False
-        some = np.unique(np.linspace(0, len(offsets) - 1, 16).astype(int))
-        planned = plan.at(offsets[some])
+        checked = np.unique(np.linspace(0, len(offsets) - 1, 16).astype(int))
+        planned = plan.at(offsets[checked])
         episodes = [
             datasets[d].episodes.index[r]
             for d, r in zip(planned.dataset, planned.episode_slot, strict=True)
         ]
         expected: dict[str, Any] = {"dataset_index": planned.dataset, "episode_index": episodes}
-        return all(np.array_equal(values[some], expected[name]) for name, values in ids.items())
+        return all(np.array_equal(values[checked], expected[name]) for name, values in ids.items())

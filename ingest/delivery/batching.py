@@ -1,4 +1,4 @@
-"""Cuts blocks into batches, epoch after epoch."""
+"""Slices blocks of samples into batches, epoch after epoch."""
 
 import logging
 import math
@@ -16,22 +16,26 @@ from ingest.samples.numbers.transforms import Values
 from ingest.samples.report import Report
 
 logger = logging.getLogger("ingest")
-_NONE = np.empty(0, np.int64)
+_EMPTY = np.empty(0, np.int64)
 
 
 @dataclass
 class Epoch:
-    """What one rank is to get in one epoch."""
+    """How many samples and batches one rank should get in one epoch."""
 
     number: int = 0
-    # Samples that will come or be skipped. If that is unknown, the epoch ends when the blocks do,
-    # or when one of them brings its size.
+    # How many samples will arrive or be skipped. If that is None, the epoch ends when the blocks
+    # do, or once a block has told its size.
     samples: int | None = None
-    batches: int | None = None  # How many the other ranks get. This one is to get as many.
-    is_abandoned: bool = False
+    batches: int | None = None  # How many batches every rank must get, if there are several ranks.
+    is_abandoned: bool = False  # Set by the trainer's thread when it starts a later epoch.
 
     @classmethod
-    def of_share(cls, shard: RankShard, batch_size: int, number: int = 0) -> "Epoch":
+    def for_shard(cls, shard: RankShard, batch_size: int, number: int = 0) -> "Epoch":
+        """Returns the epoch that delivers what is left of a rank's shard of the plan.
+
+        It warns if the rank has too few samples to get as many batches as the other ranks.
+        """
         if shard.total is None:
             return cls(number)
         counts = [shard.samples_left(rank) for rank in range(shard.world_size)]
@@ -46,53 +50,53 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Item:
-    """A batch that is on its way to the trainer. Without `finish`, it only brings reports."""
+class BatchItem:
+    """An item of the prefetch queue: a batch, or only reports if `get_batch` is None."""
 
     epoch: int
-    reports: list[Report]  # Of the blocks that were begun since the item before.
-    finish: Callable[[], Batch] | None = None
-    count: int = 0
-    # Both are empty where a user's operator has removed the column.
-    positions: Ints = field(default_factory=lambda: _NONE)
-    datasets: Ints = field(default_factory=lambda: _NONE)
-    is_end: bool = False  # It is the last of its epoch.
+    reports: list[Report]  # Of the blocks that have arrived since the previous item.
+    get_batch: Callable[[], Batch] | None = None  # To be called in the trainer's thread.
+    size: int = 0
+    # These two are empty if a user's operator has removed their columns.
+    positions: Ints = field(default_factory=lambda: _EMPTY)
+    dataset_indices: Ints = field(default_factory=lambda: _EMPTY)
+    is_last: bool = False  # Whether it ends its epoch.
 
 
-def cut(
+def make_batches(
     blocks: Iterable[Block],
     epochs: Iterable[Epoch],
     batch_size: int,
     collate: Collate,
     may_skip: bool = False,
-) -> Generator[Item, None, None]:
-    """Yields each epoch's batches. Its last batch is marked, or else an empty item follows.
+) -> Generator[BatchItem, None, None]:
+    """Yields the batches of each epoch in turn. An epoch's last item, maybe empty, has `is_last`.
 
-    Blocks arrive in any order, so one of the next epoch may overtake the last of this one. It is
-    held back until this epoch has all its samples.
+    Blocks arrive in any order. One of a later epoch is held back until its epoch begins, and one of
+    an earlier, abandoned epoch is dropped. `may_skip` says whether workers may skip samples.
     """
-    arriving = iter(blocks)
+    incoming = iter(blocks)
     early: defaultdict[int, deque[Block]] = defaultdict(deque)
     for epoch in epochs:
         held = early.pop(epoch.number, deque())
-        cutter = _Cutter(epoch, batch_size, collate, may_skip)
-        while not (cutter.has_all or epoch.is_abandoned):
-            block = held.popleft() if held else next(arriving, None)
+        batcher = _Batcher(epoch, batch_size, collate, may_skip)
+        while not (batcher.has_all_samples or epoch.is_abandoned):
+            block = held.popleft() if held else next(incoming, None)
             if block is None:
                 break
             if block.epoch > epoch.number:
                 early[block.epoch].append(block)
             elif block.epoch == epoch.number:
-                yield from cutter.add(block)
-        yield from cutter.finish()
+                yield from batcher.add(block)
+        yield from batcher.finish()
 
 
 def next_batch_size(batch_size: int, samples_left: int, batches_left: int) -> int:
-    """A full batch, unless this rank would then run out of samples before the others.
+    """Returns `batch_size`, or less if this rank would run out of samples before the others.
 
-    DDP waits for ever for a rank that has had its last batch. So a rank that is short divides its
-    last samples among more batches. With batches of 32, and 96 samples left for 4, it gives 32,
-    22, 32 and 10.
+    DDP waits for ever for a rank that has had its last batch. So a rank that is short spreads its
+    last samples over more batches. With batches of 32, and 96 samples left for 4 batches,
+    successive calls give 32, 22, 32 and 32, and the last batch then gets the 10 that remain.
     """
     missing = batches_left - math.ceil(samples_left / batch_size)
     if missing <= 0 or samples_left > 2 * missing * batch_size:
@@ -101,72 +105,82 @@ def next_batch_size(batch_size: int, samples_left: int, batches_left: int) -> in
 
 
 @dataclass
-class _Cutter:
+class _Batcher:
+    """Buffers the blocks of one epoch, and slices batches from them."""
+
     epoch: Epoch
     batch_size: int
     collate: Collate
     may_skip: bool
-    parts: deque[Values] = field(default_factory=deque)
+    buffer: deque[Values] = field(default_factory=deque)  # Blocks, or what is left of them.
     reports: list[Report] = field(default_factory=list)
-    held: int = 0  # Samples in `parts`.
-    seen: int = 0  # Samples that have come or were skipped.
-    batches: int = 0
-    has_ended: bool = False
+    buffered: int = 0  # The samples in `buffer`.
+    received: int = 0  # The samples that have arrived or were skipped.
+    batches: int = 0  # Yielded so far.
+    has_ended: bool = False  # Whether a batch has been marked as the last.
 
     @property
-    def has_all(self) -> bool:
-        return self.epoch.samples is not None and self.seen >= self.epoch.samples
+    def has_all_samples(self) -> bool:
+        """Whether every sample of the epoch has arrived or was skipped."""
+        return self.epoch.samples is not None and self.received >= self.epoch.samples
 
-    def add(self, block: Block) -> Iterator[Item]:
+    def add(self, block: Block) -> Iterator[BatchItem]:
+        """Buffers a block, and yields every batch that is now complete."""
         if block.epoch_size is not None:
             self.epoch.samples = block.epoch_size
         self.reports.append(block.report)
-        self.seen += len(block) + sum(len(skipped.positions) for skipped in block.report.skipped)
+        self.received += len(block) + sum(len(skip.positions) for skip in block.report.skipped)
         if len(block):
-            self.parts.append(block.columns)
-            self.held += len(block)
-        # Where the rest may be skipped, only a sample beyond a batch shows that it is not the last.
-        spare = self.may_skip and self.epoch.samples is not None and not self.has_all
-        while self.held >= (size := self._next_size()) + spare:
-            yield self._batch(size)
-        if len(self.reports) > 64:  # So that too many skips are noticed even if no batch follows.
-            yield Item(self.epoch.number, self._take_reports())
+            self.buffer.append(block.columns)
+            self.buffered += len(block)
+        # If all later samples may yet be skipped, a batch could turn out to be the last. So it is
+        # held back until one more sample has arrived.
+        lookahead = self.may_skip and self.epoch.samples is not None and not self.has_all_samples
+        while self.buffered >= (size := self._next_size()) + lookahead:
+            yield self._pop_batch(size)
+        if len(self.reports) > 64:  # Too many skips must be noticed even if no batch follows.
+            yield BatchItem(self.epoch.number, self._pop_reports())
 
-    def finish(self) -> Iterator[Item]:
-        while self.held:
-            yield self._batch(min(self.held, self._next_size()))
+    def finish(self) -> Iterator[BatchItem]:
+        """Yields what is still buffered, and ends the epoch with an item that has `is_last`."""
+        while self.buffered:
+            yield self._pop_batch(min(self.buffered, self._next_size()))
         if not self.has_ended:
-            yield Item(self.epoch.number, self._take_reports(), is_end=True)
+            yield BatchItem(self.epoch.number, self._pop_reports(), is_last=True)
 
     def _next_size(self) -> int:
+        """Returns the next batch's size, which is smaller if this rank is short of samples."""
         if self.epoch.batches is None or self.epoch.samples is None:
             return self.batch_size
-        samples_left = self.epoch.samples - self.seen + self.held
+        samples_left = self.epoch.samples - self.received + self.buffered
         return next_batch_size(self.batch_size, samples_left, self.epoch.batches - self.batches)
 
-    def _batch(self, size: int) -> Item:
-        taken, missing = [], size
+    def _pop_batch(self, size: int) -> BatchItem:
+        """Removes the first `size` samples from the buffer, and starts to collate them."""
+        slices, missing = [], size
         while missing:
-            part = self.parts.popleft()
+            part = self.buffer.popleft()
             count = len(next(iter(part.values())))
             if count > missing:
-                self.parts.appendleft({name: column[missing:] for name, column in part.items()})
-            taken.append({name: column[:missing] for name, column in part.items()})
+                self.buffer.appendleft({name: column[missing:] for name, column in part.items()})
+            slices.append({name: column[:missing] for name, column in part.items()})
             missing -= min(count, missing)
-        self.held, self.batches = self.held - size, self.batches + 1
-        positions, datasets = (
-            _whole_numbers(taken, name) for name in ("position", "dataset_index")
+        self.buffered, self.batches = self.buffered - size, self.batches + 1
+        positions, datasets = (_int_column(slices, name) for name in ("position", "dataset_index"))
+        self.has_ended = self.has_all_samples and not self.buffered
+        reports, get_batch = self._pop_reports(), self.collate(slices)
+        return BatchItem(
+            self.epoch.number, reports, get_batch, size, positions, datasets, self.has_ended
         )
-        self.has_ended = self.has_all and not self.held
-        reports, finish = self._take_reports(), self.collate(taken)
-        return Item(self.epoch.number, reports, finish, size, positions, datasets, self.has_ended)
 
-    def _take_reports(self) -> list[Report]:
+    def _pop_reports(self) -> list[Report]:
+        """Returns the reports that have arrived since the last call."""
         reports, self.reports = self.reports, []
         return reports
 
 
-def _whole_numbers(parts: list[Values], name: str) -> Ints:
+def _int_column(parts: list[Values], name: str) -> Ints:
+    """Returns one integer column of the slices, joined. It is empty if any slice lacks it."""
     columns = [part.get(name) for part in parts]
     usable = [c for c in columns if c is not None and c.ndim == 1 and c.dtype.kind == "i"]
-    return np.concatenate(usable) if len(usable) == len(parts) else _NONE
+    return np.concatenate(usable) if len(usable) == len(parts) else _EMPTY

@@ -1,4 +1,4 @@
-"""A stand-in for torch's DataLoader, for training scripts that run under torchrun or accelerate."""
+"""`Loader`, the stand-in for torch's DataLoader that `ingest.loader` returns."""
 
 import functools
 from collections.abc import Iterator
@@ -9,18 +9,28 @@ from typing_extensions import Self
 from ingest.catalog import Split
 from ingest.config import Config
 from ingest.delivery.collate import Batch, Collate
-from ingest.delivery.feed import Stats
-from ingest.delivery.identity import RankIdentity
 from ingest.delivery.planned_epochs import PlannedEpochs
+from ingest.delivery.rank import RankIdentity
 from ingest.delivery.sampled_epochs import SampledEpochs
+from ingest.delivery.stats import Stats
 from ingest.errors import ConfigError
 from ingest.plan.samplers import Sampler
 from ingest.plan.state import SavedState
 from ingest.samples.block import StartBlocks
+from ingest.samples.describe import summarize_datasets
 
 
 class Loader:
-    """An endless stream goes on where it was when iterated again; a finite one starts an epoch."""
+    """An iterable of one rank's batches. Make one with `ingest.loader`, not directly.
+
+    It is also a context manager. Its workers last from the first iteration until it is closed or
+    dropped.
+
+    Attributes:
+        config: The config that it was made with.
+        sampler: Its sampler, or None.
+        batch_size: The config's `loader.batch_size`.
+    """
 
     def __init__(
         self,
@@ -34,69 +44,85 @@ class Loader:
         warns: bool = True,
     ) -> None:
         self.config, self.sampler, self.batch_size = config, sampler, config.loader.batch_size
-        self._like = functools.partial(
+        self._make_similar = functools.partial(
             Loader, rank=rank, world_size=world_size, split=split, collate=collate, start=start
         )
-        self._who = RankIdentity(rank, world_size)
-        kind = PlannedEpochs if sampler is None else SampledEpochs
-        self._epochs = kind(config, split, self._who, collate, start)
+        self._identity = RankIdentity(rank, world_size)
+        epochs_class = PlannedEpochs if sampler is None else SampledEpochs
+        self._epochs = epochs_class(config, split, self._identity, collate, start)
         if warns:
             self._epochs.pipeline.catalog.warn(has_sampler=sampler is not None)
 
     def replace(self, config: Config, *, sampler: Sampler | None = None) -> "Loader":
-        """Returns a new loader with another config, and this one's other arguments."""
-        return self._like(config, sampler=self.sampler if sampler is None else sampler, warns=False)
+        """Returns a new loader with another config, and this one's other arguments.
+
+        Args:
+            config: The new loader's config.
+            sampler: The new loader's sampler. By default it shares this one's.
+
+        Returns:
+            A loader that starts from the beginning, with workers of its own.
+
+        Raises:
+            IngestError: As for `ingest.loader`.
+        """
+        return self._make_similar(
+            config, sampler=self.sampler if sampler is None else sampler, warns=False
+        )
 
     @property
     def datasets(self) -> list[dict[str, Any]]:
-        """Each dataset's name, commit, episodes, frames and share, and which cameras it decodes."""
+        """A dict for each dataset, with its `name`, `commit`, `episodes`, `frames` and `share`.
+
+        Those are as in `ingest.describe`. `cameras` says of each stored camera whether it is
+        decoded.
+        """
         catalog = self._epochs.pipeline.catalog
-        total = sum(catalog.weights) or 1
-        return [
-            {
-                "name": dataset.name,
-                "commit": dataset.store.commit,
-                "episodes": len(dataset.selection.episode_slots),
-                "frames": dataset.selection.frames,
-                "share": weight / total,
-                "cameras": {
-                    feature.key: feature.key in dataset.features
-                    for feature in dataset.info.features.values()
-                    if feature.is_camera
-                },
-            }
-            for dataset, weight in zip(catalog.datasets, catalog.weights, strict=True)
-        ]
+        summaries = summarize_datasets(catalog)
+        for summary, dataset in zip(summaries, catalog.datasets, strict=True):
+            cameras = [f.key for f in dataset.info.features.values() if f.is_camera]
+            summary["cameras"] = {key: key in dataset.features for key in cameras}
+        return summaries
 
     @property
     def workers(self) -> int | None:
         """The number of decode workers that it started with. None while it is not running."""
-        feed = self._epochs.feed
-        return feed.workers if feed else None
+        return self._epochs.reader.workers if self._epochs.reader else None
 
     @property
     def rank(self) -> int:
-        self._follow_launcher()
-        return self._who.rank
+        """This process's rank. Unless it was given, it is looked up again at each use."""
+        self._refresh_rank()
+        return self._identity.rank
 
     @property
     def world_size(self) -> int:
-        self._follow_launcher()
-        return self._who.world_size
+        """The number of ranks. Unless it was given, it is looked up again at each use."""
+        self._refresh_rank()
+        return self._identity.world_size
 
     @property
     def stats(self) -> Stats | None:
-        """Samples, waits and skips of the current epoch. None while no workers are running."""
-        return self._epochs.feed.stats if self._epochs.feed else None
+        """Counts of the epoch's samples, waits and skips. None while no workers are running."""
+        return self._epochs.reader.stats if self._epochs.reader else None
 
     def __iter__(self) -> Iterator[Batch]:
-        _ = self.rank  # This refuses a process that cannot know its rank.
+        """Yields batches to the end of the epoch, or for ever if the loader is endless.
+
+        Without a sampler, it continues where the last iterator stopped, and begins the next epoch
+        once one has ended. With a sampler, each call begins a new epoch. An error stops the
+        workers.
+
+        Raises:
+            IngestError: The first error in a worker, or a lost worker.
+        """
+        _ = self.rank  # This raises if the process cannot know its rank.
         epochs = self._epochs
         try:
             if isinstance(epochs, PlannedEpochs):
                 yield from epochs
             else:
-                yield from epochs.run(self.sampler if self.sampler is not None else ())
+                yield from epochs.run_epoch(self.sampler if self.sampler is not None else ())
         except GeneratorExit:
             raise
         except BaseException:
@@ -104,31 +130,34 @@ class Loader:
             raise
 
     def __len__(self) -> int:
-        """Counts this rank's batches in an epoch.
+        """Returns the number of batches that this rank gets in an epoch.
 
         Raises:
-            TypeError: The stream is endless, or its sampler has no length.
+            TypeError: The loader is endless, or its sampler has no length.
         """
-        self._follow_launcher()
+        self._refresh_rank()
         if isinstance(self._epochs, PlannedEpochs):
             return len(self._epochs)
-        return self._epochs.length(self.sampler if self.sampler is not None else ())
+        return self._epochs.count_batches(self.sampler if self.sampler is not None else ())
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Otherwise Python would call `__len__`, which may raise.
 
     def state_dict(self) -> dict[str, Any]:
-        """The data state, as plain JSON data.
+        """Returns the data state: which samples have been delivered so far.
 
         Under torch.distributed it covers all ranks, and any one of them may call this alone.
+
+        Returns:
+            Plain JSON data, for `load_state_dict`.
 
         Raises:
             ConfigError: The loader has a sampler.
         """
-        return self._planned().state_dict()
+        return self._require_no_sampler().state_dict()
 
     def load_state_dict(self, state: SavedState) -> None:
-        """Goes on from a saved data state.
+        """Resumes from a saved data state. It stops any running workers.
 
         Args:
             state: A `state_dict()`, or a list of several ranks', saved with any number of ranks.
@@ -136,10 +165,10 @@ class Loader:
         Raises:
             ConfigError: The state lacks some ranks, or does not fit the config or the datasets.
         """
-        self._planned().load_state_dict(state)
+        self._require_no_sampler().load_state_dict(state)
 
     def close(self) -> None:
-        """Stops the workers. Iterating again starts new ones, and carries on."""
+        """Stops the workers. Iterating again starts new ones, and continues where it stopped."""
         self._epochs.close()
 
     def __enter__(self) -> Self:
@@ -148,12 +177,14 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _planned(self) -> PlannedEpochs:
-        self._follow_launcher()
+    def _require_no_sampler(self) -> PlannedEpochs:
+        """Returns the object that keeps the data state. Raises if the loader has a sampler."""
+        self._refresh_rank()
         if not isinstance(self._epochs, PlannedEpochs):
             raise ConfigError("A loader with a sampler has no data state. Save the sampler's.")
         return self._epochs
 
-    def _follow_launcher(self) -> None:
-        if self._who.refresh():
-            self._epochs.start_over()
+    def _refresh_rank(self) -> None:
+        """Looks the rank up again. If it has changed, the old rank's progress is discarded."""
+        if self._identity.refresh():
+            self._epochs.reset()

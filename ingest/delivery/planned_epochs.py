@@ -1,23 +1,24 @@
-"""A loader's way through the plan: one rank's share of each epoch, and all ranks' progress."""
+"""The epochs of a loader without a sampler: this rank's shard of the plan, and the data state."""
 
-import dataclasses
-import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, count
 from typing import Any
 
 from ingest.catalog import Split
 from ingest.config import Config
-from ingest.delivery.agreement import first_commits, require_same_frames
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Batch, Collate
+from ingest.delivery.consistency import agree_on_commits, require_same_frames
 from ingest.delivery.epoch_progress import EpochProgress
-from ingest.delivery.feed import Feed, Stats, Taken
-from ingest.delivery.identity import RankIdentity
 from ingest.delivery.progress import ProgressTracker
-from ingest.delivery.progress_store import name_for
-from ingest.errors import ConfigError
+from ingest.delivery.progress_store import shared_key
+from ingest.delivery.rank import RankIdentity
+from ingest.delivery.reader import BatchReader, ReadyBatch
+from ingest.delivery.stats import Stats
+from ingest.errors import ConfigError, GraphExhaustedError
 from ingest.plan.commits import with_commits
 from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
@@ -26,27 +27,37 @@ from ingest.plan.state_io import read_loader_state, read_state
 from ingest.plan.work import PlannedWork
 from ingest.samples.block import StartBlocks
 from ingest.samples.pipeline import Pipeline
-from ingest.samples.report import skip_cap
 
 logger = logging.getLogger("ingest")
 
 
 class PlannedEpochs:
-    """One graph serves all epochs, and makes the next one's blocks while this one is trained on."""
+    """Implements `Loader` when it has no sampler.
+
+    One graph serves all epochs, and makes the next epoch's blocks while this one is trained on. An
+    endless plan is a single epoch.
+    """
 
     def __init__(
-        self, config: Config, split: Split, who: RankIdentity, collate: Collate, start: StartBlocks
+        self,
+        config: Config,
+        split: Split,
+        identity: RankIdentity,
+        collate: Collate,
+        start_blocks: StartBlocks,
     ) -> None:
         self.pipeline = Pipeline(config, split)
-        self.feed: Feed | None = None
-        self._config, self._split, self._who = config, split, who
-        self._collate, self._start_blocks = collate, start
-        self._loaded: SavedState | None = None
-        self._layout = LoaderState()
-        self._current: EpochProgress | None = None  # None until an epoch has been begun.
+        self.reader: BatchReader | None = None  # None while no workers are running.
+        self._config, self._split, self._identity = config, split, identity
+        self._collate, self._start_blocks = collate, start_blocks
+        self._loaded_state: SavedState | None = None
+        # What a loader adds to the data state: the epoch's number, and how it is sharded.
+        self._loader_state = LoaderState()
+        self._current: EpochProgress | None = None  # None until iteration begins.
 
     def __len__(self) -> int:
-        shard = self._fresh_share()
+        """Returns this rank's number of batches in a whole epoch. Raises if the plan is endless."""
+        shard = self._full_epoch_shard()
         if shard.total is None:
             raise TypeError(
                 "This loader is endless, so it has no length, and a loop over it never ends. Count "
@@ -57,128 +68,147 @@ class PlannedEpochs:
         return min(batches, shard.samples_left(shard.rank))
 
     def __iter__(self) -> Iterator[Batch]:
-        current = self._epoch_under_way()
-        current.post()  # Before the slow start, as it replaces what an earlier attempt posted.
-        epoch = self._layout.epoch
-        feed = self.feed = self.feed or self._start(current)
+        """Returns an iterator to the end of the current epoch, or of the next if that has ended.
 
-        def take() -> Taken | None:
-            taken = feed.take(epoch, current.tracker)
-            if taken is None and feed is self.feed:
-                current.end()
-            return taken
+        It starts the workers if they are not running.
+        """
+        current = self._current_or_next_epoch()
+        current.publish()  # Before the slow start, to replace what a crashed attempt published.
+        epoch = self._loader_state.epoch
+        if self.reader is None:
+            batch_size = self._config.loader.batch_size
+            reader = BatchReader(batch_size, self._collate, self.pipeline.catalog)
+            self._start_workers(reader, current)
+            self.reader = reader
+        reader = self.reader
 
-        return current.batches(take)
+        def next_batch() -> ReadyBatch | None:
+            """Returns the epoch's next batch, or None at its end."""
+            try:
+                ready = reader.next_batch(epoch, current.tracker)
+            except GraphExhaustedError:  # A graph can make only so many blocks.
+                self._start_workers(reader, current)
+                return next_batch()
+            if ready is None and reader is self.reader:  # A closed reader returns None too.
+                current.mark_ended()
+            return ready
+
+        return current.batches(next_batch)
 
     def close(self) -> None:
-        if self.feed and self._current:
-            self.feed.close()
-            self._current.stop()
-        self.feed = None
+        """Stops the workers. The progress is kept, so that iterating again continues from it."""
+        if self.reader and self._current:
+            self.reader.close()
+            self._current.mark_stopped()
+        self.reader = None
 
-    def start_over(self) -> None:
-        """For when the rank has changed: goes back to the loaded state, or to the beginning."""
+    def reset(self) -> None:
+        """Goes back to the loaded state, or to the beginning, after the rank has changed."""
         self.close()
-        self._layout, self._current = LoaderState(), None
-        if self._loaded is not None:
-            self.load_state_dict(self._loaded)
+        self._loader_state, self._current = LoaderState(), None
+        if self._loaded_state is not None:
+            self.load_state_dict(self._loaded_state)
 
     def state_dict(self) -> dict[str, Any]:
-        layout, world_size = self._layout, self._who.world_size
-        if self._current is None:
-            state = self.pipeline.plan_of(layout.epoch).state
-            ranks = tuple(range(world_size)) if layout.has_all_ranks else layout.ranks
+        """Returns the data state of the ranks whose progress is known. Warns of missing ones."""
+        extra, world_size = self._loader_state, self._identity.world_size
+        if self._current is None:  # Nothing was delivered since the loader was made or resumed.
+            state = self.pipeline.plan_for_epoch(extra.epoch).state
+            ranks = tuple(range(world_size)) if extra.has_all_ranks else extra.ranks
         else:
-            progress = self._current.store.read()
-            state, ranks = self._current.tracker.state(progress.items()), tuple(sorted(progress))
-            shard = self._current.tracker.shard
-            ended = self._current.has_given_all
-            layout = dataclasses.replace(layout, block_size=shard.block_size, ended=ended)
+            progress, tracker = self._current.store.read(), self._current.tracker
+            state, ranks = tracker.state(progress.items()), tuple(sorted(progress))
+            ended = self._current.includes_last_batch
+            extra = replace(extra, block_size=tracker.shard.block_size, ended=ended)
             if len(ranks) < world_size:
                 logger.warning(
                     "This data state covers only the ranks %s. Save each rank's.", list(ranks)
                 )
-        layout = dataclasses.replace(layout, world_size=world_size, ranks=ranks)
-        return state.to_dict() | {"loader": layout.to_dict()}
+        extra = replace(extra, world_size=world_size, ranks=ranks)
+        return state.to_dict() | {"loader": extra.to_dict()}
 
     def load_state_dict(self, state: SavedState) -> None:
-        saved, layout = read_state(state), read_loader_state(state, self._config.loader.batch_size)
-        pipeline = Pipeline(self._config, self._split, state, layout.epoch)
-        if layout.has_all_ranks:  # The rest of the plan may then be dealt to the ranks in any way.
-            layout = LoaderState(layout.epoch, layout.ended or saved.is_finished)
-            pipeline = pipeline.balanced(self._who.world_size)
+        """Stops the workers, and plans what `state` has left to do.
+
+        A state of all ranks can be resumed with any world size. A state of only some ranks needs
+        the same plan and world size, and has to include this rank.
+        """
+        saved, identity = read_state(state), self._identity
+        extra = read_loader_state(state, self._config.loader.batch_size)
+        pipeline = Pipeline(self._config, self._split, state, extra.epoch)
+        if extra.has_all_ranks:  # The rest of the plan can then be sharded in any way.
+            extra = LoaderState(extra.epoch, extra.ended or saved.is_finished)
+            pipeline = pipeline.rebalanced(identity.world_size)
         else:
-            now = pipeline.plan.state
-            is_same_plan = (now.names, now.mix) == (saved.names, saved.mix)
-            is_same_rank = (
-                layout.world_size == self._who.world_size and self._who.rank in layout.ranks
-            )
+            planned = pipeline.plan.state
+            is_same_plan = (planned.names, planned.mix) == (saved.names, saved.mix)
+            is_same_rank = extra.world_size == identity.world_size and identity.rank in extra.ranks
             if not (is_same_plan and is_same_rank):
                 raise ConfigError(
-                    f"This data state covers only the ranks {list(layout.ranks)} of "
-                    f"{layout.world_size}, as happens without torch.distributed. Load each rank's "
+                    f"This data state covers only the ranks {list(extra.ranks)} of "
+                    f"{extra.world_size}, as happens without torch.distributed. Load each rank's "
                     "own with the same config, or pass a list of all ranks' states."
                 )
         self.close()
-        self.pipeline, self._loaded, self._layout, self._current = pipeline, state, layout, None
+        self.pipeline, self._loaded_state = pipeline, state
+        self._loader_state, self._current = extra, None
 
-    def _epoch_under_way(self) -> EpochProgress:
-        """Returns the current epoch, or begins the next if that has given its last batch."""
+    def _current_or_next_epoch(self) -> EpochProgress:
+        """Returns the progress of the unfinished epoch, and begins an epoch if there is none."""
         last = self._current
         if last and not last.has_ended:
             return last
-        if last or self._layout.ended:
-            self._layout = LoaderState(self._layout.epoch + 1)
-            if self.feed:
-                self.feed.stats = Stats()
+        if last or self._loader_state.ended:
+            self._loader_state = LoaderState(self._loader_state.epoch + 1)
+            if self.reader:
+                self.reader.stats = Stats()
         if not last:
-            self._agree_with_other_ranks()
-        layout, who = self._layout, self._who
-        plan = self.pipeline.plan_of(layout.epoch)
-        shard = self.pipeline.shard(plan, who.rank, who.world_size)
-        block_size = layout.block_size or shard.block_size
-        shard = dataclasses.replace(shard, block_size=block_size, last_round=layout.last_round)
+            self._check_against_other_ranks()
+        extra = self._loader_state
+        plan = self.pipeline.plan_for_epoch(extra.epoch)
+        shard = self.pipeline.shard(plan, self._identity.rank, self._identity.world_size)
+        # A resumed state that lacks some ranks is valid only with the same blocks as before.
+        block_size = extra.block_size or shard.block_size
+        shard = replace(shard, block_size=block_size, last_round=extra.last_round)
         settings = self._split, shard.batch_size, self._config.loader.block_size
-        name = name_for(settings, self.pipeline.plan.state.to_dict())
+        name = shared_key(settings, self.pipeline.plan.state.to_dict())
         tracker, peeks = ProgressTracker(plan.state, shard), last.peeks if last else 0
-        self._current = EpochProgress(name, layout.epoch, tracker, peeks)
+        self._current = EpochProgress(name, extra.epoch, tracker, peeks)
         return self._current
 
-    def _fresh_share(self) -> RankShard:
-        """This rank's share of any epoch that starts from its beginning."""
-        plan = self.pipeline.plan_of(self.pipeline.epoch + 1)
-        return self.pipeline.shard(plan, self._who.rank, self._who.world_size)
+    def _full_epoch_shard(self) -> RankShard:
+        """Returns this rank's shard of an epoch in which nothing has been delivered yet."""
+        plan = self.pipeline.plan_for_epoch(self.pipeline.epoch + 1)
+        return self.pipeline.shard(plan, self._identity.rank, self._identity.world_size)
 
-    def _start(self, current: EpochProgress) -> Feed:
-        """Starts a graph for what is left of this epoch, and for all later ones."""
-        number, shard = self._layout.epoch, current.tracker.shard
-        batch_size = shard.batch_size
-        first = Epoch.of_share(shard, batch_size, number)
-        left = dataclasses.replace(shard, done=Ranges(current.tracker.state().done))
-        if shard.total is not None:
-            first.samples = left.samples_left(shard.rank)
-        if first.batches is not None:  # A state of this rank alone says nothing of the others.
-            first.batches = first.batches - current.steps if self._layout.has_all_ranks else None
-        later = None if shard.total is None else self._fresh_share()
-        epochs: Iterator[Epoch] = iter([first])
-        if later:
-            whole = Epoch.of_share(later, batch_size)
-            rest = (dataclasses.replace(whole, number=n) for n in itertools.count(number + 1))
-            epochs = itertools.chain(epochs, rest)
-        pipeline = self.pipeline.resumed_at(
-            number, self.pipeline.plan_of(number).without(left.done)
-        )
-        source = self._start_blocks(
-            pipeline, PlannedWork(left, number, later), shard.block_size, shard.world_size
-        )
-        names, cap = pipeline.catalog.names, skip_cap(pipeline.catalog)
-        prefetches = self._config.loader.decode_workers != 0
-        return Feed(source, epochs, batch_size, self._collate, names, cap, prefetches)
+    def _start_workers(self, reader: BatchReader, current: EpochProgress) -> None:
+        """Starts `reader` on new workers, for the rest of the current epoch and all later ones.
 
-    def _agree_with_other_ranks(self) -> None:
+        Samples that `current` has already delivered are left out.
+        """
+        number, shard = self._loader_state.epoch, current.tracker.shard
+        remaining = replace(shard, done=Ranges(current.tracker.state().done))
+        first = Epoch.for_shard(shard, shard.batch_size, number)
+        if first.batches is not None:  # Matching the other ranks needs a state that covers them.
+            is_known = self._loader_state.has_all_ranks
+            first.batches = first.batches - current.steps if is_known else None
+        epochs: Iterable[Epoch] = [first]
+        later_shard = None
+        if shard.total is not None:  # A finite plan is followed by one full epoch after another.
+            first.samples = remaining.samples_left(shard.rank)
+            later_shard = self._full_epoch_shard()
+            full = Epoch.for_shard(later_shard, shard.batch_size)
+            epochs = chain(epochs, (replace(full, number=n) for n in count(number + 1)))
+        plan = self.pipeline.plan_for_epoch(number).without(remaining.done)
+        pipeline = self.pipeline.with_plan(number, plan)
+        work = PlannedWork(remaining, number, later_shard)
+        reader.start(self._start_blocks(pipeline, work, shard.block_size, shard.world_size), epochs)
+
+    def _check_against_other_ranks(self) -> None:
+        """Adopts the Hub commits that the first rank found. Raises if the ranks' frames differ."""
         commits = self.pipeline.plan.state.commits
-        if commits and self._loaded is None:
-            agreed = first_commits(self._config, self.pipeline, self._who)
+        if commits and self._loaded_state is None:
+            agreed = agree_on_commits(self._config, self.pipeline, self._identity)
             if agreed != commits:
                 self.pipeline = Pipeline(with_commits(self._config, agreed), self._split)
-        require_same_frames(self.pipeline, self._who)
+        require_same_frames(self.pipeline, self._identity)

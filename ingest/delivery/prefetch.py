@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class OnDemand(Generic[T]):
-    """Has a `Prefetcher`'s interface, and runs the generator in its consumer's thread."""
+    """A stand-in for `Prefetcher` with no thread: it makes each item when that is asked for."""
 
     depth = 0
 
@@ -27,37 +27,44 @@ class OnDemand(Generic[T]):
 
 
 class Prefetcher(Generic[T]):
+    """Iterates a generator in a thread. Its exception is raised after the items before it."""
+
     def __init__(
         self,
         items: Generator[T, None, None],
-        depth: int,
+        max_depth: int,
         interrupt: Callable[[], None],
-        head_start_s: float,
+        warm_up_s: float,
     ) -> None:
-        """`interrupt` makes `items` stop waiting for its next one.
+        """Starts the thread.
 
-        The first item is held until `depth` more are ready, for at most `head_start_s`.
+        Args:
+            max_depth: The thread pauses while more items than this are ready.
+            interrupt: Called by `close`, to wake `items` if it is blocked.
+            warm_up_s: The first item is held back until the queue is full, for at most this long.
         """
-        self._depth, self._interrupt, self._head_start_s = depth, interrupt, head_start_s
+        self._max_depth, self._interrupt, self._warm_up_s = max_depth, interrupt, warm_up_s
         self._changed = threading.Condition()
         self._ready: deque[T] = deque()
         self._first_at: float | None = None  # When the first item came.
-        self._started = self._closed = False
+        self._is_warm = self._closed = False
         self._end: BaseException | None = None  # What to raise after the last item.
-        self._thread = threading.Thread(target=self._fill, args=[items], daemon=True)
+        self._thread = threading.Thread(target=self._produce, args=[items], daemon=True)
         self._thread.start()
 
     @property
     def depth(self) -> int:
+        """The number of items that are ready."""
         return len(self._ready)
 
     def __next__(self) -> T:
+        """Blocks until an item is ready, and returns it. The first call waits for the warm-up."""
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._end)
-            if not self._started and self._first_at is not None:
-                left_s = self._first_at + self._head_start_s - time.monotonic()
-                self._changed.wait_for(lambda: self.depth > self._depth or self._end, left_s)
-                self._started = True
+            if not self._is_warm and self._first_at is not None:
+                left_s = self._first_at + self._warm_up_s - time.monotonic()
+                self._changed.wait_for(lambda: self.depth > self._max_depth or self._end, left_s)
+                self._is_warm = True
             if self._ready:
                 self._changed.notify_all()
                 return self._ready.popleft()
@@ -66,7 +73,7 @@ class Prefetcher(Generic[T]):
         raise end or StopIteration
 
     def close(self) -> None:
-        """Ends the iteration, also for a consumer that is waiting in another thread."""
+        """Ends the iteration, even for a consumer that waits in another thread. Thread-safe."""
         with self._changed:
             self._closed, self._end = True, StopIteration()
             self._ready.clear()
@@ -75,7 +82,8 @@ class Prefetcher(Generic[T]):
         if self._thread is not threading.current_thread():
             self._thread.join(timeout=5)
 
-    def _fill(self, items: Generator[T, None, None]) -> None:
+    def _produce(self, items: Generator[T, None, None]) -> None:
+        """Fills the queue, in the thread, until the items end or fail, or `close` is called."""
         end: BaseException = StopIteration()
         try:
             with closing(items):
@@ -85,7 +93,7 @@ class Prefetcher(Generic[T]):
                             self._ready.append(item)
                         self._first_at = self._first_at or time.monotonic()
                         self._changed.notify_all()
-                        self._changed.wait_for(lambda: self.depth <= self._depth)
+                        self._changed.wait_for(lambda: self.depth <= self._max_depth)
                     if self._closed:
                         return
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""Which positions a rank has delivered, and the data state that says so."""
+"""Records which positions of the plan a rank has delivered, and makes a data state of that."""
 
 from collections.abc import Iterable
 
@@ -11,12 +11,16 @@ from ingest.plan.state import DataState
 
 
 class ProgressTracker:
-    """Its record stays small, since it counts whole rounds and lists only what is beyond them."""
+    """One rank's delivered positions, on top of those in the data state `start`.
+
+    A *round* is one block for each rank. The record, a `Progress`, stays small: it is the number of
+    rounds that this rank has completed, and the ranges of positions that it has beyond those.
+    """
 
     def __init__(self, start: DataState, shard: RankShard) -> None:
         self.start, self.shard = start, shard
         self._progress: Progress = shard.first_round, []
-        self._recent: list[Ints] = []
+        self._recent: list[Ints] = []  # Positions that are not in `_progress` yet.
 
     def add(self, positions: Ints) -> None:
         """Records positions that were handed to the trainer, or skipped."""
@@ -26,26 +30,32 @@ class ProgressTracker:
 
     @property
     def progress(self) -> Progress:
+        """The rounds that this rank has completed, and its ranges of positions beyond those."""
         self._compact()
         return self._progress
 
     def progress_after(self, positions: Ints) -> Progress:
-        """Returns what the progress would be with these positions too, and does not record them."""
+        """Returns what the progress would be with these positions too, without recording them."""
         return self.shard.advance(self.progress, positions - self.start.first_position)
 
     def state(self, progress: Iterable[tuple[int, Progress]] | None = None) -> DataState:
-        """The data state, given some ranks and the progress of each. By default, this rank's."""
+        """Returns the data state, given pairs of (rank, progress). The default is this rank's."""
         if progress is None:
             progress = [(self.shard.rank, self.progress)]
         return self.start.with_done(self.shard.delivered(progress))
 
-    def learn(self, state: DataState) -> None:
-        """For ranks that read one graph: takes in what the others delivered, to close the gaps."""
-        number, ahead = self.progress
-        self._progress = number, as_pairs(Ranges(ahead) | Ranges(state.done))
-        self._recent.append(np.empty(0, np.int64))
+    def merge(self, state: DataState) -> None:
+        """Adds the positions that are done in `state`, which covers all ranks.
+
+        Ranks that share one graph get arbitrary blocks, so each rank's own record is full of gaps.
+        Filling those keeps it small.
+        """
+        rounds, ahead = self.progress
+        self._progress = rounds, as_pairs(Ranges(ahead) | Ranges(state.done))
+        self._recent.append(np.empty(0, np.int64))  # Makes `_compact` count the rounds again.
 
     def _compact(self) -> None:
+        """Folds the recently added positions into `_progress`. That is too slow per batch."""
         if self._recent:
             self._progress = self.shard.advance(self._progress, np.concatenate(self._recent))
             self._recent = []

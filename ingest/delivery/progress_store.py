@@ -1,7 +1,7 @@
-"""Lets any one rank learn all ranks' progress, with no collective call.
+"""Lets any one rank read the progress of all ranks, with no collective call.
 
-Training scripts often save on rank 0 alone. So each rank posts its recent steps' progress to the
-key-value store that torch.distributed runs anyway, and the saving rank reads the matching step.
+Training scripts often save on rank 0 alone. So each rank publishes its progress at every step to
+the key-value store of torch.distributed, and the saving rank reads the records of its own step.
 """
 
 import hashlib
@@ -22,58 +22,77 @@ logger = logging.getLogger("ingest")
 _HISTORY = 512  # Batches that a rank may be ahead, as under gradient accumulation.
 # How long to wait for a rank that is behind. NCCL lets a rank run on before the others have their
 # batch. Without a process group, nothing keeps the ranks in step anyway.
-_LAG_S, _UNGROUPED_LAG_S = 120.0, 3.0
-# A second loader of the same config has the same keys, and must not write over the first's posts.
-_posting: "weakref.WeakValueDictionary[str, ProgressStore]" = weakref.WeakValueDictionary()
+_LAG_TIMEOUT_S, _NO_GROUP_LAG_TIMEOUT_S = 120.0, 3.0
+# A second loader of the same config has the same keys, and must not overwrite the first's records.
+_publishers: "weakref.WeakValueDictionary[str, ProgressStore]" = weakref.WeakValueDictionary()
 
 
-class Post(NamedTuple):
+class ProgressRecord(NamedTuple):
+    """One rank's progress after a number of steps."""
+
     epoch: int
     steps: int  # The batches that the rank has taken in that epoch.
     progress: Progress
-    loop_start: int = 0  # The steps that were taken before the current training loop.
+    loop_start: int = 0  # How many of those it took before its current training loop began.
     stopped: bool = False  # No batch follows, so nobody need wait for one.
 
 
 class ProgressStore:
-    """One epoch's posts. It writes over those of the epoch before last, so the keys are bounded."""
+    """One rank's access to all ranks' records of one epoch.
 
-    def __init__(self, name: str, rank: int, world_size: int, start: Post) -> None:
-        """`name` is alike on all ranks, and `start` is any rank's post before a batch."""
+    Its keys reuse those of the epoch before last, and of `_HISTORY` steps ago, so they are bounded.
+    """
+
+    def __init__(self, name: str, rank: int, world_size: int, start: ProgressRecord) -> None:
+        """Opens the store. `name` and `start`, the record at step 0, are the same on all ranks."""
         self._name = f"ingest/{name}/{start.epoch % 2}"
         self._rank, self._world_size = rank, world_size
-        self._own = self._start = start
-        self._store = shared_store(world_size)
+        self._latest = self._start = start
+        self._store = _shared_store(world_size)
 
-    def post(self, post: Post) -> None:
-        self._own = post
+    def publish(self, record: ProgressRecord) -> None:
+        """Stores this rank's record, under its step and as the latest.
+
+        It stores nothing if another running loader in this process has the same keys and is ahead.
+        """
+        self._latest = record
         prefix = f"{self._name}/{self._rank}"
-        other = _posting.get(prefix, self)._own
-        is_behind_other = (other.epoch, other.steps) > (post.epoch, post.steps)
+        other = _publishers.get(prefix, self)._latest
+        is_behind_other = (other.epoch, other.steps) > (record.epoch, record.steps)
         if not self._store or (is_behind_other and not other.stopped):
             return
-        _posting[prefix] = self
+        _publishers[prefix] = self
         try:
-            for slot in (post.steps % _HISTORY, "last"):
-                self._store.set(f"{prefix}/{slot}", json.dumps(post))
+            for suffix in (record.steps % _HISTORY, "last"):
+                self._store.set(f"{prefix}/{suffix}", json.dumps(record))
         except dist.DistError:  # The rank that ran the store has finished.
             self._store = None
 
     def read(self) -> dict[int, Progress]:
-        """Each rank's progress after as many steps as this one has had. Alone, only its own."""
-        found = {self._rank: self._own.progress}
-        deadline = time.monotonic() + (_LAG_S if dist.is_initialized() else _UNGROUPED_LAG_S)
+        """Returns each rank's progress as of this rank's current step, by rank.
+
+        It waits for ranks that are behind. A rank is left out if it has no usable record, as all
+        others are if there is no store.
+        """
+        found = {self._rank: self._latest.progress}
+        timeout_s = _LAG_TIMEOUT_S if dist.is_initialized() else _NO_GROUP_LAG_TIMEOUT_S
+        deadline = time.monotonic() + timeout_s
         with suppress(dist.DistError):
             for rank in set(range(self._world_size)) - {self._rank} if self._store else ():
-                if post := self._matching_post(rank, deadline):
-                    found[rank] = post.progress
+                if record := self._matching_record(rank, deadline):
+                    found[rank] = record.progress
         return found
 
-    def _matching_post(self, rank: int, deadline: float) -> Post | None:
-        """Never one of a later step, whose batch the saved weights have not been trained on."""
+    def _matching_record(self, rank: int, deadline: float) -> ProgressRecord | None:
+        """Returns another rank's record of this rank's current step, or None if it has none.
+
+        If that rank is behind, this waits until `deadline` and then takes its latest record. It
+        never returns one of a later step, since the saved weights have not been trained on those
+        batches.
+        """
         while True:
-            last = self._posted(rank, "last") or self._start
-            wanted = self._same_step(last)
+            last = self._fetch(rank, "last") or self._start
+            wanted = self._equivalent_step(last)
             is_behind = last.steps < wanted and not last.stopped
             if not is_behind or time.monotonic() >= deadline:
                 break
@@ -86,44 +105,51 @@ class ProgressStore:
             )
         if last.steps <= wanted:
             return None if is_behind and last is self._start else last
-        earlier = self._posted(rank, wanted % _HISTORY)
+        earlier = self._fetch(rank, wanted % _HISTORY)
         return earlier if earlier and earlier.steps <= wanted else None
 
-    def _same_step(self, other: Post) -> int:
-        """Returns this rank's step, as the rank that posted `other` counts.
+    def _equivalent_step(self, other: ProgressRecord) -> int:
+        """Returns this rank's current step, as counted by the rank that published `other`.
 
-        Ranks run the same loops. If one has passed the step at which the other began its loop, and
-        began none there, then the other took some batches alone, and the loops are what match.
+        Normally the counts are equal. But say that one rank took 3 batches alone, and then all
+        began the training loop. Its `loop_start` is then 3 and the others' is 0, so steps are
+        matched by their distance from `loop_start`. That applies only once the rank with the
+        earlier `loop_start` is over a step past the later one, which shows that it began no loop
+        there itself.
         """
-        own = self._own
-        earlier, later = sorted([own, other], key=lambda post: post.loop_start)
+        this = self._latest
+        earlier, later = sorted([this, other], key=lambda record: record.loop_start)
         if earlier.steps <= later.loop_start + 1:
-            return own.steps
-        return own.steps - own.loop_start + other.loop_start
+            return this.steps
+        return this.steps - this.loop_start + other.loop_start
 
-    def _posted(self, rank: int, slot: int | str) -> Post | None:
-        key = f"{self._name}/{rank}/{slot}"
+    def _fetch(self, rank: int, suffix: int | str) -> ProgressRecord | None:
+        """Returns a rank's record of this epoch under a step's number or "last", or else None."""
+        key = f"{self._name}/{rank}/{suffix}"
         if not (self._store and self._store.check([key])):
             return None
-        post = Post(*json.loads(self._store.get(key)))
-        return post if post.epoch == self._start.epoch else None
+        record = ProgressRecord(*json.loads(self._store.get(key)))
+        return record if record.epoch == self._start.epoch else None
 
 
-def name_for(*facts: object) -> str:
-    """A name that is alike on all ranks, whatever other loaders some of them have made."""
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
+def shared_key(*values: object) -> str:
+    """Returns a key that depends only on the JSON `values`, and so is the same on all ranks."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def first_claim(name: str, value: str, world_size: int) -> str:
-    """The value that the first rank to get here gave for `name`. No rank waits for another."""
-    if store := shared_store(world_size):
+def set_if_absent(name: str, value: str, world_size: int) -> str:
+    """Stores `value` unless another rank has already set `name`, and returns the stored value.
+
+    No rank waits for another. Without a shared store, it returns `value`.
+    """
+    if store := _shared_store(world_size):
         with suppress(dist.DistError):
             return store.compare_set(f"ingest/{name}", "", value).decode()
     return value
 
 
-def shared_store(world_size: int) -> dist.Store | None:
-    """The process group's store or else torchrun's, if it has the same ranks as the loader."""
+def _shared_store(world_size: int) -> dist.Store | None:
+    """Returns the process group's store, or else torchrun's, if it has `world_size` ranks."""
     if world_size == 1:
         return None
     if dist.is_initialized():
@@ -131,12 +157,13 @@ def shared_store(world_size: int) -> dist.Store | None:
             return None
         if dist.group.WORLD and hasattr(dist.group.WORLD, "get_group_store"):
             return dist.group.WORLD.get_group_store()
-        return _store_at_master_address()  # torch 2.7 has no public way to a group's store.
+        return _store_at_master_address()  # For torch 2.7, which openpi pins.
     environment = os.environ.get("TORCHELASTIC_USE_AGENT_STORE"), os.environ.get("WORLD_SIZE")
     return _store_at_master_address() if environment == ("True", str(world_size)) else None
 
 
 def _store_at_master_address() -> dist.Store | None:
+    """Connects to the store at MASTER_ADDR and MASTER_PORT. Returns None if there is none."""
     with suppress(KeyError, dist.DistError):
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         return dist.TCPStore(*address, timeout=timedelta(seconds=20))

@@ -1,4 +1,4 @@
-"""Which rank this process is, according to whatever launched it."""
+"""Finds this process's rank and world size, whatever launched it."""
 
 import os
 import sys
@@ -12,33 +12,88 @@ _MPI = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE
 
 
 class Rank(NamedTuple):
-    number: int | None  # None where a launcher gives the number of ranks and not which this is.
+    number: int | None  # None if the launcher gives the world size but not the rank.
     world_size: int
 
 
-ALONE = Rank(0, 1)
+_SINGLE_PROCESS = Rank(0, 1)
+
+
+class RankIdentity:
+    """The rank and world size of a loader. They may become known only after it was made."""
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        """Takes the user's values. For one that is None, `find_rank` is asked."""
+        self._given = rank, world_size
+        self._current = self._resolve()
+
+    @property
+    def rank(self) -> int:
+        """This process's rank. Reading it raises `ConfigError` if only the world size is known."""
+        if self._current.number is None:
+            raise ConfigError(
+                f"WORLD_SIZE is {self.world_size}, but nothing says which rank this process is, "
+                "so all would get the same samples. Use the loader only once torch.distributed is "
+                "initialised, or set RANK, or pass rank= and world_size=."
+            )
+        return self._current.number
+
+    @property
+    def world_size(self) -> int:
+        return self._current.world_size
+
+    def refresh(self) -> bool:
+        """Looks the rank up again, and returns whether it or the world size has changed."""
+        if (
+            find_rank() == _SINGLE_PROCESS
+        ):  # The process group may be gone, and the run is still the same.
+            return False
+        found = self._resolve()
+        if found == self._current or found.number is None:
+            return False
+        self._current = found
+        return True
+
+    def _resolve(self) -> Rank:
+        """Returns the user's values, completed by `find_rank`. Raises if they are out of range."""
+        number, size = self._given
+        if number is None or size is None:
+            found = find_rank()
+            size = found.world_size if size is None else size
+            if number is None:
+                number = 0 if size == 1 else found.number
+        if not 0 <= (number or 0) < size:
+            raise ConfigError(f"rank is {number}, but world_size is {size}. Count ranks from 0.")
+        return Rank(number, size)
 
 
 def find_rank() -> Rank:
-    """Asks torch.distributed, then JAX, then the environment. It imports neither library."""
+    """Returns the rank from torch.distributed, JAX or the environment. It imports no library.
+
+    In the environment, torchrun's variables come first, then MPI's, and then SLURM's. The last two
+    are ignored if they contradict WORLD_SIZE.
+    """
     dist, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if dist and dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size())
-    # Asking JAX for its processes before it has joined them would keep it from ever doing so.
+    # Calling `jax.process_index` too early would make `jax.distributed.initialize` fail.
     if jax and jax.distributed.is_initialized():
         return Rank(jax.process_index(), jax.process_count())
-    if own := _from_variables(*_TORCH):
-        return own
+    if from_torch := _from_variables(*_TORCH):
+        return from_torch
     others = [*(_from_variables(*names) for names in _MPI), _from_slurm()]
-    found = next((rank for rank in others if rank and rank.world_size > 1), ALONE)
-    stated = _number("WORLD_SIZE")
-    if stated is None or stated == found.world_size:
+    found = next((rank for rank in others if rank and rank.world_size > 1), _SINGLE_PROCESS)
+    declared_size = _int_variable("WORLD_SIZE")
+    if declared_size is None or declared_size == found.world_size:
         return found
-    return Rank(None, stated) if stated > 1 else ALONE
+    return Rank(None, declared_size) if declared_size > 1 else _SINGLE_PROCESS
 
 
 def _from_slurm() -> Rank | None:
-    """Only srun starts a process per task. A batch script or a shell sees the job's task count."""
+    """Returns the rank if srun started this process as one of its tasks, and otherwise None.
+
+    A batch script and an interactive shell see the job's task count too, but are one process.
+    """
     if "SLURM_PTY_PORT" in os.environ:
         return None
     if in_step := _from_variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
@@ -49,11 +104,13 @@ def _from_slurm() -> Rank | None:
 
 
 def _from_variables(rank: str, world_size: str) -> Rank | None:
-    number, size = _number(rank), _number(world_size)
+    """Returns the rank from the environment variables with these names, or None if one is unset."""
+    number, size = _int_variable(rank), _int_variable(world_size)
     return None if number is None or size is None else Rank(number, size)
 
 
-def _number(variable: str) -> int | None:
+def _int_variable(variable: str) -> int | None:
+    """Returns an environment variable as an integer, or None if it is unset or empty."""
     text = os.environ.get(variable, "").strip()
     if text and not text.lstrip("-").isdigit():
         raise ConfigError(f"The variable {variable} is {text!r}. Set it to a number, or unset it.")

@@ -1,10 +1,29 @@
-"""The Ray Data graph: a source that lists blocks, and a pool of workers that make them.
+"""Runs the loader on Ray Data. A `Pipeline` and a rank's `Work` come in, and blocks go out.
 
-    The trainer's process   `stream.py` describes a graph, `build.py` makes a Ray Dataset of it, and
-                            `execution.py` runs that and hands its blocks to `delivery/`.
-    The source, an actor    `source.py` emits a ticket for each block.
-    The gate, an actor      `gate.py` paces the source, and tells a worker its ticket's block.
-    The workers, actors     `worker.py` makes a block with `samples/maker.py`.
+A *block* is the samples that one worker task makes, as columns. A *graph* is a Ray dataset of two
+operators, a source and a pool of worker actors, with a coordinator actor beside them:
 
-Only the workers and the trainer's process ever hold a sample's bytes.
+    source --tokens--> workers --blocks--> consumer (the trainer's process)
+       |                  |                   |
+       +------------- coordinator ------------+
+
+A *token* is a numbered row that causes one worker task. One block travels like this:
+
+1. The source (`source.py`) asks the coordinator for more tokens. The coordinator (`coordinator.py`)
+   answers only when the workers are running short, which keeps an endless dataset bounded.
+2. Ray Data hands a token to a worker (`worker.py`). The worker asks the coordinator which block to
+   make for it, reads and decodes that block, and returns it as an Arrow table (`tables.py`).
+3. The consumer (`execution.py`) takes the table from Ray, and passes the block to `delivery/`. It
+   also polls the coordinator for skipped samples, errors and stalls.
+
+The other modules:
+
+    loader.py, stream.py, batches.py, data_config.py   The public functions of those names.
+    build.py        Builds the Ray dataset.
+    origin.py       Records in a dataset which graph it was built from.
+    tracker.py      The coordinator's record of queued, in-flight and finished blocks.
+    read_tasks.py   How many tokens each read task of the source emits.
+    messages.py     The arguments and results of calls to the coordinator.
+    stats_leak.py   A workaround for a memory leak in Ray Data.
+    cluster/        Starts or joins Ray, and sizes the pool.
 """

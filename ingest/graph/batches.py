@@ -1,19 +1,22 @@
-"""`ingest.batches`: finds out what a Ray dataset is, and reads it as a source of blocks."""
+"""`ingest.batches`: reads a Ray dataset, or a Ray Train shard of one, as batches."""
 
 import sys
 
-from ray.data import DataIterator, Dataset
+import ray
+from ray.data import DataContext, DataIterator, Dataset
 
 from ingest.config import Config
 from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batches import Batches
 from ingest.delivery.batching import Epoch
-from ingest.delivery.collate import Device, Format, collator
+from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.rank import find_rank
 from ingest.errors import ConfigError
 from ingest.graph import execution
-from ingest.graph.stream import StreamDataset, is_divided, origin_of, without_origin
+from ingest.graph.build import Graph
+from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, without_origin
 from ingest.plan.samplers import SamplerWork
+from ingest.plan.shards import RankShard
 from ingest.plan.work import PlannedWork
 from ingest.samples.block import BlockSource
 from ingest.samples.in_process import InProcessBlocks
@@ -26,11 +29,11 @@ def batches(
     format: Format = "torch",
     device: Device = None,
 ) -> Batches:
-    """Batches of `loader.batch_size` from a stream, or from a Ray Train shard of one.
+    """Returns batches of `loader.batch_size` from a Ray dataset, or from a Ray Train shard.
 
     Args:
         dataset: What `stream` returned, with or without operators of your own, or a shard of that.
-        config: The stream's config.
+        config: The config that `stream` was given.
         format: "torch" for tensors, with lists for text, or "numpy" for arrays.
         device: Where the tensors go. For a CUDA device they are pinned, and copied ahead of time.
 
@@ -38,87 +41,90 @@ def batches(
         An iterator of dicts. The graph starts at once, and stops when the iterator is closed.
 
     Raises:
-        ConfigError: Several ranks would each get the whole stream, or Ray Train has divided it
+        ConfigError: Several ranks would each get the whole dataset, or Ray Train has sharded it
             without `data_config`.
-        IngestError: While iterating: the first fault that a worker met, or a lost worker.
+        IngestError: While iterating: the first error in a worker, or a lost worker.
     """
-    collate, loader = collator(format, device), config.loader
+    collate, loader = make_collate(format, device), config.loader
     iterator = dataset.iterator() if isinstance(dataset, Dataset) else dataset
     context = iterator.get_context()
-    origin = origin_of(context)
     source: BlockSource
-    if origin is None:  # The dataset is not one of our streams.
+    if (origin := context.get_config(ORIGIN)) is None:  # It does not come from `stream`.
         source = execution.Execution(iterator, None, None, loader.stall_timeout_s)
         return Batches(source, loader.batch_size, collate)
-    graph = origin.graph
+
+    graph: Graph = ray.get(origin.graph_ref)
     pipeline, work = graph.pipeline, graph.work
-    shard = work.first if isinstance(work, PlannedWork) else None
-    if not (isinstance(dataset, Dataset) or is_divided(context)) and _is_train_worker():
+    shard = work.first if isinstance(work, PlannedWork) else None  # A sampler has no data state.
+    if not context.get_config(SHARDED_BY_DATA_CONFIG):
+        _validate_sharding(dataset, graph)
+    epoch, world_size = None, 1
+    if origin.is_rank_shard:  # `data_config` has sized a graph for this rank.
+        assert isinstance(work, PlannedWork | SamplerWork)
+        rank_shard = work.first if isinstance(work, PlannedWork) else work.shard
+        epoch, world_size = Epoch.for_shard(rank_shard, loader.batch_size), rank_shard.world_size
+        if pipeline.catalog.config.loader.decode_workers == 0:
+            source = InProcessBlocks(pipeline, work, prefetches=True)
+        else:
+            source = execution.run(graph, without_origin(context))
+    elif isinstance(dataset, StreamDataset):
+        source, shard = _start_resized(graph, without_origin(context))
+    else:  # The user has added operators or split the dataset, so it has to run as it is.
+        timeout_s = loader.stall_timeout_s
+        source = execution.Execution(iterator, graph.coordinator, origin.key, timeout_s)
+        source = AuditedSource(source, pipeline, graph.block_size) if shard else source
+        world_size = iterator.world_size() if hasattr(iterator, "world_size") else 1
+    return Batches(source, loader.batch_size, collate, pipeline, shard, epoch, world_size)
+
+
+def _start_resized(graph: Graph, context: DataContext) -> tuple[BlockSource, RankShard | None]:
+    """Starts a new graph in place of `graph`, sized for one consumer and the CPUs now free.
+
+    Returns its blocks, and its shard of the plan. The shard is None if it follows a sampler.
+    """
+    pipeline, work = graph.pipeline, graph.work
+    if isinstance(work, SamplerWork):
+        shard, block_size, ranks = None, graph.block_size, work.indices.replicas
+    else:
+        shard = pipeline.shard(pipeline.plan)
+        work, block_size, ranks = PlannedWork(shard), shard.block_size, 1
+    if pipeline.catalog.config.loader.decode_workers == 0:
+        return InProcessBlocks(pipeline, work, prefetches=True), shard
+    # A persistent graph reports the end of a sampler without a length at once. Any other graph
+    # would first have to run all of its remaining read tasks.
+    is_persistent = shard is None and work.max_blocks is None
+    source = execution.start(
+        pipeline, work, block_size, ranks, is_persistent=is_persistent, context=context
+    )
+    return source, shard
+
+
+def _validate_sharding(dataset: Dataset | DataIterator, graph: Graph) -> None:
+    """Raises if ranks would lose or repeat samples of a dataset that `data_config` has not seen."""
+    if not isinstance(dataset, Dataset) and _is_train_worker():
         raise ConfigError(
             "Ray Train has divided this stream in its default way, which drops the last samples of "
             "a finite stream and forgets its order. Pass dataset_config=ingest.data_config(config) "
             "to the trainer."
         )
-    is_whole = not is_divided(context) and not hasattr(iterator, "world_size")
-    if shard and is_whole and pipeline.catalog.split != "validation" and find_rank().world_size > 1:
+    is_split = hasattr(dataset, "world_size")  # Only the iterators of `streaming_split` have it.
+    needs_shards = (
+        isinstance(graph.work, PlannedWork) and graph.pipeline.catalog.split != "validation"
+    )
+    if needs_shards and not is_split and find_rank().world_size > 1:
         raise ConfigError(
             "This process is one of several ranks, and a stream is not divided among them, so each "
             "would get the same samples. Use ingest.loader, or a Ray Train shard. To give one rank "
             "all samples, pass rank=0 and world_size=1 to ingest.loader."
         )
-    is_in_process = pipeline.catalog.config.loader.decode_workers == 0
-    if origin.is_rank_shard:  # Ray Train has been given a graph for each rank.
-        assert isinstance(work, PlannedWork | SamplerWork)
-        own = work.first if isinstance(work, PlannedWork) else work.shard
-        source = (
-            InProcessBlocks(pipeline, work)
-            if is_in_process
-            else execution.run(graph, without_origin(context))
-        )
-        return Batches(
-            source,
-            loader.batch_size,
-            collate,
-            pipeline,
-            shard,
-            Epoch.of_share(own, loader.batch_size),
-            own.world_size,
-        )
-    if isinstance(dataset, StreamDataset):
-        # With no operator after it, a stream is built anew, sized for what is free at this moment.
-        block_size, sharers = graph.block_size, 1
-        # A sampler without a length tells its end soonest to a graph that could take another.
-        is_open = shard is None and work.max_blocks is None
-        if isinstance(work, SamplerWork):
-            sharers = work.indices.replicas
-        else:
-            shard = pipeline.shard(pipeline.plan)
-            work, block_size = PlannedWork(shard), shard.block_size
-        source = (
-            InProcessBlocks(pipeline, work)
-            if is_in_process
-            else execution.start(
-                pipeline,
-                work,
-                block_size,
-                sharers,
-                is_refillable=is_open,
-                context=without_origin(context),
-            )
-        )
-        return Batches(source, loader.batch_size, collate, pipeline, shard)
-    # The user has added operators, or has split the stream, so their dataset is run as it is.
-    source = execution.Execution(iterator, graph.gate, origin.address, loader.stall_timeout_s)
-    audited = AuditedSource(source, pipeline, graph.block_size) if shard else source
-    world_size = iterator.world_size() if hasattr(iterator, "world_size") else 1
-    return Batches(audited, loader.batch_size, collate, pipeline, shard, world_size=world_size)
 
 
 def _is_train_worker() -> bool:
+    """Returns whether this code runs in a Ray Train worker. It does not import Ray Train."""
     if (train := sys.modules.get("ray.train")) is None:
         return False
     try:
         train.get_context().get_world_rank()
-    except RuntimeError:  # Ray's answer outside a training function.
+    except RuntimeError:  # Ray raises this outside a training function.
         return False
     return True

@@ -1,4 +1,4 @@
-"""A running graph, as a source of blocks: its tables, merged with the gate's news."""
+"""The consumer's side of a running graph: starts it, and yields its blocks to `delivery/`."""
 
 import queue
 import threading
@@ -11,30 +11,31 @@ from typing import Any
 
 import psutil
 import ray
+from ray.actor import ActorHandle
 from ray.data import DataContext, DataIterator
 from ray.exceptions import RayActorError, RayError
 
 from ingest.delivery.rank import find_rank
 from ingest.errors import LostWorkerError
-from ingest.graph.build import Graph, build
+from ingest.graph.build import Graph, build_dataset
 from ingest.graph.cluster import health
-from ingest.graph.cluster.allowance import cores_of
 from ingest.graph.cluster.failures import unwrap_error
+from ingest.graph.cluster.node_limits import cpu_affinity
 from ingest.graph.cluster.pool import plan_pool
-from ingest.graph.cluster.resources import look_at_cluster
-from ingest.graph.cluster.start import connect_rank, is_own_ray
-from ingest.graph.gate import shared_gate
-from ingest.graph.messages import Address, News, Notice
+from ingest.graph.cluster.resources import snapshot_cluster
+from ingest.graph.cluster.start import connect_rank, is_managed_ray
+from ingest.graph.coordinator import get_coordinator
+from ingest.graph.messages import Event, ExecutionKey, Status
 from ingest.graph.tables import to_block
 from ingest.plan.work import Work
 from ingest.samples.block import Block
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
 
-_END, _STOP = object(), object()
-_SHUTDOWN_S = 5.0
-# Executions of this process whose workers hold CPUs, or are about to.
-_reserving: "weakref.WeakSet[Execution]" = weakref.WeakSet()
+_END_OF_DATA, _STOPPED = object(), object()
+_SHUTDOWN_TIMEOUT_S = 5.0
+# The executions in this process whose workers have reserved CPUs, or are about to.
+_reserving_cpus: "weakref.WeakSet[Execution]" = weakref.WeakSet()
 
 
 def start(
@@ -43,69 +44,81 @@ def start(
     block_size: int,
     world_size: int = 1,
     *,
-    is_refillable: bool = False,
+    is_persistent: bool = False,
     context: DataContext | None = None,
 ) -> "Execution":
-    """Starts a graph for one of `world_size` ranks, with its share of what is free now.
+    """Connects to Ray, sizes a pool for one of `world_size` ranks, and starts a graph for `work`.
 
-    Ranks that start at different moments would race for CPUs, so with several, none reserves any.
-    Each then sees the same CPUs free, and gets the same share.
+    Ranks that start at different moments would race for the free CPUs. So with several ranks the
+    workers reserve none: each rank then sees the same CPUs free, and gets an equal pool.
+    With `is_persistent`, the graph waits for `Execution.start_epoch` when `work` is done.
     """
     # A loader that one rank reads alone still shares the machine with the other ranks.
     world_size = max(world_size, find_rank().world_size)
     connect_rank(world_size)
     pool = plan_pool(
-        look_at_cluster(world_size),
+        snapshot_cluster(world_size),
         pipeline.catalog.config.loader,
-        sharers=1 if is_own_ray() else world_size,
-        may_reserve=world_size == 1 and not _reserving,
-        max_blocks=None if is_refillable else work.max_blocks,
+        ranks=1 if is_managed_ray() else world_size,  # There, the snapshot has a limit per rank.
+        may_reserve=world_size == 1 and not _reserving_cpus,
+        max_blocks=None if is_persistent else work.max_blocks,
     )
-    cores = cores_of(psutil.Process()) if is_own_ray() else None
-    graph = Graph(pipeline, work, block_size, pool, shared_gate(), cores)
-    return run(graph, context or DataContext.get_current(), is_refillable=is_refillable)
+    cores = cpu_affinity(psutil.Process()) if is_managed_ray() else None
+    graph = Graph(pipeline, work, block_size, pool, get_coordinator(), cores)
+    return run(graph, context or DataContext.get_current(), is_persistent=is_persistent)
 
 
-def run(graph: Graph, context: DataContext, *, is_refillable: bool = False) -> "Execution":
-    """Starts a graph that this process alone will read, with no operator of the user's after it."""
+def run(graph: Graph, context: DataContext, *, is_persistent: bool = False) -> "Execution":
+    """Builds and starts a graph that only this process will read, with no operators added."""
     name = uuid.uuid4().hex
-    address = Address(name, name, is_refillable)
+    key = ExecutionKey(name, name, is_persistent)
+    iterator = build_dataset(graph, key, context).iterator()
     timeout_s = graph.pipeline.catalog.config.loader.stall_timeout_s
-    execution = Execution(build(graph, address, context).iterator(), graph.gate, address, timeout_s)
+    execution = Execution(iterator, graph.coordinator, key, timeout_s)
     execution.workers = graph.pool.size
     if graph.pool.cpus:
-        _reserving.add(execution)
+        _reserving_cpus.add(execution)
     return execution
 
 
 class Execution:
-    """Iterate it once. Ray's errors come out as ours, where one of ours is behind them."""
+    """A running Ray dataset as a `BlockSource`. It starts at once, and can be iterated once.
 
-    workers = 0  # That its pool starts with, if the graph is ours.
+    One queue, the inbox, merges all that the consumer waits for: blocks from a thread that iterates
+    the dataset, the coordinator's answers to polls, errors, and markers for the end.
+    """
+
+    workers = 0  # The pool's initial size. It stays 0 for a dataset that the user built.
+    prefetches = True
 
     def __init__(
-        self, tables: DataIterator, gate: Any, address: Address | None, stall_timeout_s: float
+        self,
+        iterator: DataIterator,
+        coordinator: ActorHandle,
+        key: ExecutionKey | None,
+        stall_timeout_s: float,
     ) -> None:
-        """`address` is None for a dataset that is not one of our streams, and so has no gate."""
-        self._gate, self._address, self._timeout_s = gate, address, stall_timeout_s
-        self._is_own = address is not None and address.has_own_reader
-        self._arrivals: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._room = threading.Semaphore(1)  # For one table that has not been taken yet.
+        """Starts iterating. `coordinator` and `key` are None if `ingest.stream` was not used."""
+        self._coordinator, self._key, self._timeout_s = coordinator, key, stall_timeout_s
+        self._is_exclusive = key is not None and key.is_exclusive
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._block_slot = threading.Semaphore(1)  # The inbox holds one block at most.
         self._stopped = False
-        self._loss: LostWorkerError | None = None  # Once Ray has died, the gate's handle is void.
-        health.on_loss(self._note_loss)
-        if address and not self._is_own:
-            ray.get(gate.listen.remote(address.channel))
-        self._pump = threading.Thread(target=self._pass_on, args=[tables], daemon=True)
-        self._pump.start()
+        self._ray_failure: LostWorkerError | None = None  # Once set, no actor may be called.
+        health.on_failure(self._on_ray_failure)
+        if key and not self._is_exclusive:
+            ray.get(coordinator.subscribe.remote(key.channel))
+        self._thread = threading.Thread(target=self._receive_blocks, args=[iterator], daemon=True)
+        self._thread.start()
 
     def __iter__(self) -> Iterator[Block]:
+        """Yields the blocks. An `IngestError` that Ray has wrapped is raised unwrapped."""
         try:
-            yield from self._blocks()
+            yield from self._read_inbox()
         except Exception as error:
             if self._stopped:
                 return
-            if cause := self._loss or unwrap_error(error):
+            if cause := self._ray_failure or unwrap_error(error):
                 raise cause from None
             if isinstance(error, RayActorError):
                 raise LostWorkerError(
@@ -114,100 +127,114 @@ class Execution:
                 ) from error
             raise
 
-    def refill(self, work: Work) -> bool:
-        """Gives the graph another epoch. False if it cannot take one, or has been lost."""
+    def start_epoch(self, work: Work) -> bool:
+        """Gives the running graph its next epoch. Returns False if a new graph is needed for it."""
         with suppress(RayActorError):
-            return not self._loss and ray.get(self._gate.refill.remote(self._address, work))
+            if not self._ray_failure:
+                return bool(ray.get(self._coordinator.start_epoch.remote(self._key, work)))
         return False
 
     def stop(self) -> None:
-        """From any thread. A graph that others read too goes on until they have all stopped."""
+        """Ends the iteration and frees the workers. Thread-safe.
+
+        A dataset that is split among several consumers runs on until all of them have stopped.
+        """
         if self._stopped:
             return
         self._stopped = True
-        _reserving.discard(self)
-        self._room.release()
-        self._arrivals.put(_STOP)
-        if self._address and self._is_own and ray.is_initialized() and not self._loss:
+        _reserving_cpus.discard(self)
+        self._block_slot.release()
+        self._inbox.put(_STOPPED)
+        if self._key and self._is_exclusive and ray.is_initialized() and not self._ray_failure:
             with suppress(RayError):
-                self._gate.stop.remote(self._address.channel)
-        if self._pump is not threading.current_thread():
-            self._pump.join(_SHUTDOWN_S)
+                self._coordinator.stop.remote(self._key.channel)
+        if self._thread is not threading.current_thread():
+            self._thread.join(_SHUTDOWN_TIMEOUT_S)
 
-    def _note_loss(self, error: LostWorkerError) -> None:
-        self._loss = error
-        self._arrivals.put(error)
+    def _on_ray_failure(self, error: LostWorkerError) -> None:
+        """Wakes the consumer with `error`. It is called when Ray's GCS or raylet has died."""
+        self._ray_failure = error
+        self._inbox.put(error)
 
-    def _pass_on(self, source: DataIterator) -> None:
-        """Runs in a thread. Leaving Ray's iterator is what ends the graph and its workers."""
+    def _receive_blocks(self, iterator: DataIterator) -> None:
+        """Moves blocks from Ray's iterator to the inbox, in a thread, until the end or `stop`.
+
+        Closing that iterator is what makes Ray shut down the graph and its workers.
+        """
         try:
-            tables = source.iter_batches(
+            batches = iterator.iter_batches(
                 batch_size=None, prefetch_batches=0, batch_format="pyarrow"
             )
-            with closing(iter(tables)) as arriving:
-                for table in arriving:
-                    self._room.acquire()
+            with closing(iter(batches)) as tables:
+                for table in tables:
+                    self._block_slot.acquire()
                     if self._stopped:
                         break
-                    self._arrivals.put(to_block(table))
-            self._arrivals.put(_END)
+                    self._inbox.put(to_block(table))
+            self._inbox.put(_END_OF_DATA)
         except BaseException as error:
-            self._arrivals.put(error)
+            self._inbox.put(error)
         finally:
-            _reserving.discard(self)
+            _reserving_cpus.discard(self)
 
-    def _blocks(self) -> Iterator[Block]:
-        news, waiting_since, is_starved = self._listen(), time.monotonic(), False
-        while (arrival := self._arrivals.get()) is not _END:
-            if arrival is _STOP:
+    def _read_inbox(self) -> Iterator[Block]:
+        """Yields the workers' blocks, and the coordinator's events as blocks without samples.
+
+        One poll of the coordinator is always outstanding, and it returns every few seconds. Each
+        answer is the occasion to check for a stall.
+
+        Raises:
+            LostWorkerError: The coordinator reports a stall, or nothing has arrived for too long.
+        """
+        poll, last_progress, no_block_since_poll = self._start_poll(), time.monotonic(), False
+        while (message := self._inbox.get()) is not _END_OF_DATA:
+            if message is _STOPPED:
                 return
-            if isinstance(arrival, BaseException):
-                raise arrival
-            if isinstance(arrival, Block):
-                self._room.release()
-                yield arrival
-                waiting_since, is_starved = time.monotonic(), False
+            if isinstance(message, BaseException):
+                raise message
+            if isinstance(message, Block):
+                self._block_slot.release()
+                yield message
+                last_progress, no_block_since_poll = time.monotonic(), False
                 continue
-            if self._loss:
-                raise self._loss
-            heard: News = arrival.result()
-            news = self._listen()
-            yield from _as_blocks(heard.notices)
-            # Behind a user's `limit`, the workers are gone on purpose while blocks still arrive.
-            if heard.trouble and (self._is_own or is_starved):
-                raise heard.trouble
-            if heard.notices or (heard.is_idle and self._is_own):
-                waiting_since = time.monotonic()
-            self._refuse_to_wait_longer(waiting_since)
-            is_starved = True
-        if self._address:  # The last notices may be in the answer that is under way, or after it.
-            self._gate.nudge.remote(self._address.channel)
-            for last in (
-                news,
-                self._gate.news.remote(self._address.channel, self._timeout_s, False),
-            ):
-                yield from _as_blocks(ray.get(last).notices)
+            if self._ray_failure:
+                raise self._ray_failure
+            status: Status = message.result()
+            poll = self._start_poll()
+            yield from _events_to_blocks(status.events)
+            # After a user's `limit`, Ray ends the workers on purpose while blocks still arrive. So
+            # in a user's dataset, lost workers are an error only once the blocks stop too.
+            if status.stall_error and (self._is_exclusive or no_block_since_poll):
+                raise status.stall_error
+            if status.events or (status.is_idle and self._is_exclusive):
+                last_progress = time.monotonic()
+            if time.monotonic() - last_progress > self._timeout_s:
+                raise LostWorkerError(
+                    f"No block has come for {self._timeout_s:g} s. The workers, or an operator of "
+                    "your own, may wait for CPUs, which `ray status` shows on a cluster. If they "
+                    "are only slow to start, raise loader.stall_timeout_s."
+                )
+            no_block_since_poll = True
+        if self._key:  # The last events are in the outstanding poll, or still in the coordinator.
+            self._coordinator.interrupt_poll.remote(self._key.channel)
+            final_poll = self._coordinator.poll.remote(self._key.channel, self._timeout_s, False)
+            for reference in (poll, final_poll):
+                yield from _events_to_blocks(ray.get(reference).events)
 
-    def _listen(self) -> Any:
-        if self._address is None:
+    def _start_poll(self) -> "ray.ObjectRef | None":
+        """Starts a long poll of the coordinator, if any. Its future enters the inbox when done."""
+        if self._key is None:
             return None
-        news = self._gate.news.remote(self._address.channel, self._timeout_s, True)
-        news.future().add_done_callback(self._arrivals.put)
-        return news
-
-    def _refuse_to_wait_longer(self, since: float) -> None:
-        if time.monotonic() - since > self._timeout_s:
-            raise LostWorkerError(
-                f"No block has come for {self._timeout_s:g} s. The workers, or an operator of your "
-                "own, may wait for CPUs, which `ray status` shows on a cluster. If they are only "
-                "slow to start, raise loader.stall_timeout_s."
-            )
+        poll = self._coordinator.poll.remote(self._key.channel, self._timeout_s, True)
+        poll.future().add_done_callback(self._inbox.put)
+        return poll
 
 
-def _as_blocks(notices: list[Notice]) -> Iterator[Block]:
-    for notice in notices:
-        if notice.error:
-            raise notice.error
-        if notice.report or notice.epoch_size is not None:
-            report = Report.model_validate_json(notice.report or "{}")
-            yield Block({}, report, notice.epoch, notice.epoch_size)
+def _events_to_blocks(events: list[Event]) -> Iterator[Block]:
+    """Yields a block without samples for each report or epoch size, and raises any error."""
+    for event in events:
+        if event.error:
+            raise event.error
+        if event.report or event.epoch_size is not None:
+            report = Report.model_validate_json(event.report or "{}")
+            yield Block({}, report, event.epoch, event.epoch_size)

@@ -4,11 +4,11 @@ import functools
 
 from ingest.catalog import Split
 from ingest.config import Config
-from ingest.delivery.collate import Device, Format, collator
+from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.loader import Loader
 from ingest.plan.samplers import Sampler
 from ingest.plan.work import Work
-from ingest.samples.block import RefillableSource
+from ingest.samples.block import PersistentSource
 from ingest.samples.in_process import InProcessBlocks
 from ingest.samples.mapping import MapSample
 from ingest.samples.pipeline import Pipeline
@@ -25,7 +25,7 @@ def loader(
     device: Device = None,
     map_sample: MapSample | None = None,
 ) -> Loader:
-    """This rank's batches. Ray is started, or joined, when iteration begins.
+    """Returns a loader of this rank's batches. It starts or joins Ray when iteration begins.
 
     With `loader.decode_workers: 0` there is no Ray: the iterating thread makes the samples itself.
 
@@ -51,7 +51,7 @@ def loader(
         DataError: A dataset's metadata is damaged.
     """
     start = functools.partial(start_blocks, map_sample=map_sample)
-    return Loader(config, rank, world_size, sampler, split, collator(format, device), start)
+    return Loader(config, rank, world_size, sampler, split, make_collate(format, device), start)
 
 
 def start_blocks(
@@ -60,12 +60,16 @@ def start_blocks(
     block_size: int,
     world_size: int = 1,
     *,
-    is_refillable: bool = False,
+    is_persistent: bool = False,
     map_sample: MapSample | None = None,
-) -> RefillableSource:
-    pipeline = pipeline.mapped(map_sample)
-    if pipeline.catalog.config.loader.decode_workers == 0:
-        return InProcessBlocks(pipeline, work, is_refillable)
-    from ingest.graph import execution  # Late, as it loads Ray.
+) -> PersistentSource:
+    """Starts making the blocks of `work`: on Ray, or in this process if `decode_workers` is 0.
 
-    return execution.start(pipeline, work, block_size, world_size, is_refillable=is_refillable)
+    `StartBlocks` describes the arguments. `map_sample` is as for `loader`.
+    """
+    pipeline = pipeline.with_map_sample(map_sample)
+    if pipeline.catalog.config.loader.decode_workers == 0:
+        return InProcessBlocks(pipeline, work, is_persistent)
+    from ingest.graph import execution  # Imported late, because it imports Ray.
+
+    return execution.start(pipeline, work, block_size, world_size, is_persistent=is_persistent)

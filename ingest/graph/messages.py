@@ -1,44 +1,56 @@
-"""What the source, the workers and the reader say to the gate, and hear from it."""
+"""The arguments and results of calls to the coordinator actor."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from ray.actor import ActorHandle
 
 from ingest.errors import IngestError
 
 
 @dataclass(frozen=True)
-class Address:
-    """Names one execution of a graph to the gate."""
+class ExecutionKey:
+    """Identifies one execution of a graph to the coordinator.
 
-    channel: str  # Its readers listen here. Executions of one `ray.data.Dataset` share a channel.
-    execution: str
-    is_refillable: bool = False  # It waits for more work, where another would end.
+    Ray Data executes a dataset again each time that it is iterated. All executions of one dataset
+    share a channel, which is the queue of events that the dataset's consumers poll.
+    """
+
+    channel: str
+    execution: str  # Empty in a dataset that may run many times. The source then picks a name.
+    is_persistent: bool = False  # Whether the graph waits for another epoch when its work is done.
 
     @property
-    def has_own_reader(self) -> bool:
-        """Whether one of our readers started this execution, and is the only one to read it."""
+    def is_exclusive(self) -> bool:
+        """Whether `execution.run` started this execution, for one consumer and with no operators.
+
+        Otherwise the user holds the dataset, and may have added operators or split it.
+        """
         return self.channel == self.execution
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """Where the graphs of several ranks wait for each other before they start."""
+class StartBarrier:
+    """A barrier at which the graphs of all ranks wait before they emit their first token."""
 
-    gate: Any
+    coordinator: ActorHandle  # The one that counts the arrivals.
     name: str
-    ranks: int
+    world_size: int
 
 
 @dataclass(frozen=True)
-class Notice:
+class Event:
+    """Something that the consumer has to learn, and that does not travel in a block."""
+
     epoch: int
-    report: str | None = None  # As JSON: the samples that were skipped, and warnings.
-    epoch_size: int | None = None
+    report: str | None = None  # A `Report` as JSON, with skipped samples and warnings.
+    epoch_size: int | None = None  # How many indices the sampler gave, once it is exhausted.
     error: IngestError | None = None
 
 
 @dataclass(frozen=True)
-class News:
-    notices: list[Notice]
-    trouble: IngestError | None = None  # A block will never come.
-    is_idle: bool = False  # All the work that the graph has been given is done.
+class Status:
+    """The coordinator's answer to a consumer's poll."""
+
+    events: list[Event]
+    stall_error: IngestError | None = None  # Set if a block hangs, or its worker is lost.
+    is_idle: bool = False  # Whether the graph has finished all the work that it was given.

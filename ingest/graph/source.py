@@ -1,4 +1,4 @@
-"""The graph's source. It emits tickets, each a table of one row and so one task for the pool."""
+"""The graph's source operator. It emits tokens: numbered rows that each cause one worker task."""
 
 import dataclasses
 import functools
@@ -9,57 +9,57 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 from ray.data import ActorPoolStrategy, DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from ingest.errors import LostWorkerError
-from ingest.graph.chapters import CHAPTERS, LONGEST, MOST_AT_ONCE, chapters_for
-from ingest.graph.messages import Address, Meeting
+from ingest.errors import GraphExhaustedError
+from ingest.graph import read_tasks
+from ingest.graph.messages import ExecutionKey, StartBarrier
 
 if TYPE_CHECKING:  # The source's process starts sooner without the plan's imports.
     from ingest.plan.work import Work
 
 
-def tickets(
-    gate: Any, address: Address, work: "Work", workers: int, node: str, meeting: Meeting | None
-) -> Dataset:
-    """A dataset with one ticket for each block of `work`. Its tasks run on `node`.
+class TokenSource(Datasource):
+    """A datasource with one token, a row `(execution, token)`, for each block of `work`."""
 
-    Each read task returns one table, its chapter. Asked for more blocks than there are tasks, Ray
-    splits each table by the ratio of the two. That ratio is the length of the longest chapter, so
-    every row becomes a block of its own.
-    """
-    blocks = None if address.is_refillable else work.max_blocks
-    source = Tickets(gate, address, work, max(64, 2 * workers), blocks, meeting)
-    longest = LONGEST if blocks is None else max(2, min(LONGEST, blocks))
-    return ray.data.read_datasource(
-        source,
-        override_num_blocks=source.chapters * longest,
-        compute=ActorPoolStrategy(
-            size=1,
-            max_tasks_in_flight_per_actor=MOST_AT_ONCE,
-            max_concurrent_calls_per_actor=MOST_AT_ONCE,
-            enable_true_multi_threading=True,
-        ),
-        num_cpus=0,  # It sleeps nearly always, and has to start on a full cluster.
-        label_selector={"ray.io/node-id": node},
-    )
-
-
-class Tickets(Datasource):
     def __init__(
         self,
-        gate: Any,
-        address: Address,
+        coordinator: ActorHandle,
+        key: ExecutionKey,
         work: "Work",
-        shortest: int,
-        blocks: int | None,
-        meeting: Meeting | None,
+        max_workers: int,
+        barrier: StartBarrier | None,
     ) -> None:
         super().__init__()
-        self.chapters = chapters_for(blocks, shortest)
-        self._gate, self._address, self._meeting = gate, address, meeting
-        self._work, self._shortest = ray.put(work), shortest
+        self._coordinator, self._key, self._barrier = coordinator, key, barrier
+        self._work, self._min_tokens = ray.put(work), max(64, 2 * max_workers)
+        self._max_blocks = None if key.is_persistent else work.max_blocks
+        self._num_tasks = read_tasks.count_read_tasks(self._max_blocks, self._min_tokens)
+
+    def to_dataset(self, node: str) -> Dataset:
+        """Returns the tokens as a dataset with one row per Ray block. It reads on node `node`.
+
+        This relies on undocumented behaviour of Ray Data's optimiser. When asked for more blocks
+        than there are read tasks, it splits each task's output by the ratio of the two. We make
+        that ratio the most tokens that a task can emit, so every row is split off.
+        """
+        split = read_tasks.MAX_TOKENS_PER_TASK
+        if self._max_blocks is not None:
+            split = max(2, min(split, self._max_blocks))
+        return ray.data.read_datasource(
+            self,
+            override_num_blocks=self._num_tasks * split,
+            compute=ActorPoolStrategy(
+                size=1,
+                max_tasks_in_flight_per_actor=read_tasks.MAX_CONCURRENT_TASKS,
+                max_concurrent_calls_per_actor=read_tasks.MAX_CONCURRENT_TASKS,
+                enable_true_multi_threading=True,
+            ),
+            num_cpus=0,  # It is nearly always waiting, and has to start even on a full cluster.
+            label_selector={"ray.io/node-id": node},
+        )
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -70,35 +70,43 @@ class Tickets(Datasource):
         per_task_row_limit: int | None = None,
         data_context: DataContext | None = None,
     ) -> list[ReadTask]:
-        """Ray calls this anew for each execution, so each gets its own name at the gate."""
-        address = self._address
-        if not address.execution:
-            address = dataclasses.replace(address, execution=uuid.uuid4().hex)
+        """Returns the read tasks of one execution. Ray calls it each time the dataset is run."""
+        key = dataclasses.replace(self._key, execution=self._key.execution or uuid.uuid4().hex)
         is_ordered = data_context is not None and data_context.execution_options.preserve_order
-        opening = self._work, self._shortest, is_ordered, self._meeting
+        registration = self._work, self._min_tokens, is_ordered, self._barrier
+        read = functools.partial(_read_tokens, self._coordinator, key)
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        last = read_tasks.MAX_READ_TASKS - 1
         return [
-            ReadTask(
-                functools.partial(
-                    _read_chapter, self._gate, address, number, None if number else opening
-                ),
-                unknown,
-            )
-            for number in range(self.chapters)
+            ReadTask(functools.partial(read, n, None if n else registration, n == last), unknown)
+            for n in range(self._num_tasks)
         ]
 
 
-def _read_chapter(
-    gate: Any, address: Address, number: int, opening: tuple[Any, int, bool, Meeting | None] | None
+def _read_tokens(
+    coordinator: ActorHandle,
+    key: ExecutionKey,
+    task: int,
+    registration: tuple[Any, ...] | None,
+    is_at_limit: bool,
 ) -> Iterator[pa.Table]:
-    if opening:
-        ray.get(gate.open.remote(address, *opening))
-    while (chapter := ray.get(gate.chapter.remote(address, number))) is None:
+    """Runs read task number `task`: waits for its tokens, and yields them as one table.
+
+    Args:
+        registration: For the first task only, the other arguments of `Coordinator.register`.
+        is_at_limit: Whether this is the last read task that a graph can have.
+
+    Raises:
+        GraphExhaustedError: Blocks remain after the last task. Ending quietly would drop them.
+    """
+    if registration:
+        ray.get(coordinator.register.remote(key, *registration))
+    while (tokens := ray.get(coordinator.get_tokens.remote(key, task))) is None:
         pass
-    if number == CHAPTERS - 1 and len(chapter) == LONGEST:
-        raise LostWorkerError(
-            f"This stream has made {chapter.start:,} blocks, which is as many as one graph can. "
+    if is_at_limit and ray.get(coordinator.has_remaining_work.remote(key)):
+        raise GraphExhaustedError(
+            f"This stream has made {tokens.start:,} blocks, which is as many as one graph can. "
             "Resume it from its data state. A larger loader.block_size makes it last longer."
         )
-    executions = pa.array([address.execution] * len(chapter), pa.string())
-    yield pa.table({"execution": executions, "ticket": np.array(chapter, np.int64)})
+    executions = pa.array([key.execution] * len(tokens), pa.string())
+    yield pa.table({"execution": executions, "token": np.array(tokens, np.int64)})

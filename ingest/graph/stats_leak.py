@@ -1,45 +1,26 @@
 """Trims the statistics that Ray Data keeps of every block it has seen (ray-project/ray#66016).
 
-It uses private names of Ray, and is optional: where they have moved, a run grows by
-about 6 KB a block and operator, and says so once.
+Without this, an endless dataset leaks about 6 KB per block and operator. Ray has no public way to
+drop them, so this file uses private names, and pyproject.toml caps Ray's version.
 """
 
-import functools
-import logging
 from typing import Any
 
 from ray.data import DataContext
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 
-logger = logging.getLogger("ingest")
-_KEPT = 256
-
-try:
-    from ray.data._internal.execution.execution_callback import ExecutionCallback
-except ImportError:
-    ExecutionCallback = object
+_KEPT_BLOCKS = 256
 
 
-class Trimmer(ExecutionCallback):
+class _TrimStatistics(ExecutionCallback):
     def on_execution_step(self, executor: Any) -> None:
-        operators = getattr(executor, "_topology", None) or ()
-        lists = [op._output_blocks_stats for op in operators if hasattr(op, "_output_blocks_stats")]
-        for statistics in lists:
-            del statistics[:-_KEPT]
-        if not lists:
-            _warn()
+        """Drops each operator's older statistics. Ray calls it after every scheduler step."""
+        for operator in executor._topology:
+            del getattr(operator, "_output_blocks_stats", [])[:-_KEPT_BLOCKS]
 
 
 def trim_statistics(context: DataContext) -> None:
-    callbacks = getattr(context, "custom_execution_callback_classes", None)
-    if callbacks is None or not hasattr(ExecutionCallback, "on_execution_step"):
-        _warn()
-    elif Trimmer not in callbacks:
-        context.custom_execution_callback_classes = [*callbacks, Trimmer]
-
-
-@functools.cache
-def _warn() -> None:
-    logger.warning(
-        "Warning: With this release of Ray, a stream's memory may grow by about 12 KB a block. "
-        "Samples are not affected. Upgrade ingest, or use Ray 2.60 or 2.61."
-    )
+    """Makes executions with this context keep the statistics of their latest blocks only."""
+    callbacks = context.custom_execution_callback_classes
+    if _TrimStatistics not in callbacks:
+        context.custom_execution_callback_classes = [*callbacks, _TrimStatistics]

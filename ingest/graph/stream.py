@@ -1,52 +1,20 @@
-"""`ingest.stream`: the graph as a `ray.data.Dataset`, and how to recognise one again."""
-
-import uuid
-from dataclasses import dataclass
-from typing import Any
+"""`ingest.stream`: returns the graph as a `ray.data.Dataset`."""
 
 import ray
 from ray.data import DataContext, Dataset
-from typing_extensions import Self
 
 from ingest.catalog import Split
-from ingest.config import Config, LoaderConfig
-from ingest.graph.build import Graph, build
+from ingest.config import Config
+from ingest.graph.build import Graph
 from ingest.graph.cluster.pool import plan_pool
-from ingest.graph.cluster.resources import look_at_cluster
+from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.cluster.start import connect
-from ingest.graph.gate import shared_gate
-from ingest.graph.messages import Address
+from ingest.graph.coordinator import get_coordinator
+from ingest.graph.origin import StreamDataset, build_with_origin
 from ingest.plan.samplers import Sampler, SamplerWork
 from ingest.plan.state import SavedState
 from ingest.plan.work import PlannedWork
 from ingest.samples.pipeline import Pipeline
-
-_ORIGIN, _DIVIDED = "ingest.origin", "ingest.divided"
-
-
-class StreamDataset(Dataset):
-    """A stream to which no operator has been added, since Ray's operators return plain datasets.
-
-    `ingest.batches` and `ingest.data_config` build such a stream's graph again when it is read,
-    for the ranks and the free CPUs that there are by then.
-    """
-
-
-@dataclass(frozen=True, repr=False)
-class Origin:
-    """In a dataset's context: the graph that it was built from, or began as."""
-
-    stored_graph: Any  # In the object store, since Ray sends a context along with every task.
-    address: Address
-    is_rank_shard: bool = False  # It is one rank's graph, sized and with nothing added.
-
-    @property
-    def graph(self) -> Graph:
-        graph: Graph = ray.get(self.stored_graph)
-        return graph
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
 
 
 def stream(
@@ -56,7 +24,7 @@ def stream(
     split: Split = "train",
     state: SavedState | None = None,
 ) -> Dataset:
-    """The config's samples as a Ray dataset, one per row. It starts Ray if need be.
+    """Returns the config's samples as a Ray dataset, one per row. It starts Ray if necessary.
 
     Args:
         config: The mixture, its streams and the loader's settings.
@@ -83,47 +51,12 @@ def stream(
         # The user may split this one graph among all the cluster's GPUs. In strict order the
         # blocks decide the batches, so there they must not depend on the cluster.
         gpus = 1 if config.loader.strict_batch_order else ray.cluster_resources().get("GPU", 1)
-        work = PlannedWork(pipeline.shard(pipeline.plan, readers=gpus))
+        work = PlannedWork(pipeline.shard(pipeline.plan, consumers=gpus))
         block_size = work.first.block_size
     # The workers reserve no CPUs, which leaves room for trainers and for the user's own operators.
-    pool = plan_pool(
-        look_at_cluster(), pool_settings(config), may_reserve=False, max_blocks=work.max_blocks
-    )
-    graph = Graph(pipeline, work, block_size, pool, shared_gate())
+    cluster = snapshot_cluster()
+    pool = plan_pool(cluster, config.loader, may_reserve=False, max_blocks=work.max_blocks)
+    graph = Graph(pipeline, work, block_size, pool, get_coordinator())
     dataset = build_with_origin(graph, DataContext.get_current())
-    dataset.__class__ = StreamDataset
+    dataset.__class__ = StreamDataset  # Ray has no public way to build a subclass of Dataset.
     return dataset
-
-
-def pool_settings(config: Config) -> LoaderConfig:
-    """Returns the loader's settings for a graph, which needs a worker if Ray is to run it."""
-    loader = config.loader
-    return loader.model_copy(update={"decode_workers": 1}) if loader.decode_workers == 0 else loader
-
-
-def build_with_origin(graph: Graph, context: DataContext, rank_node: str | None = None) -> Dataset:
-    """A dataset that anyone may run, any number of times. With `rank_node`, a rank's shard."""
-    address = Address(uuid.uuid4().hex, "")
-    dataset = build(graph, address, context, rank_node)
-    dataset.context.set_config(_ORIGIN, Origin(ray.put(graph), address, rank_node is not None))
-    return dataset
-
-
-def origin_of(context: DataContext) -> Origin | None:
-    origin: Origin | None = context.get_config(_ORIGIN)
-    return origin
-
-
-def mark_divided(context: DataContext) -> None:
-    """Records that `data_config`, and not Ray Train's default, divides this dataset."""
-    context.set_config(_DIVIDED, True)
-
-
-def is_divided(context: DataContext) -> bool:
-    return bool(context.get_config(_DIVIDED))
-
-
-def without_origin(context: DataContext) -> DataContext:
-    context = context.copy()
-    context.remove_config(_ORIGIN)
-    return context

@@ -1,4 +1,4 @@
-"""A block as the Arrow table that passes through Ray's object store."""
+"""Converts a block to and from the Arrow table that passes through Ray's object store."""
 
 import json
 
@@ -11,30 +11,34 @@ from ingest.samples.block import Block
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.report import Report
 
-# In the schema's metadata: the epoch, and what the block cost. A user's operators may drop them.
-_NOTES = b"ingest.block"
-COSTS = {"seconds", "decoder", "frames", "cached_frames"}  # The fields of a `Report` that go there.
+# The schema's metadata holds the block's epoch and these fields of its `Report`. A user's operators
+# may drop it, so whatever affects the data state goes through the coordinator instead.
+_METADATA_KEY = b"ingest.block"
+COST_FIELDS = {"seconds", "decoder", "frames", "cached_frames"}
 
 
 def to_table(columns: Values) -> pa.Table:
+    """Returns the columns, each of shape [samples, ...], as a table of one row per sample."""
     return pa.table({name: _to_arrow(column) for name, column in columns.items()})
 
 
-def with_notes(table: pa.Table, epoch: int, report: Report) -> pa.Table:
+def with_metadata(table: pa.Table, epoch: int, report: Report) -> pa.Table:
+    """Returns the table with its block's epoch and costs in the schema's metadata."""
     return table.replace_schema_metadata(
-        {_NOTES: json.dumps([epoch, report.model_dump(include=COSTS)])}
+        {_METADATA_KEY: json.dumps([epoch, report.model_dump(include=COST_FIELDS)])}
     )
 
 
 def to_block(table: pa.Table) -> Block:
-    """The columns are read-only views of the table, where Arrow allows."""
-    notes = (table.schema.metadata or {}).get(_NOTES)
-    epoch, costs = json.loads(notes) if notes else (0, {})
+    """Returns a worker's table as a block. Its columns are read-only views where Arrow allows."""
+    metadata = (table.schema.metadata or {}).get(_METADATA_KEY)
+    epoch, costs = json.loads(metadata) if metadata else (0, {})
     columns = BlockAccessor.for_block(table).to_numpy() if table.num_rows else {}
     return Block(columns, Report(**costs), epoch)
 
 
 def _to_arrow(column: np.ndarray) -> pa.Array:
+    """Converts one column: text to strings or lists of them, and arrays to Ray's tensor type."""
     if column.dtype == object:
         text = pa.array(column.ravel(), pa.string())
         return (
@@ -42,6 +46,6 @@ def _to_arrow(column: np.ndarray) -> pa.Array:
         )
     if column.ndim == 1:
         return pa.array(column)
-    # Ray cannot tell a tensor's type from no rows.
+    # Ray cannot infer a tensor type from an empty array, so a dummy row is added and sliced off.
     filled = column if len(column) else np.zeros((1, *column.shape[1:]), column.dtype)
     return ArrowTensorArray.from_numpy(filled).slice(0, len(column))

@@ -1,4 +1,4 @@
-"""The pool's actor, which turns a ticket into a block of samples."""
+"""The worker actor. For each token (a numbered row from the source) it makes a block of samples."""
 
 import dataclasses
 import functools
@@ -8,17 +8,17 @@ import threading
 import time
 import uuid
 from contextlib import nullcontext, suppress
-from typing import Any
 
 import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from ingest.errors import IngestError
 from ingest.graph import tables
-from ingest.graph.cluster.allowance import move_to_cores
-from ingest.graph.ledger import HEARTBEAT_S
-from ingest.graph.messages import Address, Notice
+from ingest.graph.cluster.node_limits import set_cpu_affinity
+from ingest.graph.messages import Event, ExecutionKey
+from ingest.graph.tracker import HEARTBEAT_S
 from ingest.plan.work import BlockSpec
 from ingest.samples.maker import BlockCancelled, BlockMaker
 from ingest.samples.pipeline import Pipeline
@@ -26,90 +26,100 @@ from ingest.samples.report import Report
 
 
 class ReadAndDecode:
-    """Two threads call it, so that one block is read while another is decoded."""
+    """The callable of `map_batches`. Two threads call it, so one reads while the other decodes."""
 
     def __init__(
         self,
         pipeline: Pipeline,
-        gate: Any,
-        address: Address,
+        coordinator: ActorHandle,
+        key: ExecutionKey,
         cores: list[int] | None,
         is_ordered: bool,
     ) -> None:
         if cores:
-            move_to_cores(cores)
-        self._pipeline, self._gate, self._address = pipeline, gate, address
+            set_cpu_affinity(cores)
+        self._pipeline, self._coordinator, self._key = pipeline, coordinator, key
         self._maker = BlockMaker(
             pipeline.catalog, pipeline.transforms, pipeline.map_sample, uses_caches=True
         )
         self._is_ordered = is_ordered
-        self._oldest_wanted = 0  # The reader has abandoned all epochs before this one.
+        self._consumer_epoch = 0  # Blocks of earlier epochs are cancelled.
         self._name = uuid.uuid4().hex
-        self._first_call = threading.Lock()
-        self._warned: set[str] = set()
+        self._first_call = threading.Lock()  # Never released, so only one call acquires it.
+        self._warned_datasets: set[str] = set()
 
     def __call__(self, row: pa.Table) -> pa.Table:
-        address = dataclasses.replace(self._address, execution=row["execution"][0].as_py())
-        ticket = row["ticket"][0].as_py()
-        if self._first_call.acquire(blocking=False):
+        """Takes a table of one token, and returns its block as a table of one row per sample."""
+        key = dataclasses.replace(self._key, execution=row["execution"][0].as_py())
+        token = row["token"][0].as_py()
+        if self._first_call.acquire(blocking=False):  # Only a token names the execution.
             actor = ray.get_runtime_context().current_actor
-            threading.Thread(target=self._beat, args=[address, actor], daemon=True).start()
-        with self._maker.turns.in_line(ticket) if self._is_ordered else nullcontext():
-            return self._trade(address, ticket)
+            threading.Thread(target=self._heartbeat_loop, args=[key, actor], daemon=True).start()
+        with self._maker.decode_lock.priority(token) if self._is_ordered else nullcontext():
+            return self._process_token(key, token)
 
-    def _trade(self, address: Address, ticket: int) -> pa.Table:
-        spec = ray.get(self._gate.begin.remote(address, ticket, self._name))
-        if spec == "stop":  # Ray hands the reader no empty table, and it has to be woken.
+    def _process_token(self, key: ExecutionKey, token: int) -> pa.Table:
+        """Asks the coordinator which block to make, makes it, and reports it as finished.
+
+        The table is empty if the block's epoch was abandoned, or if an error was sent to the
+        consumer through the coordinator.
+        """
+        spec = ray.get(self._coordinator.start_block.remote(key, token, self._name))
+        if spec == "stop":  # The consumer has to be woken, and Ray would drop an empty table.
             return pa.table({"stopped": [True]})
-        table, notice = pa.table({}), None
+        table, event = pa.table({}), None
         try:
             if spec != "drop":
-                table, notice = self._make(spec)
+                table, event = self._make_block(spec)
         except BlockCancelled:
             pass
         except IngestError as error:
-            if not address.has_own_reader:
+            if not key.is_exclusive:  # There may be no consumer that polls for events.
                 raise
-            # Raised here, it would be logged by Ray, with tracebacks, before the reader saw it.
-            notice = Notice(spec.epoch, error=error.with_context(""))
+            # If it were raised here, Ray would log it with tracebacks before the consumer saw it.
+            event = Event(spec.epoch, error=error.with_context(""))
         finally:
-            ray.get(self._gate.finish.remote(address, ticket, notice))
+            ray.get(self._coordinator.finish_block.remote(key, token, event))
         return table
 
-    def _make(self, spec: BlockSpec) -> tuple[pa.Table, Notice | None]:
+    def _make_block(self, spec: BlockSpec) -> tuple[pa.Table, Event | None]:
+        """Reads and decodes a block. Returns it, and an event if it has skips or new warnings."""
         if self._pipeline.catalog.has_cameras:
             _import_decoder()  # Not in the constructor, whose errors Ray reports as a dead actor.
         report = Report()
         with report.timing("plan"):
             samples = self._pipeline.samples(spec)
-        columns = self._maker.make(samples, report, lambda: spec.epoch >= self._oldest_wanted)
+        columns = self._maker.make(samples, report, lambda: spec.epoch >= self._consumer_epoch)
         with report.timing("pack"):
             table = tables.to_table(columns)
-        notice = None
-        if report.skipped or report.announcement or report.warnings.keys() - self._warned:
-            self._warned |= report.warnings.keys()
-            notice = Notice(spec.epoch, report.model_dump_json(exclude=tables.COSTS))
-        return tables.with_notes(table, spec.epoch, report), notice
+        event = None
+        if report.skipped or report.announcement or report.warnings.keys() - self._warned_datasets:
+            self._warned_datasets |= report.warnings.keys()
+            event = Event(spec.epoch, report.model_dump_json(exclude=tables.COST_FIELDS))
+        return tables.with_metadata(table, spec.epoch, report), event
 
-    def _beat(self, address: Address, actor: Any) -> None:
-        """Tells the gate that this worker lives, and ends it if it is stuck in a stopped graph."""
+    def _heartbeat_loop(self, key: ExecutionKey, actor: ActorHandle) -> None:
+        """Sends heartbeats from a thread, and kills this actor if it outlives its stopped graph.
+
+        In a persistent graph, the wait between heartbeats is a long poll for the consumer's epoch.
+        So the blocks of an abandoned epoch are cancelled at once.
+        """
         with suppress(RayError):
-            while ray.get(self._gate.heartbeat.remote(address, self._name)):
-                self._rest(address)
+            while ray.get(self._coordinator.heartbeat.remote(key, self._name)):
+                if key.is_persistent:
+                    epoch = self._coordinator.wait_for_next_epoch.remote(key, self._consumer_epoch)
+                    self._consumer_epoch = ray.get(epoch)
+                else:
+                    time.sleep(HEARTBEAT_S)
             ray.kill(actor)
-
-    def _rest(self, address: Address) -> None:
-        """Until the next heartbeat, or until the reader begins another epoch of its sampler."""
-        if address.is_refillable:
-            news = self._gate.epoch_after.remote(address, self._oldest_wanted)
-            self._oldest_wanted = ray.get(news)
-        else:
-            time.sleep(HEARTBEAT_S)
 
 
 @functools.cache
 def _import_decoder() -> None:
-    """Keeps torch's objects from the cycle collector, which takes tenths of a second over them."""
+    """Imports torch and the decoder, and exempts their objects from garbage collection.
+
+    Otherwise each full collection would spend tenths of a second on torch's objects.
+    """
     gc.disable()
     try:
         importlib.import_module("ingest.samples.cameras.decoding")

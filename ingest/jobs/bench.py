@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from ingest.config import Config
 from ingest.delivery.batches import Batches
-from ingest.delivery.collate import collator
+from ingest.delivery.collate import make_collate
 from ingest.graph.loader import start_blocks
 from ingest.plan.work import PlannedWork
 from ingest.samples.pipeline import Pipeline
@@ -47,7 +47,7 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
     shard = pipeline.shard(pipeline.plan)
     blocks = start_blocks(pipeline, PlannedWork(shard), shard.block_size)
     with (
-        Batches(blocks, shard.batch_size, collator("numpy", None), pipeline, shard) as batches,
+        Batches(blocks, shard.batch_size, make_collate("numpy", None), pipeline, shard) as batches,
         bar,
     ):
         for batch in batches:

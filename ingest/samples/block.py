@@ -1,4 +1,4 @@
-"""What passes from the workers to a trainer: blocks, from any source."""
+"""Defines a block of samples, and the interface of whatever makes blocks for a trainer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ from ingest.samples.report import Report
 
 @dataclass(frozen=True)
 class Block:
-    """Samples as columns. A block with no columns only brings its report or its epoch's size."""
+    """The samples that one worker task makes. An empty one only carries a report or a size."""
 
-    columns: Values
+    columns: Values  # Arrays of shape [samples, ...], by name.
     report: Report = field(default_factory=Report)
     epoch: int = 0
     epoch_size: int | None = None  # Sent once a sampler has ended: how many indices it gave.
@@ -24,23 +24,26 @@ class Block:
 
 
 class BlockSource(Protocol):
-    """Blocks in the order in which they are finished. The graph is one such source."""
+    """An iterable of blocks, in the order they finish: the Ray graph, or `InProcessBlocks`."""
+
+    workers: int  # How many worker processes it started with.
+    prefetches: bool  # Whether a background thread should iterate it, ahead of the trainer.
 
     def __iter__(self) -> Iterator[Block]: ...
 
     def stop(self) -> None:
-        """Ends the iteration and frees the workers. Any thread may call it."""
+        """Ends the iteration and frees the workers. Thread-safe."""
 
 
-class RefillableSource(BlockSource, Protocol):
-    """A source that waits for more work when it has run out."""
+class PersistentSource(BlockSource, Protocol):
+    """A source that can keep its workers between epochs, as with `persistent_workers` in torch."""
 
-    def refill(self, work: Work) -> bool:
-        """Drops what is left of earlier epochs, and takes up `work`. False if it cannot."""
+    def start_epoch(self, work: Work) -> bool:
+        """Switches to `work`, and abandons earlier epochs. Returns False if it cannot take more."""
 
 
 class StartBlocks(Protocol):
-    """Starts making one rank's blocks. `world_size` ranks share the CPUs."""
+    """A function that starts making one rank's blocks, such as `graph.loader.start_blocks`."""
 
     def __call__(
         self,
@@ -49,5 +52,10 @@ class StartBlocks(Protocol):
         block_size: int,
         world_size: int,
         *,
-        is_refillable: bool = False,
-    ) -> RefillableSource: ...
+        is_persistent: bool = False,
+    ) -> PersistentSource:
+        """Starts making the blocks of `work`, which have up to `block_size` samples each.
+
+        `world_size` ranks share the CPUs. With `is_persistent`, the source reports the size of each
+        epoch that it finishes, and accepts another through `start_epoch`.
+        """

@@ -42,19 +42,13 @@ def describe(
     """
     catalog = open_catalog(config, split)
     frames = [dataset.selection.frames for dataset in catalog.datasets]
-    weights = catalog.weights
-    total = sum(weights) or 1
     datasets: list[dict[str, Any]] = [
         {
-            "name": dataset.name,
+            **summary,
             "path": dataset.store.location,
-            "commit": dataset.store.commit,
             "version": dataset.info.version,
             "fps": dataset.info.fps,
             "robot_type": dataset.info.robot_type,
-            "episodes": len(dataset.selection.episode_slots),
-            "frames": count,
-            "share": weight / total,
             "stored_frames": int(dataset.episodes.length.sum()),
             "dropped": dataset.selection.dropped,
             "tasks": _tasks(catalog, dataset),
@@ -71,7 +65,7 @@ def describe(
             "left_out": list(dataset.left_out),
             "warnings": dataset.warnings,
         }
-        for dataset, count, weight in zip(catalog.datasets, frames, weights, strict=True)
+        for dataset, summary in zip(catalog.datasets, summarize_datasets(catalog), strict=True)
     ]
     if samples is not None:
         if passes := config.loader.passes:
@@ -90,6 +84,21 @@ def describe(
         "shapes": {name: column.shape for name, column in columns.items()},
         "dtypes": {name: column.dtype for name, column in columns.items()},
     }
+
+
+def summarize_datasets(catalog: Catalog) -> list[dict[str, Any]]:
+    """Returns each dataset's name, commit, selected episodes and frames, and share."""
+    total = sum(catalog.weights) or 1
+    return [
+        {
+            "name": dataset.name,
+            "commit": dataset.store.commit,
+            "episodes": len(dataset.selection.episode_slots),
+            "frames": dataset.selection.frames,
+            "share": weight / total,
+        }
+        for dataset, weight in zip(catalog.datasets, catalog.weights, strict=True)
+    ]
 
 
 def _tasks(catalog: Catalog, dataset: DatasetEntry) -> list[str]:

@@ -12,10 +12,15 @@ from ingest.samples.report import Report
 
 
 class InProcessBlocks:
-    """Makes each block when it is asked for, in the plan's order, with the workers' code."""
+    """A `PersistentSource` that makes each block in the iterating thread, in the plan's order."""
 
-    def __init__(self, pipeline: Pipeline, work: Work, is_refillable: bool = False) -> None:
-        self._pipeline, self._is_refillable = pipeline, is_refillable
+    workers = 0
+
+    def __init__(
+        self, pipeline: Pipeline, work: Work, is_persistent: bool = False, prefetches: bool = False
+    ) -> None:
+        self.prefetches = prefetches
+        self._pipeline, self._is_persistent = pipeline, is_persistent
         self._next_work = deque([work], maxlen=1)
         self._stopped = threading.Event()
 
@@ -29,16 +34,16 @@ class InProcessBlocks:
             for spec in work:
                 if self._stopped.is_set():
                     return
-                if self._next_work:  # The reader has abandoned this epoch.
+                if self._next_work:  # The consumer has abandoned this epoch.
                     break
                 report, size = Report(), size + spec.stop - spec.start
                 with report.timing("plan"):
                     samples = pipeline.samples(spec)
                 yield Block(maker.make(samples, report), report, spec.epoch)
-            if self._is_refillable:
+            if self._is_persistent:
                 yield Block({}, epoch=work.epoch, epoch_size=size)
 
-    def refill(self, work: Work) -> bool:
+    def start_epoch(self, work: Work) -> bool:
         self._next_work.append(work)
         return True
 

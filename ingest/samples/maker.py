@@ -14,6 +14,7 @@ from ingest.errors import DataError
 from ingest.plan.plan import Samples
 from ingest.samples.cameras.canvas import Canvases
 from ingest.samples.columns import assemble
+from ingest.samples.decode_lock import DecodeLock
 from ingest.samples.mapping import MapSample, map_samples
 from ingest.samples.numbers.steps import NumberSteps, require_finite_pixels
 from ingest.samples.numbers.transforms import Values, ValueTransforms
@@ -22,7 +23,6 @@ from ingest.samples.read.frame_cache import BlockFrames, FrameCache
 from ingest.samples.read.reader import EpisodeSlice, Reader
 from ingest.samples.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.samples.sample_transforms import SampleTransforms
-from ingest.samples.turns import Turns
 
 if TYPE_CHECKING:
     from ingest.samples.cameras.decoding import CameraDecoder
@@ -64,7 +64,7 @@ class BlockMaker:
         self._cache_lock = threading.Lock()
         self._skips = SkipCounter(skip_cap(catalog))
         self._local = threading.local()
-        self.turns = Turns()
+        self.decode_lock = DecodeLock()
         cameras = [name for name, stream in catalog.streams.items() if stream.is_camera]
         self._canvases = Canvases(
             {name: catalog.columns[name] for name in cameras}, map_sample is not None
@@ -101,7 +101,7 @@ class BlockMaker:
             if name in episode_slice.dataset.bindings  # Otherwise it is blank.
         )
         report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
-        with self.turns.take(len(samples)):
+        with self.decode_lock.hold(len(samples)):
             for episode_slice in episode_slices:
                 if not is_wanted():
                     raise BlockCancelled

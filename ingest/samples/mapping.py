@@ -1,4 +1,4 @@
-"""The last step of a block: a function of the user's that makes each sample into another."""
+"""Applies the user's `map_sample` function, as the last step of making a block."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,19 +10,25 @@ from ingest.samples.numbers.transforms import Values
 
 Sample = dict[str, Any]
 MapSample = Callable[[Sample], Mapping[str, Any]]
-_KEPT = "position", "dataset_index"  # Progress and the statistics of a run rely on these.
+_KEPT_COLUMNS = "position", "dataset_index"  # Progress and the statistics of a run rely on these.
 
 
 def map_samples(function: MapSample, columns: Values) -> Values:
-    """The function's results as columns."""
+    """Calls `function` on each row of `columns`, and stacks the results into new columns.
+
+    Raises:
+        ConfigError: The results differ in their keys, shapes or types, and cannot be batched.
+    """
     count, mapped = len(columns["position"]), Values()
     for row in range(count):
         result = function({name: column[row] for name, column in columns.items()})
         arrays = {name: _as_array(name, value) for name, value in result.items()}
         if row == 0:
             mapped = {name: np.empty((count, *a.shape), a.dtype) for name, a in arrays.items()}
-        if odd := sorted(arrays.keys() ^ mapped.keys()):
-            raise ConfigError(f"Only some samples have {odd} after their transforms. Give all one.")
+        if mismatched := sorted(arrays.keys() ^ mapped.keys()):
+            raise ConfigError(
+                f"Only some samples have {mismatched} after their transforms. Give all one."
+            )
         for name, array in arrays.items():
             column = mapped[name]
             if (array.shape, array.dtype) != (column.shape[1:], column.dtype):
@@ -32,10 +38,11 @@ def map_samples(function: MapSample, columns: Values) -> Values:
                     "be batched. Give it one type and shape."
                 )
             column[row, ...] = array
-    return mapped | {name: columns[name] for name in _KEPT}
+    return mapped | {name: columns[name] for name in _KEPT_COLUMNS}
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
+    """Converts a result's value to an array, with dtype object for text."""
     array = np.asarray(value)
     if array.dtype.kind == "O" and not all(isinstance(entry, str) for entry in array.flat):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""A config made ready to stream: all that can be checked, and refused, before any worker starts."""
+"""Opens a config's datasets and plans their samples, so that errors show before workers start."""
 
 import copy
 import functools
@@ -25,7 +25,10 @@ from ingest.storage.retries import retrying
 
 
 class Pipeline:
-    """The catalog, the value transforms and the plan. It is sent whole to each worker."""
+    """All that is needed to make any block: the catalog, the value transforms and the plan.
+
+    It is pickled and sent whole to each worker.
+    """
 
     map_sample: MapSample | None = None
 
@@ -36,14 +39,14 @@ class Pipeline:
         state: SavedState | None = None,
         epoch: int = 0,
     ) -> None:
-        """`state` is the progress so far, and `epoch` the number that its blocks will carry."""
+        """Opens the datasets, and plans epoch `epoch` without the samples done in `state`."""
         self._search_path = SearchPath()  # The first attribute, so that it is unpickled first.
         saved = None if state is None else read_state(state)
         config = config_for_resuming(config, saved)
         self.catalog = open_catalog(config.with_absolute_paths(), split)
         self.transforms = retrying(config.loader.retry_s)(transforms_for, self.catalog)
         self.statistics = {
-            dataset.name: _digests(self.transforms[dataset.number])
+            dataset.name: _normaliser_digests(self.transforms[dataset.number])
             for dataset in self.catalog.datasets
             if self.transforms[dataset.number].normalisers
         }
@@ -51,15 +54,15 @@ class Pipeline:
         self._gops = probe_gops(self.catalog)
         self.plan = Plan(self.catalog, self._gops, saved, epoch, self.statistics)
 
-    def plan_of(self, epoch: int) -> Plan:
-        """Each epoch after the first has a plan of its own, with another seed."""
+    def plan_for_epoch(self, epoch: int) -> Plan:
+        """Returns an epoch's plan. Only the first is resumed, and each has a seed of its own."""
         return self.plan if epoch == self.epoch else _fresh_plan(self, epoch)
 
-    def balanced(self, world_size: int) -> "Pipeline":
+    def rebalanced(self, world_size: int) -> "Pipeline":
         """Returns a pipeline whose remaining samples can give each rank equally many batches.
 
-        What another number of ranks left of a finite plan may all lie in one rank's blocks. It is
-        then numbered anew, without gaps.
+        After resuming a finite plan with another number of ranks, all remaining samples may lie in
+        one rank's blocks. If so, they are renumbered without gaps.
         """
         shard = self.shard(self.plan, 0, world_size)
         if shard.total is None or not len(shard.done):
@@ -68,34 +71,36 @@ class Pipeline:
         if min(counts) * shard.batch_size >= max(counts):
             return self
         plan = Plan(self.catalog, self._gops, self.plan.state, 0, self.statistics, new_phase=True)
-        return self.resumed_at(self.epoch, plan)
+        return self.with_plan(self.epoch, plan)
 
-    def resumed_at(self, epoch: int, plan: Plan) -> "Pipeline":
-        """This pipeline, starting from another plan of the same datasets."""
+    def with_plan(self, epoch: int, plan: Plan) -> "Pipeline":
+        """Returns a copy that starts at `epoch`, with another plan of the same datasets."""
         pipeline = copy.copy(self)
         pipeline.epoch, pipeline.plan = epoch, plan
         return pipeline
 
-    def mapped(self, map_sample: MapSample | None) -> "Pipeline":
-        """This pipeline, with a last step for each sample."""
+    def with_map_sample(self, map_sample: MapSample | None) -> "Pipeline":
+        """Returns a copy that applies `map_sample` to each finished sample."""
         pipeline = copy.copy(self)
         pipeline.map_sample = map_sample
         return pipeline
 
     def samples(self, spec: BlockSpec) -> Samples:
+        """Returns the dataset, episode and frame of each sample in a block."""
         if spec.indices is not None:
             return self.plan.indexed(spec.start, spec.indices, epoch_seed(self.catalog, spec.epoch))
-        return self.plan_of(spec.epoch).samples(spec.start, spec.stop)
+        return self.plan_for_epoch(spec.epoch).samples(spec.start, spec.stop)
 
     def shard(
-        self, plan: Plan, rank: int = 0, world_size: int = 1, readers: float = 1
+        self, plan: Plan, rank: int = 0, world_size: int = 1, consumers: float = 1
     ) -> RankShard:
-        """One rank's blocks of `plan`, where one graph feeds `readers` trainers."""
-        size = sizes.block_size(self.catalog, plan.grid_size, plan.total, world_size, readers)
+        """Returns one rank's blocks of `plan`, sized for a graph with `consumers` trainers."""
+        size = sizes.block_size(self.catalog, plan.grid_size, plan.total, world_size, consumers)
         batch_size = self.catalog.config.loader.batch_size
         return RankShard(size, plan.total, Ranges(plan.state.done), batch_size, rank, world_size)
 
     def run_sampler(self, sampler: Sampler) -> SamplerIndices:
+        """Starts one epoch of a sampler, and returns its indices with a block size chosen."""
         if self._is_resumed:
             raise ConfigError("A sampler keeps its own progress. Pass a sampler or a state.")
         indices = SamplerIndices(sampler, self.plan.frames, self.catalog.config.loader.batch_size)
@@ -109,7 +114,8 @@ def _fresh_plan(pipeline: Pipeline, epoch: int) -> Plan:
     return Plan(pipeline.catalog, pipeline._gops, None, epoch, pipeline.statistics)
 
 
-def _digests(transforms: ValueTransforms) -> dict[str, str]:
+def _normaliser_digests(transforms: ValueTransforms) -> dict[str, str]:
+    """Returns a hash of each stream's normalisation, by which a resumed run notices a change."""
     return {
         stream: hashlib.sha256(scaling.centre.tobytes() + scaling.scale.tobytes()).hexdigest()[:12]
         for stream, scaling in transforms.normalisers.items()

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 import ingest
 from ingest.catalog import open_catalog
-from ingest.graph.gate import shared_gate
-from ingest.graph.messages import Address
+from ingest.graph.coordinator import get_coordinator
+from ingest.graph.messages import ExecutionKey
 from ingest.graph.worker import ReadAndDecode
 from ingest.jobs.write.meta import Entry, video_feature, write_meta
 from ingest.plan.plan import Plan
@@ -102,30 +102,30 @@ def executor(workers=6, seconds=8):
 
 
 class IdleWorker(ReadAndDecode):
-    def _make(self, spec):
+    def _make_block(self, spec):
         return pa.table({"position": [spec.start]}), None
 
 
-def gate(ranks=512, seconds=8):
-    """Blocks a second through the gate, when it serves the graphs of 512 ranks."""
+def coordinator(ranks=512, seconds=8):
+    """Blocks a second through the coordinator, when it serves the graphs of 512 ranks."""
     import ray
 
     ingest.connect()
-    actor, work = shared_gate(), PlannedWork(RankShard(128, None, Ranges()))
-    addresses = [Address(str(rank), str(rank)) for rank in range(ranks)]
-    ray.get([actor.open.remote(address, work, 64, False) for address in addresses])
-    ray.get([actor.chapter.remote(address, 0) for address in addresses])
-    waiting = [actor.chapter.remote(a, number) for a in addresses for number in range(1, 13)]
+    actor, work = get_coordinator(), PlannedWork(RankShard(128, None, Ranges()))
+    keys = [ExecutionKey(str(rank), str(rank)) for rank in range(ranks)]
+    ray.get([actor.register.remote(key, work, 64, False) for key in keys])
+    ray.get([actor.get_tokens.remote(key, 0) for key in keys])
+    waiting = [actor.get_tokens.remote(a, number) for a in keys for number in range(1, 13)]
     ray.get(waiting[::12])
-    start, tickets = time.perf_counter(), 0
-    while time.perf_counter() - start < seconds and tickets < 64:
-        ray.get([actor.begin.remote(address, tickets, "worker") for address in addresses])
-        ray.get([actor.finish.remote(address, tickets, None) for address in addresses])
-        tickets += 1
-    return {"blocks_per_s": ranks * tickets / (time.perf_counter() - start), "ranks": ranks}
+    start, tokens = time.perf_counter(), 0
+    while time.perf_counter() - start < seconds and tokens < 64:
+        ray.get([actor.start_block.remote(key, tokens, "worker") for key in keys])
+        ray.get([actor.finish_block.remote(key, tokens, None) for key in keys])
+        tokens += 1
+    return {"blocks_per_s": ranks * tokens / (time.perf_counter() - start), "ranks": ranks}
 
 
-PARTS = {"planning": planning, "files": files, "executor": executor, "gate": gate}
+PARTS = {"planning": planning, "files": files, "executor": executor, "coordinator": coordinator}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -13,9 +13,9 @@ import ingest
 from tests.bench import workloads
 
 ROLES = {
-    "Gate": "gate",
+    "Coordinator": "coordinator",
     "ReadAndDecode": "workers",
-    "ReadTickets": "source",
+    "ReadTokenSource": "source",
     "gcs_server": "gcs",
     "raylet": "raylet",
 }

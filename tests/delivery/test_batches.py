@@ -58,7 +58,7 @@ def test_skipped_samples_count_as_done(damaged):
         (lambda c: c | {"position": c["position"] + 1}, "other positions"),
     ],
 )
-def test_a_state_that_an_operator_has_spoilt_is_refused(config, edit, words):
+def test_a_state_that_an_operator_has_invalidated_is_refused(config, edit, words):
     batches = local_batches(config, edit=edit)
     next(batches)
     with pytest.raises(ingest.ConfigError, match=words):

@@ -83,7 +83,7 @@ def test_a_checkpoint_at_the_first_step_counts_that_step(config):
     assert indices(resumed) == indices(loop) and len(set(indices([first]))) == 32
 
 
-def test_what_one_rank_left_of_an_epoch_is_dealt_to_all_ranks(marked):
+def test_what_one_rank_left_of_an_epoch_is_sharded_among_all_ranks(marked):
     config = config_for(marked, NUMBERS, passes=1, decode_workers=0, batch_size=4, block_size=150)
     loader = ingest.loader(config)
     seen, ranks = indices(itertools.islice(loader, 70)), []

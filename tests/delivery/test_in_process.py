@@ -1,9 +1,12 @@
 """`loader.decode_workers: 0`."""
 
+import os
 import random
 import subprocess
 import sys
 import threading
+
+import pytest
 
 import ingest
 from ingest.trainers.batches import SampleMapper
@@ -23,6 +26,13 @@ assert not [name for name in sys.modules if name.partition(".")[0] == "ray"]
 """
 
 
+def test_importing_ingest_changes_no_environment_variable():
+    script = "import os; before = dict(os.environ); import ingest; assert os.environ == before"
+    without_rays = {name: value for name, value in os.environ.items() if name[:4] != "RAY_"}
+    subprocess.run([sys.executable, "-c", script], env=without_rays, check=True)
+
+
+@pytest.mark.slow
 def test_the_loader_and_the_jobs_do_not_import_ray(marked, tmp_path):
     config = config_for(marked, NUMBERS | {TOP: {}}, decode_workers=0, cache_dir=tmp_path / "cache")
     line = [sys.executable, "-c", SCRIPT, saved(config, tmp_path), tmp_path]

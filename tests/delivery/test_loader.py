@@ -9,6 +9,8 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import ingest
+from ingest.delivery.collate import make_collate
+from ingest.errors import GraphExhaustedError
 from tests.support import (
     NUMBERS,
     ROOT,
@@ -43,7 +45,46 @@ def test_epochs_share_one_source_and_stay_apart(config):
     assert LocalBlocks.started == before + 1
 
 
-def test_breaks_and_closing_carry_on(config):
+class ShortLivedBlocks(LocalBlocks):
+    """Like a graph, it can make only so many blocks, and take only so many epochs."""
+
+    epochs = 1
+
+    def __iter__(self):
+        yield from itertools.islice(super().__iter__(), 7)
+        raise GraphExhaustedError("This stream has made 7 blocks")
+
+    def start_epoch(self, work):
+        self.epochs += 1
+        return self.epochs <= 2 and super().start_epoch(work)
+
+
+def short_lived_loader(config, rank=0, world_size=1, sampler=None):
+    collate = make_collate("numpy", None)
+    return ingest.Loader(config, rank, world_size, sampler, "train", collate, ShortLivedBlocks)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_source_that_runs_out_of_blocks_is_replaced_in_mid_epoch(marked, world_size):
+    config = config_for(marked, NUMBERS, passes=1, batch_size=16, block_size=24)
+    before = LocalBlocks.started
+    ranks = [short_lived_loader(config, rank, world_size) for rank in range(world_size)]
+    for _ in range(3):
+        batches = [list(rank) for rank in ranks]
+        assert sorted(indices(itertools.chain(*batches))) == list(range(300))
+        assert list(map(len, batches)) == list(map(len, ranks))
+        assert sum(rank.stats.samples for rank in ranks) == 300
+    assert LocalBlocks.started > before + 4
+
+
+def test_a_source_that_takes_no_more_epochs_is_replaced(config, monkeypatch):
+    monkeypatch.setattr("ingest.delivery.reader._WARM_UP_S", 0)  # Five batches never come.
+    before, loader = LocalBlocks.started, short_lived_loader(config, sampler=range(40))
+    assert [indices(loader) for _ in range(5)] == [list(range(40))] * 5
+    assert LocalBlocks.started == before + 3
+
+
+def test_iteration_continues_after_a_break_or_a_close(config):
     loader = local_loader(config)
     first = [*itertools.islice(loader, 3), *itertools.islice(loader, 2)]
     loader.close()  # In the middle of a block.
@@ -106,10 +147,10 @@ def test_ranks_without_torch_distributed_need_each_others_states(config):
     whole = local_loader(config)
     with pytest.raises(ingest.ConfigError, match=r"covers only the ranks \[0\] of 2"):
         whole.load_state_dict(states[0])
-    own = local_loader(config, 1, 2)
-    own.load_state_dict(states[1])
-    seen += own
-    whole.load_state_dict([states[0], own.state_dict()])
+    rank_1 = local_loader(config, 1, 2)
+    rank_1.load_state_dict(states[1])
+    seen += rank_1
+    whole.load_state_dict([states[0], rank_1.state_dict()])
     assert sorted(indices([*seen, *whole])) == list(range(300))
 
 
@@ -150,7 +191,7 @@ class Unsized:
     ],
 )
 def test_other_kinds_of_sampler(config, sampler, expected, monkeypatch):
-    monkeypatch.setattr("ingest.delivery.feed._HEAD_START_S", 0)  # Five batches never come.
+    monkeypatch.setattr("ingest.delivery.reader._WARM_UP_S", 0)  # Five batches never come.
     loader = local_loader(config, sampler=sampler)
     assert indices(loader) == indices(loader) == expected
     assert isinstance(sampler, Unsized) or len(loader) == len(list(loader))

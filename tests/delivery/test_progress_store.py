@@ -8,16 +8,16 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401  (It registers the backend.)
 
 import ingest
-from ingest.delivery import agreement, progress_store
+from ingest.delivery import consistency, progress_store
 from ingest.plan.ranges import Ranges
 from tests.support import NUMBERS, config_for, write_marked
 
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(progress_store, "_LAG_S", 0)
-    monkeypatch.setattr(progress_store, "_posting", {})
-    monkeypatch.setattr(agreement, "_agreed", {})
+    monkeypatch.setattr(progress_store, "_LAG_TIMEOUT_S", 0)
+    monkeypatch.setattr(progress_store, "_publishers", {})
+    monkeypatch.setattr(consistency, "_agreed", {})
     dist.init_process_group("fake", store=(store := dist.HashStore()), rank=0, world_size=2)
     yield store
     dist.destroy_process_group()
@@ -47,7 +47,7 @@ def take(iterator, count):
 
 
 def test_a_rank_that_is_behind_is_waited_for(both, monkeypatch):
-    monkeypatch.setattr(progress_store, "_LAG_S", 60)
+    monkeypatch.setattr(progress_store, "_LAG_TIMEOUT_S", 60)
     loops = take(iter(both[0]), 3), take(iter(both[1]), 2)
     threading.Timer(0.3, next, [loops[1]]).start()
     assert steps_saved(both[0]) == [3, 3]
@@ -88,7 +88,7 @@ def test_a_script_that_only_ever_peeks_moves_on(both):
     assert firsts[0] == [0, 0, 0, 0, 8, 16, 24, 32] and steps_saved(both[0]) == [5, 5]
 
 
-def test_a_second_loader_does_not_write_over_the_first(both, marked):
+def test_a_second_loader_does_not_overwrite_the_first(both, marked):
     _loops = take(iter(both[0]), 5), take(iter(both[1]), 5)
     next(iter(loader(marked, 1)))
     assert steps_saved(both[0]) == [5, 5]
@@ -106,9 +106,9 @@ def test_epochs_leave_no_keys_behind_and_a_rank_may_be_an_epoch_ahead(store, tmp
     assert steps_saved(ranks[0]) == [3, 3]
 
 
-def test_ranks_with_unlike_copies_of_a_dataset_are_refused(store, tmp_path, monkeypatch):
+def test_ranks_with_different_copies_of_a_dataset_are_refused(store, tmp_path, monkeypatch):
     def start(rank, node, lengths, agreed):
-        monkeypatch.setattr(agreement, "_agreed", agreed)  # Each rank is a process of its own.
+        monkeypatch.setattr(consistency, "_agreed", agreed)  # Each rank is a process of its own.
         root = write_marked(tmp_path / node / "cubes", lengths, cameras=())
         return list(itertools.islice(loader(root, rank), 2))
 

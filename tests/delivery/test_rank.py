@@ -1,4 +1,4 @@
-"""Each process gets its own share, whatever launched it."""
+"""Each process gets its own shard, whatever launched it."""
 
 import sys
 from types import SimpleNamespace
@@ -87,7 +87,20 @@ def test_jax_on_several_hosts(config, monkeypatch):
     assert (loader.rank, loader.world_size) == (2, 4)
 
 
-def test_one_sampler_on_two_ranks_is_refused(config, join):
+def test_a_loader_for_one_rank_alone_joins_the_ray_of_the_other_ranks(config, monkeypatch):
+    def connect_rank(world_size):
+        raise ingest.SetupError(f"One of {world_size} ranks")
+
+    monkeypatch.setattr("ingest.graph.execution.connect_rank", connect_rank)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    loader = ingest.loader(config, rank=0, world_size=1)
+    with pytest.raises(ingest.SetupError, match="One of 8 ranks"):
+        next(iter(loader))
+
+
+def test_one_sampler_on_two_ranks_is_refused(config, join, monkeypatch):
+    monkeypatch.setattr("ingest.delivery.reader._WARM_UP_S", 0)  # Five batches never come.
     join(0)
     assert len(list(local_loader(config, sampler=range(64)))) == 2
     join(1)
@@ -95,7 +108,7 @@ def test_one_sampler_on_two_ranks_is_refused(config, join):
         next(iter(local_loader(config, sampler=range(64))))
 
 
-def test_an_undivided_stream_is_refused_on_each_of_several_ranks(config, join, cluster):
+def test_an_unsharded_dataset_is_refused_on_each_of_several_ranks(config, join, cluster):
     stream = ingest.stream(config)
     for rank in range(2):
         join(rank)

@@ -10,18 +10,18 @@ import numpy as np
 import ray
 
 import ingest
-from ingest.graph import gate
+from ingest.graph import coordinator
 from tests.support import NUMBERS, TOP, assert_shows_its_row, config_for, joined
 
 
-class ImpatientGate(gate.Gate):
+class ImpatientCoordinator(coordinator.Coordinator):
     """Gives a lost worker up after 20 s, which shortens the test."""
 
     def __init__(self):
         super().__init__()
-        import ingest.graph.ledger
+        import ingest.graph.tracker
 
-        ingest.graph.ledger._LOST_S = 20
+        ingest.graph.tracker._WORKER_LOST_S = 20
 
 
 def check_that_ranks_on_two_nodes_have_a_gate_each_and_share_one_pass(dataset):
@@ -32,7 +32,7 @@ def check_that_ranks_on_two_nodes_have_a_gate_each_and_share_one_pass(dataset):
     ranks = [ingest.batches(shard["train"], config, format="numpy") for shard in shards]
     assert sorted(joined(batch for rank in ranks for batch in rank)["position"]) == list(range(300))
     actors = ray._private.state.actors(job_id=ray.get_runtime_context().job_id).values()
-    gates = [a["Address"]["NodeID"] for a in actors if a["ActorClassName"].endswith("Gate")]
+    gates = [a["Address"]["NodeID"] for a in actors if a["ActorClassName"].endswith("Coordinator")]
     assert len(gates) == 2 and node_ids["small"] in gates
 
 
@@ -66,7 +66,7 @@ def kill_the_worker_and_read_on(dataset, folder):
 
 
 if __name__ == "__main__":
-    gate.Gate = ImpatientGate
+    coordinator.Coordinator = ImpatientCoordinator
     ingest.connect()
     check_that_ranks_on_two_nodes_have_a_gate_each_and_share_one_pass(sys.argv[1])
     check_that_a_worker_gets_a_gpu_and_decodes_on_it(sys.argv[1])

@@ -1,3 +1,5 @@
+"""`ingest.loader` on a real Ray."""
+
 import json
 import os
 import tempfile
@@ -19,7 +21,7 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
         marked, NUMBERS, "sample.hook=tests.plugins:note_worker", passes=8, block_size=96
     )
     _, *launcher = torchrun()
-    script = Path(__file__).with_name("own_trainer.py")
+    script = Path(__file__).with_name("torchrun_trainer.py")
     # The ranks start a Ray and share it. It has a token, although RAY_AUTH_MODE says otherwise.
     alone = os.environ | {"HOME": str(tmp_path)}
     alone["TMPDIR"] = str(tmp_path)
@@ -31,30 +33,42 @@ def test_two_ranks_under_torchrun_resume_as_one(marked, tmp_path):
     loader = local_loader(config_for(marked, NUMBERS, passes=8))
     loader.load_state_dict(json.loads((tmp_path / "state.json").read_text()))
     assert (tmp_path / "node-0").read_text() == (tmp_path / "node-1").read_text()
-    keeper = int((tmp_path / "keeper").read_text())
-    wait_until(
-        lambda: not psutil.pid_exists(keeper) or psutil.Process(keeper).status() == "zombie", 60
-    )
-    assert not [*tmp_path.glob("ingest-ray-*"), *tmp_path.glob(".ray")]
+    head = int((tmp_path / "head").read_text())
+    wait_until(lambda: not psutil.pid_exists(head) or psutil.Process(head).status() == "zombie", 60)
+    assert [path.name for path in tmp_path.glob("ingest-ray-*/*")] == ["join.lock"]
+    assert not (tmp_path / ".ray").exists()
     assert len(trained) == 2 * 11 * 32
     assert sorted([*trained, *joined(loader)["position"]]) == list(range(2400))
 
 
-@pytest.mark.parametrize("has_sampler", [False, True])
-def test_one_pool_serves_all_epochs(marked, has_sampler):
-    config = config_for(
-        marked, NUMBERS, "sample.hook=tests.plugins:note_worker", passes=1, decode_workers=1
-    )
-    sampler = DistributedSampler(range(300), num_replicas=1, rank=0) if has_sampler else None
-    epochs = []
-    with ingest.loader(config, sampler=sampler, format="numpy") as loader:
-        for epoch in range(3):
-            if sampler:
-                sampler.set_epoch(epoch)
-                next(iter(loader))  # This epoch is abandoned.
+def config_with_pids(marked, **loader):
+    hook = "sample.hook=tests.plugins:note_worker"
+    return config_for(marked, NUMBERS, hook, passes=1, decode_workers=1, **loader)
+
+
+def test_one_pool_serves_all_epochs_until_its_graph_runs_out_of_blocks(marked, monkeypatch):
+    monkeypatch.setattr("ingest.graph.read_tasks.MAX_READ_TASKS", 6)
+    epochs, pids = [], set()
+    with ingest.loader(config_with_pids(marked, block_size=32), format="numpy") as loader:
+        while len(pids) < 2:
+            assert len(epochs) < 40  # Six read tasks have tokens for 38 epochs.
             epochs.append(joined(loader))
             assert sorted(epochs[-1]["index"]) == list(range(300))
-            assert not sampler or epochs[-1]["index"].tolist() == list(sampler)
-    (worker,) = set(joined(epochs)["pid"].tolist())
+            pids.update(epochs[-1]["pid"].tolist())
+    assert len(set(joined(epochs[:3])["pid"])) == 1
     assert epochs[0]["index"].tolist() != epochs[1]["index"].tolist()
+    wait_until(lambda: not any(map(psutil.pid_exists, pids)), 30)
+
+
+def test_one_pool_serves_all_epochs_of_a_sampler(marked):
+    sampler, pids = DistributedSampler(range(300), num_replicas=1, rank=0), set()
+    with ingest.loader(config_with_pids(marked), sampler=sampler, format="numpy") as loader:
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            next(iter(loader))  # This epoch is abandoned.
+            found = joined(loader)
+            assert found["index"].tolist() == list(sampler)
+            pids.update(found["pid"].tolist())
+        assert loader.workers == 1
+    (worker,) = pids
     wait_until(lambda: not psutil.pid_exists(worker), 30)

@@ -1,4 +1,4 @@
-"""A user's own TorchTrainer, whose two workers hold both of the cluster's CPUs."""
+"""A user's own TorchTrainer, on a real Ray."""
 
 import json
 
@@ -72,8 +72,8 @@ def test_ranks_divide_a_samplers_batches(found):
     assert sorted(map(len, found["given"])) == [7, 7]
     assert sorted(i for rank in found["given"] for batch in rank for i in batch) == sorted(GIVEN)
     for rank in found["given"]:
-        own = [index for batch in rank for index in batch]
-        assert own == [index for index in GIVEN if index in own]
+        delivered = [index for batch in rank for index in batch]
+        assert delivered == [index for index in GIVEN if index in delivered]
 
 
 def test_a_sampler_for_one_rank_is_refused(marked):
@@ -83,49 +83,61 @@ def test_a_sampler_for_one_rank_is_refused(marked):
         ingest.data_config(config).configure({"train": stream}, 2, None, None)
 
 
-def test_strict_order_gives_each_rank_its_share_of_the_plan_in_order(found, marked):
+def test_strict_order_gives_each_rank_its_shard_of_the_plan_in_order(found, marked):
     order = samples(config_for(marked, NUMBERS, passes=3))["index"].tolist()
     for rank, batches in enumerate(found["strict"]):
-        share = RankShard(48, 900, Ranges(), 16, rank, 2)
+        shard = RankShard(48, 900, Ranges(), 16, rank, 2)
         assert np.concatenate(batches).tolist() == [
-            index for start, stop in share for index in order[start:stop]
+            index for start, stop in shard for index in order[start:stop]
         ]
 
 
-def test_a_stream_with_an_operator_runs_while_the_first_holds_the_free_cpus(marked, tmp_path):
-    config = config_for(marked, NUMBERS)
+class PartlyDefault(ray.train.DataConfig):
+    """Shards the dataset "default" as Ray Train does by itself, and the rest with `data_config`."""
+
+    def __init__(self, config):
+        super().__init__()
+        self._ours = ingest.data_config(config)
+
+    def configure(self, datasets, *arguments, **options):
+        others = dict(datasets)
+        (default,) = super().configure({"default": others.pop("default")}, *arguments, **options)
+        (ours,) = self._ours.configure(others, *arguments, **options)
+        return [default | ours]
+
+
+@pytest.fixture(scope="module")
+def single_trainer(marked, tmp_path_factory, cluster):
+    """The folder with the results of one run on one trainer, which leaves CPUs free."""
+    config, folder = config_for(marked, NUMBERS), tmp_path_factory.mktemp("single")
 
     def loop():
-        train, other = (ray.train.get_dataset_shard(name) for name in ("train", "other"))
+        train, other, default = map(ray.train.get_dataset_shard, ("train", "other", "default"))
         with ingest.batches(train, config) as batches:
             next(batches)
-            (tmp_path / "count").write_text(str(len(list(ingest.batches(other, config)))))
+            (folder / "count").write_text(str(len(list(ingest.batches(other, config)))))
+        try:
+            ingest.batches(default, config)
+        except ingest.ConfigError as error:
+            (folder / "message").write_text(str(error))
 
+    finite = config_for(marked, NUMBERS, passes=1, decode_workers=1)
     TorchTrainer(
         loop,
         datasets={
             "train": ingest.stream(config),
-            "other": ingest.stream(config_for(marked, NUMBERS, passes=1, decode_workers=1)).limit(
-                300
-            ),
+            "other": ingest.stream(finite).limit(300),
+            "default": ingest.stream(finite),
         },
-        dataset_config=ingest.data_config(config),
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "ray")),
+        dataset_config=PartlyDefault(config),
+        run_config=ray.train.RunConfig(storage_path=str(folder / "ray")),
     ).fit()
-    assert (tmp_path / "count").read_text() == "10"
+    return folder
 
 
-def test_a_shard_that_was_divided_without_data_config_is_refused(marked, tmp_path):
-    config = config_for(marked, NUMBERS, passes=1)
+def test_a_dataset_with_an_operator_runs_while_the_first_holds_the_free_cpus(single_trainer):
+    assert (single_trainer / "count").read_text() == "10"
 
-    def loop():
-        with pytest.raises(ingest.ConfigError) as refusal:
-            ingest.batches(ray.train.get_dataset_shard("train"), config)
-        (tmp_path / "message").write_text(str(refusal.value))
 
-    TorchTrainer(
-        loop,
-        datasets={"train": ingest.stream(config)},
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "ray")),
-    ).fit()
-    assert "dataset_config=ingest.data_config(config)" in (tmp_path / "message").read_text()
+def test_a_shard_that_was_made_without_data_config_is_refused(single_trainer):
+    assert "dataset_config=ingest.data_config(config)" in (single_trainer / "message").read_text()

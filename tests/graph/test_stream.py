@@ -1,6 +1,5 @@
 """The graph on a real Ray."""
 
-import functools
 import gc
 import itertools
 import json
@@ -8,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-import threading
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,10 +15,11 @@ import psutil
 import pytest
 import ray
 import torch
+import uv
 from torch.utils.data import DistributedSampler
 
 import ingest
-from ingest.graph import stats_leak
+from ingest.graph.coordinator import get_coordinator
 from tests.support import (
     NUMBERS,
     TOP,
@@ -59,12 +59,12 @@ def workers():
 
 
 @contextmanager
-def cpus_held(count):
-    holder = ray.util.placement_group([{"CPU": count}])
+def all_cpus_held():
+    holder = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     try:
         # Ray never gets back the CPUs of a group that is removed while it is being placed.
         assert holder.wait(60)
-        wait_until(lambda: ray.available_resources().get("CPU", 0) == 2 - count)
+        wait_until(lambda: not ray.available_resources().get("CPU"))
         yield
     finally:
         ray.util.remove_placement_group(holder)
@@ -74,7 +74,7 @@ def test_batches_are_the_planned_samples_as_tensors_even_on_a_full_cluster(marke
     streams = NUMBERS | {TOP: {}, "past": {"source": TOP, "offsets": [-3, 0], "size": [16, 16]}}
     config = config_for(marked, streams, passes=1, decode_workers=1)
     dataset = ingest.stream(config)
-    with cpus_held(2):
+    with all_cpus_held():
         batches = list(ingest.batches(dataset, config))
     assert [len(batch["task"]) for batch in batches] == [32] * 9 + [12]
     first, described = batches[0], ingest.describe(config)
@@ -126,29 +126,55 @@ def test_a_mapped_stream_resumes_and_counts_its_skips(damaged):
     assert sorted([*before["index"], *resumed["index"]]) == [*range(41), *range(101, 300)]
 
 
-def test_one_pool_serves_every_pass_is_bounded_and_ends_with_the_iterator(marked):
-    config = config_for(marked, NUMBERS, "sample.hook=tests.plugins:note_worker", block_size=32)
+def tokens_and_blocks():
+    """Returns how many tokens the newest graph has emitted, and how many blocks it has started."""
+
+    def count(coordinator):
+        *_, newest = (t for c in coordinator._channels.values() for t in c.trackers.values())
+        return newest._tokens_issued, newest._next_block
+
+    return ray.get(get_coordinator().__ray_call__.remote(count))
+
+
+def count_block_statistics():
+    gc.collect()
+    return sum(type(value).__name__ == "BlockStats" for value in gc.get_objects())
+
+
+def test_one_pool_serves_every_pass_is_bounded_and_ends_with_the_iterator(marked, monkeypatch):
+    monkeypatch.setattr("ingest.graph.stats_leak._KEPT_BLOCKS", 8)
+    hook, before = "sample.hook=tests.plugins:note_worker", count_block_statistics()
+    streams = {"action": {"horizon": 100, "pad_to": 10}}  # Blocks of 128 KB.
+    config = config_for(marked, streams, hook, block_size=32, decode_workers=2)
     batches = ingest.batches(ingest.stream(config), config, format="numpy")
-    found = take(batches, 300)
-    assert len(set(found["pid"])) == 2 and len(set(found["position"])) == 300 * 32
+    found = take(batches, 150)
+    assert len(set(found["position"])) == 150 * 32
+    pids = set(found["pid"].tolist())
+    while len(pids) < 2:  # The second worker may start late.
+        pids.update(next(batches)["pid"].tolist())
     for number in range(5):
         assert sorted(found["index"][found["position"] // 300 == number]) == list(range(300))
     assert set(batches.stats.stage_s) == {"plan", "read", "values", "pack"}
-    executor = [t for t in threading.enumerate() if "StreamingExecutor" in t.name][-1]
-    _, source, pool = executor._topology.values()
-    wait_until(functools.partial(getattr, pool.op, "_in_task_submission_backpressure"))
-    assert source.output_queue.num_blocks < 1000 and pool.output_queue.num_blocks < 300
-    assert len(pool.op._output_blocks_stats) <= 256 + 4 and not stats_leak._warn.cache_info().misses
-    assert len(take(batches, 20)["index"]) == 640
-    del batches, executor, source, pool, _
+
+    def has_paused():
+        counts = tokens_and_blocks()
+        time.sleep(1)
+        return counts == tokens_and_blocks()
+
+    wait_until(has_paused, 30)
+    tokens, blocks = tokens_and_blocks()
+    assert tokens < blocks + 1000 and blocks < batches.stats.samples / 32 + 50
+    assert 0 < count_block_statistics() - before < 50  # Untrimmed, there are two for each block.
+    assert set(take(batches, 60)["pid"].tolist()) <= pids
+    del batches
     gc.collect()
-    wait_until(lambda: not any(map(psutil.pid_exists, set(found["pid"].tolist()))), 30)
+    wait_until(lambda: not any(map(psutil.pid_exists, pids)), 30)
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_slow_block_holds_back_others_only_in_strict_order(tmp_path, strict):
-    gate = tmp_path / "gate"
-    ingest.write_dataset(tmp_path / "d", [marked_episode(0, 64) | {"task": str(gate)}], 30)
+    release = tmp_path / "gate"
+    ingest.write_dataset(tmp_path / "d", [marked_episode(0, 64) | {"task": str(release)}], 30)
     loader = {"passes": 4, "block_size": 32, "strict_batch_order": strict, "decode_workers": 1}
     config = config_for(
         tmp_path / "d", {"action": {}}, "sample.hook=tests.plugins:wait_at_gate", **loader
@@ -156,21 +182,25 @@ def test_a_slow_block_holds_back_others_only_in_strict_order(tmp_path, strict):
     batches = ingest.batches(ingest.stream(config), config)
     if strict:
         wait_until((tmp_path / "gate-passed-by").exists)
-        gate.touch()
+        release.touch()
         assert joined(batches)["position"].tolist() == list(range(256))
     else:
         assert sorted(take(batches, 7)["position"]) == list(range(32, 256))
-        gate.touch()
+        release.touch()
         assert joined(batches)["position"].tolist() == list(range(32))
 
 
 def test_blocks_that_are_large_for_the_object_store_keep_coming(marked):
-    config = config_for(
-        marked, {"action": {"horizon": 1000, "pad_to": 1000}}, block_size=72, decode_workers=1
+    streams = {"action": {"horizon": 100, "pad_to": 100}}
+    config = config_for(marked, streams, block_size=72, decode_workers=1)  # Blocks of 2.9 MB.
+    context = ray.data.DataContext.get_current().copy()
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=10_000_000
     )
-    # Blocks of 288 MB, in a store of 2 GB.
-    with ingest.batches(ingest.stream(config), config) as batches:
-        assert sum(len(batch["task"]) for batch in itertools.islice(batches, 12)) == 384
+    with ray.data.DataContext.current(context):
+        dataset = ingest.stream(config)
+    with ingest.batches(dataset, config) as batches:
+        assert sum(len(batch["task"]) for batch in itertools.islice(batches, 24)) == 24 * 32
 
 
 class Endless:
@@ -180,22 +210,29 @@ class Endless:
 
 def test_samplers_are_followed_as_given(marked):
     datasets = [{"path": marked, "episodes": [3], "weight": 0}, {"path": marked, "weight": 1}]
-    config = config_for(datasets, NUMBERS, "sample.hook=tests.plugins:dawdle", batch_size=8)
+    config = config_for(datasets, NUMBERS, batch_size=8, decode_workers=0)
     stored = np.array([*range(102, 139), *range(300)])
     sampler = DistributedSampler(range(337), num_replicas=2, rank=1, seed=3)
     sampler.set_epoch(2)
     found = joined(ingest.batches(ingest.stream(config, sampler=sampler), config))
     assert found["index"].tolist() == stored[list(sampler)].tolist()
     assert found["dataset_index"].tolist() == [int(i >= 37) for i in sampler]
-    config = small(marked, block_size=64)
+    # Two workers finish their blocks out of order. There are more than one read task's worth.
+    hook = "sample.hook=tests.plugins:dawdle"
+    config = small(marked, hook, block_size=16, decode_workers=2)
     with ingest.batches(ingest.stream(config, sampler=Endless()), config) as batches:
-        assert take(batches, 160)["index"].tolist() == list(itertools.islice(Endless(), 5120))
+        assert take(batches, 40)["index"].tolist() == list(itertools.islice(Endless(), 1280))
 
 
 def test_a_killed_worker_loses_and_doubles_nothing(marked):
     wait_until(lambda: not workers(), 30)
     config = config_for(
-        marked, NUMBERS, "sample.hook=tests.plugins:dawdle", passes=12, block_size=96
+        marked,
+        NUMBERS,
+        "sample.hook=tests.plugins:dawdle",
+        passes=6,
+        block_size=48,
+        decode_workers=2,
     )
     with local_batches(config) as batches:
         before = take(batches, 4)
@@ -204,15 +241,15 @@ def test_a_killed_worker_loses_and_doubles_nothing(marked):
     middle = take(batches, 1)
     os.kill(workers()[0].pid, signal.SIGKILL)
     found = joined([before, middle, *batches])
-    assert sorted(found["position"]) == list(range(3600))
-    assert set(np.bincount(found["index"])) == {12}
+    assert sorted(found["position"]) == list(range(1800))
+    assert set(np.bincount(found["index"])) == {6}
 
 
 def test_a_cluster_that_is_too_small_is_refused(marked):
-    with pytest.raises(
-        ingest.SetupError, match="needs 3 CPUs, one per worker, but the cluster has 2"
-    ):
-        ingest.stream(config_for(marked, decode_workers=3))
+    cpus = int(ray.cluster_resources()["CPU"])
+    message = f"needs {cpus + 1} CPUs, one per worker, but the cluster has {cpus}"
+    with pytest.raises(ingest.SetupError, match=message):
+        ingest.stream(config_for(marked, decode_workers=cpus + 1))
     with pytest.raises(ingest.SetupError, match="no GPU is free"):
         ingest.stream(config_for(marked, decode_device="cuda"))
 
@@ -229,23 +266,27 @@ def test_a_bad_runtime_env_is_a_plain_error(marked):
             run()
 
 
-def test_a_users_script_needs_no_decoder_and_shows_only_our_error(marked, damaged, tmp_path):
+def test_a_script_under_uv_needs_no_decoder_and_shows_only_our_error(marked, damaged, tmp_path):
     edit_column(data_file(damaged), "timestamp", with_entry(46, 9.0))
     loader = {"runtime_env": {"env_vars": {"FLAVOUR": "own"}}, "decode_workers": 1}
     config = config_for(marked, None, "sample.hook=tests.plugins:note_environment", **loader)
     script = f"""
 import sys
 sys.modules['torchcodec'] = sys.modules['av'] = None
+import ray  # Ray reads its settings now, before ingest can set any.
 import ingest
 config = ingest.load_config(sys.argv[1])
 batch = next(iter(running := ingest.loader(config)))
 print('RESULT', batch['flavour'][0], batch['{TOP}'].dtype)
+print('JOB', dict(ray.get_runtime_context().runtime_env))
 changes = ['mixture.datasets.0.path={damaged}', 'sample.streams={{action: {{}}}}']
 config = ingest.parse_config(config, changes)
 list(ingest.batches(ingest.stream(config), config))
 """
-    line = [sys.executable, "-c", script, saved(config, tmp_path)]
+    uv_run = [uv.find_uv_bin(), "run", "--no-project", "--offline", "--python", sys.executable]
+    line = [*uv_run, "python", "-c", script, saved(config, tmp_path)]
     result = subprocess.run(line, capture_output=True, text=True)
+    assert "JOB {}" in result.stdout, result.stderr  # Ray's uv hook would set `py_executable`.
     assert "RESULT own torch.uint8" in result.stdout
     assert result.stderr.count("Traceback") == 1 and "ray::" not in result.stderr, result.stderr
     assert "DataError: Dataset 'marked', episode 1: row" in result.stderr

@@ -282,10 +282,10 @@ def test_our_side_of_openpi_under_its_pins(robot, run_inside):
 def test_ranks_learn_each_others_progress_under_openpis_torch(run_inside, tmp_path):
     (tmp_path / "rank.py").write_text("""
 import torch.distributed as dist
-from ingest.delivery.progress_store import Post, ProgressStore
+from ingest.delivery.progress_store import ProgressRecord, ProgressStore
 dist.init_process_group("gloo")
-store = ProgressStore("run", dist.get_rank(), 2, Post(0, 0, (0, [])))
-store.post(Post(0, 1, (5 + dist.get_rank(), [])))
+store = ProgressStore("run", dist.get_rank(), 2, ProgressRecord(0, 0, (0, [])))
+store.publish(ProgressRecord(0, 1, (5 + dist.get_rank(), [])))
 if dist.get_rank() == 0:
     print(sorted(rounds for rounds, _ in store.read().values()))
 dist.barrier()

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import ingest
-from ingest.delivery.collate import collator
+from ingest.delivery.collate import make_collate
 from ingest.trainers import settings
 from ingest.trainers.batches import SampleMapper, TrainerLoader, equal_share, unpack
 from ingest.trainers.launcher import import_seam, require_calls
@@ -33,9 +33,9 @@ from tests.support import (
 
 def mapped(config, function):
     def start(pipeline, *arguments, **options):
-        return LocalBlocks(pipeline.mapped(function), *arguments, **options)
+        return LocalBlocks(pipeline.with_map_sample(function), *arguments, **options)
 
-    return ingest.Loader(config, 0, 1, None, "train", collator("torch", None), start)
+    return ingest.Loader(config, 0, 1, None, "train", make_collate("torch", None), start)
 
 
 def test_our_flags_are_taken_out():

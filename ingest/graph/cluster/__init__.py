@@ -1,1 +1,13 @@
-"""Starts or joins Ray, and finds what this process may use of its machine and its cluster."""
+"""Starts or joins Ray. The loader's settings come in, and a connection and a pool's size go out.
+
+start.py            Decides whether to join a cluster or to start a private Ray on loopback.
+session.py          Calls `ray.init`, and leaves the process's signal handlers alone.
+shared_ray.py       Lets the ranks of one node share a Ray, which head_process.py runs.
+health.py           Detects that Ray has died, and keeps the trainer alive to save a checkpoint.
+cleanup_process.py  Kills what is left of a private Ray when the trainer exits.
+resources.py        A snapshot of the cluster's CPUs and GPUs.
+node_limits.py      The cores and memory that a container, SLURM or a launcher gives a rank.
+pool.py             Sizes and places a pool of workers, from that snapshot.
+tasks.py            Runs the parts of a one-off job, such as `ingest check`, as Ray tasks.
+failures.py, logs.py, ray_internals.py   Ray's errors, its log lines and its private names.
+"""

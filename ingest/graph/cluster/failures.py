@@ -1,4 +1,4 @@
-"""Finds the user's mistake in an error that came through Ray."""
+"""Turns an exception that came through Ray into the error that the user should see."""
 
 from ray.exceptions import RuntimeEnvSetupError
 
@@ -8,9 +8,12 @@ from ingest.graph.cluster import health
 
 
 def unwrap_error(error: BaseException) -> IngestError | None:
-    """Our own error behind one of Ray's, or None if it has another cause."""
+    """Returns the `IngestError` that explains an exception from Ray, or None if there is none.
+
+    That is the error that Ray has wrapped, the death of Ray itself, or a failed `runtime_env`.
+    """
     if not isinstance(error, RuntimeEnvSetupError):
-        return cause_of(error) or health.loss()
+        return cause_of(error) or health.failure()
     lines = scrubbed(getattr(error, "cause", error)).strip().splitlines()
     reason = next((line for line in reversed(lines) if "ERROR: " in line), lines[-1])
     return SetupError(

@@ -1,4 +1,4 @@
-"""Keeps Ray's log lines off the terminal where they would only hide our own message."""
+"""Keeps Ray's log lines off the terminal where they would only bury our own message."""
 
 import functools
 import logging
@@ -15,9 +15,9 @@ _quiet = False
 
 
 def keep_quiet() -> None:
-    """For commands: keeps Ray's log lines, and the workers' prints, off the terminal from now on.
+    """Keeps Ray's log lines, and the workers' prints, off the terminal from now on.
 
-    They stay in Ray's log folder, and INGEST_VERBOSE=1 brings them back.
+    The commands call it. The lines stay in Ray's log folder, and INGEST_VERBOSE=1 shows them again.
     """
     global _quiet
     _quiet = not os.environ.get("INGEST_VERBOSE")
@@ -32,13 +32,13 @@ def is_quiet() -> bool:
 
 
 def hide_tracebacks_of_our_errors() -> None:
-    """Ray Data logs a worker's error twice, with tracebacks, before it raises it."""
+    """Keeps Ray Data from logging tracebacks of an `IngestError` before it raises that."""
     for handler in _terminal_handlers():
         handler.addFilter(_FILTER)
 
 
-def mute_ray_datas_threads() -> None:
-    """Hides what Ray Data's present background threads log, as they fail after Ray's death."""
+def mute_ray_data_threads() -> None:
+    """Hides what Ray Data's existing background threads log. They all fail once Ray has died."""
     threads = {thread for thread in threading.enumerate() if thread.daemon}
     if "ray.data" in sys.modules:
         for handler in _terminal_handlers():
@@ -47,10 +47,11 @@ def mute_ray_datas_threads() -> None:
 
 @functools.cache
 def hide_restart_warning() -> None:
-    """Triggers, with stderr closed, a false alarm that Ray's core prints once per process.
+    """Suppresses a false alarm of Ray's core, by triggering it once with stderr closed.
 
-    It warns of any actor that may restart and has arguments in the object store, as all of Ray
-    Data's have. Those are safe, since the process that holds them owns the pool too.
+    Once per process, the core warns about a restartable actor with arguments in the object store,
+    which all of Ray Data's actors have. Ours are safe, since the process that owns the arguments
+    owns the pool too.
     """
     import ray
 
@@ -65,7 +66,10 @@ def hide_restart_warning() -> None:
 
 
 class _OurErrorsFilter(logging.Filter):
-    """It knows two of Ray's lines by their first words. If those change, the lines show again."""
+    """Drops the log records of an `IngestError`, and two lines of noise.
+
+    It recognises those lines by their first words. If Ray rewords them, they merely show again.
+    """
 
     _has_seen_ours = False
 
@@ -82,6 +86,7 @@ _FILTER = _OurErrorsFilter()
 
 
 def _terminal_handlers() -> list[logging.Handler]:
+    """Returns the handlers through which Ray Data logs to the terminal."""
     import ray.data  # noqa: F401  (Importing it sets up its loggers.)
 
     handlers = logging.getLogger("ray.data").handlers
@@ -94,7 +99,7 @@ def _terminal_handlers() -> list[logging.Handler]:
 
 @contextmanager
 def without_stderr() -> Iterator[None]:
-    """Ray's C++ core prints past Python's logging."""
+    """Discards all output to file descriptor 2, where Ray's C++ core prints directly."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:

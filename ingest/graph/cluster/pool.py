@@ -1,4 +1,4 @@
-"""Sizes and places a pool of workers. It is a pure function of a snapshot of the cluster."""
+"""Sizes and places a pool of workers, as a pure function of a snapshot of the cluster."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,17 @@ from ingest.config.secrets import scrubbed
 from ingest.errors import ConfigError, SetupError
 from ingest.graph.cluster.resources import Cluster, Node
 
-_MOST_WITHOUT_ROOM = 8  # Workers that share the cores of others, when none is free.
+_MAX_OVERSUBSCRIBED = 8  # The most workers in a pool when no CPU is free.
 
 
 @dataclass(frozen=True)
 class Pool:
-    size: int
-    most: int  # It may grow to this, as nodes join.
+    """The size, resources and placement of one graph's workers."""
+
+    size: int  # The initial number of workers.
+    max_size: int  # It may grow to this, as nodes join.
     cpus: int  # Reserved for each worker: 1, or 0.
-    gpus: float = 0
+    gpus: float = 0  # Reserved for each worker.
     nodes: tuple[str, ...] = ()  # The ids of the nodes to run on. Empty for any.
 
 
@@ -26,65 +28,70 @@ def plan_pool(
     cluster: Cluster,
     loader: LoaderConfig,
     *,
-    sharers: int = 1,
+    ranks: int = 1,
     may_reserve: bool = True,
     max_blocks: int | None = None,
 ) -> Pool:
-    """A pool whose workers all fit, so that a stream never waits for room.
+    """Returns one rank's pool. All its workers fit, so that it never waits for resources.
 
     Args:
-        sharers: The ranks that each run such a pool on this cluster, and divide its CPUs.
+        ranks: How many ranks each run such a pool on this cluster, and divide its CPUs.
         may_reserve: Whether the free CPUs will still be free when the workers start. If others may
             take them first, the workers reserve none, since a worker that cannot get its CPU
             would wait for ever.
-        max_blocks: The blocks of a finite stream. More workers than that would only idle.
+        max_blocks: The number of blocks, if it is finite. More workers than that would only idle.
 
     Raises:
         SetupError: The cluster has fewer CPUs than `decode_workers`, or no GPU to decode on.
     """
-    wanted = loader.decode_workers
-    if cluster.workers_per_rank is None and cluster.cpus < (wanted or 1):
+    # With `decode_workers: 0`, only a dataset that Ray has to run gets here, and it needs a worker.
+    requested = 1 if loader.decode_workers == 0 else loader.decode_workers
+    if cluster.workers_per_rank is None and cluster.cpus < (requested or 1):
         raise SetupError(
-            f"Reading needs {wanted or 1} CPUs, one per worker, but the cluster has "
+            f"Reading needs {requested or 1} CPUs, one per worker, but the cluster has "
             f"{cluster.cpus:g}. Lower loader.decode_workers, or add CPU nodes."
         )
-    room = int(cluster.free_cpus) // sharers
-    size = room or min(int(cluster.cpus) // sharers, _MOST_WITHOUT_ROOM)
-    size = wanted or min(size, cluster.workers_per_rank or size)
+    free_cpus = int(cluster.free_cpus) // ranks
+    size = free_cpus or min(int(cluster.cpus) // ranks, _MAX_OVERSUBSCRIBED)
+    size = requested or min(size, cluster.workers_per_rank or size)
     size = max(1, size if max_blocks is None else min(size, max_blocks))
     gpus = loader.decode_gpu_share if loader.decode_device == "cuda" else 0
     if gpus:
-        size = min(size, int(cluster.free_gpus / gpus) // sharers)
+        size = min(size, int(cluster.free_gpus / gpus) // ranks)
         if not size:
             raise SetupError(
                 f"loader.decode_device: cuda needs {gpus:g} of a GPU per worker, and no GPU is "
                 "free. Leave one without a trainer, or decode on the cpu."
             )
-    reserves = may_reserve and size <= room
-    grows = reserves and not (wanted or gpus or cluster.workers_per_rank)
-    most = 2 * size + 8 if grows else size
-    most = most if max_blocks is None else max(size, min(most, max_blocks))
-    nodes = () if gpus or grows else _nodes_for(cluster, size * sharers, reserves)
-    return Pool(size, most, int(reserves), gpus, tuple(node.id for node in nodes))
+    reserves = may_reserve and size <= free_cpus
+    grows = reserves and not (requested or gpus or cluster.workers_per_rank)
+    max_size = 2 * size + 8 if grows else size
+    max_size = max_size if max_blocks is None else max(size, min(max_size, max_blocks))
+    nodes = () if gpus or grows else _nodes_for(cluster, size * ranks, reserves)
+    return Pool(size, max_size, int(reserves), gpus, tuple(node.id for node in nodes))
 
 
 def _nodes_for(cluster: Cluster, workers: int, reserves: bool) -> tuple[Node, ...]:
-    """The nodes without an accelerator if they surely have room for all workers, and else any."""
-    plain = tuple(node for node in cluster.nodes if not node.has_accelerator)
-    has_room = sum(node.cpus for node in plain) >= workers
+    """Returns the nodes to confine the workers to, or nothing if they may run anywhere.
+
+    Nodes without an accelerator are preferred, if they are sure to have room for all the workers.
+    `reserves` says whether each worker reserves a CPU.
+    """
+    cpu_nodes = tuple(node for node in cluster.nodes if not node.has_accelerator)
+    has_room = sum(node.cpus for node in cpu_nodes) >= workers
     if reserves:  # Ray does not say on which nodes the busy CPUs are, so they may all be on these.
         busy = cluster.cpus - cluster.free_cpus
-        has_room = sum(node.cpus for node in plain) - busy >= workers
-        return plain if has_room and plain != cluster.nodes else ()
-    # Ray spreads workers that reserve nothing evenly over nodes, however small a node is, and even
-    # over a head that offers no CPUs. So nodes far smaller than the largest are left out.
-    nodes = plain if has_room else cluster.nodes
+        has_room = sum(node.cpus for node in cpu_nodes) - busy >= workers
+        return cpu_nodes if has_room and cpu_nodes != cluster.nodes else ()
+    # Ray spreads workers that reserve nothing evenly over all nodes, even a head without CPUs. So
+    # nodes with under half the CPUs of the largest are left out.
+    nodes = cpu_nodes if has_room else cluster.nodes
     largest = max((node.cpus for node in nodes), default=0)
     return tuple(node for node in nodes if 2 * node.cpus >= largest)
 
 
 def remote_options(pool: Pool, loader: LoaderConfig) -> dict[str, Any]:
-    """The options of Ray's for each worker of the pool."""
+    """Returns the `ray.remote` options of each worker. Raises if `runtime_env` is malformed."""
     options: dict[str, Any] = {"num_cpus": pool.cpus}
     if pool.gpus:
         options["num_gpus"] = pool.gpus

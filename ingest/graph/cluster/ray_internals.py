@@ -1,7 +1,8 @@
 """Controls this process's Ray client where Ray has no public way to do so.
 
-Ray reads most of these settings from environment variables, but only once per process. So this
-file uses Ray's private names. tests/graph/cluster/test_guest.py checks their effects.
+Ray reads most of these settings from environment variables, but only when it is imported. So this
+file uses Ray's private names, and pyproject.toml caps Ray's version. tests/graph/cluster checks
+their effects.
 """
 
 import logging
@@ -21,7 +22,7 @@ from ray._private import auto_init_hook, ray_constants, services, worker
 def without_signal_handlers() -> Iterator[None]:
     """Keeps a `ray.init` that runs off the main thread from installing any signal handler."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_relevant(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("SIGTERM handler is not set")
 
     with ExitStack() as stack:
@@ -29,14 +30,22 @@ def without_signal_handlers() -> Iterator[None]:
             mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
         )
         stack.enter_context(mock.patch.object(worker, "faulthandler"))
-        worker.logger.addFilter(is_news)
-        stack.callback(worker.logger.removeFilter, is_news)
+        worker.logger.addFilter(is_relevant)
+        stack.callback(worker.logger.removeFilter, is_relevant)
         yield
 
 
 def on_loopback() -> AbstractContextManager[object]:
     """Keeps `ray.init` from replacing 127.0.0.1 by the machine's routable address."""
     return mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def without_uv_hook() -> AbstractContextManager[object]:
+    """Keeps `ray.init` under `uv run` from giving the workers a new environment.
+
+    Ray would build that from the project's lock file, which may lack ingest.
+    """
+    return mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
 
 
 def in_process_group(group: int) -> AbstractContextManager[object]:
@@ -54,18 +63,21 @@ def in_process_group(group: int) -> AbstractContextManager[object]:
 
 
 def without_auto_init() -> AbstractContextManager[object]:
-    """Makes a call into Ray fail while Ray is down, where it would start a Ray of its own."""
+    """Makes a call into Ray fail while Ray is down. By default it would start a new Ray."""
     return mock.patch.object(auto_init_hook, "enable_auto_connect", False)
 
 
 def reload_credentials() -> None:
-    """Makes Ray read its authentication mode and its token from the environment again."""
+    """Makes Ray read its authentication mode and its auth token from the environment again."""
     ray._raylet.Config.initialize("")
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def after_shutdown(callback: Callable[[], None]) -> bool:
-    """Runs `callback` at the end of this session's `ray.shutdown`. False under Ray Client."""
+    """Makes this session's `ray.shutdown` end by calling `callback`.
+
+    Returns False, and does nothing, under Ray Client, which has no local node.
+    """
     node = worker.global_worker.node
     if node is None:
         return False
@@ -83,6 +95,7 @@ def after_shutdown(callback: Callable[[], None]) -> bool:
 
 
 def logs_folder() -> Path:
+    """Returns the folder of this Ray session's log files."""
     return Path(worker.global_worker.node.get_logs_dir_path())
 
 
@@ -91,7 +104,7 @@ def fail_executors(error: Exception) -> None:
     for thread in threading.enumerate():
         if type(thread).__name__ == "StreamingExecutor":
             executor: Any = thread
-            executor._output_node[1].mark_finished(error)  # First, or the data would seem to end.
+            executor._output_node[1].mark_finished(error)  # First, or it looks like a clean end.
             executor._shutdown = True
             ray.data._internal.logging.unregister_dataset_logger(executor._dataset_id)
 

@@ -1,4 +1,4 @@
-"""A snapshot of what a cluster has, and has free."""
+"""Takes a snapshot of a cluster's nodes, and of its free CPUs and GPUs."""
 
 import os
 import time
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import ray
 
-from ingest.graph.cluster import allowance
-from ingest.graph.cluster.start import is_own_ray
+from ingest.graph.cluster import node_limits
+from ingest.graph.cluster.start import is_managed_ray
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
-_REPORTS_S = 0.25  # Nodes report what is free every 0.1 s.
+_SETTLE_S = 0.25  # Nodes report what is free every 0.1 s.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Cluster:
     nodes: tuple[Node, ...]  # Those that are alive and offer CPUs.
     free_cpus: float
     free_gpus: float = 0
-    # Where Ray is ours and on this machine alone: how many workers this rank may run.
+    # How many workers this rank may run on its machine. It is None unless `is_managed_ray()`.
     workers_per_rank: int | None = None
 
     @property
@@ -33,33 +33,37 @@ class Cluster:
         return sum(node.cpus for node in self.nodes)
 
 
-def look_at_cluster(world_size: int = 1) -> Cluster:
+def snapshot_cluster(world_size: int = 1) -> Cluster:
+    """Returns the connected cluster's resources, as one of `world_size` ranks may use them."""
     nodes = tuple(
         Node(node["NodeID"], node["Resources"]["CPU"], ACCELERATOR_LABEL in node["Labels"])
         for node in ray.nodes()
         if node["Alive"] and node["Resources"].get("CPU")
     )
     total = ray.cluster_resources()
-    free_cpus, free_gpus = _free_once_settled(_processors(total))
+    free_cpus, free_gpus = _settled_free_resources(_cpus_and_gpus(total))
     workers = None
-    if is_own_ray():
-        machine = allowance.this_machine(total.get("CPU", 0), total.get("memory", 0))
-        workers = allowance.workers_for_rank(machine, world_size)
-        # Ray does not know that the ranks hold these GPUs, so each rank takes one rank's share.
-        free_gpus = total.get("GPU", 0) / allowance.ranks_on_node(os.environ, world_size)
+    if is_managed_ray():
+        machine = node_limits.this_machine(total.get("CPU", 0), total.get("memory", 0))
+        workers = node_limits.workers_for_rank(machine, world_size)
+        # Ray does not know that the ranks hold these GPUs, so they are divided equally.
+        free_gpus = total.get("GPU", 0) / node_limits.ranks_on_node(os.environ, world_size)
     return Cluster(nodes, free_cpus, free_gpus, workers)
 
 
-def _free_once_settled(total: tuple[float, float]) -> tuple[float, float]:
-    """The free CPUs and GPUs, including those of a stream that has only just been closed."""
-    free, before = _processors(ray.available_resources()), None
-    for _ in range(4):  # A busy cluster may never come to rest.
+def _settled_free_resources(total: tuple[float, float]) -> tuple[float, float]:
+    """Returns the free CPUs and GPUs once two readings agree, or after a second.
+
+    Ray takes a moment to report the resources of a graph that has only just been stopped.
+    """
+    free, before = _cpus_and_gpus(ray.available_resources()), None
+    for _ in range(4):  # A busy cluster may never settle.
         if free in (total, before):
             break
-        time.sleep(_REPORTS_S)
-        free, before = _processors(ray.available_resources()), free
+        time.sleep(_SETTLE_S)
+        free, before = _cpus_and_gpus(ray.available_resources()), free
     return free
 
 
-def _processors(resources: dict[str, float]) -> tuple[float, float]:
+def _cpus_and_gpus(resources: dict[str, float]) -> tuple[float, float]:
     return resources.get("CPU", 0), resources.get("GPU", 0)

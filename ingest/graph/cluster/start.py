@@ -1,4 +1,4 @@
-"""Starts or joins Ray."""
+"""Joins a Ray cluster, or starts a private Ray on this machine."""
 
 import logging
 import os
@@ -16,24 +16,23 @@ import ray
 import tenacity
 
 from ingest.errors import SetupError
-from ingest.graph.cluster import allowance, health, node_ray, ray_internals
+from ingest.graph.cluster import health, node_limits, ray_internals, shared_ray
 from ingest.graph.cluster.session import open_session
 
 logger = logging.getLogger("ingest")
-_HEAD_S = 20.0
+_HEAD_TIMEOUT_S = 20.0
 _ADDRESS_FILE = "ray/ray_current_cluster"  # Where `ray start` leaves it, below RAY_TMPDIR.
-_STORE_SHARE = 0.3  # Of the memory, for Ray's object store. It is Ray's own default.
+_STORE_FRACTION = 0.3  # Of the memory, for Ray's object store. It is Ray's own default.
 _SMALL_SHARED_MEMORY = 1 << 30
-# The job of the Ray that we started for this machine alone, where its limits are ours to keep.
-_own_job: str | None = None
+_managed_job: str | None = None  # The Ray job for which `is_managed_ray` is true.
 _connecting = threading.RLock()
 
 
 def connect(**options: Any) -> None:
     """Joins the cluster of `RAY_ADDRESS`, `ray start` or the current job, or starts a local one.
 
-    It does nothing if Ray is running already. Streams and jobs call it themselves. A local cluster
-    listens on loopback alone, and has a token of its own. No signal handler is changed.
+    It does nothing if Ray is running already. Loaders and jobs call it themselves. A local cluster
+    listens on loopback only, and has an auth token of its own. No signal handler is changed.
 
     Args:
         **options: Arguments for `ray.init`.
@@ -41,20 +40,21 @@ def connect(**options: Any) -> None:
     Raises:
         SetupError: The cluster does not answer, or this machine cannot hold one.
     """
-    with _connecting, _leaving_a_dead_ray():
+    with _connecting, _disconnect_if_dead():
         if not ray.is_initialized():
             _start_or_join(options)
 
 
 def _start_or_join(options: dict[str, Any]) -> None:
+    """Joins the cluster that `options` or the environment names, or else starts a local Ray."""
     address = options.get("address") or cluster_to_join()
     if address in (None, "local"):
         start_local(**options)
         if "num_cpus" not in options:
-            _note_own_ray()
+            _mark_as_managed()
         return
     try:
-        _check_reachable(address)
+        _require_reachable(address)
         open_session(options)
     except ConnectionError as error:
         raise SetupError(
@@ -64,30 +64,37 @@ def _start_or_join(options: dict[str, Any]) -> None:
 
 
 def connect_rank(world_size: int) -> None:
-    """For one rank of a script. With no cluster to join, the ranks of a node share a Ray."""
-    has_neighbours = allowance.ranks_on_node(os.environ, world_size) > 1
-    after_loss = health.loss() is not None
-    with _connecting, _leaving_a_dead_ray():
-        if has_neighbours and not (ray.is_initialized() or cluster_to_join()):
-            address, token = node_ray.join(after_loss)
-            open_session({"address": address}, token)
-            _note_own_ray()
+    """Connects one rank of a script. If there is no cluster to join, a node's ranks share a Ray."""
+    shares_node = node_limits.ranks_on_node(os.environ, world_size) > 1
+    after_failure = health.failure() is not None
+    with _connecting, _disconnect_if_dead():
+        if shares_node and not (ray.is_initialized() or cluster_to_join()):
+            address, auth_token = shared_ray.join(after_failure)
+            open_session({"address": address}, auth_token)
+            _mark_as_managed()
         connect()
 
 
-def is_own_ray() -> bool:
-    """Whether we started the Ray that this process is in, on this machine and at its defaults."""
-    return _own_job == _job()
+def is_managed_ray() -> bool:
+    """Returns whether this process is in a local Ray that we started, with no `num_cpus` given.
+
+    Pools are then sized by the rank's limits on this machine, which Ray knows nothing of.
+    """
+    return _managed_job == _current_job()
 
 
 def cluster_to_join() -> str | None:
     """Returns the address in `RAY_ADDRESS`, or that of this user's `ray start`, or else None."""
-    address = os.environ.get("RAY_ADDRESS") or _left_by_ray_start()
+    address = os.environ.get("RAY_ADDRESS") or _ray_start_address()
     return None if address == "local" else address
 
 
-def _left_by_ray_start() -> str | None:
-    """Ray lets all users write to its temporary folder, so the file there may be anyone's."""
+def _ray_start_address() -> str | None:
+    """Returns the address that this user's `ray start` has left in Ray's temporary folder.
+
+    All users can write to that folder, so a file that another user owns or could change is ignored.
+    Ray does not document the file. If it moves, `RAY_ADDRESS` has to be set.
+    """
     temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     file = Path(temporary, _ADDRESS_FILE)
     with suppress(OSError):
@@ -98,13 +105,16 @@ def _left_by_ray_start() -> str | None:
 
 
 def start_local(**options: Any) -> str:
-    """Starts a Ray for this machine alone, and returns its token."""
+    """Starts a private Ray on this machine, within any SLURM limits, and returns its auth token.
+
+    `options` are arguments for `ray.init`.
+    """
     if "SLURM_JOB_ID" in os.environ:  # Ray would count all the cores of a node that jobs share.
-        cores = len(allowance.cores_of(psutil.Process()))
+        cores = len(node_limits.cpu_affinity(psutil.Process()))
         granted = os.environ.get("SLURM_CPUS_ON_NODE", "")  # SLURM may bind no process to cores.
         options.setdefault("num_cpus", min(cores, int(granted)) if granted.isdigit() else cores)
-    if memory := allowance.slurm_bytes(os.environ):
-        options.setdefault("object_store_memory", int(memory * _STORE_SHARE))
+    if memory := node_limits.slurm_bytes(os.environ):
+        options.setdefault("object_store_memory", int(memory * _STORE_FRACTION))
     if os.path.isdir("/dev/shm"):
         shared = shutil.disk_usage("/dev/shm").free
         if shared < _SMALL_SHARED_MEMORY:
@@ -113,23 +123,23 @@ def start_local(**options: Any) -> str:
                 "slow. Give the container more, as with `docker run --shm-size=8g`.",
                 shared >> 20,
             )
-        elif memory and options["object_store_memory"] == int(memory * _STORE_SHARE):
+        elif memory and options["object_store_memory"] == int(memory * _STORE_FRACTION):
             options["object_store_memory"] = min(options["object_store_memory"], int(0.9 * shared))
-    token = secrets.token_hex(32)
+    auth_token = secrets.token_hex(32)
     try:
-        open_session(options | {"address": "local"}, token)
+        open_session(options | {"address": "local"}, auth_token)
     except (OSError, ValueError) as error:
         raise SetupError(
             f"Cannot start Ray on this machine: {str(error).rstrip('.')}. It needs about 2 GB of "
             "memory, and a temporary folder with a short path, which RAY_TMPDIR sets."
         ) from None
-    return token
+    return auth_token
 
 
 @contextmanager
-def _leaving_a_dead_ray() -> Iterator[None]:
-    """Disconnects from a Ray that has died. Its threads cannot start another in the meantime."""
-    if not health.loss():
+def _disconnect_if_dead() -> Iterator[None]:
+    """Disconnects if Ray has died. Within the context, no other thread can auto-start a new Ray."""
+    if not health.failure():
         yield
         return
     with ray_internals.without_auto_init():
@@ -137,27 +147,29 @@ def _leaving_a_dead_ray() -> Iterator[None]:
         yield
 
 
-def _note_own_ray() -> None:
-    global _own_job
-    _own_job = _job()
+def _mark_as_managed() -> None:
+    """Makes `is_managed_ray` true for as long as this connection to Ray lasts."""
+    global _managed_job
+    _managed_job = _current_job()
 
 
-def _job() -> str:
+def _current_job() -> str:
+    """Returns an id of this process's Ray job that differs between clusters too."""
     context = ray.get_runtime_context()
     return f"{context.get_node_id()}/{context.get_job_id()}"
 
 
-def _check_reachable(address: str) -> None:
-    """Ray itself tries an address where nothing listens for many minutes."""
+def _require_reachable(address: str) -> None:
+    """Raises `ConnectionError` if nothing listens at `address`. Ray would retry for minutes."""
     if address == "auto" or address.startswith("ray://"):
         return
     host, _, port = address.rpartition(":")
     if "://" in host or not port.isdigit():
         raise ConnectionError("that is not host:port, and a dashboard's URL serves only `ray job`")
     retrying = tenacity.Retrying(  # The head may be starting.
-        wait=tenacity.wait_fixed(0.5), stop=tenacity.stop_after_delay(_HEAD_S), reraise=True
+        wait=tenacity.wait_fixed(0.5), stop=tenacity.stop_after_delay(_HEAD_TIMEOUT_S), reraise=True
     )
     try:
-        retrying(socket.create_connection, (host.strip("[]"), int(port)), _HEAD_S).close()
+        retrying(socket.create_connection, (host.strip("[]"), int(port)), _HEAD_TIMEOUT_S).close()
     except (OSError, OverflowError) as error:
-        raise ConnectionError(f"nothing answered for {_HEAD_S:g} s ({error})") from None
+        raise ConnectionError(f"nothing answered for {_HEAD_TIMEOUT_S:g} s ({error})") from None

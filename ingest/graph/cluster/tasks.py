@@ -1,4 +1,4 @@
-"""Runs a one-off job's portions with a progress bar: as Ray tasks, or in this process."""
+"""Runs the parts of a one-off job with a progress bar: as Ray tasks, or in this process."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -15,19 +15,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Task:
-    shared: Any  # Sent to the cluster once, however many tasks name it.
-    own: Any
-    frames: int
+    """The two arguments of one call of a job's function."""
+
+    shared: Any  # Sent to the cluster once, however many consecutive tasks share it.
+    argument: Any  # This task's alone.
+    frames: int  # How far it advances the progress bar.
 
 
 def run_tasks(
     work: Callable[[Any, Any], T], tasks: Sequence[Task], loader: LoaderConfig, title: str
 ) -> Iterator[tuple[Task, T]]:
-    """Yields each task with `work(task.shared, task.own)`, in the order they finish."""
+    """Yields each task with `work(task.shared, task.argument)`, in the order they finish."""
     if not tasks:
         return
     if loader.decode_workers == 0:
-        results = ((task, work(task.shared, task.own)) for task in tasks)
+        results = ((task, work(task.shared, task.argument)) for task in tasks)
     else:
         results = _on_ray(work, tasks, loader)
     frames = sum(task.frames for task in tasks)
@@ -40,27 +42,28 @@ def run_tasks(
 def _on_ray(
     work: Callable[[Any, Any], T], tasks: Sequence[Task], loader: LoaderConfig
 ) -> Generator[tuple[Task, T], None, None]:
+    """Runs the tasks on Ray, a pool's worth at a time. Closing it cancels those still running."""
     # Imported late, so that a job without workers never loads Ray.
     import ray
 
     from ingest.delivery.rank import find_rank
     from ingest.graph.cluster.failures import unwrap_error
     from ingest.graph.cluster.pool import plan_pool, remote_options
-    from ingest.graph.cluster.resources import look_at_cluster
+    from ingest.graph.cluster.resources import snapshot_cluster
     from ingest.graph.cluster.start import connect_rank
 
     connect_rank(find_rank().world_size)  # A launcher's ranks compute statistics.
-    pool = plan_pool(look_at_cluster(), loader.model_copy(update={"decode_device": "cpu"}))
+    pool = plan_pool(snapshot_cluster(), loader.model_copy(update={"decode_device": "cpu"}))
     remote = ray.remote(_run).options(**remote_options(pool, loader))
-    most = min(pool.most, 2 * pool.size)  # Tasks that wait for room make an autoscaler add it.
+    limit = min(pool.max_size, 2 * pool.size)  # Pending tasks make an autoscaler add nodes.
     waiting, running, stored = list(reversed(tasks)), dict[Any, Task](), dict[int, Any]()
     try:
         while waiting or running:
-            while waiting and len(running) < most:
+            while waiting and len(running) < limit:
                 task = waiting.pop()
                 if id(task.shared) not in stored:
                     stored = {id(task.shared): ray.put((SearchPath(), work, task.shared))}
-                running[remote.remote(stored[id(task.shared)], task.own)] = task
+                running[remote.remote(stored[id(task.shared)], task.argument)] = task
             (ready,), _ = ray.wait(list(running))
             yield running.pop(ready), ray.get(ready)
     except Exception as error:
@@ -70,6 +73,7 @@ def _on_ray(
             ray.cancel(reference)
 
 
-def _run(stored: tuple[SearchPath, Callable[[Any, Any], T], Any], own: Any) -> T:
+def _run(stored: tuple[SearchPath, Callable[[Any, Any], T], Any], argument: Any) -> T:
+    """Runs one task in a worker. Unpickling the `SearchPath` has already extended `sys.path`."""
     _, work, shared = stored
-    return work(shared, own)
+    return work(shared, argument)

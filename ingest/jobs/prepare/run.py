@@ -71,7 +71,7 @@ def prepare(
         if records[id(layout), number] is None
     ]
     for task, _ in run_tasks(write_part, tasks, config.loader, "Preparing"):
-        records[id(task.shared), task.own] = record = _read_record(task.shared, task.own)
+        records[id(task.shared), task.argument] = record = _read_record(task.shared, task.argument)
         if record is None:
             raise SetupError(
                 f"What a worker wrote to {root.location} is not visible here. Choose a disk that "

@@ -180,7 +180,7 @@ def _scan(
         number = task.shared.dataset.number
         for name, (new_moments, new_counts) in found.items():
             key = part_of[number], name
-            moments.setdefault(key, {})[number, task.own[0][0]] = new_moments
+            moments.setdefault(key, {})[number, task.argument[0][0]] = new_moments
             counts[key] = counts[key] + new_counts if key in counts else new_counts
     totals: dict[Any, _Summaries] = {part: {} for part in parts}
     by_dataset: dict[int, dict[str, Moments]] = {number: {} for number in part_of}

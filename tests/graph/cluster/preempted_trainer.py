@@ -1,4 +1,7 @@
-"""A user's script that meets every loss. It takes a config, and leads its process group."""
+"""A user's script that survives the death of each part of Ray.
+
+It takes a config, and has to lead its process group.
+"""
 
 import faulthandler
 import ipaddress
@@ -71,7 +74,11 @@ def main():
     train(60)
     assert signals == [signal.SIGTERM]
     pids = set()
-    for name, words in [("ray::Gate", "was lost"), ("raylet", "raylet"), ("gcs_server", "GCS")]:
+    for name, words in [
+        ("ray::Coordinator", "was lost"),
+        ("raylet", "raylet"),
+        ("gcs_server", "GCS"),
+    ]:
         time.sleep(2)  # A step, in which the loader fills its queue and comes to rest.
         pids |= {process.pid for process in family()}
         kill(name)

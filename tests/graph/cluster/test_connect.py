@@ -14,7 +14,7 @@ from tests.support import config_for
 )
 def test_a_cluster_that_is_not_there_is_a_plain_error(address, words, monkeypatch):
     monkeypatch.setattr(start.ray, "is_initialized", lambda: False)
-    monkeypatch.setattr(start, "_HEAD_S", 0.1)
+    monkeypatch.setattr(start, "_HEAD_TIMEOUT_S", 0.1)
     monkeypatch.setenv("RAY_ADDRESS", address.format(free_port()))
     with pytest.raises(ingest.SetupError, match=f"Cannot join .*{words}.*RAY_ADDRESS=local"):
         ingest.connect()

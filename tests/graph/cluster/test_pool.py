@@ -3,7 +3,7 @@
 import pytest
 
 from ingest import LoaderConfig
-from ingest.graph.cluster.allowance import Machine, workers_for_rank
+from ingest.graph.cluster.node_limits import Machine, workers_for_rank
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import Cluster, Node
 
@@ -15,15 +15,15 @@ SBATCH = "SLURM_NTASKS_PER_NODE=8 SLURM_CPUS_PER_TASK=12 SLURM_CPUS_ON_NODE=96"
 @pytest.mark.parametrize(
     ("nodes", "free", "workers", "options", "size", "cpus", "placed_on"),
     [
-        ((HEAD, H100), 188, None, {"sharers": 8}, 23, 1, ()),  # The small node confines nothing.
+        ((HEAD, H100), 188, None, {"ranks": 8}, 23, 1, ()),  # The small node confines nothing.
         ((HEAD, H100), 188, None, {"may_reserve": False}, 188, 0, ("h100",)),
-        ((HEAD, H100), 188, 2, {"sharers": 8}, 2, 1, ()),
-        ((DECODE, H100), 216, 2, {"sharers": 8}, 2, 1, ("decode",)),
-        ((DECODE, H100), 216, 2, {"sharers": 8, "may_reserve": False}, 2, 0, ("decode",)),
-        ((DECODE, H100), 216, 5, {"sharers": 8}, 5, 1, ()),
+        ((HEAD, H100), 188, 2, {"ranks": 8}, 2, 1, ()),
+        ((DECODE, H100), 216, 2, {"ranks": 8}, 2, 1, ("decode",)),
+        ((DECODE, H100), 216, 2, {"ranks": 8, "may_reserve": False}, 2, 0, ("decode",)),
+        ((DECODE, H100), 216, 5, {"ranks": 8}, 5, 1, ()),
         ((H100,), 0, None, {}, 8, 0, ("h100",)),
         ((H100,), 192, None, {"max_blocks": 3}, 3, 1, ()),
-        ((HEAD,), 1, None, {"sharers": 2}, 2, 0, ("head",)),
+        ((HEAD,), 1, None, {"ranks": 2}, 2, 0, ("head",)),
     ],
 )
 def test_size_and_placement(nodes, free, workers, options, size, cpus, placed_on):
@@ -33,10 +33,15 @@ def test_size_and_placement(nodes, free, workers, options, size, cpus, placed_on
 
 def test_only_a_pool_that_reserves_and_has_no_set_size_grows():
     cluster = Cluster((DECODE,), 32)
-    assert plan_pool(cluster, LoaderConfig()).most > 32
-    assert plan_pool(cluster, LoaderConfig(), may_reserve=False).most == 32
-    assert plan_pool(cluster, LoaderConfig(decode_workers=4)).most == 4
-    assert plan_pool(Cluster((H100,), 192, workers_per_rank=11), LoaderConfig()).most == 11
+    assert plan_pool(cluster, LoaderConfig()).max_size > 32
+    assert plan_pool(cluster, LoaderConfig(), may_reserve=False).max_size == 32
+    assert plan_pool(cluster, LoaderConfig(decode_workers=4)).max_size == 4
+    assert plan_pool(Cluster((H100,), 192, workers_per_rank=11), LoaderConfig()).max_size == 11
+
+
+def test_a_dataset_that_ray_has_to_run_gets_a_worker_even_with_none_requested():
+    pool = plan_pool(Cluster((DECODE,), 32), LoaderConfig(decode_workers=0))
+    assert (pool.size, pool.max_size) == (1, 1)
 
 
 def test_gpu_workers_are_as_many_as_fit():
@@ -45,7 +50,7 @@ def test_gpu_workers_are_as_many_as_fit():
 
 
 @pytest.mark.parametrize(
-    ("own", "launchers", "cpus", "gib", "variables", "workers"),
+    ("cores", "launcher_cores", "cpus", "gib", "variables", "workers"),
     [
         (192, 192, 192, 2000, "LOCAL_WORLD_SIZE=8", 23),
         (192, 192, 12, 2000, "LOCAL_WORLD_SIZE=1", 11),  # A pod on a large host.
@@ -62,6 +67,10 @@ def test_gpu_workers_are_as_many_as_fit():
         (2, 2, 2, 16, "LOCAL_WORLD_SIZE=8", 1),
     ],
 )
-def test_a_ranks_share_of_its_machine(own, launchers, cpus, gib, variables, workers):
+def test_how_many_workers_a_rank_may_run_on_its_machine(
+    cores, launcher_cores, cpus, gib, variables, workers
+):
     variables = dict(variable.split("=") for variable in variables.split())
-    assert workers_for_rank(Machine(own, launchers, cpus, gib << 30, variables), 16) == workers
+    assert (
+        workers_for_rank(Machine(cores, launcher_cores, cpus, gib << 30, variables), 16) == workers
+    )

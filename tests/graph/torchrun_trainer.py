@@ -1,4 +1,4 @@
-"""A user's script for torchrun: own_trainer.py CONFIG FOLDER. Only rank 0 saves."""
+"""A user's script for torchrun: torchrun_trainer.py CONFIG FOLDER. Only rank 0 saves."""
 
 import json
 import os
@@ -36,8 +36,8 @@ for step, batch in enumerate(loader, 1):
         break
 (folder / f"node-{rank}").write_text(batch["node"][0])
 for child in psutil.Process().children():
-    if "ingest.graph.cluster.keeper" in " ".join(child.cmdline()):
-        (folder / "keeper").write_text(str(child.pid))
+    if "ingest.graph.cluster.head_process" in " ".join(child.cmdline()):
+        (folder / "head").write_text(str(child.pid))
 assert_private_ray(psutil.Process().children(recursive=True))
 dist.barrier()
 dist.destroy_process_group()

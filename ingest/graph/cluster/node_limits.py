@@ -1,4 +1,4 @@
-"""How much of its machine a rank may use, under a container's, SLURM's or a launcher's limits."""
+"""Finds how much of its machine a rank may use, given container, SLURM and launcher limits."""
 
 import os
 import re
@@ -8,21 +8,23 @@ from dataclasses import dataclass
 
 import psutil
 
-_WORKER_BYTES = 3 << 29  # A worker with torch loaded, its caches and two blocks.
+_BYTES_PER_WORKER = 3 << 29  # A worker with torch loaded, its caches and two blocks.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers its batch and interactive steps from here.
 
 
 @dataclass(frozen=True)
 class Machine:
-    own_cores: int  # That this process may run on.
-    launchers_cores: int  # That its parent may run on. They include those of the other ranks.
+    """The limits that apply to this process."""
+
+    process_cores: int  # The number of cores that this process may run on.
+    launcher_cores: int  # The same for its parent, whose cores include the other ranks'.
     container_cpus: float
     container_bytes: float
-    variables: Mapping[str, str]
+    variables: Mapping[str, str]  # The environment.
 
 
 def ranks_on_node(variables: Mapping[str, str], world_size: int) -> int:
-    """How many ranks share this machine. If no launcher says, they are all taken to."""
+    """Returns how many ranks share this machine: `world_size`, unless a launcher says fewer."""
     names = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
     for name in (
         *names,
@@ -30,14 +32,14 @@ def ranks_on_node(variables: Mapping[str, str], world_size: int) -> int:
         "SLURM_NTASKS_PER_NODE",
         "SLURM_TASKS_PER_NODE",
     ):
-        # SLURM writes 8(x2),4 for two nodes of eight tasks and one of four. The first is the most.
+        # SLURM writes 8(x2),4 for two nodes of eight tasks and one of four. The first is largest.
         if count := re.match(r"\d+", variables.get(name, "")):
             return max(1, min(int(count[0]), world_size))
     return world_size
 
 
 def slurm_bytes(variables: Mapping[str, str]) -> int | None:
-    """The job's memory on this node. Ray sees a container's limit, but not SLURM's."""
+    """Returns the SLURM job's memory on this node, if any. Ray sees only a container's limit."""
     per_node, per_cpu, cpus = (
         int(text) if (text := variables.get(name, "")).isdigit() else 0
         for name in ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE")
@@ -52,45 +54,49 @@ def slurm_cpus(variables: Mapping[str, str]) -> int | None:
 
 
 def _is_slurm_task(variables: Mapping[str, str]) -> bool:
-    """A batch script and salloc's shell see SLURM_CPUS_PER_TASK too, but have all tasks' CPUs."""
+    """Returns whether srun started this process as a task with a set number of CPUs.
+
+    A batch script and salloc's shell see SLURM_CPUS_PER_TASK too, but have all the tasks' CPUs.
+    """
     step = variables.get("SLURM_STEP_ID", "0" if "SLURM_STEP_TASKS_PER_NODE" in variables else "")
     is_by_srun = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP
     return is_by_srun and variables.get("SLURM_CPUS_PER_TASK", "").isdigit()
 
 
 def workers_for_rank(machine: Machine, world_size: int) -> int:
-    """How many workers one rank may run on its own machine.
+    """Returns how many workers one rank may run on its machine, by cores and by memory.
 
-    Limits of the whole machine are divided among its ranks. A rank's own cores, where a launcher
-    has bound it to some, are already its share, and are not divided again.
+    Limits of the whole machine are divided among its ranks. Cores that a launcher has bound to this
+    rank alone are not divided again.
     """
     variables = machine.variables
     ranks = ranks_on_node(variables, world_size)
-    cores = min(machine.own_cores, min(machine.launchers_cores, machine.container_cpus) // ranks)
+    cores = min(machine.process_cores, min(machine.launcher_cores, machine.container_cpus) // ranks)
     if (granted := slurm_cpus(variables)) is not None:
-        has_own_task = _is_slurm_task(variables) and "LOCAL_WORLD_SIZE" not in variables
-        cores = min(cores, granted // (1 if has_own_task else ranks))
+        is_one_task_per_rank = _is_slurm_task(variables) and "LOCAL_WORLD_SIZE" not in variables
+        cores = min(cores, granted // (1 if is_one_task_per_rank else ranks))
     memory = min(machine.container_bytes, slurm_bytes(variables) or machine.container_bytes)
-    beside_trainer = cores - 1 if cores > 2 else cores
-    return max(1, int(min(beside_trainer, memory / ranks / _WORKER_BYTES)))
+    usable = cores - 1 if cores > 2 else cores  # One core is left for the trainer.
+    return max(1, int(min(usable, memory / ranks / _BYTES_PER_WORKER)))
 
 
 def this_machine(container_cpus: float, container_bytes: float) -> Machine:
-    own = cores_of(psutil.Process())
-    launchers = cores_of(psutil.Process().parent())
-    return Machine(len(own), len({*own, *launchers}), container_cpus, container_bytes, os.environ)
+    """Returns this process's limits, given the CPUs and memory that Ray has detected."""
+    cores = cpu_affinity(psutil.Process())
+    with_parent = {*cores, *cpu_affinity(psutil.Process().parent())}
+    return Machine(len(cores), len(with_parent), container_cpus, container_bytes, os.environ)
 
 
-def cores_of(process: psutil.Process | None) -> list[int]:
-    """The cores that a process may run on, or all of them where that cannot be known."""
+def cpu_affinity(process: psutil.Process | None) -> list[int]:
+    """Returns the cores that a process may run on, or all cores if that cannot be known."""
     with suppress(AttributeError, psutil.Error):  # macOS binds no process to cores.
         if process is not None:
             return list(process.cpu_affinity())
     return list(range(os.cpu_count() or 1))
 
 
-def move_to_cores(cores: list[int]) -> None:
-    """Lets every thread of this process run on these cores, as far as its container allows."""
+def set_cpu_affinity(cores: list[int]) -> None:
+    """Binds every thread of this process to these cores, as far as its container allows."""
     for thread in psutil.Process().threads():
         with suppress(AttributeError, OSError):
             os.sched_setaffinity(thread.id, cores)
