@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from typing import Any
 
 from ingest.arrays import Ints
 from ingest.config import Config, DatasetConfig
@@ -74,5 +75,6 @@ def _open_custom(store: Store, dataset: DatasetConfig, path: str) -> DatasetSour
             f"{', '.join(accepted) or 'no arguments from the config'}. Correct one of the two."
         ) from None
     # The copy keeps a source that edits its arguments from changing the config and the cache keys.
-    source = kind(store, dataset, **copy.deepcopy(dataset.format_args))
+    arguments: dict[str, Any] = copy.deepcopy(dataset.format_args)
+    source = kind(store, dataset, **arguments)
     return CustomSource(store, dataset, source) if isinstance(source, EpisodeSource) else source

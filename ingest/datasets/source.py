@@ -36,6 +36,8 @@ class DatasetSource(ABC):
     A source is pickled and sent to the workers, where several threads call it. So it keeps open
     files and indexes in `files.memory`, under keys that start with `store.run_id`.
 
+    A subclass that `format` names is constructed with the store, the config and `format_args`.
+
     Args:
         store: The dataset's folder.
         config: Its entry in the mixture.
