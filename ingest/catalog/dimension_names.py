@@ -37,30 +37,32 @@ def declared_names(feature: Feature) -> DimensionNames:
     width, raw = (feature.shape or (1,))[-1], feature.declared.get("names")
     if len(feature.shape) > 1:  # A flat list then names the axes.
         raw = raw[-1] if isinstance(raw, list) and raw and isinstance(raw[-1], list) else None
-    texts = _flat(raw)
+    texts = _flatten(raw)
     if len(texts) != width:
         return (None,) * width
     words = [re.sub(r"[\W_]+", "_", text.lower()).strip("_") for text in texts]
     lowest: dict[str, int] = {}
-    for own in words:
-        if number := _NUMBER.search(own):
-            family = _NUMBER.sub("#", own, 1)
+    for word in words:
+        if number := _NUMBER.search(word):
+            family = _NUMBER.sub("#", word, 1)
             lowest[family] = min(lowest.get(family, int(number[0][:9])), int(number[0][:9]))
-    generic = [own for own in words if _GENERIC.fullmatch(own) and _NUMBER.search(own)]
-    numbers = [int(own[:9]) for own in _NUMBER.findall(" ".join(generic))]
+    generic = [word for word in words if _GENERIC.fullmatch(word) and _NUMBER.search(word)]
+    numbers = [int(digits[:9]) for digits in _NUMBER.findall(" ".join(generic))]
     is_shuffled = len(set(numbers)) == len(numbers) and numbers != sorted(numbers)
     names: list[Name | None] = []
-    for text, own in zip(texts, words, strict=True):
-        is_generic, first = bool(_GENERIC.fullmatch(own)), lowest.get(_NUMBER.sub("#", own, 1))
-        is_void = is_generic and first is None
+    for text, word in zip(texts, words, strict=True):
+        is_generic, first = bool(_GENERIC.fullmatch(word)), lowest.get(_NUMBER.sub("#", word, 1))
+        is_meaningless = is_generic and first is None
         names.append(
-            None if is_void else Name(text, own, first, is_generic, is_generic and is_shuffled)
+            None
+            if is_meaningless
+            else Name(text, word, first, is_generic, is_generic and is_shuffled)
         )
     return tuple(names)
 
 
 def comparable(*sides: DimensionNames) -> list[DimensionNames]:
-    """Blanks the generic names, unless their order in one of the sides shows that they tell."""
+    """Replaces generic names with None, unless one side has them out of order."""
     if any(name and name.is_shuffled for side in sides for name in side):
         return list(sides)
     return [tuple(None if name and name.is_generic else name for name in side) for side in sides]
@@ -77,16 +79,16 @@ def modality_names(feature: Feature, aliases: Mapping[str, Source]) -> Dimension
     return tuple(names)
 
 
-def _flat(raw: Any) -> list[str]:
+def _flatten(raw: Any) -> list[str]:
     """Flattens [a, b], [[a, b]], {motors: [a, b]} and {a: 0, b: 1}."""
     if isinstance(raw, dict):
         if all(type(index) is int for index in raw.values()):
             return sorted(raw, key=raw.__getitem__)
-        groups = {key: _flat(value) for key, value in raw.items()}
-        texts = [text for own in groups.values() for text in own]
+        groups = {key: _flatten(value) for key, value in raw.items()}
+        texts = [text for group in groups.values() for text in group]
         if len(set(texts)) == len(texts):
             return texts
-        return [f"{key}.{text}" for key, own in groups.items() for text in own]
+        return [f"{key}.{text}" for key, group in groups.items() for text in group]
     if isinstance(raw, list):
-        return [text for value in raw for text in _flat(value)]
+        return [text for value in raw for text in _flatten(value)]
     return [raw if isinstance(raw, str) else ""]

@@ -1,4 +1,4 @@
-"""Finds a dimension's name at two indices: in a stream's datasets, or in a delta's two sides."""
+"""Detects dimensions that are in different orders: across datasets, or across a delta."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ _QUANTITY = re.compile(r"(.+)_(pos|vel|acc|eff|torque|current)(?:ition|ocity|ele
 
 @dataclass(frozen=True)
 class BoundDataset:
-    """One dataset of a mixture, as far as its names go."""
+    """A dataset's name, settings and bindings, which is all that this check needs."""
 
     name: str
     config: DatasetConfig
@@ -35,6 +35,8 @@ class Reordering:
 
 @dataclass(frozen=True)
 class Conflict:
+    """A mismatch of order. As a string, it is the error message."""
+
     problem: str
     stream: str
     fix: Reordering | None
@@ -52,24 +54,24 @@ class Conflict:
 
 
 def first_conflict(
-    streams: Mapping[str, StreamConfig], members: Sequence[BoundDataset]
+    streams: Mapping[str, StreamConfig], datasets: Sequence[BoundDataset]
 ) -> Conflict | None:
-    """Compares each dataset with those before it, and then its deltas with their references."""
+    """Returns the first mismatch, between two datasets or between a delta and its reference."""
     checked = {name: stream for name, stream in streams.items() if not stream.allow_name_mismatch}
     layouts: dict[tuple[str, str | None], dict[Any, BoundDataset]] = {}
-    for member in members:
-        for name in (name for name in checked if name in member.bindings):
-            binding = member.bindings[name]
+    for dataset in datasets:
+        for name in (name for name in checked if name in dataset.bindings):
+            binding = dataset.bindings[name]
             # A transform may reorder, so only datasets with the same one can be compared.
-            earlier = layouts.setdefault((name, member.config.transform), {})
+            earlier = layouts.setdefault((name, dataset.config.transform), {})
             if any(binding.names) and (binding.names, binding.poses) not in earlier:
                 for other in earlier.values():
-                    if conflict := _between_datasets(name, other, member):
+                    if conflict := _between_datasets(name, other, dataset):
                         return conflict
-                earlier[binding.names, binding.poses] = member
-        for name, stream in checked.items() if not member.config.transform else ():
-            is_delta = {name, stream.delta} <= member.bindings.keys()
-            if is_delta and (conflict := _within_delta(name, stream, member)):
+                earlier[binding.names, binding.poses] = dataset
+        for name, stream in checked.items() if not dataset.config.transform else ():
+            is_delta = {name, stream.delta} <= dataset.bindings.keys()
+            if is_delta and (conflict := _within_delta(name, stream, dataset)):
                 return conflict
     return None
 
@@ -79,45 +81,50 @@ def _between_datasets(stream: str, first: BoundDataset, second: BoundDataset) ->
     is_as_stored = bindings[0].poses == bindings[1].poses or not any(
         pose.widening for binding in bindings for pose in binding.poses
     )
-    names = [delivered_names(binding, keeps_places=is_as_stored) for binding in bindings]
+    names = [delivered_names(binding, keeps_width=is_as_stored) for binding in bindings]
     if bindings[0].poses == bindings[1].poses:
         names = [binding.names for binding in bindings]
     names = comparable(*names)
-    places = [_places(own) for own in names]
-    shared = [name for name in places[0] if name in places[1]]
+    indices = [_indices_by_name(side) for side in names]
+    shared = [name for name in indices[0] if name in indices[1]]
     moved = [
         name
         for name in shared
-        if not (places[0][name] <= places[1][name] or places[1][name] <= places[0][name])
+        if not (indices[0][name] <= indices[1][name] or indices[1][name] <= indices[0][name])
     ]
     if not moved:
         return None
     fix = None
-    for own, member in ((1, second), (0, first)) if is_as_stored else ():
-        wanted = {at: name for name in shared for at in places[1 - own][name]}
-        fix = fix or _reordering(member, stream, names[own], wanted, len(names[own]))
-    at = [min(places[own][moved[0]] - places[1 - own][moved[0]]) for own in (0, 1)]
+    for side, dataset in ((1, second), (0, first)) if is_as_stored else ():
+        wanted = {at: name for name in shared for at in indices[1 - side][name]}
+        fix = fix or _reordering(dataset, stream, names[side], wanted, len(names[side]))
+    at = [min(indices[side][moved[0]] - indices[1 - side][moved[0]]) for side in (0, 1)]
     problem = (
         f"The stream {stream!r} has {moved[0].text!r} at index {at[0]} in {first.name!r}, but at "
-        f"{at[1]} in {second.name!r}. The orders are {_listed(names[0])} and {_listed(names[1])}."
+        f"{at[1]} in {second.name!r}. The orders are {_format_names(names[0])} and "
+        f"{_format_names(names[1])}."
     )
     return Conflict(problem, stream, fix)
 
 
-def _within_delta(stream: str, config: StreamConfig, member: BoundDataset) -> Conflict | None:
+def _within_delta(stream: str, config: StreamConfig, dataset: BoundDataset) -> Conflict | None:
     reference = config.delta or ""
-    own, other = comparable(member.bindings[stream].names, member.bindings[reference].names)
-    pairs = [(i, j) for i, j in _pairs(stream, config, member) if i < len(own) and j < len(other)]
+    names, other = comparable(dataset.bindings[stream].names, dataset.bindings[reference].names)
+    pairs = [
+        (i, j)
+        for i, j in _delta_pairs(stream, config, dataset)
+        if i < len(names) and j < len(other)
+    ]
     for i, j in pairs:
-        a, b = own[i], other[j]
-        if a and a != b and (a in other or (b and (b in own or _is_other_quantity(a, b)))):
-            wanted = {j: name for i, j in pairs if (name := own[i]) and name in other}
-            fix = _reordering(member, reference, other, wanted, len(other)) if a in other else None
+        a, b = names[i], other[j]
+        if a and a != b and (a in other or (b and (b in names or _is_other_quantity(a, b)))):
+            wanted = {j: name for i, j in pairs if (name := names[i]) and name in other}
+            fix = _reordering(dataset, reference, other, wanted, len(other)) if a in other else None
             subtracted = repr(b.text) if b else "an unnamed dimension"
             problem = (
-                f"Dataset {member.name!r}: the delta of {stream!r} from {reference!r} would "
+                f"Dataset {dataset.name!r}: the delta of {stream!r} from {reference!r} would "
                 f"subtract {subtracted} from {a.text!r}, at index {i}. The orders are "
-                f"{_listed(own)} and {_listed(other)}."
+                f"{_format_names(names)} and {_format_names(other)}."
             )
             if not fix:
                 problem += " Leave out of delta_dims what is to stay absolute."
@@ -125,27 +132,32 @@ def _within_delta(stream: str, config: StreamConfig, member: BoundDataset) -> Co
     return None
 
 
-def _pairs(stream: str, config: StreamConfig, member: BoundDataset) -> Iterator[tuple[int, int]]:
-    """Yields each index of a delta's stream with the index of the reference that it meets."""
-    binding, reference = member.bindings[stream], member.bindings[config.delta or ""]
-    dims = member.config.delta_dims.get(stream, config.delta_dims)
+def _delta_pairs(
+    stream: str, config: StreamConfig, dataset: BoundDataset
+) -> Iterator[tuple[int, int]]:
+    """Yields each index of a delta's stream, with the reference's index that is subtracted."""
+    binding, reference = dataset.bindings[stream], dataset.bindings[config.delta or ""]
+    dims = dataset.config.delta_dims.get(stream, config.delta_dims)
     if dims is None:
         dims = () if binding.poses else tuple(range(len(binding.names)))
     yield from zip(dims, dims, strict=True)
     forms = {pose.start: pose.rotation for pose in reference.poses}
     for pose in binding.poses:
         start = pose.start if pose.reference_start is None else pose.reference_start
-        is_alike = (pose.reference_rotation or forms.get(start, pose.rotation)) == pose.rotation
-        count = pose.stop - pose.start if is_alike else 3
+        is_same_form = (pose.reference_rotation or forms.get(start, pose.rotation)) == pose.rotation
+        count = pose.stop - pose.start if is_same_form else 3
         yield from ((pose.start + step, start + step) for step in range(count))
 
 
-def delivered_names(binding: Binding, keeps_places: bool = False) -> DimensionNames:
-    """Blanks the names of rotations that are converted, as they describe the stored form."""
+def delivered_names(binding: Binding, keeps_width: bool = False) -> DimensionNames:
+    """Returns the dimensions' names, with None for rotations that are converted.
+
+    With `keeps_width`, such a rotation has as many entries as it is stored with.
+    """
     names = list(binding.names)
     for pose in sorted(binding.poses, key=lambda pose: -pose.start):
         if pose.output not in (None, pose.rotation):
-            width = rotation_width(pose.rotation if keeps_places else pose.output or "")
+            width = rotation_width(pose.rotation if keeps_width else pose.output or "")
             names[pose.start + 3 : pose.stop] = [None] * width
     return tuple(names)
 
@@ -156,19 +168,23 @@ def _is_other_quantity(first: Name, second: Name) -> bool:
     return bool(a and b and a[1] == b[1] and a[2] != b[2])
 
 
-def _places(names: DimensionNames) -> dict[Name, set[int]]:
-    places: dict[Name, set[int]] = {}
+def _indices_by_name(names: DimensionNames) -> dict[Name, set[int]]:
+    indices: dict[Name, set[int]] = {}
     for at, name in enumerate(names):
         if name:
-            places.setdefault(name, set()).add(at)
-    return places
+            indices.setdefault(name, set()).add(at)
+    return indices
 
 
 def _reordering(
-    member: BoundDataset, stream: str, names: DimensionNames, wanted: Mapping[int, Name], width: int
+    dataset: BoundDataset,
+    stream: str,
+    names: DimensionNames,
+    wanted: Mapping[int, Name],
+    width: int,
 ) -> Reordering | None:
     """Moves the `wanted` names to their indices. The other dimensions fill the gaps, in order."""
-    free = {name: sorted(places) for name, places in _places(names).items()}
+    free = {name: sorted(indices) for name, indices in _indices_by_name(names).items()}
     placed = {at: free[wanted[at]].pop(0) for at in sorted(wanted) if free[wanted[at]]}
     if max(placed) >= width:
         return None
@@ -177,17 +193,17 @@ def _reordering(
     if order == list(range(width)):
         return None
     stored = [
-        (member.config.rename.get(part.feature.key, part.feature.key), index)
-        for part in member.bindings[stream].parts
+        (dataset.config.rename.get(part.feature.key, part.feature.key), index)
+        for part in dataset.bindings[stream].parts
         for index in part.indices or range((part.feature.shape or (1,))[-1])
     ]
     parts = [
         {"key": key, "indices": [index for _, index in run]}
         for key, run in itertools.groupby((stored[at] for at in order), lambda entry: entry[0])
     ]
-    return Reordering(member.name, stream, parts[0] if len(parts) == 1 else parts)
+    return Reordering(dataset.name, stream, parts[0] if len(parts) == 1 else parts)
 
 
-def _listed(names: Iterable[Name | None]) -> str:
+def _format_names(names: Iterable[Name | None]) -> str:
     texts = [name.text if name else "?" for name in names]
     return f"[{', '.join(texts[:64])}{', …' if texts[64:] else ''}]"

@@ -12,16 +12,16 @@ def poses_of(
 ) -> tuple[Pose, ...]:
     """Returns a stream's poses in one dataset, with all their defaults filled in."""
 
-    def stated(stream: str | None) -> tuple[Pose, ...]:
+    def listed(stream: str | None) -> tuple[Pose, ...]:
         if stream is None or stream not in streams:
             return ()
         return dataset.poses.get(stream, streams[stream].poses)
 
-    if not stated(name):
+    if not listed(name):
         return ()
     reference = streams[name].delta
     try:
-        return _with_references(stated(name), stated(reference))
+        return _with_references(listed(name), listed(reference))
     except ConfigError as error:
         raise error.with_context(
             f"Dataset {dataset.name or dataset.folder!r}: the poses of {name!r} are relative to "
@@ -29,13 +29,13 @@ def poses_of(
         ) from None
 
 
-def _with_references(poses: Sequence[Pose], of_reference: Sequence[Pose]) -> tuple[Pose, ...]:
-    """Fills in where each pose's reference lies, and its form.
+def _with_references(poses: Sequence[Pose], references: Sequence[Pose]) -> tuple[Pose, ...]:
+    """Fills in where each pose's reference starts, and its rotation's form.
 
-    If the reference stream lists no poses, it lies where the pose does. Otherwise a pose goes with
-    the listed one at its own start if all poses have such a one, and else they pair in order.
+    If the reference stream lists no poses, a reference has the same dimensions as its pose.
+    Otherwise the poses pair by equal `start` if all can, and else in order.
     """
-    forms = {pose.start: pose.rotation for pose in of_reference}
+    forms = {pose.start: pose.rotation for pose in references}
     unpaired = [pose.start for pose in poses if pose.reference_start is None]
     taken = {pose.reference_start for pose in poses}
     free = [start for start in forms if start not in taken]
@@ -52,7 +52,7 @@ def _with_references(poses: Sequence[Pose], of_reference: Sequence[Pose]) -> tup
         form = pose.reference_rotation or forms.get(start, pose.rotation)
         if forms and start not in forms:
             stop = start + 3 + rotation_width(form)
-            overlaps = any(start < other.stop and other.start < stop for other in of_reference)
+            overlaps = any(start < other.stop and other.start < stop for other in references)
             if overlaps or not pose.reference_rotation:
                 raise ConfigError(
                     f"reference_start is {start}, but that stream's poses start at {list(forms)}. "

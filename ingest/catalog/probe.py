@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ingest.catalog.build import Catalog, DatasetEntry
+from ingest.catalog.catalog import Catalog, DatasetEntry
 from ingest.catalog.parallel import for_each_dataset
 from ingest.errors import DataError
 

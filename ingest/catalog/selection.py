@@ -1,4 +1,4 @@
-"""Which frames of a dataset become samples. Windows still reach the rest of their episode."""
+"""Selects the frames of a dataset that become samples. Windows still reach the other frames."""
 
 import hashlib
 from collections.abc import Collection
@@ -9,7 +9,7 @@ import numpy as np
 
 from ingest.arrays import Floats, Ints
 from ingest.catalog.curation.idle import covered, true_ranges
-from ingest.catalog.curation.marks import Marks
+from ingest.catalog.curation.rules import RuleResults
 from ingest.catalog.split import held_out
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.datasets.episodes import EpisodeTable
@@ -20,12 +20,12 @@ Split = Literal["train", "validation", "all"]
 
 @dataclass(frozen=True)
 class Selection:
-    """Stretches of frames, in episode order: `length` frames from `start` in each one."""
+    """Ranges of frames, in stored order. Each is `length` rows from `start` in one episode."""
 
     episode_slot: Ints
     start: Ints
     length: Ints
-    weights: Floats | None = None  # Of each frame in turn, all above 0, if it has `frame_weight`.
+    weights: Floats | None = None  # With `frame_weight`, one for each frame. All are above 0.
     # How many frames each rule has left out, of those that the rules before it kept.
     dropped: dict[str, int] = field(default_factory=dict)
 
@@ -39,6 +39,7 @@ class Selection:
 
     @property
     def is_weighted(self) -> bool:
+        """Whether the frames have weights that are not all equal."""
         return self.weights is not None and len(self.weights) > 0 and bool(np.ptp(self.weights))
 
     @property
@@ -46,44 +47,45 @@ class Selection:
         return self.frames if self.weights is None else float(self.weights.sum())
 
     def frame_indices(self) -> tuple[Ints, Ints]:
-        """The episode slot and the row of each frame in turn."""
+        """Returns each selected frame's episode slot, and its row in that episode."""
         before = np.cumsum(self.length) - self.length
         rows = np.arange(self.frames) + np.repeat(self.start - before, self.length)
         return np.repeat(self.episode_slot, self.length), rows
 
     def subset(self, kept: np.ndarray) -> "Selection":
-        """Only those stretches for which `kept` is true."""
+        """Returns the ranges for which `kept` is true."""
         weights = None if self.weights is None else self.weights[np.repeat(kept, self.length)]
         return Selection(self.episode_slot[kept], self.start[kept], self.length[kept], weights)
 
     def split_after(self, frames: int) -> tuple["Selection", "Selection"]:
-        """The stretches within the first so many frames, and the rest."""
+        """Returns the ranges that end within the first `frames` frames, and the other ranges."""
         is_early = np.cumsum(self.length) <= frames
         return self.subset(is_early), self.subset(~is_early)
 
     def fingerprint(self, episodes: EpisodeTable) -> str:
-        facts = [
+        """Returns a digest of the frames and their weights, which a data state records."""
+        arrays = [
             episodes.index[self.episode_slot],
             episodes.length[self.episode_slot],
             self.start,
             self.length,
         ]
-        digest = hashlib.sha256(np.array(facts, "<i8").tobytes())
+        digest = hashlib.sha256(np.array(arrays, "<i8").tobytes())
         if self.weights is not None and self.is_weighted:
             digest.update(self.weights.astype("<f8").tobytes())
         return digest.hexdigest()[:16]
 
 
 def episodes_to_use(episodes: EpisodeTable, dataset: DatasetConfig) -> Ints:
-    """The slots of the episodes that are asked for and have frames, of both splits."""
+    """Returns the slots of the requested episodes that have frames, of both splits."""
     index = episodes.index
-    asked = {
+    requested = {
         "episodes": dataset.episodes,
         "exclude_episodes": dataset.exclude_episodes,
         "validation_episodes": dataset.validation_episodes,
         "frame_ranges": list(dataset.frame_ranges),
     }
-    for setting, numbers in asked.items():
+    for setting, numbers in requested.items():
         if numbers and len(unknown := np.setdiff1d(numbers, index)):
             held = f"{len(index)} episodes" + (f", {index[0]} to {index[-1]}" if len(index) else "")
             raise ConfigError(
@@ -100,9 +102,9 @@ def select(
     mixture: MixtureConfig,
     split: Split,
     lags: Collection[int] = (),
-    marks: Marks | None = None,
+    results: RuleResults | None = None,
 ) -> Selection:
-    """`lags` are those of the cameras that are used. The selection may be empty."""
+    """Selects one split's frames. The result may be empty. `lags` are those of the used cameras."""
     dropped, left = {}, int(episodes.length.sum())
 
     def count(rule: str, lengths: Ints) -> None:
@@ -115,7 +117,7 @@ def select(
     if split != "all":
         slots = slots[held_out(episodes, dataset, mixture)[slots] == (split == "validation")]
         count("validation" if split == "train" else "training", episodes.length[slots])
-    episode_slot, start, stop = _stretches(episodes, slots, dataset)
+    episode_slot, start, stop = _frame_ranges(episodes, slots, dataset)
     count("frame_ranges", stop - start)
     ends = {
         "drop_first": (dataset.drop_first, 0),
@@ -126,31 +128,33 @@ def select(
         start = np.maximum(start, first)
         stop = np.minimum(stop, np.maximum(episodes.length[episode_slot] - last, 0))
         count(rule, stop - start)
-    some = stop > start
-    selection = Selection(episode_slot[some], start[some], (stop - start)[some], None, dropped)
-    return _by_marks(selection, marks, episodes) if marks else selection
+    is_nonempty = stop > start
+    selection = Selection(
+        episode_slot[is_nonempty], start[is_nonempty], (stop - start)[is_nonempty], None, dropped
+    )
+    return _apply_rules(selection, results, episodes) if results else selection
 
 
-def _by_marks(selection: Selection, marks: Marks, episodes: EpisodeTable) -> Selection:
-    """The frames of `selection` that the rules keep, with their weights."""
-    lengths = episodes.length[marks.episode_slots]
+def _apply_rules(selection: Selection, results: RuleResults, episodes: EpisodeTable) -> Selection:
+    """Returns the frames of `selection` that the rules keep, with their weights."""
+    lengths = episodes.length[results.episode_slots]
     firsts = np.cumsum(lengths) - lengths
-    start = firsts[np.searchsorted(marks.episode_slots, selection.episode_slot)] + selection.start
+    start = firsts[np.searchsorted(results.episode_slots, selection.episode_slot)] + selection.start
     kept = covered(start, start + selection.length, int(lengths.sum()))
-    dropped, weights = dict(selection.dropped), marks.verdicts.get("frame_weight")
+    dropped, weights = dict(selection.dropped), results.by_rule.get("frame_weight")
 
     def locate(frames: Ints) -> tuple[Ints, Ints]:
         at = np.searchsorted(firsts, frames, "right") - 1
-        return marks.episode_slots[at], frames - firsts[at]
+        return results.episode_slots[at], frames - firsts[at]
 
-    for rule, verdict in marks.verdicts.items():
-        if verdict is weights:
-            if len(bad := np.flatnonzero(kept & ~((verdict >= 0) & (verdict < np.inf)))):
+    for rule, result in results.by_rule.items():
+        if result is weights:
+            if len(bad := np.flatnonzero(kept & ~((result >= 0) & (result < np.inf)))):
                 (episode_slot,), (row,) = locate(bad[:1])
-                raise _bad_weight(verdict[bad[0]], episodes.index[episode_slot], row, len(bad))
-            verdict = verdict > 0
-        dropped[rule] = int(np.count_nonzero(kept & ~verdict))
-        kept &= verdict
+                raise _bad_weight(result[bad[0]], episodes.index[episode_slot], row, len(bad))
+            result = result > 0
+        dropped[rule] = int(np.count_nonzero(kept & ~result))
+        kept &= result
 
     start, stop = true_ranges(kept, firsts)
     kept_weights = None if weights is None else weights[kept]
@@ -171,6 +175,7 @@ def _bad_weight(weight: float, episode: int, row: int, count: int) -> ConfigErro
 
 
 def require_frames(selection: Selection, episodes: EpisodeTable) -> None:
+    """Raises if the selection is empty, and names the setting that dropped the last frames."""
     if selection.frames:
         return
     last = next((rule for rule, count in reversed(selection.dropped.items()) if count), None)
@@ -191,10 +196,13 @@ def require_frames(selection: Selection, episodes: EpisodeTable) -> None:
 
 
 def _refuse_faulty_entries(
-    episodes: EpisodeTable, asked: np.ndarray, dataset: DatasetConfig
+    episodes: EpisodeTable, requested: np.ndarray, dataset: DatasetConfig
 ) -> None:
-    """Without its length an episode cannot be planned, so `on_error: skip` cannot count it."""
-    episode_slots = [episode_slot for episode_slot in episodes.faults if asked[episode_slot]]
+    """Raises if a requested episode has a faulty entry in the episode table.
+
+    Without its length an episode cannot be planned, so `on_error: skip` does not apply.
+    """
+    episode_slots = [episode_slot for episode_slot in episodes.faults if requested[episode_slot]]
     if not episode_slots:
         return
     faulty = episodes.index[episode_slots].tolist()
@@ -203,13 +211,13 @@ def _refuse_faulty_entries(
         "To leave out the episodes with such "
         f"entries, add {faulty[:20]} to exclude_episodes."
     )
-    if len(episode_slots) < asked.sum():
+    if len(episode_slots) < requested.sum():
         error.with_fix({"exclude_episodes": sorted({*faulty, *dataset.exclude_episodes})})
     raise error
 
 
-def _stretches(episodes: EpisodeTable, episode_slots: Ints, dataset: DatasetConfig) -> Ints:
-    """[3, stretches]: slot, start and stop, with each episode's `frame_ranges` merged."""
+def _frame_ranges(episodes: EpisodeTable, episode_slots: Ints, dataset: DatasetConfig) -> Ints:
+    """Returns [3, ranges] of episode slot, start and stop, with `frame_ranges` merged."""
     if not dataset.frame_ranges:
         return np.stack(
             [episode_slots, np.zeros_like(episode_slots), episodes.length[episode_slots]]

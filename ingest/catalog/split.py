@@ -1,7 +1,7 @@
-"""Which episodes are held out for validation.
+"""Chooses the episodes that are held out for validation.
 
 Episode numbers are cut into strata of 1 / validation_fraction, and the seed picks one from each.
-So an episode's side depends on its own number alone, and the share is right to within one episode.
+So an episode's side depends only on its number, and the fraction is right to within one episode.
 With a fraction of 0.25, where v is held out:
 
     episode    0 1 2 3 | 4 5 6 7 | 8 9 10 11
@@ -28,14 +28,14 @@ def held_out(episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureCon
 
     A dataset may be in the mixture several times. No entry trains on what another validates on.
     """
-    is_held = _by_entry(episodes, dataset, mixture)
+    is_held = _held_out_by_entry(episodes, dataset, mixture)
     folder = dataset.folder  # Compared first, as a mixture may have thousands of entries.
     for other in mixture.datasets:
         if folder in other.path and other is not dataset and _same_files(other, dataset):
             is_used = ~np.isin(episodes.index, other.exclude_episodes)
             if other.episodes is not None:
                 is_used &= np.isin(episodes.index, other.episodes)
-            is_held |= is_used & _by_entry(episodes, other, mixture)
+            is_held |= is_used & _held_out_by_entry(episodes, other, mixture)
     return is_held
 
 
@@ -43,7 +43,9 @@ def _same_files(one: DatasetConfig, other: DatasetConfig) -> bool:
     return absolute(one.path).rstrip("/") == absolute(other.path).rstrip("/")
 
 
-def _by_entry(episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig) -> Flags:
+def _held_out_by_entry(
+    episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig
+) -> Flags:
     if dataset.validation_episodes is not None or not mixture.validation_fraction:
         return np.isin(episodes.index, dataset.validation_episodes or ())
     if dataset.grew_at:
@@ -63,14 +65,14 @@ def _by_number(numbers: Ints, fraction: float, seed: int) -> Flags:
 def _by_rank_in_rounds(
     episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureConfig
 ) -> Flags:
-    """Returns the split of a run that release 0.1 stored: each round's lowest hashes."""
-    index, among = episodes.index, episodes.length > 0
+    """Returns the split that `grew_at` asks for: the lowest hashes of each round of collection."""
+    index, eligible = episodes.index, episodes.length > 0
     if dataset.episodes and sum(other.path == dataset.path for other in mixture.datasets) == 1:
-        among &= np.isin(index, dataset.episodes)
+        eligible &= np.isin(index, dataset.episodes)
     rounds = np.searchsorted(sorted(dataset.grew_at or ()), index, "right")
     is_held = np.zeros(len(index), bool)
-    for number, current in enumerate(np.unique(rounds[among])):
-        episode_slots = np.flatnonzero(among & (rounds == current))
+    for number, current in enumerate(np.unique(rounds[eligible])):
+        episode_slots = np.flatnonzero(eligible & (rounds == current))
         count = round(mixture.validation_fraction * len(episode_slots))
         count = min(max(count, 0 if number else 1), len(episode_slots) - 1)
         keys = hash64(text_key(dataset.folder), mixture.validation_seed, index[episode_slots])

@@ -14,14 +14,16 @@ from ingest.catalog.bindings import common_dtype
 from ingest.config import Source, StreamConfig
 from ingest.datasets.file_cache import FileCache
 
-_SPACED_EXAMPLES, _MOST_EXAMPLES = 8, 40
+_SPACED_EXAMPLES, _MAX_EXAMPLES = 8, 40
 
 
 class StreamLayout(BaseModel):
+    """How one dataset stores one stream."""
+
     sources: tuple[Source, ...]
     kind: str  # number, string, rgb or depth.
-    dtype: str  # Across the mixture, before deltas and normalising.
-    # Of one step as it is stored or, if this dataset lacks the stream, as another delivers it.
+    dtype: str  # The mixture's common type, before deltas and normalisation.
+    # One step's stored shape or, if this dataset lacks the stream, the shape that another delivers.
     shape: tuple[int, ...]
     stored_dtype: str | None  # None if this dataset lacks the stream.
     examples: list[Any] = []  # Stored rows on which to try the dataset's transform, if it has one.
@@ -35,14 +37,18 @@ def read_layouts(catalog: Catalog, dataset: DatasetEntry, files: FileCache) -> L
     examples = _read_examples(dataset, files) if dataset.config.transform else {}
     layouts = {}
     for name, stream in catalog.streams.items():
-        own = dataset.bindings.get(name)
-        held = [other.bindings[name] for other in catalog.datasets if name in other.bindings]
+        binding = dataset.bindings.get(name)
+        others = [other.bindings[name] for other in catalog.datasets if name in other.bindings]
         layouts[name] = StreamLayout(
             sources=catalog.config.sources_of(dataset.config, name),
             kind=stream.kind,
-            dtype=common_dtype({binding.dtype for binding in held}) if held else stream.dtype,
-            shape=own.shape if own else held[0].delivered_shape if held else stream.step_shape,
-            stored_dtype=own.dtype if own else None,
+            dtype=common_dtype({binding.dtype for binding in others}) if others else stream.dtype,
+            shape=binding.shape
+            if binding
+            else others[0].delivered_shape
+            if others
+            else stream.step_shape,
+            stored_dtype=binding.dtype if binding else None,
             examples=examples.get(name, []),
         )
     return layouts
@@ -55,21 +61,25 @@ def example_batch(layouts: Layouts, streams: Mapping[str, StreamConfig]) -> dict
         if layout.examples and name in streams:
             dtype = object if layout.kind == "string" else layout.stored_dtype
             rows, window = np.array(layout.examples, dtype), streams[name].window
-            at = np.arange(len(rows))
-            batch[name] = rows[(at[:, None] + np.arange(len(window))) % len(at) if window else at]
+            index = np.arange(len(rows))
+            batch[name] = rows[
+                (index[:, None] + np.arange(len(window))) % len(index) if window else index
+            ]
     return batch
 
 
 def _read_examples(dataset: DatasetEntry, files: FileCache) -> dict[str, list[Any]]:
-    """Takes evenly spaced rows of the first and the last stretch, and those with the extremes."""
+    """Reads example rows from the first and last range: evenly spaced ones, and the extremes."""
     dataset = dataset.with_streams(
         [k for k, b in dataset.bindings.items() if not b.feature.is_camera]
     )
     selection, parts = dataset.selection, []
-    for at in (0, -1):
-        stored = dataset.rows(files, int(selection.episode_slot[at])).values
-        rows = selection.start[at] + np.arange(selection.length[at])
-        parts.append({name: own.gather(stored, rows) for name, own in dataset.bindings.items()})
+    for index in (0, -1):
+        stored = dataset.rows(files, int(selection.episode_slot[index])).values
+        rows = selection.start[index] + np.arange(selection.length[index])
+        parts.append(
+            {name: binding.gather(stored, rows) for name, binding in dataset.bindings.items()}
+        )
     columns = {name: np.concatenate([part[name] for part in parts]) for name in dataset.bindings}
     count = int(selection.length[[0, -1]].sum())
     chosen = (np.arange(_SPACED_EXAMPLES) * count // _SPACED_EXAMPLES).tolist()
@@ -78,5 +88,5 @@ def _read_examples(dataset: DatasetEntry, files: FileCache) -> dict[str, list[An
             columns[name] = np.nan_to_num(values, posinf=0, neginf=0)  # JSON has no NaN.
             flat = columns[name].reshape(count, -1)
             chosen += np.ravel([flat.argmin(0), flat.argmax(0)], "F").tolist()
-    chosen = list(dict.fromkeys(chosen))[:_MOST_EXAMPLES]
+    chosen = list(dict.fromkeys(chosen))[:_MAX_EXAMPLES]
     return {name: values[chosen].tolist() for name, values in columns.items()}

@@ -1,4 +1,4 @@
-"""One shape for each stream across a mixture, and the columns that a sample has."""
+"""Gives each stream one shape and type across a mixture, and lists the columns of a sample."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ STANDARD_COLUMNS = {
 
 @dataclass(frozen=True)
 class StreamSpec:
+    """A stream as samples hold it. `step_shape` is after resizing and padding."""
+
     name: str
     config: StreamConfig
     kind: Literal["number", "string", "rgb", "depth"]
@@ -49,6 +51,7 @@ class StreamSpec:
         return (*self.time_axis, *self.step_shape)
 
     def columns(self) -> dict[str, Column]:
+        """Returns the stream's column and those of its masks, by key."""
         columns = {self.name: Column(self.shape, self.dtype)}
         if self.time_axis:
             columns[f"{self.name}_is_pad"] = Column(self.time_axis, "bool")
@@ -63,10 +66,14 @@ def stream_kind(feature: Feature) -> str:
     return _STREAM_KINDS.get(feature.kind, feature.kind)
 
 
-def unify(
+def unify_stream(
     name: str, config: StreamConfig, bindings: Mapping[str, Binding], transformed: set[str]
 ) -> StreamSpec:
-    """`bindings` is by dataset name. Datasets in `transformed` may yet change their widths."""
+    """Returns the spec that all datasets' bindings share, or raises if they differ.
+
+    `bindings` is by dataset name. `transformed` names the datasets whose `transform` may still
+    change a stream's width.
+    """
     path = f"sample.streams.{name}"
     if not bindings:
         if config.size is None:
@@ -76,15 +83,15 @@ def unify(
             )
         return StreamSpec(name, config, "rgb", (3, *config.size), "uint8")
 
-    def only(facts: Mapping[str, T], remedy: str) -> T:
-        holders = {fact: dataset for dataset, fact in reversed(list(facts.items()))}
-        if len(holders) > 1:
-            listed = " and ".join(f"{fact} in {d!r}" for fact, d in list(holders.items())[:4])
+    def require_equal(by_dataset: Mapping[str, T], remedy: str) -> T:
+        examples = {value: dataset for dataset, value in reversed(list(by_dataset.items()))}
+        if len(examples) > 1:
+            listed = " and ".join(f"{value} in {d!r}" for value, d in list(examples.items())[:4])
             raise ConfigError(f"The stream {name!r} is {listed}. {remedy}")
-        return next(iter(holders))
+        return next(iter(examples))
 
     kinds = {dataset: stream_kind(binding.feature) for dataset, binding in bindings.items()}
-    kind = only(kinds, "Point it at features of one kind.")
+    kind = require_equal(kinds, "Point it at features of one kind.")
     is_camera = kind in ("rgb", "depth")
     applies = {"size": is_camera} | dict.fromkeys(
         ("pad_to", "delta", "normalize"), kind == "number"
@@ -104,15 +111,18 @@ def unify(
         if is_camera and max(shape) > limits.IMAGE_SIDE:
             raise ConfigError(
                 f"Dataset {dataset!r} declares {name!r} as {list(shape[1:])} pixels, over the "
-                f"limit of {limits.IMAGE_SIDE} a side. Correct meta/info.json, or scale it down."
+                f"limit of {limits.IMAGE_SIDE} a side. Correct its metadata, or scale it down."
             )
-    shape = only(shapes, f"Set {path}.{'size' if is_camera else 'pad_to'} to give it one shape.")
+    shape = require_equal(
+        shapes, f"Set {path}.{'size' if is_camera else 'pad_to'} to give it one shape."
+    )
     dtypes = {binding.dtype for binding in bindings.values()}
     computed = config.normalize or config.delta
     return StreamSpec(name, config, kind, shape, "float32" if computed else common_dtype(dtypes))  # type: ignore[arg-type]
 
 
 def check_width(stream: str, dataset: str, width: int, pad_to: int) -> None:
+    """Raises if a stream is wider than its `pad_to`."""
     if width > pad_to:
         raise ConfigError(
             f"Dataset {dataset!r}: the stream {stream!r} is {width} wide, over its pad_to of "

@@ -2,14 +2,16 @@
 
 import dataclasses
 
-from ingest.catalog.build import Catalog, DatasetEntry, join_datasets
+from ingest.catalog.build import join_datasets
+from ingest.catalog.catalog import Catalog, DatasetEntry
 from ingest.config import Config, SampleConfig, StreamConfig
 
 
 def unprocessed_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
-    """One dataset's streams at their sizes, with no windows, lag, padding, transforms or hook.
+    """Returns a catalog of one dataset, with no windows, lag, padding, transforms or hook.
 
-    Their numbers are not checked, since such a job also reads the rows that no sample sees.
+    Cameras keep their size. Numbers are not checked, since such a job also reads rows that no
+    sample includes.
     """
     config = catalog.config
     streams = {
@@ -28,10 +30,10 @@ def unprocessed_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
     bindings = {
         k: dataclasses.replace(b, offsets=None, poses=()) for k, b in dataset.bindings.items()
     }
-    plain = Config(
+    unprocessed = Config(
         mixture=config.mixture.model_copy(update={"on_error": "fail", "datasets": (settings,)}),
         sample=SampleConfig(streams=streams),
         loader=config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"}),
     )
     entry = dataclasses.replace(dataset, config=settings, bindings=bindings, camera_lag={})
-    return join_datasets(plain, [entry])
+    return join_datasets(unprocessed, [entry])

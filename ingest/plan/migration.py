@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.bindings import FeatureResolver
-from ingest.catalog.curation.marks import mark_frames
-from ingest.catalog.parallel import io_map
+from ingest.catalog.curation.rules import evaluate_rules
+from ingest.catalog.resolver import FeatureResolver
 from ingest.catalog.selection import Selection, episodes_to_use, select
 from ingest.config import Config
 from ingest.datasets.choose import open_extras
@@ -74,12 +73,11 @@ def upgrade_fingerprints(catalog: Catalog, saved: DataState) -> DataState:
 def _float32_fingerprint(catalog: Catalog, dataset: DatasetEntry, cohort: Selection) -> str | None:
     """Returns the cohort's fingerprint with rounded columns, or None if that changes its frames."""
     config, source, settings = catalog.config, dataset.source, dataset.config
-    extras = open_extras(source, FileCache(config.loader))
+    resolver = FeatureResolver(source.info, settings, open_extras(source, FileCache(config.loader)))
     slots = episodes_to_use(dataset.episodes, settings)
-    names = FeatureResolver(source.info, settings, extras)
-    marks = mark_frames(config, source, names, extras, slots, io_map(config), as_float32=True)
+    results = evaluate_rules(config, source, resolver, slots, as_float32=True)
     lags = dataset.camera_lag.values()
-    old = select(dataset.episodes, settings, config.mixture, catalog.split, lags, marks)
+    old = select(dataset.episodes, settings, config.mixture, catalog.split, lags, results)
     old = old.subset(np.isin(old.episode_slot, cohort.episode_slot))
     is_same = np.array_equal(old.frame_indices(), cohort.frame_indices())
     return old.fingerprint(dataset.episodes) if is_same else None

@@ -110,7 +110,7 @@ class Plan:
 
     def without(self, done: Ranges) -> "Plan":
         """Returns a plan with the same state, whose `samples` also skips these positions."""
-        plan = copy.copy(self)
+        plan: Plan = copy.copy(self)
         plan._done = self._done | done
         return plan
 

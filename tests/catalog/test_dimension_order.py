@@ -16,9 +16,9 @@ DELTA = {"state": {"source": STATE}, "actions": {"source": "action", "delta": "s
 
 def named(root, declare=list, **names):
     """Each dimension holds a number that follows from its name alone."""
-    names = {STATE if key == "state" else key: own.split() for key, own in names.items()}
-    episode = {key: np.float32([[value(n) for n in own]] * 2) for key, own in names.items()}
-    return robot(root, [episode], {key: declare(own) for key, own in names.items()})
+    names = {STATE if key == "state" else key: listed.split() for key, listed in names.items()}
+    episode = {key: np.float32([[value(n) for n in listed]] * 2) for key, listed in names.items()}
+    return robot(root, [episode], {key: declare(listed) for key, listed in names.items()})
 
 
 def value(name):

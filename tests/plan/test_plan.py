@@ -57,8 +57,8 @@ def test_every_pass_has_every_frame_once_in_a_new_order(roots, gops, seed, batch
     datasets = [{"path": roots["a"], "weight": 1}, {"path": roots["b"], "weight": 3}]
     found = plan(datasets, gops, seed=seed, batch_size=batch).samples(0, 3000)
     for number, expected in enumerate([all_frames(41, 60, 1, 37), all_frames(7, 300, 251)]):
-        own, size = frames(found, number), len(expected)
-        passes = [own[i * size : (i + 1) * size] for i in range(3)]
+        drawn, size = frames(found, number), len(expected)
+        passes = [drawn[i * size : (i + 1) * size] for i in range(3)]
         assert [sorted(one) for one in passes] == [expected] * 3
         assert passes[0] != passes[1] != passes[2]
 

@@ -30,5 +30,6 @@ def cancellable(work: Callable[[int], T]) -> Iterator[Callable[[int], T]]:
 
 
 def raise_if_cancelled() -> None:
+    """Raises `CancelledError` if the `cancellable` block around this call has been left."""
     if any(event.is_set() for event in _cancelled.get()):
         raise CancelledError

@@ -1,6 +1,6 @@
 """Makes an expression give the same result on every rank and in every run, or refuses it.
 
-Chance, the clock and the engine's own state are refused. Whatever depends on the order of rows
+Randomness, the clock and DuckDB's internal state are refused. Whatever depends on the order of rows
 (LIMIT, `first`, ties, a sum of floats) runs on one thread: see `Evaluator`.
 """
 
@@ -25,7 +25,7 @@ _TAKE_ROWS_IN_ORDER = {
 }
 
 
-def varying(setting: str, cause: str) -> ConfigError:
+def nondeterminism_error(setting: str, cause: str) -> ConfigError:
     return ConfigError(
         f"{setting} {cause}, so two ranks or two runs could select different frames. For a "
         "random choice that stays the same, use hash(episode_index, frame_index) % 10 = 0. "
@@ -33,31 +33,31 @@ def varying(setting: str, cause: str) -> ConfigError:
     )
 
 
-def reads_elsewhere(setting: str, what: str) -> ConfigError:
+def external_read_error(setting: str, what: str) -> ConfigError:
     return ConfigError(
         f"{setting} reads {what}, but it may read only frames, episodes and the side tables, and "
         "no file or URL. Give that in tables."
     )
 
 
-def refuse_varying(setting: str, root: Node) -> None:
+def require_deterministic(setting: str, root: Node) -> None:
     """Raises a `ConfigError` if any part of the expression, at any depth, may vary."""
     known = engine.functions()
     volatile = known.with_macros(known.volatile | _UNLISTED | CLOCK_NAMES)
     for node in nodes(root):
         name, kind = function_name(node), node.get("type")
         if name in volatile or (name == "age" and len(arguments(node)) < 2):
-            raise varying(setting, f"calls {name}()")
+            raise nondeterminism_error(setting, f"calls {name}()")
         if node.get("sample") and node["sample"]["seed"] < 0:
-            raise varying(setting, "takes a random sample of a table without a seed")
+            raise nondeterminism_error(setting, "takes a random sample of a table without a seed")
         if kind == "TABLE_FUNCTION" and function_name(node["function"]) not in _TABLE_FUNCTIONS:
-            raise reads_elsewhere(setting, f"{function_name(node['function'])}()")
+            raise external_read_error(setting, f"{function_name(node['function'])}()")
         if kind == "SHOW_REF":
-            raise reads_elsewhere(setting, "the result of SHOW, DESCRIBE or SUMMARIZE")
+            raise external_read_error(setting, "the result of SHOW, DESCRIBE or SUMMARIZE")
 
 
 def order_windows(root: Node) -> None:
-    """Gives the frames in their stored order to windows that leave the order open, or have ties."""
+    """Adds the stored order as a last sort key to each window whose result depends on order."""
     for node in list(nodes(root, lambda node: node.get("class") == "SUBQUERY")):
         if node.get("class") != "WINDOW":
             continue

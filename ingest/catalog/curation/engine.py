@@ -1,4 +1,4 @@
-"""DuckDB, shut off from files, the network and the node's locale, and what it lists of itself."""
+"""Opens DuckDB without access to files, the network or the locale, and lists its functions."""
 
 import functools
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 import duckdb
 
-_SHUT_OFF: dict[str, Any] = {
+_SANDBOX: dict[str, Any] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -20,13 +20,13 @@ Engine = duckdb.DuckDBPyConnection
 
 def connect(*, is_single_threaded: bool = False) -> Engine:
     """Opens an empty database. On one thread, rows are combined in the same order in every run."""
-    engine = duckdb.connect(config=_SHUT_OFF | ({"threads": 1} if is_single_threaded else {}))
+    engine = duckdb.connect(config=_SANDBOX | ({"threads": 1} if is_single_threaded else {}))
     engine.execute(_SETTINGS)
     return engine
 
 
 def reason_of(error: Exception) -> str:
-    """Returns the engine's complaint, without the query that we built around the expression."""
+    """Returns DuckDB's message, without the query that was built around the expression."""
     return str(error).split("\n")[0].strip().rstrip(".!")
 
 

@@ -20,7 +20,7 @@ _POLL_S = 0.05
 
 
 class Evaluator:
-    """Runs queries in a thread of its own, so that the caller can read on, or be interrupted."""
+    """Runs queries in a background thread, so the caller can keep reading or be interrupted."""
 
     def __init__(self, scope: Scope, expressions: Sequence[Expression]) -> None:
         self._scope, self._expressions = scope, {e.setting: e for e in expressions}
@@ -35,7 +35,7 @@ class Evaluator:
         """Stops the query that is running, if any."""
         self._thread.shutdown(wait=False, cancel_futures=True)
         while running := [query for query in self._queries if not query.done()]:
-            self._engine.interrupt()  # It is lost between two queries, so it is repeated.
+            self._engine.interrupt()  # An interrupt between two queries is lost, so repeat it.
             wait(running, _POLL_S)
         self._engine.close()
 
@@ -44,10 +44,10 @@ class Evaluator:
         tables = self._scope.whole_tables
         for setting, expression in self._expressions.items():
             for name in set(expression.tables) - {FRAMES, *map(str.lower, tables)}:
-                error = determinism.reads_elsewhere(setting, repr(name))
+                error = determinism.external_read_error(setting, repr(name))
                 raise ConfigError(f"{error} {nearest(name, self._scope.table_names())}")
             for name in determinism.CLOCK_NAMES & self._scope.unknown_names(setting):
-                raise determinism.varying(setting, f"uses {name}")
+                raise determinism.nondeterminism_error(setting, f"uses {name}")
         for name, table in tables.items():
             self._engine.register(name, table)
         self._engine.register(FRAMES, self._scope.empty_table())
@@ -56,7 +56,7 @@ class Evaluator:
         self._queries.clear()
 
     def submit(self, frames: pa.Table) -> None:
-        """Starts on some frames once the last ones are done, so that two tables are in memory."""
+        """Queues frames. It blocks until the last ones are done, so at most two tables are held."""
         self._wait()
         self._queries.append(self._thread.submit(self._evaluate, frames))
 
@@ -77,19 +77,19 @@ class Evaluator:
         found, where = {}, self._expressions.get(WHERE)
         matches = f"coalesce({where.sql}::BOOLEAN, false)" if where else "true"
         if where:
-            found[WHERE] = self._each_row(where, matches, frames.num_rows)
+            found[WHERE] = self._run_per_row(where, matches, frames.num_rows)
             if missing.STRICT_CASE in where.sql:
                 self._refuse_ambiguous_else(where, matches, found[WHERE])
         if weight := self._expressions.get(WEIGHT):
             # A frame that is filtered out need have no weight, and may not even allow one.
             sql = f"coalesce(CASE WHEN {matches} THEN {weight.sql}::DOUBLE END, 'NaN'::DOUBLE)"
-            found[WEIGHT] = self._each_row(weight, sql, frames.num_rows)
+            found[WEIGHT] = self._run_per_row(weight, sql, frames.num_rows)
         return found
 
     def _refuse_ambiguous_else(self, where: Expression, sql: str, kept: NDArray[np.bool_]) -> None:
-        """Raises if ELSE would keep a frame only because a value is missing, as may be meant."""
+        """Raises if ELSE would keep a frame only because a value is missing."""
         self._set_strict_case(False)
-        if (self._each_row(where, sql, len(kept)) & ~kept).any():
+        if (self._run_per_row(where, sql, len(kept)) & ~kept).any():
             raise ConfigError(
                 "where would keep some frames only because a null or NaN skips a branch of CASE or "
                 "if. Say what they get, as with CASE WHEN score IS NULL THEN false WHEN …"
@@ -99,7 +99,8 @@ class Evaluator:
     def _set_strict_case(self, is_strict: bool) -> None:
         self._engine.execute(f"CREATE OR REPLACE TEMP MACRO {missing.STRICT_CASE} AS {is_strict}")
 
-    def _each_row(self, expression: Expression, sql: str, count: int) -> NDArray[Any]:
+    def _run_per_row(self, expression: Expression, sql: str, count: int) -> NDArray[Any]:
+        """Runs `sql`, and returns its one value for each frame, in the frames' order."""
         result = self._run(expression, sql)
         rows, values = (column.to_numpy() for column in result.columns)
         if not np.array_equal(np.bincount(rows, minlength=count), np.ones(count)):
@@ -114,11 +115,11 @@ class Evaluator:
             is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
             if not (is_number or types.is_boolean(kind) or types.is_null(kind)):
                 wanted = "true or false" if expression.setting == WHERE else "a number"
-                text = types.is_string(kind) and self._scope.explain(
-                    expression.setting, "it gives VARCHAR"
-                )
+                explanation = None
+                if types.is_string(kind):  # The cause may be a stray word in a CSV's column.
+                    explanation = self._scope.explain(expression.setting, "it gives VARCHAR")
                 raise ConfigError(
-                    text
+                    explanation
                     or f"{expression.setting} gives {kind}, and has to give {wanted} for each "
                     "frame. Compare or convert it. Lists count from 1."
                 )

@@ -1,4 +1,4 @@
-"""Finds the frames of an episode in which the robot is at work.
+"""Implements `drop_idle`: finds the rows of an episode in which the robot moves.
 
 A row is *still* if no dimension differs from the row before by `threshold` or more. The first row
 is never still, and a NaN differs from nothing.
@@ -6,7 +6,7 @@ With min_idle 3, min_moving 4 and trim_end 1, where a dot is a still row:
 
     rows       x x . x x . . . x x . . . . x x x x
     idle                 - - -     - - - -             Three or more still rows in a row.
-    kept       k k k k                     k k k       The stretch of two is too short.
+    kept       k k k k                     k k k       The range of two is too short.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ Flags = NDArray[np.bool_]
 
 
 def moving_rows(values: NDArray[Any], rule: DropIdle, lengths: Ints) -> Flags:
-    """Which rows the rule keeps. `values` are the stream's, in episodes of these `lengths`."""
+    """Flags the rows to keep. `values` are the stream's, for episodes of these `lengths`."""
     flat = values.reshape(len(values), -1)
     flat = (flat if rule.dims is None else flat[:, rule.dims]).astype(np.float64, copy=False)
     with np.errstate(invalid="ignore"):
@@ -37,7 +37,7 @@ def moving_rows(values: NDArray[Any], rule: DropIdle, lengths: Ints) -> Flags:
 
 
 def covered(start: Ints, stop: Ints, count: int) -> Flags:
-    """Which of `count` rows lie in some stretches that are not empty and do not overlap."""
+    """Flags which of `count` rows lie in the ranges, which are neither empty nor overlapping."""
     edges = np.zeros(count + 1, np.int8)
     edges[start] += 1
     edges[stop] -= 1
@@ -46,7 +46,7 @@ def covered(start: Ints, stop: Ints, count: int) -> Flags:
 
 
 def true_ranges(flags: Flags, firsts: Ints) -> tuple[Ints, Ints]:
-    """Where each stretch of set flags starts and stops. None goes on into one of the `firsts`."""
+    """Returns the start and stop of each range of true flags. Ranges break at `firsts`."""
     opens = flags & ~np.append(False, flags[:-1])
     opens[firsts] = flags[firsts]
     closes = flags & np.append(opens[1:] | ~flags[1:], True)

@@ -32,7 +32,7 @@ MACROS = """
             ingest_list, lambda ingest_item: ingest_item IS NULL OR ingest_is_nan(ingest_item)
         )))[1];
 """
-# Gives whether an unknown condition makes its CASE null. Without that, it goes on to ELSE.
+# While this macro is true, an unknown condition makes its CASE null, instead of falling to ELSE.
 STRICT_CASE = "ingest_strict_case()"
 _NAN_TESTS = {"isnan": "coalesce(_0, true)", "isfinite": "coalesce(_0, false)"}
 _NULL_TESTS = {
@@ -133,6 +133,7 @@ def _select_operands(select: Node) -> list[Node]:
 
 
 def _nan_to_null(node: Node) -> None:
+    """Wraps `node`, in place, so that it gives NULL instead of NaN."""
     inner = node
     while inner["type"] in _EXTRACTIONS and all(
         index["class"] == "CONSTANT" for index in inner["children"][1:]
@@ -162,7 +163,10 @@ def _rank_present_values(window: Node) -> None:
 
 
 def _rewrite_case(node: Node, is_strict: bool, tests: set[int]) -> None:
-    """`tests` has the `id` of each condition that looks for a missing value."""
+    """Makes a CASE null if a condition is unknown.
+
+    `tests` has the `id` of each condition that tests for a missing value.
+    """
     if node["class"] != "CASE":
         if len(given := arguments(node)) != 3:
             return

@@ -13,9 +13,9 @@ from ingest.errors import ConfigError
 
 _CLAUSES = "modifiers", "where_clause", "group_expressions", "having", "sample", "qualify"
 _TEXTS_AND_COMMENTS = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.S)
-_MOST_DEPTH = 330  # The json module reaches Python's recursion limit at about this depth.
+_MAX_DEPTH = 330  # The json module reaches Python's recursion limit at about this depth.
 # DuckDB binds a lambda's body twice, and a macro may repeat an argument. Nested, that multiplies.
-_MOST_COPIES, _MOST_NODES = 256, 500_000
+_MAX_COPIES, _MAX_NODES = 256, 500_000
 
 
 @functools.lru_cache(256)  # The datasets of a mixture often share their expressions.
@@ -40,16 +40,17 @@ def _parse(setting: str, text: str) -> Expression:
             "only what would follow WHERE, with text in single quotes."
         )
     root = tree["statements"][0]["node"]["select_list"][0]
-    _check_size(setting, root, _MOST_DEPTH, _MOST_COPIES)
-    determinism.refuse_varying(setting, root)
-    names = _names(list(syntax.nodes(root)))
+    _check_size(setting, root, _MAX_DEPTH, _MAX_COPIES)
+    determinism.require_deterministic(setting, root)
+    names = _collect_names(list(syntax.nodes(root)))
     determinism.order_windows(root)
     missing.rewrite(root)
-    _check_size(setting, root, _MOST_NODES, _MOST_NODES)
+    _check_size(setting, root, _MAX_NODES, _MAX_NODES)
     return Expression(setting, syntax.to_sql(root), **names)
 
 
-def _names(nodes: list[Node]) -> dict[str, Any]:
+def _collect_names(nodes: list[Node]) -> dict[str, Any]:
+    """Returns the fields of `Expression` that say which columns and tables it uses."""
     columns = [node["column_names"] for node in nodes if node.get("class") == "COLUMN_REF"]
     columns += [[name] for node in nodes for name in node.get("using_columns", ())]
     defined = {
@@ -92,25 +93,25 @@ def _check_brackets(setting: str, text: str) -> None:
     depth = 0
     for bracket in re.findall(r"[][(){}]", _TEXTS_AND_COMMENTS.sub("", text)):
         depth += 1 if bracket in "([{" else -1
-        if depth > _MOST_DEPTH:
+        if depth > _MAX_DEPTH:
             raise _too_deep(setting)
 
 
-def _check_size(setting: str, root: Node, most_depth: int, most_copies: int) -> None:
+def _check_size(setting: str, root: Node, max_depth: int, max_copies: int) -> None:
     """Refuses a tree that is too deep, or that DuckDB would expand too far."""
     macro_copies, total = engine.functions().copies, 0
-    waiting: list[tuple[Any, int, int]] = [(root, 0, 1)]
-    while waiting:
-        node, depth, copies = waiting.pop()
+    stack: list[tuple[Any, int, int]] = [(root, 0, 1)]
+    while stack:
+        node, depth, copies = stack.pop()
         if isinstance(node, dict):
             if "class" in node:
                 depth, total = depth + 1, total + copies
                 copies *= 2 if node["class"] in ("LAMBDA", "BETWEEN") else 1
                 copies *= macro_copies.get(syntax.function_name(node), 1)
-            if depth > most_depth or copies > most_copies or total > _MOST_NODES:
+            if depth > max_depth or copies > max_copies or total > _MAX_NODES:
                 raise _too_deep(setting)
             node = list(node.values())
-        waiting += [(child, depth, copies) for child in node if isinstance(child, dict | list)]
+        stack += [(child, depth, copies) for child in node if isinstance(child, dict | list)]
 
 
 def _too_deep(setting: str) -> ConfigError:

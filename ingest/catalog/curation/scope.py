@@ -1,4 +1,4 @@
-"""What the names in a dataset's expressions stand for, and the table in which they are evaluated.
+"""Resolves the names in a dataset's expressions, and builds the table that they are evaluated on.
 
 That table is `frames`. It has only the columns that are named. A name with a dot in it, such as
 `labels.success`, becomes a field of a struct, so the query itself joins nothing.
@@ -13,9 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ingest.catalog.bindings import FeatureResolver
 from ingest.catalog.curation.expression import EPISODES, FRAMES, ROW, Expression
-from ingest.datasets.extras import Extras
+from ingest.catalog.resolver import FeatureResolver
 from ingest.datasets.features import ID_COLUMNS, Feature
 from ingest.datasets.parquet import to_column
 from ingest.datasets.source import DatasetSource
@@ -32,15 +31,16 @@ class _Column:
 
 
 class Scope:
+    """The columns and tables that a dataset's expressions use."""
+
     def __init__(
         self,
         source: DatasetSource,
-        names: FeatureResolver,
-        extras: Extras,
+        resolver: FeatureResolver,
         expressions: list[Expression],
     ) -> None:
-        self._source, self._names, self._extras = source, names, extras
-        self.features: dict[str, Feature] = {}  # What has to be read of each episode's rows.
+        self._source, self._resolver, self._extras = source, resolver, resolver.extras
+        self.features: dict[str, Feature] = {}  # The features that have to be read, by key.
         self._columns: dict[Path, _Column] = {}
         self._unknown: dict[str, list[Path]] = {}  # By setting. A lambda's parameter is here too.
         self._subqueried = {name for expression in expressions for name in expression.tables}
@@ -60,12 +60,14 @@ class Scope:
     def whole_tables(self) -> dict[str, pa.Table]:
         """The other tables that the expressions use in any way, by name."""
         used = {column.table.lower() for column in self._columns.values()} | self._subqueried
-        sides = [name for name in self._side_names(bool(used - {FRAMES})) if name.lower() in used]
+        sides = [
+            name for name in self._side_table_names(bool(used - {FRAMES})) if name.lower() in used
+        ]
         tables = {name: self._extras.table(name).contents(self._extras.files) for name in sides}
         return tables | ({EPISODES: self._episodes} if EPISODES in used else {})
 
     def table_names(self) -> list[str]:
-        return [FRAMES, EPISODES, *self._side_names()]
+        return [FRAMES, EPISODES, *self._side_table_names()]
 
     def unknown_names(self, setting: str) -> set[str]:
         """Returns the names in an expression that are no column's, in lower case."""
@@ -82,7 +84,7 @@ class Scope:
         return self.table(values)
 
     def table(self, values: Mapping[str, NDArray[Any]]) -> pa.Table:
-        """`values` has some frames' `features`, standard columns and task."""
+        """Builds `frames` from some frames' `features`, standard columns and tasks."""
         tree: dict[str, Any] = {}
         for path, column in sorted(self._columns.items(), key=lambda item: len(item[0])):
             branch = tree
@@ -98,13 +100,13 @@ class Scope:
         return pa.table({ROW: np.arange(count)} | {k: _struct(v) for k, v in tree.items()})
 
     def explain(self, setting: str, reason: str) -> str | None:
-        """A message of our own if the engine's `reason` is about a name or a table's cell."""
+        """Returns a clearer message if DuckDB's `reason` is about a name or a table's cell."""
         for path in self._unknown.get(setting, ()):
             if any(f'"{step}"' in reason.lower() for step in map(str.lower, path)):
                 name = ".".join(path)
                 return (
                     f"{setting} uses the column {name!r}, which it does not have. "
-                    f"{nearest(name, self._known())} Text goes in single quotes."
+                    f"{nearest(name, self._all_column_names())} Text goes in single quotes."
                 )
         for table in self._extras.opened.values() if "VARCHAR" in reason else ():
             for sentence in table.text_column_warnings(self._extras.files):
@@ -122,9 +124,9 @@ class Scope:
         """Adds the column that `path` starts with to `frames`. Returns False if there is none."""
         for count in range(len(path), 0, -1):  # What follows the name may be a field of its value.
             name = ".".join(path[:count])
-            found = self._of_frames(name)
+            found = self._find_in_frames(name)
             if not (found and prefers_frames):
-                found += self._of_tables(name, only_declared=bool(found))
+                found += self._find_in_tables(name, only_declared=bool(found))
             if len(found) > 1:
                 choices = " or ".join(f"{column.table}.{name}" for column in found)
                 raise ConfigError(f"{setting} uses {name!r}, which may be {choices}. Write which.")
@@ -133,13 +135,15 @@ class Scope:
                 return True
         return False
 
-    def _of_frames(self, name: str) -> list[_Column]:
+    def _find_in_frames(self, name: str) -> list[_Column]:
         if name.lower() == TASK:
             return [_Column(FRAMES, TASK)]
-        feature = self._names.of_frames(_spelling(name, self._names.known()) or name)
-        return [] if feature is None else self._use(name, feature)
+        feature = self._resolver.frame_column(
+            _match_ignoring_case(name, self._resolver.names()) or name
+        )
+        return [] if feature is None else self._use_feature(name, feature)
 
-    def _use(self, name: str, feature: Feature) -> list[_Column]:
+    def _use_feature(self, name: str, feature: Feature) -> list[_Column]:
         if feature.kind not in ("number", "string"):
             raise ConfigError(
                 f"An expression uses {name!r}, which is neither numbers nor text. Put what it is "
@@ -148,46 +152,51 @@ class Scope:
         self.features[feature.key] = feature
         return [_Column(FRAMES, feature.key)]
 
-    def _of_tables(self, name: str, only_declared: bool) -> list[_Column]:
-        """Tables that the user has not named count only if nothing else has such a column."""
+    def _find_in_tables(self, name: str, only_declared: bool) -> list[_Column]:
+        """Finds a column in the tables. Those that the config lists take precedence."""
         if name.lower() in (*ID_COLUMNS, "timestamp", TASK):
             return []
         declared = list(self._source.config.tables)
         found = self._matches(name, declared, declared)
         if found or only_declared:
             return found
-        others = [EPISODES, *(table for table in self._side_names() if table not in declared)]
+        others = [EPISODES, *(table for table in self._side_table_names() if table not in declared)]
         found = self._matches(name, others, []) or self._matches(name, [], others)
         return found or self._undeclared(name)
 
     def _undeclared(self, name: str) -> list[_Column]:
-        """Returns a stored column that meta/info.json lacks. Any other of its name comes first."""
-        feature = self._names.inferred(_spelling(name, self._extras.undeclared()) or name)
-        return [] if feature is None else self._use(name, feature)
+        """Finds a stored column that the metadata does not declare. This is the last resort."""
+        feature = self._resolver.inferred(
+            _match_ignoring_case(name, self._extras.undeclared()) or name
+        )
+        return [] if feature is None else self._use_feature(name, feature)
 
-    def _matches(self, name: str, as_prefix: list[str], as_owner: list[str]) -> list[_Column]:
-        for table in as_prefix:
+    def _matches(self, name: str, qualified: list[str], unqualified: list[str]) -> list[_Column]:
+        """Finds `name` as table.column in the `qualified` tables, or as a column of the others."""
+        for table in qualified:
             prefix = f"{table.lower()}."
             if name.lower().startswith(prefix) and (
-                column := _spelling(name[len(prefix) :], self._columns_of(table))
+                column := _match_ignoring_case(name[len(prefix) :], self._columns_of(table))
             ):
                 return [_Column(table, column)]
-        spellings = {table: _spelling(name, self._columns_of(table)) for table in as_owner}
+        spellings = {
+            table: _match_ignoring_case(name, self._columns_of(table)) for table in unqualified
+        }
         return [_Column(table, column) for table, column in spellings.items() if column]
 
-    def _side_names(self, are_wanted: bool = True) -> list[str]:
+    def _side_table_names(self, are_wanted: bool = True) -> list[str]:
         names = self._extras.table_names() if are_wanted else []
         return [name for name in names if name.lower() not in (FRAMES, EPISODES)]
 
     def _columns_of(self, table: str) -> list[str]:
         return self._episodes.column_names if table == EPISODES else self._extras.columns_of(table)
 
-    def _known(self) -> list[str]:
-        tables = [EPISODES, *self._side_names()]
+    def _all_column_names(self) -> list[str]:
+        tables = [EPISODES, *self._side_table_names()]
         columns = [(table, name) for table in tables for name in self._columns_of(table)]
         plain = [name for _, name in columns if "/" not in name]
         dotted = [f"{table}.{name}" for table, name in columns if "/" not in name]
-        return list({TASK, *self._names.known(), *self._extras.names(), *plain, *dotted})
+        return list({TASK, *self._resolver.names(), *self._extras.names(), *plain, *dotted})
 
     @cached_property
     def _episodes(self) -> pa.Table:
@@ -206,10 +215,10 @@ class Scope:
         return table.join(self._extras.files, column.name, values).combine_chunks()
 
 
-def _spelling(name: str, known: Iterable[str]) -> str | None:
-    """SQL does not tell capitals from small letters."""
-    alike = [other for other in known if other.lower() == name.lower()]
-    return name if name in alike else next(iter(alike), None)
+def _match_ignoring_case(name: str, known: Iterable[str]) -> str | None:
+    """Returns the known name that equals `name` in SQL, preferring an exact match."""
+    matches = [other for other in known if other.lower() == name.lower()]
+    return name if name in matches else next(iter(matches), None)
 
 
 def _struct(node: Any) -> pa.Array:

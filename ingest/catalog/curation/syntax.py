@@ -33,16 +33,16 @@ def to_sql(expression: Node) -> str:
             replace(node, f"'{constant['value']}'::DOUBLE")
     parts = [expression]
     for part in parts:  # The list grows meanwhile.
-        waiting: list[tuple[Any, int]] = [(part, 0)]
-        while waiting:
-            parent, depth = waiting.pop()
+        stack: list[tuple[Any, int]] = [(part, 0)]
+        while stack:
+            parent, depth = stack.pop()
             for key, child in parent.items() if isinstance(parent, dict) else enumerate(parent):
                 is_expression = isinstance(child, dict) and child.get("class") in _SEPARABLE
                 if depth > _PART_DEPTH and is_expression and key != "function":  # As in FROM f().
                     parent[key] = build(f'"ingest part {len(parts)}"') | {"alias": child["alias"]}
                     parts.append(child | {"alias": ""})
                 elif isinstance(child, dict | list):
-                    waiting.append((child, depth + 1))
+                    stack.append((child, depth + 1))
     tree, texts = serialize("SELECT 1"), []
     for part in parts:
         tree["statements"][0]["node"]["select_list"] = [part]
@@ -54,17 +54,17 @@ def to_sql(expression: Node) -> str:
     return text
 
 
-def nodes(tree: Any, is_closed: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
-    """Yields each dict of `tree`, parents first, but none inside a node that `is_closed`."""
-    waiting = [tree]
-    while waiting:
-        node = waiting.pop()
+def nodes(tree: Any, is_leaf: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
+    """Yields each dict of `tree`, parents first. It does not descend where `is_leaf` is true."""
+    stack = [tree]
+    while stack:
+        node = stack.pop()
         if isinstance(node, dict):
             yield node
-            if not is_closed(node):
-                waiting += reversed(node.values())
+            if not is_leaf(node):
+                stack += reversed(node.values())
         elif isinstance(node, list):
-            waiting += reversed(node)
+            stack += reversed(node)
 
 
 def function_name(node: Node) -> str:

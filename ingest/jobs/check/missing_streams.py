@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ingest.catalog.bindings import Binding, FeatureResolver, MissingSourceError
+from ingest.catalog.bindings import Binding
+from ingest.catalog.resolver import FeatureResolver, MissingSourceError
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
 from ingest.datasets.choose import open_extras, open_source

@@ -15,9 +15,9 @@ import pytest
 
 import ingest
 from ingest.catalog import open_catalog
-from ingest.catalog.curation import marks
 from ingest.catalog.curation.cancellation import cancellable
 from ingest.catalog.curation.evaluate import Evaluator
+from ingest.catalog.curation.scan import Scan
 from ingest.storage.cache.tables import DiskCache
 from tests.catalog.curation.support import LENGTHS, config_with, frames_where, kept
 from tests.support import NUMBERS, ROOT, saved, wait_until
@@ -160,8 +160,8 @@ def test_cached_results_are_found_without_the_engine(labelled, tmp_path):
 
 
 def test_a_slow_rule_blocks_only_the_same_rule(labelled, monkeypatch):
-    started, verdicts = threading.Event(), marks._Scan.verdicts
-    monkeypatch.setattr(marks._Scan, "verdicts", lambda scan: started.set() or verdicts(scan))
+    started, run = threading.Event(), Scan.run
+    monkeypatch.setattr(Scan, "run", lambda scan: started.set() or run(scan))
     with ThreadPoolExecutor(2) as pool:
         with cancellable(lambda _: kept(labelled, where=ENDLESS)) as slow:
             both = [pool.submit(slow, number) for number in range(2)]
@@ -172,11 +172,9 @@ def test_a_slow_rule_blocks_only_the_same_rule(labelled, monkeypatch):
 
 @pytest.mark.slow
 def test_ranks_wait_for_one_evaluation_for_as_long_as_it_runs(labelled, monkeypatch):
-    scans, verdicts = [], marks._Scan.verdicts
+    scans, run = [], Scan.run
     monkeypatch.setattr("ingest.storage.cache.lease._EXPIRY_S", 1)
-    monkeypatch.setattr(
-        marks._Scan, "verdicts", lambda scan: scans.append(time.sleep(2)) or verdicts(scan)
-    )
+    monkeypatch.setattr(Scan, "run", lambda scan: scans.append(time.sleep(2)) or run(scan))
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda _: kept(labelled, where="frame_index = 19"), range(3)))
     assert found == [frames_where(lambda e, row: row == 19)] * 3 and len(scans) == 1
@@ -187,8 +185,8 @@ def test_a_suspended_job_does_not_block_even_the_same_rule(labelled, tmp_path):
     config = config_with(labelled, NUMBERS, f"loader.cache_dir={tmp_path}", where="index < 7")
     code = """if True:
         import os, signal, sys, ingest
-        from ingest.catalog.curation import marks
-        marks._Scan.verdicts = lambda scan: os.kill(os.getpid(), signal.SIGSTOP)
+        from ingest.catalog.curation.scan import Scan
+        Scan.run = lambda scan: os.kill(os.getpid(), signal.SIGSTOP)
         ingest.describe(ingest.load_config(sys.argv[1]))
     """
     line = [sys.executable, "-c", code, saved(config, tmp_path)]
@@ -200,12 +198,14 @@ def test_a_suspended_job_does_not_block_even_the_same_rule(labelled, tmp_path):
             job.kill()
 
 
-@pytest.mark.parametrize(("name", "value"), [("_REVISION", 1), ("engine_version", lambda: "0.9")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("rules._REVISION", 1), ("scan.engine_version", lambda: "0.9")]
+)
 def test_another_releases_cached_results_are_not_used(labelled, monkeypatch, name, value):
     where = f"frame_index = 20 -- {name}"
     with monkeypatch.context() as patch:
-        patch.setattr(marks, name, value)
-        patch.setattr(marks._Scan, "verdicts", lambda scan: {"where": np.ones(185, bool)})
+        patch.setattr(f"ingest.catalog.curation.{name}", value)
+        patch.setattr(Scan, "run", lambda scan: {"where": np.ones(185, bool)})
         assert len(kept(labelled, where=where)) == 185
     assert len(kept(labelled, where=where)) == 4
 

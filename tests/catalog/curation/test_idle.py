@@ -32,8 +32,8 @@ def test_the_defaults_are_openpis_filter(stretches):
     values = np.cumsum(steps, axis=0)
     twice = np.concatenate([values, values + values[-1]])
     found = moving_rows(twice, DropIdle(stream="actions"), np.array([len(values)] * 2))
-    for episode, own in zip(np.split(twice, 2), np.split(found, 2), strict=True):
-        assert np.flatnonzero(own).tolist() == by_openpis_rule(episode)
+    for episode, flags in zip(np.split(twice, 2), np.split(found, 2), strict=True):
+        assert np.flatnonzero(flags).tolist() == by_openpis_rule(episode)
 
 
 def test_a_stream_or_a_stored_column_is_watched(tmp_path):
