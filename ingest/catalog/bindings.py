@@ -7,9 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
-from ingest.catalog.dimension_names import (
-    DimensionNames,
-)
+from ingest.catalog.dimension_names import DimensionNames
 from ingest.config.curation import Pose
 from ingest.datasets.features import Feature
 from ingest.errors import DataError

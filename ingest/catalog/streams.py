@@ -111,7 +111,8 @@ def unify_stream(
         if is_camera and max(shape) > limits.IMAGE_SIDE:
             raise ConfigError(
                 f"Dataset {dataset!r} declares {name!r} as {list(shape[1:])} pixels, over the "
-                f"limit of {limits.IMAGE_SIDE} a side. Correct its metadata, or scale it down."
+                f"limit of {limits.IMAGE_SIDE} a side. Correct "
+                f"{bindings[dataset].feature.declared_in}, or scale it down."
             )
     shape = require_equal(
         shapes, f"Set {path}.{'size' if is_camera else 'pad_to'} to give it one shape."

@@ -73,7 +73,7 @@ class Section(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        """Lists the settings in the class's docstring, as `help` shows no attribute's own."""
+        """Lists the settings in the class's docstring, as `help` omits attribute docstrings."""
         entries = (
             f"{key}: {field.description}".replace("\n", "\n    ")
             for key, field in cls.model_fields.items()

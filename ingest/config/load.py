@@ -40,7 +40,7 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     Raises:
         ConfigError: The file cannot be read, or has an unknown key or a wrong value.
     """
-    file = Path(path).expanduser()
+    file, text = Path(path).expanduser(), ""
     try:
         with file.open("rb") as opened:
             content = opened.read(limits.CONFIG_BYTES + 1)

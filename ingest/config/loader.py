@@ -2,20 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 from typing_extensions import Self
 
-from ingest.config.fields import (
-    Amount,
-    Count,
-    Index,
-    Location,
-    Positive,
-    Section,
-)
+from ingest.config.fields import Amount, Count, Index, Location, Positive, Section
 
 
 class LoaderConfig(Section):

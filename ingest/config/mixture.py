@@ -3,24 +3,11 @@
 from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    JsonValue,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, field_validator, model_validator
 from typing_extensions import Self
 
 from ingest.config.curation import DropIdle, Expression, Pose, Prompts, Rescale
-from ingest.config.fields import (
-    Amount,
-    Index,
-    Location,
-    Offset,
-    Pixels,
-    Section,
-    absolute,
-)
+from ingest.config.fields import Amount, Index, Location, Offset, Pixels, Section, absolute
 from ingest.config.sample import Sources
 from ingest.config.tables import Table
 

@@ -3,27 +3,12 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PlainSerializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 from typing_extensions import Self
 
 from ingest.config import limits
 from ingest.config.curation import Pose, SampleTransform
-from ingest.config.fields import (
-    Count,
-    Fit,
-    Index,
-    Int,
-    Location,
-    Offset,
-    Section,
-    Side,
-)
+from ingest.config.fields import Count, Fit, Index, Int, Location, Offset, Section, Side
 from ingest.errors import nearest
 
 

@@ -5,10 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ingest.config.fields import (
-    Section,
-    absolute,
-)
+from ingest.config.fields import Section, absolute
 from ingest.config.loader import LoaderConfig
 from ingest.config.mixture import DatasetConfig, MixtureConfig
 from ingest.config.replace import with_setting

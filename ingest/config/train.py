@@ -2,18 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
-from ingest.config.fields import (
-    Amount,
-    Count,
-    Index,
-    Location,
-    Positive,
-    Section,
-)
+from ingest.config.fields import Amount, Count, Index, Location, Positive, Section
 
 
 class TrainConfig(Section):

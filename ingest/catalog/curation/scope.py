@@ -34,10 +34,7 @@ class Scope:
     """The columns and tables that a dataset's expressions use."""
 
     def __init__(
-        self,
-        source: DatasetSource,
-        resolver: FeatureResolver,
-        expressions: list[Expression],
+        self, source: DatasetSource, resolver: FeatureResolver, expressions: list[Expression]
     ) -> None:
         self._source, self._resolver, self._extras = source, resolver, resolver.extras
         self.features: dict[str, Feature] = {}  # The features that have to be read, by key.

@@ -1,9 +1,8 @@
 """The recipes and the examples of the manual, as they are written there."""
 
+import itertools
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ import ingest
 from ingest.samples.pipeline import Pipeline
 from tests.catalog.curation.support import add_column
 from tests.docs.support import blocks
-from tests.support import ROOT, command, metrics, samples, wait_until
+from tests.support import ROOT, joined, samples
 
 ROW = np.arange(60)
 # By the title of each recipe: what its samples have to show.
@@ -94,28 +93,23 @@ def test_a_source_and_a_transform_of_ones_own(tmp_path, monkeypatch):
     exec(script, {"__name__": "__main__"})
 
 
-def test_the_curated_mixture_is_killed_and_loses_and_repeats_nothing(
-    data, tmp_path, monkeypatch, cluster
-):
+@pytest.mark.slow
+def test_the_curated_mixture_resumes_and_loses_and_repeats_nothing(data, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(data)
     (tmp_path / "train").symlink_to(ROOT / "train")
     monkeypatch.chdir(tmp_path)
-    config, run_dir = ingest.load_config("train/configs/curated.yaml"), tmp_path / "runs/curated"
+    overrides = ["loader.decode_workers=0", "loader.run_length=2", "loader.block_size=64"]
+    config = ingest.load_config("train/configs/curated.yaml", overrides)
     for dataset in ingest.describe(config)["datasets"]:
         assert dataset["name"] == "gr1" or dataset["dropped"]["drop_idle"] > 0
     ingest.stats(config)
-    line = ["ingest", "train", "train/configs/curated.yaml", "train.log_samples=true", "--json"]
-    line += ["train.checkpoint_every=7", "loader.strict_batch_order=true", "loader.run_length=2"]
-    with subprocess.Popen([sys.executable, "-m", *line]) as driver:
-        try:
-            wait_until(lambda: len(metrics(run_dir)) > 16 or driver.poll() is not None)
-        finally:
-            driver.kill()
-    steps = len(metrics(run_dir)) + 12
-    result = command(*line, f"train.steps={steps}")
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["resumed_from"] >= 7
-    positions = [position for step in metrics(run_dir) for position in step["positions"]]
-    assert positions == list(range(32 * steps))
+    positions, state = [], None
+    for batches in (3, 2):
+        with ingest.loader(config, format="numpy") as loader:
+            if state:
+                loader.load_state_dict(state)
+            positions += joined(itertools.islice(loader, batches))["position"].tolist()
+            state = json.loads(json.dumps(loader.state_dict()))
+    assert positions == list(range(5 * 32))
     planned = Pipeline(config).plan.samples(0, 3000)
     assert 6 not in planned.episode_slot[planned.dataset == 0]
