@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,9 +28,7 @@ command = app.command(context_settings={"ignore_unknown_options": True})
 
 ConfigPath = Annotated[
     str,
-    typer.Argument(
-        metavar="CONFIG", help="A YAML or JSON config, or the folder or URL of one dataset."
-    ),
+    typer.Argument(metavar="CONFIG", help="A YAML or JSON config, or a dataset's folder or URL."),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -52,7 +51,7 @@ def _load(target: str, overrides: list[str] | None) -> "ingest.Config":
     return ingest.parse_config({"mixture": {"datasets": [{"path": target}]}}, overrides or ())
 
 
-def _has_workers(config: "ingest.Config") -> bool:
+def _uses_ray(config: "ingest.Config") -> bool:
     return config.loader.decode_workers != 0
 
 
@@ -76,14 +75,9 @@ def train(config: ConfigPath, overrides: Overrides = None, as_json: Json = False
     Checkpoints and metrics go to train.run_dir. Run the same command again to resume from the
     newest checkpoint.
     """
-    loaded = _load(config, overrides)
     started_at = psutil.Process().create_time()
-    _run(
-        lambda: ingest.training.run(loaded, started_at=started_at),
-        as_json,
-        format_summary,
-        uses_ray=True,
-    )
+    job = partial(ingest.training.run, _load(config, overrides), started_at=started_at)
+    _run(job, as_json, format_summary, uses_ray=True)
 
 
 @command
@@ -110,12 +104,8 @@ def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = Fa
     """
     loaded = _load(config, overrides)
     samples = ingest.training.samples_in_run(loaded)
-    _run(
-        lambda: ingest.describe(loaded, samples=samples) | {"samples": samples},
-        as_json,
-        text.describe,
-        uses_ray=False,
-    )
+    job = partial(ingest.describe, loaded, samples=samples)
+    _run(lambda: job() | {"samples": samples}, as_json, text.describe, uses_ray=False)
 
 
 @command
@@ -132,7 +122,7 @@ def bench(
     It reports samples per second, the time to the first batch, waits, and the time in each stage.
     """
     loaded = _load(config, overrides)
-    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench, _has_workers(loaded))
+    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench, _uses_ray(loaded))
 
 
 @command
@@ -149,12 +139,8 @@ def prepare(
     command again to resume an interrupted job.
     """
     loaded = _load(config, overrides)
-    _run(
-        lambda: ingest.prepare(loaded, out, min_psnr=min_psnr),
-        as_json,
-        text.prepare,
-        _has_workers(loaded),
-    )
+    job = partial(ingest.prepare, loaded, out, min_psnr=min_psnr)
+    _run(job, as_json, text.prepare, _uses_ray(loaded))
 
 
 @command
@@ -162,8 +148,7 @@ def check(
     target: ConfigPath,
     overrides: Overrides = None,
     deep: Annotated[
-        bool,
-        typer.Option("--deep", help="Decode every frame, not only each episode's first and last."),
+        bool, typer.Option("--deep", help="Decode every frame of every episode.")
     ] = False,
     sync: Annotated[
         bool,
@@ -198,7 +183,7 @@ def check(
         result = found.to_dict()
         return result | next_step(result, target, overrides or [], _is_config(target), refusal)
 
-    result = _run(job, as_json, text.check, _has_workers(config))
+    result = _run(job, as_json, text.check, _uses_ray(config))
     has_warnings = any(dataset["warnings"] for dataset in result["datasets"])
     raise typer.Exit(0 if result["usable"] and not (strict and has_warnings) else 1)
 
@@ -208,10 +193,7 @@ def stats(
     config: ConfigPath,
     overrides: Overrides = None,
     out: Annotated[
-        str | None,
-        typer.Option(
-            help="Output folder, or one .json file for all datasets. Default: sample.norm_stats."
-        ),
+        str | None, typer.Option(help="Folder, or one .json file. Default: sample.norm_stats.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -221,7 +203,7 @@ def stats(
     decoded.
     """
     loaded = _load(config, overrides)
-    _run(lambda: ingest.stats(loaded, out), as_json, text.stats, _has_workers(loaded))
+    _run(lambda: ingest.stats(loaded, out), as_json, text.stats, _uses_ray(loaded))
 
 
 @command
@@ -234,7 +216,7 @@ def cache(
         ),
     ] = None,
     clear: Annotated[
-        bool, typer.Option("--clear", help="Empty the cache. Running jobs are safe.")
+        bool, typer.Option("--clear", help="Empty it. Running jobs are safe.")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -28,7 +28,7 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
 
     Returns:
         What `ingest bench --json` prints: samples per second, the time to the first batch, waits,
-            the decoder, seconds by stage, and the fraction of frames from the frame cache.
+        the decoder, seconds by stage, and the fraction of frames from the frame cache.
 
     Raises:
         IngestError: The config, a dataset or the cluster cannot be used, as with `loader`.

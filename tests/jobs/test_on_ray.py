@@ -16,13 +16,14 @@ def test_check_stats_and_prepare(tmp_path, cluster):
     report = ingest.check(root, sync=True).to_dict()
     assert report == ingest.check(config_for(root, None, WITHOUT_RAY), sync=True).to_dict()
     (dataset,) = report["datasets"]
-    assert (dataset["fix"], dataset["camera_lag"][TOP]["frames"]) == ({"exclude_episodes": [0]}, 2)
+    assert dataset["fix"] == {"frame_ranges": {0: [[0, 4], [5, 160]]}}
+    assert dataset["camera_lag"][TOP]["frames"] == 2
     with pytest.raises(ingest.DataError, match="episode 0"):
         ingest.stats(config_for(root, decode_workers=None), tmp_path / "stats.json")
 
     statistics, samples = [], []
     for workers in (None, 0):
-        config = config_for({"path": root} | dataset["fix"], decode_workers=workers)
+        config = config_for({"path": root, "exclude_episodes": [0]}, decode_workers=workers)
         statistics.append(ingest.stats(config, tmp_path / "stats.json"))
         prepared = ingest.prepare(config, tmp_path / f"out-{workers}")
         samples.append(in_order(ingest.load_config(prepared["config"])))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ingest.errors import IngestError
+from ingest.config import DatasetConfig
 from ingest.jobs.check.episodes import Fault
 
 
@@ -28,7 +28,11 @@ class DatasetReport:
     watched_episodes: int = 0
     sync_fix: dict[str, Any] = field(default_factory=dict)
 
-    def add_error(self, error: IngestError, settings: Mapping[str, Any] | None = None) -> None:
-        """Records an error from opening the dataset, with any settings that would fix it."""
-        message = str(error).removeprefix(f"Dataset {self.name!r}: ")
+    def add_fault(self, message: str, settings: Mapping[str, Any] | None = None) -> None:
+        """Records a fault of the dataset's metadata, with any settings that would fix it."""
+        message = message.removeprefix(f"Dataset {self.name!r}: ")
         self.faults.append(Fault(None, "metadata", message, settings=settings or {}))
+
+    def setting(self, entry: DatasetConfig, key: str) -> Any:
+        """Returns a setting as JSON data: from `fix` if it is there, or else from `entry`."""
+        return self.fix.get(key, entry.model_dump(mode="json", include={key})[key])

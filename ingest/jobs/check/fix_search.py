@@ -78,15 +78,14 @@ class FixSearch:
         for name, dims in fixes.unwrapped_dims(faults).items():
             self._set_delta_dims(number, name, dims)
         is_alone = len(self._config.mixture.datasets) == 1
-        changes = fixes.stream_settings(catalog, faults, is_alone)
         changes = {
-            name: settings
-            for name, settings in changes.items()
+            name: self._streams()[name] | settings
+            for name, settings in fixes.stream_settings(catalog, faults, is_alone).items()
             if not any(name in entry.poses for entry in self._config.mixture.datasets)
             and not catalog.streams[name].config.poses
         }
-        for name, settings in changes.items():
-            self._set_streams(self._streams() | {name: self._streams()[name] | settings})
+        if changes:
+            self._set_streams(self._streams() | changes)
         if changes or report.fix != before:
             return True
         self.unreliable[number] = unreliable = fixes.failing_features(dataset, faults, 0.5)
@@ -108,22 +107,22 @@ class FixSearch:
             try:
                 opened[number] = open_with_fix(config, number, report)
             except IngestError as error:  # The config may rule out a kind of stream, for example.
-                report.add_error(error)
+                report.add_fault(str(error))
                 report.fixable = False
                 report.advice = CORRECT_SETTING if isinstance(error, ConfigError) else None
         self._catalogs |= opened
         # Only decoding every frame again shows whether a decoding fault is fixed.
         deep = self._deep and any(f.kind == "decode" for number in opened for f in old[number])
         left = {}
-        for number, findings in find_faults(opened, config, deep, "Trying settings").items():
+        for number, scan in find_faults(opened, config, deep, "Trying settings").items():
             features = opened[number].datasets[0].features
             # A fault that needs the user's choice stays, even if these settings hide it.
             choices = [f for f in old[number] if f.needs_choice and f.key in (None, *features)]
-            left[number] = findings.faults + [f for f in choices if f not in findings.faults]
+            left[number] = scan.faults + [f for f in choices if f not in scan.faults]
             listed = {(f.episode, f.kind) for f in self._reports[number].faults}
             self._reports[number].faults += [
                 fault
-                for fault in findings.faults
+                for fault in scan.faults
                 if fault.kind == "values" and (fault.episode, fault.kind) not in listed
             ]
         return left
@@ -139,11 +138,10 @@ class FixSearch:
         (dataset,) = self._catalogs[number].datasets
         for other in self.datasets():
             if fixes.is_same_robot(dataset, other, stream):
-                fix = self._reports[other.number].fix
-                given = {key: list(value) for key, value in other.config.delta_dims.items()}
-                given = fix.get("delta_dims", given)
+                report = self._reports[other.number]
+                given = report.setting(other.config, "delta_dims")
                 kept = [dim for dim in dims if dim in given.get(stream, dims)]
-                fix["delta_dims"] = given | {stream: kept}
+                report.fix["delta_dims"] = given | {stream: kept}
 
     def _drop_streams(self, number: int, unusable: set[str]) -> bool:
         """Removes the streams of unusable features if nothing needs them. Returns `fixable`."""
@@ -163,9 +161,7 @@ class FixSearch:
             report.fixable = False
             report.advice = _SHARED.format(" and ".join(map(repr, names)))
         else:
-            self._set_streams(
-                {name: stream for name, stream in streams.items() if name not in names}
-            )
+            self._set_streams({name: streams[name] for name in streams if name not in names})
         return report.fixable
 
     def _streams(self) -> dict[str, dict[str, Any]]:

@@ -15,7 +15,6 @@ from ingest.catalog.resolver import FeatureResolver
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
 from ingest.jobs.check.dataset_report import DatasetReport
-from ingest.jobs.check.episodes import Fault
 from ingest.jobs.check.missing_streams import (
     Inventory,
     choose_sources,
@@ -47,24 +46,22 @@ def find_mismatches(
     `rejected` has, by dataset number, the stored features that must not be proposed as sources.
     """
     read = for_each_dataset(
-        config, lambda n: read_inventory(config, n, reports[n].name, rejected.get(n, ()))
+        config, lambda n: read_inventory(config, n, reports[n], rejected.get(n, ()))
     )
     datasets = [dataset for dataset in read if dataset]
-    return _Matcher(config, reports, datasets).run() if datasets else Mismatches()
+    return _Matcher(config, datasets).run() if datasets else Mismatches()
 
 
 class _Matcher:
-    def __init__(
-        self, config: Config, reports: list[DatasetReport], datasets: list[Inventory]
-    ) -> None:
-        self._config, self._reports, self._datasets = config, reports, datasets
+    def __init__(self, config: Config, datasets: list[Inventory]) -> None:
+        self._config, self._datasets = config, datasets
         self._result = Mismatches()
         self._streams_changed = False
         self._streams = dict(stream_configs(config) or self._default_streams())
 
     def run(self) -> Mismatches:
         for dataset in self._datasets:
-            dataset.bind(self._streams, self._config.mixture.datasets[dataset.number].sources)
+            dataset.bind(self._streams)
         kinds = {n: infer_kind(n, stream, self._datasets) for n, stream in self._streams.items()}
         for dataset in self._datasets:
             self._find_sources(dataset, kinds)
@@ -86,7 +83,7 @@ class _Matcher:
 
         If the datasets differ in their features, it keeps those that a policy would use.
         """
-        available = [dataset.names.default_streams() for dataset in self._datasets]
+        available = [dataset.resolver.default_streams() for dataset in self._datasets]
         keys = list(dict.fromkeys(key for stored in available for key in stored))
         if partial := [key for key in keys if not all(key in stored for stored in available)]:
             first = self._datasets[0]
@@ -106,12 +103,12 @@ class _Matcher:
             if (kind := stream_kind(binding.feature)) != kinds[name]:
                 del dataset.bindings[name]
                 dataset.missing[name] = (
-                    f"the stream {name!r} is {kind} here, and else {kinds[name]}."
+                    f"the stream {name!r} is {kind} here, but {kinds[name]} elsewhere."
                 )
         chosen, bound = choose_sources(dataset, self._streams, kinds), dict(dataset.bindings)
         messages = {n: explain(dataset, n, kinds[n], chosen.get(n)) for n in dataset.missing}
-        entry = self._config.mixture.datasets[dataset.number].model_dump(mode="json")
-        sources, report = dict(entry["sources"]), self._reports[dataset.number]
+        entry, report = dataset.entry, dataset.report
+        sources = dict(given := report.setting(entry, "sources"))
         for name, message in messages.items():
             if keys := chosen.get(name):
                 sources[name] = keys[0] if len(keys) == 1 else keys
@@ -126,18 +123,17 @@ class _Matcher:
                 self._change(name, optional=True)
                 message += " The lines below make the stream optional, so that here it is blank."
                 # A feature of the wrong kind would be bound to the stream, so it is renamed.
-                if found := dataset.names.available_sources(self._streams[name], name):
+                if found := dataset.resolver.available_sources(self._streams[name], name):
                     hidden = {key: f"{key}.unused" for key in found}
-                    report.fix["rename"] = report.fix.get("rename", entry["rename"]) | hidden
-            report.faults.append(Fault(None, "metadata", message))
-        if sources != entry["sources"]:
+                    report.fix["rename"] = report.setting(entry, "rename") | hidden
+            report.add_fault(message)
+        if sources != given:
             report.fix["sources"] = sources
 
     def _match_shapes(self, name: str, kind: str) -> None:
         """Gives a stream a `size` or `pad_to` if its shapes differ, or removes it if none helps."""
         stream = self._streams[name]
-        holders = [dataset for dataset in self._datasets if name in dataset.bindings]
-        shapes = {dataset.name: dataset.bindings[name].delivered_shape for dataset in holders}
+        shapes = {d.name: d.bindings[name].delivered_shape for d in self._holders(name)}
         if not shapes:
             if any(name in dataset.missing for dataset in self._datasets) and not stream.size:
                 self._remove(name, f"No dataset has the stream {name!r}.")
@@ -156,10 +152,10 @@ class _Matcher:
             self._match_widths(name, shapes)
 
     def _match_widths(self, name: str, shapes: dict[str, tuple[int, ...]]) -> None:
-        pad_to, entries = self._streams[name].pad_to, self._config.mixture.datasets
+        pad_to = self._streams[name].pad_to
         widths = {d: (shape or (1,))[-1] for d, shape in shapes.items()}
         # A transform may yet make a stream narrower.
-        fixed = [widths.get(d.name, 0) for d in self._datasets if not entries[d.number].transform]
+        fixed = [widths.get(d.name, 0) for d in self._datasets if not d.entry.transform]
         if max(fixed, default=0) > pad_to if pad_to else len(set(shapes.values())) > 1:
             self._result.faults.append(
                 f"The width of the stream {name!r} is {_by_value(widths)}. It needs a pad_to of at "
@@ -170,12 +166,8 @@ class _Matcher:
     def _match_deltas(self) -> None:
         """Makes a delta absolute if some dataset lacks the stream that it subtracts."""
         for name, stream in list(self._streams.items()):
-            holders = [
-                dataset for dataset in self._datasets if name in dataset.bindings and stream.delta
-            ]
-            if missing := [
-                dataset.name for dataset in holders if stream.delta not in dataset.bindings
-            ]:
+            holders = self._holders(name) if stream.delta else []
+            if missing := [d.name for d in holders if stream.delta not in d.bindings]:
                 self._result.faults.append(
                     f"{name!r} is a delta from {stream.delta!r}, which {_quote(missing)} will "
                     "lack. The lines below make it absolute."
@@ -187,57 +179,49 @@ class _Matcher:
 
     def _match_delta_dims(self, dataset: Inventory, name: str, stream: StreamConfig) -> None:
         """Limits `delta_dims` to the dimensions that both streams have in a dataset."""
-        entry, report = (
-            self._config.mixture.datasets[dataset.number],
-            self._reports[dataset.number],
-        )
+        entry, report = dataset.entry, dataset.report
         width, other = ((dataset.bindings[n].shape or (1,))[-1] for n in (name, stream.delta or ""))
         dims = entry.delta_dims.get(name, stream.delta_dims)
         if dims is None:
             dims = () if entry.poses.get(name, stream.poses) else tuple(range(width))
         shared = [dim for dim in dims if dim < min(width, other)]
         if len(shared) < len(dims) and not entry.transform:
-            message = (
+            report.add_fault(
                 f"the delta of {name!r} ({width} wide) from {stream.delta!r} ({other} wide) "
                 f"reaches dimension {max(dims)}. The lines below keep those that both have."
             )
-            report.faults.append(Fault(None, "metadata", message))
-            given = {key: list(value) for key, value in entry.delta_dims.items()}
-            report.fix["delta_dims"] = report.fix.get("delta_dims", given) | {name: shared}
+            report.fix["delta_dims"] = report.setting(entry, "delta_dims") | {name: shared}
 
     def _match_orders(self) -> None:
         """Reorders dimensions by name. Opening the mixture reports any conflict that is left."""
         datasets = {dataset.name: dataset for dataset in self._datasets}
-        members = {name: self._rebind(dataset) for name, dataset in datasets.items()}
+        bound = {name: self._rebind(dataset) for name, dataset in datasets.items()}
         tried = []
-        while conflict := first_conflict(self._streams, list(members.values())):
+        while conflict := first_conflict(self._streams, list(bound.values())):
             if (fix := conflict.fix) is None or fix in tried:
                 return
             tried.append(fix)
-            report = self._reports[datasets[fix.dataset].number]
-            message = conflict.problem.removeprefix(f"Dataset {fix.dataset!r}: ")
-            message += (
-                f" The lines below reorder {fix.stream!r}. If the order is meant, set "
-                f"sample.streams.{conflict.stream}.allow_name_mismatch: true instead."
+            report = datasets[fix.dataset].report
+            report.add_fault(
+                f"{conflict.problem} The lines below reorder {fix.stream!r}. If the order is "
+                f"meant, set sample.streams.{conflict.stream}.allow_name_mismatch: true instead."
             )
-            report.faults.append(Fault(None, "metadata", message))
-            given = members[fix.dataset].config.model_dump(mode="json")["sources"]
+            given = bound[fix.dataset].config.model_dump(mode="json")["sources"]
             report.fix["sources"] = given | {fix.stream: fix.source}
-            members[fix.dataset] = self._rebind(datasets[fix.dataset])
+            bound[fix.dataset] = self._rebind(datasets[fix.dataset])
 
     def _rebind(self, dataset: Inventory) -> BoundDataset:
         """Binds a dataset's streams again, with the settings that its report suggests so far."""
-        fixed = override_dataset(self._config, dataset.number, self._reports[dataset.number].fix)
+        fixed = override_dataset(self._config, dataset.number, dataset.report.fix)
         entry = fixed.mixture.datasets[dataset.number]
-        names = FeatureResolver(dataset.info, entry, dataset.extras)
-        again = replace(dataset, names=names, bindings={}, missing={})
-        again.bind(self._streams, entry.sources)
+        again = replace(dataset, entry=entry, bindings={}, missing={})
+        again.bind(self._streams)
         return BoundDataset(dataset.name, entry, again.bindings)
 
     def _match_rates(self) -> None:
         """Sets `sample.fps` if a window would span different times in different datasets."""
         for name, stream in self._streams.items():
-            rates = {d.name: f"{d.info.fps:g} fps" for d in self._datasets if name in d.bindings}
+            rates = {d.name: f"{d.info.fps:g} fps" for d in self._holders(name)}
             differs = any(stream.window or ()) and len(set(rates.values())) > 1
             if differs and self._config.sample.fps is None:
                 self._result.faults.append(
@@ -249,10 +233,8 @@ class _Matcher:
 
     def _require_statistics(self) -> None:
         normalised = [name for name, stream in self._streams.items() if stream.normalize]
-        entries = self._config.mixture.datasets
-        if normalised and not (
-            self._config.sample.norm_stats or all(d.norm_stats for d in entries)
-        ):
+        each_has_stats = all(entry.norm_stats for entry in self._config.mixture.datasets)
+        if normalised and not (self._config.sample.norm_stats or each_has_stats):
             self._result.faults.append(
                 f"sample.streams.{normalised[0]}.normalize needs statistics, and sample.norm_stats "
                 "does not say where they are. `ingest stats` will write them there."
@@ -261,10 +243,11 @@ class _Matcher:
 
     def _change(self, name: str, **settings: Any) -> None:
         given = self._streams[name].model_dump(exclude_unset=True)
-        self._streams[name], self._streams_changed = (
-            StreamConfig.model_validate(given | settings),
-            True,
-        )
+        self._streams[name] = StreamConfig.model_validate(given | settings)
+        self._streams_changed = True
+
+    def _holders(self, name: str) -> list[Inventory]:
+        return [dataset for dataset in self._datasets if name in dataset.bindings]
 
     def _remove(self, name: str, reason: str) -> None:
         self._result.faults.append(f"{reason} The lines below leave it out.")
@@ -272,18 +255,15 @@ class _Matcher:
         del self._streams[name]
         for dataset in self._datasets:
             dataset.bindings.pop(name, None)
-            entry = self._config.mixture.datasets[dataset.number].model_dump(mode="json")
-            fix = self._reports[dataset.number].fix
-            for setting in ("sources", "delta_dims", "poses", "rescale"):
-                if name in (by_stream := fix.get(setting, entry[setting])):
-                    fix[setting] = {key: value for key, value in by_stream.items() if key != name}
+            for key in ("sources", "delta_dims", "poses", "rescale"):
+                if name in (by_stream := dataset.report.setting(dataset.entry, key)):
+                    dataset.report.fix[key] = {n: v for n, v in by_stream.items() if n != name}
 
 
 def _quote(names: Iterable[str], limit: int = 8) -> str:
     quoted = [repr(name) for name in names]
-    return ", ".join(quoted[:limit]) + (
-        f" and {len(quoted) - limit} more" if quoted[limit:] else ""
-    )
+    more = f" and {len(quoted) - limit} more" if quoted[limit:] else ""
+    return ", ".join(quoted[:limit]) + more
 
 
 def _by_value(values: dict[str, Any]) -> str:

@@ -4,17 +4,17 @@ import difflib
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ingest.catalog.bindings import Binding
 from ingest.catalog.resolver import FeatureResolver, MissingSourceError
 from ingest.catalog.streams import stream_kind
-from ingest.config import Config, StreamConfig
+from ingest.config import Config, DatasetConfig, StreamConfig
 from ingest.datasets.choose import open_extras, open_source
 from ingest.datasets.extras import Extras
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
 from ingest.errors import IngestError
+from ingest.jobs.check.dataset_report import DatasetReport
 
 _NOUNS = {"rgb": "cameras", "depth": "depth cameras", "number": "numbers", "string": "text"}
 _CAMERA_WORDS = "image", "video", "cam"
@@ -25,33 +25,37 @@ class Inventory:
     """The features of one dataset, known from its metadata alone, and the streams that use them."""
 
     number: int
-    name: str
+    entry: DatasetConfig
+    report: DatasetReport
     info: Info
     extras: Extras
-    names: FeatureResolver
     rejected: Collection[str]  # Stored features that were proposed, and proved unreadable.
     bindings: dict[str, Binding] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)  # By stream: why it has no source.
 
-    def bind(self, streams: Mapping[str, StreamConfig], sources: Mapping[str, Any]) -> None:
-        """Sorts the streams into `bindings` and `missing`. `sources` is the dataset's setting."""
+    def __post_init__(self) -> None:
+        self.name = self.report.name
+        self.resolver = FeatureResolver(self.info, self.entry, self.extras)
+
+    def bind(self, streams: Mapping[str, StreamConfig]) -> None:
+        """Sorts the streams into `bindings` and `missing`."""
         for name, stream in streams.items():
             try:
-                self.bindings[name] = self.names.bind(name, stream, None)
+                self.bindings[name] = self.resolver.bind(name, stream, None)
             except MissingSourceError as error:
-                if not stream.optional or name in sources:
+                if not stream.optional or name in self.entry.sources:
                     self.missing[name] = error.problem
             except IngestError:
                 continue  # Opening the dataset will report this.
 
     def binding_of(self, keys: list[str]) -> Binding:
-        return self.names.bind("", StreamConfig.model_validate({"source": keys}), None)
+        return self.resolver.bind("", StreamConfig.model_validate({"source": keys}), None)
 
     def unused(self, kind: str) -> list[str]:
         """Returns the features of a kind that no stream uses yet, and that were not rejected."""
         taken = {part.feature.key for binding in self.bindings.values() for part in binding.parts}
         taken.update(self.rejected)
-        features = {key: self.binding_of([key]).feature for key in self.names.default_streams()}
+        features = {key: self.binding_of([key]).feature for key in self.resolver.default_streams()}
         return [
             key
             for key, feature in features.items()
@@ -60,21 +64,14 @@ class Inventory:
 
 
 def read_inventory(
-    config: Config, number: int, name: str, rejected: Collection[str]
+    config: Config, number: int, report: DatasetReport, rejected: Collection[str]
 ) -> Inventory | None:
     """Reads a dataset's features, or returns None. Opening the dataset later reports the error."""
     entry = config.mixture.datasets[number]
     try:
         source = open_source(config, number)
         extras = open_extras(source, FileCache(config.loader))
-        return Inventory(
-            number,
-            name,
-            source.info,
-            extras,
-            FeatureResolver(source.info, entry, extras),
-            rejected,
-        )
+        return Inventory(number, entry, report, source.info, extras, rejected)
     except IngestError:
         return None
 
@@ -122,7 +119,8 @@ def choose_sources(
 def explain(dataset: Inventory, name: str, kind: str, chosen: list[str] | None) -> str:
     """Returns the fault's message for a missing stream, with the features that could supply it."""
     unused, problem = dataset.unused(kind), dataset.missing[name]
-    if rejected := [key for key in sorted(dataset.rejected) if _kind_in(dataset, key) == kind]:
+    kinds = {key: stream_kind(dataset.info.features[key]) for key in sorted(dataset.rejected)}
+    if rejected := [key for key in kinds if kinds[key] == kind]:
         problem += f" Too few episodes of {' and '.join(rejected)} can be read."
     if not unused:
         return f"{problem} It has no other {_NOUNS[kind]}."
@@ -130,10 +128,6 @@ def explain(dataset: Inventory, name: str, kind: str, chosen: list[str] | None) 
     if not chosen:
         return f"{listed} If one of them is this stream, name it in the dataset's sources."
     return f"{listed} The lines below take {' and '.join(chosen)}. Change that if it is wrong."
-
-
-def _kind_in(dataset: Inventory, key: str) -> str:
-    return stream_kind(dataset.info.features[key])
 
 
 def _keys(name: str, stream: StreamConfig) -> list[str]:

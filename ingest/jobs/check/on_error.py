@@ -24,8 +24,8 @@ def validate_numbers(catalog: Catalog) -> None:
             catalogs[dataset.number] = dataclasses.replace(
                 catalog, datasets=(dataset.with_streams(names),)
             )
-    for number, findings in find_faults(catalogs, catalog.config).items():
-        if fault := next((f for f in findings.faults if f.kind == "values"), None):
+    for number, scan in find_faults(catalogs, catalog.config).items():
+        if fault := next((f for f in scan.faults if f.kind == "values"), None):
             raise DataError(
                 f"Dataset {catalogs[number].datasets[0].name!r}, episode {fault.episode}: "
                 f"{fault.message} `ingest check` lists every fault."

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ingest.jobs.check.pictures.run import PictureResult
 
 
+_MAX_ILLUSTRATED = 24  # So many datasets get figures, the faulty ones first. All are listed.
 _ENTRY_INDENT = " " * 6
 _LAG_LINES = re.compile(rf"^{_ENTRY_INDENT}camera_lag:.*\n(?:{_ENTRY_INDENT} .*\n)*", re.MULTILINE)
 
@@ -87,14 +88,22 @@ class CheckReport:
         Returns:
             A self-contained HTML page, with plots and sample frames.
         """
-        from ingest.jobs.check.page import render
-
-        return render(self)
+        return self._render(fragment=False)
 
     def _repr_html_(self) -> str:
-        from ingest.jobs.check.page import render
+        return self._render(fragment=True)
 
-        return render(self, fragment=True)
+    def _render(self, fragment: bool) -> str:
+        from ingest.jobs.check.page import illustrate, render  # Matplotlib is slow to import.
+
+        datasets = sorted(self.datasets, key=lambda d: (not d.faults, not d.warnings))
+        figures = {
+            d.name: illustrate(
+                self.config, self.entries[d.name], d.faults, self.pictures.get(d.name)
+            )
+            for d in [d for d in datasets if d.name in self.entries][:_MAX_ILLUSTRATED]
+        }
+        return render(report=self, datasets=datasets, figures=figures, fragment=fragment)
 
     def __repr__(self) -> str:
         faults = len(self.mixture_faults) + sum(len(dataset.faults) for dataset in self.datasets)

@@ -88,11 +88,11 @@ def _check_episodes(
     """Opens each dataset, and adds the faults of its episodes and their fixes to its report."""
     found = for_each_dataset(config, lambda number: _open(config, number, reports[number]))
     opened = {catalog.datasets[0].number: catalog for catalog in found if catalog}
-    for number, findings in find_faults(opened, config, deep).items():
+    for number, scan in find_faults(opened, config, deep).items():
         report = reports[number]
-        report.faults += findings.faults
-        report.warnings += findings.warnings
-        if any(fault.episode is None for fault in findings.faults):
+        report.faults += scan.faults
+        report.warnings += scan.warnings
+        if any(fault.episode is None for fault in scan.faults):
             report.fixable, report.advice = False, CORRECT_SETTING
     search = FixSearch(config, opened, reports, deep)
     search.run()
@@ -107,9 +107,8 @@ def _reopen(
     for number in numbers:
         with suppress(IngestError):  # Its faults say why.
             (dataset,) = open_with_fix(config, number, reports[number]).datasets
-            datasets[number] = dataset.with_streams(
-                dataset.bindings.keys() - reports[number].drop_streams
-            )
+            kept = dataset.bindings.keys() - reports[number].drop_streams
+            datasets[number] = dataset.with_streams(kept)
     return datasets
 
 
@@ -156,7 +155,7 @@ def _open(config: Config, number: int, report: DatasetReport) -> Catalog | None:
         try:
             catalog = open_with_fix(config, number, report)
         except IngestError as error:
-            report.add_error(error, error.settings)
+            report.add_fault(str(error), error.settings)
             if report.fix | dict(error.settings) == report.fix:
                 report.fixable = False
                 if isinstance(error, ConfigError):
@@ -180,6 +179,5 @@ def _record_stored_size(config: Config, number: int, report: DatasetReport) -> N
     mixture = {"datasets": [entry], "storage_options": config.mixture.storage_options}
     with suppress(IngestError):
         bare = parse_config({"mixture": mixture})
-        store = open_store(bare, 0)
-        lengths = listed_lengths(store)
+        lengths = listed_lengths(open_store(bare, 0))
         report.episodes, report.frames = len(lengths), int(lengths.sum())

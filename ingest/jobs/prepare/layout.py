@@ -33,14 +33,14 @@ _DECLARED_ENCODING = _ENCODING | {"pix_fmt": "yuv444p", "crf": 12}
 _FILE_FRAMES = 5000
 # The curation rules may need columns that are not copied, so their results are kept as a table.
 CURATION_TABLE = ".prepare/curation.parquet"
-_SETTINGS_IN_SIGNATURE = ("video_clock", "episodes_overlap", "task_from", "pixels", "format_args")
+_SIGNED_SETTINGS = ("video_clock", "episodes_overlap", "task_from", "pixels", "format_args")
 # A dataset's entry loses these settings, which the copy has applied or which no longer hold.
 _DROPPED = (
     *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
     *("tolerance_s", "skip_timestamp_check", "align", "storage_options", "validation_episodes"),
     *("video_clock", "task_from", "pixels", "skip_unfinished_files", "commit"),
-    *("format", "format_args"),
-    *("grew_at", "tables", "where", "frame_weight", "drop_idle", "camera_lag"),
+    *("format", "format_args", "grew_at", "camera_lag"),
+    *("tables", "where", "frame_weight", "drop_idle"),
 )
 
 
@@ -59,9 +59,9 @@ class Camera:
 
 @dataclass(frozen=True)
 class Layout:
-    """The plan of one prepared dataset: `source` is read, and `out` is written."""
+    """The plan of one prepared dataset: `dataset` is read, and `out` is written."""
 
-    source: DatasetEntry
+    dataset: DatasetEntry
     out: Store
     min_psnr: float
     cameras: dict[str, Camera]  # By stream. Streams that show the same pixels share one.
@@ -73,12 +73,12 @@ class Layout:
     @property
     def tables(self) -> list[str]:
         """The keys of the features that are copied as columns."""
-        features = self.source.features
+        features = self.dataset.features
         return [k for k, f in features.items() if not f.is_camera and k not in STANDARD_FEATURES]
 
     @property
     def numbers(self) -> dict[str, Feature]:
-        features = self.source.features
+        features = self.dataset.features
         return {key: features[key] for key in self.tables if features[key].kind == "number"}
 
     @property
@@ -91,25 +91,22 @@ class Layout:
 
     @property
     def tasks(self) -> list[str]:
-        return self.source.tasks
+        return self.dataset.tasks
 
     def features(self, encoding: Mapping[str, Any] = _DECLARED_ENCODING) -> dict[str, Any]:
         """Returns the features of info.json, with videos declared as `encoding`."""
-        source, features = self.source.features, {}
+        stored, features = self.dataset.features, {}
         for key in self.tables:
-            dtype = "string" if source[key].kind == "string" else source[key].dtype
-            names = source[key].declared.get("names")
-            features[key] = {
-                "dtype": dtype,
-                "shape": list(source[key].shape or [1]),
-                "names": names,
-            }
+            feature = stored[key]
+            dtype = "string" if feature.kind == "string" else feature.dtype
+            shape, names = list(feature.shape or [1]), feature.declared.get("names")
+            features[key] = {"dtype": dtype, "shape": shape, "names": names}
         for camera in self.distinct_cameras:
-            features[camera.key] = video_feature(*camera.size, self.source.info.fps, **encoding)
-        return features | {key: source[key].declared for key in self.depth_cameras}
+            features[camera.key] = video_feature(*camera.size, self.dataset.info.fps, **encoding)
+        return features | {key: stored[key].declared for key in self.depth_cameras}
 
     def source_files(self) -> list[str]:
-        return self.source.source.stored_files(self.source.selection.episode_slots)
+        return self.dataset.source.stored_files(self.dataset.selection.episode_slots)
 
     @cached_property
     def signature(self) -> str:
@@ -117,32 +114,30 @@ class Layout:
 
         The prepared dataset stores it, and is recognised as this job's only while it stays equal.
         """
-        source = self.source
+        dataset = self.dataset
         fits = [self.catalog.streams[c.stream].config.fit for c in self.distinct_cameras]
-        files = [(i.size, i.mtime_ns) for i in map(source.store.info, self.source_files())]
-        tasks = {number: texts[-1] for number, texts in source.source.task_table.texts.items()}
-        facts = [
-            *(source.store.location, source.config.align, tasks, self.min_psnr, fits),
-            *(source.episodes.index.tolist(), source.episodes.length.tolist(), self.parts),
+        files = [(i.size, i.mtime_ns) for i in map(dataset.store.info, self.source_files())]
+        tasks = {number: texts[-1] for number, texts in dataset.source.task_table.texts.items()}
+        inputs = [
+            *(dataset.store.location, dataset.config.align, tasks, self.min_psnr, fits),
+            *(dataset.episodes.index.tolist(), dataset.episodes.length.tolist(), self.parts),
             *(self.features(_ENCODING), files),
         ]
-        facts += [
-            setting for key in _SETTINGS_IN_SIGNATURE if (setting := getattr(source.config, key))
-        ]
-        sides = [f.table for f in source.features.values() if isinstance(f, SideFeature)]
-        facts += sorted({table.digest for table in sides if table})
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        inputs += [setting for key in _SIGNED_SETTINGS if (setting := getattr(dataset.config, key))]
+        sides = [f.table for f in dataset.features.values() if isinstance(f, SideFeature)]
+        inputs += sorted({table.digest for table in sides if table})
+        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
     @property
     def origin(self) -> Origin:
         """The record that the prepared dataset keeps of its source."""
-        numbers = self.source.episodes.index[self.source.selection.episode_slots].tolist()
-        return Origin(self.signature, numbers, commit=self.source.store.commit)
+        numbers = self.dataset.episodes.index[self.dataset.selection.episode_slots].tolist()
+        return Origin(self.signature, numbers, commit=self.dataset.store.commit)
 
     def curation_table(self) -> pa.Table:
         """Returns the weight of each prepared frame, which is 0 if the rules exclude it."""
-        selection, slots = self.source.selection, self.source.selection.episode_slots
-        lengths = self.source.episodes.length[slots]
+        selection, slots = self.dataset.selection, self.dataset.selection.episode_slots
+        lengths = self.dataset.episodes.length[slots]
         firsts, (episode_slot, row) = np.cumsum(lengths) - lengths, selection.frame_indices()
         weight = np.zeros(lengths.sum())
         kept = firsts[np.searchsorted(slots, episode_slot)] + row
@@ -153,30 +148,30 @@ class Layout:
 
     def entry(self, config: Config) -> DatasetConfig:
         """Returns the dataset's entry in the new config. Its episodes are renumbered from 0."""
-        source, streams = self.source, config.sample.streams or {}
-        given, episode_slots = source.config, source.selection.episode_slots
+        dataset, streams = self.dataset, config.sample.streams or {}
+        given, episode_slots = dataset.config, dataset.selection.episode_slots
         entry = given.model_dump(exclude_unset=True, exclude=set(_DROPPED))
-        entry |= {"path": self.out.location, "name": source.name}
+        entry |= {"path": self.out.location, "name": dataset.name}
         if config.mixture.has_validation:
-            held = held_out(source.episodes, given, config.mixture)[episode_slots]
+            held = held_out(dataset.episodes, given, config.mixture)[episode_slots]
             entry["validation_episodes"] = np.flatnonzero(held).tolist()
         if config.mixture.rules(given):
             entry |= {"tables": {"curation": CURATION_TABLE}, "frame_weight": "curation.weight"}
         sources, lags = {}, {}
-        for name, binding in source.bindings.items():
+        for name, binding in dataset.bindings.items():
             stored = [(p.feature.key, p.indices) for p in binding.parts]
             stored = [(self.cameras[name].key, None)] if name in self.cameras else stored
-            if lag := source.camera_lag.get(binding.feature.key):
+            if lag := dataset.camera_lag.get(binding.feature.key):
                 lags[stored[0][0]] = lag
             parts = tuple(Source(key=given.rename.get(k, k), indices=i) for k, i in stored)
             if name in streams and parts != (streams[name].source or (Source(key=name),)):
                 sources[name] = parts
-        numbers, ranges = source.episodes.index[episode_slots].tolist(), given.frame_ranges
+        numbers, ranges = dataset.episodes.index[episode_slots].tolist(), given.frame_ranges
         changes = {
             "sources": sources,
             "camera_lag": lags,
             "pixels": {k: v for k, v in given.pixels.items() if k in self.depth_cameras},
-            "rename": {k: v for k, v in given.rename.items() if k in source.features},
+            "rename": {k: v for k, v in given.rename.items() if k in dataset.features},
             "frame_ranges": {new: ranges[old] for new, old in enumerate(numbers) if old in ranges},
         }
         return DatasetConfig.model_validate(entry | {k: v for k, v in changes.items() if v})
@@ -211,13 +206,5 @@ def plan_layout(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: f
         names = dict.fromkeys(source.video_place(slot, key).name for slot in slots)
         depth_files[key] = {name: number for number, name in enumerate(names)}
     parts = partition_episodes(dataset, _FILE_FRAMES)
-    return Layout(
-        dataset,
-        out,
-        min_psnr,
-        cameras,
-        depth_cameras,
-        depth_files,
-        parts,
-        unprocessed_catalog(catalog, dataset),
-    )
+    reading = unprocessed_catalog(catalog, dataset)
+    return Layout(dataset, out, min_psnr, cameras, depth_cameras, depth_files, parts, reading)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.probe import probe_gops
-from ingest.config import Config, MixtureConfig, limits
+from ingest.config import Config, limits
 from ingest.config.fields import absolute
 from ingest.config.load import given_settings
 from ingest.config.yaml_text import to_yaml
@@ -65,7 +65,7 @@ def prepare(
     _claim_output(catalog, root, layouts)
     records = {(id(x), n): _read_record(x, n) for x in layouts for n in range(len(x.parts))}
     tasks = [
-        Task(layout, number, count_frames(layout.source, episode_slots))
+        Task(layout, number, count_frames(layout.dataset, episode_slots))
         for layout in layouts
         for number, episode_slots in enumerate(layout.parts)
         if records[id(layout), number] is None
@@ -80,13 +80,13 @@ def prepare(
     datasets = [
         _finish_dataset(x, [records[id(x), n] or {} for n in range(len(x.parts))]) for x in layouts
     ]
-    entries = tuple(layout.entry(config) for layout in layouts)
     for layout in layouts:
-        if config.mixture.rules(layout.source.config):
+        if config.mixture.rules(layout.dataset.config):
             layout.out.write(CURATION_TABLE, encode_tables([layout.curation_table()]))
+    # The curation tables replace the mixture's rules.
     shared = config.mixture.model_dump(exclude_unset=True, exclude={"where", "frame_weight"})
-    mixture = MixtureConfig.model_validate(shared | {"datasets": entries})
-    prepared = config.model_copy(update={"mixture": mixture})
+    entries = [layout.entry(config) for layout in layouts]
+    prepared = config.replace({"mixture": shared | {"datasets": entries}})
     text = to_yaml(given_settings(prepared.without_secrets())).encode()
     root.write(_marker_name(text), b"")
     root.write(CONFIG, text)
@@ -142,17 +142,15 @@ def _read_record(layout: Layout, number: int) -> Record | None:
     """Returns a part's record, or None unless the record and all its files are complete."""
     try:
         record: Record = parse_json(layout.out, record_name(number), limits.TABLE_BYTES)
-        is_complete = all(
-            File(layout.out, name).size == size for name, size in record["files"].items()
-        )
+        sizes = {name: File(layout.out, name).size for name in record["files"]}
     except DataError:
         return None
-    return record if is_complete else None
+    return record if sizes == record["files"] else None
 
 
 def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
     """Writes a dataset's metadata, and returns its entry in the job's result."""
-    source, features = layout.source, layout.features()
+    dataset, features = layout.dataset, layout.features()
     if warning := next((text for r in records for text in r["warnings"].values()), None):
         logger.warning("Warning: %s", warning)
     entries = [Entry(**entry) for record in records for entry in record["episodes"]]
@@ -162,7 +160,7 @@ def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
         statistics[key] |= levels
     for key, dtype in dtypes.items():
         features[key]["dtype"] = dtype
-    info = source.info
+    info = dataset.info
     write_meta(
         layout.out, "v3.0", info.fps, features, entries, layout.tasks, statistics, info.robot_type
     )
@@ -171,11 +169,11 @@ def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
         for key in records[0]["errors"]
     }
     return {
-        "name": source.name,
+        "name": dataset.name,
         "path": layout.out.location,
         "episodes": len(entries),
         "frames": sum(entry.length for entry in entries),
-        "source_bytes": sum(File(source.store, name).size for name in layout.source_files()),
+        "source_bytes": sum(File(dataset.store, name).size for name in layout.source_files()),
         "bytes": sum(size for record in records for size in record["files"].values()),
         "psnr_db": quality,
     }

@@ -65,9 +65,7 @@ def pooled_statistics(
         changes["loader.decode_workers"] = 0
     catalog = replace(catalog, config=catalog.config.replace(changes))
     members = [replace(member, map_sample=map_sample) for member in weigh_datasets(catalog)]
-    tasks = [
-        Task(member, _catalog_with_cameras(catalog, member), _PROBE_SAMPLES) for member in members
-    ]
+    tasks = [Task(member, _with_cameras(catalog, member), _PROBE_SAMPLES) for member in members]
     probed = list(run_tasks(_probe, tasks, catalog.config.loader, "Probing"))
     # A stream that is relative in one dataset counts whole in all, so that their shares hold.
     relative = {name for _, (_, names) in probed for name in names}
@@ -96,7 +94,7 @@ def pooled_statistics(
     return measure({"": members}, quantiles, check_units)[0][""]
 
 
-def _catalog_with_cameras(catalog: Catalog, member: WeightedDataset) -> Catalog:
+def _with_cameras(catalog: Catalog, member: WeightedDataset) -> Catalog:
     """Returns the catalog of a member's dataset, with its cameras."""
     dataset = replace(catalog.datasets[member.dataset.number], selection=member.dataset.selection)
     return replace(catalog, datasets=(dataset,))
@@ -107,14 +105,13 @@ def _probe(member: WeightedDataset, with_cameras: Catalog) -> tuple[Catalog, set
     sample = member.catalog.config.sample
     has_last_steps = bool(sample.hook or sample.transforms or member.map_sample)
     if has_last_steps and with_cameras.has_cameras:
-        member = _with_cheapest_cameras(member, with_cameras)
+        member = _cheapest_cameras(member, with_cameras)
     has_user_code = has_last_steps or member.dataset.config.transform
-    return member.catalog, set(
-        _relative_streams(member) if has_user_code and not member.map_sample else ()
-    )
+    may_be_relative = has_user_code and not member.map_sample
+    return member.catalog, set(_relative_streams(member) if may_be_relative else ())
 
 
-def _with_cheapest_cameras(member: WeightedDataset, with_cameras: Catalog) -> WeightedDataset:
+def _cheapest_cameras(member: WeightedDataset, with_cameras: Catalog) -> WeightedDataset:
     """Returns the member with the cheapest frames that leave its numbers unchanged.
 
     It tries no frames, small blank ones and full-size blank ones, before the decoded ones.
@@ -127,10 +124,8 @@ def _with_cheapest_cameras(member: WeightedDataset, with_cameras: Catalog) -> We
     _, again = _make_samples(real, slots, frames)
     repeatable = [name for name in expected if are_equal(expected[name], again[name])]
     small = {
-        name: replace(spec, step_shape=(spec.step_shape[0], *_SMALL_FRAME))
-        if spec.is_camera
-        else spec
-        for name, spec in with_cameras.streams.items()
+        name: replace(s, step_shape=(s.step_shape[0], *_SMALL_FRAME)) if s.is_camera else s
+        for name, s in with_cameras.streams.items()
     }
     for streams in (member.catalog.streams, small, with_cameras.streams):
         blank = replace(member, catalog=replace(member.catalog, streams=streams))

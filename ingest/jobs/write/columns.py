@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from ingest.config import limits
 from ingest.errors import ConfigError, DataError
+from ingest.jobs.write.encoding import embed_images
 from ingest.jobs.write.statistics import sampling_step
 
 _IMAGE_FORMATS = ["PNG", "JPEG", "TIFF", "WEBP"]
 _GRAY_MODES = ("1", "L", "I", "I;16", "I;16B", "I;16L", "F")
-_EMBEDDED = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _BYTES = bytes | bytearray | memoryview
 _KEY_BYTES = 255  # A camera's key names a folder.
 
@@ -170,7 +170,7 @@ def _images(key: str, files: list[bytes]) -> Images:
             )
         if row % sampling_step(len(files)) == 0:
             sampled.append(pixels)
-    return Images(pa.array([{"bytes": content} for content in files], _EMBEDDED), np.stack(sampled))
+    return Images(embed_images(files), np.stack(sampled))
 
 
 def _decode_image(content: bytes) -> NDArray[Any]:

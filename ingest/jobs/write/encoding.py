@@ -65,6 +65,12 @@ def encode_video(frames: Iterable[NDArray[np.uint8]], fps: float, encoding: Enco
     return buffer.getvalue()
 
 
+def embed_images(files: Iterable[bytes]) -> pa.Array:
+    """Returns a column of image files, as LeRobot embeds them."""
+    kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+    return pa.array([{"bytes": content} for content in files], kind)
+
+
 def encode_rows(episodes: Sequence[Mapping[str, Any]], fps: float) -> bytes:
     """Encodes episodes' columns as a Parquet file, with a row group for each episode.
 

@@ -71,7 +71,7 @@ def test_check_merge_check_train(seed, tmp_path, monkeypatch):
     assert policy(batch).isfinite()
 
 
-def test_one_run_lists_all_and_offers_features_of_the_same_kind(tmp_path):
+def test_one_run_lists_all_and_proposes_features_of_the_same_kind(tmp_path):
     numbers = {"observation.state": 3, "action": 3}
     others = {"observation.images.high": (16, 32), "observation.images.l_wrist": (16, 32)}
     roots = [
@@ -100,7 +100,7 @@ def test_one_run_lists_all_and_offers_features_of_the_same_kind(tmp_path):
 
 
 @pytest.mark.parametrize("lost", [["top_2"], ["top_2", "side"]])
-def test_a_camera_whose_files_are_missing_is_not_offered(tmp_path, lost):
+def test_a_camera_whose_files_are_missing_is_not_proposed(tmp_path, lost):
     cameras = {f"observation.images.{name}": (16, 16) for name in ("top_2", "side")}
     roots = [
         robot(tmp_path / "a", 30, {TOP: (16, 16)}, {"action": 3}),
@@ -155,7 +155,7 @@ def test_a_wrong_setting_is_not_blamed_on_the_files(marked, tmp_path):
     assert "0 episodes" not in run_check(config_for(tmp_path / "nowhere"), tmp_path)[1]
 
 
-def test_a_camera_that_one_dataset_has_lost_is_not_called_hopeless(marked, damaged):
+def test_a_camera_that_one_dataset_has_lost_gets_advice(marked, damaged):
     edit_json(damaged / "meta/info.json", lambda i: i["features"][TOP].update(shape=[96, 32, 3]))
     streams = NUMBERS | {TOP: {"size": [8, 8]}}
     shutil.rmtree(damaged / "videos")

@@ -34,30 +34,30 @@ def finding_figures(result: PictureResult) -> dict[str, Callable[[], Figure]]:
 def _motion_and_lag(result: PictureResult, key: str) -> Figure:
     """Plots the picture's and the joints' speed in one episode, and every episode's lag."""
     figure, ((motion,), (lags,)) = axes_grid(2, 1, 4.4)
-    flagged = {f.warning.episode for f in result.findings if key in f.keys}
-    valid = [watched for watched in result.episodes if watched.episode not in flagged]
+    valid = result.unflagged(key)
+    unflagged = {episode.index for episode in valid}
     clearest = max(
-        valid or result.episodes, key=lambda watched: watched.cameras[key].lag.confidence
+        valid or result.episodes, key=lambda episode: episode.cameras[key].lag.confidence
     )
     speeds = gaussian_filter1d(clearest.cameras[key].speeds, 1, axis=0)
     speeds /= np.quantile(speeds, 0.98, axis=0) + 1e-9
     rows = clearest.rows[: len(speeds)]
     motion.plot(rows, speeds[:, 0], color=_BLUE, linewidth=1.2, label="picture")
     motion.plot(rows, speeds[:, 1], color="0.35", linewidth=0.9, label="joints")
-    motion.set(xlabel=f"row of episode {clearest.episode}", ylabel="speed, scaled", yticks=[])
+    motion.set(xlabel=f"row of episode {clearest.index}", ylabel="speed, scaled", yticks=[])
     motion.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
     points: dict[str, list[tuple[int, float]]] = {"lag": [], "finding": []}
     unknown = []
-    for watched in result.episodes:
-        camera = watched.cameras[key]
+    for episode in result.episodes:
+        camera = episode.cameras[key]
         if camera.drift:
-            lags.plot([watched.episode] * 2, camera.drift, color=_RED, marker="_")
+            lags.plot([episode.index] * 2, camera.drift, color=_RED, marker="_")
         elif camera.lag.exact is None:
-            unknown.append(watched.episode)
+            unknown.append(episode.index)
         else:
-            kind = "finding" if watched.episode in flagged else "lag"
-            points[kind].append((watched.episode, camera.lag.exact))
+            kind = "lag" if episode.index in unflagged else "finding"
+            points[kind].append((episode.index, camera.lag.exact))
     for (label, series), colour in zip(points.items(), (_BLUE, _RED), strict=True):
         lags.scatter(*np.reshape(series, (-1, 2)).T, color=colour, s=18, label=label)
     on_axis = {"transform": lags.get_xaxis_transform(), "linestyle": "", "marker": "x"}
@@ -67,7 +67,7 @@ def _motion_and_lag(result: PictureResult, key: str) -> Figure:
         lags.axhline(frames, color=_BLUE, linewidth=0.8, linestyle="--", label="dataset")
     low, high = lags.get_ylim()
     lags.set(xlabel="episode", ylabel="lag, frames", ylim=(low - 1, high + 1))
-    lags.set_xlim(result.episodes[0].episode - 0.5, result.episodes[-1].episode + 0.5)
+    lags.set_xlim(result.episodes[0].index - 0.5, result.episodes[-1].index + 0.5)
     for axis in (lags.xaxis, lags.yaxis):
         axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     lags.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
@@ -82,12 +82,10 @@ def _frames(result: PictureResult, finding: Finding) -> Figure:
     }
     config = override_sample(result.catalog.config, {"streams": streams})
     shown = [(finding.warning.episode or 0, finding.rows)]
-    flagged = {f.warning.episode for f in result.findings}
-    valid = [watched for watched in result.episodes if watched.episode not in flagged]
-    if finding.warning.kind == "swapped" and valid:
+    if finding.warning.kind == "swapped" and (valid := result.unflagged()):
         usual = valid[0]
         shown = [(shown[0][0], finding.rows[1:3])]
-        shown.append((usual.episode, [usual.rows[len(usual.rows) * at // 5] for at in (2, 3)]))
+        shown.append((usual.index, [usual.rows[len(usual.rows) * at // 5] for at in (2, 3)]))
     lines = []
     for key in finding.keys:
         lines.append(line := list[tuple[np.ndarray, str]]())

@@ -147,8 +147,8 @@ def test_each_dataset_of_a_mixture_has_its_own_findings(tmp_path):
 
 
 def test_a_sample_is_analysed_unless_deep(check, monkeypatch):
-    monkeypatch.setattr("ingest.jobs.check.watching._MOST_EPISODES", 6)
-    monkeypatch.setattr("ingest.jobs.check.watching._MOST_ROWS", 20)
+    monkeypatch.setattr("ingest.jobs.check.pictures.episodes._MAX_EPISODES", 6)
+    monkeypatch.setattr("ingest.jobs.check.pictures.episodes._MAX_ROWS", 20)
     episodes = [drawn_episode(seed, 40) for seed in range(7)]
     episodes[0][TOP][12:] = 0
     some, every = (check(episodes, deep=deep).datasets[0] for deep in (False, True))

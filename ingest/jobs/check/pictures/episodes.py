@@ -1,4 +1,4 @@
-"""The tasks of `check --sync`: they decode episodes small, and observe each camera."""
+"""One task of the picture checks: decodes episodes at a small size, and analyses each camera."""
 
 import dataclasses
 import math
@@ -20,9 +20,9 @@ from ingest.samples.numbers.build import transforms_for
 from ingest.samples.report import Report
 
 _STATE = "state of the robot"
-# Without `deep`: how many frames of 640×480 a dataset's sample may cost, and its other bounds.
-_BUDGET_FRAMES, _FEWEST_EPISODES, _MOST_EPISODES, _MOST_ROWS = 8000, 6, 64, 1500
-_ROWS_AT_ONCE, _FEWEST_ROWS = 512, 10
+# Without `deep`, a dataset's sample costs about so many 640×480 frames, within the other limits.
+_BUDGET_FRAMES, _MIN_EPISODES, _MAX_EPISODES, _MAX_ROWS = 8000, 6, 64, 1500
+_CHUNK_ROWS, _MIN_ROWS = 512, 10
 _UNCHECKED = {"allow_nonfinite": True, "float_dtype": "float32"}
 _UNSET = (
     *("sources", "delta_dims", "poses", "transform", "rescale"),
@@ -31,24 +31,24 @@ _UNSET = (
 
 
 @dataclass(frozen=True)
-class Watched:
-    """One episode."""
+class EpisodeAnalysis:
+    """The analysis of each camera over the `rows` of one episode."""
 
-    episode: int
+    index: int  # The episode's `episode_index`.
     rows: range
     cameras: dict[str, CameraAnalysis] = field(default_factory=dict)  # By stored key.
     joint_ranges: Floats | None = None
-    problem: str | None = None  # Why it could not be watched.
+    problem: str | None = None  # Why it could not be analysed.
 
 
 def camera_keys(dataset: DatasetEntry) -> list[str]:
-    """A tactile sensor's picture does not follow the joints."""
+    """Returns the cameras to check. A tactile sensor's picture does not follow the joints."""
     keys = [key for key, feature in dataset.features.items() if feature.is_camera]
     return [key for key in keys if "tactile" not in key.lower()]
 
 
 def state_keys(dataset: DatasetEntry) -> list[str]:
-    """The stored features that hold the robot's state. Never actions, which run ahead of it."""
+    """Returns the stored features that hold the robot's state. Actions run ahead of it."""
     rename = dataset.config.rename
     names = {
         key: rename.get(key, key).lower()
@@ -65,57 +65,64 @@ def state_keys(dataset: DatasetEntry) -> list[str]:
     return list(dict.fromkeys(next(filter(None, choices), [])))
 
 
-def watching_catalog(config: Config, dataset: DatasetEntry) -> Catalog:
-    """The dataset with its state and its small cameras as streams, and with no lag corrected."""
+def analysis_catalog(config: Config, dataset: DatasetEntry) -> Catalog:
+    """Opens the dataset with its state and small cameras as streams, and no lag corrected."""
     streams = {key: {"size": SIZE, "fit": "stretch", **_UNCHECKED} for key in camera_keys(dataset)}
     sample = SampleConfig().model_dump() | {
         "streams": streams | {_STATE: {"source": state_keys(dataset), **_UNCHECKED}}
     }
     defaults = DatasetConfig(path=dataset.config.path).model_dump(include=set(_UNSET))
-    settings = dataset.config.model_dump(exclude_unset=True) | defaults
+    settings = dataset.config.model_dump(exclude_unset=True) | defaults  # With its fixes.
     config = override_sample(override_dataset(config, dataset.number, settings), sample)
-    mixture = config.mixture.model_copy(update={"on_error": "fail"})
-    loader = config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"})
-    config = config.model_copy(update={"mixture": mixture, "loader": loader})
-    own = open_dataset(config, dataset.number, dataset.name, "all", applies_rules=False)
-    return join_datasets(config, [dataclasses.replace(own, selection=dataset.selection)])
+    config = config.replace(
+        {"mixture.on_error": "fail", "loader.batch_size": 1, "loader.decode_device": "cpu"}
+    )
+    opened = open_dataset(config, dataset.number, dataset.name, "all", applies_rules=False)
+    return join_datasets(config, [dataclasses.replace(opened, selection=dataset.selection)])
 
 
-def rows_to_watch(dataset: DatasetEntry, deep: bool) -> dict[int, range]:
-    """By episode slot. Without `deep`, the episodes are spread evenly, and long ones are cut."""
+def choose_rows(dataset: DatasetEntry, deep: bool) -> dict[int, range]:
+    """Returns the rows to analyse, by episode slot.
+
+    Without `deep`, it takes evenly spaced episodes, and only the middle of long ones.
+    """
     slots = dataset.selection.episode_slots
-    slots = slots[dataset.episodes.length[slots] >= _FEWEST_ROWS]
+    slots = slots[dataset.episodes.length[slots] >= _MIN_ROWS]
     lengths = dataset.episodes.length[slots]
-    counts = lengths if deep else np.minimum(lengths, _MOST_ROWS)
+    counts = lengths if deep else np.minimum(lengths, _MAX_ROWS)
     chosen = np.arange(len(slots))
     if len(slots) and not deep:
         pixels = [math.prod(dataset.features[key].shape[-2:]) for key in camera_keys(dataset)]
         cost = counts.mean() * sum(max(count / (640 * 480), 0.25) for count in pixels)
-        most = int(np.clip(_BUDGET_FRAMES / cost, _FEWEST_EPISODES, _MOST_EPISODES))
-        chosen = np.unique(np.linspace(0, len(slots) - 1, most).round().astype(int))
+        limit = int(np.clip(_BUDGET_FRAMES / cost, _MIN_EPISODES, _MAX_EPISODES))
+        chosen = np.unique(np.linspace(0, len(slots) - 1, limit).round().astype(int))
     starts = (lengths - counts) // 2
     return {int(slots[at]): range(starts[at], starts[at] + counts[at]) for at in chosen}
 
 
-def watch(catalog: Catalog, episodes: dict[int, range]) -> list[Watched]:
-    """`catalog` is a `watching_catalog`, and `episodes` has the rows for each slot."""
+def analyse_episodes(catalog: Catalog, episodes: dict[int, range]) -> list[EpisodeAnalysis]:
+    """Analyses the rows of `choose_rows`, in an `analysis_catalog`."""
     maker, found = BlockMaker(catalog, transforms_for(catalog)), []
     (dataset,) = catalog.datasets
     for slot, rows in episodes.items():
         try:
-            found.append(_watch_one(maker, dataset, slot, rows))
+            found.append(_analyse_episode(maker, dataset, slot, rows))
         except DataError as error:
-            found.append(Watched(int(dataset.episodes.index[slot]), rows, problem=str(error)))
+            found.append(
+                EpisodeAnalysis(int(dataset.episodes.index[slot]), rows, problem=str(error))
+            )
     return found
 
 
-def _watch_one(maker: BlockMaker, dataset: DatasetEntry, slot: int, rows: range) -> Watched:
+def _analyse_episode(
+    maker: BlockMaker, dataset: DatasetEntry, slot: int, rows: range
+) -> EpisodeAnalysis:
     keys, states = camera_keys(dataset), []
     greys: dict[str, list[np.ndarray]] = {key: [] for key in keys}
     colours = dict.fromkeys(keys, np.zeros(SIZE))
-    for start in rows[::_ROWS_AT_ONCE]:
-        some = np.arange(start, min(start + _ROWS_AT_ONCE, rows.stop))
-        block = maker.make(Samples.of_episode(dataset.number, slot, some), Report())
+    for start in rows[::_CHUNK_ROWS]:
+        chunk = np.arange(start, min(start + _CHUNK_ROWS, rows.stop))
+        block = maker.make(Samples.of_episode(dataset.number, slot, chunk), Report())
         states.append(block[_STATE])
         for key in keys:
             greys[key].append(block[key].mean(axis=1, dtype=np.float32).astype(np.float16))
@@ -129,4 +136,4 @@ def _watch_one(maker: BlockMaker, dataset: DatasetEntry, slot: int, rows: range)
             pictures, colour = np.clip(pictures * np.float32(scale), 0, 255), colour * scale
         grey = np.rint(pictures).astype(np.uint8)
         cameras[key] = CameraAnalysis.of(grey, colour, joints, dataset.info.fps)
-    return Watched(int(dataset.episodes.index[slot]), rows, cameras, np.ptp(state, axis=0))
+    return EpisodeAnalysis(int(dataset.episodes.index[slot]), rows, cameras, np.ptp(state, axis=0))

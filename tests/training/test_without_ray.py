@@ -57,7 +57,7 @@ def test_the_policy_sees_its_cameras_and_ignores_padding(marked):
     assert policy(batch) == loss
 
 
-def test_only_finished_checkpoints_count_and_old_ones_go(run_dir, tmp_path):
+def test_only_finished_checkpoints_count_and_old_ones_are_deleted(run_dir, tmp_path):
     saver, weight = checkpoints.Saver(run_dir, keep=2), torch.zeros(1)
     for step in (1, 2, 3):
         saver.save(step, {"model": weight}, {"n": step}, before=lambda: None)
@@ -73,7 +73,7 @@ def test_only_finished_checkpoints_count_and_old_ones_go(run_dir, tmp_path):
         checkpoints.latest(run_dir)
 
 
-def test_slow_storage_holds_up_no_step_and_gets_the_newest_checkpoint(run_dir):
+def test_slow_storage_blocks_no_step_and_gets_the_newest_checkpoint(run_dir):
     saver = checkpoints.Saver(run_dir, keep=9)
     writing, gate = threading.Event(), threading.Event()
     saver.save(1, {}, {}, before=lambda: (writing.set(), gate.wait(60)))
@@ -87,7 +87,7 @@ def test_slow_storage_holds_up_no_step_and_gets_the_newest_checkpoint(run_dir):
     assert saver.skipped == 2
 
 
-def test_a_checkpoint_outlasts_an_outage_of_object_storage(s3):
+def test_a_checkpoint_survives_an_outage_of_object_storage(s3):
     (s3.root / "outage").mkdir()
     settings = [
         "train.run_dir=s3://outage/run",
@@ -106,7 +106,7 @@ def test_a_checkpoint_outlasts_an_outage_of_object_storage(s3):
     assert checkpoints.latest(run_dir).load_weights(run_dir)["model"].item() == 1
 
 
-def test_a_checkpoint_that_cannot_be_written_is_a_plain_error(run_dir, tmp_path):
+def test_a_checkpoint_that_cannot_be_written_is_a_storage_error(run_dir, tmp_path):
     (tmp_path / "checkpoints").write_text("in the way")
     saver = checkpoints.Saver(run_dir, keep=1)
     saver.save(1, {}, {}, before=lambda: None)
@@ -114,7 +114,7 @@ def test_a_checkpoint_that_cannot_be_written_is_a_plain_error(run_dir, tmp_path)
         saver.wait()
 
 
-def test_a_disk_that_fills_in_mid_write_is_a_plain_error(run_dir, monkeypatch):
+def test_a_disk_that_fills_in_mid_write_is_a_storage_error(run_dir, monkeypatch):
     monkeypatch.setattr(run_dir, "create", lambda name: open("/dev/full", "wb"))  # noqa: SIM115
     saver = checkpoints.Saver(run_dir, keep=1)
     saver.save(1, {"model": torch.ones(100_000)}, {}, before=lambda: None)
@@ -122,7 +122,7 @@ def test_a_disk_that_fills_in_mid_write_is_a_plain_error(run_dir, monkeypatch):
         saver.wait()
 
 
-def test_an_upload_that_breaks_off_is_tried_again(run_dir, monkeypatch):
+def test_an_upload_that_fails_is_retried(run_dir, monkeypatch):
     failures = [OSError("connection reset")]
 
     create = run_dir.create
@@ -146,13 +146,13 @@ def test_an_upload_that_breaks_off_is_tried_again(run_dir, monkeypatch):
     assert checkpoints.latest(run_dir).load_weights(run_dir)["model"].sum() == 100_000
 
 
-def test_a_run_dir_that_cannot_be_read_is_a_plain_error(run_dir, tmp_path):
+def test_a_run_dir_that_cannot_be_read_is_a_storage_error(run_dir, tmp_path):
     (tmp_path / "checkpoints").symlink_to("checkpoints")
     with pytest.raises(ingest.StorageError, match=r"Cannot read .* permissions"):
         checkpoints.latest(run_dir)
 
 
-def test_a_stalled_disk_holds_up_no_line_of_metrics(run_dir, tmp_path, monkeypatch):
+def test_a_stalled_disk_blocks_no_line_of_metrics(run_dir, tmp_path, monkeypatch):
     writer, gate = MetricsWriter(run_dir, 0), threading.Event()
     write = writer._file.write
     monkeypatch.setattr(writer._file, "write", lambda data: gate.wait(60) and write(data))
@@ -190,7 +190,7 @@ def test_the_summary_names_the_limit(wait_s, words):
     assert f"limit    {words}" in format_summary(summary | {"run_dir": "r"})
 
 
-def test_metrics_go_to_object_storage_once_and_outlast_a_crash(s3, monkeypatch):
+def test_metrics_go_to_object_storage_once_and_survive_a_crash(s3, monkeypatch):
     (s3.root / "metrics").mkdir()
     wait_until(lambda: Store("s3://metrics", s3.options()).exists(""))
     options = f"mixture.storage_options={json.dumps(s3.options())}"
