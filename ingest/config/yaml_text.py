@@ -1,4 +1,4 @@
-"""Writes settings as YAML, the way that people would."""
+"""Formats settings as YAML."""
 
 import io
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from ruamel.yaml.comments import CommentedSeq
 
 
 def to_yaml(tree: Mapping[str, Any]) -> str:
+    """Returns YAML in block style, but with each list of integers on one line."""
+
     def inline_numbers(node: Any) -> Any:
         if isinstance(node, Mapping):
             return {key: inline_numbers(value) for key, value in node.items()}

@@ -1,4 +1,4 @@
-"""What a process keeps of the files that it reads: in its memory, and on its node's disk."""
+"""Bundles the caches through which a process reads files: in memory, and on its node's disk."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,15 +19,17 @@ _MAPPED_BYTES = 64 << 10
 
 
 class FileCache:
+    """Opens files, and caches what is parsed from them. Thread-safe."""
+
     def __init__(self, loader: LoaderConfig, copied: Sequence[Store] = ()) -> None:
-        """What is read of the `copied` folders is kept on this node, if they are remote."""
+        """Creates the caches. Remote files of the `copied` stores are cached on this node too."""
         self.open = RemoteFiles(loader, copied).open
         self.pin_version = PinnedVersions().pin
         self.memory = MemoryCache(loader.cache_mb << 20)
         self.disk = DiskCache(loader.cache_dir, int(loader.cache_dir_gb * 2**30))
 
     def index_video(self, file: File) -> Video:
-        """A video file with the index of its packets."""
+        """Indexes a video's packets. The index of a large file is built once per node."""
         self.pin_version(file)
         if file.size < _LARGE_VIDEO_BYTES:
             track = read_track(file)
@@ -36,10 +38,10 @@ class FileCache:
         table, nbytes = self.cached_table(key, lambda: read_track(file).to_table())
         return Video(file, Track.from_table(table), nbytes)
 
-    def cached_table(self, key: str, unpack: Callable[[], pa.Table]) -> tuple[pa.Table, int]:
-        """A large table, mapped from the disk if it can be, and the memory that it counts as."""
+    def cached_table(self, key: str, build: Callable[[], pa.Table]) -> tuple[pa.Table, int]:
+        """Returns a table, mapped from the disk cache if it fits, and the memory it counts as."""
         if (mapped := self.disk.find(key)) is None:
-            table = unpack()
+            table = build()
             if (mapped := self.disk.put(key, table)) is None:
                 return table, table.nbytes
         return mapped, _MAPPED_BYTES

@@ -1,4 +1,4 @@
-"""Parses JSON and JSON lines in any Unicode encoding, and says why a file does not parse."""
+"""Parses JSON and JSON Lines files, and explains why one does not parse."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from ingest.errors import DataError
 from ingest.storage.files import File, Store
 from ingest.text import decode_text
 
-_BETWEEN = re.compile(r"[ \t\r\n\ufeff]*")
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 
 
 class UnfinishedFileError(DataError):
@@ -19,6 +19,7 @@ class UnfinishedFileError(DataError):
 
 
 def parse_json(store: Store, name: str, limit: int) -> Any:
+    """Parses a JSON file of at most `limit` bytes, or raises `DataError`."""
     text = _text(store, name, limit)
     try:
         return json.loads(text)
@@ -27,15 +28,15 @@ def parse_json(store: Store, name: str, limit: int) -> Any:
 
 
 def json_entries(store: Store, name: str, number_key: str) -> Iterator[dict[str, Any]]:
-    """Yields the objects of JSON lines or of a JSON list. Each has a whole `number_key`."""
+    """Yields the objects of JSON Lines or of a JSON list. Each has an integer `number_key`."""
     text, decoder, end = _text(store, name, limits.TABLE_BYTES), json.JSONDecoder(), 0
     while (start := _after_space(text, end)) < len(text):
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             problem, rest = _invalid(File(store, name), text, error), text[start:].rstrip(" ")
-            is_cut = rest.startswith("{") and not re.search(r"[\r\n]|}$", rest)
-            raise (UnfinishedFileError(str(problem)) if is_cut else problem) from None
+            is_truncated = rest.startswith("{") and not re.search(r"[\r\n]|}$", rest)
+            raise (UnfinishedFileError(str(problem)) if is_truncated else problem) from None
         for entry in value if isinstance(value, list) else [value]:
             try:
                 entry[number_key] = int(entry[number_key])
@@ -51,7 +52,7 @@ def json_entries(store: Store, name: str, number_key: str) -> Iterator[dict[str,
 
 
 def _after_space(text: str, at: int) -> int:
-    space = _BETWEEN.match(text, at)
+    space = _SPACE.match(text, at)
     return space.end() if space else at
 
 
@@ -69,11 +70,11 @@ def _text(store: Store, name: str, limit: int) -> str:
 
 
 def _invalid(file: File, text: str, error: Exception) -> DataError:
-    """Tells a mistake in a whole file, as from editing it, from a file that is cut short."""
+    """Returns the error for a syntax mistake, or else for a truncated or foreign file."""
     body = text.strip()
     if isinstance(error, json.JSONDecodeError) and body.startswith(("{", "[", "/", "#")):
-        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        if body.endswith(("}", "]")) and not is_cut and "\0" not in text:
+        is_truncated = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        if body.endswith(("}", "]")) and not is_truncated and "\0" not in text:
             return DataError(
                 f"{file.label} is not valid JSON at line {error.lineno}, column {error.colno} "
                 f"({error.msg}). Correct it there."

@@ -19,12 +19,12 @@ from ingest.storage.files import File
 from ingest.storage.read_ahead import ReadAhead
 
 # Skipping fewer bytes than this saves less than another request costs.
-_SMALL = 256 << 10
+_GAP_BYTES = 256 << 10
 _MAGIC = b"PAR1"
 
 
 def is_unfinished(file: File) -> bool:
-    """Whether a parquet file lacks the footer, which its writer adds in closing it."""
+    """Returns whether a parquet file lacks the footer, which its writer adds on closing it."""
     begun = _MAGIC.startswith(file.read(0, len(_MAGIC)))
     return begun and (file.size < 12 or file.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC)
 
@@ -35,10 +35,12 @@ def _leaf_count(kind: pa.DataType) -> int:
 
 
 class ParquetFile:
+    """A parquet file whose footer has been parsed. Thread-safe."""
+
     def __init__(self, file: File) -> None:
         self.file = file
-        start = max(0, file.size - _SMALL)
-        tail = file.read(start, _SMALL)
+        start = max(0, file.size - _GAP_BYTES)
+        tail = file.read(start, _GAP_BYTES)
         if not tail[len(_MAGIC) :].endswith(_MAGIC) and is_unfinished(file):
             raise UnfinishedFileError(
                 f"{file.label} is truncated: it has no footer. If it is a copy that was cut short, "
@@ -46,32 +48,35 @@ class ParquetFile:
                 "skip_unfinished_files: true on this dataset reads the other episodes."
             )
         self._whole = tail if start == 0 else None
-        with self._explained():
+        with self._translate_errors():
             self._metadata = self._open(start, tail, None).metadata
             fields = self._metadata.schema.to_arrow_schema()
         # Parquet stores a nested column as several leaves. This names each leaf's column.
-        self._owners = [field.name for field in fields for _ in range(_leaf_count(field.type))]
-        self.columns = frozenset(self._owners)
+        self._leaf_columns = [
+            field.name for field in fields for _ in range(_leaf_count(field.type))
+        ]
+        self.columns = frozenset(self._leaf_columns)
         self.num_row_groups: int = self._metadata.num_row_groups
         self.num_rows: int = self._metadata.num_rows
 
     @property
     def nbytes(self) -> int:
         """Roughly the memory held; a parsed footer is many times its stored size."""
-        return len(self._whole or b"") + 1024 * len(self._owners) * (self.num_row_groups + 1)
+        return len(self._whole or b"") + 1024 * len(self._leaf_columns) * (self.num_row_groups + 1)
 
     def groups_of(self, episode: int) -> list[int]:
-        """The row groups that may hold the episode."""
+        """Returns the row groups that may hold the episode."""
         low, high = self._episode_bounds
         return list(map(int, np.flatnonzero((low <= episode) & (episode <= high))))
 
     def group_bytes(self, group: int, columns: Sequence[str]) -> int:
+        """Returns the uncompressed size of some columns of a row group."""
         return sum(chunk.total_uncompressed_size for chunk in self._chunks(group, columns))
 
     def read(
         self, columns: Sequence[str], group: int | None = None, limit: int | None = None
     ) -> pa.Table:
-        """`columns` of one row group or of all, refused past `limit` uncompressed bytes."""
+        """Reads `columns` of one row group or of all, unless they are over `limit` bytes."""
         groups = range(self.num_row_groups) if group is None else [group]
         if limit and (size := sum(self.group_bytes(g, columns) for g in groups)) > limit:
             raise DataError(
@@ -84,10 +89,11 @@ class ParquetFile:
         return self._read(columns, groups, groups)
 
     def _read(
-        self, columns: Sequence[str], groups: Sequence[int], ahead: Sequence[int]
+        self, columns: Sequence[str], groups: Sequence[int], prefetched: Sequence[int]
     ) -> pa.Table:
-        start, data = (0, self._whole) if self._whole else self._fetch(ahead, columns)
-        with self._explained():
+        """Reads row groups, after prefetching those in `prefetched`."""
+        start, data = (0, self._whole) if self._whole else self._fetch(prefetched, columns)
+        with self._translate_errors():
             reader = self._open(start, data, self._metadata).reader
             return reader.read_row_groups(groups, self._leaves_of(columns), use_threads=False)
 
@@ -98,14 +104,17 @@ class ParquetFile:
 
     def _leaves_of(self, columns: Sequence[str]) -> list[int]:
         # pyarrow matches by prefix, so that "action" would also select "action.joints".
-        return [i for i, owner in enumerate(self._owners) if owner in columns]
+        return [i for i, column in enumerate(self._leaf_columns) if column in columns]
 
     def _chunks(self, group: int, columns: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
         row_group = self._metadata.row_group(group)
         return [row_group.column(leaf) for leaf in self._leaves_of(columns)]
 
     def _fetch(self, groups: Sequence[int], columns: Sequence[str]) -> tuple[int, bytes]:
-        """Row groups' columns in one request, unless much that is unwanted lies between."""
+        """Returns an offset and the bytes from there that cover some columns of row groups.
+
+        It returns no bytes if much that is unwanted lies between them.
+        """
         spans = [
             (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size)
             for group in groups
@@ -113,12 +122,13 @@ class ParquetFile:
         ]
         start = min((offset for offset, _ in spans), default=0)
         count = max((offset + size for offset, size in spans), default=0) - start
-        if count > sum(size for _, size in spans) + _SMALL:
+        if count > sum(size for _, size in spans) + _GAP_BYTES:
             return 0, b""
         return start, self.file.read(start, count)
 
     @functools.cached_property
     def _episode_bounds(self) -> NDArray[np.float64]:
+        """The lowest and the highest `episode_index` of each row group, as [2, groups]."""
         bounds = np.tile([[-np.inf], [np.inf]], self.num_row_groups)
         for leaf in self._leaves_of(["episode_index"])[:1]:
             for group in range(self.num_row_groups):
@@ -128,7 +138,7 @@ class ParquetFile:
         return bounds
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError) as error:
@@ -142,7 +152,7 @@ def to_array(column: pa.ChunkedArray, feature: Feature, dtype: str | None = None
 
 
 def to_stored_array(column: pa.ChunkedArray, feature: Feature) -> NDArray[Any]:
-    """Does as `to_array`, but in a wider type where `feature.dtype` would lose stored values.
+    """Works like `to_array`, but widens the type where `feature.dtype` would lose stored values.
 
     That is float64 for floats that are stored as float64 or as integers of over 16 bits, and uint64
     for integers of which some are beyond int64.
@@ -189,7 +199,7 @@ def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
 
 
 def to_column(values: NDArray[Any]) -> pa.Array:
-    """An array of [rows, ...] as a column, with a level of lists for each further axis."""
+    """Converts an array of [rows, ...] to a column, with a level of lists for each further axis."""
     column = pa.array(values.ravel(), pa.string() if values.dtype.kind in "OU" else None)
     for side in reversed(values.shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, side)

@@ -1,8 +1,7 @@
-"""A dataset's folder, on a disk or on object storage, read by byte range."""
+"""Folders and files on a disk or on object storage, read by byte range."""
 
 import errno
 import functools
-import json
 import logging
 import os
 import posixpath
@@ -11,99 +10,49 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 import pyarrow.fs as pafs
-import pydantic
 import xxhash
 
 from ingest.config.fields import absolute
 from ingest.config.secrets import scrubbed
-from ingest.errors import ConfigError, DataError, SetupError, StorageError
+from ingest.errors import DataError, SetupError, StorageError
 from ingest.storage.atomic import atomic_write
+from ingest.storage.filesystems import filesystem_for
 from ingest.storage.hub import HubPath
-from ingest.storage.hub_files import HubFile, Shared, within_quota
+from ingest.storage.hub_files import AddressCache, HubFile, within_quota
 
 logger = logging.getLogger("ingest")
 T = TypeVar("T")
-_TIME = pydantic.TypeAdapter(datetime)
-# Without this, a client that finds no credentials looks for them for a quarter of an hour.
-_GCS_RETRY_S = 15
-# What S3, Google and the Hub say of an object that changes with its content.
-_STAMPS = "ETag", "Last-Modified", "VersionId", "etag", "generation"
+# The metadata that changes with an object's content, on S3, Google and the Hub.
+_VERSION_KEYS = "ETag", "Last-Modified", "VersionId", "etag", "generation"
 _END_BYTES = 32 << 10
 
 
 @functools.cache
-def _filesystem(scheme: str, options_json: str) -> pafs.FileSystem:
-    options = json.loads(options_json)
-    try:
-        if scheme == "s3":
-            return pafs.S3FileSystem(**options)
-        if scheme == "gs":
-            return pafs.GcsFileSystem(**_gcs_arguments(options))
-        if scheme == "hf":
-            from huggingface_hub import HfFileSystem
-
-            return pafs.PyFileSystem(pafs.FSSpecHandler(HfFileSystem(**options)))
-    except ImportError as error:
-        raise SetupError(
-            f"Cannot read {scheme}:// ({error}). Install ingest's hub extra."
-        ) from None
-    except (TypeError, ValueError) as error:
-        reason = scrubbed(error, {"storage_options": options})
-        raise ConfigError(f"storage_options for {scheme}:// are not accepted: {reason}") from None
-    if scheme != "file":
-        raise ConfigError(f"Cannot read {scheme}:// paths. Use a folder, s3://, gs:// or hf://.")
-    return pafs.LocalFileSystem()
-
-
-def _gcs_arguments(options: dict[str, Any]) -> dict[str, Any]:
-    """A config gives times as seconds or as ISO text, and pyarrow takes only objects."""
-    limit = timedelta(seconds=options.get("retry_time_limit") or _GCS_RETRY_S)
-    arguments = options | {"retry_time_limit": limit}
-    if expiry := options.get("credential_token_expiration"):
-        arguments["credential_token_expiration"] = _TIME.validate_python(expiry)
-    return arguments
-
-
-def _as_json(value: object) -> float | str:
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if isinstance(value, datetime):
-        return value.isoformat()
-    raise ConfigError(f"storage_options hold a {type(value).__name__}. Give text and numbers.")
-
-
-@functools.cache
-def _bucket_region(bucket: str) -> dict[str, str]:
-    """The option that names a bucket's region, without which AWS serves only the default one."""
-    try:
-        return {"region": pafs.resolve_s3_region(bucket)}
-    except (OSError, ValueError):  # The first read will say what is wrong, if anything is.
-        return {}
-
-
-@functools.cache
 def _listing_lock(repository: str) -> threading.Lock:
-    """Older Hub clients show other threads a listing that is only half made."""
+    """Returns the lock for listing one Hub repository.
+
+    huggingface_hub before 1.0, which openpi, GR00T and LeRobot 0.4 pin, shows other threads a
+    listing that is only half made.
+    """
     return threading.Lock()
 
 
 @dataclass(frozen=True)
 class Store:
-    """Names below `location`. Holds no connection, so it can travel between processes."""
+    """A folder, to which file names are relative. It holds no connection, so it pickles."""
 
     location: str
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     commit: str | None = None  # On the Hub, this is read in place of the location's revision.
-    # Tells this run from others, which may have seen other versions of the files.
+    # A cache key that tells this run from others, which may have seen other versions of the files.
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False, compare=False)
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """Tells this folder from all others, such as a bucket of its name on another server."""
+        """A key that tells this folder from all others, even a namesake on another server."""
         server = self.options.get("endpoint_override") or self.options.get("endpoint")
         return absolute(self.location), self.commit, server
 
@@ -122,47 +71,44 @@ class Store:
 
     @property
     def filesystem(self) -> pafs.FileSystem:
-        options = self.options
-        if self.scheme == "s3" and not {"region", "endpoint_override"} & options.keys():
-            is_aws = not (os.getenv("AWS_ENDPOINT_URL") or os.getenv("AWS_ENDPOINT_URL_S3"))
-            options = options | (_bucket_region(self.path().partition("/")[0]) if is_aws else {})
-        return _filesystem(self.scheme, json.dumps(options, sort_keys=True, default=_as_json))
+        bucket = self.location.partition("://")[2].partition("/")[0]
+        return filesystem_for(self.scheme, bucket, self.options)
 
     def pin_commit(self, commit: str | None) -> "Store":
-        """On the Hub, this store at `commit`, or else at the commit that its revision has now."""
+        """Returns a Hub store at `commit`, or at its revision's. Others are returned unchanged."""
         if self.scheme != "hf":
             return self
-        _ = self.filesystem  # This says so if the Hub's library is missing.
+        _ = self.filesystem  # This raises if the Hub's library is missing.
         path = HubPath.parse(self.location)
-        return replace(self, commit=self._ask("", lambda: path.find_commit(commit, self.options)))
+        return replace(self, commit=self._query("", lambda: path.find_commit(commit, self.options)))
 
     def path(self, name: str = "") -> str:
-        """`name` as `filesystem` spells it."""
+        """Returns the path of `name` in `filesystem`."""
         root = absolute(self.location).split("://", 1)[-1]
         if self.scheme == "hf":
             root = HubPath.parse(self.location).at(self.commit)
         return posixpath.join(root, name).rstrip("/")
 
     def label(self, name: str) -> str:
-        """`name` as a message spells it."""
+        """Returns the path or URL of `name`, for messages."""
         return posixpath.join(self.location, name).rstrip("/")
 
     def info(self, name: str = "") -> pafs.FileInfo:
-        return self._ask(name, lambda: self.filesystem.get_file_info(self.path(name)))
+        return self._query(name, lambda: self.filesystem.get_file_info(self.path(name)))
 
     def exists(self, name: str) -> bool:
         return bool(self.info(name).type != pafs.FileType.NotFound)
 
     def files_under(self, folder: str) -> list[str]:
-        """Names of the files below `folder`, sorted, less hidden ones such as macOS's `._*`."""
+        """Lists the files below `folder`, sorted, without hidden ones such as macOS's `._*`."""
         root = self.path(folder)
         selector = pafs.FileSelector(root, recursive=True, allow_not_found=True)
-        found = self._ask(folder, lambda: self.filesystem.get_file_info(selector))
+        found = self._query(folder, lambda: self.filesystem.get_file_info(selector))
         names = (posixpath.relpath(entry.path, root) for entry in found if entry.is_file)
         return sorted(posixpath.join(folder, name) for name in names if "/." not in f"/{name}")
 
     def read(self, name: str, limit: int) -> bytes:
-        """A whole file of at most `limit` bytes."""
+        """Reads a whole file, or raises `DataError` if it is over `limit` bytes."""
         file = File(self, name)
         if file.size > limit:
             raise DataError(
@@ -172,7 +118,7 @@ class Store:
         return file.read(0, file.size)
 
     def write(self, name: str, content: bytes) -> None:
-        """Writes a file that is either whole or absent."""
+        """Writes a file atomically."""
         try:
             with atomic_write(self.path(name), self.filesystem) as file:
                 file.write(content)
@@ -183,6 +129,7 @@ class Store:
             ) from None
 
     def warn_if_temporary(self) -> None:
+        """Warns if results that are written here may be deleted with the Ray job."""
         if self.is_job_copy:
             logger.warning(
                 "Warning: %s is in the job's temporary copy of its --working-dir, which Ray may "
@@ -193,28 +140,28 @@ class Store:
     def subfolder(self, folder: str) -> "Store":
         return replace(self, location=self.label(folder))
 
-    def open_remote(self, name: str, shared: Shared | None) -> Any:
-        """A handle that any number of threads may read at once."""
+    def open_remote(self, name: str, addresses: AddressCache | None) -> Any:
+        """Returns a handle that any number of threads may read at once."""
         if self.scheme != "hf":
             return self.filesystem.open_input_file(self.path(name))
-        _ = self.filesystem  # This says so if the Hub's library is missing.
+        _ = self.filesystem  # This raises if the Hub's library is missing.
         url = HubPath.parse(self.location).url(name, self.commit, self.options.get("endpoint"))
-        return HubFile(url, self.options.get("token"), shared)
+        return HubFile(url, self.options.get("token"), addresses)
 
-    def _ask(self, name: str, question: Callable[[], T]) -> T:
-        """Asks about names, rather than for content."""
+    def _query(self, name: str, call: Callable[[], T]) -> T:
+        """Runs a request for metadata, such as a listing, within the Hub's rate limits."""
         with self.translate_errors(name):
             if self.scheme != "hf":
-                return question()
+                return call()
             with _listing_lock(HubPath.parse(self.location).repository):
-                return within_quota(question)
+                return within_quota(call)
 
     def _reason(self, error: Exception) -> str:
         return scrubbed(error, {"storage_options": self.options})
 
     @contextmanager
     def translate_errors(self, name: str) -> Iterator[None]:
-        """Sorts a filesystem's failures into those that may pass and those that will not."""
+        """Raises a filesystem's errors as ours. Only a `StorageError` is worth a retry."""
         try:
             yield
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -233,10 +180,10 @@ class Store:
 
 
 class File:
-    """One file, read by byte range from any thread."""
+    """A file that is read by byte range, and notices if it is replaced. Thread-safe."""
 
-    def __init__(self, store: Store, name: str, shared: Shared | None = None) -> None:
-        """`shared` is where a node's workers keep the address of a file on the Hub."""
+    def __init__(self, store: Store, name: str, addresses: AddressCache | None = None) -> None:
+        """Opens the file. `addresses` lets a node's workers share its address on the Hub."""
         self.store, self.name, self.label = store, name, store.label(name)
         # Reopening a remote file costs a request. Keeping a local one costs a descriptor.
         self._handle: Any = None
@@ -244,11 +191,11 @@ class File:
         self.size: int
         with store.translate_errors(name):
             if store.is_remote:
-                self._handle = store.open_remote(name, shared)
+                self._handle = store.open_remote(name, addresses)
                 self.size, self.stamp = self._remote_version(self._handle)
             else:
                 self._filesystem, self._path = store.filesystem, store.path(name)
-                self._filesystem.open_input_file(self._path)  # It says if that is no file.
+                self._filesystem.open_input_file(self._path)  # This raises if it is no file.
                 self.size, self.stamp = local_version(self._path)
                 self._checked_stamp = self.stamp
 
@@ -265,7 +212,7 @@ class File:
             try:
                 handle = self._handle or self._filesystem.open_input_file(self._path)
                 data: bytes = handle.read_at(count, offset)
-            finally:  # After the read, since the change may come during it, or make it fail.
+            finally:  # This follows the read, since the change may come during it, or make it fail.
                 if self._has_changed():
                     raise changed_in_use(self.label)
         if len(data) < count:
@@ -298,8 +245,9 @@ class File:
         return False
 
     def _remote_version(self, handle: Any) -> tuple[int, str]:
-        facts = handle.metadata()
-        stamps = "|".join(facts[key].decode() for key in _STAMPS if key in facts)
+        """Returns an object's size, and a stamp that changes with its content."""
+        metadata = handle.metadata()
+        stamps = "|".join(metadata[key].decode() for key in _VERSION_KEYS if key in metadata)
         stamp = self.store.commit or stamps or str(self.store.info(self.name).mtime_ns)
         return handle.size(), stamp
 
@@ -312,11 +260,11 @@ class File:
         return f"{status.st_size}|{status.st_mtime_ns}|{xxhash.xxh3_64_hexdigest(ends)}"
 
     def version(self) -> str:
-        """Text that changes whenever the content may have. It is as of the file's opening."""
+        """Returns text that changes whenever the content may have, as of the file's opening."""
         return f"{self.label}|{self.size}|{self.stamp}"
 
     def damaged(self, expected: str, reason: object) -> DataError:
-        """The error for a file that is not the `expected` kind, saying what it is instead."""
+        """Returns the error for a file that does not parse as `expected`, with what it is."""
         if self.size == 0:
             return DataError(f"{self.label} is empty, not {expected}. Download or copy it again.")
         head = self.read(0, 64)

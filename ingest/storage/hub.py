@@ -1,4 +1,4 @@
-"""Paths on the Hugging Face Hub, and the commit that one refers to."""
+"""Parses paths on the Hugging Face Hub, and resolves their revisions to commits."""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ _PATH = re.compile(
 
 @dataclass(frozen=True)
 class HubPath:
+    """The parts of an `hf://` location."""
+
     repository: str  # owner/name.
     revision: str | None  # A branch, a tag or a commit. None is the main branch.
     folder: str  # Empty, or starting with a slash.
@@ -31,14 +33,14 @@ class HubPath:
         return cls(match["repository"], match["revision"], folder, bool(match["bucket"]))
 
     def at(self, commit: str | None) -> str:
-        """The path as `HfFileSystem` spells it, at `commit` if one is given."""
+        """Returns the path as `HfFileSystem` spells it, at `commit` if one is given."""
         if self.is_bucket:
             return f"buckets/{self.repository}{self.folder}"
         revision = commit or self.revision
         return f"datasets/{self.repository}{f'@{revision}' if revision else ''}{self.folder}"
 
     def url(self, name: str, commit: str | None, endpoint: str | None) -> str:
-        """Where to ask for the file `name` below this path."""
+        """Returns the URL that resolves the file `name` below this path."""
         from huggingface_hub import constants
 
         root, file = endpoint or constants.ENDPOINT, quote(f"{self.folder.rstrip('/')}/{name}")
@@ -48,7 +50,7 @@ class HubPath:
         return f"{root}/datasets/{self.repository}/resolve/{revision}{file}"
 
     def find_commit(self, commit: str | None, options: Mapping[str, Any]) -> str | None:
-        """Asks the Hub for the revision's current commit, or whether `commit` still exists."""
+        """Returns the revision's commit, or verifies the given one. A bucket has None."""
         from huggingface_hub import HfApi
         from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
@@ -75,7 +77,9 @@ class HubPath:
     def _require_bucket(self, api: Any) -> None:
         from huggingface_hub import errors
 
-        if not hasattr(api, "bucket_info"):
+        if not hasattr(
+            api, "bucket_info"
+        ):  # openpi, GR00T and LeRobot 0.4 pin releases before 1.0.
             raise SetupError("This huggingface_hub is too old to read buckets. Upgrade it.")
         try:
             api.bucket_info(self.repository)

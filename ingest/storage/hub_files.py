@@ -12,35 +12,38 @@ import random
 import re
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urljoin, urlsplit
 
 import requests
+import tenacity
 
 logger = logging.getLogger("ingest")
 T = TypeVar("T")
 _TIMEOUT_S = 30
 _CONNECTIONS = 128
-_MOST_REDIRECTS = 8
-_WINDOW_S = 300  # The Hub's quotas start afresh this often.
-_MOST_WAIT_S = 2 * _WINDOW_S + 10
+_MAX_REDIRECTS = 8
+_WINDOW_S = 300  # The Hub's quotas reset this often.
+_MAX_WAIT_S = 2 * _WINDOW_S + 10
 _REFUSED = 401, 403
 _EXPIRED = 400, 401, 403, 404, 410  # What CDNs answer for an old signature or content.
-# Gives the text that others have found, unless that is the stale text which it is passed. Otherwise
-# it calls the function, and tells the others.
-Shared = Callable[[Callable[[], str], str | None], str]
+# Takes a function that resolves an address, and an expired address if there is one. It returns the
+# node's cached address unless that is the expired one, and otherwise resolves and caches it.
+AddressCache = Callable[[Callable[[], str], str | None], str]
 
 
 class HubFile:
-    """For any thread, and for many at once. Its errors are `OSError`s."""
+    """A file with the reading methods of pyarrow's. Thread-safe. Its errors are `OSError`s."""
 
-    def __init__(self, url: str, token: str | bool | None, shared: Shared | None = None) -> None:
-        """With `shared`, all workers of a node use the address that one of them was given."""
+    def __init__(
+        self, url: str, token: str | bool | None, cache: AddressCache | None = None
+    ) -> None:
+        """Resolves the file's address, which all workers of a node share if there is a `cache`."""
         from huggingface_hub.utils import build_hf_headers
 
-        self._url, self._credentials, self._shared = url, build_hf_headers(token=token), shared
-        self._found = within_quota(lambda: self._find(None))
-        _, self._size, self._etag = json.loads(self._found)
+        self._url, self._credentials, self._cache = url, build_hf_headers(token=token), cache
+        self._location = within_quota(lambda: self._locate(None))
+        _, self._size, self._etag = json.loads(self._location)
 
     def size(self) -> int:
         return self._size
@@ -49,40 +52,44 @@ class HubFile:
         return {"ETag": self._etag.encode()} if self._etag else {}
 
     def read_at(self, count: int, offset: int) -> bytes:
-        """Fewer than `count` bytes mean that the file has changed."""
+        """Reads `count` bytes from `offset`. It returns fewer if the file has changed."""
         return within_quota(lambda: self._read(count, offset))
 
     def _read(self, count: int, offset: int) -> bytes:
         wanted = {"Range": f"bytes={offset}-{offset + count - 1}"}
-        found = self._found
+        location = self._location
         for is_last_try in (False, False, True):  # Another worker's address may have expired too.
-            address, size, etag = json.loads(found)
+            address, size, etag = json.loads(location)
             if (size, etag) != (self._size, self._etag):
                 return b""
-            response = self._ask("GET", address, wanted)
+            response = self._request("GET", address, wanted)
             if is_last_try or response.status_code not in _EXPIRED:
                 break
-            self._found = found = self._find(found)
-        _check(response)
+            self._location = location = self._locate(location)
+        _raise_for_status(response)
         if response.status_code == requests.codes.partial_content:
             return response.content
         return response.content[offset : offset + count]  # A server may ignore the range.
 
-    def _find(self, expired: str | None) -> str:
-        """What `_resolve` gives, as JSON."""
+    def _locate(self, expired: str | None) -> str:
+        """Returns the result of `_resolve` as JSON, from the cache if it can."""
 
-        def ask_the_hub() -> str:
+        def resolve() -> str:
             return json.dumps(self._resolve())
 
-        return self._shared(ask_the_hub, expired) if self._shared else ask_the_hub()
+        return self._cache(resolve, expired) if self._cache else resolve()
 
     def _resolve(self) -> tuple[str, int, str]:
-        """Where the bytes are, how many, and their ETag."""
+        """Returns the address of the file's bytes, its size and its ETag.
+
+        `huggingface_hub.get_hf_file_metadata` does not serve. New releases get no CDN address for
+        Xet files, and 0.32, which openpi pins, may take a redirect's length for the file's.
+        """
         address = self._url
         linked: dict[str, str] = {}
-        for _ in range(_MOST_REDIRECTS):
-            response = self._ask("HEAD", address, {"Cache-Control": "no-cache"})
-            _check(response)
+        for _ in range(_MAX_REDIRECTS):
+            response = self._request("HEAD", address, {"Cache-Control": "no-cache"})
+            _raise_for_status(response)
             linked |= {
                 name: response.headers[name]
                 for name in ("X-Linked-Size", "X-Linked-ETag")
@@ -99,7 +106,7 @@ class HubFile:
                 return address, int(linked["X-Linked-Size"]), etag
         raise OSError("the Hub redirects without end")
 
-    def _ask(self, method: str, address: str, headers: Mapping[str, str]) -> requests.Response:
+    def _request(self, method: str, address: str, headers: Mapping[str, str]) -> requests.Response:
         credentials = self._credentials if self._is_on_hub(address) else {}
         try:
             return _session(os.getpid()).request(
@@ -117,20 +124,20 @@ class HubFile:
 
 
 def within_quota(call: Callable[[], T]) -> T:
-    """Calls a function that asks the Hub, again after each wait that the Hub demands."""
-    deadline = time.monotonic() + _MOST_WAIT_S
-    while True:
-        try:
-            return call()
-        except Exception as error:
-            wait_s = _demanded_wait_s(getattr(error, "response", None))
-            if wait_s is None or time.monotonic() + wait_s > deadline:
-                raise
-        _say_that_quota_is_spent(int(time.monotonic() // _WINDOW_S))
-        time.sleep(wait_s + random.random())  # Not all threads and workers at the same instant.
+    """Calls a function that sends requests to the Hub, and retries it while it is rate-limited."""
+    return tenacity.Retrying(
+        retry=lambda state: _retry_after_s(state) is not None,
+        # The jitter keeps threads and workers from all returning at the same instant.
+        wait=lambda state: (_retry_after_s(state) or 0) + random.random(),
+        stop=tenacity.stop_before_delay(_MAX_WAIT_S),
+        before_sleep=lambda _: _warn_once(int(time.monotonic() // _WINDOW_S)),
+        reraise=True,
+    )(call)
 
 
-def _demanded_wait_s(response: Any) -> int | None:
+def _retry_after_s(state: tenacity.RetryCallState) -> int | None:
+    """Returns the wait that the Hub demands, or None if the attempt was not rate-limited."""
+    response = getattr(state.outcome and state.outcome.exception(), "response", None)
     if response is None or response.status_code != requests.codes.too_many_requests:
         return None
     reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
@@ -139,14 +146,14 @@ def _demanded_wait_s(response: Any) -> int | None:
 
 
 @functools.lru_cache(maxsize=1)
-def _say_that_quota_is_spent(window: int) -> None:
+def _warn_once(window: int) -> None:
     logger.warning(
         "Warning: The Hugging Face Hub's request quota is spent, so reading waits for up to five "
         "minutes. With HF_TOKEN set, the quota is larger."
     )
 
 
-def _check(response: requests.Response) -> None:
+def _raise_for_status(response: requests.Response) -> None:
     answer = f"the Hub answered {response.status_code} {response.reason}"
     if response.status_code == requests.codes.not_found:
         raise FileNotFoundError(answer)
@@ -157,8 +164,8 @@ def _check(response: requests.Response) -> None:
 
 
 @functools.cache
-def _session(process: int) -> requests.Session:
-    """A forked process must not share its parent's connections."""
+def _session(pid: int) -> requests.Session:
+    """Returns a session for each process, as a fork must not share its parent's connections."""
     session = requests.Session()
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))

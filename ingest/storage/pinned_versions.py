@@ -1,4 +1,4 @@
-"""Holds a run to the version of each file that it saw first, however often it opens the file."""
+"""Pins each file to the version that a run saw first, however often the run opens it."""
 
 import os
 import socket
@@ -9,21 +9,22 @@ import xxhash
 
 from ingest.storage.files import File, changed_in_use
 
-_SLOTS, _DIGEST_BYTES = 1 << 18, 8
+_BUCKETS, _DIGEST_BYTES = 1 << 18, 8
 
 
 class PinnedVersions:
-    """Thread-safe. It also knows what the user's other processes on this node have seen.
+    """The versions that this process, and the user's others on the node, have seen. Thread-safe.
 
-    Those share a hash table of fixed size in a temporary file. A slot holds a digest of a run and a
-    file, and one of the file's version. A collision only makes the table forget the older entry.
+    The processes share a hash table of fixed size in a temporary file. A bucket holds a digest of a
+    run and a file, and one of the file's version. A collision only makes the table forget the older
+    entry.
     """
 
     def __init__(self) -> None:
         self._seen: dict[bytes, bytes] = {}
 
     def pin(self, file: File) -> File:
-        """Returns a file that was just opened, unless the run has seen another version of it."""
+        """Returns the file, or raises `DataError` if the run has seen another version of it."""
         # Nodes may share a temporary folder, and yet each have their own copy of the dataset.
         name = f"{socket.gethostname()}|{file.store.run_id}|{file.label}"
         key = xxhash.xxh3_64_digest(os.fsencode(name))
@@ -37,7 +38,7 @@ class PinnedVersions:
 
 def _first_on_node(key: bytes, version: bytes) -> bytes:
     """Returns the version that the shared table has for `key`, after storing this one if none."""
-    offset = int.from_bytes(key, "little") % _SLOTS * 2 * _DIGEST_BYTES
+    offset = int.from_bytes(key, "little") % _BUCKETS * 2 * _DIGEST_BYTES
     with suppress(OSError):  # Without the table, each process knows only what it has seen.
         path = os.path.join(tempfile.gettempdir(), f"ingest-versions-{os.geteuid()}")
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

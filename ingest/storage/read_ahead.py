@@ -4,7 +4,7 @@ import io
 
 from ingest.storage.files import File
 
-_FIRST_BYTES, _MOST_BYTES = 32 << 10, 4 << 20
+_FIRST_BYTES, _MAX_BYTES = 32 << 10, 4 << 20
 
 
 class ReadAhead(io.RawIOBase):
@@ -29,9 +29,9 @@ class ReadAhead(io.RawIOBase):
         if offset < self._start or stop > end:
             if self._exact:
                 return self.file.read(offset, count)
-            self._refill_bytes = min(2 * self._refill_bytes, _MOST_BYTES)
+            self._refill_bytes = min(2 * self._refill_bytes, _MAX_BYTES)
             if self._start <= offset <= end:  # The parser may look back at what it has just read.
-                kept = self._buffer[min(offset - end, -_MOST_BYTES) :]
+                kept = self._buffer[min(offset - end, -_MAX_BYTES) :]
             else:
                 kept, end = b"", offset
             self._buffer = kept + self.file.read(end, max(stop - end, self._refill_bytes))

@@ -1,4 +1,4 @@
-"""The one policy for trying a read or a write of remote storage again."""
+"""The retry policy for reads and writes of remote storage."""
 
 import tenacity
 
@@ -6,10 +6,10 @@ from ingest.errors import StorageError
 
 
 def retrying(seconds: float) -> tenacity.Retrying:
-    """Calls a function again while storage fails, with growing waits, for so many seconds.
+    """Makes a policy that retries on `StorageError` and `OSError`, with exponential backoff.
 
     Args:
-        seconds: When to give up, and to raise the last failure.
+        seconds: The time after which it gives up, and raises the last error.
 
     Returns:
         A callable that takes the function, and then its arguments.

@@ -1,4 +1,4 @@
-"""What the headers of an H.264 packet's NAL units say about its frame.
+"""Parses the headers of an H.264 packet's NAL units.
 
 `prefix` is `Codec.nal_length_size`: the bytes of the length before each unit, or 0 for start codes.
 """

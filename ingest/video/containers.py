@@ -1,4 +1,4 @@
-"""Indexes a video file in any supported container, which it tells by content and not by name."""
+"""Indexes a video file in any supported container, which it detects by content, not by name."""
 
 import struct
 
@@ -13,11 +13,11 @@ from ingest.video.track import Track
 _MP4_FIRST_BOXES = b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide"
 
 
-def read_track(file: File, enough: int | None = None) -> Track:
+def read_track(file: File, max_packets: int | None = None) -> Track:
     """Indexes the first video track of an MP4, MOV, Matroska, WebM or AVI file.
 
-    Only a plain MP4 has an index in one place. The others are read to their end, or until they
-    have given `enough` packets.
+    Only a plain MP4 has an index in one place. The others are read to their end, or up to
+    `max_packets`.
     """
     stream = ReadAhead(file)
     head = stream.read_at(0, 12)
@@ -30,9 +30,9 @@ def read_track(file: File, enough: int | None = None) -> Track:
     try:
         if kind == "MP4" and (track := read_mp4(stream)):
             return track
-        if not enough:
+        if not max_packets:
             check_framing(stream)
-        return demux_track(stream, kind.lower(), enough)
+        return demux_track(stream, kind.lower(), max_packets)
     except IngestError:
         raise
     except (struct.error, ValueError, IndexError, KeyError) as error:

@@ -1,8 +1,9 @@
-"""What a decoding library has to offer, and which of the two is used."""
+"""Defines the interface of a decoding library, and chooses between PyAV and torchcodec."""
 
 import functools
 import importlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Protocol, cast
 
 import numpy as np
@@ -21,13 +22,13 @@ class Frame(Protocol):
     pts: int
     pixel_format: str  # FFmpeg's name for it.
     bit_depth: int
-    rotation: float  # Degrees anticlockwise by which it is to be turned for display.
+    rotation: float  # Degrees anticlockwise by which it is rotated for display.
 
     def planes(self) -> list[np.ndarray]:
-        """The stored values of each component, not yet turned."""
+        """Returns the stored values of each component as [H, W], not yet rotated."""
 
     def rgb(self) -> torch.Tensor:
-        """uint8 [3, H, W], turned for display."""
+        """Returns uint8 [3, H, W], rotated for display."""
 
 
 class PacketDecoder(Protocol):
@@ -36,44 +37,40 @@ class PacketDecoder(Protocol):
     size: tuple[int, int]  # Height and width, as the header declares them.
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[Frame]:
-        """The frames of packets that start with a keyframe. It may be left before its end."""
+        """Yields the frames of packets that start with a keyframe. The caller may stop early."""
 
 
 class Library(Protocol):
-    """A module of this package: `with_pyav` or `with_torchcodec`."""
+    """The module `pyav_decoder` or `torchcodec_decoder`."""
 
     NAME: str
-    VERSION: str  # Its own, and that of its FFmpeg.
+    VERSION: str  # Of the library and of its FFmpeg.
     REMEDY: str  # What to do if it lacks a codec.
     REPORTS_CONCEALMENT: bool  # Whether damage that FFmpeg conceals is an error too.
 
     def open_decoder(self, codec: Codec, device: str, pixel_format: str | None) -> PacketDecoder:
-        """`pixel_format` is that of the frames, if it is known."""
+        """Opens a decoder. `pixel_format` is that of the frames, if it is known."""
 
 
 def library_for(loader: LoaderConfig) -> Library:
-    """With `auto`, PyAV decodes on the CPU, and torchcodec on a GPU or where PyAV is missing."""
+    """Returns the library. `auto` is PyAV, but torchcodec on a GPU or if PyAV is missing."""
     if loader.decoder != "auto":
         return _load(loader.decoder)
     if loader.decode_device == "cuda":
         return _load("torchcodec")
     try:
         return _load("pyav")
-    except SetupError as missing:
-        try:
+    except SetupError:
+        with suppress(SetupError):
             return _load("torchcodec")
-        except SetupError:
-            raise missing from None
+        raise
 
 
 def damage_checker(library: Library) -> Library | None:
-    """Returns a library to find the damage that `library` conceals, if one is needed and there."""
-    if library.REPORTS_CONCEALMENT:
-        return None
-    try:
-        return _load("pyav")
-    except SetupError:
-        return None
+    """Returns a second library to detect the damage that `library` conceals, or None."""
+    with suppress(SetupError):
+        return None if library.REPORTS_CONCEALMENT else _load("pyav")
+    return None
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Indexes a fragmented MP4, Matroska, WebM or AVI file with FFmpeg's demuxer, through PyAV."""
 
-import dataclasses
 import itertools
 from array import array
 from collections.abc import Iterator
@@ -21,15 +20,15 @@ from ingest.video.track import (
     require_frame_count,
 )
 
-_FIRST_PACKETS = 300  # One of so many gives a frame, even if the first GOP is damaged.
+_FIRST_PACKETS = 300  # One of this many gives a frame, even if the first GOP is damaged.
 _HEADER_BYTES = 16  # A packet's position may be that of its block's or chunk's header.
 _VP8_SHOW_FRAME = 0x10  # Without this bit, a packet is only a reference for later ones.
 # Only formats that are whole in one file. A playlist would make FFmpeg open other files and URLs.
 _OTHER_FORMATS = "mpegts,mpeg,flv,ivf,ogg,asf,nut,mxf,gif,apng,yuv4mpegpipe,h264,hevc,obu"
 
 
-def demux_track(stream: ReadAhead, container: str, enough: int | None) -> Track:
-    """Indexes the first video track, or its first `enough` packets. Damage is a `ValueError`."""
+def demux_track(stream: ReadAhead, container: str, max_packets: int | None) -> Track:
+    """Indexes the first video track, up to `max_packets`. Raises `ValueError` for damage."""
     label, rows, shown, hidden = stream.file.label, array("q"), list[int](), list[int]()
     with _opened(stream, container) as video:
         codec = _codec(video)
@@ -40,7 +39,7 @@ def demux_track(stream: ReadAhead, container: str, enough: int | None) -> Track:
     with _opened(stream, container) as video:
         tick_s, context = video.time_base, video.codec_context
         context.options = {"skip_loop_filter": "all", "skip_idct": "all"}  # No pixel is needed.
-        packets = itertools.islice(_packets(video), enough or limits.FILE_FRAMES + 1)
+        packets = itertools.islice(_packets(video), max_packets or limits.FILE_FRAMES + 1)
         for number, packet in enumerate(packets):
             tick = packet.dts if is_avi else packet.pts
             if packet.is_corrupt or tick is None:
@@ -69,7 +68,7 @@ def demux_track(stream: ReadAhead, container: str, enough: int | None) -> Track:
     is_shown = ~np.isin(track.frame_packet, hidden)
     if container == "mp4":  # An edit list gives negative times to the frames before its start.
         is_shown &= track.frame_pts >= 0
-    return track.showing(is_shown, label)
+    return track.keep_frames(is_shown, label)
 
 
 def other_format(stream: ReadAhead) -> str | None:
@@ -83,7 +82,7 @@ def other_format(stream: ReadAhead) -> str | None:
 @contextmanager
 def _opened(stream: ReadAhead, formats: str) -> Iterator[Any]:
     """Opens the first video stream of a file in one of `formats`. Its errors are `ValueError`s."""
-    import av  # Late, since plain MP4 files are indexed without FFmpeg.
+    import av  # Imported late, since plain MP4 files are indexed without FFmpeg.
 
     stream.seek(0)
     allowed = {"format_whitelist": formats}
@@ -123,6 +122,7 @@ def _first_frame(video: Any) -> Any:
 
 
 def _codec(video: Any) -> Codec:
+    """Returns the codec's parameters. This consumes the stream's first packets."""
     context = video.codec_context
     parameters = CodecParameters(
         width=context.width,
@@ -134,10 +134,10 @@ def _codec(video: Any) -> Codec:
         color_range=int(context.color_range),
         rotation=0.0,
     )
-    codec = Codec(context.codec.canonical_name, context.extradata or b"")
+    name, extradata = context.codec.canonical_name, context.extradata or b""
     if (frame := _first_frame(video)) is not None:  # PyAV gives the rotation only with a frame.
         parameters = parameters._replace(rotation=float(frame.rotation))
-    return dataclasses.replace(codec, parameters=parameters)
+    return Codec(name, extradata, parameters=parameters)
 
 
 def _offset(stream: ReadAhead, packet: Any) -> int:

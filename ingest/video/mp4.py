@@ -1,4 +1,4 @@
-"""An MP4's own index: where each packet lies, when it shows, and which ones are keyframes.
+"""Parses an MP4's index: where each packet lies, when it is shown, and which are keyframes.
 
 torchcodec learns this by scanning the whole file, which costs as much as the file is long and
 cannot be done by byte range. The header (ISO/IEC 14496-12) has it all.
@@ -54,10 +54,11 @@ def read_mp4(stream: ReadAhead) -> Track | None:
     is_shown = (track.frame_pts >= start) | (first_shown is None)
     if shown_s:
         is_shown &= track.frame_pts < start + round(shown_s * timescale)
-    return track.showing(is_shown, file.label)
+    return track.keep_frames(is_shown, file.label)
 
 
 def _children(box: bytes) -> list[tuple[str, bytes]]:
+    """Returns the name and the content of each box inside a box."""
     found = boxes(lambda at, count: box[at : at + count], len(box))
     return [(name, box[start:end]) for name, start, end in found]
 
@@ -75,6 +76,7 @@ def _read_moov(stream: ReadAhead) -> bytes:
 
 
 def _listed_packets(tables: dict[str, bytes], file: File) -> Packets:
+    """Returns the packets from the sample tables, which are the boxes in `stbl`."""
     if "stz2" in tables:
         raise DataError(
             f"{file.label} has a compact table of sample sizes, which ingest does not read. "
@@ -91,6 +93,7 @@ def _listed_packets(tables: dict[str, bytes], file: File) -> Packets:
 
 
 def _rows(box: bytes, kind: str, width: int = 1) -> Ints:
+    """Returns a box's table as [entries, width]. `kind` is its NumPy dtype."""
     (count,) = struct.unpack_from(">I", box, 4)
     return np.frombuffer(box, kind, count * width, 8).astype(np.int64).reshape(count, width)
 
@@ -103,7 +106,7 @@ def _timescale(box: bytes) -> int:
 
 
 def _expand(box: bytes, packets: int) -> Ints:
-    """A run-length table as one value per packet."""
+    """Expands a run-length table to one value per packet."""
     counts, values = _rows(box, ">i4", 2).T
     if counts.sum() != packets:
         raise ValueError(f"it times {counts.sum():,} frames, but holds {packets:,}")
@@ -111,19 +114,20 @@ def _expand(box: bytes, packets: int) -> Ints:
 
 
 def _offsets(tables: dict[str, bytes], size: Ints) -> Ints:
+    """Returns each packet's offset in the file, from the table of chunks."""
     chunks = _rows(tables["co64"], ">u8") if "co64" in tables else _rows(tables["stco"], ">u4")
     first_chunk, per_chunk, _ = _rows(tables["stsc"], ">u4", 3).T
-    held = per_chunk[np.searchsorted(first_chunk, np.arange(len(chunks)) + 1, "right") - 1]
-    if held.sum() != len(size):
-        raise ValueError(f"it places {held.sum():,} frames, but holds {len(size):,}")
+    in_chunk = per_chunk[np.searchsorted(first_chunk, np.arange(len(chunks)) + 1, "right") - 1]
+    if in_chunk.sum() != len(size):
+        raise ValueError(f"it places {in_chunk.sum():,} frames, but holds {len(size):,}")
     before = np.cumsum(size) - size
-    return before + np.repeat(chunks[:, 0] - before[np.cumsum(held) - held], held)
+    return before + np.repeat(chunks[:, 0] - before[np.cumsum(in_chunk) - in_chunk], in_chunk)
 
 
 def _edit(
     trak: dict[str, bytes], movie_timescale: int, file: File
 ) -> tuple[int | None, float, float]:
-    """From the edit list: the first tick that is shown, for how many seconds, and after how many.
+    """Returns the edit list's first tick that is shown, for how many seconds, and after how many.
 
     A duration of 0 stands for all that follows.
     """
@@ -150,7 +154,7 @@ def _codec(tkhd: bytes, timescale: int, description: bytes) -> Codec:
 
 
 def _header(tkhd: bytes, timescale: int, description: bytes) -> bytes:
-    """An empty MP4 from which FFmpeg reads the codec, its setup, colours and rotation."""
+    """Builds an empty MP4 from which FFmpeg reads the codec, its setup, colours and rotation."""
 
     def box(name: bytes, *content: bytes) -> bytes:
         return struct.pack(">I4s", 8 + sum(map(len, content)), name) + b"".join(content)

@@ -18,34 +18,34 @@ _GPU_FORMATS = "yuv420p", "yuvj420p", "yuv420p10le"
 
 
 class ClipDecoder:
-    """Keeps a decoder for each of the codec setups it met last. For one thread at a time.
+    """Decodes clips, with an LRU cache of decoders by codec setup. Not thread-safe.
 
-    Resetting a decoder does not make it forget the parameter sets and the colour settings that
-    packets brought. So a decoder is used again only for clips that bring the very same ones.
+    Resetting a decoder does not clear the parameter sets and the colour settings that packets
+    brought. So a decoder is reused only for clips that bring the very same ones.
     """
 
     def __init__(self, library: Library, device: str) -> None:
         self._library, self._device = library, device
-        self._open = cachetools.LRUCache[tuple[Codec, bytes], PacketDecoder](32)
+        self._decoders = cachetools.LRUCache[tuple[Codec, bytes], PacketDecoder](32)
         checker = damage_checker(library)
         self._checker = ClipDecoder(checker, "cpu") if checker else None
 
     def frames(self, clip: Clip) -> Iterator[Frame]:
         """Yields a frame for each pts in `clip.wanted`.
 
-        They are sound only if the iteration ends without an error: a B-frame comes out before the
+        They are valid only if the iteration ends without an error: a B-frame comes out before the
         later frame that it refers to, and so before that one's damage is known.
         """
         if self._checker:
             with suppress(SetupError):  # It may lack a codec that the chosen library has.
                 collections.deque(self._checker.frames(clip), maxlen=0)
-        carried_by = parameter_sets.finder(clip.codec)
-        first, *later = (carried_by(data) for data, _, _ in clip.packets)
+        setup_in = parameter_sets.finder(clip.codec)
+        first, *later = (setup_in(data) for data, _, _ in clip.packets)
         key = clip.codec, first
-        decoder = self._open.pop(key, None) or self._make(clip)
+        decoder = self._decoders.pop(key, None) or self._new_decoder(clip)
         packets = list(_needed_packets(clip))
         # A decoder may drop a damaged frame without an error, and decode the next ones without it.
-        # But it also drops sound frames at the start of an open GOP.
+        # But it also drops intact frames at the start of an open GOP.
         start = min(clip.wanted) if clip.starts_on_open_gop else packets[0][1]
         missing = set(clip.wanted)
         if clip.codec.name != "vp8":  # Its hidden frames have packets of their own.
@@ -61,15 +61,16 @@ class ClipDecoder:
         if missing:
             raise _damaged(clip, f"no frame came of the packet with pts {min(missing)}")
         if all(setup in first for setup in later):
-            self._open[key] = decoder
+            self._decoders[key] = decoder
 
-    def _make(self, clip: Clip) -> PacketDecoder:
+    def _new_decoder(self, clip: Clip) -> PacketDecoder:
+        """Opens a decoder on the device if that can decode the clip, and otherwise on the CPU."""
         on_cpu = self._open_on("cpu", clip)
         if self._device == "cpu":
             return on_cpu
         # H.264's header does not give the pixel format. Without one, torchcodec silently decodes
-        # on the CPU. So the first frame is asked for it.
-        with suppress(RuntimeError):  # Decoding the clip will meet the error again, and report it.
+        # on the CPU. So it is taken from the first frame.
+        with suppress(RuntimeError):  # Decoding the clip will hit the error again, and report it.
             first = next(on_cpu.decode(clip.packets), None)
             if first is not None and first.pixel_format in _GPU_FORMATS:
                 return self._open_on(self._device, clip, first.pixel_format)

@@ -12,6 +12,8 @@ from ingest.video import avc
 from ingest.video.track import Codec
 
 Finder = Callable[[memoryview], bytes]
+# The NAL unit types of slices, and those of video, sequence and picture parameter sets.
+_NAL_TYPES = {"h264": (range(1, 6), (7, 8)), "hevc": (range(32), (32, 33, 34))}
 _AV1_SEQUENCE_HEADER, _AV1_TEMPORAL_DELIMITER = 1, 2
 _MPEG4_PICTURE_CODES = (b"\0\0\1\xb3", b"\0\0\1\xb6")  # A group of pictures, and a picture.
 
@@ -19,44 +21,31 @@ _MPEG4_PICTURE_CODES = (b"\0\0\1\xb3", b"\0\0\1\xb6")  # A group of pictures, an
 @functools.lru_cache(256)
 def finder(codec: Codec) -> Finder:
     """Returns a function that gives the setup in a packet of this codec, or no bytes."""
-    finders: dict[str, Finder] = {
-        "h264": functools.partial(_h264_sets, prefix=codec.nal_length_size),
-        "hevc": functools.partial(_hevc_sets, prefix=codec.nal_length_size),
-        "av1": _av1_sequence_header,
-        "mpeg4": _mpeg4_headers,
-    }
+    if codec.name in _NAL_TYPES:
+        return functools.partial(_nal_parameter_sets, codec=codec)
+    finders: dict[str, Finder] = {"av1": _av1_sequence_header, "mpeg4": _mpeg4_headers}
     return finders.get(codec.name, lambda packet: b"")
 
 
 def outlast_keyframes(codec: Codec) -> bool:
-    """Whether a keyframe of this codec may rely on the setup in an earlier packet."""
-    return codec.name in ("h264", "hevc")
+    """Returns whether a keyframe of this codec may rely on the setup in an earlier packet."""
+    return codec.name in _NAL_TYPES
 
 
-def _h264_sets(packet: memoryview, prefix: int) -> bytes:
-    found = b""
-    for header, unit in avc.units(packet, prefix):
-        kind = header & 0x1F
-        if 1 <= kind <= 5:  # The picture has begun.
+def _nal_parameter_sets(packet: memoryview, codec: Codec) -> bytes:
+    """Returns the parameter sets that come before the picture in an H.264 or HEVC packet."""
+    found, (slices, parameter_sets) = b"", _NAL_TYPES[codec.name]
+    for header, unit in avc.units(packet, codec.nal_length_size):
+        kind = header & 0x1F if codec.name == "h264" else header >> 1 & 0x3F
+        if kind in slices:
             break
-        if kind in (7, 8):  # A sequence or picture parameter set.
-            found += unit
-    return found
-
-
-def _hevc_sets(packet: memoryview, prefix: int) -> bytes:
-    found = b""
-    for header, unit in avc.units(packet, prefix):
-        kind = header >> 1 & 0x3F
-        if kind < 32:  # The picture has begun.
-            break
-        if kind in (32, 33, 34):  # A video, sequence or picture parameter set.
+        if kind in parameter_sets:
             found += unit
     return found
 
 
 def _av1_sequence_header(packet: memoryview) -> bytes:
-    """It is a packet's first unit, or follows a delimiter of two bytes."""
+    """Returns the sequence header, which is a packet's first unit or follows a delimiter."""
     if len(packet) > 2 and packet[0] >> 3 == _AV1_TEMPORAL_DELIMITER:
         packet = packet[2:]
     if len(packet) < 2 or packet[0] >> 3 != _AV1_SEQUENCE_HEADER:
@@ -65,6 +54,7 @@ def _av1_sequence_header(packet: memoryview) -> bytes:
 
 
 def _mpeg4_headers(packet: memoryview) -> bytes:
+    """Returns what comes before the picture in an MPEG-4 packet."""
     head = bytes(packet[:256])
     starts = [head.index(code) for code in _MPEG4_PICTURE_CODES if code in head]
     return head[: min(starts, default=0)]

@@ -1,4 +1,4 @@
-"""Decoding with PyAV, whose wheel brings its own FFmpeg."""
+"""Decodes with PyAV, whose wheel includes FFmpeg."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ except ImportError as error:
 
 VERSION = f"{av.__version__} {av.library_versions}"
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
-# From release 17, PyAV converts colours on all cores unless it is told not to.
+# From release 17, PyAV converts colours on all cores by default. LeRobot pins release 15.
 _ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
 
@@ -64,7 +64,7 @@ class _Decoder:
             self._context.options = {"strict": "strict"}
         elif self._context.name != "h264":
             # H.264's decoder flags the frames that it conceals. With `explode`, it would also fail
-            # on sound pictures: at the start of an open GOP, and for a camera's malformed metadata.
+            # on intact frames: at the start of an open GOP, and for a camera's malformed metadata.
             self._context.options = {"err_detect": "crccheck+explode"}
         elif codec.reorder_depth:
             # Otherwise FFmpeg guesses how many frames to hold back, and drops some while it learns.
@@ -103,14 +103,14 @@ class _Decoder:
         return [_Frame(raw, self) for raw in decoded]
 
     def to_rgb(self, raw: Any) -> np.ndarray:
-        """[H, W, 3]."""
+        """Converts a frame to uint8 [H, W, 3]."""
         if raw.height % 2 or raw.format.components[0].bits > 8:
             raw = _without_chroma_position(raw)
         colours = raw.format.name, raw.colorspace, raw.color_range
         if colours not in self._converters:  # A converter remembers the last matrix and range.
             self._converters[colours] = VideoReformatter()
-        # RGB is always of full range. But PyAV 15 heeds a frame's matrix and range only if it is
-        # asked for another range than the frame's.
+        # RGB is always of full range. But PyAV 15, which LeRobot pins, uses a frame's matrix and
+        # range only if it is asked for another range than the frame's.
         other_range = _LIMITED_RANGE if raw.color_range == _FULL_RANGE else _FULL_RANGE
         converted = self._converters[colours].reformat(
             raw,
@@ -125,10 +125,10 @@ class _Decoder:
 
 
 def _without_chroma_position(raw: Any) -> Any:
-    """A copy of a frame that no longer says where its colour samples lie among the pixels.
+    """Copies a frame, without the position of its chroma samples among the pixels.
 
-    FFmpeg interpolates the colour of odd-sized and of deep frames. Newer releases heed that
-    position, and older ones do not. Without it, every release gives the same pixels.
+    FFmpeg interpolates the colour of odd-sized frames and those of over 8 bits. Newer releases use
+    that position, and older ones do not. Without it, every release gives the same pixels.
     """
     copy = av.VideoFrame(raw.width, raw.height, raw.format.name)
     copy.colorspace, copy.color_range = raw.colorspace, raw.color_range
@@ -139,7 +139,7 @@ def _without_chroma_position(raw: Any) -> Any:
 
 
 def _rows(plane: Any, dtype: DTypeLike) -> np.ndarray:
-    """A view of a plane, with the padding at the end of each row."""
+    """Returns a view of a plane, with the padding at the end of each row."""
     return np.frombuffer(plane, dtype).reshape(plane.height, -1)
 
 
@@ -152,11 +152,8 @@ class _Frame:
 
     def planes(self) -> list[np.ndarray]:
         dtype = np.dtype("u1" if self.bit_depth <= 8 else "<u2")
-        found = []
-        for component in self._raw.format.components:
-            plane = self._raw.planes[component.plane]
-            found.append(_rows(plane, dtype)[:, : plane.width])
-        return found
+        planes = (self._raw.planes[component.plane] for component in self._raw.format.components)
+        return [_rows(plane, dtype)[:, : plane.width] for plane in planes]
 
     def rgb(self) -> torch.Tensor:
         if self.pixel_format == "gbrp":  # As `ingest prepare` writes it.

@@ -1,4 +1,4 @@
-"""Decoding with torchcodec, which needs the system's FFmpeg and can use a GPU."""
+"""Decodes with torchcodec, which needs the system's FFmpeg and can use a GPU."""
 
 import dataclasses
 import math
@@ -59,6 +59,7 @@ def open_decoder(codec: Codec, device: str, pixel_format: str | None) -> "_Decod
 
 
 def _parameters(codec: Codec) -> Any:
+    """Returns torchcodec's description of the codec."""
     if (given := codec.parameters) is None:
         stream: Any = decoders.Demuxer(codec.header).streams[0]
         return stream.codec_parameters

@@ -67,7 +67,7 @@ class Packets(NamedTuple):
 
 @dataclass(frozen=True)
 class Track:
-    """A video track. Packets count in decoding order, frames in the order they are shown."""
+    """A video track. Packets are numbered in decoding order, and frames in presentation order."""
 
     codec: Codec
     timescale: int  # Ticks per second.
@@ -75,7 +75,7 @@ class Track:
     packet_offset: Ints
     packet_size: Ints
     packet_entry: Ints  # The keyframe packet from which decoding reaches this one.
-    frame_packet: Ints
+    frame_packet: Ints  # The packet of each frame that is shown.
     frame_pts: Ints
 
     @classmethod
@@ -97,6 +97,7 @@ class Track:
         )
 
     def to_table(self) -> pa.Table:
+        """Returns the index as a table for the disk cache, with a row for each packet."""
         hidden = len(self.packet_pts) - len(self.frame_pts)
         columns = {name: getattr(self, name) for name in _PACKET_COLUMNS}
         columns |= {name: np.pad(getattr(self, name), (hidden, 0)) for name in _FRAME_COLUMNS}
@@ -115,7 +116,7 @@ class Track:
     def nbytes(self) -> int:
         return 48 * len(self.packet_pts) + len(self.codec.header) + len(self.codec.extradata)
 
-    def showing(self, is_shown: NDArray[np.bool_], label: str) -> "Track":
+    def keep_frames(self, is_shown: NDArray[np.bool_], label: str) -> "Track":
         """Returns the track with only those frames that an edit list shows."""
         if not is_shown.any():
             raise DataError(
@@ -126,13 +127,14 @@ class Track:
         return dataclasses.replace(self, frame_packet=packets, frame_pts=pts)
 
     def with_hidden_end(self) -> "Track":
-        """The track as if its edit list went on to the last packet."""
+        """Returns the track as if its edit list went on to the last packet."""
         by_time = np.argsort(self.packet_pts, kind="stable")
         shown = by_time[self.packet_pts[by_time] >= self.frame_pts[0]]
         return dataclasses.replace(self, frame_packet=shown, frame_pts=self.packet_pts[shown])
 
     @cached_property
     def hides_its_end(self) -> bool:
+        """Whether an edit list hides frames after the last one that is shown."""
         return bool(self.packet_pts.max() > self.frame_pts[-1])
 
     @cached_property
@@ -164,10 +166,11 @@ def require_frame_count(label: str, count: int) -> None:
 
 
 def no_video_track(label: str) -> DataError:
-    return DataError(f"{label} has no video track. Correct video_path in meta/info.json.")
+    return DataError(f"{label} has no video track. Correct its path, or restore the file.")
 
 
 def _entries(packets: Packets) -> Ints:
+    """Returns, for each packet, the keyframe packet from which it can be decoded."""
     pts, keys = packets.pts, np.union1d(packets.keyframes, [0]).astype(np.int64)
     gop = np.searchsorted(keys, np.arange(len(pts)), "right") - 1
     # In an open GOP, frames that show before their keyframe refer to the GOP before.

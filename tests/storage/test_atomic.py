@@ -32,7 +32,7 @@ def test_a_failed_upload_leaves_no_object(tmp_path):
     with ingest.atomic_write(f"{tmp_path}/whole.gz", remote) as file:
         file.write(b"whole")
     with (
-        pytest.raises(ValueError, match="stop"),
+        pytest.raises(KeyError),
         ingest.atomic_write(tmp_path / "x", remote) as file,
     ):
         file.write(b"half")

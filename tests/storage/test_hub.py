@@ -147,7 +147,7 @@ def test_a_later_run_fetches_no_data_again(hub):
 
 
 def test_the_workers_of_a_node_share_an_address_also_when_chunks_do_not_fit(hub, monkeypatch):
-    monkeypatch.setattr("ingest.storage.cached_files._NOTES_SHARE", 1)
+    monkeypatch.setattr("ingest.storage.cached_files._METADATA_FRACTION", 1)
     catalog = open_catalog(
         ingest.parse_config(on(hub, streams={TOP: {}}), ["loader.frame_cache_gb=0"])
     )

@@ -7,7 +7,8 @@ import pyarrow.fs
 import pytest
 
 import ingest
-from ingest.storage import files as storage
+from ingest.storage import filesystems
+from ingest.storage.files import Store
 from tests.servers import Proxy
 from tests.support import TOP, config_for, in_order, samples, wait_until
 
@@ -15,9 +16,7 @@ from tests.support import TOP, config_for, in_order, samples, wait_until
 @pytest.fixture(scope="module")
 def bucket(s3, marked):
     shutil.copytree(marked, s3.root / "robots/my data/marked")
-    wait_until(
-        lambda: storage.Store("s3://robots/my data/marked", s3.options()).exists("meta/info.json")
-    )
+    wait_until(lambda: Store("s3://robots/my data/marked", s3.options()).exists("meta/info.json"))
     return "s3://robots/my data/marked"
 
 
@@ -72,9 +71,9 @@ def stand_in(marked, tmp_path, monkeypatch):
     monkeypatch.setattr("pyarrow.fs.GcsFileSystem", client)
     monkeypatch.setattr("pyarrow.fs.S3FileSystem", client)
     monkeypatch.setattr("pyarrow.fs.resolve_s3_region", {"bucket": "eu-north-1"}.get)
-    storage._filesystem.cache_clear()
+    filesystems._create.cache_clear()
     yield given
-    storage._filesystem.cache_clear()
+    filesystems._create.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def test_a_store_that_fails_while_a_file_is_indexed_shortens_nothing(tmp_path, m
     frames = np.random.default_rng(0).integers(0, 255, (90, 128, 128, 3), np.uint8)
     ingest.write_dataset(root := tmp_path / "d", [{TOP: frames}], 30)
     ffmpeg_over(path := video_file(root), "-crf", 10, *FORMS[form].split())
-    monkeypatch.setattr("ingest.storage.read_ahead._MOST_BYTES", 128 << 10)
+    monkeypatch.setattr("ingest.storage.read_ahead._MAX_BYTES", 128 << 10)
     read, sizes, failing = File.read, [], None
 
     def unreliable(file, offset, count):

@@ -1,4 +1,4 @@
-"""One text for each frame, from the forms in which datasets store language."""
+"""Derives one text for each frame from the forms in which datasets store language."""
 
 import json
 from dataclasses import dataclass, field
@@ -25,17 +25,18 @@ Texts = NDArray[np.object_]
 
 @dataclass(frozen=True)
 class TextFeature(Feature):
-    """Text that is worked out from the stored `column`. This class gives all of it, as JSON."""
+    """Text that is derived from the stored `column`. This base class gives all of it, as JSON."""
 
     column: str = ""
 
     def texts(self, column: pa.ChunkedArray, seconds: Floats) -> Texts:
+        """Returns each row's text. `seconds` has the rows' timestamps in their episode."""
         return np.array([json.dumps(entries or []) for entries in column.to_pylist()], object)
 
 
 @dataclass(frozen=True)
 class NumberedText(TextFeature):
-    """The column has numbers, which a table turns into text. A negative number is no text."""
+    """Text that `table` looks up by the column's number. A negative number is no text."""
 
     table: dict[int, str] = field(default_factory=dict)
     table_label: str = ""
@@ -53,10 +54,10 @@ class NumberedText(TextFeature):
 
 @dataclass(frozen=True)
 class StyledText(TextFeature):
-    """Each row of the column lists entries, of which those of one style and role count.
+    """The text of the entries with one style and role, in a column that lists entries.
 
     A persistent entry holds from its timestamp until the next one of its style. An event holds for
-    its own row. Entries that hold together each take a line.
+    its row alone. Entries that hold together each take a line.
     """
 
     style: str = ""
@@ -70,23 +71,23 @@ class StyledText(TextFeature):
             return texts
         try:
             entries, rows = lists.flatten(), pc.list_parent_indices(lists).to_numpy()
-            counts = _equals(entries, "style", self.style)
-            counts &= pc.struct_field(entries, "content").is_valid().to_numpy(False)
+            is_active = _equals(entries, "style", self.style)
+            is_active &= pc.struct_field(entries, "content").is_valid().to_numpy(False)
             if self.role:
-                counts &= _equals(entries, "role", self.role)
+                is_active &= _equals(entries, "role", self.role)
             if self.column == PERSISTENT:
                 since = pc.struct_field(entries, "timestamp").to_numpy(False).astype(np.float32)
-                counts &= since <= seconds.astype(np.float32)[rows]
+                is_active &= since <= seconds.astype(np.float32)[rows]
                 latest = np.full(len(texts), -np.inf)
-                np.maximum.at(latest, rows[counts], since[counts])
-                counts &= since == latest[rows]
-            contents = pc.struct_field(entries, "content").filter(pa.array(counts)).to_pylist()
+                np.maximum.at(latest, rows[is_active], since[is_active])
+                is_active &= since == latest[rows]
+            contents = pc.struct_field(entries, "content").filter(pa.array(is_active)).to_pylist()
         except (pa.ArrowException, AttributeError):
             raise DataError(
                 f"{self.column!r} is stored as {lists.type}, and not as LeRobot's list of entries "
                 "with role, content and style. Write the column again with LeRobot."
             ) from None
-        for row, content in zip(rows[counts].tolist(), contents, strict=True):
+        for row, content in zip(rows[is_active].tolist(), contents, strict=True):
             texts[row] = f"{texts[row]}\n{content}" if texts[row] else content
         return texts
 

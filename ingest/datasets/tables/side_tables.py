@@ -1,4 +1,4 @@
-"""Tables beside a dataset, which add columns to its episodes or to its frames."""
+"""Joins side tables, which add columns to a dataset's episodes or to its frames."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class _Loaded:
 
 @dataclass(frozen=True)
 class SideTable:
-    """Holds none of the rows. Each node unpacks the file once, and its workers map that copy."""
+    """A reference to a table, which pickles. Each node parses the file once, and maps that copy."""
 
     name: str
     store: Store
@@ -59,10 +59,11 @@ class SideTable:
         return self.store.label(self.config.path)
 
     def contents(self, files: FileCache) -> pa.Table:
+        """Returns the table, sorted by episode and frame."""
         return self._load(files).table.drop_columns(_KEY)
 
     def join(self, files: FileCache, column: str, frames: Columns) -> pa.ChunkedArray:
-        """A column's value for each frame, or null. `frames` has the standard columns."""
+        """Returns a column's value for each frame, or null. `frames` has the standard columns."""
         loaded = self._load(files)
         by = self._frame_column(loaded.table)
         wanted = _keys(frames["episode_index"], frames[by] if by else None, by)
@@ -70,38 +71,38 @@ class SideTable:
         rows = np.minimum(np.searchsorted(loaded.keys, wanted - slack), len(loaded.keys) - 1)
         is_found = np.abs(loaded.keys[rows] - wanted) <= slack
         if self.is_score and "index" in loaded.table.schema.names:
-            stated = loaded.table["index"].take(rows[is_found]).to_numpy()
-            if (stated != frames["index"][is_found]).any():
+            stored = loaded.table["index"].take(rows[is_found]).to_numpy()
+            if (stored != frames["index"][is_found]).any():
                 raise ConfigError(
                     f"{self.label} was made for other episodes than the dataset has now, as its "
                     "column `index` shows. Score the dataset again."
                 )
         return loaded.table[column].take(pa.array(rows, mask=~is_found))
 
-    def warnings(self, files: FileCache, episodes: EpisodeTable, slots: Ints) -> list[str]:
-        """Names the episodes in `slots` that lack rows, and rows that have no episode or frame."""
+    def warnings(self, files: FileCache, episodes: EpisodeTable, episode_slots: Ints) -> list[str]:
+        """Returns warnings of rows that are missing for these episodes, or that match none."""
         loaded, found = self._load(files), []
-        asked = np.isin(np.arange(len(episodes.index)), slots)
+        is_selected = np.isin(np.arange(len(episodes.index)), episode_slots)
         starts = np.searchsorted(loaded.keys, episodes.index << 32)
         counts = np.searchsorted(loaded.keys, (episodes.index + 1) << 32) - starts
         wanted = episodes.length if self._frame_column(loaded.table) else episodes.length > 0
-        about = f"the side table {self.name!r} ({self.label})"
-        if len(lacking := episodes.index[asked & (counts < wanted)]):
+        subject = f"the side table {self.name!r} ({self.label})"
+        if len(incomplete := episodes.index[is_selected & (counts < wanted)]):
             found.append(
-                f"{about} has missing rows for {len(lacking):,} of the episodes: "
-                f"{_listed(lacking)}. Its columns are NULL there."
+                f"{subject} has missing rows for {len(incomplete):,} of the episodes: "
+                f"{_listed(incomplete)}. Its columns are NULL there."
             )
-        if len(longer := episodes.index[asked & (counts > wanted)]):
-            found.append(f"{about} has more rows than frames for the episodes {_listed(longer)}.")
+        if len(longer := episodes.index[is_selected & (counts > wanted)]):
+            found.append(f"{subject} has more rows than frames for the episodes {_listed(longer)}.")
         if counts.sum() < len(loaded.keys):
             unknown = np.setdiff1d(loaded.keys >> 32, episodes.index)
             found.append(
-                f"{about} has rows for episodes that the dataset lacks: {_listed(unknown)}."
+                f"{subject} has rows for episodes that the dataset lacks: {_listed(unknown)}."
             )
         return found + self.text_column_warnings(files)
 
     def text_column_warnings(self, files: FileCache) -> list[str]:
-        """A sentence on each column of a CSV that is text because of a few cells."""
+        """Returns a warning for each column of a CSV that looks like numbers but is text."""
         if self.label.lower().endswith((".parquet", ".json")):
             return []
         table = self.contents(files)
@@ -109,6 +110,7 @@ class SideTable:
         return list(filter(None, found))
 
     def feature(self, files: FileCache, column: str) -> "SideFeature":
+        """Describes a column as a feature, with the shape and dtype of its values."""
         values, shape = self._load(files).table[column].combine_chunks(), []
         while hasattr((values := getattr(values, "storage", values)).type, "value_type"):
             if pa.types.is_dictionary(values.type):
@@ -117,35 +119,36 @@ class SideTable:
             shape.append(int(pa.compute.max(pa.compute.list_value_length(values)).as_py() or 0))
             values = values.flatten()
         types, key = pa.types, f"{self.name}.{column}"
-        sides, declared = () if shape == [1] else tuple(shape), {"dtype": str(values.type)}
+        dims, declared = () if shape == [1] else tuple(shape), {"dtype": str(values.type)}
         if (types.is_string(values.type) or types.is_large_string(values.type)) and not shape:
             return SideFeature(key, "string", (), "str", declared, table=self, column=column)
         tests = {"float32": types.is_floating, "int64": types.is_integer, "bool": types.is_boolean}
-        for dtype, fits in tests.items():
-            if fits(values.type) and all(sides):
-                return SideFeature(key, "number", sides, dtype, declared, table=self, column=column)
-        return SideFeature(key, "unsupported", sides, str(values.type), declared)
+        for dtype, is_of_type in tests.items():
+            if is_of_type(values.type) and all(dims):
+                return SideFeature(key, "number", dims, dtype, declared, table=self, column=column)
+        return SideFeature(key, "unsupported", dims, str(values.type), declared)
 
     def _frame_column(self, table: pa.Table) -> str | None:
-        """The column that says which frame a row is for. None in a table of episodes."""
+        """Returns the column that identifies a row's frame, or None in a table of episodes."""
         if self.label.lower().endswith(".json"):
             return "timestamp"
         return "frame_index" if "frame_index" in table.schema.names else None
 
     def _load(self, files: FileCache, content: bytes | None = None) -> _Loaded:
-        def unpack() -> pa.Table:
+        def parse() -> pa.Table:
             stored = content or self.store.read(self.config.path, limits.TABLE_BYTES)
             if _digest(stored, self.config) != self.digest:
                 raise ConfigError(str(changed_in_use(self.label)))
             return self._sorted(parse_table(stored, self.label, self.config))
 
         def load() -> _Loaded:
-            table, nbytes = files.cached_table(f"side table 3|{self.digest}", unpack)
+            table, nbytes = files.cached_table(f"side table 3|{self.digest}", parse)
             return _Loaded(table, table[_KEY].to_numpy(), nbytes)
 
         return files.memory.get(("side table", self.digest), load)
 
     def _sorted(self, table: pa.Table) -> pa.Table:
+        """Validates the key columns, and returns the table sorted by its new column `_KEY`."""
         names = table.column_names
         if "episode_index" not in names or not table.num_rows:
             lacks = "has no column episode_index" if table.num_rows else "has no rows"
@@ -157,17 +160,18 @@ class SideTable:
         keys = _keys(self._numbers(table, "episode_index"), by and self._numbers(table, by), by)
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
-        if len(doubled := order[1:][keys[1:] == keys[:-1]]):
-            first = table.slice(doubled[0], 1).to_pylist()[0]
+        if len(repeated := order[1:][keys[1:] == keys[:-1]]):
+            first = table.slice(repeated[0], 1).to_pylist()[0]
             frame = f" and {by} {first[by]}" if by else ""
             raise ConfigError(
-                f"The side table {self.label} has doubled keys in {len(doubled):,} of its rows, "
+                f"The side table {self.label} has doubled keys in {len(repeated):,} of its rows, "
                 f"first episode_index {first['episode_index']}{frame}. Keep one row for each"
                 + ("." if by else ", or add frame_index if the rows are for frames.")
             )
         return table.take(order).append_column(_KEY, pa.array(keys)).combine_chunks()
 
     def _numbers(self, table: pa.Table, name: str) -> NDArray[np.float64]:
+        """Returns a key column, or raises if a value is no valid index or timestamp."""
         try:
             numbers: NDArray[np.float64] = table[name].cast(pa.float64()).to_numpy()
         except pa.ArrowException as error:
@@ -193,7 +197,7 @@ class SideFeature(Feature):
     column: str = ""
 
     def values(self, files: FileCache, frames: Columns) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Each frame's value, which is blank where there is none, and which frames those are."""
+        """Returns each frame's value, zero where it has none, and the mask of those frames."""
         assert self.table is not None
         column = self.table.join(files, self.column, frames)
         is_absent = column.is_null().to_numpy()
@@ -215,6 +219,7 @@ def _digest(content: bytes, config: TableConfig) -> str:
 
 
 def _keys(episode: NDArray[Any], frame: Any, by: str | None) -> Ints:
+    """Packs each episode and frame into one integer. `by` names the frame's column."""
     keys = episode.astype(np.int64) << 32
     if by is None:
         return keys

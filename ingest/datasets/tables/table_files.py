@@ -1,4 +1,4 @@
-"""Parses a side table's file: parquet, CSV as a spreadsheet saves it, or OpenTau's advantages."""
+"""Parses a side table's file: parquet, CSV, or OpenTau's advantages."""
 
 import json
 

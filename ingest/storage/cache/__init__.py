@@ -1,6 +1,13 @@
-"""A node's cache folder: bounded in size, shared by processes and runs, and never trusted.
+"""A node's cache folder: bounded in size, shared by processes and runs, and checksummed.
 
-`places.py` says where its parts lie and how large they may be, `area.py` keeps one part within its
-limit, and `slots.py` is the checksummed file that the parts consist of. What is kept in them is
-decided in `samples/read/frame_cache.py` and `storage/cached_files.py`.
+In come bytes or Arrow tables under a key. Out come the very same, or a miss. What is cached is
+decided by the users of this package, such as the frame cache and `storage/cached_files.py`.
+
+    paths, disks  Where the cache lies, whether that disk is suitable, and the size limits.
+    node_cache    Keeps one folder of entries within its limit, by admission and eviction.
+    slots         The checksummed file that an entry is.
+    tables        Caches of Arrow tables and indexes, in memory and on disk.
+    copies        Whole copies of remote folders.
+    locks, lease  Exclusion between processes.
+    usage         Shows and clears the cache.
 """

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 _MEMORY = {"tmpfs", "ramfs", "devtmpfs", "rootfs"}
-# There are too many network file systems to list those.
+# The local file systems are listed, since there are too many network ones.
 _LOCAL = {
     *("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "jfs", "ecryptfs"),
     *("overlay", "fuse.fuse-overlayfs", "apfs", "hfs", "ntfs", "ntfs3", "exfat", "fuseblk"),
@@ -20,7 +20,7 @@ _MOUNTINFO = Path("/proc/self/mountinfo")
 
 @functools.cache
 def why_not_local(folder: Path) -> str | None:
-    """Says what `folder` is stored on, or returns None if that is a local disk to be filled."""
+    """Returns why `folder` is unfit for a cache, or None if it is on a local disk."""
     mount = _mount_of(folder)
     if mount is None:
         return "its file system is unknown"
@@ -36,6 +36,7 @@ def why_not_local(folder: Path) -> str | None:
 
 
 def _mount_of(path: Path) -> Any:
+    """Returns psutil's record of the mount that holds `path`, or None."""
     real = Path(os.path.realpath(path))
     above = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     # Of two mounts at one point, the later hides the earlier.
@@ -43,7 +44,7 @@ def _mount_of(path: Path) -> Any:
 
 
 def _is_ephemeral(mountpoint: str) -> bool:
-    """Kubernetes evicts a pod for what it writes to its container's layer or to an emptyDir."""
+    """Returns whether it is a container's layer or an emptyDir, which can get a pod evicted."""
     mounts = (line.split() for line in _MOUNTINFO.read_text().splitlines())
     sources = [source for _, _, _, source, point, *_ in mounts if point == mountpoint]
     return mountpoint == "/" or any("kubernetes.io~empty-dir" in source for source in sources)

@@ -1,44 +1,40 @@
-"""Locks between the processes and threads of a node. The system frees them if a holder dies.
+"""File locks between a node's processes and threads. The kernel frees them if a holder dies.
 
-Files are opened for reading and writing: NFS needs the one for a shared lock, and the other for an
-exclusive one. The filelock library has no shared locks in the release that openpi pins, and
-truncates the file that it locks.
+Exclusive locks are filelock's. Shared ones call `flock`, since filelock 3.18, which openpi pins,
+has none. Their files are opened for reading and writing, as NFS needs for both kinds of lock.
 """
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+import filelock
 
-@contextmanager
-def locked(path: Path, *, create: bool = False) -> Iterator[None]:
-    """Waits for sole use of a file, which has to exist unless `create` is set."""
-    descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            # Closing is not enough, as a process that was forked meanwhile shares the lock.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
-        os.close(descriptor)
+
+def locked(path: Path) -> AbstractContextManager[object]:
+    """Blocks until it has an exclusive lock. The file is only a lock, and is created empty."""
+    return filelock.FileLock(path, mode=0o600).acquire(poll_interval=0.01)
 
 
 def hold(path: Path) -> int:
-    """Marks a file as in use, until the returned descriptor is closed. Many may hold one file."""
-    descriptor = os.open(path, os.O_RDWR)
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    """Takes a shared lock, which lasts until the returned descriptor is closed."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor
 
 
-def is_held(path: Path) -> bool:
+def remove_unless_held(path: Path) -> bool:
+    """Deletes a file that nobody has a shared lock on. Returns whether it did."""
     with path.open("r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return True
-        fcntl.flock(file, fcntl.LOCK_UN)
-    return False
+            return False
+        path.unlink()
+        fcntl.flock(file, fcntl.LOCK_UN)  # A process that was forked meanwhile shares the lock.
+    return True

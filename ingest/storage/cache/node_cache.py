@@ -1,16 +1,15 @@
-"""Keeps a folder of cache files within a limit, whatever processes and runs share it.
+"""Keeps a folder of cache entries within a size limit, whatever processes and runs share it.
 
-Files are admitted first come, first served, each at its full size. They lie in *groups*, a folder
-for each dataset and kind of content. Room is made only from groups that no running process uses.
-So when a run's data does not fit, a fixed part of it stays cached and is found in every pass. If
-the oldest file made room for each new one, a shuffled pass would evict most frames before it came
-back to them, and pay for writing them all.
+Entries are admitted first come, first served, each at its full size. They lie in namespaces, one
+for each dataset and kind of content. Only namespaces that no running process uses are evicted. So
+when a run's data does not fit, a fixed part of it stays cached and hits in every pass. Under LRU,
+a shuffled pass would evict most frames before it came back to them, and pay for writing them all.
 
-    AREA/count              The bytes in use. It is a hint that saves listing the files.
-    AREA/lock               Held by whoever changes the count.
-    AREA/users/NAME         The groups of a run. It is locked for as long as that run lives.
-    AREA/GROUP/about        What the group holds, in words.
-    AREA/GROUP/NAME         A file of slots, or a file or folder of a copy (see copies.py).
+    FOLDER/count            The bytes in use. It is a hint that saves listing the files.
+    FOLDER/lock             Held by whoever changes the count.
+    FOLDER/users/NAME       Lists a run's namespaces. Its processes hold a shared lock on it.
+    FOLDER/NAMESPACE/about  The namespace's description, for `ingest cache`.
+    FOLDER/NAMESPACE/NAME   An entry: a `SlotFile`, or a folder of copies.py.
 """
 
 import os
@@ -28,43 +27,48 @@ import xxhash
 from ingest.storage.cache import locks
 from ingest.storage.cache.slots import SlotFile
 
-_USERS, _COUNT, _ABOUT, LOCK = "users", "count", "about", "lock"
+_USERS, _COUNT, _DESCRIPTION, LOCK = "users", "count", "about", "lock"
 _COUNT_FORMAT = struct.Struct("<qqd")  # The bytes, the disk's capacity, and when that was measured.
-_RECOUNT_S = 60.0  # The count misses what others have deleted, so it is made afresh this often.
-_REST_S = 5.0  # How long a process does not ask again, after it was refused room.
-_BOOKKEEPING_BYTES = 16 << 10  # Of the limit, for `count` and `users`.
-# Whatever the limit, others keep a twentieth of the disk, or this much if that is less.
-_MOST_KEPT_FREE = 10 << 30
+_RECOUNT_S = 60.0  # The count misses files that others delete, so it is redone this often.
+_BACKOFF_S = 5.0  # After a refusal, a process does not ask for as much room for this long.
+_BOOKKEEPING_BYTES = 16 << 10  # This much of the limit is for `count` and `users`.
+# Whatever the limit, a twentieth of the disk stays free, or this much if that is less.
+_MAX_KEPT_FREE_BYTES = 10 << 30
 
 
 @dataclass(frozen=True)
 class CacheNamespace:
+    """A subfolder of entries that are in use, or may be evicted, together."""
+
     name: str
-    about: str
+    description: str
 
     @classmethod
-    def of(cls, about: str, *identity: object) -> "CacheNamespace":
-        """Files belong in one group if all of `identity` has the same `repr` for them."""
-        return cls(name_of(identity), about)
+    def of(cls, description: str, *key: object) -> "CacheNamespace":
+        """Returns the namespace of `key`, which is compared by its `repr`."""
+        return cls(file_name(key), description)
 
 
-def name_of(identity: object) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+def file_name(key: object) -> str:
+    """Returns a hash of the key's `repr`."""
+    return xxhash.xxh3_128_hexdigest(ascii(key).encode())
 
 
 class NodeCache:
-    """For any thread. No method raises an error of the disk's; it only refuses room."""
+    """A folder of cache entries. Thread-safe. A disk error is never raised: it refuses room."""
 
     def __init__(
-        self, folder: Path, limit: Callable[[int], int], groups: Collection[CacheNamespace]
-    ):
-        """`limit` is given the `capacity`. `groups` are all that this process will use."""
+        self, folder: Path, limit: Callable[[int], int], namespaces: Collection[CacheNamespace]
+    ) -> None:
+        """Opens the folder, and protects `namespaces` from eviction while this object lives.
+
+        `limit` turns the folder's `capacity` into its size limit, both in bytes.
+        """
         self.folder, self._limit_for = folder, limit
-        self._own = {group.name: group for group in groups}
-        self._user = folder / _USERS / name_of(sorted(self._own))
-        self._release: Callable[[], object] = lambda: None
-        self._held_file: int | None = None  # The inode of `_user`, once this process holds it.
-        self._refusal = -_REST_S, 0, 0.0  # The last one: its time, the size, and `leaving`.
+        self._namespaces = {namespace.name: namespace for namespace in namespaces}
+        self._user_file = folder / _USERS / file_name(sorted(self._namespaces))
+        self._descriptor: int | None = None  # Of the user file, once this process holds it.
+        self._last_refusal = -_BACKOFF_S, 0, 0.0  # Its time, size and headroom.
         self.limit = 0
         self.problem: str | None = None  # Why the folder cannot be used, if it cannot.
         try:
@@ -72,63 +76,65 @@ class NodeCache:
         except OSError as error:
             self.problem = error.strerror or str(error)
 
-    def path(self, group: CacheNamespace, *identity: object) -> Path:
-        return self.folder / group.name / name_of(identity)
+    def path(self, namespace: CacheNamespace, *key: object) -> Path:
+        return self.folder / namespace.name / file_name(key)
 
-    def admit(self, file: SlotFile, leaving: float = 0) -> bool:
-        """Makes the file, with empty slots, if there is room. Tells whether it now exists.
+    def admit(self, file: SlotFile, headroom: float = 0) -> bool:
+        """Creates the file, with empty slots, if there is room. Returns whether it now exists.
 
-        `leaving` is a share of the limit that has to stay free after it.
+        `headroom` is the fraction of the limit that has to stay free afterwards.
         """
-        if os.path.exists(file.path):  # Unlike Path's, this never raises.
+        if os.path.exists(file.path):  # Unlike Path.exists, this never raises.
             return _size(file.path) == file.size or self._replace(file)
-        refused_at, size, share = self._refusal
-        if time.monotonic() - refused_at < _REST_S and file.size >= size and leaving >= share:
+        refused_at, refused_size, refused_headroom = self._last_refusal
+        is_as_large = file.size >= refused_size and headroom >= refused_headroom
+        if is_as_large and time.monotonic() - refused_at < _BACKOFF_S:
             return False
-        with suppress(OSError), self._counting() as count:
-            if file.path.exists() or self._create(file, count, leaving):
+        with suppress(OSError), self._locked() as count:
+            if file.path.exists() or self._create(file, count, headroom):
                 return True
-        self._refusal = time.monotonic(), file.size, leaving
+        self._last_refusal = time.monotonic(), file.size, headroom
         return False
 
-    def reserve(self, group: CacheNamespace, size: int) -> bool:
-        """Counts `size` bytes that the caller will write into `group`, if there is room."""
-        with suppress(OSError), self._counting() as count:
-            return self._reserve(self.folder / group.name, size, count)
+    def reserve(self, namespace: CacheNamespace, size: int) -> bool:
+        """Counts `size` bytes that the caller will write. Returns False if there is no room."""
+        with suppress(OSError), self._locked() as count:
+            return self._reserve(self.folder / namespace.name, size, count)
         return False
 
     def has_free_disk(self) -> bool:
-        """A file takes its room on the disk only as its slots are written, so writers ask too."""
+        """Returns whether slots may be written. Entries are sparse, so admission does not tell."""
         with suppress(OSError):
             return self._spare_disk() > 0
         return False
 
     def _spare_disk(self) -> int:
         disk = shutil.disk_usage(self.folder)
-        return disk.free - min(disk.total // 20, _MOST_KEPT_FREE)
+        return disk.free - min(disk.total // 20, _MAX_KEPT_FREE_BYTES)
 
     def _open(self) -> None:
-        with self._counting() as count:
+        with self._locked() as count:
+            self._namespaces_in_use()  # This removes the files of runs that have ended.
             count.refresh()
             self.limit = self._limit_for(count.capacity)
             if (excess := count.used - self._room(count)) > 0:  # The limit has been lowered.
-                self._evict(excess, count, spare_own=False)
-        for name in self._own:
+                self._evict(excess, count, keep_ours=False)
+        for name in self._namespaces:
             with suppress(FileNotFoundError):
-                os.utime(self.folder / name)  # Groups are evicted in the order of their last use.
+                os.utime(self.folder / name)  # The least recently used namespace is evicted first.
 
-    def _create(self, file: SlotFile, count: "_Count", leaving: float = 0) -> bool:
-        if not self._reserve(file.path.parent, file.size, count, leaving):
+    def _create(self, file: SlotFile, count: "_Count", headroom: float = 0) -> bool:
+        if not self._reserve(file.path.parent, file.size, count, headroom):
             return False
         with file.path.open("xb") as created:
             created.truncate(file.size)
         return True
 
-    def _reserve(self, group: Path, size: int, count: "_Count", leaving: float = 0) -> bool:
-        about = group / _ABOUT
-        text = b"" if about.exists() else os.fsencode(self._own[group.name].about)
-        size += len(text)
-        room = int(self._room(count) * (1 - leaving))
+    def _reserve(self, namespace: Path, size: int, count: "_Count", headroom: float = 0) -> bool:
+        described = namespace / _DESCRIPTION
+        text = "" if described.exists() else self._namespaces[namespace.name].description
+        size += len(os.fsencode(text))
+        room = int(self._room(count) * (1 - headroom))
         if size > room:
             return False
 
@@ -138,19 +144,19 @@ class NodeCache:
         if shortage() > 0:
             count.refresh()
         if shortage() > 0:
-            # More than is needed now, since finding the files to delete takes a while.
-            self._evict(shortage() + room // 20, count, spare_own=True)
+            # This evicts more than is needed now, since finding the files takes a while.
+            self._evict(shortage() + room // 20, count, keep_ours=True)
         if shortage() > 0:
             return False
-        count.add(size)  # First, so that a kill leaves the count too high rather than too low.
-        group.mkdir(exist_ok=True)
+        count.add(size)  # This comes first, so that a kill leaves the count too high, not too low.
+        namespace.mkdir(exist_ok=True)
         if text:
-            about.write_bytes(text)
+            described.write_bytes(os.fsencode(text))
         return True
 
     def _replace(self, file: SlotFile) -> bool:
-        """For a file of the wrong size: it was cut short, or made for another source."""
-        with suppress(OSError), self._counting() as count:
+        """Recreates a file of the wrong size, which was truncated or made for another version."""
+        with suppress(OSError), self._locked() as count:
             if (size := _size(file.path)) == file.size:
                 return True
             file.path.unlink(missing_ok=True)
@@ -161,71 +167,74 @@ class NodeCache:
     def _room(self, count: "_Count") -> int:
         return max(0, self._limit_for(count.capacity) - _BOOKKEEPING_BYTES)
 
-    def _evict(self, wanted_bytes: int, count: "_Count", spare_own: bool) -> None:
-        """Deletes files of the groups that others do not use, the longest unused first."""
-        used_by_others = self._groups_in_use() - self._own.keys()
-        kept = used_by_others | self._own.keys() if spare_own else used_by_others
-        groups = [group for group in groups_in(self.folder) if group.name not in kept]
-        groups.sort(key=lambda group: (group.name in self._own, group.stat().st_mtime))
+    def _evict(self, wanted_bytes: int, count: "_Count", keep_ours: bool) -> None:
+        """Deletes entries of namespaces that no other run uses, least recently used first."""
+        ours = self._namespaces.keys()
+        in_use = self._namespaces_in_use()
+        kept = in_use | ours if keep_ours else in_use - ours
+        namespaces = [path for path in namespaces_in(self.folder) if path.name not in kept]
+        namespaces.sort(key=lambda path: (path.name in ours, path.stat().st_mtime))
         freed = 0
-        for group in groups:
-            last_used = group.stat().st_mtime
-            for path in sorted(_files_in(group), key=lambda path: path.name in (_ABOUT, LOCK)):
-                if freed >= wanted_bytes and path.name not in (_ABOUT, LOCK):
-                    os.utime(group, (last_used, last_used))
+        for namespace in namespaces:
+            last_used = namespace.stat().st_mtime
+            for path in _files_in(namespace):
+                if path.name in (_DESCRIPTION, LOCK):
+                    continue
+                if freed >= wanted_bytes:
+                    os.utime(namespace, (last_used, last_used))
                     count.add(-freed)
                     return
                 freed += _size(path)
                 path.unlink(missing_ok=True)
-            shutil.rmtree(group)
+            freed += bytes_in(namespace)
+            shutil.rmtree(namespace)
         count.add(-freed)
 
-    def _groups_in_use(self) -> set[str]:
+    def _namespaces_in_use(self) -> set[str]:
         names: set[str] = set()
-        for user in (self.folder / _USERS).iterdir():
-            if locks.is_held(user):
-                names.update(user.read_text(errors="replace").split())
-            else:
-                user.unlink()
+        for user_file in (self.folder / _USERS).iterdir():
+            if not locks.remove_unless_held(user_file):
+                names.update(user_file.read_text(errors="replace").split())
         return names
 
     @contextmanager
-    def _counting(self) -> Iterator["_Count"]:
-        """Has sole use of the area, which is made anew if somebody has deleted it."""
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        with locks.locked(self.folder / LOCK, create=True):
-            self._hold_groups()
-            yield _Count(self.folder)
+    def _locked(self) -> Iterator["_Count"]:
+        """Locks the folder, which is created again if somebody has deleted it."""
+        for folder in (self.folder.parent, self.folder, self._user_file.parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # This comes first, since it raises on a filesystem without locks. There, filelock would
+        # wait for ever or use a lock that a kill does not release.
+        self._hold_namespaces()
+        with locks.locked(self.folder / LOCK):
+            count = _Count(self.folder)
+            if not count.is_valid:
+                count.refresh()
+            yield count
 
-    def _hold_groups(self) -> None:
-        if self._user.exists() and self._user.stat().st_ino == self._held_file:
-            return
-        self._user.parent.mkdir(exist_ok=True)
-        self._groups_in_use()  # This clears away the files of runs that have ended.
-        self._user.write_text("\n".join(self._own))
-        descriptor = locks.hold(self._user)
-        self._release()
-        self._release = weakref.finalize(self, os.close, descriptor)
-        self._held_file = os.fstat(descriptor).st_ino
+    def _hold_namespaces(self) -> None:
+        """Holds the user file, and does so again if another process has just removed it."""
+        while self._descriptor is None or not _is_open_at(self._descriptor, self._user_file):
+            descriptor = locks.hold(self._user_file)
+            weakref.finalize(self, os.close, descriptor)
+            os.write(descriptor, "\n".join(sorted(self._namespaces)).encode())
+            self._descriptor = descriptor
 
 
 class _Count:
-    """The bytes in an area's groups. Only for the holder of the area's lock."""
+    """The bytes in a cache's namespaces. Only the holder of the cache's lock may change it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = SlotFile(folder / _COUNT, "", 1, _COUNT_FORMAT.size)
-        self.used, self.capacity, self._listed_at = 0, 0, 0.0
-        stored = bytearray(_COUNT_FORMAT.size)
-        if self._file.read_into([(0, stored)]):
-            self.used, self.capacity, self._listed_at = _COUNT_FORMAT.unpack(stored)
-        else:
-            self.refresh()
+        stored = bytearray(_COUNT_FORMAT.size)  # It stays zeros if the file is missing or damaged.
+        self._file.read_into([(0, stored)])
+        self.used, self.capacity, self._listed_at = _COUNT_FORMAT.unpack(stored)
+        self.is_valid = bool(self._listed_at)
 
     def refresh(self) -> None:
+        """Lists the files, unless that was done lately."""
         if abs(time.time() - self._listed_at) > _RECOUNT_S:
-            self.used = sum(map(bytes_in, groups_in(self._folder)))
+            self.used = _listed_bytes(self._folder)
             self.capacity, self._listed_at = capacity(self._folder), time.time()
             self.add(0)
 
@@ -235,20 +244,16 @@ class _Count:
         self._file.write([(0, _COUNT_FORMAT.pack(self.used, self.capacity, self._listed_at))])
 
 
-def groups_in(folder: Path) -> list[Path]:
+def namespaces_in(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if path.name != _USERS and path.is_dir()]
 
 
-def bytes_in(group: Path) -> int:
-    return sum(map(_size, _files_in(group)))
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+def bytes_in(namespace: Path) -> int:
+    return sum(map(_size, _files_in(namespace)))
 
 
 def capacity(folder: Path) -> int:
-    """The bytes that would be free on an area's disk if the area were empty."""
+    """Returns the bytes that would be free on a cache's disk if the cache were empty."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     written = 0
     for path in folder.glob("*/*"):
@@ -257,26 +262,39 @@ def capacity(folder: Path) -> int:
     return shutil.disk_usage(existing).free + written
 
 
-def about(group: Path) -> str:
+def read_description(namespace: Path) -> str:
     with suppress(OSError):
-        return (group / _ABOUT).read_text(errors="replace")
+        return (namespace / _DESCRIPTION).read_text(errors="replace")
     return "unknown"
 
 
 def counted_bytes(folder: Path) -> int:
-    """The bytes in an area by its count, for a process that does not use that area."""
-    with suppress(OSError), locks.locked(folder / LOCK, create=True):
-        return _Count(folder).used
+    """Returns a cache's size by its count, without opening or locking the cache."""
+    with suppress(OSError):
+        count = _Count(folder)
+        return count.used if count.is_valid else _listed_bytes(folder)
     return 0
 
 
-def empty(folder: Path) -> None:
-    """Deletes all groups of an area, also those that are in use."""
-    if folder.is_dir():
-        with locks.locked(folder / LOCK, create=True):
-            for group in groups_in(folder):
-                shutil.rmtree(group)
+def clear(folder: Path) -> None:
+    """Deletes all namespaces of a cache, including those that are in use."""
+    if namespaces_in(folder):
+        with locks.locked(folder / LOCK):
+            for namespace in namespaces_in(folder):
+                shutil.rmtree(namespace)
             (folder / _COUNT).unlink(missing_ok=True)
+
+
+def _listed_bytes(folder: Path) -> int:
+    return sum(map(bytes_in, namespaces_in(folder)))
+
+
+def _is_open_at(descriptor: int, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
 def _size(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Where the parts of the cache lie, and how large each may be."""
+"""Decides where the parts of the cache lie, and how large each may be."""
 
 import os
 from contextlib import suppress
@@ -9,22 +9,22 @@ import platformdirs
 from ingest.config import LoaderConfig
 from ingest.storage.cache.disks import why_not_local
 
-# The number in a name changes with the layout of what is kept there.
+# The number in a name changes with the format of the entries.
 FRAMES, REMOTE_FILES, TABLE_SUFFIX = "ingest-frames-1", "ingest-remote-1", ".ingest"
 FREE_DISK_SHARE = 0.25  # For frames, unless loader.frame_cache_gb is set.
-_REMOTE_SHARE = 0.75  # Of loader.cache_dir_gb. The rest is left for tables, which matter more.
+_REMOTE_FRACTION = 0.75  # Of loader.cache_dir_gb. The rest is left for tables, which matter more.
 NO_FOLDER = Path(os.devnull)  # Nothing can be read or written below it.
 
 
 def cache_folder(setting: str | None) -> Path:
-    """Returns this node's folder for `loader.cache_dir`, or NO_FOLDER if the default is unfit."""
+    """Returns the folder for `loader.cache_dir`, or NO_FOLDER if the default is unusable."""
     if setting:
         return Path(setting).expanduser()
-    return NO_FOLDER if why_no_default() else _default_folder()
+    return NO_FOLDER if why_default_unusable() else _default_folder()
 
 
-def why_no_default() -> str | None:
-    """Creates the default folder, or says why it cannot be used."""
+def why_default_unusable() -> str | None:
+    """Creates the default folder and returns None, or returns why it cannot be used."""
     folder = _default_folder()
     try:
         reason = why_not_local(folder) or _make_private(folder)
@@ -34,8 +34,10 @@ def why_no_default() -> str | None:
 
 
 def why_unusable(folder: Path, problem: str) -> str:
-    """Says why a result of `cache_folder` cannot be used, given the disk's own words."""
-    return (folder == NO_FOLDER and why_no_default()) or f"{folder} cannot be used ({problem})"
+    """Returns a clause on why a result of `cache_folder` failed with the OS error `problem`."""
+    return (
+        folder == NO_FOLDER and why_default_unusable()
+    ) or f"{folder} cannot be used ({problem})"
 
 
 def _default_folder() -> Path:
@@ -43,7 +45,10 @@ def _default_folder() -> Path:
 
 
 def _make_private(folder: Path) -> str | None:
-    """Others who could write there could plant frames, since a checksum is no secret."""
+    """Restricts the folder to this user, or returns why it cannot be trusted.
+
+    Anyone who can write there could plant frames, since a checksum is no secret.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if status.st_uid != os.geteuid():
@@ -56,19 +61,20 @@ def _make_private(folder: Path) -> str | None:
 
 
 def frames_limit(loader: LoaderConfig, capacity: int) -> int:
-    """`capacity` is what the disk would have free without the frames."""
+    """Returns the frame cache's limit in bytes. `capacity` is the free disk without that cache."""
     if loader.frame_cache_gb is None:
         return int(FREE_DISK_SHARE * capacity)
     return int(loader.frame_cache_gb * 2**30)
 
 
 def remote_files_limit(loader: LoaderConfig) -> int:
-    """Remote files and tables together stay within `loader.cache_dir_gb`."""
+    """Returns the bytes for remote files, which share `loader.cache_dir_gb` with the tables."""
     whole = int(loader.cache_dir_gb * 2**30)
-    return min(int(_REMOTE_SHARE * whole), whole - table_bytes(cache_folder(loader.cache_dir)))
+    return min(int(_REMOTE_FRACTION * whole), whole - table_bytes(cache_folder(loader.cache_dir)))
 
 
 def table_bytes(folder: Path) -> int:
+    """Returns the total size of the cached tables."""
     total = 0
     for path in folder.glob(f"*{TABLE_SUFFIX}"):
         with suppress(FileNotFoundError):  # Another worker has evicted it.

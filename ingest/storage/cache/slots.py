@@ -23,6 +23,8 @@ _PAGE_BYTES = 4096
 
 @dataclass(frozen=True)
 class SlotFile:
+    """A cache entry of `slots` slots of `slot_bytes` each. Slots of another `version` are empty."""
+
     path: Path
     version: str
     slots: int
@@ -33,7 +35,7 @@ class SlotFile:
         return self._offset(self.slots)
 
     def read_ahead(self, slots: Iterable[int]) -> None:
-        """Lets the disk start on slots that will soon be read. It is faster at many than at one."""
+        """Asks the kernel to prefetch slots, since a disk is faster at many reads than at one."""
         if not hasattr(os, "posix_fadvise"):  # macOS lacks it.
             return
         with suppress(OSError), self._opened(os.O_RDONLY) as descriptor:
@@ -80,7 +82,10 @@ class SlotFile:
         return xxhash.xxh3_128_digest(content, xxhash.xxh3_64_intdigest(os.fsencode(name)))
 
     def _offset(self, slot: int) -> int:
-        """Large slots start on a page, or writing one would first read its neighbours' pages."""
+        """Returns where a slot starts.
+
+        Large slots are aligned to pages, or writing one would first read its neighbours' pages.
+        """
         unit = _PAGE_BYTES if self.slot_bytes >= 16 * _PAGE_BYTES else 1
         return _round_up(self.slots * _DIGEST_BYTES, unit) + slot * _round_up(self.slot_bytes, unit)
 

@@ -1,7 +1,6 @@
-"""What a worker remembers between blocks, in bounded memory and disk: tables and indexes."""
+"""Caches tables and indexes between blocks: in a process's memory, and on its node's disk."""
 
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -13,18 +12,21 @@ import cachetools
 import pyarrow as pa
 import xxhash
 
+from ingest.storage.atomic import atomic_write
 from ingest.storage.cache import paths
 from ingest.storage.cache.lease import lease
-from ingest.storage.cache.node_cache import counted_bytes, name_of
+from ingest.storage.cache.node_cache import counted_bytes, file_name
 
 T = TypeVar("T")
-_PARTIAL = f"{paths.TABLE_SUFFIX}-partial"
 _DIGEST_BYTES = 16
-_ABANDONED_S = 3600  # A partial file that is so old was left by a worker that died.
+_ABANDONED_S = 3600  # A partial file or a lease of this age was left by a worker that died.
 
 
 class MemoryCache:
-    """Holds the values that were used last, up to `limit` of their `nbytes`. Thread-safe."""
+    """An LRU cache of values that have `nbytes`, up to `limit` bytes in all. Thread-safe.
+
+    `cachetools.cached(condition=…)` would do this, but openpi pins cachetools 5.5, which lacks it.
+    """
 
     def __init__(self, limit: int) -> None:
         self._values: Any = cachetools.LRUCache(limit, getsizeof=lambda value: value.nbytes + 4096)
@@ -36,7 +38,7 @@ class MemoryCache:
         return int(self._values.currsize)
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Threads that miss the same key wait for one of them to build it."""
+        """Returns the cached value, or builds it. Threads that miss one key share one build."""
         with self._changed:
             self._changed.wait_for(lambda: key not in self._building)
             if key in self._values:
@@ -68,9 +70,10 @@ class DiskCache:
 
     def lease(self, key: str, while_waiting: Callable[[], None]) -> AbstractContextManager[None]:
         """Lets one process of the node compute the table of `key`, while the others wait."""
-        return lease(self._folder / f"{name_of(key)}{_PARTIAL}", while_waiting)
+        return lease(self._folder / f"{file_name(key)}{paths.TABLE_SUFFIX}.partial", while_waiting)
 
     def find(self, key: str) -> pa.Table | None:
+        """Returns the memory-mapped table, or None if it is missing or damaged."""
         try:
             with pa.memory_map(str(path := self._path(key))) as source:
                 whole = source.read_buffer()
@@ -83,7 +86,7 @@ class DiskCache:
         return pa.ipc.open_file(content).read_all()
 
     def put(self, key: str, table: pa.Table) -> pa.Table | None:
-        """Stores `table`, and returns the mapped copy. None if the limit or the disk refuses."""
+        """Stores `table` and returns its mapped copy, or None if there is no room."""
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table.combine_chunks())
@@ -95,28 +98,24 @@ class DiskCache:
         with suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._evict(room)
-            # Under another suffix until it is whole, so that no other worker evicts it.
-            with tempfile.NamedTemporaryFile(dir=self._folder, suffix=_PARTIAL, delete=False) as f:
-                try:
-                    f.write(content)
-                    f.write(_digest(key, content))
-                    f.flush()
-                    os.replace(f.name, self._path(key))
-                finally:
-                    Path(f.name).unlink(missing_ok=True)
+            with atomic_write(self._path(key), durable=False) as file:
+                os.fchmod(file.fileno(), 0o600)
+                file.write(content)
+                file.write(_digest(key, content))
         return self.find(key)
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{name_of(key)}{paths.TABLE_SUFFIX}"
+        return self._folder / f"{file_name(key)}{paths.TABLE_SUFFIX}"
 
     def _evict(self, room: int) -> None:
-        for path in self._folder.glob(f"*{_PARTIAL}"):
+        """Deletes abandoned files, and the least recently used tables beyond `room` bytes."""
+        for path in self._folder.glob(f"*{paths.TABLE_SUFFIX}*partial"):
             with suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_S:
                     path.unlink()
         entries = []
         for path in self._folder.glob(f"*{paths.TABLE_SUFFIX}"):
-            with suppress(FileNotFoundError):  # Another worker was first.
+            with suppress(FileNotFoundError):  # Another worker has evicted it.
                 stat = path.stat()
                 entries.append((stat.st_mtime, stat.st_size, path))
         for _, size, path in sorted(entries, reverse=True):

@@ -8,14 +8,20 @@ from typing import Any
 from ingest.config import Config, LoaderConfig
 from ingest.errors import SetupError
 from ingest.storage.cache import paths
-from ingest.storage.cache.node_cache import about, bytes_in, capacity, empty, groups_in
+from ingest.storage.cache.node_cache import (
+    bytes_in,
+    capacity,
+    clear,
+    namespaces_in,
+    read_description,
+)
 
 
 def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
-    """What the cache folder of this machine holds.
+    """Reports what the cache folder of this machine holds.
 
     Args:
-        config: It says where the folder is, and gives the limits. None stands for the defaults.
+        config: The source of the folder's path and limits. None stands for the defaults.
 
     Returns:
         The `folder`, and the `bytes` and `limit_bytes` of its `frames`, `remote_files` and
@@ -27,8 +33,8 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
     if folder == paths.NO_FOLDER:
         nothing = {"bytes": 0, "limit_bytes": 0}
         parts = {part: {**nothing, "contents": []} for part in ("frames", "remote_files")}
-        return {"folder": None, "problem": paths.why_no_default(), **parts, "tables": nothing}
-    frames, remote = _part(folder / paths.FRAMES), _part(folder / paths.REMOTE_FILES)
+        return {"folder": None, "problem": paths.why_default_unusable(), **parts, "tables": nothing}
+    frames, remote = _contents(folder / paths.FRAMES), _contents(folder / paths.REMOTE_FILES)
     frames_limit = paths.frames_limit(loader, capacity(folder / paths.FRAMES))
     table_limit = max(0, int(loader.cache_dir_gb * 2**30) - remote["bytes"])
     return {
@@ -43,7 +49,7 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
     """Empties the cache of this machine. Runs that are using it go on, and fill it again.
 
     Args:
-        config: It says where the folder is. Files there that are not the cache's are left alone.
+        config: The source of the folder's path. Other files in that folder are left alone.
 
     Returns:
         The bytes that were freed.
@@ -54,8 +60,8 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
     usage = cache_usage(config)
     folder = paths.cache_folder(_loader_of(config).cache_dir)
     try:
-        empty(folder / paths.FRAMES)
-        empty(folder / paths.REMOTE_FILES)
+        clear(folder / paths.FRAMES)
+        clear(folder / paths.REMOTE_FILES)
         for table in folder.glob(f"*{paths.TABLE_SUFFIX}"):
             table.unlink(missing_ok=True)
     except OSError as error:
@@ -69,11 +75,14 @@ def _loader_of(config: Config | LoaderConfig | None) -> LoaderConfig:
     return config.loader if isinstance(config, Config) else config or LoaderConfig()
 
 
-def _part(area: Path) -> dict[str, Any]:
+def _contents(folder: Path) -> dict[str, Any]:
     contents: list[dict[str, Any]] = []
-    for group in groups_in(area):
+    for namespace in namespaces_in(folder):
         with suppress(FileNotFoundError):  # A run has just evicted it.
-            used = datetime.fromtimestamp(group.stat().st_mtime).isoformat(" ", "minutes")
-            contents.append({"about": about(group), "bytes": bytes_in(group), "last_used": used})
+            used = datetime.fromtimestamp(namespace.stat().st_mtime).isoformat(" ", "minutes")
+            size = bytes_in(namespace)
+            contents.append(
+                {"about": read_description(namespace), "bytes": size, "last_used": used}
+            )
     contents.sort(key=lambda entry: entry["about"])
     return {"bytes": sum(entry["bytes"] for entry in contents), "contents": contents}

@@ -19,7 +19,7 @@ from pathlib import Path
 from ingest.storage.cache import node_cache
 from ingest.storage.cache.slots import SlotFile
 
-node_cache._REST_S = 0
+node_cache._BACKOFF_S = 0
 group = node_cache.CacheNamespace.of("a dataset", sys.argv[2])
 shared = node_cache.NodeCache(Path(sys.argv[1]), lambda capacity: {LIMIT}, [group])
 found = 0
