@@ -21,7 +21,7 @@ def forget_state(values):
 
 
 def darken(values, rng):
-    return values | {key: own // 2 for key, own in values.items() if own.dtype == np.uint8}
+    return values | {key: x // 2 for key, x in values.items() if x.dtype == np.uint8}
 
 
 def darken_at_random(values, rng):

@@ -16,9 +16,7 @@ from ingest.datasets.file_cache import FileCache
 from ingest.datasets.inferred import StoredData
 from ingest.datasets.modality import PREFIXES, Modality, read_modality
 from ingest.datasets.source import DatasetSource
-from ingest.datasets.tables.language import (
-    STYLES,
-)
+from ingest.datasets.tables.language import STYLES
 from ingest.datasets.tables.side_tables import SideTable
 from ingest.errors import ConfigError, DataError
 from ingest.storage.files import Store

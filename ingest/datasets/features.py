@@ -41,7 +41,7 @@ class Feature:
     # What depth was recorded in: "m" or "mm". Without one, images of floats are in metres.
     depth_unit: str | None = None
     is_depth_map: bool = False
-    may_lose_bits: bool = False  # The user has asked for 8-bit RGB, whatever is stored.
+    may_lose_bits: bool = False  # `pixels: rgb8` asks for 8-bit RGB, whatever is stored.
     # For error messages. It is left out of the repr, which is part of cache keys.
     declared_in: str = field(default="the dataset's metadata", repr=False, kw_only=True)
 

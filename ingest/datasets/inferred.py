@@ -58,6 +58,7 @@ class StoredData:
         return self._sampled([])
 
     def _sampled(self, videos: list[str]) -> list[tuple[DatasetSource, int]]:
+        """Returns the episodes to inspect, each with a source that has read its metadata."""
         source = copy.copy(self._source)  # The original's metadata depends on the cameras in use.
         try:
             source.read_metadata(videos)
@@ -80,8 +81,7 @@ class StoredData:
 
 
 def with_stored_shapes(source: DatasetSource, files: Callable[[], FileCache]) -> Info:
-    """Returns the source's info, with the stored shape of each feature whose declared one is in
-    doubt.
+    """Returns the source's info, with stored shapes in place of doubtful declared ones.
 
     Reads nothing unless a feature has no shape, or `names` that put the width first. Those are
     often mere labels on a shape that has the height first.

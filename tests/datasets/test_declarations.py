@@ -94,7 +94,7 @@ ODD_CAMERAS = [
 
 
 @pytest.mark.parametrize("declaration", ODD + ODD_CAMERAS, ids=json.dumps)
-def test_an_odd_feature_that_nothing_uses_stops_nothing(tmp_path, declaration):
+def test_an_unused_malformed_feature_is_ignored(tmp_path, declaration):
     root = store(numbers(tmp_path), "extra", lambda index: [[0.5, 1, 2]] * (index + 1))
     declare(root, "extra", declaration)
     assert in_order(config_for(root, {"action": {}}))["index"].tolist() == list(range(7))
@@ -105,7 +105,7 @@ def test_an_odd_feature_that_nothing_uses_stops_nothing(tmp_path, declaration):
 
 
 @pytest.mark.parametrize("declaration", [ODD[0], {"dtype": "float32"}, None], ids=json.dumps)
-def test_a_stream_gets_an_odd_feature_as_it_is_stored(tmp_path, declaration):
+def test_a_stream_gets_a_malformed_feature_as_it_is_stored(tmp_path, declaration):
     root = store(numbers(tmp_path), "extra", lambda index: [[index, 0.5, 2]] * 2)
     declare(root, "extra", declaration)
     found = in_order(config_for(root, {"extra": {}}))
@@ -120,7 +120,7 @@ def test_a_scalar_and_the_standard_columns_need_no_shape(tmp_path):
     assert found["reward"].tolist() == list(range(7)) and found["timestamp"].shape == (7,)
 
 
-def test_an_odd_entry_of_modality_json_spoils_only_its_own_name(tmp_path):
+def test_a_malformed_entry_of_modality_json_affects_only_its_name(tmp_path):
     root = numbers(tmp_path)
     content = {"state": {"frame": {"start": 1, "end": 2}, "odd": {"start": 0}}, "video": None}
     (root / "meta/modality.json").write_text(json.dumps(content))
@@ -166,7 +166,7 @@ def test_an_undeclared_camera_of_images(tmp_path):
     assert_shows_its_row(in_order(config_for(root, {TOP: {}})))
 
 
-def test_an_undeclared_camera_of_videos_is_told_its_declaration(tmp_path):
+def test_the_error_for_an_undeclared_video_gives_its_declaration(tmp_path):
     root = write_marked(tmp_path / "d", [4])
     edit_json(root / "meta/info.json", lambda info: info["features"].pop(TOP))
     with pytest.raises(ingest.ConfigError, match=r'videos are stored.*\{"dtype": "video"\}'):

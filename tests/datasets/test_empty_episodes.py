@@ -39,14 +39,14 @@ def listed_as_empty(root, *episodes):
 
 @pytest.mark.parametrize("episodes", [[1], [0, 1, 2]])
 @pytest.mark.parametrize("version", VERSIONS)
-def test_rows_count_over_a_length_of_zero(tmp_path, version, episodes):
+def test_stored_rows_override_a_listed_length_of_zero(tmp_path, version, episodes):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5], version=version), *episodes)
     found = in_order(config_for(root))
     assert found["index"].tolist() == list(range(15))
     assert_shows_its_row(found)
 
 
-def test_such_rows_whose_video_ends_where_it_starts(tmp_path):
+def test_an_unlisted_length_extends_a_video_span_of_zero(tmp_path):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5]), 1)
     edit_column(episode_table(root), f"videos/{TOP}/to_timestamp", with_entry(1, 4 / 30))
     found = in_order(config_for(root))
@@ -55,18 +55,18 @@ def test_such_rows_whose_video_ends_where_it_starts(tmp_path):
 
 
 @pytest.mark.parametrize("episodes", [None, [1]])
-def test_such_rows_never_get_the_next_episodes_frames(tmp_path, episodes):
+def test_unlisted_rows_never_get_the_next_episodes_frames(tmp_path, episodes):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 8]), 1)
     shutil.copy(video_file(write_marked(tmp_path / "e", [4, 8])), video_file(root))
     for name, frames in {"from": [0, 4, 4], "to": [4, 4, 12]}.items():
         column = f"videos/{TOP}/{name}_timestamp"
-        edit_column(episode_table(root), column, lambda _, own=frames: [n / 30 for n in own])
+        edit_column(episode_table(root), column, lambda _, counts=frames: [n / 30 for n in counts])
     with pytest.raises(ingest.DataError, match="overlap"):
         in_order(config_for({"path": root, "episodes": episodes}))
     assert len(in_order(config_for({"path": root, "exclude_episodes": [1]}))["index"]) == 12
 
 
-def test_check_counts_those_rows_and_warns(tmp_path, in_process):
+def test_check_counts_unlisted_rows_and_warns(tmp_path, in_process):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5]), 1)
     (verdict,) = ingest.check(root).datasets
     assert (verdict.frames, verdict.faults) == (15, [])
@@ -74,18 +74,18 @@ def test_check_counts_those_rows_and_warns(tmp_path, in_process):
     assert len(in_order(config_for({"path": root, "exclude_episodes": [1]}))["index"]) == 9
 
 
-def test_such_rows_without_an_episode_index(tmp_path):
+def test_unlisted_rows_without_an_episode_index(tmp_path):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6], version="v2.1"), 1)
     edit_column(data_file(root, 1), "episode_index", None)
     assert in_order(config_for(root))["episode_index"].tolist() == [0] * 4 + [1] * 6
 
 
-def test_such_rows_in_lance(tmp_path):
+def test_unlisted_rows_in_lance(tmp_path):
     root = as_lance(listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5]), 1), tmp_path / "e")
     assert in_order(config_for(root))["index"].tolist() == list(range(15))
 
 
-def test_such_rows_are_refused_if_the_entry_names_no_file(tmp_path):
+def test_unlisted_rows_are_refused_if_the_entry_names_no_file(tmp_path):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5]), 1)
     edit_column(episode_table(root), "data/file_index", with_entry(1, None))
     with pytest.raises(ingest.DataError, match=r"episode 1: .*which file holds its data"):

@@ -163,7 +163,7 @@ ENTRY_FAULTS = {
 
 
 @pytest.mark.parametrize("changes", ENTRY_FAULTS.values(), ids=ENTRY_FAULTS)
-def test_a_faulty_entry_spoils_only_its_own_episode(tmp_path, in_process, changes):
+def test_a_faulty_entry_affects_only_its_episode(tmp_path, in_process, changes):
     root = write_marked(tmp_path / "d", [20, 24, 20, 22])
     ffmpeg_over(video_file(root), "-c", "copy", "-frames:v", "64")
     for column, value in changes.items():
@@ -229,7 +229,7 @@ def test_a_table_without_the_data_files_numbers(marked, damaged, template):
     np.testing.assert_equal(in_order(config_for(damaged)), in_order(config_for(marked)))
 
 
-def test_without_those_numbers_two_files_are_too_many(tmp_path):
+def test_two_data_files_need_their_numbers_in_the_table(tmp_path):
     root = write_marked(tmp_path / "d", [5, 6], episodes_per_data_file=1)
     edit_column(episode_table(root), "data/file_index", None)
     with pytest.raises(ingest.DataError, match=r"needs \{file_index\}") as error:

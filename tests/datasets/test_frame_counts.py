@@ -80,11 +80,11 @@ def test_a_faster_video_that_the_rows_do_not_name(tmp_path, rows, fps):
 def assert_nearest(found, fps, frame_times):
     """`frame_times` gives the times of an episode's frames, by the number that each shows."""
     marks = read_marks(found[TOP])
-    for (frame, episode, _), row, own in zip(
+    for (frame, episode, _), row, expected_episode in zip(
         marks, found["frame_index"], found["episode_index"], strict=True
     ):
-        distances = np.abs(frame_times(own) - row / fps)
-        assert episode == own and distances[frame] <= distances.min() + 1e-6
+        distances = np.abs(frame_times(expected_episode) - row / fps)
+        assert episode == expected_episode and distances[frame] <= distances.min() + 1e-6
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])

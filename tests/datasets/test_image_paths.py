@@ -69,6 +69,13 @@ def test_images_are_read_from_their_paths(tmp_path, form, version):
     assert_shows_its_row(found)
 
 
+@pytest.mark.parametrize("form", ["struct", "some embedded"])
+def test_images_follow_their_rows_when_those_are_stored_out_of_order(tmp_path, form):
+    path = data_file(root := with_paths(tmp_path / "d", FORMS[form]))
+    pq.write_table(pq.read_table(path).take([6, 2, 4, 0, 3, 5, 1]), path)
+    assert_shows_its_row(in_order(config_for(root)))
+
+
 @pytest.mark.parametrize("path", ["../out.png", "images/../../out.png", "{}/out.png", "C:\\a.png"])
 def test_a_path_cannot_lead_outside_the_dataset(tmp_path, path):
     root = with_paths(tmp_path / "d")
@@ -79,7 +86,7 @@ def test_a_path_cannot_lead_outside_the_dataset(tmp_path, path):
 
 
 @pytest.mark.parametrize("name", [FIRST, "images"])
-def test_nor_can_a_symbolic_link(tmp_path, name):
+def test_a_symbolic_link_cannot_lead_outside_the_dataset(tmp_path, name):
     root = with_paths(tmp_path / "d")
     (root / name).symlink_to((root / name).rename(tmp_path / "d-outside"))
     with pytest.raises(ingest.DataError, match="symbolic link leads outside the dataset"):

@@ -162,10 +162,15 @@ HARMLESS = {
 }
 
 
+@pytest.fixture(scope="module")
+def unchanged(marked):
+    return in_order(config_for(marked))
+
+
 @pytest.mark.parametrize("change", HARMLESS.values(), ids=HARMLESS)
-def test_harmless_differences_give_the_same_samples(marked, damaged, change):
+def test_harmless_differences_give_the_same_samples(unchanged, damaged, change):
     change(damaged)
-    np.testing.assert_equal(in_order(config_for(damaged)), in_order(config_for(marked)))
+    np.testing.assert_equal(in_order(config_for(damaged)), unchanged)
 
 
 def test_text_as_people_write_it(tmp_path):
@@ -365,6 +370,7 @@ def test_unused_columns_are_not_read(damaged):
     assert len(samples(config_for(damaged, {"observation.state": {}}))["index"]) == 300
 
 
+@pytest.mark.slow
 def test_thousands_of_files_in_bounded_memory_and_handles(tmp_path):
     from ingest.catalog import open_catalog
     from ingest.plan.plan import Plan

@@ -68,7 +68,7 @@ def encoded(encoding):
 
 
 def info(**changes):
-    return lambda root: edit_json(root / "meta/info.json", lambda own: own.update(changes))
+    return lambda root: edit_json(root / "meta/info.json", lambda stored: stored.update(changes))
 
 
 def edited(name, change):
@@ -98,7 +98,7 @@ READ = {
     "episodes as a list": (V2, stored_as(LINES, "meta/episodes.json", json.dumps)),
     "indented entries": (
         V2,
-        stored_as(LINES, LINES, lambda own: "\n".join(json.dumps(e, indent=2) for e in own)),
+        stored_as(LINES, LINES, lambda stored: "\n".join(json.dumps(e, indent=2) for e in stored)),
     ),
     "v2 tasks as parquet": (V2, stored_as("meta/tasks.jsonl", "meta/tasks.parquet")),
     "tasks in a folder": (V3, stored_as("meta/tasks.parquet", "meta/tasks/chunk-0/file.parquet")),
@@ -107,17 +107,24 @@ READ = {
     "v2 with a file_index": (V2, numbered_by_file),
     "v3 declared as v2": (V3, info(codebase_version=V2)),
     "v3 declared as v2, with its old table": (V3, with_stale_lines),
-    **{own: (V2, encoded(own)) for own in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+    **{name: (V2, encoded(name)) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
 }
 
 
+RULE = "mixture.where=episodes.length > 4"
+
+
+@pytest.fixture(scope="module")
+def expected(originals, tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("cache"))
+    return {v: in_order(config_for(originals[v], None, RULE, cache_dir=cache)) for v in originals}
+
+
 @pytest.mark.parametrize(("version", "change"), READ.values(), ids=READ)
-def test_other_forms_give_the_same_samples(originals, tmp_path, version, change):
+def test_other_forms_give_the_same_samples(originals, expected, tmp_path, version, change):
     change(root := shutil.copytree(originals[version], tmp_path / "d"))
-    rule = "mixture.where=episodes.length > 4"
-    expected = in_order(config_for(originals[version], None, rule))
-    assert len(expected["index"]) == 11
-    np.testing.assert_equal(in_order(config_for(root, None, rule)), expected)
+    assert len(expected[version]["index"]) == 11
+    np.testing.assert_equal(in_order(config_for(root, None, RULE)), expected[version])
 
 
 def as_v1(root):
@@ -177,22 +184,22 @@ NAMED = {
     "compressed": (V2, edited(LINES, gzip.compress), "gzip.*Unpack it"),
     "Latin-1": (
         V2,
-        edited("meta/tasks.jsonl", lambda own: own.replace(b"task 1", b"caf\xe9")),
+        edited("meta/tasks.jsonl", lambda stored: stored.replace(b"task 1", b"caf\xe9")),
         "tasks.jsonl is not UTF-8: line 2.*iconv",
     ),
     "a trailing comma": (
         V3,
-        edited("meta/info.json", lambda own: own.rstrip()[:-1] + b",}"),
+        edited("meta/info.json", lambda stored: stored.rstrip()[:-1] + b",}"),
         r"info.json is not valid JSON at line \d+",
     ),
     "an entry without a number": (
         V2,
-        edited(LINES, lambda own: own.replace(b'"episode_index": 1', b'"id": 1')),
+        edited(LINES, lambda stored: stored.replace(b'"episode_index": 1', b'"id": 1')),
         "without a whole number as its episode_index, from line 2",
     ),
     "nothing recorded in v2": (V2, unrecorded, "Nothing is recorded"),
     "nothing recorded in v3": (V3, unrecorded, "Nothing is recorded"),
-    "an empty table": (V2, edited(LINES, lambda own: b""), "Nothing is recorded"),
+    "an empty table": (V2, edited(LINES, lambda stored: b""), "Nothing is recorded"),
     "the data path of v2": (
         V3,
         info(data_path="data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"),
@@ -223,7 +230,7 @@ def test_the_message_says_what_is_there(originals, tmp_path, version, change, me
 
 
 @pytest.mark.parametrize("given", ["", "a", "a/d/meta", "a/d/meta/info.json", "a/d/data/chunk-000"])
-def test_a_path_too_high_or_too_low_is_told_the_right_one(originals, tmp_path, given):
+def test_the_error_for_a_parent_or_child_path_names_the_dataset(originals, tmp_path, given):
     root = shutil.copytree(originals[V3], tmp_path / "a/d")
     with pytest.raises(ingest.DataError, match=f"Set path to {re.escape(str(root))}\\.$"):
         ingest.describe(config_for(tmp_path / given))

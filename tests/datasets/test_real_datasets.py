@@ -61,6 +61,7 @@ def test_rgbd_equals_lerobot_and_all_189_come(data, each_decoder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "settings"),
     [

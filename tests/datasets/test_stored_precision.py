@@ -47,7 +47,7 @@ def test_float64_timestamps_are_held_as_stored_and_delivered_as_float32(tmp_path
     root, seconds = tmp_path / "d", np.arange(6) / 30
     ingest.write_dataset(root, [{"action": np.zeros(6, np.float32), "task": "push"}], 30)
     edit_column(data_file(root), "timestamp", lambda _: pa.array(seconds))
-    assert [own.tolist() for own in rows_of(root, "timestamp")] == [seconds.tolist()] * 2
+    assert [values.tolist() for values in rows_of(root, "timestamp")] == [seconds.tolist()] * 2
     delivered = in_order(config_for(root))["timestamp"]
     np.testing.assert_array_equal(delivered, seconds.astype(np.float32), strict=True)
 
@@ -63,7 +63,7 @@ class Clock(ingest.EpisodeSource):
         return {"wall": WALL}
 
 
-def test_a_source_of_ones_own_keeps_float64(tmp_path):
+def test_an_episode_source_keeps_float64(tmp_path):
     (values,) = rows_of({"path": tmp_path, "format": f"{__name__}:Clock"}, "wall")
     assert values.tolist() == WALL.tolist()
 
@@ -71,7 +71,7 @@ def test_a_source_of_ones_own_keeps_float64(tmp_path):
 def test_prepare_joins_episodes_of_unlike_precision(tmp_path, in_process):
     root, episode = tmp_path / "d", {"wall": np.zeros((6, 2), np.float32), "task": "push"}
     ingest.write_dataset(root, [episode] * 2, 30, version="v2.1")
-    edit_column(data_file(root, 1), "wall", lambda _: [[own, 0.0] for own in WALL])
+    edit_column(data_file(root, 1), "wall", lambda _: [[values, 0.0] for values in WALL])
     streams = {"wall": {"float_dtype": "float64"}}
     made = ingest.prepare(config_for(root, streams), tmp_path / "out")
     found = in_order(ingest.load_config(made["config"]))["wall"]

@@ -34,7 +34,9 @@ def dataset(request, tmp_path):
             pq.write_table(pa.Table.from_pylist(tasks), root / "meta/tasks.parquet")
             edit_column(episode_table(root), "tasks", lambda _: lists)
             return root
-        listed = [{"episode_index": e, "length": 2, "tasks": own} for e, own in enumerate(lists)]
+        listed = [
+            {"episode_index": e, "length": 2, "tasks": tasks} for e, tasks in enumerate(lists)
+        ]
         for name, lines in (("tasks", tasks), ("episodes", listed)):
             (root / f"meta/{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
         return root
@@ -91,7 +93,7 @@ def test_lists_that_know_more_tasks_than_the_table(dataset):
         ([["cups"], ["drawer"]], True),
     ],
 )
-def test_a_placeholder_refuses_nothing(dataset, lists, warns):
+def test_a_placeholder_task_is_no_mismatch(dataset, lists, warns):
     root = dataset([(0, STACK), (1, OPEN), (1, OPEN), (2, None)], [0, 1], lists)
     assert tasks_of(root) == [STACK, OPEN]
     assert bool(ingest.describe(config_for(root))["datasets"][0]["warnings"]) == warns

@@ -27,6 +27,14 @@ from tests.support import (
 STREAMS = {TOP: {}, "window": {"source": TOP, "size": [40, 40], "offsets": [-2, -1, 0]}}
 
 
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A dataset of two blocks, with episodes that share a video file and one of a single frame."""
+    return write_marked(
+        tmp_path_factory.mktemp("s") / "d", [21, 1, 30, 18], episodes_per_video_file=3
+    )
+
+
 class Run:
     """One worker, which makes pass after pass."""
 
@@ -62,8 +70,8 @@ def bytes_below(folder):
 
 
 @pytest.mark.parametrize("map_sample", [None, dict])
-def test_later_passes_and_runs_decode_nothing(marked, each_decoder, map_sample, monkeypatch):
-    config = config_for(marked, STREAMS)
+def test_later_passes_and_runs_decode_nothing(small, each_decoder, map_sample, monkeypatch):
+    config = config_for(small, STREAMS)
     expected, run = decoded(config, map_sample), Run(config, map_sample)
     np.testing.assert_equal(run.next_pass(), expected)
     monkeypatch.setattr(ClipDecoder, "frames", None)
@@ -72,7 +80,7 @@ def test_later_passes_and_runs_decode_nothing(marked, each_decoder, map_sample, 
         assert later.cached == 1
 
 
-def test_a_block_that_is_given_up_half_made_harms_no_later_one(marked):
+def test_a_cancelled_block_does_not_corrupt_the_cache(marked):
     run, answers = Run(config := config_for(marked, STREAMS)), iter([True, True, False])
     with pytest.raises(BlockCancelled):
         run._maker.make(run._pipeline.plan.samples(0, 64), Report(), answers.__next__)
@@ -118,16 +126,16 @@ def test_embedded_images_are_cached_too(tmp_path):
         "loader.decoder=torchcodec",
     ],
 )
-def test_other_settings_do_not_share_frames(marked, override):
-    config = config_for(marked, {"small": {"source": TOP, "size": [20, 20]}})
+def test_other_settings_do_not_share_frames(small, override):
+    config = config_for(small, {"small": {"source": TOP, "size": [20, 20]}})
     Run(config).next_pass()
     run = Run(other := ingest.parse_config(config, [override]))
     np.testing.assert_equal(run.next_pass(), decoded(other))
     assert run.cached == 0
 
 
-def test_the_two_layouts_do_not_share_frames(marked):
-    config = config_for(marked, {TOP: {}})
+def test_the_two_layouts_do_not_share_frames(small):
+    config = config_for(small, {TOP: {}})
     Run(config).next_pass()
     assert_shows_its_row(Run(config, dict).next_pass())
 
@@ -137,9 +145,9 @@ def blacken(sample):
     return sample
 
 
-def test_what_a_hook_does_to_a_frame_is_not_cached(marked):
-    Run(config_for(marked, {TOP: {}}, f"sample.hook={__name__}:blacken")).next_pass()
-    run = Run(config_for(marked, {TOP: {}}))
+def test_what_a_hook_does_to_a_frame_is_not_cached(small):
+    Run(config_for(small, {TOP: {}}, f"sample.hook={__name__}:blacken")).next_pass()
+    run = Run(config_for(small, {TOP: {}}))
     assert_shows_its_row(run.next_pass())
     assert run.cached == 1
 
@@ -188,12 +196,14 @@ def swap_files(folder):
         path.write_bytes(content)
 
 
-@pytest.mark.parametrize("harm", [flip_bits, cut_short, lose_the_pixels, swap_files, shutil.rmtree])
-def test_a_cache_that_is_harmed_during_a_run_heals(marked, cache_dir, harm):
-    config = config_for(marked, STREAMS)
+@pytest.mark.parametrize(
+    "corrupt", [flip_bits, cut_short, lose_the_pixels, swap_files, shutil.rmtree]
+)
+def test_a_cache_that_is_corrupted_during_a_run_recovers(small, cache_dir, corrupt):
+    config = config_for(small, STREAMS)
     expected, run = decoded(config), Run(config)
     run.next_pass()
-    harm(cache_dir)
+    corrupt(cache_dir)
     np.testing.assert_equal(run.next_pass(), expected)
     assert run.cached < 1
     for _ in range(2):  # A file that was cut short is made anew, and loses its other frames too.
@@ -202,7 +212,7 @@ def test_a_cache_that_is_harmed_during_a_run_heals(marked, cache_dir, harm):
 
 
 @pytest.mark.parametrize("writes_half", [False, True])
-def test_a_full_disk_costs_only_speed(marked, monkeypatch, writes_half):
+def test_a_full_disk_costs_only_speed(small, monkeypatch, writes_half):
     write = os.pwrite
 
     def full(descriptor, content, offset):
@@ -211,7 +221,7 @@ def test_a_full_disk_costs_only_speed(marked, monkeypatch, writes_half):
         return write(descriptor, bytes(content)[: max(16, len(content) // 2)], offset)
 
     monkeypatch.setattr(os, "pwrite", full)
-    run = Run(config_for(marked, {TOP: {}}))
+    run = Run(config_for(small, {TOP: {}}))
     for _ in range(2):
         assert_shows_its_row(run.next_pass())
 
@@ -257,7 +267,7 @@ def test_a_fixed_part_of_what_does_not_fit_is_found_in_every_pass_and_run(tmp_pa
     assert bytes_below(cache_dir) <= limit
 
 
-def test_a_dataset_gives_way_only_when_its_run_has_ended(marked, damaged, cache_dir):
+def test_a_dataset_is_evicted_only_after_its_run_has_ended(marked, damaged, cache_dir):
     limit = 320 * 32 * 96 * 3
     one, other = (config_for(r, {TOP: {}}, frame_cache_gb=limit / 2**30) for r in (marked, damaged))
     (first := Run(one)).next_pass()

@@ -144,7 +144,7 @@ def test_pixels_must_name_a_camera(root):
     ("options", "on_gpu"),
     [(["libx264", "-pix_fmt", "yuv420p"], {("h264", "yuv420p", 32, 96)}), (["libx264rgb"], set())],
 )
-def test_torchcodec_on_a_gpu_is_told_the_pixel_format_and_gets_no_rgb_video(
+def test_torchcodec_on_a_gpu_gets_the_pixel_format_and_no_rgb_video(
     tmp_path, monkeypatch, options, on_gpu
 ):
     """The CPU stands in for the GPU. Without these three facts, torchcodec would not use NVDEC."""

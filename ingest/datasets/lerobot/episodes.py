@@ -82,7 +82,7 @@ def read_episodes(
     ]
     entries = read_listing(store, info, wanted, skip_unfinished)
     skip_unfinished &= not info.is_lance
-    table = table_of(entries, store, info, cameras, skip_unfinished)
+    table = _place_episodes(entries, store, info, cameras, skip_unfinished)
     if not (recount and (lengths := recount(table))):
         return table
     entries.columns["length"][list(lengths)] = list(lengths.values())
@@ -92,7 +92,7 @@ def read_episodes(
             # An end that equals its start was computed from the wrong length.
             for slot in (slot for slot in lengths if end_s[slot] == start_s[slot]):
                 end_s[slot] += lengths[slot] / info.fps
-    return table_of(entries, store, info, cameras, skip_unfinished)
+    return _place_episodes(entries, store, info, cameras, skip_unfinished)
 
 
 def _templates(
@@ -109,7 +109,7 @@ def _templates(
     return templates
 
 
-def table_of(
+def _place_episodes(
     entries: Listing,
     store: Store,
     info: LeRobotInfo,
@@ -168,11 +168,13 @@ def _placement(
             )
     placed_length = length.copy()
     placed_length[list(faults)] = 0
-    offset, file_length = _stack_up(list(numbers.values()), start_s, placed_length)
+    offset, file_length = _offsets_in_files(list(numbers.values()), start_s, placed_length)
     return Placement(template, key, numbers, faults, offset, file_length, start_s, end_s)
 
 
-def _stack_up(file_id: list[Ints], start_s: Floats | None, length: Ints) -> tuple[Ints, Ints]:
+def _offsets_in_files(
+    file_id: list[Ints], start_s: Floats | None, length: Ints
+) -> tuple[Ints, Ints]:
     """Lays each file's episodes end to end. Returns each one's offset and its file's length."""
     order = np.lexsort([np.arange(len(length)) if start_s is None else start_s, *file_id])
     opens_file = np.arange(len(length)) == 0

@@ -23,6 +23,8 @@ _AS_TEXT = {"dtype": "string"}
 
 
 class LeRobotExtras(Extras):
+    """Adds LeRobot's language columns, subtasks, annotations and scores."""
+
     _source: LeRobotSource
 
     @cached_property
@@ -67,12 +69,13 @@ class LeRobotExtras(Extras):
         if key not in annotated or feature.kind != "number" or feature.shape:
             return feature
         label, texts = read_task_texts(source.store, source.info)
-        # Under another key if it is a standard column, which every sample has as a number too.
+        # A standard column gets another key, since every sample has it as a number too.
         text_key = key if key.startswith("annotation.") else name
         return _numbered(text_key, key, texts, label)
 
 
 def _numbered(key: str, column: str, texts: dict[int, tuple[str, ...]], label: str) -> Feature:
+    """Returns the text feature for a column of numbers that index `texts`."""
     table = {number: listed[0] for number, listed in texts.items() if len(listed) == 1}
     return NumberedText(
         key, "string", (), "str", _AS_TEXT, column=column, table=table, table_label=label

@@ -11,7 +11,6 @@ from typing import Any
 from ingest.catalog.build import stream_configs
 from ingest.catalog.dimension_order import BoundDataset, first_conflict
 from ingest.catalog.parallel import for_each_dataset
-from ingest.catalog.resolver import FeatureResolver
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
 from ingest.jobs.check.dataset_report import DatasetReport

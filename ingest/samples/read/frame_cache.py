@@ -131,7 +131,7 @@ def _in_memory_order(camera: NDArray[Any], is_channels_last: bool) -> NDArray[An
     if is_channels_last:
         camera = np.moveaxis(camera, -3, -1)
     if not camera.flags.c_contiguous:  # Reshaping would copy it, and the frames would be lost.
-        raise AssertionError("A camera array is not laid out as the frame cache was told.")
+        raise AssertionError("A camera array is not laid out as the frame cache expects.")
     return camera.reshape(-1, math.prod(camera.shape[-3:]))
 
 
