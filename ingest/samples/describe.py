@@ -34,7 +34,8 @@ def describe(
     Returns:
         Frames, episodes, rates and tasks, in all and by dataset, and a sample's shapes and types.
         A dataset's `dropped` has the frames that each rule left out, `features` its stored keys,
-        `absent` the optional streams that it lacks, and `names` those of its streams' dimensions.
+        `absent` the optional streams that it lacks, `names` those of its streams' dimensions, and
+        `camera_sizes` its cameras' stored sizes.
 
     Raises:
         ConfigError: The config asks for what the datasets lack.

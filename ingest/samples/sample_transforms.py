@@ -116,18 +116,20 @@ class SampleTransforms:
             # torchvision, for one, draws from a global generator. So may another thread, and
             # therefore only results that differ are proof.
             if number not in self._is_random or _global_generators() != before:
+                _require_same(result, run(len(keys)))
                 first = run(1)
                 for trial in range(_TRIALS):
-                    again = run(1, trial)
-                    if not all(
-                        are_equal(first[k], again.get(k)) for k in first.keys() - _PROTECTED
-                    ):
-                        raise _IsRandom
+                    _require_same(first, run(1, trial))
         except _IsRandom:
             self._is_random[number] = True
             return columns
         self._is_random.setdefault(number, False)
         return result
+
+
+def _require_same(one: Values, other: Values) -> None:
+    if not all(are_equal(one[key], other.get(key)) for key in one.keys() - _PROTECTED):
+        raise _IsRandom
 
 
 def _global_generators() -> bytes:

@@ -1,5 +1,6 @@
 """`Preprocessor` gives training's inputs and returns the stored action, or refuses."""
 
+import itertools
 import json
 import pickle
 import random
@@ -195,6 +196,17 @@ def test_a_second_call_of_the_hook_is_refused(trained, raw, hook):
     np.testing.assert_array_equal(dict(inputs)["state"], inputs["state"])
     with pytest.raises(ingest.ConfigError, match=r"has run sample.hook already.*'state'"):
         globals()[hook](inputs)
+
+
+def test_a_transform_that_rarely_fires_is_never_served(trained, raw):
+    calls = itertools.count()
+
+    def rarely(values, rng):
+        return values | {"state": values["state"] + (next(calls) == 0)}
+
+    config, sample = trained()
+    serving = ingest.Preprocessor(config.replace({"sample.transforms": [rarely]}))
+    np.testing.assert_array_equal(serving.observation(raw[0])["state"], sample["state"])
 
 
 def test_the_hook_and_steady_transforms_run_and_random_ones_do_not(trained, raw):
