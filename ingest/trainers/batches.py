@@ -1,14 +1,13 @@
-"""Runs a trainer's own code on each sample in the workers, and gives it batches in its own form.
+"""Runs a trainer's per-sample code in the workers, and delivers batches in the trainer's form.
 
 A trainer's sample is a nested dict that may hold tensors. It travels as flat NumPy columns, each
 named after its path in that dict.
 """
 
 import json
-import math
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,25 +21,25 @@ from ingest.trainers.summary import Summary
 Sample = dict[str, Any]
 Batch = dict[str, Any]
 _BFLOAT16 = " bfloat16"  # NumPy has no such type, so these travel as 16-bit integers.
-# A worker has two threads. A trainer's code is written for one: it draws from the global random
+# A worker has two threads, but a trainer's code is not thread-safe: it draws from the global random
 # generators, and may keep a sample's state in a shared object.
-_ONE_SAMPLE_AT_A_TIME = threading.Lock()
+_TRAINER_CODE_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
 class SampleMapper:
-    """A loader's `map_sample`. `unpack` undoes its flattening."""
+    """A loader's `map_sample` that runs `transform` with seeded generators, and flattens it."""
 
-    finish: Callable[[Sample], Mapping[str, Any]]
+    transform: Callable[[Sample], Mapping[str, Any]]
     seed: int
 
     def __call__(self, sample: Sample) -> Sample:
         packed = {"episode_index": sample["episode_index"], "frame_index": sample["episode_row"]}
-        # With no decode workers, the generators are the trainer's own.
-        with _ONE_SAMPLE_AT_A_TIME, kept_generators():
+        # With no decode workers, this runs in the trainer's process and shares its generators.
+        with _TRAINER_CODE_LOCK, preserve_generators():
             seed_generators(self.seed, int(sample["position"]))
-            finished = self.finish(sample)
-        for path, value in flatten(finished).items():
+            transformed = self.transform(sample)
+        for path, value in flatten(transformed).items():
             name = json.dumps(path)
             if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
                 name, value = name + _BFLOAT16, value.view(torch.int16)
@@ -49,7 +48,7 @@ class SampleMapper:
 
 
 def unpack(batch: Batch) -> Batch:
-    """What `finish` returned, batched."""
+    """Restores the nesting and the dtypes that `SampleMapper` flattened."""
     tree: Batch = {}
     for name, value in batch.items():
         if name.startswith("["):
@@ -62,6 +61,7 @@ def unpack(batch: Batch) -> Batch:
 
 
 def flatten(tree: Mapping[str, Any], path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """Returns the leaves of a nested dict by their paths, except those that are None."""
     leaves: dict[tuple[str, ...], Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -72,7 +72,7 @@ def flatten(tree: Mapping[str, Any], path: tuple[str, ...] = ()) -> dict[tuple[s
 
 
 def seed_generators(seed: int, position: int) -> None:
-    """So that a sample's augmentation is the same in any worker, and in a resumed run."""
+    """Seeds the global generators, so that a sample is augmented alike in any worker or run."""
     (mixed,) = np.random.SeedSequence([seed, position]).generate_state(1).tolist()
     random.seed(mixed)
     np.random.seed(mixed)
@@ -80,8 +80,8 @@ def seed_generators(seed: int, position: int) -> None:
 
 
 @contextmanager
-def kept_generators() -> Iterator[None]:
-    """Afterwards, the global random generators are as they were before."""
+def preserve_generators() -> Iterator[None]:
+    """Restores the state of the global random generators on exit."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -92,55 +92,50 @@ def kept_generators() -> Iterator[None]:
 
 
 def as_tensors(sample: Sample) -> Sample:
-    """A sample as LeRobot's datasets give one: tensors and text."""
+    """Converts a sample to tensors and text, as LeRobot's datasets return it."""
     return {
         key: value if isinstance(value, str) else torch.from_numpy(np.asarray(value))
         for key, value in sample.items()
     }
 
 
-def equal_share(indices: Sequence[int], rank: int, world_size: int) -> list[int]:
-    """One rank's part of a validation set.
-
-    Ranks evaluate in step, so all need as many samples. Like accelerate, this fills up the last
-    rank's part with the first samples.
-    """
-    each = math.ceil(len(indices) / world_size)
-    return [indices[at % len(indices)] for at in range(rank * each, (rank + 1) * each)]
-
-
 class TrainerLoader:
-    """What a trainer gets in place of its DataLoader."""
+    """A trainer's replacement DataLoader: our loader, with `convert` applied to each batch."""
 
     def __init__(self, loader: ingest.Loader, convert: Callable[[Batch], Any]) -> None:
         self.loader, self.convert, self.batch_size = loader, convert, loader.batch_size
         self._summary: Summary | None = None
         self._training: TrainerLoader | None = None
 
-    def announce(self) -> None:
-        """Makes this the job's training loader, whose summaries and progress rank 0 prints."""
-        self._summary = Summary(self.loader)
+    def map(self, function: Callable[[Any], Any]) -> "TrainerLoader":
+        """Returns a wrapper of the same loader that applies `function` after `convert`."""
+        return TrainerLoader(self.loader, lambda batch: function(self.convert(batch)))
 
-    def validate_beside(self, training: "TrainerLoader") -> None:
-        """Gives this loader a quarter of the workers of `training`, which hold a rank's memory."""
+    def use_for_training(self, state: dict[str, Any] | None = None) -> None:
+        """Turns on the job's summaries for this loader, and resumes it from a data state."""
+        self._summary = Summary(self.loader)
+        if state:
+            self.loader.load_state_dict(state)
+
+    def use_for_validation(self, training: "TrainerLoader") -> None:
+        """Limits this loader to a quarter as many workers as `training` has, to save memory."""
         self._training = training
 
     def __iter__(self) -> Iterator[Any]:
-        if self._training is not None:
-            self.loader, self._training = _beside(self.loader, self._training.loader), None
+        if self._training is not None:  # Its pool has no size until it has started.
+            changes = {"loader.decode_workers": _validation_workers(self._training.loader)}
+            self.loader = self.loader.replace(self.loader.config.replace(changes))
+            self._training = None
         batches = map(self.convert, self.loader)
-        return self._summary.watched(batches) if self._summary else batches
+        return self._summary.track(batches) if self._summary else batches
 
     def __len__(self) -> int:
         return len(self.loader)
 
 
-def _beside(validation: ingest.Loader, training: ingest.Loader) -> ingest.Loader:
+def _validation_workers(training: ingest.Loader) -> int:
     settings = training.config.loader
     needs_ray = settings.decode_workers != 0 and bool(
         settings.runtime_env or settings.decode_device == "cuda"
     )
-    workers = max((training.workers or settings.decode_workers or 0) // 4, int(needs_ray))
-    return validation.replace(
-        ingest.parse_config(validation.config, [f"loader.decode_workers={workers}"])
-    )
+    return max((training.workers or settings.decode_workers or 0) // 4, int(needs_ray))

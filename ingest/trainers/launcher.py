@@ -1,4 +1,4 @@
-"""What each launcher does first: takes its own flags, and finds its place in the trainer."""
+"""Starts a launcher, and refuses trainer releases and settings that it cannot work with."""
 
 import importlib
 import inspect
@@ -15,7 +15,7 @@ def launch(run: Callable[[Options], object]) -> None:
     """Calls `run` with our flags, and leaves only the trainer's in `sys.argv`."""
     try:
         options, sys.argv[1:] = split_flags(sys.argv[1:])
-        with summary.closing():
+        with summary.print_at_exit():
             run(options)
     except Exception as error:
         if cause := ingest.cause_of(error):
@@ -25,15 +25,15 @@ def launch(run: Callable[[Options], object]) -> None:
 
 
 def import_seam(name: str, functions: Mapping[str, Sequence[str]], tested: str) -> ModuleType:
-    """A trainer's module, provided that it still has the functions that we call or replace.
+    """Imports a trainer's module, and checks its seam: the functions that we call or replace.
 
     Args:
         name: The module.
-        functions: For each function's dotted name in it, all its parameters.
-        tested: The releases that are known to fit, for the message.
+        functions: Each function's parameter names, by its dotted name in the module.
+        tested: The releases that are known to work, for the message.
 
     Raises:
-        SetupError: The trainer is not installed, or is a release that does not fit.
+        SetupError: The trainer is not installed, or its release is incompatible.
     """
     try:
         module = importlib.import_module(name)
@@ -43,29 +43,29 @@ def import_seam(name: str, functions: Mapping[str, Sequence[str]], tested: str) 
             f"and run it there. It was tested with {tested}."
         ) from None
     for path, parameters in functions.items():
-        found: object = module
+        member: object = module
         for part in path.split("."):
-            found = getattr(found, part, None)
-        if not callable(found) or list(inspect.signature(found).parameters) != list(parameters):
-            raise moved(f"{name} has no {path}({', '.join(parameters)})", tested)
+            member = getattr(member, part, None)
+        if not callable(member) or list(inspect.signature(member).parameters) != list(parameters):
+            raise incompatible_release(f"{name} has no {path}({', '.join(parameters)})", tested)
     return module
 
 
-def require_calls(function: Callable[..., object], names: Sequence[str], tested: str) -> None:
-    """Refuses a training loop that no longer calls what we replace, and so would not use us."""
-    called = inspect.unwrap(function).__code__.co_names
-    if missing := [name for name in names if name not in called]:
-        raise moved(f"{function.__module__} does not call {missing[0]}", tested)
+def require_names(function: Callable[..., object], names: Sequence[str], tested: str) -> None:
+    """Raises unless a trainer's function still uses these names, which we replace or read."""
+    used = inspect.unwrap(function).__code__.co_names
+    if missing := [name for name in names if name not in used]:
+        raise incompatible_release(f"{function.__module__} does not use {missing[0]}", tested)
 
 
-def moved(what: str, tested: str) -> ingest.SetupError:
+def incompatible_release(reason: str, tested: str) -> ingest.SetupError:
     return ingest.SetupError(
-        f"This release of the trainer does not fit ingest: {what}. Install one that was tested "
+        f"This release of the trainer does not fit ingest: {reason}. Install one that was tested "
         f"({tested}), or upgrade ingest."
     )
 
 
 def refuse(settings: Mapping[str, object], remedy: str) -> None:
-    """Refuses those of the named settings whose values are true."""
+    """Raises a `ConfigError` that names each of `settings` whose value is true, if any is."""
     if used := [name for name, value in settings.items() if value]:
         raise ingest.ConfigError(f"ingest cannot honour {' or '.join(used)}. {remedy}")

@@ -1,4 +1,4 @@
-"""The processor steps that a checkpoint holds where none of LeRobot's own will do.
+"""The processor steps that a checkpoint holds where LeRobot has no step for the job.
 
 Checkpoints name these classes by their import path, so they stay here and keep their arguments.
 """
@@ -24,9 +24,9 @@ class _ByRobot:
         return features
 
     def _streams(self) -> list[dict[str, Stream]]:
-        return [{key: Stream(**own) for key, own in r.items()} for r in self.robots.values()]
+        return [{key: Stream(**fields) for key, fields in r.items()} for r in self.robots.values()]
 
-    def _choose_one(self, problem: str) -> ingest.ConfigError:
+    def _choice_error(self, problem: str) -> ingest.ConfigError:
         return ingest.ConfigError(
             f"{problem} Give make_pre_post_processors one robot's files, as in "
             f"preprocessor_config_filename='policy_preprocessor.{next(iter(self.robots))}.json' "
@@ -35,15 +35,17 @@ class _ByRobot:
 
 
 class RobotInputs(_ByRobot, ObservationProcessorStep):
-    """Selects, rescales, pads and resizes as training did. Keys and widths tell the robot."""
+    """Selects, rescales, pads and resizes as training did, for the robot with matching keys."""
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
-        fitting = [own for r in self._streams() if (own := _fitting(r, observation)) is not None]
-        if not fitting:
-            raise self._choose_one("The observation has the widths of no robot of the training.")
-        best = [own for own in fitting if len(own) == max(map(len, fitting))]
-        if any(own != best[0] for own in best):
-            raise self._choose_one("The observation fits several robots, which need unlike steps.")
+        matches = [m for r in self._streams() if (m := _match(r, observation)) is not None]
+        if not matches:
+            raise self._choice_error("The observation has the widths of no robot of the training.")
+        best = [match for match in matches if len(match) == max(map(len, matches))]
+        if any(match != best[0] for match in best):
+            raise self._choice_error(
+                "The observation fits several robots, which need unlike steps."
+            )
         used = {source for stream in best[0].values() for source, _ in stream.sources}
         others = {key: value for key, value in observation.items() if key not in used}
         return others | {key: stream.apply(observation) for key, stream in best[0].items()}
@@ -55,18 +57,18 @@ class RobotActions(_ByRobot, PolicyActionProcessorStep):
     def action(self, action: torch.Tensor) -> torch.Tensor:
         first, *others = self._streams()
         if others:
-            raise self._choose_one("The robots of the training take unlike actions.")
+            raise self._choice_error("The robots of the training take unlike actions.")
         return first["action"].undo(action)
 
 
-def _fitting(robot: dict[str, Stream], observation: dict[str, Any]) -> dict[str, Stream] | None:
-    """The robot's streams that the observation has. None if one is of another width."""
-    found = {}
+def _match(robot: dict[str, Stream], observation: dict[str, Any]) -> dict[str, Stream] | None:
+    """Returns the robot's streams that the observation has, or None if a width does not match."""
+    present = {}
     for key, stream in robot.items():
         if all(source in observation for source, _ in stream.sources):
             for (source, _), shape in zip(stream.sources, stream.shapes, strict=True):
                 if len(shape) == 1 and observation[source].shape[-1] != shape[0]:
                     return None
             is_camera = len(stream.shapes[0]) == 3  # The resize takes frames of any size.
-            found[key] = replace(stream, shapes=[[0, 0, 0]]) if is_camera else stream
-    return found
+            present[key] = replace(stream, shapes=[[0, 0, 0]]) if is_camera else stream
+    return present

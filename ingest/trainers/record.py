@@ -1,12 +1,19 @@
 """Records in a checkpoint which data it was trained on."""
 
 import json
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import ingest
 from ingest.trainers.summary import dataset_line
 
 MIXTURE_FILE = "ingest_mixture.yaml"
+_NOT_RECORDED: dict[str, Any] = {
+    "train": True,
+    "loader": {"runtime_env"},
+    "mixture": {"storage_options": True, "datasets": {"__all__": {"storage_options"}}},
+}
 
 
 def record_mixture(
@@ -14,23 +21,17 @@ def record_mixture(
 ) -> None:
     """Writes the resolved config, with each dataset's share and frames in a comment.
 
-    Checkpoints get published, so it has no storage options, `runtime_env` or URLs' credentials.
+    Checkpoints get published, so storage options, `runtime_env` and URLs' credentials are omitted.
 
     Args:
-        folder: Beside the model's weights.
+        folder: The folder of the model's weights.
         loader: The training loader.
-        config: To record in place of the loader's, if that one has made-up streams.
+        config: Recorded instead of the loader's config, where that has generated streams.
     """
-    tree = (config or loader.config).without_secrets().model_dump(mode="json", exclude_unset=True)
-    tree.pop("train", None)
-    tree.get("loader", {}).pop("runtime_env", None)
-    for section in (tree["mixture"], *tree["mixture"]["datasets"]):
-        section.pop("storage_options", None)
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f"{MIXTURE_FILE}.partial"
-    ingest.save_config(ingest.parse_config(tree), partial)
-    # As JSON, so that no character of a name can end the comment.
-    lines = [json.dumps(dataset_line(dataset))[1:-1] for dataset in loader.datasets]
-    comment = "".join(f"# {line}\n" for line in lines)
-    partial.write_text(comment + partial.read_text(encoding="utf-8"), encoding="utf-8")
-    partial.replace(folder / MIXTURE_FILE)
+    public = (config or loader.config).without_secrets()
+    tree = public.model_dump(mode="json", exclude_unset=True, exclude=_NOT_RECORDED)
+    # The lines are escaped as JSON, so that no character of a name can end the comment.
+    comment = "".join(f"# {json.dumps(dataset_line(d))[1:-1]}\n" for d in loader.datasets)
+    with tempfile.NamedTemporaryFile() as yaml, ingest.atomic_write(folder / MIXTURE_FILE) as file:
+        ingest.save_config(ingest.parse_config(tree), yaml.name)
+        file.write(comment.encode() + Path(yaml.name).read_bytes())

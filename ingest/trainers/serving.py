@@ -1,30 +1,29 @@
-"""Refuses the settings that change a policy's inputs or actions in ways no checkpoint can redo."""
+"""Refuses settings that change a policy's inputs or actions in ways that serving cannot repeat."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 import ingest
-from ingest.trainers.options import Options
-from ingest.trainers.settings import as_tree
+from ingest.trainers.launcher import refuse
+from ingest.trainers.options import NO_SERVING, Options
 
 logger = logging.getLogger("ingest")
-NO_SERVING = "none"
-_TRIED = 8  # Samples of each dataset.
+_TRIAL_SAMPLES = 8  # Per dataset.
 
 
 def refuse_unservable(
     config: ingest.Config, options: Options, others: Mapping[str, object]
 ) -> bool:
-    """Refuses the user's code and relative poses, and those of `others` whose values are true.
+    """Refuses the user's code, relative poses, and those of `others` whose values are true.
 
-    A resumed run only gets a warning, since it must go on as it began.
+    A resumed run only gets a warning, since it must continue with the settings it began with.
 
     Returns:
-        Whether the checkpoints serve by themselves.
+        Whether the checkpoints can be served with no help from the user.
     """
     datasets, streams = config.mixture.datasets, config.sample.streams or {}
     settings = {
@@ -46,67 +45,87 @@ def refuse_unservable(
     return False
 
 
+def require_stock_serving(
+    config: ingest.Config, options: Options, others: Mapping[str, object]
+) -> None:
+    """Extends `refuse_unservable` to crops and rescales, for checkpoints with no steps of ours."""
+    if options.serve == NO_SERVING:
+        return
+    datasets = dict(zip(config.mixture.names(), config.mixture.datasets, strict=True))
+    rescaled = [name for name, dataset in datasets.items() if dataset.rescale]
+    settings = {
+        **others,
+        "sample.transforms that crop, or that are not random": centre_crops(config) != {},
+        "a rescale of every dataset": len(rescaled) == len(datasets),
+    }
+    refuse_unservable(config, options, settings)
+    if rescaled:
+        logger.warning(
+            "Warning: The checkpoints take and give the units of the datasets without a rescale. "
+            "To serve the robot of %s, convert its state and its actions yourself.",
+            " or ".join(map(repr, rescaled)),
+        )
+
+
+def refuse_robot_choice(options: Options, remedy: str) -> None:
+    """Refuses `--ingest.serve=DATASET`, which only LeRobot's launcher supports."""
+    refuse({f"--ingest.serve={options.serve}": options.serve not in (None, NO_SERVING)}, remedy)
+
+
 def centre_crops(config: ingest.Config) -> dict[str, list[int]] | None:
-    """What `sample.transforms` do outside training, where the random ones are off.
+    """Tries `sample.transforms` on a few samples as in validation, where the random ones are off.
 
     Returns:
-        The size of each camera whose centre they cut out, as `RandomCrop` does. None if they change
-        anything else in a few samples of each dataset, or if only the workers can import them.
+        The height and width of each camera whose centre they cut out, as `RandomCrop` does. None if
+        they change anything else, or if only the workers can import them.
     """
-    if not config.sample.transforms:
-        return {}
+    crops: dict[str, list[int]] = {}
     try:
-        return _crops_in(_with_and_without_transforms(config))
+        for after, before in _trial_pairs(config) if config.sample.transforms else ():
+            for key, value in before.items():
+                if np.shape(value) != np.shape(after[key]) and np.ndim(value) >= 3:
+                    crops[key] = list(after[key].shape[-2:])
+                    value = value[(..., *centre_slices(value.shape[-2:], crops[key]))]
+                is_float = np.asarray(value).dtype.kind == "f"
+                if not np.array_equal(value, after[key], equal_nan=is_float):
+                    return None
     except ingest.ConfigError:
         if config.loader.runtime_env:
             return None
         raise
-
-
-def _crops_in(pairs: Iterator[tuple[Any, Any]]) -> dict[str, list[int]] | None:
-    crops: dict[str, list[int]] = {}
-    for after, before in pairs:
-        for key, value in before.items():
-            if np.shape(value) != np.shape(after[key]) and np.ndim(value) >= 3:
-                crops[key] = list(after[key].shape[-2:])
-                value = value[(..., *centre(value.shape[-2:], crops[key]))]
-            is_float = np.asarray(value).dtype.kind == "f"
-            if not np.array_equal(value, after[key], equal_nan=is_float):
-                return None
     return crops
 
 
-def centre(shape: Sequence[int], size: Sequence[int]) -> list[slice]:
-    """The rows and columns that `RandomCrop` keeps outside training."""
+def centre_slices(shape: Sequence[int], size: Sequence[int]) -> list[slice]:
+    """Returns the rows and columns that `RandomCrop` keeps outside training."""
     starts = [(whole - part + 1) // 2 for whole, part in zip(shape, size, strict=True)]
     return [slice(start, start + part) for start, part in zip(starts, size, strict=True)]
 
 
-def _with_and_without_transforms(config: ingest.Config) -> Iterator[tuple[Any, Any]]:
-    """Makes samples as validation does, of an episode of each dataset that is held out for this."""
-    tree = as_tree(ingest.parse_config(config, ["loader.decode_device=cpu"]))
-    tree["loader"] |= {"frame_cache_gb": 0}
-    no_transforms = ["sample.transforms=[]"]
-    plain = ingest.parse_config(tree, no_transforms)
-    samples, start = ingest.dataset(plain, split="all"), 0
-    described = ingest.describe(plain, split="all")["datasets"]
-    for dataset, about in zip(tree["mixture"]["datasets"], described, strict=True):
-        for index in _spread(about["frames"]):
+def _trial_pairs(config: ingest.Config) -> Iterator[tuple[Any, Any]]:
+    """Holds out an episode of each dataset, and yields its samples with and without transforms."""
+    changes: dict[str, Any] = {"loader.decode_device": "cpu", "loader.frame_cache_gb": 0}
+    plain = config.replace(changes | {"sample.transforms": []})
+    samples = ingest.dataset(plain, split="all")
+    for number, indices in enumerate(_trial_indices(plain, "all")):
+        for index in indices:
             with suppress(ingest.DataError):  # The run will report it, or skip it.
-                dataset["validation_episodes"] = [int(samples[start + index]["episode_index"])]
+                episode = int(samples[index]["episode_index"])
+                changes[f"mixture.datasets.{number}.validation_episodes"] = [episode]
                 break
-        start += about["frames"]
     after, before = (
-        ingest.dataset(ingest.parse_config(tree, overrides), split="validation")
-        for overrides in ([], no_transforms)
+        ingest.dataset(c.replace(changes), split="validation") for c in (config, plain)
     )
-    start = 0
-    for about in ingest.describe(ingest.parse_config(tree), split="validation")["datasets"]:
-        for index in _spread(about["frames"]):
+    for indices in _trial_indices(plain.replace(changes), "validation"):
+        for index in indices:
             with suppress(ingest.DataError):
-                yield after[start + index], before[start + index]
-        start += about["frames"]
+                yield after[index], before[index]
 
 
-def _spread(frames: int) -> list[int]:
-    return np.linspace(0, frames - 1, min(frames, _TRIED), dtype=int).tolist()
+def _trial_indices(config: ingest.Config, split: Literal["all", "validation"]) -> Iterator[Any]:
+    """Yields for each dataset a few evenly spaced indices into `ingest.dataset`."""
+    start = 0
+    for dataset in ingest.describe(config, split=split)["datasets"]:
+        frames = dataset["frames"]
+        yield (start + np.linspace(0, frames - 1, min(frames, _TRIAL_SAMPLES), dtype=int)).tolist()
+        start += frames

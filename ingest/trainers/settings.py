@@ -1,10 +1,10 @@
-"""Joins what a trainer asks for with what the user's ingest config says."""
+"""Builds an ingest config from what a trainer needs and what the user has set, and edits it."""
 
-import re
-import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+import av
 
 import ingest
 from ingest.trainers.launcher import refuse
@@ -12,13 +12,10 @@ from ingest.trainers.options import Options
 
 Tree = dict[str, Any]
 Windows = Mapping[str, Sequence[int] | None]  # By stream. None is one step, with no time axis.
-_OF_STREAMS = "sample.streams."
-_SETTING = re.compile(
-    r"(?<= )(?P<key>(?:mixture|sample|loader)\.\S+|(?:"
-    + "|".join(key for key in ingest.DatasetConfig.model_fields if key not in ("name", "path"))
-    + r")): (?P<value>\{[^}]*\}|\d[\d.e-]*\d|\w+)"
-)
-_EXCLUDE = "--ingest.mixture.datasets.0.exclude_episodes=[...]"
+CAMERA_KINDS = "rgb", "depth"
+# These are a dataset's settings that trim or shift its episodes, with the values that do neither.
+WHOLE_EPISODES: Tree = {"frame_ranges": {}, "drop_first": 0, "drop_last": 0, "camera_lag": {}}
+_STREAMS = "sample.streams."
 _UNCHECKED = {
     "allow_nonfinite": True,
     "allow_name_mismatch": True,
@@ -28,56 +25,50 @@ _UNCHECKED = {
 
 
 def base_config(
-    options: Options, own: Tree | None, batch_size: int, seed: int | None
+    options: Options, mixture: Tree | None, batch_size: int, seed: int | None
 ) -> ingest.Config:
-    """The user's config, or else the trainer's `own` mixture, with the trainer's batch size.
+    """Returns the user's config, or else the trainer's `mixture`, with the trainer's batch size.
 
     Overrides of streams are left for `with_streams`, since those streams may not exist yet.
     """
-    overrides = [o for o in options.overrides if not o.startswith(_OF_STREAMS)]
+    overrides = [o for o in options.overrides if not o.startswith(_STREAMS)]
     if options.config:
         config = ingest.load_config(options.config, overrides)
     else:
-        config = ingest.parse_config({"mixture": own}, overrides)
+        config = ingest.parse_config({"mixture": mixture}, overrides)
+    keys = options.overridden_keys
     refuse(
         {
             "loader.passes": config.loader.passes,
-            "--ingest.loader.batch_size": any(
-                o.startswith("loader.batch_size=") for o in overrides
-            ),
+            "--ingest.loader.batch_size": "loader.batch_size" in keys,
         },
         "The trainer's own flags set the batch size and the length of the run.",
     )
     refuse(
-        {
-            "poses": not options.config
-            and any(".poses" in o.partition("=")[0] for o in options.overrides)
-        },
+        {"poses": not options.config and any(".poses" in key for key in keys)},
         "They need statistics of their own. Give the dataset and its poses in --ingest.config.",
     )
-    tree = as_tree(ingest.pin_commits(config.with_absolute_paths(), options.state))
-    tree["loader"] = {"seed": seed or 0} | tree.get("loader", {}) | {"batch_size": batch_size}
-    return ingest.parse_config(tree)
+    config = ingest.pin_commits(config.with_absolute_paths(), options.state)
+    seed = config.loader.seed if "seed" in config.loader.model_fields_set else seed or 0
+    return config.replace({"loader.seed": seed, "loader.batch_size": batch_size})
 
 
 def with_streams(
     config: ingest.Config, windows: Windows, options: Options, unused: Collection[str] = ()
 ) -> ingest.Config:
-    """The config with exactly these streams. Each keeps what else the user has said of it.
+    """Returns the config with exactly these streams, each with the user's other settings for it.
 
-    The policy does not read those that are `unused`, so their numbers are delivered unchecked,
-    unless the config lists them.
+    The policy does not read the `unused` streams, so their numbers are delivered unchecked, unless
+    the config lists them.
     """
-    tree = as_tree(config)
-    sample = tree.setdefault("sample", {})
-    defaults = {key: dict(_UNCHECKED) if key in unused else {} for key in windows}
-    sample["streams"] = defaults | (sample.get("streams") or {})
-    overrides = [o for o in options.overrides if o.startswith(_OF_STREAMS)]
-    given = ingest.parse_config(tree, overrides).sample.streams or {}
-    sample["streams"] = {}
+    defaults = {key: _UNCHECKED if key in unused else {} for key in windows}
+    config = config.replace({"sample.streams": defaults | (config.sample.streams or {})})
+    overrides = [o for o in options.overrides if o.startswith(_STREAMS)]
+    given = ingest.parse_config(config, overrides).sample.streams or {}
+    streams = {}
     for key, window in windows.items():
-        stream, name = given[key], f"{_OF_STREAMS}{key}"
-        # No trainer has relative poses of its own for every policy, so those are ours to make.
+        stream, name = given[key], f"{_STREAMS}{key}"
+        # No trainer makes poses relative for every policy, so their `delta` stays with us.
         has_poses = stream.poses or any(key in d.poses for d in config.mixture.datasets)
         is_subtracted = stream.delta and not has_poses
         refuse(
@@ -89,75 +80,96 @@ def with_streams(
             "The trainer's policy sets the windows. Remove its offsets or horizon.",
         )
         settings = stream.model_dump(mode="json", exclude_unset=True, exclude={"horizon"})
-        sample["streams"][key] = settings | {"offsets": window and list(window)}
-    for dataset in tree["mixture"]["datasets"]:
-        for setting in {"sources", "poses", "rescale"} & dataset.keys():
-            dataset[setting] = {k: v for k, v in dataset[setting].items() if k in windows}
-    return ingest.parse_config(tree)
+        streams[key] = settings | {"offsets": window and list(window)}
+    return replace_streams(config, streams)
 
 
-def overridden_streams(options: Options, keys: Collection[str]) -> set[str]:
-    """Lists those of the streams that a flag names."""
-    names = [override.partition("=")[0] + "." for override in options.overrides]
-    return {key for key in keys if any(name.startswith(f"{_OF_STREAMS}{key}.") for name in names)}
+def replace_streams(config: ingest.Config, streams: Mapping[str, Any]) -> ingest.Config:
+    """Sets `sample.streams`, and drops the datasets' settings for any other stream."""
+    changes = {"sample.streams": streams}
+    for index, dataset in enumerate(config.mixture.datasets):
+        for setting in {"sources", "poses", "rescale"} & dataset.model_fields_set:
+            kept = {k: v for k, v in getattr(dataset, setting).items() if k in streams}
+            changes[f"mixture.datasets.{index}.{setting}"] = kept
+    return config.replace(changes)
 
 
-@contextmanager
-def remedies_as_flags(applies: Callable[[], bool]) -> Iterator[None]:
-    """Rewords the remedies of our errors, if the user has one dataset and no config file."""
-    try:
-        yield
-    except Exception as error:
-        if (cause := ingest.cause_of(error)) and applies():
-            raise type(cause)(_as_flags(str(cause))) from None
-        raise
+def edit_datasets(config: ingest.Config, index: int | str = "*", **settings: Any) -> ingest.Config:
+    """Changes settings of one dataset, or by default of every dataset."""
+    return config.replace({f"mixture.datasets.{index}.{k}": v for k, v in settings.items()})
 
 
-def _as_flags(message: str) -> str:
-    def flag(found: re.Match[str]) -> str:
-        key = found["key"] if "." in found["key"] else f"mixture.datasets.0.{found['key']}"
-        return shlex.quote(f"--ingest.{key}={found['value']}")
-
-    text = _SETTING.sub(flag, message)
-    text = re.sub(r" on (this dataset|mixture\.datasets\.0)", "", text)
-    text = re.sub(r"the dataset's exclude_episodes|(?<=to )exclude_episodes", _EXCLUDE, text)
-    return re.sub(r"(?<=[Ss]et |ise )(?=(loader|mixture)\.[a-z])", "--ingest.", text)
+def single_dataset(config: ingest.Config, index: int, **settings: Any) -> ingest.Config:
+    """Returns the config with only one dataset, which keeps its name and gets `settings`."""
+    update = {"name": config.mixture.names()[index], "weight": None}
+    dataset = config.mixture.datasets[index].model_copy(update=update)
+    return edit_datasets(config.replace({"mixture.datasets": [dataset]}), **settings)
 
 
-def without_rules(mixture: Tree) -> Tree:
-    """A mixture that leaves out no frame for its content."""
-    rules = {"where": None, "frame_weight": None}
-    datasets = [dataset | rules | {"drop_idle": None} for dataset in mixture["datasets"]]
-    return mixture | rules | {"datasets": datasets}
+def without_rules(config: ingest.Config) -> ingest.Config:
+    """Removes the settings that drop or weight frames by their content."""
+    config = config.replace({"mixture.where": None, "mixture.frame_weight": None})
+    return edit_datasets(config, where=None, frame_weight=None, drop_idle=None)
+
+
+def without_validation(config: ingest.Config) -> ingest.Config:
+    config = config.replace({"mixture.validation_fraction": 0})
+    return edit_datasets(config, validation_episodes=None)
 
 
 def without_windows(config: ingest.Config) -> ingest.Config:
-    tree = as_tree(config)
-    for stream in tree.get("sample", {}).get("streams", {}).values():
-        stream |= {"offsets": None, "horizon": None}
-    return ingest.parse_config(tree)
+    return config.replace({"sample.streams.*.offsets": None, "sample.streams.*.horizon": None})
 
 
-def streams_by_dataset(config: ingest.Config) -> list[dict[str, str]]:
-    """Each dataset's features that can be delivered, after its `rename`, with their kinds."""
-    return [described["streams"] for described in plain_descriptions(config)]
+def with_stored_sizes(
+    config: ingest.Config,
+    declared: Mapping[str, Collection[tuple[int, ...]]],
+    read_size: Callable[[str], tuple[int, ...] | None],
+) -> ingest.Config:
+    """Sets the `size` of each camera whose metadata is wrong, since stock loaders ignore that.
+
+    Args:
+        config: The config of one dataset.
+        declared: By camera, each height and width that its metadata may mean.
+        read_size: Returns the height and width of a camera's first frame, or None.
+    """
+    as_stored = {k for k, s in (config.sample.streams or {}).items() if not (s.size or s.source)}
+    stored = {key: read_size(key) for key in declared if key in as_stored}
+    wrong = {key: size for key, size in stored.items() if size and size not in declared[key]}
+    return config.replace({("sample", "streams", k, "size"): size for k, size in wrong.items()})
 
 
-def plain_descriptions(config: ingest.Config) -> list[dict[str, Any]]:
-    """`describe` of each dataset alone, with all its features as they are stored."""
-    mixture = without_rules(as_tree(config)["mixture"])
-    found = []
-    for dataset, name in zip(mixture["datasets"], config.mixture.names(), strict=True):
-        plain: dict[str, Any] = {"name": name, "weight": None, "sources": {}, "poses": {}}
-        alone = mixture | {"datasets": [dataset | plain]}
-        one = ingest.parse_config({"mixture": alone, "loader": {"batch_size": 1}})
-        found.append(ingest.describe(one, split="all"))
-    return found
+def read_frame_size(file: str | IO[bytes]) -> tuple[int, int] | None:
+    """Returns the height and width of a video or an image, or None if the file is damaged."""
+    with suppress(av.FFmpegError, IndexError), av.open(file, "r") as container:
+        video = container.streams.video[0]
+        return (video.height, video.width) if video.height and video.width else None
+    return None  # The loader will explain the damage.
+
+
+def stored_sources(config: ingest.Config, index: int, stream: str) -> list[tuple[str, Any]]:
+    """Returns a stream's sources in one dataset, as (key before `rename`, indices or None)."""
+    dataset = config.mixture.datasets[index]
+    stored = {new: old for old, new in dataset.rename.items()}
+    sources = config.sources_of(dataset, stream)
+    return [(stored.get(s.key, s.key), s.indices and list(s.indices)) for s in sources]
+
+
+def describe_stored(config: ingest.Config) -> list[dict[str, Any]]:
+    """Returns `ingest.describe` of each dataset alone, with all its features as they are stored."""
+    config = without_rules(config).replace({"sample": {}, "loader": {"batch_size": 1}})
+    return [
+        ingest.describe(single_dataset(config, index, sources={}, poses={}), split="all")
+        for index in range(len(config.mixture.datasets))
+    ]
+
+
+def overridden_streams(options: Options, keys: Collection[str]) -> set[str]:
+    """Returns those of the streams that a flag names."""
+    paths = [f"{path}." for path in options.overridden_keys]
+    return {key for key in keys if any(path.startswith(f"{_STREAMS}{key}.") for path in paths)}
 
 
 def as_tree(config: ingest.Config) -> Tree:
-    """The settings that were given. `parse_config` reads them back."""
-    tree = config.model_dump(mode="json", exclude_unset=True)
-    if not tree.get("sample", {}).get("streams"):
-        tree.get("sample", {}).pop("streams", None)
-    return tree
+    """Returns the settings that were given, for many edits at once. `parse_config` reads it."""
+    return config.model_dump(mode="json", exclude_unset=True)

@@ -1,4 +1,4 @@
-"""What a launcher prints: an opening summary, progress until the first batch, and a closing one."""
+"""Prints a job's opening summary, its progress until the first batch, and its closing summary."""
 
 import itertools
 import sys
@@ -12,66 +12,68 @@ from tqdm import tqdm
 
 import ingest
 
-_MOST_ROWS = 20  # Of datasets. The checkpoint's record has all of them.
+_MAX_ROWS = 20  # The checkpoint's record lists all datasets.
 _TICK_S, _FIRST_LINE_S, _NEXT_LINE_S = 0.2, 5.0, 30.0
-_unclosed: list["Summary"] = []
+_started: list["Summary"] = []
 
 
 @contextmanager
-def closing() -> Iterator[None]:
-    """Prints the closing summary at the end, also after an error or Ctrl-C."""
+def print_at_exit() -> Iterator[None]:
+    """Prints the closing summary on exit, also after an error or Ctrl-C."""
     try:
         yield
     finally:
-        while _unclosed:
-            _unclosed.pop().close()
+        while _started:
+            _started.pop().close()
 
 
 class Summary:
-    """Of one training loader. Only rank 0 prints, and it counts its own batches alone.
+    """The summaries of one training loader.
 
-    After an error the other ranks may be gone, and asking them would hang.
+    Only rank 0 prints, and it counts only its batches: after an error the other ranks may be gone,
+    and a collective would hang.
     """
 
     def __init__(self, loader: ingest.Loader) -> None:
         self._loader = loader
-        self._has_opened = False
-        self._started_at: float | None = None  # When the first batch was asked for.
+        self._has_printed_opening = False
+        self._started_at: float | None = None  # When the first batch was requested.
         self._first_batch_s: float | None = None
-        self._wait_s = 0.0  # For the later batches.
-        self._stats: list[Any] = []  # Of each start of the loader, which drops them when it ends.
+        self._wait_s = 0.0  # In all, for the batches after the first.
+        self._stats: list[Any] = []  # One for each start of the loader, which drops it on closing.
 
-    def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def track(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yields the batches, and measures the wait for each."""
         if self._loader.rank != 0:
             yield from batches
             return
         if self._started_at is None:
             self._started_at = time.perf_counter()
-            _unclosed.append(self)
-            with self._progress():
+            _started.append(self)
+            with self._progress_thread():
                 first = list(itertools.islice(batches, 1))
             self._first_batch_s = time.perf_counter() - self._started_at
-            _say(f"First batch after {_duration(self._first_batch_s)}.")
-            self._note_stats()
+            report(f"First batch after {_duration(self._first_batch_s)}.")
+            self._collect_stats()
             while first:  # A loop over the list would keep the batch in memory.
                 yield first.pop()
         while True:
-            asked_at = time.perf_counter()
+            requested_at = time.perf_counter()
             try:
                 batch = next(batches)
             except StopIteration:
                 return
             finally:  # A wait that ends in an error or Ctrl-C counts too.
-                self._wait_s += time.perf_counter() - asked_at
-            self._note_stats()
+                self._wait_s += time.perf_counter() - requested_at
+            self._collect_stats()
             yield batch
 
     def close(self) -> None:
+        """Prints the closing summary."""
         assert self._started_at is not None
         elapsed_s = time.perf_counter() - self._started_at
         if self._first_batch_s is None:
-            return _say(f"Stopped after {_duration(elapsed_s)}, before the first batch.")
+            return report(f"Stopped after {_duration(elapsed_s)}, before the first batch.")
         later_s = elapsed_s - self._first_batch_s
         samples, frames, cached = (
             sum(getattr(stats, name) for stats in self._stats)
@@ -88,19 +90,19 @@ class Summary:
             lines.append(f"Cache    gave {cached / frames:.1%} of {_count(frames, 'camera frame')}")
         rows = []
         for name in (dataset["name"] for dataset in self._loader.datasets):
-            own = sum(stats.datasets[name] for stats in self._stats)
+            delivered = sum(stats.datasets[name] for stats in self._stats)
             skipped = sum(stats.skipped[name] for stats in self._stats)
-            row = f"{name}: {own:,} ({own / max(samples, 1):.1%})"
+            row = f"{name}: {delivered:,} ({delivered / max(samples, 1):.1%})"
             rows.append(f"{row}, and {skipped:,} skipped" if skipped else row)
-        _say(*lines, *_labelled("Samples", rows))
+        report(*lines, *_label_rows("Samples", rows))
 
-    def _note_stats(self) -> None:
+    def _collect_stats(self) -> None:
         stats = self._loader.stats
         if stats and not (self._stats and stats is self._stats[-1]):
             self._stats.append(stats)
 
     @contextmanager
-    def _progress(self) -> Iterator[None]:
+    def _progress_thread(self) -> Iterator[None]:
         done = threading.Event()
         thread = threading.Thread(target=self._show_progress, args=[done], daemon=True)
         thread.start()
@@ -109,35 +111,35 @@ class Summary:
         finally:
             done.set()
             thread.join()
-            self._open()
+            self._print_opening()
 
     def _show_progress(self, done: threading.Event) -> None:
-        """A terminal gets one line that ticks, and a file a new line now and then."""
+        """Updates one line on a terminal, or adds a line to a log file now and then."""
         form = "ingest: Waiting for the first batch, {elapsed}"
         started_at, due_s = time.perf_counter(), _FIRST_LINE_S
         with tqdm(bar_format=form, leave=False, disable=None) as bar:
             while not done.wait(_TICK_S):
                 if self._loader.workers is not None:  # The pool is sized once Ray is up.
-                    self._open()
+                    self._print_opening()
                 bar.refresh()
                 if bar.disable and (waited_s := time.perf_counter() - started_at) >= due_s:
-                    _say(f"Waiting for the first batch, {waited_s:.0f} s so far.")
+                    report(f"Waiting for the first batch, {waited_s:.0f} s so far.")
                     due_s += _NEXT_LINE_S
 
-    def _open(self) -> None:
-        if not self._has_opened:
-            self._has_opened = True
-            _say(*opening(self._loader))
+    def _print_opening(self) -> None:
+        if not self._has_printed_opening:
+            self._has_printed_opening = True
+            report(*opening_lines(self._loader))
 
 
-def opening(loader: ingest.Loader) -> list[str]:
-    """The opening summary's lines."""
+def opening_lines(loader: ingest.Loader) -> list[str]:
+    """Returns the opening summary. Its last two lines are the workers and the cache."""
     datasets, world_size = loader.datasets, loader.world_size
     by_cameras: dict[str, list[str]] = {}
     for dataset in datasets:
-        by_cameras.setdefault(_cameras(dataset["cameras"]), []).append(dataset["name"])
+        by_cameras.setdefault(_format_cameras(dataset["cameras"]), []).append(dataset["name"])
     cameras = [
-        text if len(by_cameras) == 1 else f"{_some(names)}: {text}"
+        text if len(by_cameras) == 1 else f"{_abbreviate(names)}: {text}"
         for text, names in by_cameras.items()
     ]
     ranks = f" on each of {world_size} ranks" if world_size > 1 else ""
@@ -145,10 +147,10 @@ def opening(loader: ingest.Loader) -> list[str]:
     pool = {None: "not started", 0: "none: the trainer's process makes the samples"}
     return [
         f"Loading batches of {loader.batch_size}{ranks}.",
-        *_labelled("Datasets", [dataset_line(dataset) for dataset in datasets]),
-        *_labelled("Cameras", cameras),
+        *_label_rows("Datasets", [dataset_line(dataset) for dataset in datasets]),
+        *_label_rows("Cameras", cameras),
         f"Workers  {pool.get(workers, f'{workers}{ranks}')}",
-        f"Cache    {_cache(loader)}",
+        f"Cache    {_format_cache(loader)}",
     ]
 
 
@@ -163,13 +165,13 @@ def decodes_cameras(loader: ingest.Loader) -> bool:
     return any(any(dataset["cameras"].values()) for dataset in loader.datasets)
 
 
-def _cameras(is_decoded: dict[str, bool]) -> str:
+def _format_cameras(is_decoded: dict[str, bool]) -> str:
     decoded = ", ".join(key for key in is_decoded if is_decoded[key])
     left_out = ", ".join(key for key in is_decoded if not is_decoded[key])
     return f"decoded: {decoded or 'none'}; left out: {left_out or 'none'}"
 
 
-def _cache(loader: ingest.Loader) -> str:
+def _format_cache(loader: ingest.Loader) -> str:
     if not decodes_cameras(loader):
         return "no frames to keep"
     if loader.config.loader.frame_cache_gb == 0:
@@ -181,13 +183,14 @@ def _cache(loader: ingest.Loader) -> str:
     return f"{usage['folder']}, with {used:,.1f} of at most {limit:,.1f} GB of frames"
 
 
-def _labelled(label: str, rows: Sequence[str]) -> list[str]:
-    if len(rows) > _MOST_ROWS + 1:
-        rows = [*rows[:_MOST_ROWS], f"and {len(rows) - _MOST_ROWS:,} more"]
+def _label_rows(label: str, rows: Sequence[str]) -> list[str]:
+    """Puts the label before the first row, and cuts a long list short."""
+    if len(rows) > _MAX_ROWS + 1:
+        rows = [*rows[:_MAX_ROWS], f"and {len(rows) - _MAX_ROWS:,} more"]
     return [f"{'' if number else label:<9}{row}" for number, row in enumerate(rows)]
 
 
-def _some(names: Sequence[str]) -> str:
+def _abbreviate(names: Sequence[str]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} others"
 
 
@@ -199,6 +202,6 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 600 else tqdm.format_interval(seconds)
 
 
-def _say(first: str, *others: str) -> None:
-    """Prints above the trainer's progress bar, if it has one."""
+def report(first: str, *others: str) -> None:
+    """Prints a message to stderr, above the trainer's progress bar if it has one."""
     tqdm.write("\n  ".join([f"ingest: {first}", *others]), file=sys.stderr)

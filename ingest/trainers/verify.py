@@ -1,7 +1,7 @@
 """Compares our batches and statistics with a stock loader's, dataset by dataset."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,13 +9,17 @@ import numpy as np
 import torch
 
 import ingest
-from ingest.trainers.batches import Batch, TrainerLoader, flatten
+from ingest.trainers.batches import Batch, TrainerLoader, flatten, seed_generators
 from ingest.trainers.settings import as_tree
 
-_ROUNDING = 1e-5  # Of a statistic's own size, as trainers keep them in float32.
+_ROUNDING = 1e-5  # Relative to a statistic's magnitude, since trainers store them in float32.
+_EXTENSIONS = ["hook", "transforms", "transform", "inverse_transform", "camera_lag", "prompts"]
+_EXTENSIONS += ["poses", "delta", "delta_dims"]
 
 
-class Place(NamedTuple):
+class SampleId(NamedTuple):
+    """A delivered sample's frame, and its position in the order."""
+
     dataset_index: int
     episode_index: int
     frame_index: int
@@ -23,15 +27,15 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Known:
-    """A difference that is intended. It is reported with its reason, and does not fail."""
+class Exemption:
+    """An intended difference, which is reported with its reason and does not fail."""
 
     reason: str
-    applies: Callable[[str, Place], bool]  # To this key of this sample.
+    applies: Callable[[str, SampleId], bool]  # Takes a key of a sample, and that sample.
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleCheck:
     """Our batches, and the stock loader's samples of the same episodes and frames.
 
     The keys of a nested batch are its paths, joined by "/".
@@ -39,21 +43,21 @@ class Samples:
 
     name: str
     ours: TrainerLoader
-    stock_batch: Callable[[list[Place]], Batch]  # Collated by the stock code.
+    stock_batch: Callable[[list[SampleId]], Batch]  # Collated by the stock code.
     left_out: Mapping[str, str] = field(default_factory=dict)  # Keys, each with the reason.
-    known: Sequence[Known] = ()
+    exemptions: Sequence[Exemption] = ()
 
 
 @dataclass(frozen=True)
-class Statistics:
+class StatisticsCheck:
     """Two sets of statistics, as {key: {statistic: values}}. All that `stock` has is compared."""
 
-    name: str  # Says what they are of, and where the stock ones are from.
+    name: str  # Says which data they describe, and where the stock ones come from.
     ours: Mapping[str, Mapping[str, Any]]
     stock: Mapping[str, Mapping[str, Any]]
-    # By statistic, in units of the dimension's range, or without min and max of its std.
+    # Tolerances by statistic, as a fraction of the dimension's range, or else of its std.
     bounds: Mapping[str, float] = field(default_factory=dict)
-    bound: float = 1e-4  # For the others.
+    bound: float = 1e-4  # The tolerance of every other statistic.
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Skipped:
     reason: str
 
 
-Check = Samples | Statistics | Skipped
+Check = SampleCheck | StatisticsCheck | Skipped
 
 
 @dataclass(frozen=True)
@@ -73,25 +77,37 @@ class _Finding:
     text: str
 
 
-def alone(config: ingest.Config, number: int) -> ingest.Config:
-    """The same mixture, but with all samples drawn from one of its datasets."""
+def draw_only_from(config: ingest.Config, index: int) -> ingest.Config:
+    """Returns the same mixture, but with all its weight on one dataset."""
+    return config.replace({"mixture.datasets.*.weight": 0, f"mixture.datasets.{index}.weight": 1})
+
+
+def without_extensions(config: ingest.Config, *others: str) -> tuple[ingest.Config, list[str]]:
+    """Removes the settings that no stock loader has, and `others`. Also returns those in use."""
     tree = as_tree(config)
-    for at, dataset in enumerate(tree["mixture"]["datasets"]):
-        dataset["weight"] = int(at == number)
-    return ingest.parse_config(tree)
+    sections = [tree["sample"], *tree["sample"]["streams"].values(), *tree["mixture"]["datasets"]]
+    used = [key for key in (*_EXTENSIONS, *others) for part in sections if part.pop(key, None)]
+    return ingest.parse_config(tree), list(dict.fromkeys(used))
 
 
-def verify(checks: Iterable[Check], count: int, cameras: Collection[str] = ()) -> NoReturn:
+def seed_each(ids: Iterable[SampleId], seed: int) -> Iterator[SampleId]:
+    """Yields each sample after seeding the global generators as our workers do for it."""
+    for sample_id in ids:
+        seed_generators(seed, sample_id.position)
+        yield sample_id
+
+
+def run_checks(checks: Iterable[Check], count: int, cameras: Collection[str] = ()) -> NoReturn:
     """Prints each key's largest difference, and exits: with 0 if there is none, else with 1.
 
     It also fails if no sample was compared, or if one of the cameras never was.
 
     Args:
         checks: What to compare. A generator can open one dataset at a time.
-        count: How many batches to compare, of each `Samples`.
+        count: How many batches to compare, of each `SampleCheck`.
         cameras: The keys that hold the policy's pixels.
     """
-    torch.set_num_threads(1)  # As in any loader's workers. Sums round by the number of threads.
+    torch.set_num_threads(1)  # Workers have one thread too, and rounding depends on the count.
     findings: list[_Finding] = []
     compared: set[str] = set()
     summary = []
@@ -99,7 +115,7 @@ def verify(checks: Iterable[Check], count: int, cameras: Collection[str] = ()) -
         if isinstance(check, Skipped):
             summary.append(f"NOT compared: {check.name}. {check.reason}")
             continue
-        if isinstance(check, Samples):
+        if isinstance(check, SampleCheck):
             found, samples, notes, failures = _compare_samples(check, count)
             if failures:
                 summary.append(
@@ -122,8 +138,8 @@ def verify(checks: Iterable[Check], count: int, cameras: Collection[str] = ()) -
     print("", *summary, sep="\n")
     if seen := [camera for camera in cameras if camera in compared]:
         print(f"Cameras compared: {', '.join(seen)}.")
-    if unlike := sum(finding.size > 0 for finding in findings):
-        print(f"DIFFERENT in {unlike} of {len(findings)} keys.")
+    if mismatches := sum(finding.size > 0 for finding in findings):
+        print(f"DIFFERENT in {mismatches} of {len(findings)} keys.")
     elif not compared:
         print("FAILED: no sample was compared.")
     elif unseen := [camera for camera in cameras if camera not in compared]:
@@ -134,73 +150,74 @@ def verify(checks: Iterable[Check], count: int, cameras: Collection[str] = ()) -
     raise SystemExit(1)
 
 
-def first_line(error: Exception) -> str:
+def format_error(error: Exception) -> str:
+    """Returns an error's type and the first line of its message."""
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
 
 def _compare_samples(
-    check: Samples, count: int
+    check: SampleCheck, count: int
 ) -> tuple[dict[str, _Finding], int, list[str], list[str]]:
     """Returns each key's worst finding, the number of samples, notes, and the stock errors."""
     worst: dict[str, _Finding] = {}
-    excused: dict[str, set[Place]] = {known.reason: set() for known in check.known}
+    exempt: dict[str, set[SampleId]] = {e.reason: set() for e in check.exemptions}
     samples, failures = 0, []
     with check.ours.loader as loader:
         for batch in itertools.islice(loader, count):
-            columns = (batch[name].tolist() for name in Place._fields)
-            places = [Place(*row) for row in zip(*columns, strict=True)]
-            found = _by_key(check.ours.convert(batch))
+            columns = (batch[name].tolist() for name in SampleId._fields)
+            ids = [SampleId(*row) for row in zip(*columns, strict=True)]
+            found = flatten_keys(check.ours.convert(batch))
             try:
-                expected = _by_key(check.stock_batch(places))
-            except Exception as error:  # It may refuse frames that we read.
-                failures.append(first_line(error))
+                expected = flatten_keys(check.stock_batch(ids))
+            except Exception as error:  # The stock loader may refuse frames that we read.
+                failures.append(format_error(error))
                 continue
             for key in (found | expected).keys() - check.left_out.keys():
-                differences = _differences(found.get(key), expected.get(key), len(places))
-                finding = _Finding(0, f"0  ({_form(found.get(key))})")
-                for at, (size, what) in differences.items():
-                    place = places[at]
-                    if known := next((k for k in check.known if k.applies(key, place)), None):
-                        excused[known.reason].add(place)
+                differences = _differences(found.get(key), expected.get(key), len(ids))
+                finding = _Finding(0, f"0  ({_format_type(found.get(key))})")
+                for i, (size, what) in differences.items():
+                    if reasons := [e.reason for e in check.exemptions if e.applies(key, ids[i])]:
+                        exempt[reasons[0]].add(ids[i])
                     elif size > finding.size:
-                        where = "dataset {}, episode {}, frame {}".format(*place)
+                        where = "dataset {}, episode {}, frame {}".format(*ids[i])
                         finding = _Finding(size, f"{what}  ({where})")
                 worst[key] = max(worst.get(key, finding), finding, key=lambda f: f.size)
-            samples += len(places)
-    notes = [f"Known difference, in {len(own)} samples: {why}" for why, own in excused.items()]
+            samples += len(ids)
+    notes = [f"Known difference, in {len(s)} samples: {why}" for why, s in exempt.items()]
     for reason in dict.fromkeys(check.left_out.values()):
-        keys = sorted(key for key, own in check.left_out.items() if own == reason)
+        keys = sorted(key for key, why in check.left_out.items() if why == reason)
         notes.append(f"Not compared, as {reason}: {', '.join(keys)}")
     return worst, samples, notes, failures
 
 
 def _differences(found: Any, expected: Any, samples: int) -> dict[int, tuple[float, str]]:
-    """For each sample that differs, by how much and in what."""
+    """Returns the size and a description of each difference, by the sample's row in the batch."""
     if found is None or expected is None:
         what = f"only {'the stock loader' if found is None else 'ingest'} has it"
         return dict.fromkeys(range(samples), (np.inf, what))
-    if _form(found) != _form(expected):
-        what = f"{_form(found)}, but the stock loader's is {_form(expected)}"
+    if _format_type(found) != _format_type(expected):
+        what = f"{_format_type(found)}, but the stock loader's is {_format_type(expected)}"
         return dict.fromkeys(range(samples), (np.inf, what))
-    ours, theirs = _as_array(found).ravel(), _as_array(expected).ravel()
-    is_same = (ours == theirs) | ((ours != ours) & (theirs != theirs))  # Or both are NaN.
+    ours, stock = _as_array(found).ravel(), _as_array(expected).ravel()
+    is_same = (ours == stock) | ((ours != ours) & (stock != stock))  # NaN equals NaN.
     differences = {}
-    for at, part in enumerate(np.array_split(is_same, samples)):
+    for i, part in enumerate(np.array_split(is_same, samples)):
         if not part.all():
-            one, other = (np.array_split(side, samples)[at][~part] for side in (ours, theirs))
+            one, other = (np.array_split(side, samples)[i][~part] for side in (ours, stock))
             if _is_text(ours):
-                differences[at] = np.inf, f"{one[0]!r}, not {other[0]!r}"
+                differences[i] = np.inf, f"{one[0]!r}, not {other[0]!r}"
             else:
-                size = _or_infinite(np.abs(one.astype(float) - other.astype(float))).max()
-                differences[at] = size, f"{size:g}"
+                size = _nan_to_inf(np.abs(one.astype(float) - other.astype(float))).max()
+                differences[i] = size, f"{size:g}"
     return differences
 
 
-def _compare_statistics(check: Statistics) -> dict[str, _Finding]:
+def _compare_statistics(check: StatisticsCheck) -> dict[str, _Finding]:
+    """Returns a finding for each statistic of each key."""
     findings = {}
-    for key, own in check.stock.items():
-        stock = {name: _as_array(values).astype(float) for name, values in own.items()}
-        scale = stock["max"] - stock["min"] if {"min", "max"} <= own.keys() else stock.get("std", 0)
+    for key, statistics in check.stock.items():
+        stock = {name: _as_array(values).astype(float) for name, values in statistics.items()}
+        scale = stock["max"] - stock["min"] if {"min", "max"} <= {*stock} else stock.get("std", 0)
         for name, expected in stock.items():
             given = check.ours.get(key, {}).get(name)
             if given is None or np.shape(given) != expected.shape:
@@ -209,30 +226,31 @@ def _compare_statistics(check: Statistics) -> dict[str, _Finding]:
             else:
                 found = _as_array(given).astype(float)
                 is_same = (found == expected) | (np.isnan(found) & np.isnan(expected))
-                distance = np.where(is_same, 0, _or_infinite(np.abs(found - expected)))
+                distance = np.where(is_same, 0, _nan_to_inf(np.abs(found - expected)))
                 bound = 0 if name == "count" else check.bounds.get(name, check.bound) * scale
-                if name == "std":  # From sums of squares in float32, it rounds by the mean's size.
+                if name == "std":  # Summing squares in float32 errs with the size of the mean.
                     mean = stock.get("mean", 0)
                     bound = bound + np.sqrt(found**2 + _ROUNDING * mean**2) - found
                 excess = distance - np.nan_to_num(bound + _ROUNDING * np.abs(expected))
-                at = int(excess.argmax())
-                text = f"{found.flat[at]:g}, not {expected.flat[at]:g}  (dimension {at})"
-                is_over = excess.flat[at] > 0
+                i = int(excess.argmax())
+                text = f"{found.flat[i]:g}, not {expected.flat[i]:g}  (dimension {i})"
+                is_over = excess.flat[i] > 0
                 within = f"{distance.max():.2g}" + "  (within the bound)" * bool(distance.any())
-                finding = _Finding(excess.flat[at], text) if is_over else _Finding(0, within)
+                finding = _Finding(excess.flat[i], text) if is_over else _Finding(0, within)
             findings[f"{key} {name}"] = finding
     return findings
 
 
-def _or_infinite(distance: np.ndarray) -> np.ndarray:
+def _nan_to_inf(distance: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(distance), np.inf, distance)
 
 
-def _by_key(batch: Batch) -> dict[str, Any]:
+def flatten_keys(batch: Batch) -> dict[str, Any]:
+    """Flattens a nested batch, and joins each path with "/"."""
     return {"/".join(path): value for path, value in flatten(batch).items()}
 
 
-def _form(value: Any) -> str:
+def _format_type(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"text [{len(value)}]"
     if not hasattr(value, "dtype"):

@@ -1,4 +1,8 @@
+import functools
+import json
 import os
+import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -6,8 +10,8 @@ import pytest
 
 import ingest
 from tests.trainers import FOLDER, ROOT
-
-CAMERAS = "observation.images.top", "observation.images.side"
+from tests.trainers.in_turn import SEPARATOR
+from tests.trainers.support import CAMERAS
 
 
 def pytest_collection_modifyitems(items):
@@ -47,10 +51,25 @@ def run_inside(inside):
 
 
 @pytest.fixture
-def robot(tmp_path):
-    """Writes a dataset of two moving cameras, whose state holds its episode and frame."""
+def in_turn(run_inside):
+    """Runs a launcher once per argument list, and returns each output and exit status."""
 
-    def write(name, episodes=4, level=0.0, fps=30, size=(64, 96), **options):
+    def run(trainer, runs):
+        listed = json.dumps([list(map(str, arguments)) for arguments in runs])
+        result = run_inside(
+            trainer, "-m", "tests.trainers.in_turn", f"ingest.trainers.{trainer}", listed
+        )
+        found = re.findall(rf"(.*?){SEPARATOR} (\w+)\n", result.stdout, re.S)
+        print(result.stdout, result.stderr)
+        return [(text, int(status)) for text, status in found]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cached_robot(tmp_path_factory):
+    @functools.cache
+    def write(episodes=4, level=0.0, fps=30, size=(64, 96), **options):
         random, rows = np.random.default_rng(0), []
         for episode in range(episodes):
             state = random.normal(level, size=(20, 4)).astype(np.float32)
@@ -59,7 +78,17 @@ def robot(tmp_path):
             frames = dict(zip(CAMERAS, coarse.repeat(8, 2).repeat(8, 3), strict=True))
             task = f"task {episode % 2}"
             rows.append(frames | {"observation.state": state, "action": state + 1, "task": task})
-        ingest.write_dataset(tmp_path / name, rows, fps, **options)
-        return tmp_path / name
+        ingest.write_dataset(root := tmp_path_factory.mktemp("robot") / "d", rows, fps, **options)
+        return root
 
     return write
+
+
+@pytest.fixture
+def robot(tmp_path, cached_robot):
+    """Makes a dataset of two moving cameras, whose state holds its episode and frame."""
+
+    def copy(name, *arguments, **options):
+        return shutil.copytree(cached_robot(*arguments, **options), tmp_path / name)
+
+    return copy

@@ -10,11 +10,11 @@ import torch
 import ingest
 from ingest.trainers import summary
 from ingest.trainers.batches import TrainerLoader
-from ingest.trainers.bench import Stock, bench, steady_rate
+from ingest.trainers.bench import StockLoader, bench, steady_rate
 from ingest.trainers.launcher import launch
 from ingest.trainers.options import Options, split_flags
 from ingest.trainers.record import MIXTURE_FILE, record_mixture
-from tests.trainers.conftest import CAMERAS
+from tests.trainers.support import CAMERAS
 
 TOP, SIDE = CAMERAS
 
@@ -55,8 +55,8 @@ def printed_by(monkeypatch, capsys):
 def test_a_job_has_one_opening_and_one_closing_summary(config, printed_by, tmp_path, ending):
     def job():
         train, validation = batches_of(config), batches_of(config, sampler=range(16))
-        train.announce()
-        validation.validate_beside(train)
+        train.use_for_training()
+        validation.use_for_validation(train)
         for _ in range(2):
             list(itertools.islice(train, 20))
             assert len(list(validation)) == 2
@@ -82,7 +82,7 @@ def test_a_job_has_one_opening_and_one_closing_summary(config, printed_by, tmp_p
 def test_only_rank_0_prints(config, printed_by):
     def job(rank):
         batches = batches_of(config, rank, 2)
-        batches.announce()
+        batches.use_for_training()
         next(iter(batches))
 
     assert "ingest:" not in printed_by(lambda: job(1))
@@ -99,12 +99,12 @@ def test_a_file_gets_whole_lines_until_the_first_batch(config, printed_by, monke
 
     def job():
         batches = batches_of(config, map_sample=fail_after_progress)
-        batches.announce()
+        batches.use_for_training()
         next(iter(batches))
 
-    say = summary._say
+    say = summary.report
     monkeypatch.setattr(summary, "_FIRST_LINE_S", 0)
-    monkeypatch.setattr(summary, "_say", lambda *lines: said.append(lines[0]) or say(*lines))
+    monkeypatch.setattr(summary, "report", lambda *lines: said.append(lines[0]) or say(*lines))
     text = printed_by(job, KeyboardInterrupt)
     assert text.count("Waiting for the first batch") == 1 and "\r" not in text
     assert "Datasets" in text and text.endswith("before the first batch.\n")
@@ -117,7 +117,7 @@ def test_a_file_gets_whole_lines_until_the_first_batch(config, printed_by, monke
 def test_validation_gets_a_quarter_of_the_workers(config, overrides, workers):
     config = ingest.parse_config(config, [f"loader.decode_workers={overrides[0]}", *overrides[1:]])
     validation = batches_of(config, sampler=range(16))
-    validation.validate_beside(batches_of(config))
+    validation.use_for_validation(batches_of(config))
     iter(validation)
     assert (validation.loader.config.loader.decode_workers, len(validation)) == (workers, 2)
 
@@ -159,12 +159,13 @@ def test_a_backlog_that_outlasts_the_time_does_not_count():
     assert steady_rate(bursts(100, 64, 0.5, 64), 5, prefetched=640) == pytest.approx(6.4, rel=0.1)
 
 
+@pytest.mark.slow
 def test_bench_keeps_first_pass_and_cached_apart(config, capsys, tmp_path):
     blank = ["sample.streams.other.optional=true", f"mixture.datasets.0.sources.other={SIDE}"]
     config = ingest.parse_config(config, blank)  # A blank frame is no miss of the cache.
     list(itertools.islice(ingest.loader(config), 40))  # The user's own cache is warm.
     before = ingest.cache_usage(config)["frames"]["bytes"], sorted((tmp_path / "cache").iterdir())
-    stock = Stock(lambda: torch.utils.data.DataLoader(range(20), 8), 0, len)
+    stock = StockLoader(lambda: torch.utils.data.DataLoader(range(20), 8), 0, len)
     with pytest.raises(SystemExit) as ended:
         bench(0.5, stock, lambda: batches_of(config))
     lines = capsys.readouterr().out.splitlines()

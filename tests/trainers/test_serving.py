@@ -1,14 +1,15 @@
 """Which settings a checkpoint can redo when it is served."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
 import ingest
 from ingest.trainers.options import Options, split_flags
-from ingest.trainers.serving import centre_crops, refuse_unservable
-from tests.support import config_for
-from tests.trainers.conftest import CAMERAS
+from ingest.trainers.serving import centre_crops, refuse_unservable, require_stock_serving
+from tests.support import TOP, config_for
+from tests.trainers.support import CAMERAS
 
 
 def test_the_users_code_is_refused_unless_they_serve_it(tmp_path, caplog):
@@ -40,3 +41,21 @@ def test_only_random_transforms_and_crops_need_no_code(robot):
     assert crops() == crops(jitter) == {}
     assert crops(jitter, crop) == {camera: [9, 20] for camera in CAMERAS}
     assert crops(crop, "tests.plugins:darken") is None
+
+
+@pytest.mark.parametrize(
+    ("transform", "is_refused"),
+    [
+        ("ingest.augment:ColorJitter", False),
+        ("tests.plugins:darken_at_random", False),
+        ("tests.plugins:darken", True),
+        ({"call": "ingest.augment:RandomCrop", "args": {"size": [8, 8]}}, True),
+    ],
+)
+def test_a_transform_that_serving_would_lack_is_refused(marked, transform, is_refused):
+    tree = config_for(marked, {TOP: {"offsets": [0]}}).model_dump(mode="json", exclude_unset=True)
+    tree["sample"]["transforms"] = [transform]
+    config = ingest.parse_config(tree)
+    require_stock_serving(config, Options(serve="none"), {})
+    with pytest.raises(ingest.ConfigError, match="transforms") if is_refused else nullcontext():
+        require_stock_serving(config, Options(), {})

@@ -14,10 +14,11 @@ import torch
 import ingest
 from ingest.delivery.collate import make_collate
 from ingest.trainers import settings
-from ingest.trainers.batches import SampleMapper, TrainerLoader, equal_share, unpack
-from ingest.trainers.launcher import import_seam, require_calls
+from ingest.trainers.batches import SampleMapper, TrainerLoader, unpack
+from ingest.trainers.distributed import equal_shard
+from ingest.trainers.launcher import import_seam, require_names
 from ingest.trainers.options import Options, split_flags
-from ingest.trainers.verify import Samples, verify
+from ingest.trainers.verify import SampleCheck, run_checks
 from tests.support import (
     NUMBERS,
     TOP,
@@ -66,7 +67,7 @@ def test_a_seam_that_has_moved_is_refused(monkeypatch):
         functools.partial(import_seam, "a_trainer", {"make": ["cfg"]}),
         functools.partial(import_seam, "a_trainer", {"Gone.make": []}),
         functools.partial(import_seam, "no_such_trainer", {}),
-        functools.partial(require_calls, module.make, ["make_loader"]),
+        functools.partial(require_names, module.make, ["make_loader"]),
     ):
         with pytest.raises(ingest.SetupError, match="release 1"):
             refused("release 1")
@@ -129,9 +130,9 @@ def test_a_workers_two_threads_never_run_a_trainers_code_at_once():
         return {"row": shared["row"], "noise": torch.rand(()).item()}
 
     samples = [{"episode_index": 0, "episode_row": row, "position": row} for row in range(2)]
-    in_workers = SampleMapper(finish, seed=1)
+    mapper = SampleMapper(finish, seed=1)
     with ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(in_workers, samples)) == list(map(in_workers, samples))
+        assert list(threads.map(mapper, samples)) == list(map(mapper, samples))
 
 
 def test_a_mapped_sample_has_the_pixels_of_a_plain_one(marked, tmp_path):
@@ -177,11 +178,11 @@ def test_verify(marked, capsys, change, words):
 
     ours = TrainerLoader(mapped(config, None), dict)
     with pytest.raises(SystemExit) as ended:
-        verify([Samples("marked", ours, stock, {"position": "it is ours"})], 2)
+        run_checks([SampleCheck("marked", ours, stock, {"position": "it is ours"})], 2)
     assert ended.value.code == bool(words)
     assert (words or "Equal in all") in capsys.readouterr().out
 
 
 def test_ranks_validate_on_as_many_samples():
-    shares = [equal_share(range(10, 17), rank, 3) for rank in range(3)]
+    shares = [equal_shard(range(10, 17), rank, 3) for rank in range(3)]
     assert shares == [[10, 11, 12], [13, 14, 15], [16, 10, 11]]

@@ -6,8 +6,15 @@ import torch
 
 import ingest
 from ingest.trainers.batches import TrainerLoader
-from ingest.trainers.verify import Known, Samples, Skipped, Statistics, alone, verify
-from tests.trainers.conftest import CAMERAS
+from ingest.trainers.verify import (
+    Exemption,
+    SampleCheck,
+    Skipped,
+    StatisticsCheck,
+    draw_only_from,
+    run_checks,
+)
+from tests.trainers.support import CAMERAS
 
 TOP, SIDE = CAMERAS
 STOCK = {"action": {"min": [0.0, -5], "max": [1.0, 5], "q99": [0.9, 4], "count": [80]}}
@@ -30,8 +37,8 @@ def samples_of(robot):
             batch["action"] += torch.tensor([[wrong(place)] for place in places])
             return batch
 
-        ours = TrainerLoader(ingest.loader(alone(config, number)), dict)
-        return Samples(f"robot {number}", ours, stock, {"position": "it is ours"}, **others)
+        ours = TrainerLoader(ingest.loader(draw_only_from(config, number)), dict)
+        return SampleCheck(f"robot {number}", ours, stock, {"position": "it is ours"}, **others)
 
     return make
 
@@ -40,7 +47,7 @@ def samples_of(robot):
 def verdict(capsys):
     def run(*checks, cameras=()):
         with pytest.raises(SystemExit) as ended:
-            verify(checks, 3, cameras)
+            run_checks(checks, 3, cameras)
         return ended.value.code, capsys.readouterr().out
 
     return run
@@ -53,21 +60,21 @@ def test_it_says_what_it_compared_and_needs_every_camera(samples_of, verdict):
         assert words in text
     code, text = verdict(samples_of(0), cameras=CAMERAS)
     assert code == 1 and f"takes {SIDE}, of which no pixel" in text
-    code, text = verdict(Skipped("old", "It is v2.1."), Statistics("all", STOCK, STOCK))
+    code, text = verdict(Skipped("old", "It is v2.1."), StatisticsCheck("all", STOCK, STOCK))
     assert code == 1 and "no sample was compared" in text
 
 
 def test_a_known_difference_excuses_only_its_own_samples(samples_of, verdict):
-    known = [Known("It wraps.", lambda key, place: key == "action" and place.position < 2)]
-    code, text = verdict(samples_of(0, lambda place: place.position < 2, known=known))
+    known = [Exemption("It wraps.", lambda key, place: key == "action" and place.position < 2)]
+    code, text = verdict(samples_of(0, lambda place: place.position < 2, exemptions=known))
     assert code == 0 and "in 2 samples: It wraps." in text
-    assert verdict(samples_of(0, lambda place: place.position < 3, known=known))[0] == 1
+    assert verdict(samples_of(0, lambda place: place.position < 3, exemptions=known))[0] == 1
 
 
 def test_statistics_are_compared_within_a_part_of_the_range(samples_of, verdict):
     def code_for(**changed):
         ours = {"action": STOCK["action"] | changed}
-        return verdict(samples_of(0), Statistics("all", ours, STOCK, {"q99": 0.01}))[0]
+        return verdict(samples_of(0), StatisticsCheck("all", ours, STOCK, {"q99": 0.01}))[0]
 
     assert code_for(q99=np.array([0.905, 4.05]), max=torch.tensor([1.00001, 5])) == 0
     for wrong in ({"q99": [0.95, 4]}, {"max": [1, np.nan]}, {"min": None}, {"count": [79]}):
@@ -77,7 +84,7 @@ def test_statistics_are_compared_within_a_part_of_the_range(samples_of, verdict)
 def test_a_still_joints_std_may_be_off_by_rounding(samples_of, verdict):
     ours = {"mean": [2048.0], "std": [0.0], "min": [2048.0], "max": [2048.0]}
     for std, code in ((0.7, 0), (20.0, 1)):
-        still = Statistics("all", {"state": ours}, {"state": ours | {"std": [std]}})
+        still = StatisticsCheck("all", {"state": ours}, {"state": ours | {"std": [std]}})
         assert verdict(samples_of(0), still)[0] == code
 
 

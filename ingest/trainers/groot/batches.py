@@ -15,16 +15,16 @@ import numpy as np
 import torch
 
 from ingest.trainers.batches import Batch, Sample
-from ingest.trainers.launcher import moved
+from ingest.trainers.launcher import incompatible_release
 
 TESTED = "Isaac-GR00T N1.7 at commit 376ba89"
 Modalities = Mapping[str, Any]  # GR00T's ModalityConfig for "video", "state", "action", "language".
-OF_SIZE = "@"  # Joins a camera's name and a frame size, where datasets have unlike sizes.
+SIZE_SEPARATOR = "@"  # Joins a camera's name and a frame size, where datasets have unlike sizes.
 
 
 @dataclass(frozen=True)
-class AsStep:
-    """Makes a sample into the fields of GR00T's `VLAStepData`."""
+class StepFields:
+    """Converts a sample into the fields of GR00T's `VLAStepData`."""
 
     modalities: Modalities
     from_task: Sequence[bool]  # By dataset: whether its text is the task.
@@ -53,20 +53,21 @@ class AsStep:
 
 
 def _frames(sample: Sample, name: str) -> np.ndarray:
-    """A camera's window as [T, H, W, C], from whichever of its streams the dataset has."""
+    """Returns a camera's window as [T, H, W, C], from whichever of its streams the dataset has."""
     if name not in sample:
-        name = next(k for k in sample if k.startswith(name + OF_SIZE) and sample.get(f"{k}_mask"))
+        prefix = name + SIZE_SEPARATOR
+        name = next(key for key in sample if key.startswith(prefix) and sample.get(f"{key}_mask"))
     return np.moveaxis(sample[name], -3, -1)
 
 
-class Collation:
-    """Splits GR00T's collator into `one`, for the workers, and `join`, for the trainer."""
+class SplitCollator:
+    """GR00T's collator in two parts: `collate_one` for the workers, and `join` for the trainer."""
 
     def __init__(self, collator: Any, examples: Sequence[Sample]) -> None:
-        """`examples` are the processor's results for each combination of frame sizes.
+        """Splits `collator`, and tries it on `examples`: processed samples of every frame size.
 
         Raises:
-            SetupError: For the examples, the two parts do not give what the collator gives.
+            SetupError: The two parts do not give what the collator gives.
         """
         images, tokenizer = collator.processor.image_processor, collator.processor.tokenizer
         self._mean, self._std = (
@@ -78,15 +79,17 @@ class Collation:
         self._collator.processor = copy.copy(collator.processor)
         as_bytes = self._collator.processor.image_processor = copy.copy(images)
         as_bytes.do_rescale, as_bytes.do_normalize, as_bytes.temporal_patch_size = False, False, 1
-        counts = {len(self._collator([own])["inputs"]["pixel_values"]) for own in examples}
+        counts = {len(self._collator([e])["inputs"]["pixel_values"]) for e in examples}
         self._patches, self._is_ragged = max(counts), len(counts) > 1
-        found = self.join(torch.utils.data.default_collate([self.one(own) for own in examples]))
+        ours = self.join(torch.utils.data.default_collate([*map(self.collate_one, examples)]))
         try:
-            torch.testing.assert_close(found, dict(collator(list(examples))), rtol=0, atol=0)
+            torch.testing.assert_close(ours, dict(collator(list(examples))), rtol=0, atol=0)
         except AssertionError as error:
-            raise moved(f"its collator makes other batches ({error})", TESTED) from None
+            raise incompatible_release(
+                f"its collator makes other batches ({error})", TESTED
+            ) from None
 
-    def one(self, processed: Sample) -> Sample:
+    def collate_one(self, processed: Sample) -> Sample:
         """Collates a single sample, into values that have the same shapes in all samples."""
         inputs = dict(self._collator([processed])["inputs"])
         patches, grid = inputs.pop("pixel_values"), inputs.pop("image_grid_thw")
@@ -94,17 +97,17 @@ class Collation:
             patches = torch.nn.functional.pad(patches, (0, 0, 0, missing))
         del inputs["attention_mask"]
         tokens = inputs.pop("input_ids").numpy().tobytes().hex()  # Only text may vary in length.
-        own = {"pixel_values": patches, "image_grid_thw": grid, "input_ids": tokens}
-        return {key: value[0] for key, value in inputs.items()} | own
+        unbatched = {"pixel_values": patches, "image_grid_thw": grid, "input_ids": tokens}
+        return {key: value[0] for key, value in inputs.items()} | unbatched
 
     def join(self, inputs: Batch) -> Batch:
-        """Makes a batch of `one`'s results into what the collator gives for the same samples."""
+        """Converts a batch of `collate_one`'s results into the collator's batch."""
         patches, grid = inputs["pixel_values"], inputs["image_grid_thw"]
         if self._is_ragged:
             counts = grid.prod(-1).sum(-1, keepdim=True)
             patches = patches[torch.arange(self._patches, device=grid.device) < counts]
 
-        rows = [np.frombuffer(bytes.fromhex(own), np.int64) for own in inputs["input_ids"]]
+        rows = [np.frombuffer(bytes.fromhex(text), np.int64) for text in inputs["input_ids"]]
         lengths = np.array([len(row) for row in rows])
         is_token = np.arange(lengths.max(), 0, -1) <= lengths[:, None]  # GR00T pads on the left.
         tokens = np.full(is_token.shape, self._pad_token)
@@ -118,25 +121,25 @@ class Collation:
         return {"inputs": inputs | joined}
 
     def _pixel_values(self, patches: torch.Tensor) -> torch.Tensor:
+        """Repeats uint8 patches over time and normalises them, with a single allocation."""
         channels, device = len(self._mean), patches.device
         frames = patches.view(-1, channels, 1, patches.shape[-1] // channels)
         frames = frames.expand(-1, -1, self._repeats, -1)
-        if device.type == "cpu":  # NumPy asks for huge pages, which are much faster to get.
+        if device.type == "cpu":  # NumPy asks for huge pages, which are much faster to allocate.
             pixels = torch.from_numpy(np.empty(frames.shape, np.float32))
         else:
             pixels = torch.empty(frames.shape, dtype=torch.float32, device=device)
-        return (
-            pixels.copy_(frames).sub_(self._mean.to(device)).div_(self._std.to(device)).flatten(1)
-        )
+        pixels.copy_(frames).sub_(self._mean.to(device)).div_(self._std.to(device))
+        return pixels.flatten(1)
 
 
 @dataclass
-class Processed:
+class ProcessSample:
     """Runs GR00T's processor on a sample. `step` makes a `VLAStepData` of its fields."""
 
     processor: Callable[[list[dict[str, Any]]], Sample]
     step: Callable[..., Any]
-    fields: AsStep
+    fields: StepFields
 
     def __call__(self, sample: Sample) -> Sample:
         content = self.step(**self.fields(sample))
@@ -144,17 +147,17 @@ class Processed:
 
 
 @dataclass
-class Collated:
-    """All that the workers do to a sample."""
+class WorkerTransform:
+    """Processes and collates one sample."""
 
     process: Callable[[Sample], Sample]
-    collation: Collation
+    collator: SplitCollator
 
     def __call__(self, sample: Sample) -> Sample:
-        return self.collation.one(self.process(sample))
+        return self.collator.collate_one(self.process(sample))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Runs in a worker, which has one core. OpenCV would start a thread for each core."""
+        """Limits OpenCV to one thread in the worker that unpickles this, which has one core."""
         import cv2
 
         cv2.setNumThreads(0)

@@ -11,15 +11,18 @@ import numpy as np
 
 import ingest
 from ingest.trainers import settings
-from ingest.trainers.groot.batches import OF_SIZE
+from ingest.trainers.groot.batches import SIZE_SEPARATOR
 from ingest.trainers.launcher import refuse
-from ingest.trainers.settings import Tree, as_tree
+from ingest.trainers.settings import Tree
 
 logger = logging.getLogger("ingest")
 
 
-def as_groot_reads(path: str, views: list[str]) -> Tree:
-    """GR00T ignores timestamps, and pairs cameras by their order if it does not find the names."""
+def dataset_entry(path: str, views: list[str]) -> Tree:
+    """Returns a dataset's settings for reading it as GR00T does.
+
+    GR00T ignores timestamps, and pairs cameras by their order if it does not find their names.
+    """
     dataset: Tree = {"path": path, "align": "row", "skip_timestamp_check": True}
     try:
         stored = list(json.loads(Path(path, "meta/modality.json").read_bytes())["video"])
@@ -32,7 +35,8 @@ def as_groot_reads(path: str, views: list[str]) -> Tree:
     return dataset
 
 
-def refuse_groots_own(config: ingest.Config) -> None:
+def refuse_processor_settings(config: ingest.Config) -> None:
+    """Refuses the settings for work that GR00T's processor does itself."""
     used = {
         f"sample.streams.{name}.{setting}": getattr(stream, setting)
         for name, stream in (config.sample.streams or {}).items()
@@ -44,87 +48,73 @@ def refuse_groots_own(config: ingest.Config) -> None:
     )
 
 
-def text_from_task(tree: Tree, language: str) -> list[bool]:
-    """For each dataset, whether its text is the task. That is no stream, as every sample has it."""
+def use_tasks_as_text(tree: Tree, language: str) -> list[bool]:
+    """Returns for each dataset whether its text is the task, and edits `tree` to suit.
+
+    Every sample has its task, so such a dataset needs no stream for the text.
+    """
     streams, datasets = tree["sample"]["streams"], tree["mixture"]["datasets"]
     if language not in streams:
         return [True] * len(datasets)
-    config, found = ingest.parse_config(tree), []
-    default = (config.sample.streams or {})[language].source
-    for dataset, own in zip(datasets, config.mixture.datasets, strict=True):
-        sources = own.sources.get(language) or default
-        found.append(bool(sources and sources[0].key == "task"))
-        if found[-1]:
-            dataset.get("sources", {}).pop(language, None)
-    if all(found):
+    config = ingest.parse_config(tree)
+    is_task = [config.sources_of(d, language)[0].key == "task" for d in config.mixture.datasets]
+    for dataset in itertools.compress(datasets, is_task):
+        dataset.get("sources", {}).pop(language, None)
+    if all(is_task):
         del streams[language]
-    elif any(found):
-        for dataset in itertools.compress(datasets, np.logical_not(found)):  # These must have it.
-            dataset.setdefault("sources", {}).setdefault(
-                language, streams[language].get("source") or language
-            )
+    elif any(is_task):
+        source = streams[language].get("source") or language
+        for dataset in itertools.compress(datasets, np.logical_not(is_task)):  # These must have it.
+            dataset.setdefault("sources", {}).setdefault(language, source)
         streams[language] |= {"source": None, "optional": True}
-    return found
+    return is_task
 
 
-def only(config: ingest.Config, number: int) -> Tree:
-    """The config with one of its datasets, and without the streams that are only for others."""
-    tree = as_tree(config)
-    own = {"name": config.mixture.names()[number], "weight": None}
-    dataset = tree["mixture"]["datasets"][number] | own
-    tree["mixture"]["datasets"] = [dataset]
-    streams = tree["sample"]["streams"]
-    for name, stream in list(streams.items()):
-        if stream.get("optional") and name not in dataset.get("sources", {}):
-            del streams[name]
-    return tree
+def single_dataset(config: ingest.Config, index: int) -> ingest.Config:
+    """Returns the config with one dataset, and without the streams that are only for others."""
+    sources, streams = config.mixture.datasets[index].sources, config.sample.streams or {}
+    kept = {name: s for name, s in streams.items() if name in sources or not s.optional}
+    return settings.single_dataset(config, index).replace({"sample.streams": kept})
 
 
-def for_numbers(config: ingest.Config) -> ingest.Config:
-    """The config without its cameras, unless the user's code may need them."""
+def without_cameras(config: ingest.Config) -> ingest.Config:
+    """Removes the cameras for computing statistics, unless the user's code may need them."""
     if config.sample.hook or config.sample.transforms:
         return config
-    tree = as_tree(config)
-    datasets = tree["mixture"]["datasets"]
-    for by_stream in (tree["sample"]["streams"], *(own.get("sources", {}) for own in datasets)):
-        for name in [name for name in by_stream if name.startswith("video.")]:
-            del by_stream[name]
-    return ingest.parse_config(tree)
+    kept = {k: s for k, s in (config.sample.streams or {}).items() if not k.startswith("video.")}
+    return settings.replace_streams(config, kept)
 
 
 def split_by_size(tree: Tree, cameras: list[str]) -> list[dict[str, str]]:
     """Gives a camera an optional stream for each frame size, if the datasets have several.
 
-    A stream has one size, and only GR00T's processor is to resize.
+    A stream has one size, and only GR00T's processor may resize. This edits `tree` in place.
 
     Returns:
-        Each distinct way in which a dataset's cameras are in streams.
+        Each distinct mapping from cameras to streams that some dataset has.
     """
-    config, datasets = ingest.parse_config(tree), tree["mixture"]["datasets"]
-    shapes = []
-    for number in range(len(datasets)):
-        alone = only(config, number)
-        alone["mixture"] = settings.without_rules(alone["mixture"])
-        alone["sample"]["transforms"] = []
-        shapes.append(ingest.describe(ingest.parse_config(alone), split="all")["shapes"])
-    streams, in_streams = tree["sample"]["streams"], [{c: c for c in cameras} for _ in datasets]
+    datasets = tree["mixture"]["datasets"]
+    plain = settings.without_rules(ingest.parse_config(tree)).replace({"sample.transforms": []})
+    singles = (single_dataset(plain, index) for index in range(len(datasets)))
+    shapes = [ingest.describe(single, split="all")["shapes"] for single in singles]
+    streams, mappings = tree["sample"]["streams"], [{c: c for c in cameras} for _ in datasets]
     for camera in cameras:
-        names = ["{}{}{}x{}".format(camera, OF_SIZE, *own[camera][-2:]) for own in shapes]
+        names = ["{}{}{}x{}".format(camera, SIZE_SEPARATOR, *s[camera][-2:]) for s in shapes]
         if len(set(names)) > 1:
             stream = streams.pop(camera)
             streams |= {name: stream | {"source": None, "optional": True} for name in names}
-            for dataset, name, own in zip(datasets, names, in_streams, strict=True):
+            for dataset, name, mapping in zip(datasets, names, mappings, strict=True):
                 sources = dataset.setdefault("sources", {})
                 sources[name] = sources.pop(camera, None) or stream.get("source") or camera
-                own[camera] = name
-    return list({tuple(own.values()): own for own in in_streams}.values())
+                mapping[camera] = name
+    return list({tuple(mapping.values()): mapping for mapping in mappings}.values())
 
 
-def weights_by_shards(config: ingest.Config, data: Any) -> list[str]:
-    """Overrides with the weights of GR00T's `DataConfig`, which counts lengths in shards."""
-    alpha, overrides = 1 if data.ds_weights_alpha is None else data.ds_weights_alpha, []
-    for number, own in enumerate(ingest.describe(config)["datasets"]):
-        pieces = own["episodes"] * int(1 / data.episode_sampling_rate)
-        shards = min(math.ceil(own["frames"] / data.shard_size), pieces)
-        overrides.append(f"mixture.datasets.{number}.weight={shards**alpha}")
-    return overrides
+def stock_weights(config: ingest.Config, data: Any) -> dict[str, float]:
+    """Returns the weights that GR00T derives from its shard counts, for `Config.replace`."""
+    alpha, changes = 1 if data.ds_weights_alpha is None else data.ds_weights_alpha, {}
+    for index, dataset in enumerate(ingest.describe(config)["datasets"]):
+        pieces = dataset["episodes"] * int(1 / data.episode_sampling_rate)
+        shards = min(math.ceil(dataset["frames"] / data.shard_size), pieces)
+        changes[f"mixture.datasets.{index}.weight"] = shards**alpha
+    return changes

@@ -1,164 +1,120 @@
-"""Gives LeRobot's flags their meaning as an ingest config, and shows it a mixture as a dataset."""
+"""Translates LeRobot's flags into an ingest config, and presents a mixture as one dataset.
+
+Here and in the other modules, `cfg` is LeRobot's `TrainPipelineConfig`, `meta` its
+`LeRobotDatasetMetadata`, and `config` is ours.
+"""
 
 import logging
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import av
-
 import ingest
 from ingest.trainers import settings
-from ingest.trainers.batches import Batch, SampleMapper, TrainerLoader, unpack
 from ingest.trainers.launcher import refuse
-from ingest.trainers.lerobot import policies as lerobot_policies
-from ingest.trainers.lerobot import releases as lerobot_releases
-from ingest.trainers.lerobot import statistics as lerobot_statistics
-from ingest.trainers.lerobot.batches import Augment, Form, LanguageColumns, TaskNumbers
+from ingest.trainers.lerobot import policies, releases
+from ingest.trainers.lerobot.statistics import camera_statistics, may_change_numbers, set_statistics
 from ingest.trainers.options import Options
 
 logger = logging.getLogger("ingest")
-_CAMERA_KINDS = "rgb", "depth"
-_LANGUAGE_COLUMNS = {"language_persistent", "language_events"}
-_NUMBERS = "float", "int", "uint", "bool"
+_NUMERIC_DTYPES = "float", "int", "uint", "bool"
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Stands in for a `LeRobotDataset`, as far as the training script looks at one."""
+    """A stand-in for a `LeRobotDataset`, with the attributes that the training script reads."""
 
     config: ingest.Config
     meta: Any
     num_frames: int
     num_episodes: int
-    statistics: dict[str, Any]  # Of the streams of numbers, as lists.
-    camera_masks: dict[str, str]  # From `lerobot_policies.camera_masks`.
+    statistics: dict[str, Any]  # Of the numeric streams, as lists.
+    camera_masks: dict[str, str]  # From `policies.camera_masks`.
     image_transforms: Any = None
 
 
 def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
-    """The training split of `--ingest.config`, and the validation split if there is one."""
+    """Opens the training split of `--ingest.config`, and the validation split if there is one."""
     from lerobot.datasets.factory import ImageTransforms
 
-    whole = _mixture_config(cfg, options)
-    config = _with_dropped_frames(whole, cfg)
+    all_frames = _mixture_config(cfg, options)
+    config = all_frames.replace(
+        {
+            f"mixture.datasets.{index}.{key}": max(count, getattr(dataset, key))
+            for index, dataset in enumerate(all_frames.mixture.datasets)
+            for key, count in policies.dropped_frames(cfg).items()
+        }
+    )
     keys = list(config.sample.streams or ()) or _shared_features(config)
-    unread = lerobot_policies.unread(cfg, keys)
-    plain = settings.with_streams(
+    unread = policies.unread_features(cfg, keys)
+    one_step = settings.with_streams(
         settings.without_windows(config), dict.fromkeys(keys), options, unread
     )
-    described = ingest.describe(plain)
-    datasets = described["datasets"]
-    with_language = [own["name"] for own in datasets if _LANGUAGE_COLUMNS & {*own["features"]}]
-    lerobot_policies.refuse_what_needs_one_dataset(cfg, with_language)
-    if not isinstance(config.sample.fps, float):
-        lerobot_policies.require_one_rate(cfg, {float(own["fps"]) for own in datasets})
-    meta = _metadata(cfg, plain, described)
-    absent = {key: own["name"] for own in datasets for key in own["absent"]}
-    masks = lerobot_policies.camera_masks(cfg, meta, absent)
-    meta.stats = lerobot_statistics.camera_statistics(cfg, meta)
+    described = ingest.describe(one_step)
+    policies.require_mixture_support(cfg, described["datasets"], config.sample.fps)
+    meta = _make_metadata(cfg, one_step, described)
+    absent = {
+        key: dataset["name"] for dataset in described["datasets"] for key in dataset["absent"]
+    }
+    masks = policies.camera_masks(cfg, meta, absent)
+    meta.stats = camera_statistics(cfg, meta)
     # Frames at which the policy starts no sample are still its targets, so they count.
-    measured = for_policy(whole, cfg, meta, options)
-    statistics = lerobot_statistics.set_statistics(cfg, meta, measured, options)
+    measured = config_for_policy(all_frames, cfg, meta, options)
+    statistics = set_statistics(cfg, meta, measured, options)
     augmentation = cfg.dataset.image_transforms
-    is_ours = augmentation.enable and augmentation.backend == "dataloader"
-    transforms = ImageTransforms(augmentation) if is_ours else None
+    augments = augmentation.enable and augmentation.backend == "dataloader"
+    transforms = ImageTransforms(augmentation) if augments else None
     frames, episodes = described["frames"], described["episodes"]
     train = Mixture(config, meta, frames, episodes, statistics, masks, transforms)
     if not config.mixture.has_validation:
         return train, None
-    held_out = ingest.describe(plain, split="validation")
+    held_out = ingest.describe(one_step, split="validation")
     return train, Mixture(config, meta, held_out["frames"], held_out["episodes"], statistics, masks)
 
 
-def for_dataset(
+def config_for_dataset(
     cfg: Any, dataset: Any, options: Options, drops_frames: bool = True
 ) -> ingest.Config:
-    """The config for one `LeRobotDataset`. It accepts the irregularities that LeRobot does."""
+    """Builds the config of one `LeRobotDataset`, which accepts every fault that LeRobot does."""
     entry = {"path": str(dataset.root), "name": dataset.repo_id, "episodes": dataset.episodes}
-    entry |= lerobot_policies.dropped_frames(cfg) if drops_frames else {}
-    # LeRobot's tolerance only matches a row to its frame.
-    own = {"datasets": [entry], "tolerance_s": cfg.tolerance_s, "skip_timestamp_check": "warn"}
-    config = settings.base_config(options, own, cfg.batch_size, cfg.seed)
-    config = for_policy(config, cfg, dataset.meta, options)
-    tree = settings.as_tree(config)
-    for key, stream in tree["sample"]["streams"].items():
-        if key in dataset.meta.camera_keys and not stream.get("size"):
-            declared, size = dataset.meta.features[key]["shape"], _stored_size(dataset, key)
-            if size and size not in (list(declared[:2]), list(declared[1:])):
-                stream["size"] = size  # LeRobot never looks at the declared one.
-    return ingest.parse_config(tree)
+    entry |= policies.dropped_frames(cfg) if drops_frames else {}
+    # LeRobot's tolerance only matches a row to its frame. It does not check the rows' spacing.
+    mixture = {"datasets": [entry], "tolerance_s": cfg.tolerance_s, "skip_timestamp_check": "warn"}
+    config, meta = settings.base_config(options, mixture, cfg.batch_size, cfg.seed), dataset.meta
+
+    def read_size(camera: str) -> tuple[int, ...] | None:
+        if camera not in meta.video_keys:
+            return tuple(dataset.hf_dataset.select_columns(camera)[0][camera].shape[-2:])
+        path = meta.get_video_file_path((dataset.episodes or [0])[0], camera)
+        return settings.read_frame_size(str(dataset.root / path))
+
+    shapes = {key: tuple(meta.features[key]["shape"]) for key in meta.camera_keys}
+    declared = {key: (shape[:2], shape[1:]) for key, shape in shapes.items()}  # HWC or CHW.
+    config = config_for_policy(config, cfg, meta, options)
+    return settings.with_stored_sizes(config, declared, read_size)
 
 
-def _stored_size(dataset: Any, camera: str) -> list[int] | None:
-    """Returns the height and width of a camera's first frame, or None if its file is damaged."""
-    if camera not in dataset.meta.video_keys:
-        return list(dataset.hf_dataset.select_columns(camera)[0][camera].shape[-2:])
-    path = dataset.root / dataset.meta.get_video_file_path((dataset.episodes or [0])[0], camera)
-    try:
-        with av.open(str(path)) as file:
-            return next(([own.height, own.width] for own in file.streams.video), None)
-    except av.FFmpegError:  # The loader explains it.
-        return None
-
-
-def for_policy(config: ingest.Config, cfg: Any, meta: Any, options: Options) -> ingest.Config:
-    """The config with the policy's windows, less the cameras and the text that it does not take."""
-    seconds = lerobot_releases.delta_timestamps(cfg, meta)
-    unused = lerobot_policies.unused_cameras(cfg, meta)
+def config_for_policy(
+    config: ingest.Config, cfg: Any, meta: Any, options: Options
+) -> ingest.Config:
+    """Adds the policy's windows, and drops the cameras and the text that it does not read."""
+    seconds = releases.delta_timestamps(cfg, meta)
+    unused = policies.unused_cameras(cfg, meta)
     wants_metres = cfg.dataset.depth_output_unit == "m" and set(meta.depth_keys) - unused
-    refuse(
-        {"--dataset.depth_output_unit=m": wants_metres},
-        "It gives depth in millimetres.",
-    )
-    unread = lerobot_policies.unread(cfg, meta.features) - {*meta.camera_keys}
-    may_read_text = cfg.is_reward_model_training or lerobot_statistics.has_user_code(config)
+    refuse({"--dataset.depth_output_unit=m": wants_metres}, "It gives depth in millimetres.")
+    unread = policies.unread_features(cfg, meta.features) - {*meta.camera_keys}
+    may_read_text = cfg.is_reward_model_training or may_change_numbers(config)
     if not (options.config or may_read_text):
-        others = {key for key in unread if not meta.features[key]["dtype"].startswith(_NUMBERS)}
-        unused |= others - cfg.rename_map.keys() - settings.overridden_streams(options, others)
+        text = {k for k in unread if not meta.features[k]["dtype"].startswith(_NUMERIC_DTYPES)}
+        unused |= text - cfg.rename_map.keys() - settings.overridden_streams(options, text)
     keys = [k for k, f in meta.features.items() if k not in unused and f["dtype"] != "language"]
     windows = {k: [round(s * meta.fps) for s in seconds[k]] if k in seconds else None for k in keys}
     return settings.with_streams(config, windows, options, unread)
 
 
-def loader_for(config: ingest.Config, dataset: Any, **arguments: Any) -> TrainerLoader:
-    """Batches as `dataset` would give them. `arguments` are for `ingest.loader`."""
-    meta, streams = dataset.meta, config.sample.streams or {}
-    cameras = [key for key in meta.camera_keys if key in streams]
-    colour = [key for key in cameras if key not in meta.depth_keys]
-    is_mixture = isinstance(dataset, Mixture)
-    as_bytes = meta.video_keys if lerobot_releases.takes_bytes() else ()
-    form = Form(
-        squeezed=[k for k in meta.video_keys if k in streams and len(streams[k].window or ()) == 1],
-        floats=[key for key in colour if key not in as_bytes],
-        ours=[
-            "position",
-            "episode_row",
-            *([] if is_mixture else ["dataset_index"]),
-            # Some policies would take it for one more camera.
-            *(f"{key}_mask" for key in cameras if streams[key].optional),
-        ],
-        masks={k: v for k, v in dataset.camera_masks.items() if k in streams} if is_mixture else {},
-        padding={
-            key: lerobot_statistics.padding(key, own)
-            for key, own in (dataset.statistics if is_mixture else {}).items()
-            if key in streams and streams[key].pad_to == len(own["mean"])
-        },
-    )
-    first: Callable[[Batch], Batch] = form
-    if dataset.image_transforms is not None:
-        augment = Augment(replace(form, batch_axes=0), colour, dataset.image_transforms)
-        first, arguments["map_sample"] = unpack, SampleMapper(augment, config.loader.seed)
-    loader = ingest.loader(config, **arguments)
-    if not (is_mixture or meta.has_language_columns):
-        return TrainerLoader(loader, first)
-    last = TaskNumbers(meta) if is_mixture else LanguageColumns(dataset)
-    return TrainerLoader(loader, lambda batch: last(first(batch)))
-
-
 def _mixture_config(cfg: Any, options: Options) -> ingest.Config:
+    """Loads `--ingest.config`, and applies LeRobot's tolerance and validation split to it."""
     refuse(
         {
             "--dataset.episodes": cfg.dataset.episodes is not None,
@@ -167,35 +123,26 @@ def _mixture_config(cfg: Any, options: Options) -> ingest.Config:
         "With --ingest.config, list them there, for each dataset.",
     )
     config = settings.base_config(options, None, cfg.batch_size, cfg.seed)
-    tree = settings.as_tree(config)
-    mixture = tree["mixture"]
-    mixture.setdefault("tolerance_s", cfg.tolerance_s)
-    if cfg.dataset.eval_split:
-        # LeRobot evaluates only with this flag, so it may stand beside a split in the config.
-        own = config.mixture.validation_fraction
-        refuse(
-            {"--dataset.eval_split": own not in (0, cfg.dataset.eval_split)},
-            f"The ingest config has validation_fraction: {own}. Make the two equal.",
-        )
-        mixture["validation_fraction"] = cfg.dataset.eval_split
-    return ingest.parse_config(tree)
-
-
-def _with_dropped_frames(config: ingest.Config, cfg: Any) -> ingest.Config:
-    tree = settings.as_tree(config)
-    for dataset in tree["mixture"]["datasets"]:
-        for key, count in lerobot_policies.dropped_frames(cfg).items():
-            dataset[key] = max(count, dataset.get(key, 0))
-    return ingest.parse_config(tree)
+    if "tolerance_s" not in config.mixture.model_fields_set:
+        config = config.replace({"mixture.tolerance_s": cfg.tolerance_s})
+    if not cfg.dataset.eval_split:
+        return config
+    # LeRobot evaluates only with this flag, so it is allowed beside an equal split in the config.
+    fraction = config.mixture.validation_fraction
+    refuse(
+        {"--dataset.eval_split": fraction not in (0, cfg.dataset.eval_split)},
+        f"The ingest config has validation_fraction: {fraction}. Make the two equal.",
+    )
+    return config.replace({"mixture.validation_fraction": cfg.dataset.eval_split})
 
 
 def _shared_features(config: ingest.Config) -> list[str]:
-    """With no streams listed: what all datasets have. A camera must not go missing unnoticed."""
-    by_dataset = settings.streams_by_dataset(config)
+    """Returns the features of all datasets. Raises if some lack a camera, a state or an action."""
+    by_dataset = [described["streams"] for described in settings.describe_stored(config)]
     kinds = {key: kind for streams in by_dataset for key, kind in streams.items()}
-    needed = {"action", "observation.state"} | {k for k in kinds if kinds[k] in _CAMERA_KINDS}
+    cameras = {key for key, kind in kinds.items() if kind in settings.CAMERA_KINDS}
     shared = [key for key in kinds if all(key in streams for streams in by_dataset)]
-    if missing := sorted(needed & kinds.keys() - set(shared)):
+    if missing := sorted({"action", "observation.state", *cameras} & kinds.keys() - set(shared)):
         raise ingest.ConfigError(
             f"Only some of the datasets have {missing}. List the policy's inputs and `action` in "
             "sample.streams, or rename features to match. `ingest check` suggests the lines."
@@ -205,14 +152,15 @@ def _shared_features(config: ingest.Config) -> list[str]:
     return shared
 
 
-def _metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any:
+def _make_metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any:
+    """Makes a `LeRobotDatasetMetadata` whose features are the mixture's streams."""
     import pandas as pd
     from lerobot.datasets.factory import LeRobotDatasetMetadata
 
     features: dict[str, dict[str, Any]] = {}
     for key, kind in described["streams"].items():
         shape, dtype = tuple(described["shapes"][key]), described["dtypes"][key]
-        if kind in _CAMERA_KINDS:
+        if kind in settings.CAMERA_KINDS:
             features[key] = {
                 "dtype": "video",
                 "shape": (*shape[1:], shape[0]),
@@ -228,13 +176,9 @@ def _metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -> Any
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "mixture")
         meta = LeRobotDatasetMetadata.create(cfg.dataset.repo_id, round(fps), features, root=root)
-    robots = dict.fromkeys(own["robot_type"] for own in described["datasets"] if own["robot_type"])
-    lerobot_releases.set_info(
-        meta,
-        total_frames=described["frames"],
-        total_episodes=described["episodes"],
-        robot_type=" + ".join(robots) or None,
-    )
+    robots = dict.fromkeys(d["robot_type"] for d in described["datasets"] if d["robot_type"])
+    totals = {"total_frames": described["frames"], "total_episodes": described["episodes"]}
+    releases.set_info(meta, **totals, robot_type=" + ".join(robots) or None)
     meta.tasks = pd.DataFrame({"task_index": range(len(described["tasks"]))}, described["tasks"])
     return meta
 
@@ -243,20 +187,16 @@ def _joint_names(
     key: str, width: int, config: ingest.Config, described: dict[str, Any]
 ) -> list[str] | None:
     """Returns the names of a stream's dimensions if the datasets agree on them."""
-    named = {
-        own["name"]: own["names"][key]
-        for own, entry in zip(described["datasets"], config.mixture.datasets, strict=True)
-        if any(own["names"].get(key, ())) and not entry.transform  # That may move dimensions.
-    }
-    found: dict[int, tuple[str, str]] = {}
-    for dataset, names in named.items():
-        for at, name in ((at, name) for at, name in enumerate(names) if name):
-            first, holder = found.setdefault(at, (name, dataset))
+    seen: dict[int, tuple[str, str]] = {}  # By dimension, its name and the first dataset with it.
+    for dataset, entry in zip(described["datasets"], config.mixture.datasets, strict=True):
+        names = () if entry.transform else dataset["names"].get(key, ())  # It may move dimensions.
+        for dim, name in ((dim, name) for dim, name in enumerate(names) if name):
+            first, first_dataset = seen.setdefault(dim, (name, dataset["name"]))
             if first.lower() != name.lower():
                 logger.warning(
                     "Warning: Dimension %d of %r is named %r in %r, but %r in %r. So the policy "
                     "gets no joint names, by which some find the gripper.",
-                    *(at, key, first, holder, name, dataset),
+                    *(dim, key, first, first_dataset, name, dataset["name"]),
                 )
                 return None
-    return [found[at][0] if at in found else f"dim_{at}" for at in range(width)] if found else None
+    return [seen[dim][0] if dim in seen else f"dim_{dim}" for dim in range(width)] if seen else None

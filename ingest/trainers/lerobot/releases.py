@@ -9,16 +9,16 @@ import torch
 _REWARD_MODELS = "sarm", "reward_classifier"  # Policy types before 0.6.
 
 
-def fill_in() -> None:
-    """Gives LeRobot's classes the attributes of later releases, with what this one does instead.
+def backfill_attributes() -> None:
+    """Adds to LeRobot's classes the attributes of 0.7, with values that describe this release.
 
-    They are no dataclass fields, so they are neither parsed nor saved.
+    They are not dataclass fields, so they are neither parsed nor saved.
     """
     from lerobot.configs.default import DatasetConfig, ImageTransformsConfig
     from lerobot.configs.train import TrainPipelineConfig
     from lerobot.datasets.factory import LeRobotDatasetMetadata
 
-    later: dict[type, dict[str, object]] = {
+    defaults: dict[type, dict[str, object]] = {
         TrainPipelineConfig: {
             "trainable_config": property(lambda cfg: cfg.policy),
             "is_reward_model_training": property(lambda cfg: cfg.policy.type in _REWARD_MODELS),
@@ -34,10 +34,10 @@ def fill_in() -> None:
             "storage_format": "lerobot",
         },
     }
-    for kind, attributes in later.items():
+    for cls, attributes in defaults.items():
         for name, value in attributes.items():
-            if not hasattr(kind, name) and name not in getattr(kind, "__dataclass_fields__", ()):
-                setattr(kind, name, value)
+            if not hasattr(cls, name) and name not in getattr(cls, "__dataclass_fields__", ()):
+                setattr(cls, name, value)
 
 
 def takes_bytes() -> bool:
@@ -48,7 +48,7 @@ def takes_bytes() -> bool:
 
 
 def delta_timestamps(cfg: Any, meta: Any) -> dict[str, list[float]]:
-    """The policy's windows by feature, in seconds."""
+    """Returns the policy's windows by feature, in seconds."""
     from lerobot.datasets.factory import resolve_delta_timestamps
 
     renames = "rename_map" in inspect.signature(resolve_delta_timestamps).parameters
@@ -61,8 +61,8 @@ def set_info(meta: Any, **entries: Any) -> None:
     (meta.info if isinstance(meta.info, dict) else vars(meta.info)).update(entries)
 
 
-def inline_loader(cfg: Any, dataset: Any) -> Any:
-    """A loader like the one that the script makes inline before 0.7, for timing it."""
+def make_inline_loader(cfg: Any, dataset: Any) -> Any:
+    """Makes a loader like the one that the script makes inline before 0.7, for timing it."""
     workers: dict[str, Any] = {
         "prefetch_factor": getattr(cfg, "prefetch_factor", 2),
         "persistent_workers": getattr(cfg, "persistent_workers", False),

@@ -1,9 +1,6 @@
-"""The statistics that LeRobot normalises with, where a dataset's meta/stats.json will not do."""
+"""Computes the statistics that LeRobot normalises with, where meta/stats.json does not apply."""
 
-import json
-import os
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -12,30 +9,33 @@ import torch.distributed as dist
 
 import ingest
 from ingest.trainers import settings
+from ingest.trainers.distributed import compute_on_rank_0
 from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
 
 Statistics = dict[str, dict[str, list[float]]]  # By stream, then by statistic.
-_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 
 
 def set_statistics(cfg: Any, meta: Any, config: ingest.Config, options: Options) -> Statistics:
-    """Gives `meta` the statistics of the streams of numbers, and returns them as lists.
+    """Puts the statistics of the numeric streams into `meta`, and returns them as lists.
 
-    They are those of the run that is resumed, or else rank 0 computes them.
+    A resumed run keeps those of its checkpoint. Otherwise rank 0 computes them.
     """
-    found = options.statistics or (cfg.resume and _of_checkpoint(cfg, meta))
-    found = found or _from_rank_0(lambda: _computed(meta, config))
-    arrays = {key: {name: np.array(v) for name, v in own.items()} for key, own in found.items()}
+    result = options.statistics or (cfg.resume and _read_checkpoint(cfg, meta))
+    result = result or _compute_once(lambda: _compute(meta, config))
+    arrays = {
+        key: {name: np.array(v) for name, v in stats.items()} for key, stats in result.items()
+    }
     meta.stats = (meta.stats or {}) | arrays
-    return found
+    return result
 
 
-def padding(key: str, statistics: Mapping[str, list[float]]) -> list[float]:
-    """Returns what each dimension of a stream holds where a robot lacks it.
+def padding_values(key: str, statistics: Mapping[str, list[float]]) -> list[float]:
+    """Returns the value of each dimension of a stream for a robot that lacks the dimension.
 
-    LeRobot normalises padding too, so 0 may become a far-off value. An observation keeps 0 where
-    that is an ordinary value, since LeRobot's own steps can pad with it. All else gets the mean.
+    LeRobot normalises padding too, so 0 may become an outlier. An observation keeps 0 where that is
+    an ordinary value, since LeRobot's steps can pad with it. Everything else gets the mean.
     """
     mean = np.array(statistics["mean"])
     is_ordinary = np.abs(mean) <= 3 * np.array(statistics["std"])
@@ -45,13 +45,14 @@ def padding(key: str, statistics: Mapping[str, list[float]]) -> list[float]:
     return list(np.where(is_ordinary & key.startswith("observation."), 0.0, mean).tolist())
 
 
-def has_user_code(config: ingest.Config) -> bool:
+def may_change_numbers(config: ingest.Config) -> bool:
     """Tells whether a hook, a transform or `rescale` may change the stored numbers."""
     sample, datasets = config.sample, config.mixture.datasets
     return bool(sample.hook or sample.transforms or any(d.transform or d.rescale for d in datasets))
 
 
 def camera_statistics(cfg: Any, meta: Any) -> dict[str, dict[str, torch.Tensor]]:
+    """Returns ImageNet's statistics for each colour camera, or raises if others are needed."""
     from lerobot.datasets.factory import IMAGENET_STATS
 
     mode = cfg.trainable_config.normalization_mapping.get("VISUAL", "IDENTITY")
@@ -68,12 +69,12 @@ def camera_statistics(cfg: Any, meta: Any) -> dict[str, dict[str, torch.Tensor]]
     return {key: dict(imagenet) for key in meta.camera_keys if key not in meta.depth_keys}
 
 
-def _computed(meta: Any, config: ingest.Config) -> Statistics:
-    found = ingest.pooled_statistics(_with_needed_windows(config), _QUANTILES)
-    for key, own in found.items():
-        zeros = [0.0] * (meta.features[key]["shape"][-1] - len(own["mean"]))
-        found[key] = {name: [v] if name == "count" else v + zeros for name, v in own.items()}
-    return found
+def _compute(meta: Any, config: ingest.Config) -> Statistics:
+    result = ingest.pooled_statistics(_with_needed_windows(config), QUANTILES)
+    for key, stats in result.items():
+        zeros = [0.0] * (meta.features[key]["shape"][-1] - len(stats["mean"]))
+        result[key] = {name: [v] if name == "count" else v + zeros for name, v in stats.items()}
+    return result
 
 
 def _with_needed_windows(config: ingest.Config) -> ingest.Config:
@@ -84,46 +85,41 @@ def _with_needed_windows(config: ingest.Config) -> ingest.Config:
         d.drop_first or d.drop_last or d.frame_ranges or d.camera_lag or mixture.rules(d)
         for d in mixture.datasets
     )
-    needs_windows = has_user_code(config) or has_deltas or leaves_out_frames
+    needs_windows = may_change_numbers(config) or has_deltas or leaves_out_frames
     return config if needs_windows else settings.without_windows(config)
 
 
-def _of_checkpoint(cfg: Any, meta: Any) -> Statistics:
-    """Reads the statistics of a checkpoint's normaliser, which a resumed run goes on with."""
+def _read_checkpoint(cfg: Any, meta: Any) -> Statistics:
+    """Reads the statistics of a checkpoint's normaliser, such as one that lerobot-train saved."""
     from safetensors.numpy import load_file
 
-    found: Statistics = {}
+    result: Statistics = {}
     streams = {cfg.rename_map.get(k, k): k for k in meta.features if k not in meta.camera_keys}
     for file in cfg.checkpoint_path.glob("pretrained_model/*_normalizer_processor.safetensors"):
         for path, values in load_file(file).items():
             feature, _, name = path.rpartition(".")
             if key := streams.get(feature):  # A policy may have padded them further.
                 width = meta.features[key]["shape"][-1]
-                found.setdefault(key, {})[name] = np.atleast_1d(values)[..., :width].tolist()
-    return {key: own for key, own in found.items() if {"mean", "std"} <= own.keys()}
+                result.setdefault(key, {})[name] = np.atleast_1d(values)[..., :width].tolist()
+    return {key: stats for key, stats in result.items() if {"mean", "std"} <= stats.keys()}
 
 
-def _from_rank_0(compute: Callable[[], Statistics]) -> Statistics:
+def _compute_once(compute: Callable[[], Statistics]) -> Statistics:
     """Runs `compute` on rank 0, while the other ranks wait for its result outside any collective.
 
     The script has rank 0 make its datasets while the others are at a barrier, which NCCL aborts
-    after ten minutes. So one more barrier lets them through, and they make up for it afterwards:
+    after ten minutes. So an extra barrier releases them, and they make up for it afterwards:
 
-        rank 0:  barrier            compute, publish   script's barrier
-        others:  script's barrier   wait               barrier
+        rank 0:  extra barrier      compute   script's barrier
+        others:  script's barrier   wait      extra barrier
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return compute()
     from accelerate.utils import wait_for_everyone
 
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store = dist.TCPStore(address, port, is_master=False)
-    key = f"ingest/statistics/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     if dist.get_rank() == 0:
         wait_for_everyone()
-        store.set(key, json.dumps(compute()))
-    else:
-        store.wait([key], timedelta(days=7))
+    statistics = compute_on_rank_0(compute)
+    if dist.get_rank() != 0:
         wait_for_everyone()
-    found: Statistics = json.loads(store.get(key))
-    return found
+    return statistics

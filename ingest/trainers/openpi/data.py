@@ -1,10 +1,11 @@
-"""An openpi config's data: which features it takes, and its transforms."""
+"""Builds the ingest config and the chain of transforms for an openpi config."""
 
 import dataclasses
+import functools
 import io
+from contextlib import suppress
 from typing import Any
 
-import av
 import numpy as np
 import pyarrow.parquet as pq
 
@@ -12,23 +13,15 @@ import ingest
 from ingest.trainers import settings
 from ingest.trainers.batches import Sample, SampleMapper, flatten, unpack
 from ingest.trainers.launcher import refuse
-from ingest.trainers.openpi.samples import (
-    NORMALISED,
-    AsLeRobot,
-    AsServed,
-    Chain,
-    WithoutPadding,
-    to_normalise,
-    without_absent,
-)
-from ingest.trainers.options import Options
-from ingest.trainers.serving import NO_SERVING
+from ingest.trainers.openpi import samples
+from ingest.trainers.openpi.samples import NORMALISED, AsLeRobot, AsServed, WithoutPadding
+from ingest.trainers.options import NO_SERVING, Options
 
 _NOT_STREAMS = "task", "index", "episode_index", "frame_index", "task_index"
 
 
-class Data:
-    """`data_config` is openpi's own, and `config` is ours for the same samples."""
+class TrainingData:
+    """A run's data: openpi's `data_config`, and our `config` for the same samples."""
 
     def __init__(self, train_config: Any, options: Options, batch_size: int) -> None:
         self.train_config, self.options = train_config, options
@@ -39,102 +32,97 @@ class Data:
             {"rlds_data_dir": data.rlds_data_dir, "repo_id='fake'": data.repo_id == "fake"},
             "It reads LeRobot datasets. Choose a config that has one.",
         )
-        meta = None if options.config else _downloaded(data.repo_id)
-        own = meta and {"datasets": [{"path": str(meta.root), "name": meta.repo_id}]}
-        base = settings.base_config(options, own, batch_size, train_config.seed)
-        keys = self._repacked() or list(base.sample.streams or self._features(base))
+        meta = None if options.config else _download(data.repo_id)
+        mixture = meta and {"datasets": [{"path": str(meta.root), "name": meta.repo_id}]}
+        base = settings.base_config(options, mixture, batch_size, train_config.seed)
+        keys = self._repacked_keys() or list(base.sample.streams or ())
+        # With no repacking, the transforms may read any feature.
+        keys = keys or list(settings.describe_stored(base)[0]["streams"])
         horizon = range(train_config.model.action_horizon)
         windows = {key: horizon if key in data.action_sequence_keys else None for key in keys}
-        # As the user gave it, without the sizes that only make up for wrong metadata.
-        self.config = self.given = settings.with_streams(base, windows, options, self._unread(keys))
+        self.given = settings.with_streams(base, windows, options, self._unread_keys(keys))
+        self.config = self.given  # Only `config` gets sizes that make up for wrong metadata.
         described = ingest.describe(self.config)
         self.cameras = [key for key, kind in described["streams"].items() if kind == "rgb"]
+        self.camera_sizes = [dataset["camera_sizes"] for dataset in described["datasets"]]
         if meta:
-            self.config = _with_stored_sizes(self.config, meta, described["shapes"])
+            declared = {key: [tuple(size)] for key, size in self.camera_sizes[0].items()}
+            read_size = functools.partial(_read_size, meta)
+            self.config = settings.with_stored_sizes(self.config, declared, read_size)
 
-    def transform(self, skip_norm_stats: bool = False) -> SampleMapper:
+    def make_mapper(self, skip_norm_stats: bool = False) -> SampleMapper:
         """Returns the `map_sample` that runs all of openpi's transforms."""
         from openpi import transforms
         from openpi.training.data_loader import transform_dataset
 
         data = self.data_config
         before_model = dataclasses.replace(
-            data, repack_transforms=self.repacking(), model_transforms=transforms.Group()
+            data, repack_transforms=self.repack_transforms(), model_transforms=transforms.Group()
         )
-        normalised = transform_dataset(_Echo(), before_model, skip_norm_stats=skip_norm_stats)
+        normalised = transform_dataset(
+            _IdentityDataset(), before_model, skip_norm_stats=skip_norm_stats
+        )
         # openpi normalises padding too, which would make targets far outside the real ones' range.
         first = WithoutPadding(normalised.__getitem__, data.action_sequence_keys, ["actions"], 0)
-        found = {} if skip_norm_stats else data.norm_stats
-        widths = {key: found[key].mean.shape[-1] for key in NORMALISED if key in found}
-        return self._in_workers(transforms.compose([first, *data.model_transforms.inputs]), widths)
+        stats = {} if skip_norm_stats else data.norm_stats
+        widths = {key: stats[key].mean.shape[-1] for key in NORMALISED if key in stats}
+        return self._wrap(transforms.compose([first, *data.model_transforms.inputs]), widths)
 
-    def loader(
-        self, config: ingest.Config, skip_norm_stats: bool, **arguments: Any
-    ) -> ingest.Loader:
-        """`config` is this data's, or a part of it. `arguments` are for `ingest.loader`."""
-        return ingest.loader(config, map_sample=self.transform(skip_norm_stats), **arguments)
+    def make_local_loader(self, config: ingest.Config, format: Any) -> ingest.Loader:
+        """Makes a loader for one rank alone, of `self.config` or a variant of it."""
+        mapper = self.make_mapper()
+        return ingest.loader(config, map_sample=mapper, format=format, rank=0, world_size=1)
 
     def measure(self, config: ingest.Config, max_frames: int) -> dict[str, dict[str, np.ndarray]]:
         """Computes the statistics of the state and the actions, as `Normalize` gets them."""
         from openpi import transforms
 
-        steps = [*self.repacking().inputs, *self.data_config.data_transforms.inputs]
-        chain = to_normalise(transforms.compose(steps), list(config.sample.streams or ()))
-        in_workers = self._in_workers(chain, {})
-        found = unpack(
-            ingest.pooled_statistics(config, map_sample=in_workers, max_frames=max_frames)
+        steps = [*self.repack_transforms().inputs, *self.data_config.data_transforms.inputs]
+        chain = samples.statistics_chain(
+            transforms.compose(steps), list(config.sample.streams or ())
         )
-        return {key: {name: np.array(v) for name, v in found[key].items()} for key in NORMALISED}
+        mapper = self._wrap(chain, {})
+        stats = unpack(ingest.pooled_statistics(config, map_sample=mapper, max_frames=max_frames))
+        return {key: {name: np.array(v) for name, v in stats[key].items()} for key in NORMALISED}
 
-    def _in_workers(self, chain: Chain, widths: dict[str, int]) -> SampleMapper:
+    def _wrap(self, chain: samples.Chain, widths: dict[str, int]) -> SampleMapper:
+        """Wraps a chain so that it gets our samples in the form that it expects."""
         streams = self.config.sample.streams or {}
         is_served = self.options.serve != NO_SERVING
         padded = [key for key, stream in streams.items() if stream.pad_to and is_served]
         optional = [key for key in self.cameras if streams[key].optional]
         served = AsServed(chain, self.config.mixture.names(), optional, padded, widths)
-        finish = AsLeRobot(served, self.cameras, self.data_config.prompt_from_task)
-        return SampleMapper(finish, self.config.loader.seed)
+        transform = AsLeRobot(served, self.cameras, self.data_config.prompt_from_task)
+        return SampleMapper(transform, self.config.loader.seed)
 
-    def repacking(self) -> Any:
-        """The repack transforms, after which a sample has no key for a camera that it lacks."""
+    def repack_transforms(self) -> Any:
+        """Returns openpi's repack transforms, with a step that removes absent cameras."""
         group = self.data_config.repack_transforms
         if not any(stream.optional for stream in (self.config.sample.streams or {}).values()):
             return group
-        steps, at = list(group.inputs), int(bool(self._repacked()))
-        return dataclasses.replace(group, inputs=[*steps[:at], without_absent, *steps[at:]])
+        steps, i = list(group.inputs), int(bool(self._repacked_keys()))
+        return dataclasses.replace(group, inputs=[*steps[:i], samples.without_absent, *steps[i:]])
 
-    def _features(self, config: ingest.Config) -> list[str]:
-        """With no repacking, the transforms may take any feature."""
-        return list(settings.streams_by_dataset(config)[0])
-
-    def _unread(self, keys: list[str]) -> set[str]:
+    def _unread_keys(self, keys: list[str]) -> set[str]:
         """Lists the features that are not known to reach the model."""
         actions = self.data_config.action_sequence_keys
-        read = self._repacked() or [k for k in keys if k in actions or k.endswith(NORMALISED)]
+        read = self._repacked_keys() or [k for k in keys if k in actions or k.endswith(NORMALISED)]
         return set(keys) - set(read)
 
-    def _repacked(self) -> list[str]:
+    def _repacked_keys(self) -> list[str]:
+        """Lists the stored features that the first repack transform reads, if there is one."""
         from openpi.transforms import RepackTransform
 
         first = next(iter(self.data_config.repack_transforms.inputs), None)
         if not isinstance(first, RepackTransform):
             return []
-        made = (*_NOT_STREAMS, "prompt") if self.data_config.prompt_from_task else _NOT_STREAMS
+        generated = (*_NOT_STREAMS, "prompt") if self.data_config.prompt_from_task else _NOT_STREAMS
         taken = (key.removesuffix("_is_pad") for key in flatten(first.structure).values())
-        return [key for key in dict.fromkeys(taken) if key not in made]
+        return [key for key in dict.fromkeys(taken) if key not in generated]
 
 
-def stored_sources(config: ingest.Config, number: int, stream: str) -> list[tuple[str, Any]]:
-    """Returns the stored keys that make up a stream in one dataset, each with its indices."""
-    dataset = config.mixture.datasets[number]
-    sources = dataset.sources.get(stream) or (config.sample.streams or {})[stream].source
-    stored = {new: old for old, new in dataset.rename.items()}
-    pairs = [(own.key, own.indices) for own in sources] if sources else [(stream, None)]
-    return [(stored.get(key, key), indices) for key, indices in pairs]
-
-
-def _downloaded(repo_id: str) -> Any:
-    """Returns a dataset's metadata, once all its files are on this machine."""
+def _download(repo_id: str) -> Any:
+    """Downloads a dataset's missing files, and returns its metadata."""
     from lerobot.common.datasets.lerobot_dataset import LeRobotDatasetMetadata
 
     meta = LeRobotDatasetMetadata(repo_id)
@@ -145,31 +133,19 @@ def _downloaded(repo_id: str) -> Any:
     return meta
 
 
-def _with_stored_sizes(config: ingest.Config, meta: Any, shapes: dict[str, Any]) -> ingest.Config:
-    """Gives cameras the size of their first frame, as openpi never looks at the declared one."""
-    tree, episode = settings.as_tree(config), min(meta.episodes)
-    for key, stream in tree["sample"]["streams"].items():
-        if key not in meta.camera_keys or stream.get("size") or stream.get("source"):
-            continue
-        try:
-            with av.open(_first_file(meta, episode, key)) as file:
-                size = [file.streams.video[0].height, file.streams.video[0].width]
-        except (av.FFmpegError, OSError, ValueError, LookupError, TypeError):
-            continue  # The loader explains a damaged file.
-        if all(size) and size != list(shapes[key][-2:]):
-            stream["size"] = size
-    return ingest.parse_config(tree)
-
-
-def _first_file(meta: Any, episode: int, camera: str) -> str | io.BytesIO:
+def _read_size(meta: Any, camera: str) -> tuple[int, int] | None:
+    """Returns the height and width of a camera's first frame, or None if its file is damaged."""
+    episode = min(meta.episodes)
     if camera in meta.video_keys:
-        return str(meta.root / meta.get_video_file_path(episode, camera))
-    rows = pq.read_table(meta.root / meta.get_data_file_path(episode), columns=[camera])
-    return io.BytesIO(rows[camera][0].as_py()["bytes"])
+        return settings.read_frame_size(str(meta.root / meta.get_video_file_path(episode, camera)))
+    with suppress(OSError, ValueError, LookupError, TypeError):  # The loader will explain it.
+        rows = pq.read_table(meta.root / meta.get_data_file_path(episode), columns=[camera])
+        return settings.read_frame_size(io.BytesIO(rows[camera][0].as_py()["bytes"]))
+    return None
 
 
-class _Echo:
-    """A dataset whose sample is its index. Wrapped by openpi, it is the chain of transforms."""
+class _IdentityDataset:
+    """A dataset that returns its index, so that indexing openpi's wrapper runs the transforms."""
 
     def __getitem__(self, sample: Sample) -> Sample:
         return sample

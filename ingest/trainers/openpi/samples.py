@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 import ingest
-from ingest.trainers.batches import Sample, as_tensors, flatten, kept_generators
+from ingest.trainers.batches import Sample, as_tensors, flatten, preserve_generators
 
 Chain = Callable[[Sample], Sample]
 NORMALISED = "state", "actions"
@@ -20,16 +20,16 @@ _PADDING_REMEDY = (
 
 @dataclasses.dataclass
 class AsLeRobot:
-    """Gives openpi's transforms a sample as LeRobot would.
+    """Runs `chain` on a sample in the form that LeRobot's dataset returns.
 
-    LeRobot's frames are floats in 0..1, and openpi's own transforms at once make them bytes again.
-    So the bytes are passed as they are, if a trial on noise shows that this gives the same result.
+    LeRobot's frames are floats in 0..1, which openpi's transforms convert straight back to bytes.
+    So the bytes are passed as they are, if a trial on noise shows that the result is the same.
     """
 
     chain: Chain
     cameras: list[str]
     prompt_from_task: bool
-    # By which of the cameras a sample has, as a trial says nothing of the others.
+    # The trial's result, by which cameras a sample has. It says nothing of absent ones.
     takes_bytes: dict[tuple[bool, ...], bool] = dataclasses.field(default_factory=dict)
 
     def __call__(self, sample: Sample) -> Sample:
@@ -39,7 +39,7 @@ class AsLeRobot:
         return self._run(sample, self.takes_bytes[present])
 
     def __setstate__(self, state: Sample) -> None:
-        """Runs in a worker, where JAX must leave the trainer's GPU alone."""
+        """Keeps JAX off the trainer's GPU in the worker that unpickles this."""
         import jax
 
         jax.config.update("jax_platforms", "cpu")
@@ -58,14 +58,14 @@ class AsLeRobot:
         noise = {k: random.integers(0, 256, sample[k].shape, np.uint8) for k in self.cameras}
 
         def result(as_bytes: bool) -> dict[tuple[str, ...], np.ndarray]:
-            with kept_generators():
+            with preserve_generators():
                 found = self._run(copy.deepcopy(sample | noise), as_bytes)
             return {path: np.asarray(value) for path, value in flatten(found).items()}
 
         expected = result(False)
         try:
             found = result(True)
-        except Exception:  # Whatever a user's transform makes of bytes, floats are the remedy.
+        except Exception:  # A user's transform may fail on bytes in any way.
             return False
         return found.keys() == expected.keys() and all(
             found[path].dtype == value.dtype and np.array_equal(found[path], value)
@@ -75,16 +75,16 @@ class AsLeRobot:
 
 @dataclasses.dataclass(frozen=True)
 class AsServed:
-    """Gives the transforms what a served robot sends: no padding, and no camera that it lacks.
+    """Runs `chain` on what a served robot sends: no padding, and no camera that it lacks.
 
-    openpi's own transforms then pad the state and set `image_mask`, as they do when serving.
+    openpi's transforms then pad the state and set `image_mask`, as they do when serving.
     """
 
     chain: Chain
     names: Sequence[str]  # Of the datasets.
     optional: Sequence[str]  # Of the cameras.
     padded: Sequence[str]  # The streams whose padding is cut off.
-    widths: Mapping[str, int]  # The least that the results may have.
+    widths: Mapping[str, int]  # The minimum width of each result.
 
     def __call__(self, item: Sample) -> Sample:
         name = self.names[int(item["dataset_index"])]
@@ -121,7 +121,7 @@ class AsServed:
 
 
 def without_absent(item: Sample) -> Sample:
-    """Removes the None that stands for an absent camera, which has to outlast the repacking."""
+    """Removes the keys of absent cameras, which hold None until the repacking has read them."""
     present = {key: value for key, value in item.items() if value is not None}
     return {k: without_absent(v) if isinstance(v, dict) else v for k, v in present.items()}
 
@@ -146,8 +146,8 @@ class WithoutPadding:
             return self.chain(item)
         other = copy.deepcopy(item)  # The transforms write into their inputs.
         for shift, (key, is_padding) in enumerate(padding.items(), 1):
-            other[key][..., is_padding] += shift  # Unlike shifts, so that no delta cancels them.
-        with kept_generators():
+            other[key][..., is_padding] += shift  # The shifts differ, so no delta cancels them.
+        with preserve_generators():
             shifted = self.chain(other)
         result = self.chain(item)
         for key in self.results:
@@ -159,7 +159,7 @@ class WithoutPadding:
         return result
 
 
-def to_normalise(chain: Chain, streams: Sequence[str]) -> Chain:
+def statistics_chain(chain: Chain, streams: Sequence[str]) -> Chain:
     """Returns a chain that gives only the state and the actions, with NaN for any padding."""
     return WithoutPadding(functools.partial(_finite_numbers, chain), streams, NORMALISED, np.nan)
 

@@ -1,68 +1,62 @@
-"""`python -m ingest.trainers.opentau FLAGS` is `opentau-train FLAGS` on this loader.
-
-It wraps `make_dataset_mixture` in OpenTau's training script. The mixtures keep their metadata and
-statistics, and make their loaders with us.
-"""
+"""Wraps `make_dataset_mixture` in OpenTau's training script, so that mixtures use our loaders."""
 
 import argparse
 import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ingest
-from ingest.trainers.bench import Stock, bench
-from ingest.trainers.launcher import import_seam, require_calls
-from ingest.trainers.opentau import mixture as opentau_config
-from ingest.trainers.opentau.checks import check_serving
-from ingest.trainers.opentau.internals import SEAM, TESTED, loader_for, members_of
+from ingest.trainers.bench import StockLoader, bench
+from ingest.trainers.launcher import import_seam, require_names
+from ingest.trainers.opentau.internals import TESTED, check_seam, members_of
+from ingest.trainers.opentau.loaders import make_loader
+from ingest.trainers.opentau.mixture import as_splits, open_mixtures
 from ingest.trainers.opentau.verify import verify_mixture
 from ingest.trainers.options import STATE_FILE, Options
 from ingest.trainers.record import record_mixture
+from ingest.trainers.serving import refuse_robot_choice, require_stock_serving
 
 _MAKE = {"make_dataset_mixture": ["cfg", "return_advantage_input"]}
 
 
 def run(options: Options) -> None:
+    """Patches OpenTau's training script, and runs it under `accelerate launch`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--accelerate-config")
-    own, sys.argv[1:] = parser.parse_known_args()
+    flags, sys.argv[1:] = parser.parse_known_args()
     is_launched = {"ACCELERATE_MIXED_PRECISION", "LOCAL_RANK"} & os.environ.keys()
     if not (is_launched or options.verify or options.bench):
-        # As `opentau-train` does, since accelerate's own config says how many ranks there are.
+        # `opentau-train` does the same, since accelerate's config says how many ranks there are.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        config = ["--config_file", own.accelerate_config] if own.accelerate_config else []
-        line = [sys.executable, "-m", "accelerate.commands.launch", *config]
-        os.execv(sys.executable, [*line, "-m", "ingest.trainers.opentau", *options.command_line])
-    import_seam("opentau.datasets.lerobot_dataset", SEAM, TESTED)
+        config = ["--config_file", flags.accelerate_config] if flags.accelerate_config else []
+        command = [sys.executable, "-m", "accelerate.commands.launch", *config]
+        os.execv(sys.executable, [*command, "-m", "ingest.trainers.opentau", *options.command_line])
+    check_seam()
+    ingest.keep_quiet()
     if options.verify or options.bench:
-        return _verify_or_bench(options)
+        _verify_or_bench(options)
     script = import_seam("opentau.scripts.train", _MAKE | {"train": ["cfg"]}, TESTED)
-    require_calls(script.train, [*_MAKE, "get_dataloader", "get_combined_val_dataloader"], TESTED)
+    require_names(script.train, [*_MAKE, "get_dataloader", "get_combined_val_dataloader"], TESTED)
     vars(script)["make_dataset_mixture"] = lambda cfg: make_dataset_mixture(cfg, options)
     script.train()
 
 
 def make_dataset_mixture(cfg: Any, options: Options) -> Any:
-    """What OpenTau's function of this name returns, but with our loaders."""
+    """Returns what OpenTau's function of this name does, but with our loaders."""
     from opentau.utils.accelerate_utils import get_proc_accelerator
 
     accelerator = get_proc_accelerator()
-    if cfg.resume:
-        options = options.resumed(Path(cfg.checkpoint_path, STATE_FILE))
-    found, config = opentau_config.open_mixtures(cfg, options)
-    train, held_out = found if isinstance(found, tuple) else (found, None)
+    train, held_out, config, options = open_mixtures(cfg, options)
     rank, world_size = accelerator.process_index, accelerator.num_processes
-    where = {"rank": rank, "world_size": world_size, "device": accelerator.device}
-    ingest.keep_quiet()
-    members = members_of(train)
-    batches = loader_for(config, members, **where)
-    check_serving(batches.loader.config, options)
-    batches.announce()
-    if options.state:
-        batches.loader.load_state_dict(options.state)
+    placement = {"rank": rank, "world_size": world_size, "device": accelerator.device}
+    batches = make_loader(config, members_of(train), **placement)
+    remedy = "OpenTau's checkpoint serves all its datasets. Choose one there, with dataset_repo_id."
+    refuse_robot_choice(options, remedy)
+    require_stock_serving(batches.loader.config, options, {})
+    batches.use_for_training(options.state)
 
     def save_data_state(models: object, weights: object, folder: str) -> None:
         if accelerator.is_main_process:
@@ -73,49 +67,41 @@ def make_dataset_mixture(cfg: Any, options: Options) -> Any:
     if deepspeed := accelerator.state.deepspeed_plugin:  # It would ask a DataLoader for this.
         deepspeed.deepspeed_config["train_micro_batch_size_per_gpu"] = batches.batch_size
     train.get_dataloader = lambda: batches
-    if held_out:
-        members = members_of(held_out)
-        validation = loader_for(config, members, once=True, **where) if members else None
-        if validation is not None:
-            validation.validate_beside(batches)
-        held_out.get_combined_val_dataloader = lambda: validation
-    return found
+    if held_out is None:
+        return train
+    validation = None
+    if members := members_of(held_out):
+        validation = make_loader(config, members, is_validation=True, **placement)
+        validation.use_for_validation(batches)
+    held_out.get_combined_val_dataloader = lambda: validation
+    return train, held_out
 
 
-def _verify_or_bench(options: Options) -> None:
+def _verify_or_bench(options: Options) -> NoReturn:
     from opentau.configs import parser
     from opentau.configs.train import TrainPipelineConfig
     from opentau.datasets import factory
 
     @parser.wrap()
-    def parsed(cfg: TrainPipelineConfig) -> Any:
-        cfg.output_dir = None  # Nothing is written, so it may exist.
+    def parse(cfg: TrainPipelineConfig) -> Any:
+        cfg.output_dir = None  # Nothing is written, so the folder may exist already.
         cfg.validate()
         return cfg
 
-    cfg = parsed()
-    if cfg.resume:
-        options = options.resumed(Path(cfg.checkpoint_path, STATE_FILE))
-    ingest.keep_quiet()
-    started_at = time.perf_counter()
-    found, config = opentau_config.open_mixtures(cfg, options)
+    cfg, started_at = parse(), time.perf_counter()
+    train, _, config, options = open_mixtures(cfg, options)
     opening_s = time.perf_counter() - started_at
     if options.verify:
-        verify_mixture(_for_training(found), config, options.verify)
-    stock = Stock(
-        lambda: _for_training(factory.make_dataset_mixture(cfg)).get_dataloader(),
+        verify_mixture(train, config, options.verify)
+    stock = StockLoader(
+        lambda: as_splits(factory.make_dataset_mixture(cfg))[0].get_dataloader(),
         cfg.num_workers,
         lambda batch: len(batch["state"]),
     )
-    members = members_of(_for_training(found))
     bench(
         options.bench,
         None if any("://" in dataset.path for dataset in config.mixture.datasets) else stock,
-        # Subgoals would come from the user's own cache, which may be warm.
-        lambda: loader_for(config, members, caches_subgoals=False, rank=0, world_size=1),
+        # Subgoals would come from the user's cache, which may be warm.
+        lambda: make_loader(config, members_of(train), caches_subgoals=False, rank=0, world_size=1),
         opening_s,
     )
-
-
-def _for_training(found: Any) -> Any:
-    return found[0] if isinstance(found, tuple) else found

@@ -19,7 +19,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 import ingest
 from ingest.trainers.batches import seed_generators
 from ingest.trainers.groot import adapter as groot
-from ingest.trainers.groot.batches import Collation, Processed
+from ingest.trainers.groot.batches import ProcessSample, SplitCollator
 from ingest.trainers.options import STATE_FILE, Options
 from tests.trainers.groot.stand_ins import groot_config
 
@@ -49,7 +49,7 @@ class Collator:
         texts = [sample["text"] for sample in samples]
         images = [image for sample in samples for image in sample["images"]]
         inputs = self.processor(text=texts, images=images, return_tensors="pt", padding=True)
-        return {"inputs": {**inputs, "state": torch.stack([own["state"] for own in samples])}}
+        return {"inputs": {**inputs, "state": torch.stack([s["state"] for s in samples])}}
 
 
 class Processor:
@@ -71,7 +71,7 @@ class Processor:
 
 class Model(torch.nn.Linear):
     def forward(self, inputs):
-        self.seen += [(*own[0].tolist(),) for own in inputs["state"]]
+        self.seen += [(*row[0].tolist(),) for row in inputs["state"]]
         return {"loss": super().forward(inputs["state"]).mean()}
 
 
@@ -84,21 +84,21 @@ def job_of(roots, options):
 def compared(roots):
     """Batches from a real worker are those of the collator. Returns the grids that were seen."""
     job, processor = job_of(roots, Options(overrides=("loader.decode_workers=1",)))
-    process = Processed(processor, SimpleNamespace, job.data.as_step)
+    process = ProcessSample(processor, SimpleNamespace, job.data.step_fields)
     config = ingest.parse_config(job.data.config, ["loader.strict_batch_order=true"])
     plain = ingest.parse_config(config, ["loader.decode_workers=0"])
-    batches, grids = job.loader(config), set()
+    batches, grids = job.make_loader(config), set()
     with batches.loader, ingest.loader(plain, format="numpy") as samples:
         for found, batch in itertools.islice(zip(batches, samples, strict=True), 8):
             processed = []
             for row in range(4):
                 seed_generators(0, int(batch["position"][row]))
-                processed.append(process({key: own[row] for key, own in batch.items()}))
+                processed.append(process({key: values[row] for key, values in batch.items()}))
             torch.testing.assert_close(found, processor.collator(processed), rtol=0, atol=0)
             grids |= set(map(tuple, found["inputs"]["image_grid_thw"].tolist()))
     processor.collator.processor.tokenizer.padding_side = "right"
     try:
-        Collation(processor.collator, processed)
+        SplitCollator(processor.collator, processed)
     except ingest.SetupError as error:
         return sorted(grids), str(error)
 
@@ -114,7 +114,7 @@ def trained(roots, options, checkpoint=None):
     trainer = transformers.Trainer(
         model, arguments, train_dataset=torch.utils.data.ChainDataset([])
     )
-    trainer.get_train_dataloader = lambda: job.dataloader(trainer)
+    trainer.get_train_dataloader = lambda: job.get_dataloader(trainer)
     trainer.train(checkpoint)
     return model.seen, processor.statistics
 

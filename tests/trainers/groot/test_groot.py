@@ -1,13 +1,15 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
 import ingest
-from ingest.trainers.groot.batches import AsStep
-from ingest.trainers.groot.data import Data
-from ingest.trainers.groot.statistics import Relative
+from ingest.trainers.groot.batches import StepFields
+from ingest.trainers.groot.data import TrainingData
+from ingest.trainers.groot.statistics import RelativeActions
+from ingest.trainers.groot.stock import StockData
 from ingest.trainers.options import Options
 from ingest.trainers.record import MIXTURE_FILE
 from tests.trainers.groot.stand_ins import TEXT, groot_config, with_modality
@@ -16,7 +18,7 @@ IN_PROCESS = "loader.decode_workers=0"
 
 
 def data_of(*roots, overrides=(), **flags):
-    return Data(groot_config(*roots, **flags), Options(overrides=(IN_PROCESS, *overrides)))
+    return TrainingData(groot_config(*roots, **flags), Options(overrides=(IN_PROCESS, *overrides)))
 
 
 def stored(root):
@@ -25,7 +27,7 @@ def stored(root):
     tree = {"mixture": {"datasets": [{"path": root}]}, "sample": {"streams": streams}}
     rows = ingest.dataset(ingest.parse_config(tree))
     samples = [rows[at] for at in range(len(rows))]
-    return (np.reshape([np.asarray(own[key]) for own in samples], (-1, 20, 4)) for key in streams)
+    return (np.reshape([np.asarray(s[key]) for s in samples], (-1, 20, 4)) for key in streams)
 
 
 def test_our_side_of_groot_under_its_pins(robot, run_inside, tmp_path):
@@ -44,8 +46,8 @@ def test_our_side_of_groot_under_its_pins(robot, run_inside, tmp_path):
 def test_statistics_are_each_datasets_own_merged_by_groots_rule(robot):
     roots = with_modality(robot("one")), with_modality(robot("two", episodes=2, level=2.0))
     data = data_of(*roots)
-    assert [own["frames"] for own in data.datasets] == [4 * 17, 2 * 17]
-    assert [own["share"] for own in data.datasets] == [0.6, 0.4]  # 3 and 2 shards of 32.
+    assert [d["frames"] for d in data.datasets] == [4 * 17, 2 * 17]
+    assert [d["share"] for d in data.datasets] == [0.6, 0.4]  # 3 and 2 shards of 32.
     each = {"state": [], "action": [], "relative_action": []}
     for states, actions in map(stored, roots):
         steps = np.arange(17)[:, None] + np.arange(4)
@@ -53,7 +55,7 @@ def test_statistics_are_each_datasets_own_merged_by_groots_rule(robot):
         each["action"].append(actions[..., 2:].reshape(-1, 2))
         moves = actions[:, steps] - states[:, :17, None]
         each["relative_action"].append(moves[..., 2:].reshape(-1, 4, 2))
-    found = data.statistics()
+    found = data.merged_statistics()
     assert list(found["relative_action"]) == ["arm"]
     for modality, (one, two) in each.items():
         mean = 0.6 * one.mean(0) + 0.4 * two.mean(0)
@@ -67,21 +69,21 @@ def test_statistics_are_each_datasets_own_merged_by_groots_rule(robot):
         }
         for name, values in expected.items():
             np.testing.assert_allclose(found[modality]["arm"][name], values, atol=1e-5)
-    assert [own["share"] for own in data_of(*roots, alpha=0).datasets] == [0.5, 0.5]
+    assert [d["share"] for d in data_of(*roots, alpha=0).datasets] == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("form", ["xyz+rot6d", "xyz+rotvec"])
 def test_a_relative_pose_is_the_move_in_the_grippers_frame(form):
     def numbers(position, rotation):
-        own = rotation.as_matrix()[:2].ravel() if form == "xyz+rot6d" else rotation.as_rotvec()
-        return np.r_[position, own].reshape(1, 1, -1)
+        values = rotation.as_matrix()[:2].ravel() if form == "xyz+rot6d" else rotation.as_rotvec()
+        return np.r_[position, values].reshape(1, 1, -1)
 
     start, turn = Rotation.from_rotvec([0.3, -1, 0.5]), Rotation.from_rotvec([0.2, 0.1, -0.4])
     batch = {
         "state.hand": numbers([1, 2, 3], start),
         "action.hand": numbers(start.apply([0.1, 0, 0.2]) + np.r_[1, 2, 3], start * turn),
     }
-    found = Relative({"hand": ["hand", form]})(batch)["action.hand"]
+    found = RelativeActions({"hand": ["hand", form]})(batch)["action.hand"]
     np.testing.assert_allclose(found, numbers([0.1, 0, 0.2], turn), atol=1e-6)
 
 
@@ -92,8 +94,10 @@ def test_a_step_has_paired_cameras_clamped_history_and_paraphrased_text(robot, c
         ingest.parse_config(data.config, ["loader.shuffle=false"]), format="numpy"
     ) as loader:
         batch = next(iter(loader))
-    as_step = AsStep(data.modalities, [False], [{"task 0": ["do it"]}])
-    first, second = (as_step({key: own[row] for key, own in batch.items()}) for row in (0, 1))
+    step_fields = StepFields(data.modalities, [False], [{"task 0": ["do it"]}])
+    first, second = (
+        step_fields({key: values[row] for key, values in batch.items()}) for row in (0, 1)
+    )
     assert second["text"] == "do it" and second["states"]["place"].tolist() == [[0, 1]]
     assert second["actions"]["place"][:, 1].tolist() == [2, 3, 4, 5]
     assert second["images"]["top"][0].shape == (64, 96, 3)
@@ -104,9 +108,9 @@ def test_a_step_has_paired_cameras_clamped_history_and_paraphrased_text(robot, c
 def test_unlike_units_are_refused_until_they_are_rescaled(robot):
     roots = with_modality(robot("one")), with_modality(robot("ticks", level=4000.0))
     with pytest.raises(ingest.ConfigError, match=r"state\.arm.*(?s:.*)rescale"):
-        data_of(*roots).statistics()
+        data_of(*roots).merged_statistics()
     shift = "{state.arm: {offset: -4000}, action.arm: {offset: -4000}}"
-    found = data_of(*roots, overrides=[f"mixture.datasets.1.rescale={shift}"]).statistics()
+    found = data_of(*roots, overrides=[f"mixture.datasets.1.rescale={shift}"]).merged_statistics()
     assert max(found["action"]["arm"]["max"]) < 10
 
 
@@ -125,7 +129,7 @@ def test_what_the_processor_could_not_repeat_is_refused(robot, tmp_path, sample,
     file.write_text(f"mixture: {{datasets: [{{path: {root}}}]}}\nsample: {{{sample}}}")
     options = Options(config=str(file))
     with pytest.raises(ingest.ConfigError, match=refused):
-        Data(groot_config(), options).require_servable(options)
+        TrainingData(groot_config(), options).require_servable()
 
 
 def test_a_dataset_without_modality_json_joins_by_its_sources(robot, tmp_path):
@@ -137,12 +141,25 @@ def test_a_dataset_without_modality_json_joins_by_its_sources(robot, tmp_path):
     plain["prompts"] = {"task 0": ["zero"], "task 1": ["one"]}
     datasets = [{"path": str(with_modality(robot("one")))}, plain]
     (file := tmp_path / "mix.yaml").write_text(json.dumps({"mixture": {"datasets": datasets}}))
-    data = Data(groot_config(), Options(config=str(file), overrides=(IN_PROCESS,)))
-    assert data.statistics()["state"]["place"]["max"] == [3, 19]
+    data = TrainingData(groot_config(), Options(config=str(file), overrides=(IN_PROCESS,)))
+    assert data.merged_statistics()["state"]["place"]["max"] == [3, 19]
     samples = ingest.dataset(data.config)
-    steps = [data.as_step({k: np.asarray(v)[()] for k, v in samples[at].items()}) for at in (0, 68)]
+    steps = [
+        data.step_fields({k: np.asarray(v)[()] for k, v in samples[at].items()}) for at in (0, 68)
+    ]
     found = [(step["text"], step["images"]["side"][0].shape) for step in steps]
     assert found == [("task 0", (64, 96, 3)), ("zero", (32, 48, 3))]
     ingest.save_config(data.to_record, file)
-    again = Data(groot_config(), Options(config=str(file)))
-    assert again.config.sample == data.config.sample and again.as_step == data.as_step
+    again = TrainingData(groot_config(), Options(config=str(file)))
+    assert again.config.sample == data.config.sample and again.step_fields == data.step_fields
+
+
+def test_verify_names_the_settings_that_the_stock_loader_lacks(robot, tmp_path):
+    roots = [with_modality(robot(name, version="v2.1")) for name in ("one", "two")]
+    flags = "mixture.datasets.1.rescale={state.arm: {scale: 2}}", "sample.fps=15"
+    dataset = SimpleNamespace(episode_loader=[None], set_processor=lambda _: None)
+    opened = SimpleNamespace(datasets=[dataset]), None
+    data = data_of(*roots, overrides=flags)
+    stock = StockData(lambda *_: opened, groot_config(*roots), None, data, tmp_path)
+    reasons = [check.reason.partition("nothing like its ")[2] for check in stock.checks(None)]
+    assert reasons == ["sample.fps.", "rescale and sample.fps."]

@@ -24,9 +24,9 @@ from lerobot.processor.converters import batch_to_transition, transition_to_batc
 from lerobot.utils.collate import lerobot_collate_fn
 
 import ingest
-from ingest.trainers import settings
 from ingest.trainers.lerobot import data as lerobot_data
-from ingest.trainers.options import Options
+from ingest.trainers.lerobot.batches import make_loader
+from ingest.trainers.options import Options, remedies_as_flags
 
 STATE, ACTION = "observation.state", "action"
 FRONT, WRIST = CAMERAS = "observation.images.image", "observation.images.wrist_image"
@@ -75,7 +75,7 @@ def configure(kind, root=None, **policy):
 
 
 def first_batch(config, dataset):
-    batches = lerobot_data.loader_for(config, dataset, rank=0, world_size=1)
+    batches = make_loader(config, dataset, rank=0, world_size=1)
     with batches.loader:
         return next(iter(batches))
 
@@ -113,21 +113,21 @@ def one_dataset(kind, root):
     """Our batch is the stock loader's, whether the policy is made before the loader or after."""
     cfg, options = configure(kind, root), Options(overrides=OVERRIDES)
     dataset = make_dataset(cfg)
-    config = lerobot_data.for_dataset(cfg, dataset, options)
+    config = lerobot_data.config_for_dataset(cfg, dataset, options)
     ours = first_batch(config, dataset)
     stock = stock_batch(dataset, ours["index"])
     if "input_features" in SETTINGS.get(kind, ()):
         stock = {key: value for key, value in stock.items() if not key.startswith(WRIST)}
     assert_equal(ours, stock)
     _, ran = preprocess(cfg, dataset.meta, ours)
-    assert lerobot_data.for_policy(config, cfg, dataset.meta, options) == config
+    assert lerobot_data.config_for_policy(config, cfg, dataset.meta, options) == config
     return dataset, stock, ran
 
 
 def open_mixture(cfg, path):
     options = Options(str(path), overrides=OVERRIDES)
     mixture, _ = lerobot_data.open_mixture(cfg, options)
-    config = lerobot_data.for_policy(mixture.config, cfg, mixture.meta, options)
+    config = lerobot_data.config_for_policy(mixture.config, cfg, mixture.meta, options)
     return mixture.meta, first_batch(config, mixture)
 
 
@@ -178,7 +178,7 @@ def absent_camera(kind, folder):
 def cameras_if_one_is_listed(kind, dataset):
     cfg = configure(kind)
     cfg.policy.input_features = {FRONT: PolicyFeature(FeatureType.VISUAL, (3, 32, 32))}
-    config = lerobot_data.for_dataset(cfg, dataset, Options())
+    config = lerobot_data.config_for_dataset(cfg, dataset, Options())
     return len(config.sample.streams.keys() & set(CAMERAS))
 
 
@@ -208,14 +208,14 @@ def irregular_dataset(root):
 
     def delivered(*flags):
         options = Options(overrides=(*OVERRIDES[:2], *flags))
-        return first_batch(lerobot_data.for_dataset(cfg, dataset, options), dataset)
+        return first_batch(lerobot_data.config_for_dataset(cfg, dataset, options), dataset)
 
     ours = delivered("loader.shuffle=false")
     stock = stock_batch(dataset, ours["index"])
     del stock["note"]
     assert_equal(ours, stock)
     try:
-        with settings.remedies_as_flags(lambda: True):
+        with remedies_as_flags(lambda: True):
             delivered("mixture.skip_timestamp_check=false")
     except ingest.DataError as error:
         return str(error)

@@ -24,7 +24,9 @@ def serve(folder, root, index, robot=None, **arguments):
         config, folder, preprocessor_overrides=overrides, **arguments
     )
     frame = LeRobotDataset("x/y", root)[index]
-    inputs = pre({key: own[None] for key, own in frame.items() if key.startswith("observation.")})
+    inputs = pre(
+        {key: value[None] for key, value in frame.items() if key.startswith("observation.")}
+    )
     assert post(policy.select_action(inputs)).shape == (1, *frame["action"].shape) or not robot
     return inputs, post
 
@@ -40,7 +42,8 @@ if __name__ == "__main__":
             results.append({"error": str(error)})
             continue
         errors = {
-            key: np.abs((inputs[key][0] - own).numpy()).max().item() for key, own in trained.items()
+            key: np.abs((inputs[key][0] - value).numpy()).max().item()
+            for key, value in trained.items()
         }
         results.append({"errors": errors, "actions": actions, "ingest": "ingest" in sys.modules})
     print(json.dumps(results))

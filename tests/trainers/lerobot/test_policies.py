@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import ingest
-from ingest.trainers import settings
 from ingest.trainers.lerobot import data as lerobot_data
+from ingest.trainers.options import remedies_as_flags
 from tests.catalog.curation.support import add_column
 from tests.support import config_for, data_file, edit_column, edit_json
 
@@ -63,18 +63,15 @@ def write_inputs(folder):
     expected = {}
     for key in wide:
         joints = [np.append(wide[key][:, at], narrow[key][:, at : at + 1]) for at in range(7)]
-        expected[key] = {name: [float(f(own)) for own in joints] for name, f in measures.items()}
+        expected[key] = {
+            name: [float(f(joint)) for joint in joints] for name, f in measures.items()
+        }
     (folder / "statistics.json").write_text(json.dumps(expected))
     streams = {key: {"pad_to": 7} for key in wide} | {key: {"size": [32, 32]} for key in CAMERAS}
     streams[WRIST]["optional"] = True
     others = {"unlike": "narrow", "blind": "blind", "language": "irregular", "rates": "slow"}
     for name, other in others.items():
-        datasets = [
-            {
-                "path": folder / own,
-            }
-            for own in ("wide", other)
-        ]
+        datasets = [folder / "wide", folder / other]
         config = config_for(
             datasets, streams, "mixture.skip_timestamp_check=true", "sample.fps=native"
         )
@@ -87,11 +84,11 @@ def test_every_policy_type_gets_what_it_expects_or_is_refused(tmp_path, inside, 
     found = json.loads(result.stdout.splitlines()[-1])
 
     def having(fact, value):
-        return {kind for kind, own in found["types"].items() if own[fact] == value}
+        return {kind for kind, facts in found["types"].items() if facts[fact] == value}
 
     assert len(found["types"]) >= 31
     assert having("steps", ["all", "all"]) >= {"act", "diffusion", "fastwam", "pi05", "smolvla"}
-    assert all(len(set(own["steps"])) == 1 for own in found["types"].values())
+    assert all(len(set(facts["steps"])) == 1 for facts in found["types"].values())
     assert having("absent camera", "masked") == {"smolvla"}
     assert having("absent camera", "unused") == {"tdmpc", "vqbet"}  # These take one camera.
     assert having("cameras", 1) >= {"act", "pi0"}
@@ -107,8 +104,9 @@ def test_every_policy_type_gets_what_it_expects_or_is_refused(tmp_path, inside, 
 
 RANKS = """
 import pathlib, time
-import accelerate
-from ingest.trainers.lerobot.statistics import _from_rank_0
+import accelerate, ingest
+from ingest.trainers.distributed import compute_on_rank_0
+from ingest.trainers.lerobot.statistics import _compute_once
 
 state, arrived = accelerate.PartialState(cpu=True), pathlib.Path("arrived")
 
@@ -117,14 +115,20 @@ def compute():
         time.sleep(0.01)
     return {"by": state.process_index}
 
+def fail():
+    raise ingest.DataError(f"from rank {state.process_index}")
+
 if state.is_main_process:
-    found = _from_rank_0(compute)
+    found = _compute_once(compute)
 state.wait_for_everyone()
 if not state.is_main_process:
     arrived.touch()
-    found = _from_rank_0(compute)
+    found = _compute_once(compute)
 state.wait_for_everyone()
-pathlib.Path(f"rank{state.process_index}").write_text(str(found["by"]))
+try:
+    compute_on_rank_0(fail)
+except ingest.DataError as error:
+    pathlib.Path(f"rank{state.process_index}").write_text(f"{found['by']}, {error}")
 """
 
 
@@ -132,7 +136,7 @@ def test_ranks_wait_for_the_statistics_of_rank_0_outside_a_collective(tmp_path, 
     (tmp_path / "ranks.py").write_text(RANKS)
     two_ranks = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     run_inside("lerobot", *two_ranks, "--local-addr=127.0.0.1", "ranks.py")
-    assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["0", "0"]
+    assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["0, from rank 0"] * 2
 
 
 @pytest.mark.parametrize(
@@ -144,7 +148,9 @@ def test_ranks_wait_for_the_statistics_of_rank_0_outside_a_collective(tmp_path, 
     ],
 )
 def test_joint_names_are_kept_where_the_datasets_agree(names, expected, caplog):
-    described = {"datasets": [{"name": n, "names": {ACTION: own}} for n, own in enumerate(names)]}
+    described = {
+        "datasets": [{"name": n, "names": {ACTION: joints}} for n, joints in enumerate(names)]
+    }
     assert lerobot_data._joint_names(ACTION, 4, config_for(["a", "b"]), described) == expected
     assert ("is named 'grip' in" in caplog.text) == (expected is None)
 
@@ -161,6 +167,6 @@ def test_joint_names_are_kept_where_the_datasets_agree(names, expected, caplog):
 )
 def test_remedies_become_flags_unless_there_is_a_config(remedy, flags):
     for applies, expected in ((lambda: True, flags), (lambda: False, remedy)):
-        with pytest.raises(ingest.DataError) as error, settings.remedies_as_flags(applies):
+        with pytest.raises(ingest.DataError) as error, remedies_as_flags(applies):
             raise ingest.DataError(remedy)
         assert str(error.value) == expected

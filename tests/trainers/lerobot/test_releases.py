@@ -14,14 +14,13 @@ import pytest
 
 import ingest
 from tests.support import config_for, saved
-from tests.trainers.conftest import CAMERAS
 from tests.trainers.in_turn import SEPARATOR
-from tests.trainers.test_real_trainers import SMALL_ACT
+from tests.trainers.support import CAMERAS, SMALL_ACT
 
 TOP, SIDE = CAMERAS
 STATE, HIGH = "observation.state", "observation.images.high"
 OTHER = os.environ.get("INGEST_TEST_LEROBOT")
-ACT = [flag for flag in SMALL_ACT if not flag.startswith(("--trackio", "--ingest"))]
+ACT = [flag for flag in SMALL_ACT if not flag.startswith("--trackio")]
 ACT += ["--ingest.loader.decode_workers=0", "--ingest.loader.frame_cache_gb=0", "--num_workers=0"]
 STREAMS = {
     TOP: {"size": [32, 32]},
@@ -101,7 +100,7 @@ def test_a_release(release, tmp_path, robot, run_inside):
     )
     print(result.stdout, result.stderr[-6000:])
     found = re.findall(rf"(.*?){SEPARATOR} (\w+)\n", result.stdout, re.S)
-    text = {name: own for name, (own, _) in zip(runs, found, strict=True)}
+    text = {name: output for name, (output, _) in zip(runs, found, strict=True)}
     failed = {name: code for name, (_, code) in zip(runs, found, strict=True) if code != "0"}
     assert failed == {"hook": "2", "no camera": "1"}
     assert "cannot redo sample.hook" in result.stderr
@@ -151,14 +150,16 @@ def test_a_release(release, tmp_path, robot, run_inside):
     result = run_inside(release, "-m", "tests.trainers.lerobot.served", json.dumps(cases))
     *served, ambiguous = json.loads(result.stdout.splitlines()[-1])
     print(served)
-    for given, own in zip(cases, served, strict=False):
-        assert own["errors"].pop(STATE) < 1e-5
-        assert own["errors"].keys() == {*CAMERAS}
-        assert max(own["errors"].values()) < 1.5 / 255 / 0.224  # In ImageNet's deviations.
+    for given, outcome in zip(cases, served, strict=False):
+        assert outcome["errors"].pop(STATE) < 1e-5
+        assert outcome["errors"].keys() == {*CAMERAS}
+        assert max(outcome["errors"].values()) < 1.5 / 255 / 0.224  # In ImageNet's deviations.
         expected = actions[os.path.basename(given["root"])][5]
         width = 6 if given is cases[1] else len(expected)
-        assert len(own["actions"]) == width
-        np.testing.assert_allclose(own["actions"][: len(expected)], expected, rtol=1e-5, atol=1e-5)
+        assert len(outcome["actions"]) == width
+        np.testing.assert_allclose(
+            outcome["actions"][: len(expected)], expected, rtol=1e-5, atol=1e-5
+        )
     assert "policy_preprocessor.narrow.json" in ambiguous["error"]
     if release == "lerobot":
-        assert [own["ingest"] for own in served] == [False] * 7 + [True]
+        assert [outcome["ingest"] for outcome in served] == [False] * 7 + [True]

@@ -10,6 +10,7 @@ import pytest
 import ingest
 from ingest.trainers.lerobot import data as lerobot_data
 from ingest.trainers.lerobot import statistics as lerobot_statistics
+from ingest.trainers.lerobot.batches import make_loader
 from ingest.trainers.options import Options
 from tests.support import TOP, config_for, saved
 
@@ -69,7 +70,7 @@ def open_in_lerobot(monkeypatch, tmp_path):
         mixture, _ = lerobot_data.open_mixture(
             cfg, options.resumed(resumes) if resumes else options
         )
-        return mixture, lerobot_data.for_policy(mixture.config, cfg, mixture.meta, options)
+        return mixture, lerobot_data.config_for_policy(mixture.config, cfg, mixture.meta, options)
 
     return open_mixture
 
@@ -96,11 +97,11 @@ def test_lerobot_neither_counts_nor_learns_padding(open_in_lerobot, unlike):
         [found[name] for name in ("mean", "std", "min")],
         [[2, 3, 50, 0], [1, 1, 1, 0], [1, 2, 49, 0]],
     )
-    batch = next(iter(lerobot_data.loader_for(config, mixture)))
+    batch = next(iter(make_loader(config, mixture)))
     narrow, wide = (batch["action"][batch["dataset_index"] == n][..., 2] for n in range(2))
     assert (narrow.unique().tolist(), wide.unique().tolist()) == ([50], [49, 51])
     # 0 is an ordinary value of the state's first dimension, and 49 deviations off in its third.
-    assert lerobot_statistics.padding(STATE, mixture.statistics[STATE]) == [0, 2, 49, 0]
+    assert lerobot_statistics.padding_values(STATE, mixture.statistics[STATE]) == [0, 2, 49, 0]
     assert batch[STATE][batch["dataset_index"] == 0][:, 2:].unique(dim=0).tolist() == [[49, 0]]
 
 

@@ -8,7 +8,7 @@ from ingest.trainers import settings
 from ingest.trainers.options import Options
 from tests.number_support import counted, robot
 from tests.support import config_for, in_order, saved
-from tests.trainers.test_real_trainers import SMALL_ACT
+from tests.trainers.support import IN_PROCESS, SMALL_ACT
 
 SPARE = {"observation.effort": np.full((12, 2), np.nan), "clock": 1763000000.25 + np.arange(12)}
 
@@ -32,7 +32,7 @@ def test_lerobot_is_stopped_only_by_what_a_policy_reads(tmp_path, inside, run_in
     episode = counted(0) | SPARE | {"observation.environment_state": np.eye(12, 2)}
     sound = robot(tmp_path / "sound", [episode])
     faulty = robot(tmp_path / "faulty", [episode | {"action": np.full((12, 2), np.inf)}])
-    flags = ["-m", "ingest.trainers.lerobot", *SMALL_ACT[:-1], "--ingest.loader.decode_workers=0"]
+    flags = ["-m", "ingest.trainers.lerobot", *SMALL_ACT, IN_PROCESS]
     flags += ["--steps=2", "--dataset.repo_id=x/one"]
     run_inside("lerobot", *flags, f"--dataset.root={sound}", "--output_dir=one")
     mixture = saved(config_for(sound), tmp_path)

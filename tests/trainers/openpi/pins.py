@@ -40,8 +40,8 @@ if __name__ == "__main__":
     trials = [AsLeRobot(chain, [TOP], True) for chain in (any_pixels, floats_only)]
     for trial in trials:
         trial(ingest.dataset(config)[0])
-    in_workers = SampleMapper(AsLeRobot(any_pixels, [TOP], True), seed=0)
-    with ingest.loader(config, format="numpy", map_sample=in_workers) as loader:
+    mapper = SampleMapper(AsLeRobot(any_pixels, [TOP], True), seed=0)
+    with ingest.loader(config, format="numpy", map_sample=mapper) as loader:
         batches = [jax.device_put(b) for b in itertools.islice(TrainerLoader(loader, unpack), 10)]
         image, actions = batches[0]["image"]["base"], batches[0]["actions"]
         found = {

@@ -13,6 +13,9 @@ from types import SimpleNamespace as Namespace
 
 import numpy as np
 
+import ingest
+from ingest.trainers.batches import as_tensors
+
 TOP, SIDE, STATE = "observation.images.top", "observation.images.side", "observation.state"
 WIDTH = 6
 
@@ -92,16 +95,14 @@ def config(folder, resume=False, **data):
 
 
 def save(directory, norm_stats):
-    lists = {key: {k: v.tolist() for k, v in vars(own).items()} for key, own in norm_stats.items()}
+    lists = {key: {k: v.tolist() for k, v in vars(s).items()} for key, s in norm_stats.items()}
     Path(directory).mkdir(parents=True, exist_ok=True)
     Path(directory, "norm_stats.json").write_text(json.dumps(lists))
 
 
 def load(directory):
     lists = json.loads(Path(directory, "norm_stats.json").read_text())
-    return {
-        key: Namespace(**{k: np.array(v) for k, v in own.items()}) for key, own in lists.items()
-    }
+    return {key: Namespace(**{k: np.array(v) for k, v in s.items()}) for key, s in lists.items()}
 
 
 @dataclass
@@ -112,8 +113,8 @@ class Transformed:
     def __getitem__(self, index):
         steps = [*self.data.repack_transforms.inputs, *self.data.data_transforms.inputs]
         item = compose(steps)(self.rows[index])
-        for key, own in self.data.norm_stats.items():
-            item[key] = item[key] - own.mean[: item[key].shape[-1]]
+        for key, stats in self.data.norm_stats.items():
+            item[key] = item[key] - stats.mean[: item[key].shape[-1]]
         return compose(self.data.model_transforms.inputs)(item)
 
 
@@ -129,12 +130,33 @@ def metadata(repo_id):
     return Namespace(
         repo_id=root.name,
         root=root,
-        episodes={0: {}},
+        features=features,
+        episodes={0: {"length": 10}, 1: {"length": 10}},
         video_keys=cameras,
         camera_keys=cameras,
         get_data_file_path=lambda n: f"data/chunk-000/{name(n)}.parquet",
         get_video_file_path=lambda n, key: f"videos/chunk-000/{key}/{name(n)}.mp4",
     )
+
+
+def create_torch_dataset(data_config, action_horizon, model_config):
+    """Reads samples in the form of LeRobot's, with frames as floats."""
+    features = metadata(data_config.repo_id).features
+    streams = {key: {} for key in (TOP, SIDE, STATE) if key in features}
+    streams |= {key: {"horizon": action_horizon} for key in data_config.action_sequence_keys}
+    mixture = {"datasets": [{"path": data_config.repo_id}]}
+    rows = ingest.dataset(ingest.parse_config({"mixture": mixture, "sample": {"streams": streams}}))
+    samples = [as_tensors(rows[index]) for index in range(len(rows))]
+    return [s | {key: s[key] / 255 for key in (TOP, SIDE) if key in s} for s in samples]
+
+
+class RunningStats:
+    def update(self, rows):
+        q01, q99 = np.quantile(rows, [0.01, 0.99], axis=0)
+        self.statistics = Namespace(mean=rows.mean(0), std=rows.std(0), q01=q01, q99=q99)
+
+    def get_statistics(self):
+        return self.statistics
 
 
 def modules():
@@ -150,10 +172,15 @@ def modules():
             "IMAGE_RESOLUTION": (32, 32),
             "Observation": Namespace(from_dict=dict),
         },
-        "openpi.shared.normalize": {"NormStats": Namespace, "save": save, "load": load},
+        "openpi.shared.normalize": {
+            "NormStats": Namespace,
+            "RunningStats": RunningStats,
+            "save": save,
+            "load": load,
+        },
         "openpi.training.data_loader": {
             "transform_dataset": transform_dataset,
-            "create_torch_dataset": lambda data_config, action_horizon, model_config: None,
+            "create_torch_dataset": create_torch_dataset,
             "create_data_loader": (
                 lambda config, sharding, shuffle, num_batches, skip_norm_stats, framework: None
             ),

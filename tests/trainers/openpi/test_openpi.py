@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import pytest
 import ingest
 from ingest.trainers.batches import unpack
 from ingest.trainers.openpi import statistics as openpi_statistics
-from ingest.trainers.openpi.data import Data
+from ingest.trainers.openpi.data import TrainingData
 from ingest.trainers.openpi.serving import is_served_alike, require_servable
+from ingest.trainers.openpi.verify import verify_data
 from ingest.trainers.options import Options
 from tests.servers import torchrun
 from tests.support import config_for, edit_json, saved
@@ -46,7 +48,7 @@ def opened(robots, tmp_path, monkeypatch):
     def open_data(*flags, streams=None, serve=None, **data):
         path = streams and str(saved(config_for(list(robots), streams), tmp_path))
         options = Options(path, overrides=("loader.decode_workers=0", *flags), serve=serve)
-        return Data(openpi.config(tmp_path, **{"repo_id": robots[1]} | data), options, 40)
+        return TrainingData(openpi.config(tmp_path, **{"repo_id": robots[1]} | data), options, 40)
 
     return open_data
 
@@ -60,7 +62,7 @@ def by_dataset(data):
     """Returns the first sample of each dataset, as the model gets it."""
     openpi_statistics.set_statistics(data)
     samples, ours = ingest.dataset(data.config), {"episode_row": 0, "position": 0}
-    return [unpack(data.transform()(samples[at] | ours)) for at in range(0, len(samples), 20)]
+    return [unpack(data.make_mapper()(samples[at] | ours)) for at in range(0, len(samples), 20)]
 
 
 def test_a_narrow_robot_without_a_camera_trains_as_it_is_served(opened):
@@ -112,6 +114,7 @@ def unchanged(sample):
     return sample
 
 
+@pytest.mark.slow
 def test_stored_statistics_are_kept_only_while_they_fit(opened, tmp_path):
     assert means(opened("mixture.where=frame_index % 2 = 0")) == pytest.approx([0, 1, 7])
     assert not (tmp_path / "assets").exists()  # Other runs would take them for the dataset's.
@@ -199,21 +202,34 @@ def test_only_what_is_known_to_reach_the_model_is_checked(opened):
     assert "timestamp" in unchecked() and not {STATE, "action"} & unchecked()
 
 
+def test_verify_compares_each_dataset_with_our_extensions_off(opened, capsys):
+    data = opened(f"sample.hook={HERE}:doubled", "mixture.datasets.1.drop_last=2", streams=PADDED)
+    openpi_statistics.set_statistics(data)
+    data.options = replace(data.options, verify=1)
+    with pytest.raises(SystemExit) as ended:
+        verify_data(sys.modules["openpi.training.data_loader"], data)
+    text = capsys.readouterr().out
+    assert ended.value.code == 0, text
+    assert "NOT compared: hook." in text and "Cameras compared: image/side, image/top." in text
+    for name in ("narrow", "wide"):
+        assert f"40 samples of {name}" in text and f"{name}'s actions in 10 frames" in text
+
+
 SCRIPT = """
 import json, os, ray
 import ingest
 import torch.distributed as dist
 from openpi.shared import normalize
 from openpi.training import data_loader
-from ingest.trainers.openpi.data import Data
+from ingest.trainers.openpi.data import TrainingData
 from tests.trainers.openpi.stand_in import config
 
 dist.init_process_group("gloo")
-measure, found = Data.measure, {"measured": 0, "batches": []}
+measure, found = TrainingData.measure, {"measured": 0, "batches": []}
 def counted(*arguments):
     found["measured"] += 1
     return measure(*arguments)
-Data.measure = counted
+TrainingData.measure = counted
 
 for resume in (False, True):
     cfg = config(".", resume)

@@ -1,0 +1,82 @@
+"""Makes a loader that reads the rows and frames that OpenTau's samples need."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import ingest
+from ingest.trainers import settings
+from ingest.trainers.batches import SampleMapper, TrainerLoader, unpack
+from ingest.trainers.distributed import equal_shard
+from ingest.trainers.opentau.internals import Member, Offsets, WorkerMember, make_sample
+
+# OpenTau casts to float32 itself, and features that share a stream need not mean the same.
+_STREAM = {"optional": True, "float_dtype": "float32", "allow_name_mismatch": True}
+
+
+def make_loader(
+    config: ingest.Config,
+    members: list[Member],
+    *,
+    is_validation: bool = False,
+    caches_subgoals: bool = True,
+    **arguments: Any,
+) -> TrainerLoader:
+    """Makes a loader like OpenTau's DataLoader: endless, or for validation with each frame once.
+
+    `arguments` are for `ingest.loader`, and include the rank and the world size.
+    """
+    offsets = [member.offsets() for member in members]
+    windowed, streams = _with_streams(config, members, offsets)
+    if is_validation:
+        windowed = settings.edit_datasets(windowed, prompts={}, weight=None)
+        frames = range(ingest.describe(windowed)["frames"])
+        shard = equal_shard(frames, arguments["rank"], arguments["world_size"])
+        arguments |= {"split": "all", "sampler": shard}
+    else:
+        windowed = windowed.replace({"sample.transforms": config.sample.transforms})
+    # A subgoal is a frame up to a whole segment later, so it is fetched by index when it is drawn.
+    cameras: list[Offsets] = [
+        {key: (0,) for key in windows if key in member.dataset.meta.camera_keys}
+        for member, windows in zip(members, offsets, strict=True)
+    ]
+    subgoals, subgoal_streams = _with_streams(config, members, cameras)
+    subgoals = settings.edit_datasets(settings.without_rules(subgoals), **settings.WHOLE_EPISODES)
+    subgoals = subgoals.replace({} if caches_subgoals else {"loader.frame_cache_gb": 0})
+    for_workers, start = [], 0
+    for i, member in enumerate(members):
+        reads = offsets[i], streams[i], subgoal_streams[i], start, windowed.mixture.datasets[i]
+        for_workers.append(WorkerMember(member.worker_copy(), member.tags, *reads))
+        start += len(member.dataset)
+    transform = functools.partial(make_sample, for_workers, ingest.dataset(subgoals, split="all"))
+    mapper = SampleMapper(transform, windowed.loader.seed)
+    return TrainerLoader(ingest.loader(windowed, map_sample=mapper, **arguments), unpack)
+
+
+def _with_streams(
+    config: ingest.Config, members: list[Member], offsets: list[Offsets]
+) -> tuple[ingest.Config, list[dict[str, str]]]:
+    """Returns the config of the members' split, and for each member its features' streams.
+
+    A stream has one shape, but OpenTau pads and resizes only afterwards. So features share a stream
+    if their type, shape and window are equal, and a dataset leaves the other streams blank.
+    """
+    entries, streams, names = [], {}, []
+    for member, windows in zip(members, offsets, strict=True):
+        seen: Counter[str] = Counter()
+        names.append(dict[str, str]())
+        for key, window in windows.items():
+            feature = member.dataset.features[key]
+            kind = f"{feature['dtype']} {list(feature['shape'])} at {hash(window):x}"
+            seen[kind] += 1
+            name = names[-1][key] = f"{kind} #{seen[kind]}"
+            streams[name] = {"offsets": list(window), **_STREAM}
+        given = config.mixture.datasets[member.index]
+        entry = given.model_dump(mode="json", exclude_unset=True)
+        entry["sources"] = {name: key for key, name in names[-1].items()}
+        entry["weight"] = member.weight if given.weight is None else given.weight
+        if member.rows is not None:
+            entry["frame_ranges"] = member.frame_ranges(given.frame_ranges)
+        entries.append(entry)
+    sample = {"streams": streams, "fps": "native"}
+    return config.replace({"mixture.datasets": entries, "sample": sample}), names
