@@ -7,12 +7,12 @@ that needs a number then fails, and `text_column_warning` names the cell and the
 import io
 import re
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from ingest.config.tables import TableConfig
 from ingest.errors import DataError
@@ -22,7 +22,7 @@ _KEYS = "episode_index", "frame_index"
 _TYPES = ["BOOLEAN", "BIGINT", "DOUBLE", "VARCHAR"]
 _DIALECT = {"sample_size": -1, "comment": "", "quotechar": '"', "escapechar": '"', "skiprows": 0}
 # In a column of numbers these are NULL. In a column of text they are words.
-_NO_NUMBER = ["", " ", "#N/A", "N/A", "n/a", "NA", "na", "NULL", "null", "None", "none"]
+_NO_NUMBER = ["", "#N/A", "N/A", "n/a", "NA", "na", "NULL", "null", "None", "none"]
 _MAY_BE_THOUSANDS = r"^[-+]?([1-9]\d{0,2}[.,]\d{3}|\d{1,3}|\D*)$"
 
 
@@ -36,28 +36,31 @@ def read_csv(content: bytes, label: str, config: TableConfig) -> pa.Table:
         path.write_text("".join(lines), encoding="utf-8")
 
         def read(**options: Any) -> pa.Table:
-            options |= _DIALECT | {"delimiter": config.delimiter, "auto_type_candidates": _TYPES}
-            return engine.read_csv(str(path), **options).to_arrow_table()
+            return engine.read_csv(str(path), **options, **_DIALECT).to_arrow_table()
 
-        # Spreadsheets write semicolons between cells where the comma is the decimal separator.
-        separators = config.decimal_separator or (",." if ";" in lines[0] else ".,")
         try:
-            cells = read(header=False, all_varchar=True)  # DuckDB would rename a repeated header.
-            readings = [
-                read(header=True, decimal=mark, thousands=config.thousands, na_values=_NO_NUMBER)
-                for mark in separators.replace(config.thousands or "", "") or separators
-            ]
+            # The header is read as a row, since DuckDB would rename a repeated column.
+            cells = read(header=False, all_varchar=True, delimiter=config.delimiter)
             if cells.num_columns == 1 and re.search(r"[,;\t]", lines[0]):
                 raise duckdb.Error("its rows have more or fewer cells than its header.")
+            text = _tidied(cells, label)
+            pyarrow.csv.write_csv(text, path)  # DuckDB infers types only from a file.
+            options = {"delimiter": ",", "thousands": config.thousands, "na_values": _NO_NUMBER}
+            # Spreadsheets put semicolons between cells where the comma is the decimal separator.
+            marks = config.decimal_separator or (",." if ";" in lines[0] else ".,")
+            readings = [
+                read(header=True, auto_type_candidates=_TYPES, decimal=mark, **options)
+                for mark in marks.replace(config.thousands or "", "") or marks
+            ]
         except duckdb.Error as error:
             reason = str(error).splitlines()[0].replace(str(path), label)
             raise DataError(
                 f"{label} cannot be read as CSV: {reason} Give every row as many cells as the "
-                "header, and put text that holds the delimiter in double quotes. Or say where and "
-                "how the table is written, as in tables: {NAME: {path: PATH, skip: 2, delimiter: "
-                "';'}}."
+                "header, and put text that holds the delimiter in double quotes. Or say how it is "
+                "written, as in tables: {NAME: {path: PATH, skip: 2, delimiter: ';'}}."
             ) from None
-    return _assemble(cells, readings, label)
+    columns = zip(text.columns, *(reading.columns for reading in readings), strict=True)
+    return pa.table([_typed(*column) for column in columns], text.column_names)
 
 
 def text_column_warning(name: str, column: pa.ChunkedArray, label: str) -> str | None:
@@ -93,46 +96,40 @@ def _lines_from_header(content: bytes, label: str, config: TableConfig) -> list[
     lines = io.StringIO(text, newline=None).readlines()
     header = next((at for at, line in enumerate(lines) if _KEYS[0] in line.lower()), 0)
     lines = lines[header if config.skip is None else config.skip :]
-    if not any(map(str.strip, lines)):
+    if not any(line.strip(' \n\t,;"') for line in lines):
         raise DataError(f"{label} is empty. Give it a header with episode_index, and rows.")
     return [line if line.strip(" \n") else "\n" for line in lines]
 
 
-def _assemble(cells: pa.Table, readings: list[pa.Table], label: str) -> pa.Table:
-    """Picks each column's reading. `cells` has the file as text, with the header as a row."""
-    names = [(column[0].as_py() or "").strip() for column in cells.columns]
-    counts = Counter(name.lower() for name in names if name)
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise DataError(f"{label} has the column {repeated[0]!r} twice. Rename one of them.")
+def _tidied(cells: pa.Table, label: str) -> pa.Table:
+    """Trims the cells, names the columns by the first row, and drops empty rows and columns."""
     columns, is_used = {}, pa.repeat(False, cells.num_rows - 1)
-    for at, name in enumerate(names):
-        column = _typed(cells.column(at)[1:], [reading.column(at) for reading in readings])
-        if name or column.null_count < len(column):
-            name = name.lower() if name.lower() in _KEYS else name
-            columns[name or readings[0].column_names[at]] = column
-            is_used = pc.or_(is_used, column.is_valid())
+    for default_name, column in zip(cells.column_names, cells.columns, strict=True):
+        column = pc.utf8_trim_whitespace(column)
+        column = pc.if_else(pc.equal(column, ""), None, column)
+        name = column[0].as_py() or default_name
+        if name.lower() in map(str.lower, columns):
+            raise DataError(f"{label} has the column {name!r} twice. Rename one of them.")
+        if column.null_count < len(column):
+            columns[name.lower() if name.lower() in _KEYS else name] = column[1:]
+            is_used = pc.or_(is_used, column[1:].is_valid())
     return pa.table(columns).filter(is_used)
 
 
-def _typed(text: pa.ChunkedArray, readings: list[pa.ChunkedArray]) -> pa.ChunkedArray:
-    """Returns a column's first reading that is not text, and otherwise its trimmed text."""
-    trimmed = pc.utf8_trim_whitespace(text)
-    trimmed = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
-    if _all_match(trimmed, _MAY_BE_THOUSANDS):  # Such as 1,250 between tabs.
-        readings = readings[:1]
+def _typed(text: pa.ChunkedArray, *readings: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns a column as numbers or booleans if it has one such reading, and otherwise as text.
+
+    `readings` has the column as read with the usual decimal separator, and then with the other.
+    """
+    if pc.all(pc.match_substring_regex(text, _MAY_BE_THOUSANDS)).as_py():
+        readings = readings[:1]  # Between tabs, 1,250 may be over a thousand.
     for column in readings:
-        if pa.types.is_string(column.type):
-            continue
-        if column.null_count == text.null_count:
+        if not pa.types.is_string(column.type) and column.null_count == text.null_count:
             return column
-        if not pa.types.is_boolean(column.type):
-            return column.cast(pa.float64(), safe=False)
-    return trimmed.cast(pa.bool_()) if _all_match(trimmed, "(?i)^(true|false)$") else trimmed
+        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+            return column.cast(pa.float64(), safe=False)  # Some cells are in `_NO_NUMBER`.
+    return text
 
 
 def _matching(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
     return cells.filter(pc.match_substring_regex(cells, pattern))
-
-
-def _all_match(cells: pa.ChunkedArray, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(cells, pattern)).as_py())

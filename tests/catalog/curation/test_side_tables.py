@@ -74,6 +74,7 @@ def test_a_csv_reads_alike_however_it_was_saved(labelled, tmp_path, content):
         ("episode_index,x\n0,1\n1,−2\n", "since it has '−2'"),
         ("episode_index,x\n", "no rows"),
         ("", "empty"),
+        (",,\n,,\n", "empty"),
         ("PK\3\4", "Save it as CSV"),
     ],
 )
@@ -132,6 +133,7 @@ def test_thousands_stay_text_until_their_separator_is_named(cells, delimiter, se
         (["0,5", "n/a", "", "#N/A"], ";", {}, [0.5, None, None, None]),
         (["none", "NA", "slip"], ",", {}, ["none", "NA", "slip"]),
         (["yes", "no", "none"], ",", {}, ["yes", "no", "none"]),
+        ([" 0,5 ", " n/a ", "   "], ";", {}, [0.5, None, None]),
         (["007", "008"], ",", {}, ["007", "008"]),
         (["0,5", "2"], ":", {"delimiter": ":"}, [0.5, 2]),
     ],
