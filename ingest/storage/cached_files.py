@@ -3,8 +3,8 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -103,16 +103,11 @@ class _CachedFile(File):
         """
         path = self._cache.path(self._namespace, self.name, key)
         entry = SlotFile(path, self.store.commit or self.store.run_id, 1, _METADATA_BYTES)
-
-        def cached() -> str | None:
+        with ExitStack() as stack:
+            if self._cache.admit(entry):
+                _lock(stack, path)
             stored = bytearray(_METADATA_BYTES)
-            text = stored.decode().rstrip() if entry.read_into([(0, stored)]) else None
-            return None if text == stale else text
-
-        if text := cached():
-            return text
-        with _fetch_lock(path) if self._cache.admit(entry) else nullcontext():
-            if text := cached():
+            if entry.read_into([(0, stored)]) and (text := stored.decode().rstrip()) != stale:
                 return text
             text = fetch()
             if len(text.encode()) <= _METADATA_BYTES:
@@ -134,7 +129,7 @@ class _CachedFile(File):
                 stack.callback(self._remote.chunk_fetches.release)
             if not (self._cache.admit(chunk, _METADATA_FRACTION) and self._cache.has_free_disk()):
                 return None
-            stack.enter_context(_fetch_lock(path))
+            _lock(stack, path)
             if (piece := _read(chunk, chunk_bytes, start, length)) is not None:
                 return piece
             whole = memoryview(self._read_origin(number * _CHUNK_BYTES, chunk_bytes))
@@ -142,14 +137,10 @@ class _CachedFile(File):
             return bytes(whole[start : start + length])
 
 
-@contextmanager
-def _fetch_lock(entry: Path) -> Iterator[None]:
+def _lock(stack: ExitStack, entry: Path) -> None:
     """Makes others wait while an entry is fetched. Without it, they would only fetch it too."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            stack.enter_context(locks.locked(lock := entry.with_suffix(".lock")))
-            stack.callback(lock.unlink, missing_ok=True)
-        yield
+    with suppress(OSError):
+        stack.enter_context(locks.locked(entry))
 
 
 def _read(chunk: SlotFile, chunk_bytes: int, start: int, length: int) -> bytes | None:

@@ -1,4 +1,4 @@
-"""The compressed packets that wanted frames are decoded from."""
+"""Reads the compressed packets from which the wanted frames are decoded."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,7 @@ from ingest.video.video import Video
 
 # Nearby clips of a remote file share a request, at the cost of at most this many unused bytes.
 _GAP_BYTES = 128 << 10
-_RUN_UP = 16  # Packets; the most that H.264 may hold back.
+_PREROLL_PACKETS = 16  # The most that H.264 may hold back.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class InBandSetup:
 
     @classmethod
     def read(cls, video: Video, frame: int) -> "InBandSetup":
-        """Those of the keyframe from which `frame` is decoded."""
+        """Reads the parameter sets of the keyframe from which `frame` is decoded."""
         track = video.track
         packet = int(track.packet_entry[track.frame_packet[frame]])
         offset, size = int(track.packet_offset[packet]), int(track.packet_size[packet])
@@ -61,13 +61,13 @@ def read_clips(video: Video, frames: Ints, setup: InBandSetup | None) -> list[Cl
     clips = _clips(video, entries, packets)
     if any(clip.starts_on_open_gop for clip in clips):
         # Started on an open GOP, FFmpeg drops the frames of a clip that ends soon after.
-        run_up = np.maximum(entries - _RUN_UP, setup.packet if setup else 0)
-        clips = _clips(video, track.packet_entry[run_up], packets)
+        preroll = np.maximum(entries - _PREROLL_PACKETS, setup.packet if setup else 0)
+        clips = _clips(video, track.packet_entry[preroll], packets)
     if setup:
-        carried_by = parameter_sets.finder(track.codec)
+        setup_in = parameter_sets.finder(track.codec)
         for clip in clips:
             data, pts, is_key = clip.packets[0]
-            if not carried_by(data):
+            if not setup_in(data):
                 clip.packets[0] = memoryview(setup.units + data), pts, is_key
     return clips
 
@@ -77,6 +77,7 @@ def _is_open(codec: Codec, keyframe: memoryview) -> bool:
 
 
 def _clips(video: Video, entries: Ints, packets: Ints) -> list[Clip]:
+    """Reads from each of `entries` to its packet, and merges the ranges that overlap."""
     track = video.track
     spans: list[tuple[int, int, dict[int, list[int]]]] = []
     columns = (entries, packets, track.packet_pts[packets])
@@ -89,31 +90,31 @@ def _clips(video: Video, entries: Ints, packets: Ints) -> list[Clip]:
         spans[-1] = first, max(last, packet), wanted
         wanted.setdefault(pts, []).append(index)
 
-    layouts = []
+    packet_ranges = []
     for first, last, _ in spans:
         part = slice(first, last + 1)
         arrays = track.packet_offset, track.packet_size, track.packet_pts, track.packet_entry
         rows = list(zip(*(array[part].tolist() for array in arrays), strict=True))
         # Frames that show before the first keyframe need the GOP before, and nothing needs them.
-        layouts.append(
+        packet_ranges.append(
             [
                 (offset, offset + size, pts, entry == number)
                 for number, (offset, size, pts, entry) in enumerate(rows, first)
                 if entry >= first
             ]
         )
-    extents = [(min(p[0] for p in layout), max(p[1] for p in layout)) for layout in layouts]
+    extents = [(min(p[0] for p in ranges), max(p[1] for p in ranges)) for ranges in packet_ranges]
     clips = []
-    for (_, _, wanted), layout, (at, data) in zip(
-        spans, layouts, _fetch(video, extents), strict=True
+    for (_, _, wanted), ranges, (at, data) in zip(
+        spans, packet_ranges, _fetch(video, extents), strict=True
     ):
-        cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in layout]
+        cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in ranges]
         clips.append(Clip(video.file.label, track.codec, track.timescale, cut, wanted))
     return clips
 
 
 def _fetch(video: Video, extents: list[tuple[int, int]]) -> list[tuple[int, memoryview]]:
-    """For each byte range, a buffer that covers it, and where in the file that buffer starts."""
+    """Returns, for each byte range, the offset and the content of a buffer that covers it."""
     gap = _GAP_BYTES if video.file.store.is_remote else 0
     requests: list[list[int]] = []  # Start, stop, and the number of ranges covered.
     for start, stop in extents:

@@ -7,13 +7,14 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+import filelock
 import pyarrow.fs as pafs
 
 from ingest.config import LoaderConfig
 from ingest.config.secrets import scrubbed
 from ingest.errors import SetupError
 from ingest.storage.atomic import atomic_write
-from ingest.storage.cache import locks, paths
+from ingest.storage.cache import paths
 from ingest.storage.cache.node_cache import LOCK, CacheNamespace, NodeCache
 
 _REQUEST_BYTES = 8 << 20
@@ -71,7 +72,7 @@ def cached_copy(
     )
     if not cache.reserve(namespace, 0):
         raise no_room
-    with locks.locked(copy.with_name(LOCK)):  # One rank copies for all.
+    with filelock.FileLock(copy.with_name(LOCK)):  # One rank copies for all.
         missing = {
             name: file for name, file in files.items() if not _is_copied(copy / name, file.size)
         }

@@ -67,7 +67,8 @@ class NodeCache:
         self.folder, self._limit_for = folder, limit
         self._namespaces = {namespace.name: namespace for namespace in namespaces}
         self._user_file = folder / _USERS / file_name(sorted(self._namespaces))
-        self._descriptor: int | None = None  # Of the user file, once this process holds it.
+        self._release: Callable[[], object] = lambda: None
+        self._held_inode: int | None = None  # Of the user file, once this process holds it.
         self._last_refusal = -_BACKOFF_S, 0, 0.0  # Its time, size and headroom.
         self.limit = 0
         self.problem: str | None = None  # Why the folder cannot be used, if it cannot.
@@ -114,7 +115,6 @@ class NodeCache:
 
     def _open(self) -> None:
         with self._locked() as count:
-            self._namespaces_in_use()  # This removes the files of runs that have ended.
             count.refresh()
             self.limit = self._limit_for(count.capacity)
             if (excess := count.used - self._room(count)) > 0:  # The limit has been lowered.
@@ -193,48 +193,50 @@ class NodeCache:
     def _namespaces_in_use(self) -> set[str]:
         names: set[str] = set()
         for user_file in (self.folder / _USERS).iterdir():
-            if not locks.remove_unless_held(user_file):
+            if locks.is_held(user_file):
                 names.update(user_file.read_text(errors="replace").split())
+            else:
+                user_file.unlink()
         return names
 
     @contextmanager
     def _locked(self) -> Iterator["_Count"]:
         """Locks the folder, which is created again if somebody has deleted it."""
-        for folder in (self.folder.parent, self.folder, self._user_file.parent):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # This comes first, since it raises on a filesystem without locks. There, filelock would
-        # wait for ever or use a lock that a kill does not release.
-        self._hold_namespaces()
-        with locks.locked(self.folder / LOCK):
-            count = _Count(self.folder)
-            if not count.is_valid:
-                count.refresh()
-            yield count
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        with locks.locked(self.folder / LOCK, create=True):
+            self._hold_namespaces()
+            yield _Count(self.folder)
 
     def _hold_namespaces(self) -> None:
-        """Holds the user file, and does so again if another process has just removed it."""
-        while self._descriptor is None or not _is_open_at(self._descriptor, self._user_file):
-            descriptor = locks.hold(self._user_file)
-            weakref.finalize(self, os.close, descriptor)
-            os.write(descriptor, "\n".join(sorted(self._namespaces)).encode())
-            self._descriptor = descriptor
+        """Marks the namespaces as in use, unless this process has done so already."""
+        if self._user_file.exists() and self._user_file.stat().st_ino == self._held_inode:
+            return
+        self._user_file.parent.mkdir(exist_ok=True)
+        self._namespaces_in_use()  # This removes the files of runs that have ended.
+        self._user_file.write_text("\n".join(self._namespaces))
+        descriptor = locks.hold(self._user_file)
+        self._release()
+        self._release = weakref.finalize(self, os.close, descriptor)
+        self._held_inode = os.fstat(descriptor).st_ino
 
 
 class _Count:
-    """The bytes in a cache's namespaces. Only the holder of the cache's lock may change it."""
+    """The bytes in a cache's namespaces. Only the holder of the cache's lock may use it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = SlotFile(folder / _COUNT, "", 1, _COUNT_FORMAT.size)
         stored = bytearray(_COUNT_FORMAT.size)  # It stays zeros if the file is missing or damaged.
-        self._file.read_into([(0, stored)])
+        is_valid = self._file.read_into([(0, stored)])
         self.used, self.capacity, self._listed_at = _COUNT_FORMAT.unpack(stored)
-        self.is_valid = bool(self._listed_at)
+        if not is_valid:
+            self.refresh()
 
     def refresh(self) -> None:
         """Lists the files, unless that was done lately."""
         if abs(time.time() - self._listed_at) > _RECOUNT_S:
-            self.used = _listed_bytes(self._folder)
+            self.used = sum(map(bytes_in, namespaces_in(self._folder)))
             self.capacity, self._listed_at = capacity(self._folder), time.time()
             self.add(0)
 
@@ -269,28 +271,19 @@ def read_description(namespace: Path) -> str:
 
 
 def counted_bytes(folder: Path) -> int:
-    """Returns a cache's size by its count, without opening or locking the cache."""
-    with suppress(OSError):
-        count = _Count(folder)
-        return count.used if count.is_valid else _listed_bytes(folder)
+    """Returns a cache's size by its count, for a process that has not opened that cache."""
+    with suppress(OSError), locks.locked(folder / LOCK, create=True):
+        return _Count(folder).used
     return 0
 
 
 def clear(folder: Path) -> None:
     """Deletes all namespaces of a cache, including those that are in use."""
-    if namespaces_in(folder):
-        with locks.locked(folder / LOCK):
+    if folder.is_dir():
+        with locks.locked(folder / LOCK, create=True):
             for namespace in namespaces_in(folder):
                 shutil.rmtree(namespace)
             (folder / _COUNT).unlink(missing_ok=True)
-
-
-def _listed_bytes(folder: Path) -> int:
-    return sum(map(bytes_in, namespaces_in(folder)))
-
-
-def _is_open_at(descriptor: int, path: Path) -> bool:
-    return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
 
 
 def _files_in(folder: Path) -> Iterator[Path]:

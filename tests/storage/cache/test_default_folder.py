@@ -1,5 +1,6 @@
 """The default cache is the user's own, on a local disk. An explicit one may be anywhere."""
 
+import errno
 import fcntl
 import os
 import tempfile
@@ -115,7 +116,21 @@ def test_locks_keep_to_the_rules_of_nfs(tmp_path, monkeypatch):
         real(file, operation)
 
     monkeypatch.setattr(locks.fcntl, "flock", flock)
-    groups = [CacheNamespace.of("a dataset", number) for number in range(2)]
-    areas = [NodeCache(tmp_path / "area", lambda _: 1 << 20, [group]) for group in groups]
-    for area, group in zip(areas, groups, strict=True):
-        assert area.problem is None and area.admit(SlotFile(area.path(group), "", 1, 100))
+    namespaces = [CacheNamespace.of("a dataset", number) for number in range(2)]
+    caches = [
+        NodeCache(tmp_path / "cache", lambda _: 1 << 20, [namespace]) for namespace in namespaces
+    ]
+    for cache, namespace in zip(caches, namespaces, strict=True):
+        assert cache.problem is None and cache.admit(SlotFile(cache.path(namespace), "", 1, 100))
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_filesystem_without_locks_is_reported_and_not_waited_for(tmp_path, monkeypatch, code):
+    def flock(file, operation):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    namespace = CacheNamespace.of("a dataset")
+    cache = NodeCache(tmp_path / "cache", lambda _: 1 << 20, [namespace])
+    assert cache.problem == os.strerror(code)
+    assert not cache.admit(SlotFile(cache.path(namespace), "", 1, 100))
