@@ -27,6 +27,7 @@ def test_s3_gives_the_same_samples(s3, bucket, marked):
         ingest.describe(config_for({"path": "s3://robots/none", "storage_options": s3.options()}))
 
 
+@pytest.mark.usefixtures("s3_fails_at_once")
 @pytest.mark.parametrize("retry_s", [60, 0])
 def test_failing_reads_are_retried_and_never_skipped(s3, bucket, retry_s, monkeypatch):
     from ingest.catalog import open_catalog
@@ -50,7 +51,7 @@ def test_failing_reads_are_retried_and_never_skipped(s3, bucket, retry_s, monkey
             def recover(seconds):
                 proxy.failing = False
 
-            # The outage outlasts the S3 client's own retries, and ends at our first pause.
+            # The outage ends at our first pause.
             monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=recover))
             assert maker.make(block, Report())["position"].tolist() == list(range(64))
         else:

@@ -7,7 +7,9 @@ from tests.servers import Proxy
 from tests.support import TOP, config_for, wait_until
 
 
-def test_an_outage_while_a_dataset_is_opened_is_waited_out(s3, marked, monkeypatch):
+def test_an_outage_while_a_dataset_is_opened_is_waited_out(
+    s3, s3_fails_at_once, marked, monkeypatch
+):
     shutil.copytree(marked, s3.root / "opening/marked")
     wait_until(lambda: Store("s3://opening/marked", s3.options()).exists("meta/info.json"))
     with Proxy(s3.port) as proxy:
@@ -15,7 +17,7 @@ def test_an_outage_while_a_dataset_is_opened_is_waited_out(s3, marked, monkeypat
         def recover(seconds):
             proxy.failing = False
 
-        # The outage outlasts the S3 client's own retries, and ends at our first pause.
+        # The outage ends at our first pause.
         monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=recover))
         proxy.failing = True
         entry = {"path": "s3://opening/marked", "storage_options": s3.options(proxy.port)}

@@ -45,6 +45,12 @@ def versions(tmp_path_factory):
     return folder / "0", folder / "50"
 
 
+@pytest.fixture(scope="module")
+def on_s3(s3, versions):
+    """Yields unused copies. They are made together, since the server takes 1 s to see new files."""
+    return iter([shutil.copytree(versions[0], s3.root / f"replaced/{n}") for n in range(8)])
+
+
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr("ingest.storage.cached_files._CHUNK_BYTES", 64 << 10)
@@ -118,9 +124,9 @@ def test_new_permissions_links_and_inodes_are_no_change(tmp_path, versions, file
 @EACH_FILE
 @pytest.mark.parametrize("cache_dir_gb", [1, 1e-9], ids=["copied", "by byte range"])
 @pytest.mark.parametrize("is_shorter", [False, True])
-def test_on_s3(s3, tmp_path, versions, file_of, cache_dir_gb, is_shorter):
-    root = shutil.copytree(versions[0], s3.root / "replaced" / tmp_path.name)
-    entry = {"path": f"s3://replaced/{root.name}", "storage_options": s3.options()}
+def test_on_s3(s3, on_s3, versions, file_of, cache_dir_gb, is_shorter):
+    root = next(on_s3)
+    entry = {"path": f"s3://{root.relative_to(s3.root)}", "storage_options": s3.options()}
     store, name = Store(entry["path"], s3.options()), file_of(root).relative_to(root).as_posix()
     wait_until(lambda: store.exists("meta/info.json"))
     (dataset := opened(entry, cache_dir_gb=cache_dir_gb))[0]

@@ -1,5 +1,7 @@
 """Videos that are not plain MP4 files."""
 
+import functools
+import itertools
 import re
 import shlex
 import shutil
@@ -51,11 +53,27 @@ EACH_CONTAINER = ["fragmented", "matroska", "webm vp9", "avi h264"]
 SOUND = ["-f", "lavfi", "-i", "sine=d=2"]
 
 
-def written_as(tmp_path, form, lengths=(21, 14), fps=30, **options):
-    root = write_marked(tmp_path / "d", lengths, fps, **options)
-    for path in list(root.rglob("*.mp4")):
-        ffmpeg_over(path, *FORMS[form].split())
-    return root
+@pytest.fixture(scope="module")
+def written_as(tmp_path_factory):
+    """Returns a function that copies a dataset whose videos are in a form. Each is encoded once."""
+
+    @functools.cache
+    def encode(forms, fps, version):
+        folder = tmp_path_factory.mktemp("forms")
+        source = write_marked(folder / "source", (21, 14), fps, version=version)
+        for form in forms:
+            shutil.copytree(source, folder / form)
+        for video in source.rglob("*.mp4"):
+            name = video.relative_to(source)
+            outputs = [(*FORMS[form].split(), folder / form / name) for form in forms]
+            ffmpeg("-i", video, *itertools.chain(*outputs))
+        return folder
+
+    def copy(tmp_path, form, fps=30, version="v3.0"):
+        forms = tuple(FORMS if fps == 30 else EACH_CONTAINER)
+        return shutil.copytree(encode(forms, fps, version) / form, tmp_path / "d")
+
+    return copy
 
 
 def track_of(path):
@@ -63,7 +81,7 @@ def track_of(path):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_row_gets_its_frame_alone_and_in_a_block(tmp_path, each_decoder, form):
+def test_each_row_gets_its_frame_alone_and_in_a_block(tmp_path, written_as, each_decoder, form):
     config = config_for(written_as(tmp_path, form), {TOP: {}}, frame_cache_gb=0)
     found, dataset = in_order(config), ingest.dataset(config)
     assert found["index"].tolist() == list(range(35))
@@ -73,12 +91,12 @@ def test_each_row_gets_its_frame_alone_and_in_a_block(tmp_path, each_decoder, fo
 
 @pytest.mark.parametrize(("version", "fps"), [("v3.0", 29.97), ("v3.0", 60), ("v2.1", 29.97)])
 @pytest.mark.parametrize("form", EACH_CONTAINER)
-def test_other_rates_and_versions(tmp_path, form, version, fps):
+def test_other_rates_and_versions(tmp_path, written_as, form, version, fps):
     assert_shows_its_row(samples(config_for(written_as(tmp_path, form, fps=fps, version=version))))
 
 
 @pytest.mark.parametrize("form", EACH_CONTAINER)
-def test_check_and_prepare_under_the_containers_own_suffix(tmp_path, in_process, form):
+def test_check_and_prepare_under_the_containers_own_suffix(tmp_path, written_as, in_process, form):
     root, suffix = written_as(tmp_path, form), "." + FORMS[form].split()[-1]
     video_file(root).rename(video_file(root).with_suffix(suffix))
     edit_json(
@@ -131,7 +149,7 @@ def test_a_file_with_sound_that_was_written_to_a_pipe(tmp_path, form):
 
 
 @pytest.mark.parametrize("form", ["matroska", "avi h264"])
-def test_padding_after_the_end_is_harmless(tmp_path, form):
+def test_padding_after_the_end_is_harmless(tmp_path, written_as, form):
     path = video_file(root := written_as(tmp_path, form))
     path.write_bytes(path.read_bytes() + bytes(500))
     assert_shows_its_row(samples(config_for(root)))
@@ -160,7 +178,7 @@ def test_colours_and_rotation_are_ffmpegs(tmp_path, each_decoder, options):
 
 @pytest.mark.parametrize("damage", ["cut short", "zeroed"])
 @pytest.mark.parametrize("form", [*EACH_CONTAINER, "avi mjpeg"])
-def test_packets_that_the_demuxer_would_skip_are_an_error(tmp_path, form, damage):
+def test_packets_that_the_demuxer_would_skip_are_an_error(tmp_path, written_as, form, damage):
     path = video_file(root := written_as(tmp_path, form))
     content, at = path.read_bytes(), int(track_of(path).packet_offset[18])
     start = content.rindex(b"moof", 0, at) if form == "fragmented" else at - 12
@@ -172,9 +190,10 @@ def test_packets_that_the_demuxer_would_skip_are_an_error(tmp_path, form, damage
 
 @pytest.mark.parametrize("form", EACH_CONTAINER)
 def test_a_store_that_fails_while_a_file_is_indexed_shortens_nothing(tmp_path, monkeypatch, form):
-    frames = np.random.default_rng(0).integers(0, 255, (90, 128, 128, 3), np.uint8)
-    ingest.write_dataset(root := tmp_path / "d", [{TOP: frames}], 30)
-    ffmpeg_over(path := video_file(root), "-crf", 10, *FORMS[form].split())
+    np.random.default_rng(0).integers(0, 255, (90, 80, 80, 3), np.uint8).tofile(tmp_path / "raw")
+    source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", "80x80", "-r", 30, "-i"]
+    fast = ["-pix_fmt", "yuv420p", "-crf", 10, "-cpu-used", 8, "-coder", "cavlc"]
+    ffmpeg(*source, tmp_path / "raw", *fast, *FORMS[form].split(), path := tmp_path / "video")
     monkeypatch.setattr("ingest.storage.read_ahead._MAX_BYTES", 128 << 10)
     read, sizes, failing = File.read, [], None
 
@@ -224,7 +243,7 @@ def test_a_file_of_sound_alone_is_not_called_damaged(tmp_path):
             samples(config_for(root))
 
 
-def test_the_index_of_a_large_file_is_made_once_per_machine(tmp_path, monkeypatch):
+def test_the_index_of_a_large_file_is_made_once_per_machine(tmp_path, written_as, monkeypatch):
     monkeypatch.setattr("ingest.datasets.file_cache._LARGE_VIDEO_BYTES", 0)
     config = config_for(written_as(tmp_path, "matroska"))
     first = in_order(config)

@@ -1,6 +1,7 @@
-"""Damage that FFmpeg reports is an error for each frame that it may reach, and for no sound one."""
+"""Damage that FFmpeg reports is an error for each frame that it may reach, and for no other."""
 
 import re
+import shutil
 import subprocess
 
 import av
@@ -23,7 +24,7 @@ CODECS = {
     "mjpeg": "mjpeg -f avi",
     "ffv1": "ffv1 -level 3 -f matroska",
 }
-SOUND_ONES = {
+INTACT = {
     "open gop": f"{X264}:bframes=3:open-gop=1",
     "b-pyramid": f"{X264}:bframes=7:b-pyramid=normal:ref=8:slices=3:aud=1",
     "intra refresh": f"{X264}:bframes=0:intra-refresh=1",
@@ -35,12 +36,24 @@ SOUND_ONES = {
 }
 
 
-def encoded(tmp_path, options):
-    """Returns a dataset of one episode, and the frames that FFmpeg decodes from its whole video."""
-    ingest.write_dataset(root := tmp_path / "d", [{TOP: np.zeros((LENGTH, 64, 96, 3), "u1")}], 30)
-    source = ["-f", "lavfi", "-i", "testsrc2=s=96x64:r=30", "-frames:v", LENGTH, "-g", GOP]
-    ffmpeg(*source, "-c:v", *options.split(), video_file(root))
-    return root, ingest.dataset(config_for(root, frame_cache_gb=0)).__getitems__(range(LENGTH))
+@pytest.fixture(scope="module")
+def encoded(tmp_path_factory):
+    """Returns a function that gives a new dataset of one episode, and its undamaged samples."""
+    folder = tmp_path_factory.mktemp("encoded")
+    ingest.write_dataset(folder / "d", [{TOP: np.zeros((LENGTH, 64, 96, 3), "u1")}], 30)
+    forms = [*CODECS.values(), *INTACT.values()]
+    videos = {options: folder / f"{number}.mp4" for number, options in enumerate(forms)}
+    line = ["-f", "lavfi", "-i", "testsrc2=s=96x64:r=30"]
+    for options, path in videos.items():
+        line += ["-frames:v", LENGTH, "-g", GOP, "-c:v", *options.split(), path]
+    ffmpeg(*line)
+
+    def copy(tmp_path, options):
+        root = shutil.copytree(folder / "d", tmp_path / "d")
+        shutil.copyfile(videos[options], video_file(root))
+        return root, ingest.dataset(config_for(root, frame_cache_gb=0)).__getitems__(range(LENGTH))
+
+    return copy
 
 
 def each_alone(root, **loader):
@@ -77,7 +90,9 @@ def garbled(packet):
 
 
 @pytest.mark.parametrize("codec", CODECS)
-def test_a_damaged_keyframe_spoils_its_gop_alone_and_is_never_cached(tmp_path, each_decoder, codec):
+def test_a_damaged_keyframe_spoils_its_gop_alone_and_is_never_cached(
+    tmp_path, encoded, each_decoder, codec
+):
     root, clean = encoded(tmp_path, CODECS[codec])
     damage(video_file(root), GOP, zeroed_end if codec == "av1" else garbled)
     spoilt = {GOP} if codec == "mjpeg" else set(range(GOP, 2 * GOP))
@@ -89,7 +104,7 @@ def test_a_damaged_keyframe_spoils_its_gop_alone_and_is_never_cached(tmp_path, e
 
 @pytest.mark.parametrize("codec", ["h264", "h264 b-frames", "hevc", "mpeg4", "av1"])
 @pytest.mark.parametrize("number", [GOP + 1, GOP + 2])
-def test_a_zeroed_packet_is_not_skipped(tmp_path, each_decoder, codec, number):
+def test_a_zeroed_packet_is_not_skipped(tmp_path, encoded, each_decoder, codec, number):
     root, clean = encoded(tmp_path, CODECS[codec])
     damage(video_file(root), number, lambda packet: bytes(len(packet)))
     found = each_alone(root, frame_cache_gb=0)
@@ -97,7 +112,8 @@ def test_a_zeroed_packet_is_not_skipped(tmp_path, each_decoder, codec, number):
     assert_unchanged(found, clean)
 
 
-def test_no_flipped_byte_that_ffmpeg_reports_changes_a_picture(tmp_path):
+@pytest.mark.slow
+def test_no_flipped_byte_that_ffmpeg_reports_changes_a_picture(tmp_path, encoded):
     root, clean = encoded(tmp_path, CODECS["h264 b-frames"])
     path, random, reported = video_file(root), np.random.default_rng(0), 0
     original = path.read_bytes()
@@ -116,15 +132,17 @@ def test_no_flipped_byte_that_ffmpeg_reports_changes_a_picture(tmp_path):
     assert reported > 3
 
 
-@pytest.mark.parametrize("form", SOUND_ONES)
-def test_sound_videos_raise_no_alarm(tmp_path, each_decoder, form):
-    root, clean = encoded(tmp_path, SOUND_ONES[form])
+@pytest.mark.parametrize("form", INTACT)
+def test_intact_videos_raise_no_error(tmp_path, encoded, each_decoder, form):
+    root, clean = encoded(tmp_path, INTACT[form])
     found = each_alone(root, frame_cache_gb=0)
     assert len(found) == LENGTH
     assert_unchanged(found, clean)
 
 
-def test_frames_that_were_cached_without_these_checks_are_not_served(tmp_path, monkeypatch):
+def test_frames_that_were_cached_without_these_checks_are_not_served(
+    tmp_path, encoded, monkeypatch
+):
     root, _ = encoded(tmp_path, CODECS["h264"])
     with monkeypatch.context() as patch:
         patch.setattr("ingest.samples.cameras.decoding._REVISION", 1)

@@ -1,5 +1,6 @@
 """A frame's pixels never depend on what its decoder did before."""
 
+import shutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,27 +42,32 @@ class Joined:
     alone: dict  # Each part's frames, decoded from its own file.
 
 
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    """Datasets of one and of two episodes, whose videos are to be replaced."""
+    roots = {count: tmp_path_factory.mktemp("blank") / "d" for count in (1, 2)}
+    for count, root in roots.items():
+        ingest.write_dataset(root, [{TOP: np.zeros((LENGTH, HEIGHT, WIDTH, 3), "u1")}] * count, 30)
+    return roots
+
+
 @pytest.fixture(scope="module", params=CODECS)
-def joined(request, tmp_path_factory):
+def joined(request, blank, tmp_path_factory):
     folder = tmp_path_factory.mktemp("joined")
     common, *unlike = CODECS[request.param]
-    source = ["-f", "lavfi", "-i", f"testsrc2=s={WIDTH}x{HEIGHT}:r=30", "-frames:v", LENGTH]
-    for part, options in zip("ab", unlike, strict=True):
-        ffmpeg(*source, "-c:v", *common, *options, folder / f"{part}.mp4")
-    roots = []
+    source = ["-f", "lavfi", "-i", f"testsrc2=s={WIDTH}x{HEIGHT}:r=30"]
+    outputs = [
+        ["-frames:v", LENGTH, "-c:v", *common, *options, folder / f"{part}.mp4"]
+        for part, options in zip("ab", unlike, strict=True)
+    ]
+    ffmpeg(*source, *outputs[0], *outputs[1])
+    roots, inputs, copies = [], [], []
     for number, parts in enumerate(FILES):
-        root = folder / f"dataset-{number}"
-        episode = {TOP: np.zeros((LENGTH, HEIGHT, WIDTH, 3), np.uint8)}
-        ingest.write_dataset(root, [episode] * len(parts), 30)
-        (folder / "list.txt").write_text("".join(f"file {part}.mp4\n" for part in parts))
-        joining = ["-f", "concat", "-i", folder / "list.txt"]
-        ffmpeg(
-            *(joining if parts[1:] else ["-i", folder / f"{parts}.mp4"]),
-            "-c",
-            "copy",
-            video_file(root),
-        )
-        roots.append(root)
+        roots.append(root := shutil.copytree(blank[len(parts)], folder / f"dataset-{number}"))
+        (listed := folder / f"{parts}.txt").write_text("".join(f"file {p}.mp4\n" for p in parts))
+        inputs += ["-f", "concat", "-i", listed] if parts[1:] else ["-i", folder / f"{parts}.mp4"]
+        copies += ["-map", number, "-c", "copy", video_file(root)]
+    ffmpeg(*inputs, *copies)
     alone = {part: VideoDecoder(folder / f"{part}.mp4")[:].numpy() for part in "ab"}
     return Joined(open_catalog(config_for(roots, {TOP: {}})), alone)
 
@@ -72,6 +78,9 @@ CLIPS = st.tuples(
 )
 
 
+@pytest.mark.parametrize(
+    "each_decoder", ["pyav", pytest.param("torchcodec", marks=pytest.mark.slow)], indirect=True
+)
 @settings(
     max_examples=25,
     deadline=None,

@@ -1,5 +1,6 @@
 """Our index of an MP4 against FFmpeg's own scan of it."""
 
+import shutil
 import struct
 from fractions import Fraction
 
@@ -14,7 +15,6 @@ from tests.support import (
     assert_shows_its_row,
     config_for,
     ffmpeg,
-    ffmpeg_over,
     samples,
     video_file,
     write_marked,
@@ -41,35 +41,34 @@ def end_edit_at(path, milliseconds):
     path.write_bytes(content)
 
 
-def repacked(*options, before=()):
-    return lambda path: ffmpeg_over(path, "-c:v", "copy", *options, before=before)
-
-
-def joined_with_itself(path):
+def repackings(path):
+    """Returns copies of a video whose packets are the same, and whose index is not."""
     (listed := path.with_name("list.txt")).write_text(f"file {path.name}\n" * 2)
-    ffmpeg("-f", "concat", "-i", listed, "-c", "copy", path.with_name("joined.mp4"))
-    path.with_name("joined.mp4").replace(path)
-
-
-CHANGES = [
-    lambda path: None,
-    repacked("-movflags", "faststart"),
-    repacked("-video_track_timescale", "1000"),
-    repacked("-output_ts_offset", "0.5"),
-    repacked("-use_editlist", "0"),
-    repacked(before=["-ss", "0.2"]),
-    repacked("-map", "0:a", "-map", "1:v", before=["-f", "lavfi", "-i", "sine=d=2"]),
-    joined_with_itself,
-    *(lambda path, end=end: end_edit_at(path, end) for end in (500, 501, 1300, 5000)),
-]
+    line = ["-i", path, "-ss", "0.2", "-i", path, "-f", "lavfi", "-i", "sine=d=2"]
+    line += ["-f", "concat", "-i", listed]
+    outputs = [
+        "-map 0 -movflags faststart",
+        "-map 0 -video_track_timescale 1000",
+        "-map 0 -output_ts_offset 0.5",
+        "-map 0 -use_editlist 0",
+        "-map 1",  # It starts 0.2 s in.
+        "-map 2:a -map 0:v",  # Sound is its first track.
+        "-map 3",  # It is joined with itself.
+    ]
+    copies = [path.with_name(f"repacked-{number}.mp4") for number in range(len(outputs))]
+    for options, copy in zip(outputs, copies, strict=True):
+        line += [*options.split(), "-c:v", "copy", copy]
+    ffmpeg(*line)
+    for end in (500, 501, 1300, 5000):
+        copies.append(shutil.copy(path, path.with_name(f"ends-at-{end}.mp4")))
+        end_edit_at(copies[-1], end)
+    return copies
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda e: f"{e.codec}-{e.gop}")
 def test_generated_videos(tmp_path, encoding):
-    original = video_file(write_marked(tmp_path / "d", [40], encoding=encoding)).read_bytes()
-    for number, change in enumerate(CHANGES):
-        (path := tmp_path / f"change-{number}.mp4").write_bytes(original)
-        change(path)
+    original = video_file(write_marked(tmp_path / "d", [40], encoding=encoding))
+    for path in (original, *repackings(original)):
         assert_agrees_with_ffmpeg(path)
 
 

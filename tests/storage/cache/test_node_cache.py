@@ -20,12 +20,12 @@ from ingest.storage.cache import node_cache
 from ingest.storage.cache.slots import SlotFile
 
 node_cache._BACKOFF_S = 0
-group = node_cache.CacheNamespace.of("a dataset", sys.argv[2])
-shared = node_cache.NodeCache(Path(sys.argv[1]), lambda capacity: {LIMIT}, [group])
+namespace = node_cache.CacheNamespace.of("a dataset", sys.argv[2])
+shared = node_cache.NodeCache(Path(sys.argv[1]), lambda capacity: {LIMIT}, [namespace])
 found = 0
 while True:
     number, slot, version = random.randrange(8), random.randrange(4), random.randrange(2)
-    file = SlotFile(shared.path(group, number), str(version), 4, 70_000)
+    file = SlotFile(shared.path(namespace, number), str(version), 4, 70_000)
     right, read = bytes([number, slot, version, int(sys.argv[2])]) * 17_500, bytearray(70_000)
     if file.read_into([(slot, read)]):
         assert read == right
@@ -38,7 +38,7 @@ while True:
 
 def test_writers_that_race_and_are_killed(tmp_path):
     for datasets in ("1", "1", "1"), ("2", "2", "1"), ("3", "3"):
-        lines = [[sys.executable, "-c", WRITER, tmp_path / "area", own] for own in datasets]
+        lines = [[sys.executable, "-c", WRITER, tmp_path / "area", name] for name in datasets]
         writers = [subprocess.Popen(line, stdout=subprocess.PIPE, cwd=ROOT) for line in lines]
         try:
             assert all(writer.stdout.readline() for writer in writers)
@@ -53,8 +53,8 @@ def test_writers_that_race_and_are_killed(tmp_path):
 
 def test_the_command_shows_and_clears_only_what_is_ours(marked, tmp_path):
     folder = tmp_path / "a disk"
-    (own := folder / "frames/mine.png").parent.mkdir(parents=True)
-    own.touch()
+    (foreign := folder / "frames/mine.png").parent.mkdir(parents=True)
+    foreign.touch()
     config = config_for(marked, {TOP: {}}, cache_dir=str(folder), frame_cache_gb=1)
     samples = ingest.dataset(config)
     before = samples[0]
@@ -67,7 +67,7 @@ def test_the_command_shows_and_clears_only_what_is_ours(marked, tmp_path):
     held = json.loads(run(f"loader.cache_dir={folder}", "--json"))["frames"]["bytes"]
     assert 41 * 32 * 96 * 3 < held < 42 * 32 * 96 * 3
     cleared = json.loads(run(path, "--clear", "--json"))
-    assert (cleared["freed_bytes"], cleared["frames"]["bytes"]) == (held, 0) and own.exists()
+    assert (cleared["freed_bytes"], cleared["frames"]["bytes"]) == (held, 0) and foreign.exists()
     assert (samples[0][TOP] == before[TOP]).all()
     assert "Frames: 0.00 GB" in run()
 
@@ -76,9 +76,9 @@ def test_room_that_is_only_reserved_does_not_raise_the_default_limit(tmp_path, m
     disk = shutil.disk_usage(tmp_path)._replace(total=500 << 20, free=400 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
     monkeypatch.setattr(node_cache, "_RECOUNT_S", 0)
-    group = node_cache.CacheNamespace.of("a dataset")
+    namespace = node_cache.CacheNamespace.of("a dataset")
     frames = node_cache.NodeCache(
-        tmp_path / "a", partial(frames_limit, ingest.LoaderConfig()), [group]
+        tmp_path / "a", partial(frames_limit, ingest.LoaderConfig()), [namespace]
     )
-    files = (SlotFile(frames.path(group, number), "", 1, 9 << 20) for number in range(20))
+    files = (SlotFile(frames.path(namespace, number), "", 1, 9 << 20) for number in range(20))
     assert sum(map(frames.admit, files)) == 100 // 9

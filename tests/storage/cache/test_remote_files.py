@@ -1,6 +1,5 @@
 """A remote file's bytes are fetched once per node."""
 
-import itertools
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -15,18 +14,23 @@ from tests.servers import Proxy
 from tests.support import TOP, config_for, ffmpeg_over, wait_until
 
 CHUNK = 128 << 10
-_buckets = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def roots(s3, tmp_path_factory):
+    """Two copies on S3 of a dataset with a video of several chunks. The second may be changed."""
+    noise = np.random.default_rng(0)
+    episodes = [{TOP: noise.integers(0, 255, (20, 96, 96, 3), np.uint8)} for _ in range(8)]
+    ingest.write_dataset(root := tmp_path_factory.mktemp("noise") / "d", episodes, 30)
+    return [shutil.copytree(root, s3.root / f"noise/{number}") for number in range(2)]
 
 
 @pytest.fixture
-def remote(s3, tmp_path, monkeypatch):
-    """A dataset on S3 with a video of several chunks: its folder, a config and a counting proxy."""
+def remote(s3, roots, request, monkeypatch):
+    """One of `roots`, by default the first, with a config and a proxy that counts."""
     monkeypatch.setattr("ingest.storage.cached_files._CHUNK_BYTES", CHUNK)
-    noise = np.random.default_rng(0)
-    episodes = [{TOP: noise.integers(0, 255, (20, 96, 96, 3), np.uint8)} for _ in range(8)]
-    ingest.write_dataset(tmp_path / "d", episodes, 30)
-    name = f"noise-{next(_buckets)}/set"
-    root = shutil.copytree(tmp_path / "d", s3.root / name)
+    root = roots[getattr(request, "param", 0)]
+    name = root.relative_to(s3.root)
     wait_until(lambda: Store(f"s3://{name}", s3.options()).exists("meta/info.json"))
     with Proxy(s3.port) as proxy:
         entry = {"path": f"s3://{name}", "storage_options": s3.options(proxy.port)}
@@ -59,17 +63,18 @@ def test_what_does_not_fit_is_read_by_range(remote, cache_dir):
     assert CHUNK < bytes_below(cache_dir) <= 3 * CHUNK
 
 
-@pytest.mark.parametrize("harm", [flip_bits, shutil.rmtree])
-def test_a_harmed_copy_is_fetched_again(remote, cache_dir, harm):
+@pytest.mark.parametrize("damage", [flip_bits, shutil.rmtree])
+def test_a_damaged_copy_is_fetched_again(remote, cache_dir, damage):
     root, config, proxy = remote
     (run := Run(config)).next_pass()
-    harm(cache_dir)
+    damage(cache_dir)
     np.testing.assert_equal(run.next_pass(), from_disk(root))
     proxy.requests = 0
     run.next_pass()
     assert proxy.requests == 0
 
 
+@pytest.mark.parametrize("remote", [1], indirect=True)
 def test_an_object_that_was_replaced_is_fetched_again(s3, remote):
     root, config, _ = remote
     config = ingest.parse_config(config, ["loader.frame_cache_gb=1"])
