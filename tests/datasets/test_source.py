@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 import ingest
 from ingest.catalog import open_catalog
@@ -54,3 +55,16 @@ def test_a_minimal_source_streams_with_rules_and_passes_the_check(tmp_path, in_p
         assert_shows_its_row(found)
     assert probe_gops(open_catalog(config)) == [4]
     assert ingest.check(config_for(dataset, {TOP: {}})).usable
+
+
+class Incomplete(Chunked):
+    def pictures(self, *args):
+        return super().pictures(*args)[:-1]
+
+
+def test_a_missing_picture_is_never_delivered_as_a_black_one(tmp_path):
+    dataset = {"path": tmp_path, "format": f"{__name__}:Incomplete", "format_args": {"chunk": 1}}
+    with pytest.raises(
+        ingest.DataError, match=f"episode 0: its source gave 4 of 5 frames of '{TOP}'"
+    ):
+        in_order(config_for(dataset))

@@ -145,11 +145,11 @@ def _in_other_folder(store: Store, name: str) -> str | None:
     if not rest or store.exists(top):
         return None
     for entry in _entries(store, "")[:_FOLDERS]:
-        base = entry.base_name
-        if base.startswith(f"{top}.") and base.endswith(_ARCHIVES):
-            return f"{base}. Unpack it."
-        is_other = entry.type == pafs.FileType.Directory and base not in _TOP_FOLDERS
-        for folder in (base, f"{base}/{top}") if is_other else ():
+        entry_name = entry.base_name
+        if entry_name.startswith(f"{top}.") and entry_name.endswith(_ARCHIVES):
+            return f"{entry_name}. Unpack it."
+        is_other = entry.type == pafs.FileType.Directory and entry_name not in _TOP_FOLDERS
+        for folder in (entry_name, f"{entry_name}/{top}") if is_other else ():
             if store.exists(f"{folder}/{rest}"):
                 return f"{folder}/{rest}. Rename {folder}/ to {top}/."
     return None

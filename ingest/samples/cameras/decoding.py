@@ -47,20 +47,16 @@ class CameraDecoder:
             for name, array in cameras.items()
         }
         for found in episode_slice.pictures:
-            camera = found.camera
+            camera, label = found.camera, f"an image of {found.camera.key!r}"
+            decode_image = pixels.rgb_image if camera.kind == "image" else pixels.one_channel_image
             for at, picture in enumerate(found.pictures):
                 if isinstance(picture, Clip):
                     for frame, indices in self._decode_clip(picture, camera):
                         targets = [target for index in indices for target in found.targets[index]]
                         self._draw(frame, targets, canvas, camera, picture.label)
                 else:
-                    label = f"an image of {camera.key!r}"
-                    decode = (
-                        pixels.rgb_image if camera.kind == "image" else pixels.one_channel_image
-                    )
-                    self._draw(
-                        decode(picture, camera, label), found.targets[at], canvas, camera, label
-                    )
+                    frame = decode_image(picture, camera, label)
+                    self._draw(frame, found.targets[at], canvas, camera, label)
 
     def _decode_clip(self, clip: Clip, camera: Feature) -> Iterator[tuple[torch.Tensor, list[int]]]:
         """Yields each wanted frame as [C, H, W], with its indices among the requested frames."""

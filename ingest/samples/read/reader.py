@@ -19,6 +19,7 @@ from ingest.plan.plan import Samples
 from ingest.samples.read.frame_cache import BlockFrames, Lookup
 from ingest.samples.read.pairing import pair_frames, uneven_steps
 from ingest.storage.retries import retrying
+from ingest.video.clips import Clip
 
 T = TypeVar("T")
 # Where a frame goes: a stream's name, and an index among that stream's frames in the block.
@@ -56,6 +57,18 @@ class CameraPictures:
     camera: Feature
     pictures: Pictures
     targets: list[list[Target]]
+
+    def __post_init__(self) -> None:
+        """Refuses an incomplete answer, whose missing frames would stay black."""
+        count = sum(
+            sum(map(len, picture.wanted.values())) if isinstance(picture, Clip) else 1
+            for picture in self.pictures
+        )
+        if count != len(self.targets):
+            raise DataError(
+                f"its source gave {count} of {len(self.targets)} frames of {self.camera.key!r}. "
+                "Correct the source's pictures()."
+            )
 
 
 @dataclass
