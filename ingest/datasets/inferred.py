@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from ingest.datasets.features import STANDARD_COLUMNS, Feature, parse_feature, puts_width_first
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
+from ingest.datasets.parquet import nesting_levels
 from ingest.datasets.source import DatasetSource
 from ingest.errors import DataError
 
@@ -118,14 +119,9 @@ def _is_in_doubt(feature: Feature, source: DatasetSource) -> bool:
 
 def _declaration(column: pa.ChunkedArray) -> dict[str, Any]:
     """Returns the declaration that fits a column. A length that varies is None."""
-    values, shape = column.combine_chunks(), []
-    while hasattr((values := getattr(values, "storage", values)).type, "value_type"):
-        if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
-            continue
-        lengths = pc.unique(pc.list_value_length(values).drop_null()).to_pylist()
-        shape.append(lengths[0] if len(lengths) == 1 else None)
-        values = values.flatten()
+    *lists, values = nesting_levels(column)
+    lengths = (pc.unique(pc.list_value_length(level).drop_null()).to_pylist() for level in lists)
+    shape = [found[0] if len(found) == 1 else None for found in lengths]
     kind = values.type
     if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
         return {"dtype": "image", "shape": None}

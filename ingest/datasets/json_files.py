@@ -11,7 +11,7 @@ from ingest.errors import DataError
 from ingest.storage.files import File, Store
 from ingest.text import decode_text
 
-_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_NEXT_VALUE = re.compile(r"[^ \t\r\n\ufeff]")  # Joined files have byte order marks inside.
 
 
 class UnfinishedFileError(DataError):
@@ -30,7 +30,8 @@ def parse_json(store: Store, name: str, limit: int) -> Any:
 def json_entries(store: Store, name: str, number_key: str) -> Iterator[dict[str, Any]]:
     """Yields the objects of JSON Lines or of a JSON list. Each has an integer `number_key`."""
     text, decoder, end = _text(store, name, limits.TABLE_BYTES), json.JSONDecoder(), 0
-    while (start := _after_space(text, end)) < len(text):
+    while found := _NEXT_VALUE.search(text, end):
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
@@ -49,11 +50,6 @@ def json_entries(store: Store, name: str, number_key: str) -> Iterator[dict[str,
                     f"{number_key}, from line {line}. Give each entry one."
                 ) from None
             yield entry
-
-
-def _after_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
 
 
 def _text(store: Store, name: str, limit: int) -> str:

@@ -52,9 +52,7 @@ class ParquetFile:
             self._metadata = self._open(start, tail, None).metadata
             fields = self._metadata.schema.to_arrow_schema()
         # Parquet stores a nested column as several leaves. This names each leaf's column.
-        self._leaf_columns = [
-            field.name for field in fields for _ in range(_leaf_count(field.type))
-        ]
+        self._leaf_columns = [f.name for f in fields for _ in range(_leaf_count(f.type))]
         self.columns = frozenset(self._leaf_columns)
         self.num_row_groups: int = self._metadata.num_row_groups
         self.num_rows: int = self._metadata.num_rows
@@ -168,17 +166,24 @@ def to_stored_array(column: pa.ChunkedArray, feature: Feature) -> NDArray[Any]:
     return _cast(values, feature, dtype).reshape(len(column), *feature.shape)
 
 
-def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
-    """Returns all of a column's values in row order, after checking its shape."""
-    values = column.combine_chunks()
-    shape = []
+def nesting_levels(column: pa.ChunkedArray) -> list[pa.Array]:
+    """Returns a column, its lists' entries, their entries and so on, as plain Arrow types."""
+    levels, values = [], column.combine_chunks()
     while True:
         values = getattr(values, "storage", values)
-        if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
+        levels.append(values.dictionary_decode() if pa.types.is_dictionary(values.type) else values)
+        if not hasattr(levels[-1].type, "value_type"):
+            return levels
+        values = levels[-1].flatten()
+
+
+def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
+    """Returns all of a column's values in row order, after checking its shape."""
+    shape, levels = [], nesting_levels(column)
+    for values in levels:
         if values.null_count:
             raise DataError(f"{feature.key!r} has null values. Fill them in, or drop the episode.")
-        if not hasattr(values.type, "value_type"):
+        if values is levels[-1]:
             break
         extremes = pc.min_max(pc.list_value_length(values))
         shortest, longest = extremes["min"].as_py(), extremes["max"].as_py()
@@ -188,7 +193,6 @@ def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
                 f"rows hold from {shortest} to {longest} values. Rewrite it at one width."
             )
         shape.append(longest)
-        values = values.flatten()
     if (shape or [1]) != list(feature.shape or [1]):
         raise DataError(
             f"{feature.key!r} is declared with shape {list(feature.shape or [1])}, but is stored "

@@ -56,14 +56,10 @@ class _CachedFile(File):
         self, store: Store, name: str, remote: RemoteFiles, embedded: Callable[[], File] | None
     ) -> None:
         self.store, self.name, self.label = store, name, store.label(name)
-        self._remote, self._cache, self._namespace = (
-            remote,
-            remote.cache,
-            remote.namespaces[store.identity],
-        )
-        self._open = embedded or partial(
-            File, store, name, partial(self._shared_metadata, "address")
-        )
+        self._remote, self._cache = remote, remote.cache
+        self._namespace = remote.namespaces[store.identity]
+        addresses = partial(self._shared_metadata, "address")
+        self._open = embedded or partial(File, store, name, addresses)
         self._opened: File | None = None
         self._open_lock = threading.Lock()
         self.size, self.stamp = json.loads(self._shared_metadata("version", self._fetch_version))

@@ -25,6 +25,7 @@ _CONNECTIONS = 128
 _MAX_REDIRECTS = 8
 _WINDOW_S = 300  # The Hub's quotas reset this often.
 _MAX_WAIT_S = 2 * _WINDOW_S + 10
+_LINKED = "X-Linked-Size", "X-Linked-ETag"  # A redirect gives these for the file it leads to.
 _REFUSED = 401, 403
 _EXPIRED = 400, 401, 403, 404, 410  # What CDNs answer for an old signature or content.
 # Takes a function that resolves an address, and an expired address if there is one. It returns the
@@ -72,38 +73,30 @@ class HubFile:
         return response.content[offset : offset + count]  # A server may ignore the range.
 
     def _locate(self, expired: str | None) -> str:
-        """Returns the result of `_resolve` as JSON, from the cache if it can."""
+        """Returns the result of `_resolve`, from the cache if it can."""
+        return self._cache(self._resolve, expired) if self._cache else self._resolve()
 
-        def resolve() -> str:
-            return json.dumps(self._resolve())
+    def _resolve(self) -> str:
+        """Returns the address of the file's bytes, its size and its ETag, as JSON.
 
-        return self._cache(resolve, expired) if self._cache else resolve()
-
-    def _resolve(self) -> tuple[str, int, str]:
-        """Returns the address of the file's bytes, its size and its ETag.
-
-        `huggingface_hub.get_hf_file_metadata` does not serve. New releases get no CDN address for
-        Xet files, and 0.32, which openpi pins, may take a redirect's length for the file's.
+        `huggingface_hub.get_hf_file_metadata` cannot replace this. New releases get no CDN address
+        for Xet files, and 0.32, which openpi pins, may take a redirect's length for the file's.
         """
         address = self._url
         linked: dict[str, str] = {}
         for _ in range(_MAX_REDIRECTS):
             response = self._request("HEAD", address, {"Cache-Control": "no-cache"})
             _raise_for_status(response)
-            linked |= {
-                name: response.headers[name]
-                for name in ("X-Linked-Size", "X-Linked-ETag")
-                if name in response.headers
-            }
+            linked |= {name: response.headers[name] for name in _LINKED if name in response.headers}
             etag = linked.get("X-Linked-ETag") or response.headers.get("ETag", "")
             if not response.is_redirect:
                 size = linked.get("X-Linked-Size") or response.headers.get("Content-Length")
                 if size is None:
                     raise OSError("the Hub does not give its size")
-                return address, int(size), etag
+                return json.dumps([address, int(size), etag])
             address = urljoin(address, response.headers["Location"])
             if "X-Linked-Size" in linked and not self._is_on_hub(address):
-                return address, int(linked["X-Linked-Size"]), etag
+                return json.dumps([address, int(linked["X-Linked-Size"]), etag])
         raise OSError("the Hub redirects without end")
 
     def _request(self, method: str, address: str, headers: Mapping[str, str]) -> requests.Response:

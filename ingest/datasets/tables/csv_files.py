@@ -20,7 +20,6 @@ from ingest.text import decode_text
 
 _KEYS = "episode_index", "frame_index"
 _TYPES = ["BOOLEAN", "BIGINT", "DOUBLE", "VARCHAR"]
-_DIALECT = {"sample_size": -1, "comment": "", "quotechar": '"', "escapechar": '"', "skiprows": 0}
 # In a column of numbers these are NULL. In a column of text they are words.
 _NO_NUMBER = ["", "#N/A", "N/A", "n/a", "NA", "na", "NULL", "null", "None", "none"]
 _MAY_BE_THOUSANDS = r"^[-+]?([1-9]\d{0,2}[.,]\d{3}|\d{1,3}|\D*)$"
@@ -36,7 +35,8 @@ def read_csv(content: bytes, label: str, config: TableConfig) -> pa.Table:
         path.write_text("".join(lines), encoding="utf-8")
 
         def read(**options: Any) -> pa.Table:
-            return engine.read_csv(str(path), **options, **_DIALECT).to_arrow_table()
+            options.update(sample_size=-1, skiprows=0, comment="", quotechar='"', escapechar='"')
+            return engine.read_csv(str(path), **options).to_arrow_table()
 
         try:
             # The header is read as a row, since DuckDB would rename a repeated column.
@@ -47,7 +47,8 @@ def read_csv(content: bytes, label: str, config: TableConfig) -> pa.Table:
             pyarrow.csv.write_csv(text, path)  # DuckDB infers types only from a file.
             options = {"delimiter": ",", "thousands": config.thousands, "na_values": _NO_NUMBER}
             # Spreadsheets put semicolons between cells where the comma is the decimal separator.
-            marks = config.decimal_separator or (",." if ";" in lines[0] else ".,")
+            has_semicolons = lines[0].count(";") >= cells.num_columns - 1
+            marks = config.decimal_separator or (",." if has_semicolons else ".,")
             readings = [
                 read(header=True, auto_type_candidates=_TYPES, decimal=mark, **options)
                 for mark in marks.replace(config.thousands or "", "") or marks
@@ -103,7 +104,8 @@ def _lines_from_header(content: bytes, label: str, config: TableConfig) -> list[
 
 def _tidied(cells: pa.Table, label: str) -> pa.Table:
     """Trims the cells, names the columns by the first row, and drops empty rows and columns."""
-    columns, is_used = {}, pa.repeat(False, cells.num_rows - 1)
+    columns: dict[str, pa.ChunkedArray] = {}
+    is_used = pa.repeat(False, cells.num_rows - 1)
     for default_name, column in zip(cells.column_names, cells.columns, strict=True):
         column = pc.utf8_trim_whitespace(column)
         column = pc.if_else(pc.equal(column, ""), None, column)

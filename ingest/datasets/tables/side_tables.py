@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
@@ -15,7 +16,7 @@ from ingest.config.tables import TableConfig
 from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.parquet import to_array, to_stored_array
+from ingest.datasets.parquet import nesting_levels, to_array, to_stored_array
 from ingest.datasets.tables.csv_files import text_column_warning
 from ingest.datasets.tables.table_files import parse_table
 from ingest.errors import ConfigError, nearest
@@ -111,13 +112,8 @@ class SideTable:
 
     def feature(self, files: FileCache, column: str) -> "SideFeature":
         """Describes a column as a feature, with the shape and dtype of its values."""
-        values, shape = self._load(files).table[column].combine_chunks(), []
-        while hasattr((values := getattr(values, "storage", values)).type, "value_type"):
-            if pa.types.is_dictionary(values.type):
-                values = values.dictionary_decode()
-                continue
-            shape.append(int(pa.compute.max(pa.compute.list_value_length(values)).as_py() or 0))
-            values = values.flatten()
+        *lists, values = nesting_levels(self._load(files).table[column])
+        shape = [int(pc.max(pc.list_value_length(level)).as_py() or 0) for level in lists]
         types, key = pa.types, f"{self.name}.{column}"
         dims, declared = () if shape == [1] else tuple(shape), {"dtype": str(values.type)}
         if (types.is_string(values.type) or types.is_large_string(values.type)) and not shape:
@@ -212,10 +208,9 @@ class SideFeature(Feature):
 
 
 def _digest(content: bytes, config: TableConfig) -> str:
-    digest = xxhash.xxh3_128(content)
-    if config.csv_options:  # Prepared datasets have recorded the digest of the content alone.
-        digest.update(repr(config.csv_options).encode())
-    return digest.hexdigest()
+    """Hashes a file and any settings. Prepared datasets have recorded digests of content alone."""
+    settings = repr(config.csv_options).encode() if config.csv_options else b""
+    return xxhash.xxh3_128_hexdigest(content + settings)
 
 
 def _keys(episode: NDArray[Any], frame: Any, by: str | None) -> Ints:

@@ -1,6 +1,7 @@
 """Decides where the parts of the cache lie, and how large each may be."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -75,8 +76,12 @@ def remote_files_limit(loader: LoaderConfig) -> int:
 
 def table_bytes(folder: Path) -> int:
     """Returns the total size of the cached tables."""
-    total = 0
+    return sum(size for _, size, _ in cached_tables(folder))
+
+
+def cached_tables(folder: Path) -> Iterator[tuple[float, int, Path]]:
+    """Yields the time of last use, the size and the path of each cached table."""
     for path in folder.glob(f"*{TABLE_SUFFIX}"):
         with suppress(FileNotFoundError):  # Another worker has evicted it.
-            total += path.stat().st_size
-    return total
+            status = path.stat()
+            yield status.st_mtime, status.st_size, path

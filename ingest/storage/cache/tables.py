@@ -113,12 +113,7 @@ class DiskCache:
             with suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_S:
                     path.unlink()
-        entries = []
-        for path in self._folder.glob(f"*{paths.TABLE_SUFFIX}"):
-            with suppress(FileNotFoundError):  # Another worker has evicted it.
-                stat = path.stat()
-                entries.append((stat.st_mtime, stat.st_size, path))
-        for _, size, path in sorted(entries, reverse=True):
+        for _, size, path in sorted(paths.cached_tables(self._folder), reverse=True):
             room -= size
             if room < 0:
                 path.unlink(missing_ok=True)

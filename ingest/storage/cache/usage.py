@@ -62,7 +62,7 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
     try:
         clear(folder / paths.FRAMES)
         clear(folder / paths.REMOTE_FILES)
-        for table in folder.glob(f"*{paths.TABLE_SUFFIX}"):
+        for _, _, table in paths.cached_tables(folder):
             table.unlink(missing_ok=True)
     except OSError as error:
         raise SetupError(
