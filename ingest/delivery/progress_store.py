@@ -47,7 +47,7 @@ class ProgressStore:
         """Opens the store. `name` and `start`, the record at step 0, are the same on all ranks."""
         self._name = f"ingest/{name}/{start.epoch % 2}"
         self._rank, self._world_size = rank, world_size
-        self._latest = self._start = start
+        self.latest = self._start = start  # `latest` is this rank's most recent record.
         self._store = _shared_store(world_size)
 
     def publish(self, record: ProgressRecord) -> None:
@@ -55,9 +55,9 @@ class ProgressStore:
 
         It stores nothing if another running loader in this process has the same keys and is ahead.
         """
-        self._latest = record
+        self.latest = record
         prefix = f"{self._name}/{self._rank}"
-        other = _publishers.get(prefix, self)._latest
+        other = _publishers.get(prefix, self).latest
         is_behind_other = (other.epoch, other.steps) > (record.epoch, record.steps)
         if not self._store or (is_behind_other and not other.stopped):
             return
@@ -74,7 +74,7 @@ class ProgressStore:
         It waits for ranks that are behind. A rank is left out if it has no usable record, as all
         others are if there is no store.
         """
-        found = {self._rank: self._latest.progress}
+        found = {self._rank: self.latest.progress}
         timeout_s = _LAG_TIMEOUT_S if dist.is_initialized() else _NO_GROUP_LAG_TIMEOUT_S
         deadline = time.monotonic() + timeout_s
         with suppress(dist.DistError):
@@ -117,7 +117,7 @@ class ProgressStore:
         earlier `loop_start` is over a step past the later one, which shows that it began no loop
         there itself.
         """
-        this = self._latest
+        this = self.latest
         earlier, later = sorted([this, other], key=lambda record: record.loop_start)
         if earlier.steps <= later.loop_start + 1:
             return this.steps

@@ -38,7 +38,7 @@ class _Channel:
 
     trackers: dict[str, BlockTracker] = field(default_factory=dict)  # By execution, newest last.
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=_MAX_EVENTS))
-    waiters: set[asyncio.Future[None]] = field(default_factory=set)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
     ignored: set[str] = field(default_factory=set)  # Executions from before `subscribe`.
     barrier: asyncio.Future[None] | None = None  # Done once the graphs of all ranks have started.
     stopped_at: float | None = None
@@ -46,9 +46,8 @@ class _Channel:
 
     def notify_all(self) -> None:
         """Makes every call of `wait_for` check its condition again."""
-        for waiter in self.waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        self.changed.set()
+        self.changed = asyncio.Event()
 
     def add_event(self, event: Event) -> None:
         self.events.append(event)
@@ -58,10 +57,8 @@ class _Channel:
         """Waits until `condition()` is true or the timeout has passed. Neither case raises."""
         self.last_active = started = time.monotonic()
         while not condition() and (left_s := started + timeout_s - time.monotonic()) > 0:
-            self.waiters.add(waiter := asyncio.get_running_loop().create_future())
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(waiter, left_s)
-            self.waiters.remove(waiter)
+                await asyncio.wait_for(self.changed.wait(), left_s)
 
 
 class Coordinator:

@@ -51,8 +51,8 @@ class Pipeline:
             if self.transforms[dataset.number].normalisers
         }
         self.epoch, self._is_resumed = epoch, saved is not None
-        self._gops = probe_gops(self.catalog)
-        self.plan = Plan(self.catalog, self._gops, saved, epoch, self.statistics)
+        self.gops = probe_gops(self.catalog)
+        self.plan = Plan(self.catalog, self.gops, saved, epoch, self.statistics)
 
     def plan_for_epoch(self, epoch: int) -> Plan:
         """Returns an epoch's plan. Only the first is resumed, and each has a seed of its own."""
@@ -70,7 +70,7 @@ class Pipeline:
         counts = [shard.samples_left(rank) for rank in range(world_size)]
         if min(counts) * shard.batch_size >= max(counts):
             return self
-        plan = Plan(self.catalog, self._gops, self.plan.state, 0, self.statistics, new_phase=True)
+        plan = Plan(self.catalog, self.gops, self.plan.state, 0, self.statistics, new_phase=True)
         return self.with_plan(self.epoch, plan)
 
     def with_plan(self, epoch: int, plan: Plan) -> "Pipeline":
@@ -111,7 +111,7 @@ class Pipeline:
 
 @functools.lru_cache(maxsize=4)  # Blocks of neighbouring epochs are in flight together.
 def _fresh_plan(pipeline: Pipeline, epoch: int) -> Plan:
-    return Plan(pipeline.catalog, pipeline._gops, None, epoch, pipeline.statistics)
+    return Plan(pipeline.catalog, pipeline.gops, None, epoch, pipeline.statistics)
 
 
 def _normaliser_digests(transforms: ValueTransforms) -> dict[str, str]:
