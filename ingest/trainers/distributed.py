@@ -39,7 +39,7 @@ def compute_on_rank_0(compute: Callable[[], T]) -> T:
         try:
             outcome: object = compute()
         except ingest.IngestError as error:
-            outcome = error
+            outcome = ingest.cause_of(error) or error  # Ray's wrapper cannot be pickled.
         store.set(key, pickle.dumps(outcome).hex())
     store.wait([key], _TIMEOUT)
     result: T | ingest.IngestError = pickle.loads(bytes.fromhex(store.get(key).decode()))

@@ -5,7 +5,7 @@ the statistics for its processor.
 
     adapter     Patches GR00T, and runs the script.
     data        A run's config, statistics and loaders.
-    settings    The edits that make an ingest config deliver what GR00T's loader would.
+    edits       Makes an ingest config deliver what GR00T's loader would.
     batches     Runs the processor and the collator in the workers.
     statistics  Computes and merges the statistics.
     stock       Opens the stock loader, for `--ingest.verify` and `--ingest.bench`.

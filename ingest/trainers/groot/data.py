@@ -8,15 +8,7 @@ import numpy as np
 import ingest
 from ingest.trainers import settings
 from ingest.trainers.batches import Sample, SampleMapper, TrainerLoader, preserve_generators, unpack
-from ingest.trainers.groot import settings as groot_settings
-from ingest.trainers.groot import statistics
-from ingest.trainers.groot.batches import (
-    Modalities,
-    ProcessSample,
-    SplitCollator,
-    StepFields,
-    WorkerTransform,
-)
+from ingest.trainers.groot import batches, edits, statistics
 from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
 from ingest.trainers.serving import refuse_robot_choice, require_stock_serving
@@ -29,7 +21,7 @@ class TrainingData:
         data, training = cfg.data, cfg.training
         (listed,) = data.datasets
         self.tag: str = listed.embodiment_tag
-        self.modalities: Modalities = data.modality_configs[self.tag]
+        self.modalities: batches.Modalities = data.modality_configs[self.tag]
         self.language: str = self.modalities["language"].modality_keys[0]
         refuse(
             {"a modality config with 'mask'": "mask" in self.modalities},
@@ -39,18 +31,18 @@ class TrainingData:
         if not (options.config or listed.dataset_paths):
             raise ingest.ConfigError("There is no dataset. Give --dataset-path or --ingest.config.")
         views = self.modalities["video"].modality_keys
-        entries = [groot_settings.dataset_entry(path, views) for path in listed.dataset_paths]
+        entries = [edits.dataset_entry(path, views) for path in listed.dataset_paths]
         batch_size = training.global_batch_size // training.num_gpus
         base = settings.base_config(options, {"datasets": entries}, batch_size, data.seed)
         given = settings.with_streams(base, self._windows(), options)
-        groot_settings.refuse_processor_settings(given)
+        edits.refuse_processor_settings(given)
 
         tree = settings.as_tree(given)
         tree["sample"]["fps"] = given.sample.fps or "native"
-        from_task = groot_settings.use_tasks_as_text(tree, self.language)
+        from_task = edits.use_tasks_as_text(tree, self.language)
         prompts = [dataset.prompts for dataset in given.mixture.datasets]
-        self.step_fields = StepFields(self.modalities, from_task, prompts)
-        self._sizes = groot_settings.split_by_size(tree, [f"video.{view}" for view in views])
+        self.step_fields = batches.StepFields(self.modalities, from_task, prompts)
+        self._sizes = edits.split_by_size(tree, [f"video.{view}" for view in views])
         self._all_frames = ingest.parse_config(tree)
 
         datasets, steps = tree["mixture"]["datasets"], self.modalities["action"].delta_indices
@@ -65,7 +57,7 @@ class TrainingData:
         self.has_stock_weights = has_alpha or not (is_weighted or options.config)
         config = ingest.parse_config(tree)
         needs_weights = self.has_stock_weights and len(datasets) > 1
-        weights = groot_settings.stock_weights(config, data) if needs_weights else {}
+        weights = edits.stock_weights(config, data) if needs_weights else {}
         self.config, self._options = config.replace(weights), options
         self.to_record = given.replace(weights)  # This one can be given as --ingest.config.
         self._described = ingest.describe(self.config)
@@ -81,14 +73,14 @@ class TrainingData:
         """Merges the statistics of all datasets that have a share."""
         shares = {i: d["share"] for i, d in enumerate(self.datasets) if d["share"]}
         if len(shares) > 1:
-            numbers = groot_settings.without_cameras(self._all_frames)
+            numbers = edits.without_cameras(self._all_frames)
             statistics.check_units(numbers, self.modalities)
         return statistics.merge([*map(self.dataset_statistics, shares)], [*shares.values()])
 
     def dataset_statistics(self, index: int) -> statistics.Statistics:
         if index not in self._statistics:
             frames, samples = (
-                groot_settings.without_cameras(groot_settings.single_dataset(config, index))
+                edits.without_cameras(edits.single_dataset(config, index))
                 for config in (self._all_frames, self.config)
             )
             self._statistics[index] = statistics.compute(frames, samples, self.modalities)
@@ -96,7 +88,7 @@ class TrainingData:
 
     def uses_all_frames(self, index: int) -> bool:
         """Tells whether a dataset's statistics count each stored frame once."""
-        single = groot_settings.single_dataset(self._all_frames, index)
+        single = edits.single_dataset(self._all_frames, index)
         if single.mixture.frame_weight or single.mixture.datasets[0].frame_weight:
             return False
         return bool(ingest.describe(single)["frames"] == self.datasets[index]["stored_frames"])
@@ -111,12 +103,12 @@ class TrainingData:
         Raises:
             SetupError: The collator gives other batches than we would make in its place.
         """
-        process = ProcessSample(processor, step, self.step_fields)
+        process = batches.ProcessSample(processor, step, self.step_fields)
         with preserve_generators():
             examples = [process(self._noise_sample(sizes)) for sizes in self._sizes]
             examples.append(process(self._noise_sample(self._sizes[0], "A text of another length")))
-        collator = SplitCollator(processor.collator, examples)
-        mapper = SampleMapper(WorkerTransform(process, collator), self.config.loader.seed)
+        collator = batches.SplitCollator(processor.collator, examples)
+        mapper = SampleMapper(batches.WorkerTransform(process, collator), self.config.loader.seed)
 
         def make_loader(config: ingest.Config, **arguments: Any) -> TrainerLoader:
             ours = ingest.loader(config, map_sample=mapper, **arguments)

@@ -166,12 +166,8 @@ def _lerobot_steps(robot: Robot) -> list[Step] | None:
         steps.append(_step(_SELECT, observation_indices=chosen))
     for key, stream in inputs.items():
         rest = stream.padding[stream.width :]
-        if (
-            stream.padding
-            and key == "observation.state"
-            and stream.shapes[0]
-            and _is_installed(_PAD)
-        ):
+        is_state_vector = key == "observation.state" and stream.shapes[0]
+        if stream.padding and is_state_vector and _is_installed(_PAD):
             steps.append(_step(_PAD, max_state_dim=len(stream.padding)))
         elif rest:
             return None
@@ -220,9 +216,7 @@ def _resize_geometry(stored: list[int], size: list[int], fit: Any) -> tuple[list
     """Returns the size that a frame is scaled to, and the output's top left corner within that."""
     if fit == "crop":
         ratio = min(stored[0] / size[0], stored[1] / size[1])
-        inner = [
-            max(wanted, round(side / ratio)) for side, wanted in zip(stored, size, strict=True)
-        ]
+        inner = [max(size[axis], round(stored[axis] / ratio)) for axis in (0, 1)]
         return inner, np.subtract(inner, size) // 2
     covered = np.argwhere(ingest.resize(np.full((3, *stored), 255, np.uint8), size, fit)[0])
     return (np.ptp(covered, axis=0) + 1).tolist(), -covered.min(axis=0)
@@ -243,9 +237,8 @@ def _action_steps(name: str, action: Stream | None) -> list[Step]:
             return [_our_step(_OUR_ACTIONS, {name: {"action": action}})]
     if action.scale:
         scale, offset = np.array(action.scale)[order], np.array(action.offset)[order]
-        steps += _affine_steps(
-            {"action": ((1 / scale).tolist(), (-offset / scale).tolist())}, "ACTION"
-        )
+        inverse = (1 / scale).tolist(), (-offset / scale).tolist()
+        steps += _affine_steps({"action": inverse}, "ACTION")
     return steps
 
 

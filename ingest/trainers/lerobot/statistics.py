@@ -24,9 +24,7 @@ def set_statistics(cfg: Any, meta: Any, config: ingest.Config, options: Options)
     """
     result = options.statistics or (cfg.resume and _read_checkpoint(cfg, meta))
     result = result or _compute_once(lambda: _compute(meta, config))
-    arrays = {
-        key: {name: np.array(v) for name, v in stats.items()} for key, stats in result.items()
-    }
+    arrays = {key: {name: np.array(v) for name, v in result[key].items()} for key in result}
     meta.stats = (meta.stats or {}) | arrays
     return result
 
