@@ -100,10 +100,8 @@ class PartlyDefault(ray.train.DataConfig):
         self._ours = ingest.data_config(config)
 
     def configure(self, datasets, *arguments, **options):
-        others = dict(datasets)
-        (default,) = super().configure({"default": others.pop("default")}, *arguments, **options)
-        (ours,) = self._ours.configure(others, *arguments, **options)
-        return [default | ours]
+        chosen = super() if "default" in datasets else self._ours  # Ray passes one at a time.
+        return chosen.configure(datasets, *arguments, **options)
 
 
 @pytest.fixture(scope="module")

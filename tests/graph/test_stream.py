@@ -245,7 +245,9 @@ def test_a_killed_worker_loses_and_doubles_nothing(marked):
     assert set(np.bincount(found["index"])) == {6}
 
 
-def test_a_cluster_that_is_too_small_is_refused(marked):
+def test_a_cluster_that_is_too_small_is_refused(marked, monkeypatch):
+    # A Ray that we started ourselves may be oversubscribed. This one stands for a joined cluster.
+    monkeypatch.setattr("ingest.graph.cluster.start._managed_job", None)
     cpus = int(ray.cluster_resources()["CPU"])
     message = f"needs {cpus + 1} CPUs, one per worker, but the cluster has {cpus}"
     with pytest.raises(ingest.SetupError, match=message):
