@@ -64,6 +64,9 @@ class VideoFileSource(DatasetSource):
     def video_place(self, episode_slot: int, key: str) -> VideoPlace:
         """Returns where an episode's video is, without reading anything."""
 
+    def has_video(self, name: str) -> bool:
+        return self.store.exists(name)
+
     def open_video(self, name: str, files: FileCache | None = None) -> File:
         """Opens a video file. `files` may have a copy of it on this node."""
         return files.open(self.store, name) if files else File(self.store, name)

@@ -91,9 +91,6 @@ class LeRobotSource(VideoFileSource):
         first_row, file_rows = placement.offset[episode_slot], placement.file_length[episode_slot]
         return VideoPlace(placement.file(episode_slot), int(first_row), int(file_rows))
 
-    def has_video(self, name: str) -> bool:
-        return self.store.exists(name)
-
     def open_video(self, name: str, files: FileCache | None = None) -> File:
         try:
             return super().open_video(name, files)
@@ -105,11 +102,12 @@ class LeRobotSource(VideoFileSource):
     def find_spans(
         self, files: FileCache, episode_slot: int, key: str, place: VideoPlace, video: Video
     ) -> Spans:
-        if self.episodes.videos[key].start_s is None:  # The table gives no times, as in v2.
+        placement = self.episodes.videos[key]
+        if placement.start_s is None:  # The table gives no times, as in v2.
             return super().find_spans(files, episode_slot, key, place, video)
         return files.memory.get(
             (self.store.run_id, "spans", key, place.name),
-            lambda: spans_by_time(files, self, episode_slot, key, video),
+            lambda: spans_by_time(files, self, placement, episode_slot, video),
         )
 
     def _images(self, files: FileCache, episode_slot: int, key: str) -> ImageColumn:

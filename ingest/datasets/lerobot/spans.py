@@ -10,21 +10,17 @@ at the second of them, every entry looks right by itself.
 So where a file's entries cannot all be true, an entry is trusted only on further evidence.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
 from ingest.arrays import Floats, Ints
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.frame_times import ambiguous_clock
+from ingest.datasets.lerobot.episodes import Placement
 from ingest.datasets.lerobot.prepared import read_origin
-from ingest.datasets.videos import Spans
+from ingest.datasets.videos import Spans, VideoFileSource
 from ingest.errors import DataError
 from ingest.video.video import Video
-
-if TYPE_CHECKING:
-    from ingest.datasets.lerobot.source import LeRobotSource
 
 _NEARBY_FILES = 8  # How far to look, by file number, for a file that no entry points to.
 _DROPPED_FRAMES = 4.5  # Up to so many may have been dropped, and match an episode by chance.
@@ -32,10 +28,10 @@ _REMEDY = "Correct from_timestamp, to_timestamp and the file numbers in the epis
 
 
 def spans_by_time(
-    files: FileCache, source: "LeRobotSource", episode_slot: int, key: str, video: Video
+    files: FileCache, source: VideoFileSource, placement: Placement, episode_slot: int, video: Video
 ) -> Spans:
-    """Finds the spans of all episodes in `video`, which holds this episode's camera `key`."""
-    entries = _Entries(files, source, episode_slot, key, video)
+    """Finds the spans of all episodes in `video`, where `placement` puts this episode."""
+    entries = _Entries(files, source, placement, episode_slot, video)
     try:
         return entries.spans()
     except DataError as error:
@@ -46,10 +42,15 @@ class _Entries:
     """The episode table's entries for one file. Times are in seconds from its first frame."""
 
     def __init__(
-        self, files: FileCache, source: "LeRobotSource", episode_slot: int, key: str, video: Video
+        self,
+        files: FileCache,
+        source: VideoFileSource,
+        placement: Placement,
+        episode_slot: int,
+        video: Video,
     ) -> None:
         self._files, self._source, self._video = files, source, video
-        self._placement = source.episodes.videos[key]
+        self._placement = placement
         self._file = self._placement.numbers_of(episode_slot)
         self.episode_slots = episode_slots = self._placement.slots_in(self._file)
         self._length = source.episodes.length[episode_slots]
