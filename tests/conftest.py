@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
-    """Each test has a default cache folder of its own, for what it runs in this process."""
+    """Gives each test its own default cache folder, for what it runs in this process."""
     from ingest.storage.cache import paths
 
     folder, original = tmp_path_factory.mktemp("cache"), paths.cache_folder
@@ -52,16 +52,16 @@ def temporary_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def with_logs_kept():
-    """In this process, `keep_quiet` would silence pytest's log handlers for good."""
+def no_keep_quiet():
+    """Disables `keep_quiet`, which would silence pytest's log handlers for good."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ingest.keep_quiet", lambda: None)
         yield
 
 
 @pytest.fixture(scope="session", autouse=True)
-def without_waiting_for_the_disk():
-    """The tests write thousands of small files, and none has to outlast a power cut."""
+def no_fsync():
+    """Disables fsync. The tests write thousands of files, and none must survive a power cut."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         yield
@@ -118,7 +118,7 @@ def commands_join_the_cluster(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def marked(tmp_path_factory):
-    """A v3.0 dataset of 300 frames that say what they are. Shared, so never to be changed."""
+    """A v3.0 dataset of 300 marked frames. It is shared, so a test must not change it."""
     from tests.support import write_marked
 
     root = tmp_path_factory.mktemp("shared") / "marked"
@@ -145,11 +145,14 @@ def each_decoder(request, monkeypatch):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Runs the jobs' tasks here, without Ray."""
-    from tests.support import run_here
+    """Runs the jobs' tasks as `loader.decode_workers: 0` does, whatever their config says."""
+    from ingest.graph.cluster.tasks import run_tasks
+
+    def without_workers(work, tasks, loader, title):
+        return run_tasks(work, tasks, loader.model_copy(update={"decode_workers": 0}), title)
 
     for module in ("check.scan", "check.pictures.run", "stats.scan", "prepare.run"):
-        monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", run_here)
+        monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", without_workers)
 
 
 @pytest.fixture(scope="session")

@@ -133,7 +133,7 @@ def entry(tmp_path):
 
 def cached_pass(config):
     """Returns one pass, and the share of its frames that came from the frame cache."""
-    found = in_order(config, report=(report := Report()), uses_caches=True)
+    found = in_order(config, report=(report := Report()), reuses_cache=True)
     return found, report.cached_frames / report.frames
 
 

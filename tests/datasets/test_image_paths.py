@@ -113,7 +113,7 @@ def test_check_finds_a_missing_image_and_prepare_reads_the_rest(tmp_path, in_pro
 
 def first_mark(dataset):
     config = config_for(dataset, frame_cache_gb=0.1)
-    return read_marks(in_order(config, uses_caches=True)[TOP][0]).tolist()
+    return read_marks(in_order(config, reuses_cache=True)[TOP][0]).tolist()
 
 
 def test_the_frame_cache_notices_a_changed_image(tmp_path):
@@ -131,7 +131,7 @@ def test_images_are_read_from_s3(tmp_path, s3):
     store = Store("s3://pictures/d", s3.options())
     wait_until(lambda: len(store.files_under("")) == len(Store(str(root)).files_under("")))
     dataset = {"path": store.location, "storage_options": s3.options()}
-    found = in_order(config_for(dataset), uses_caches=True)
+    found = in_order(config_for(dataset), reuses_cache=True)
     np.testing.assert_array_equal(found[TOP], in_order(config_for(root))[TOP])
     store.write(FIRST, (root / "images/top/1/2.png").read_bytes())
     assert first_mark(dataset) == [2, 1, 0]

@@ -45,7 +45,7 @@ def test_lance_gives_the_samples_that_parquet_gives(marked, tmp_path, order):
     root, rule = as_lance(marked, tmp_path / "a", order), "mixture.where=action[2] % 3 = 0"
     expected = in_order(config_for(marked, STREAMS, rule))
     for _ in ("decoded", "cached"):
-        assert_same(in_order(config_for(root, STREAMS, rule), uses_caches=True), expected)
+        assert_same(in_order(config_for(root, STREAMS, rule), reuses_cache=True), expected)
 
 
 def test_lance_is_read_from_s3(marked, s3):
@@ -53,7 +53,7 @@ def test_lance_is_read_from_s3(marked, s3):
     wait_until(lambda: Store("s3://lance/a", s3.options()).exists("videos.lance"))
     with Proxy(s3.port) as proxy:  # It gives a range the status that Lance insists on.
         entry = {"path": "s3://lance/a", "storage_options": s3.options(proxy.port)}
-        found = in_order(config_for(entry, STREAMS), uses_caches=True)
+        found = in_order(config_for(entry, STREAMS), reuses_cache=True)
     assert_same(found, in_order(config_for(root, STREAMS)))
 
 

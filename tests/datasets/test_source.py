@@ -50,7 +50,7 @@ def test_a_minimal_source_streams_with_rules_and_passes_the_check(tmp_path, in_p
     streams = {TOP: {}, "past": {"source": TOP, "offsets": [0, -1, -1]}, "step": {}}
     config = config_for(dataset | {"where": "episodes.length > 5 AND step > 0"}, streams)
     for _ in range(2):
-        found = in_order(config, uses_caches=True)
+        found = in_order(config, reuses_cache=True)
         assert found["step"].tolist() == [*range(1, 6), *range(1, 7)]
         assert_shows_its_row(found)
     assert probe_gops(open_catalog(config)) == [4]

@@ -24,7 +24,7 @@ class ImpatientCoordinator(coordinator.Coordinator):
         ingest.graph.tracker._WORKER_LOST_S = 20
 
 
-def check_that_ranks_on_two_nodes_have_a_coordinator_each_and_share_one_pass(dataset):
+def check_that_each_node_has_a_coordinator_and_the_ranks_share_one_pass(dataset):
     node_ids = {node["Labels"]["name"]: node["NodeID"] for node in ray.nodes() if node["Alive"]}
     config = config_for(dataset, NUMBERS, passes=1, block_size=32)
     streams, places = {"train": ingest.stream(config)}, [node_ids["h100"], node_ids["small"]]
@@ -32,9 +32,8 @@ def check_that_ranks_on_two_nodes_have_a_coordinator_each_and_share_one_pass(dat
     ranks = [ingest.batches(shard["train"], config, format="numpy") for shard in shards]
     assert sorted(joined(batch for rank in ranks for batch in rank)["position"]) == list(range(300))
     actors = ray._private.state.actors(job_id=ray.get_runtime_context().job_id).values()
-    coordinators = [
-        a["Address"]["NodeID"] for a in actors if a["ActorClassName"].endswith("Coordinator")
-    ]
+    name = ImpatientCoordinator.__name__
+    coordinators = [a["Address"]["NodeID"] for a in actors if a["ActorClassName"] == name]
     assert len(coordinators) == 2 and node_ids["small"] in coordinators
 
 
@@ -70,6 +69,6 @@ def kill_the_worker_and_read_on(dataset, folder):
 if __name__ == "__main__":
     coordinator.Coordinator = ImpatientCoordinator
     ingest.connect()
-    check_that_ranks_on_two_nodes_have_a_coordinator_each_and_share_one_pass(sys.argv[1])
+    check_that_each_node_has_a_coordinator_and_the_ranks_share_one_pass(sys.argv[1])
     check_that_a_worker_gets_a_gpu_and_decodes_on_it(sys.argv[1])
     kill_the_worker_and_read_on(*sys.argv[1:])

@@ -281,7 +281,7 @@ def test_a_dataset_is_evicted_only_after_its_run_has_ended(marked, damaged, cach
 
 
 def test_a_lower_limit_shrinks_it(marked, cache_dir):
-    in_order(config_for(marked, {TOP: {}}), uses_caches=True)
+    in_order(config_for(marked, {TOP: {}}), reuses_cache=True)
     assert bytes_below(cache_dir) > 2 << 20
     Run(config_for(marked, {TOP: {}}, frame_cache_gb=2**-10)).next_pass()
     assert 0.3 * 2**20 < bytes_below(cache_dir) <= 1 << 20

@@ -101,7 +101,7 @@ def test_a_bucket_gives_the_same_samples_and_its_new_content_to_the_next_run(hub
     for folder in versions:
         hub.push(folder)
         expected = in_order(config_for({"path": folder, "name": "robot"}, batch_size=8))
-        np.testing.assert_equal(in_order(config, uses_caches=True), expected)
+        np.testing.assert_equal(in_order(config, reuses_cache=True), expected)
     with pytest.raises(ingest.ConfigError, match="no bucket 'lab/other' that you may read"):
         ingest.describe(on(hub, "hf://buckets/lab/other"))
 
@@ -132,7 +132,7 @@ def test_an_address_that_expired_is_asked_for_again(hub, versions):
 def test_a_spent_quota_is_waited_for_whatever_retry_s_says(hub, versions, caplog):
     hub.quotas, hub.window_s = {"api": 4, "resolvers": 4}, 1
     config = ingest.parse_config(on(hub, streams={TOP: {}}), ["loader.retry_s=0"])
-    assert_shows_its_row(in_order(config, uses_caches=True))
+    assert_shows_its_row(in_order(config, reuses_cache=True))
     assert 0 < hub.requests["refused"] < 20
     assert "quota is spent" in caplog.text
 

@@ -39,10 +39,10 @@ def assert_corrected(found):
 
 @pytest.mark.parametrize("align", ["timestamp", "row"])
 def test_rows_get_their_partners_also_from_a_cache_filled_without_the_lag(root, align):
-    in_order(config_for(root, STREAMS), uses_caches=True)
+    in_order(config_for(root, STREAMS), reuses_cache=True)
     config = config_for({"path": root, "camera_lag": LAGS, "align": align}, STREAMS)
     assert_corrected(in_order(config))
-    assert_corrected(in_order(config, uses_caches=True))
+    assert_corrected(in_order(config, reuses_cache=True))
     assert ingest.describe(config)["datasets"][0]["dropped"] == {"camera_lag": 12}
 
 
