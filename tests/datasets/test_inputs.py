@@ -399,7 +399,9 @@ def test_thousands_of_files_in_bounded_memory_and_handles(tmp_path):
 def test_large_files_are_unpacked_once_per_machine(damaged, tmp_path, monkeypatch):
     monkeypatch.setattr("ingest.datasets.lerobot.parquet_source._LARGE_GROUP_BYTES", 0)
     monkeypatch.setattr("ingest.datasets.file_cache._LARGE_VIDEO_BYTES", 0)
-    config = config_for(damaged, NUMBERS | {TOP: {}}, cache_dir=str(tmp_path / "cache"))
+    config = config_for(
+        damaged, NUMBERS | {TOP: {}}, cache_dir=tmp_path / "cache", frame_cache_gb=0
+    )
     first = in_order(config)
     assert_shows_its_row(first)
     with monkeypatch.context() as patch:

@@ -245,7 +245,8 @@ def test_a_file_of_sound_alone_is_not_called_damaged(tmp_path):
 
 def test_the_index_of_a_large_file_is_made_once_per_machine(tmp_path, written_as, monkeypatch):
     monkeypatch.setattr("ingest.datasets.file_cache._LARGE_VIDEO_BYTES", 0)
-    config = config_for(written_as(tmp_path, "matroska"))
+    root = written_as(tmp_path, "matroska")
+    config = config_for(root, cache_dir=tmp_path / "cache", frame_cache_gb=0)
     first = in_order(config)
     monkeypatch.setattr("ingest.datasets.file_cache.read_track", None)
     np.testing.assert_equal(in_order(config), first)
