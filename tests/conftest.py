@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -25,18 +26,19 @@ os.environ |= {
 def pytest_collection_modifyitems(items):
     """Marks the tests that start Ray: `make quick` leaves them out, and one process runs them."""
     for item in items:
-        if {"cluster", "nodes"} & set(item.fixturenames):
+        if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.ray)
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 @pytest.fixture(autouse=True)
-def cache_dir(tmp_path_factory, monkeypatch):
+def cache_dir(temporary_home, monkeypatch):
     """Gives each test its own default cache folder, for what it runs in this process."""
     from ingest.storage.cache import paths
 
-    folder, original = tmp_path_factory.mktemp("cache"), paths.cache_folder
+    # pytest's own folders are numbered, so each new one costs a listing of all the earlier ones.
+    folder, original = Path(tempfile.mkdtemp(dir=temporary_home)), paths.cache_folder
     monkeypatch.setattr(paths, "cache_folder", lambda setting: original(setting or str(folder)))
     return folder
 
@@ -48,7 +50,7 @@ def temporary_home(tmp_path_factory):
         patch.setenv("HOME", str(home := tmp_path_factory.mktemp("home")))
         patch.setenv("XDG_CACHE_HOME", str(home / ".cache"))
         patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)  # A pod has no default cache.
-        yield
+        yield home
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,7 @@ import pytest
 from tests.end_to_end.nodes import Nodes
 from tests.support import NUMBERS, command, config_for, metrics, saved, wait_until
 
+pytestmark = pytest.mark.ray
 H100 = {"cpus": 3, "accelerator": "H100"}
 
 
