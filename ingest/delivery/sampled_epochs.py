@@ -12,7 +12,8 @@ from ingest.delivery.consistency import require_distinct_samplers
 from ingest.delivery.rank import RankIdentity
 from ingest.delivery.reader import BatchReader
 from ingest.delivery.stats import Stats
-from ingest.plan.samplers import Sampler, SamplerWork
+from ingest.plan.samplers import Sampler
+from ingest.plan.work import SamplerWork
 from ingest.samples.block import PersistentSource, StartBlocks
 from ingest.samples.pipeline import Pipeline
 
@@ -53,7 +54,7 @@ class SampledEpochs:
             return
         self._epoch.is_abandoned = True
         epoch = self._epoch = Epoch(self._epoch.number + 1, indices.total)
-        work = indices.work(epoch.number)
+        work = SamplerWork(indices, epoch.number)
         if not (self.reader and self._source and self._source.start_epoch(work)):
             self.close()
             self.reader = self._start_workers(work)

@@ -15,9 +15,8 @@ from ingest.errors import ConfigError
 from ingest.graph import execution
 from ingest.graph.build import Graph
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, without_origin
-from ingest.plan.samplers import SamplerWork
 from ingest.plan.shards import RankShard
-from ingest.plan.work import PlannedWork
+from ingest.plan.work import PlannedWork, SamplerWork
 from ingest.samples.block import BlockSource
 from ingest.samples.in_process import InProcessBlocks
 
@@ -60,7 +59,6 @@ def batches(
         _validate_sharding(dataset, graph)
     epoch, world_size = None, 1
     if origin.is_rank_shard:  # `data_config` has sized a graph for this rank.
-        assert isinstance(work, PlannedWork | SamplerWork)
         rank_shard = work.first if isinstance(work, PlannedWork) else work.shard
         epoch, world_size = Epoch.for_shard(rank_shard, loader.batch_size), rank_shard.world_size
         if pipeline.catalog.config.loader.decode_workers == 0:

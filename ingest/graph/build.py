@@ -14,8 +14,7 @@ from ingest.graph.messages import ExecutionKey, StartBarrier
 from ingest.graph.source import TokenSource
 from ingest.graph.stats_leak import trim_statistics
 from ingest.graph.worker import ReadAndDecode
-from ingest.plan.samplers import SamplerWork
-from ingest.plan.work import Work
+from ingest.plan.work import SamplerWork, Work
 from ingest.samples.pipeline import Pipeline
 
 # If Ray Data fetches a block's metadata in a thread, each task takes two scheduler steps to finish,

@@ -15,8 +15,7 @@ from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.coordinator import get_coordinator
 from ingest.graph.messages import StartBarrier
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, build_with_origin
-from ingest.plan.samplers import SamplerWork
-from ingest.plan.work import PlannedWork, Work
+from ingest.plan.work import PlannedWork, SamplerWork, Work
 
 
 def data_config(config: Config) -> DataConfig:
@@ -88,7 +87,7 @@ class _StreamDataConfig(DataConfig):
         pipeline, world_size = whole.pipeline, len(nodes)
         works: list[Work]
         if isinstance(whole.work, SamplerWork):
-            works = [whole.work.indices.work(0, rank, world_size) for rank in range(world_size)]
+            works = [SamplerWork(whole.work.indices, 0, r, world_size) for r in range(world_size)]
             block_size = whole.block_size
         else:
             pipeline = pipeline.rebalanced(world_size)

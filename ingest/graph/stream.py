@@ -11,9 +11,9 @@ from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.cluster.start import connect
 from ingest.graph.coordinator import get_coordinator
 from ingest.graph.origin import StreamDataset, build_with_origin
-from ingest.plan.samplers import Sampler, SamplerWork
+from ingest.plan.samplers import Sampler
 from ingest.plan.state import SavedState
-from ingest.plan.work import PlannedWork
+from ingest.plan.work import PlannedWork, SamplerWork, Work
 from ingest.samples.pipeline import Pipeline
 
 
@@ -42,9 +42,9 @@ def stream(
     """
     pipeline = Pipeline(config, split, state)
     pipeline.catalog.warn(has_sampler=sampler is not None)
-    work: PlannedWork | SamplerWork
+    work: Work
     if sampler is not None:
-        work = pipeline.run_sampler(sampler).work()
+        work = SamplerWork(pipeline.run_sampler(sampler))
         block_size = work.indices.block_size
     connect()
     if sampler is None:

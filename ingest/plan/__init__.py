@@ -9,7 +9,7 @@ pure function of the config, the metadata and the seed.
     plan        Combines those, from the start or from a saved state.
     cohorts     Matches each dataset with its saved progress, even if it has grown.
     sizes       The sizes of GOP runs, grids and blocks.
-    shards      Deals blocks to ranks. `work` lists them, and `samplers` does so for a sampler.
+    shards      Deals blocks to ranks. `work` lists a rank's, from the plan or from `samplers`.
     state       The data state. `state_io` reads it, and `migration` converts older ones.
     commits     Pins each hf:// dataset to one commit for a whole run.
     ranges      Sets of positions or draws.

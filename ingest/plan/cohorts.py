@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.selection import Selection
 from ingest.errors import ConfigError
-from ingest.plan.order import GopRuns
-from ingest.plan.state import DatasetState, DataState
+from ingest.plan.state import DatasetState, DataState, GopRuns
 
 logger = logging.getLogger("ingest")
 

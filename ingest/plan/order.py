@@ -17,32 +17,12 @@ that are left over after an episode's whole runs are pooled, and come at the end
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.catalog.selection import Selection
 from ingest.hashing import below, hash64, permute, text_key
-
-MAX_GOP = 4096
-
-
-@dataclass(frozen=True)
-class GopRuns:
-    """How one dataset's frames are divided into GOP runs."""
-
-    gop: int  # The frames in a GOP.
-    length: int  # The frames in a GOP run.
-
-
-def choose_gop_runs(gop: int, requested: int | None, max_length: int) -> GopRuns:
-    """Chooses the GOP runs: by default a whole short GOP, or at most half of a longer one."""
-    gop = min(gop, MAX_GOP)
-    if requested:
-        return GopRuns(gop * math.ceil(requested / gop), requested)
-    per_gop = 1 if gop <= min(4, max_length) else max(2, math.ceil(gop / max_length))
-    return GopRuns(gop, max(1, gop // per_gop))
+from ingest.plan.cohorts import Cohort
 
 
 def _stride(size: int) -> int:
@@ -52,12 +32,13 @@ def _stride(size: int) -> int:
     return next((step for step in steps if math.gcd(step, size) == 1), 1)
 
 
-def _cut_at_gops(selection: Selection, gop: int, gop_offset: int) -> Ints:
+def _cut_at_gops(cohort: Cohort) -> Ints:
     """Splits each range of frames at its first keyframe.
 
     Returns [3, ranges] of episode slot, start and length.
     """
-    head = np.minimum(-(selection.start + gop_offset) % gop, selection.length)
+    selection, state = cohort.selection, cohort.state
+    head = np.minimum(-(selection.start + state.gop_offset) % state.gop_runs.gop, selection.length)
     pieces = np.array(
         [
             [selection.episode_slot, selection.start, head],
@@ -86,23 +67,16 @@ class _RangeIndex:
 class FrameOrder:
     """Maps each dataset's draws to frames, where all frames are equally likely."""
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        selections: Sequence[Selection],
-        gop_runs: Sequence[GopRuns],
-        seed: int,
-        gop_offsets: Sequence[int],
-    ) -> None:
-        """Takes one entry per dataset. `gop_offsets` are as in `DatasetState.gop_offset`."""
-        layouts = zip(selections, gop_runs, gop_offsets, strict=True)
-        cuts = [_cut_at_gops(selection, runs.gop, offset) for selection, runs, offset in layouts]
+    def __init__(self, cohorts: Sequence[Cohort], seed: int) -> None:
+        """Treats each cohort as a dataset, numbered in the order given."""
+        cuts = [_cut_at_gops(cohort) for cohort in cohorts]
+        gop_runs = [cohort.state.gop_runs for cohort in cohorts]
         counts = [cut.shape[1] for cut in cuts]
         bounds = np.append(0, np.cumsum(counts))
         self._episode_slot, self._start, self._length = np.concatenate(cuts, axis=1)
         self._gop, self._run_length = np.array([[r.gop, r.length] for r in gop_runs]).T
         # The key is by name, so that adding or removing a dataset does not reorder the others.
-        self._key = hash64(seed, np.array([text_key(name) for name in names]))
+        self._key = hash64(seed, np.array([text_key(cohort.name) for cohort in cohorts]))
         self._stride = np.array([_stride(size) for size in range(self._gop.max() + 1)])
         # The frames left after each range's whole GOP runs are pooled, so no run straddles a GOP.
         leftover = self._length % np.repeat(self._run_length, counts)

@@ -13,7 +13,7 @@ from ingest.hashing import Keys, hash64
 from ingest.plan import migration, sizes
 from ingest.plan.cohorts import Cohort, split_into_cohorts
 from ingest.plan.mixer import MixSpec
-from ingest.plan.order import FrameOrder, choose_gop_runs
+from ingest.plan.order import FrameOrder
 from ingest.plan.ranges import Ranges
 from ingest.plan.state import DataState, Digests, HubCommit
 from ingest.plan.weighted import WeightedOrder
@@ -66,23 +66,16 @@ class Plan:
             epoch, saved = saved.epoch, migration.upgrade_fingerprints(catalog, saved)
         seed = epoch_seed(catalog, epoch)
         cohorts = _cohorts(catalog, gops, saved, seed)
-        state = _initial_state(catalog, cohorts, saved, epoch, new_phase)
-        digests = _merge_statistics(saved.statistics if saved else {}, statistics or {})
-        self.state = state = state.model_copy(update={"statistics": digests})
+        state = _fresh_state(catalog, cohorts, epoch, statistics or {})
+        self.state = state = _resumed_state(state, saved, new_phase) if saved else state
         self._mixer = state.mixer()
         self._done = Ranges(state.done)
         self._dataset_of_cohort = np.array([cohort.dataset for cohort in cohorts])
-        self._order = FrameOrder(
-            state.names,
-            [cohort.selection for cohort in cohorts],
-            [cohort.state.gop_runs for cohort in cohorts],
-            seed,
-            [cohort.state.gop_offset for cohort in cohorts],
-        )
+        self._order = FrameOrder(cohorts, seed)
         self._weighted = {
-            number: WeightedOrder(c.name, c.selection, c.state.gop_runs, c.state.gop_offset, seed)
-            for number, c in enumerate(cohorts)
-            if c.selection.is_weighted and catalog.follows_frame_weights
+            number: WeightedOrder(cohort, seed)
+            for number, cohort in enumerate(cohorts)
+            if cohort.selection.is_weighted and catalog.follows_frame_weights
         }
         self._first_index = np.append(0, np.cumsum(state.mix.frames))
         self.frames = int(self._first_index[-1])
@@ -145,21 +138,20 @@ def _cohorts(
             f"The saved data state has {shuffle_then if saved.mix.seed == seed else seed_then}. "
             "Set it back to resume, or start a new run."
         )
-    cohorts, max_length = [], sizes.max_run_length(catalog)
-    for dataset, gop in zip(catalog.datasets, gops, strict=True):
-        runs = choose_gop_runs(gop, loader.run_length if loader.shuffle else 1, max_length)
+    cohorts = []
+    for dataset, runs in zip(catalog.datasets, sizes.gop_runs(catalog, gops), strict=True):
         cohorts += split_into_cohorts(catalog, dataset, runs, saved)
     return cohorts
 
 
-def _initial_state(
-    catalog: Catalog, cohorts: list[Cohort], saved: DataState | None, epoch: int, new_phase: bool
+def _fresh_state(
+    catalog: Catalog, cohorts: list[Cohort], epoch: int, statistics: Digests
 ) -> DataState:
-    """Continues the saved phase if the mixture is unchanged, and otherwise starts a new one."""
+    """Returns the state of an epoch in which nothing has been delivered."""
     loader, datasets = catalog.config.loader, {cohort.name: cohort.state for cohort in cohorts}
     depth = max(state.gop_runs.length for state in datasets.values())
     frames = tuple(cohort.selection.frames for cohort in cohorts)
-    weights = _integer_weights(_cohort_weights(catalog, cohorts))
+    weights = _cohort_weights(catalog, cohorts)
     if loader.passes:
         weights = tuple(n if weight else 0 for n, weight in zip(frames, weights, strict=True))
     spec = MixSpec(
@@ -171,29 +163,34 @@ def _initial_state(
         lanes=sizes.lanes(catalog, depth),
         depth=depth,
     )
-    names = list(datasets)
     commits = {
         dataset.name: HubCommit(path=dataset.store.location, commit=dataset.store.commit)
         for dataset in catalog.datasets
         if dataset.store.commit
     }
-    grew_at = migration.split_to_save(catalog)
-    if saved is None:
-        return DataState(
-            datasets=datasets, names=names, mix=spec, epoch=epoch, commits=commits, grew_at=grew_at
-        )
-    commits, grew_at = saved.commits | commits, saved.grew_at | grew_at
-    if (saved.names, saved.mix) == (names, spec) and not new_phase:
-        return saved.model_copy(update={"commits": commits, "grew_at": grew_at})
     return DataState(
-        datasets=datasets | saved.end_phase(),
-        names=names,
+        datasets=datasets,
+        names=list(datasets),
         mix=spec,
         epoch=epoch,
-        first_position=saved.first_position + Ranges(saved.done).end,
         commits=commits,
-        grew_at=grew_at,
+        statistics=statistics,
+        grew_at=migration.split_to_save(catalog),
     )
+
+
+def _resumed_state(fresh: DataState, saved: DataState, new_phase: bool) -> DataState:
+    """Continues the saved phase if the mixture is unchanged, and otherwise starts a new one."""
+    merged = {
+        "commits": saved.commits | fresh.commits,
+        "grew_at": saved.grew_at | fresh.grew_at,
+        "statistics": _merge_statistics(saved.statistics, fresh.statistics),
+    }
+    if (saved.names, saved.mix) == (fresh.names, fresh.mix) and not new_phase:
+        return saved.model_copy(update=merged)
+    datasets = fresh.datasets | saved.end_phase()
+    first = saved.first_position + Ranges(saved.done).end
+    return fresh.model_copy(update=merged | {"datasets": datasets, "first_position": first})
 
 
 def _merge_statistics(saved: Digests, now: Digests) -> Digests:
@@ -210,8 +207,11 @@ def _merge_statistics(saved: Digests, now: Digests) -> Digests:
     return saved | now
 
 
-def _cohort_weights(catalog: Catalog, cohorts: list[Cohort]) -> list[float]:
-    """Divides each dataset's weight among its cohorts, in proportion to their frames' weights."""
+def _cohort_weights(catalog: Catalog, cohorts: list[Cohort]) -> tuple[int, ...]:
+    """Divides each dataset's weight among its cohorts, in proportion to their frames' weights.
+
+    The results are scaled to integers, with which the mixer computes exactly.
+    """
     dataset_weights, weights = catalog.weights, []
     for cohort in cohorts:
         selection, whole = cohort.selection, catalog.datasets[cohort.dataset].selection
@@ -222,11 +222,6 @@ def _cohort_weights(catalog: Catalog, cohorts: list[Cohort]) -> list[float]:
         else:
             fraction = selection.frames / whole.frames
         weights.append(dataset_weights[cohort.dataset] * fraction)
-    return weights
-
-
-def _integer_weights(given: list[float]) -> tuple[int, ...]:
-    """Scales the weights to integers, with which the mixer computes exactly."""
-    if not (largest := max(given)):
+    if not (largest := max(weights)):
         raise ConfigError("Every dataset that has frames has weight 0. Raise one's weight.")
-    return tuple(round(weight / largest * 2**48) for weight in given)
+    return tuple(round(weight / largest * 2**48) for weight in weights)

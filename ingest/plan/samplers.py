@@ -1,28 +1,19 @@
-"""Turns a torch-style sampler into blocks of validated indices."""
+"""Turns a torch-style sampler into validated indices."""
 
 import hashlib
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import numpy as np
 
 from ingest.arrays import Ints
 from ingest.errors import ConfigError
-from ingest.plan.ranges import Ranges
-from ingest.plan.shards import RankShard
-from ingest.plan.work import BlockSpec
 
 # Yields indices or, as a batch sampler does, lists of them.
 Sampler = Iterable[SupportsIndex] | Iterable[Sequence[SupportsIndex]]
 _MAX_ITERATOR_LENGTH = 10_000_000
 _MIN_TO_COMPARE = 16  # Fewer indices than this may be equal on two ranks by chance.
-# The trainer waits for a sampler's first block, since nothing can be prefetched before the sampler
-# has run. So the first blocks are split into this many parts, until the workers are a whole block
-# ahead. More parts would gain nothing, as Ray schedules only about twenty blocks a second.
-_PARTS = 4, 4, 4, 4, 2, 2, 2, 2
 
 
 class SamplerIndices:
@@ -35,7 +26,7 @@ class SamplerIndices:
     def __init__(self, sampler: Sampler, frames: int, batch_size: int) -> None:
         self._frames, self.batch_size = frames, batch_size
         self.block_size = batch_size
-        self.splits_first_blocks = False  # See `_PARTS`.
+        self.splits_first_blocks = False  # See `work._PARTS`.
         self.replicas: int = getattr(sampler, "num_replicas", 1)  # As in a DistributedSampler.
         self.total: int | None = None
         self._sampler: Iterable[Any] = sampler
@@ -54,9 +45,6 @@ class SamplerIndices:
         if isinstance(self._sampler, np.ndarray) and len(self._sampler) >= _MIN_TO_COMPARE:
             return hashlib.sha256(self._sampler.tobytes()).hexdigest()
         return None
-
-    def work(self, epoch: int = 0, rank: int = 0, world_size: int = 1) -> "SamplerWork":
-        return SamplerWork(self, epoch, rank, world_size)
 
     def chunks(self, count: int) -> Iterator[Ints]:
         """Yields the indices, `count` at a time."""
@@ -96,51 +84,3 @@ class SamplerIndices:
                 f"Build it over range({self._frames}), the 'frames' of ingest.describe(config)."
             )
         return indices
-
-
-@dataclass(frozen=True)
-class SamplerWork:
-    """One rank's blocks of a sampler's indices."""
-
-    indices: SamplerIndices
-    epoch: int
-    rank: int
-    world_size: int
-
-    @property
-    def shard(self) -> RankShard:
-        return self._shard_of(self.indices.total)
-
-    @property
-    def max_blocks(self) -> int | None:
-        whole = self.shard.max_blocks
-        if whole is None:
-            return None
-        divided = range(min(whole, len(_PARTS)))
-        parts = [
-            math.ceil(self.indices.block_size / self._block_size_in(number)) for number in divided
-        ]
-        return whole - len(divided) + sum(parts)
-
-    def __iter__(self) -> Iterator[BlockSpec]:
-        position = 0
-        rounds = self.indices.chunks(self.indices.block_size * self.world_size)
-        for number, indices in enumerate(rounds):
-            first, end = self._shard_of(len(indices)).block(0, self.rank)
-            size = self._block_size_in(number)
-            for low in range(first, end, size):
-                high = min(low + size, end)
-                yield BlockSpec(self.epoch, position + low, position + high, indices[low:high])
-            position += len(indices)
-
-    def _block_size_in(self, round_number: int) -> int:
-        """Returns the size of that round's blocks. A split block's parts are whole batches."""
-        block_size, batch_size = self.indices.block_size, self.indices.batch_size
-        if not self.indices.splits_first_blocks or round_number >= len(_PARTS):
-            return block_size
-        batches = math.ceil(block_size / _PARTS[round_number] / batch_size)
-        return min(block_size, batches * batch_size)
-
-    def _shard_of(self, total: int | None) -> RankShard:
-        block_size, batch_size = self.indices.block_size, self.indices.batch_size
-        return RankShard(block_size, total, Ranges(), batch_size, self.rank, self.world_size)

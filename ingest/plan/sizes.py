@@ -1,21 +1,32 @@
 """Chooses the sizes of GOP runs, grids and blocks. docs/architecture.md gives the reasons."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 from ingest.catalog import Catalog
+from ingest.plan.state import GopRuns
 
 BLOCK_BYTES = 512 << 20
 _MIN_LANES = 32  # So a batch can mix at least this many episodes.
-_MAX_RUN_LENGTH = 32
+_MAX_GOP, _MAX_RUN_LENGTH = 4096, 32
 # Samples per block. This is multiplied by ceil(trainers / 64), because one Ray executor handles
 # only about 30 blocks a second.
 _CAMERA_BLOCK, _TABULAR_BLOCK, _TRAINERS = 128, 8192, 64
 _TABULAR_BLOCK_BYTES = 128 << 20
 
 
-def max_run_length(catalog: Catalog) -> int:
-    """Returns the longest GOP run with which a grid still fits in a block."""
-    return max(1, min(_MAX_RUN_LENGTH, BLOCK_BYTES // (catalog.sample_bytes * _MIN_LANES)))
+def gop_runs(catalog: Catalog, gops: Sequence[int]) -> Iterator[GopRuns]:
+    """Yields each dataset's GOP runs: by default a whole short GOP, or up to half a long one."""
+    loader = catalog.config.loader
+    requested = loader.run_length if loader.shuffle else 1
+    # With longer GOP runs than this, a grid would not fit in a block.
+    max_length = max(1, min(_MAX_RUN_LENGTH, BLOCK_BYTES // (catalog.sample_bytes * _MIN_LANES)))
+    for gop in (min(gop, _MAX_GOP) for gop in gops):
+        if requested:
+            yield GopRuns(_round_up(requested, gop), requested)
+        else:
+            per_gop = 1 if gop <= min(4, max_length) else max(2, math.ceil(gop / max_length))
+            yield GopRuns(gop, max(1, gop // per_gop))
 
 
 def lanes(catalog: Catalog, depth: int) -> int:

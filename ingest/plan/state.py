@@ -12,13 +12,20 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from ingest.plan.mixer import Mixer, MixSpec
-from ingest.plan.order import GopRuns
 from ingest.plan.ranges import Pairs, Ranges, as_pairs
 
 # One saved data state, or a list with each rank's.
 SavedState = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Digests = dict[str, dict[str, str]]  # By dataset name, then by stream.
 _JSON_KEYS = {"gop_runs": "runs", "consumed": "spent", "gop_offset": "phase"}
+
+
+@dataclass(frozen=True)
+class GopRuns:
+    """How one dataset's frames are divided into GOP runs. See `order`."""
+
+    gop: int  # The frames in a GOP.
+    length: int  # The frames in a GOP run.
 
 
 class DatasetState(BaseModel):

@@ -15,9 +15,8 @@ says, not only on average but closely within every few cycles.
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.catalog.selection import Selection
 from ingest.hashing import hash64, permute, text_key
-from ingest.plan.order import GopRuns
+from ingest.plan.cohorts import Cohort
 
 # 2**64 divided by the golden ratio. Its multiples fill a circle more evenly than random points do.
 _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -26,15 +25,14 @@ _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 class WeightedOrder:
     """Maps one dataset's draws to frames, each as often as its weight says."""
 
-    def __init__(
-        self, name: str, selection: Selection, runs: GopRuns, gop_offset: int, seed: int
-    ) -> None:
+    def __init__(self, cohort: Cohort, seed: int) -> None:
+        selection, runs = cohort.selection, cohort.state.gop_runs
         assert selection.weights is not None
-        self._run_length, self._key = runs.length, hash64(seed, text_key(name))
+        self._run_length, self._key = runs.length, hash64(seed, text_key(cohort.name))
         self._runs_per_cycle = -(-selection.frames // runs.length)
         # Where each frame ends on the line.
         self._ends = np.cumsum(selection.weights / selection.weights.max())
-        starts = _first_frames_of_cells(selection, runs, gop_offset)
+        starts = _first_frames_of_cells(cohort)
         self._cuts = np.concatenate([[0], self._ends[starts[1:] - 1], self._ends[-1:]])
 
     def frames(self, draw: Ints) -> Ints:
@@ -57,13 +55,14 @@ class WeightedOrder:
         return frames
 
 
-def _first_frames_of_cells(selection: Selection, runs: GopRuns, gop_offset: int) -> Ints:
+def _first_frames_of_cells(cohort: Cohort) -> Ints:
     """Returns each cell's first frame, as an index into the selected frames.
 
     GOPs with too few selected frames are merged, or their GOP runs would be mostly repeats.
     """
+    selection, runs = cohort.selection, cohort.state.gop_runs
     episode_slot, row = selection.frame_indices()
-    gop = (row + gop_offset) // runs.gop
+    gop = (row + cohort.state.gop_offset) // runs.gop
     starts = np.flatnonzero(np.append(True, (np.diff(gop) != 0) | (np.diff(episode_slot) != 0)))
     starts = starts[np.append(True, np.diff(starts // runs.length) > 0)]
     is_large = 2 * np.diff(starts, append=selection.frames) > runs.length

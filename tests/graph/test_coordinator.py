@@ -12,7 +12,7 @@ from ingest.graph.tracker import BlockTracker
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import SamplerIndices
 from ingest.plan.shards import RankShard
-from ingest.plan.work import PlannedWork
+from ingest.plan.work import PlannedWork, SamplerWork
 
 ENDLESS = PlannedWork(RankShard(10, None, Ranges()))
 KEY = ExecutionKey("run", "run")
@@ -27,7 +27,7 @@ def clock(monkeypatch):
 
 def sampled(count, epoch=1):
     """Returns a sampler's epoch of `count` indices, in blocks of 10."""
-    return SamplerIndices(range(count), count, 10).work(epoch=epoch)
+    return SamplerWork(SamplerIndices(range(count), count, 10), epoch)
 
 
 def with_four_blocks_queued(is_ordered):

@@ -1,12 +1,13 @@
 import pytest
 
+from ingest.plan.work import SamplerWork
 from ingest.samples.pipeline import Pipeline
 from tests.support import NUMBERS, config_for
 
 
 def work_of(config, count, rank=0, world_size=1):
     indices = Pipeline(config).run_sampler([7 * i % 300 for i in range(count)])
-    return indices.work(0, rank, world_size)
+    return SamplerWork(indices, 0, rank, world_size)
 
 
 @pytest.mark.parametrize(
