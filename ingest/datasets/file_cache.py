@@ -10,8 +10,7 @@ from ingest.storage.cached_files import RemoteFiles
 from ingest.storage.files import File, Store
 from ingest.storage.pinned_versions import PinnedVersions
 from ingest.video.containers import read_track
-from ingest.video.track import Track
-from ingest.video.video import Video
+from ingest.video.track import Track, Video
 
 _LARGE_VIDEO_BYTES = 32 << 20
 # What a mapped table counts as: little memory, but a process may hold only so many mappings.

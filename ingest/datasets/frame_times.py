@@ -6,7 +6,7 @@ from ingest.arrays import Ints
 from ingest.datasets.info import Info
 from ingest.datasets.pictures import FrameTimes
 from ingest.errors import AmbiguousDataError, DataError
-from ingest.video.video import Video
+from ingest.video.track import Video
 
 
 def frame_times(

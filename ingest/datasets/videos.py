@@ -13,10 +13,10 @@ from ingest.datasets.source import DatasetSource
 from ingest.errors import DataError
 from ingest.storage.files import File
 from ingest.storage.read_ahead import ReadAhead
-from ingest.video import parameter_sets
+from ingest.video import bitstream
 from ingest.video.clips import InBandSetup, read_clips
 from ingest.video.containers import read_track
-from ingest.video.video import Video
+from ingest.video.track import Video
 
 _SAMPLED_PACKETS = 1000  # Of a video that has to be read through to be indexed.
 
@@ -177,7 +177,7 @@ def _setup_in_force(files: FileCache, video: Video, spans: Spans, first: int) ->
     Files are joined between episodes, and the tools that keep each part's setup also put one in
     the file's first packet. So a file without that is spared the search.
     """
-    if not (first and parameter_sets.outlast_keyframes(video.track.codec)):
+    if not (first and bitstream.setup_outlasts_keyframes(video.track.codec)):
         return None
 
     def carried_at(frame: int) -> InBandSetup:

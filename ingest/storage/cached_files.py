@@ -1,6 +1,7 @@
 """Reads remote files through the node's cache, which fetches each large chunk once."""
 
 import json
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -56,8 +57,8 @@ class _CachedFile(File):
         self, store: Store, name: str, remote: RemoteFiles, embedded: Callable[[], File] | None
     ) -> None:
         self.store, self.name, self.label = store, name, store.label(name)
-        self._remote, self._cache = remote, remote.cache
-        self._namespace = remote.namespaces[store.identity]
+        self._chunk_fetches, self._cache = remote.chunk_fetches, remote.cache
+        self._entry_path = partial(remote.cache.path, remote.namespaces[store.identity], name)
         addresses = partial(self._shared_metadata, "address")
         self._open = embedded or partial(File, store, name, addresses)
         self._opened: File | None = None
@@ -97,7 +98,7 @@ class _CachedFile(File):
 
         It is valid for one run or, on the Hub, for one commit.
         """
-        path = self._cache.path(self._namespace, self.name, key)
+        path = self._entry_path(key)
         entry = SlotFile(path, self.store.commit or self.store.run_id, 1, _METADATA_BYTES)
         with ExitStack() as stack:
             if self._cache.admit(entry):
@@ -113,16 +114,15 @@ class _CachedFile(File):
     def _read_in_chunk(self, number: int, start: int, length: int) -> bytes | None:
         """Reads from one chunk, which it may fetch. Returns None if the cache is bypassed."""
         chunk_bytes = min(_CHUNK_BYTES, self.size - number * _CHUNK_BYTES)
-        path = self._cache.path(self._namespace, self.name, number)
-        slots = -(-chunk_bytes // _SLOT_BYTES)
+        path, slots = self._entry_path(number), math.ceil(chunk_bytes / _SLOT_BYTES)
         chunk = SlotFile(path, self.version(), slots, min(_SLOT_BYTES, chunk_bytes))
         if (piece := _read(chunk, chunk_bytes, start, length)) is not None:
             return piece
         with ExitStack() as stack:
             if not os.path.exists(path) and length < _SMALL_READ_FRACTION * chunk_bytes:
-                if not self._remote.chunk_fetches.acquire(blocking=False):
+                if not self._chunk_fetches.acquire(blocking=False):
                     return None
-                stack.callback(self._remote.chunk_fetches.release)
+                stack.callback(self._chunk_fetches.release)
             if not (self._cache.admit(chunk, _METADATA_FRACTION) and self._cache.has_free_disk()):
                 return None
             _lock(stack, path)
@@ -142,7 +142,7 @@ def _lock(stack: ExitStack, entry: Path) -> None:
 def _read(chunk: SlotFile, chunk_bytes: int, start: int, length: int) -> bytes | None:
     """Returns cached bytes of a chunk, or None if any of their slots is empty."""
     first = start // _SLOT_BYTES
-    stop = min(chunk_bytes, -(-(start + length) // _SLOT_BYTES) * _SLOT_BYTES)
+    stop = min(chunk_bytes, math.ceil((start + length) / _SLOT_BYTES) * _SLOT_BYTES)
     covering = memoryview(bytearray(stop - first * _SLOT_BYTES))
     wanted = _slots(covering, first)
     if len(chunk.read_into(wanted)) < len(wanted):

@@ -51,40 +51,30 @@ class HubPath:
 
     def find_commit(self, commit: str | None, options: Mapping[str, Any]) -> str | None:
         """Returns the revision's commit, or verifies the given one. A bucket has None."""
-        from huggingface_hub import HfApi
-        from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+        from huggingface_hub import HfApi, errors
 
         api = HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
         if self.is_bucket:
-            self._require_bucket(api)
+            if not hasattr(api, "bucket_info"):  # openpi, GR00T and LeRobot 0.4 pin such releases.
+                raise SetupError("This huggingface_hub is too old to read buckets. Upgrade it.")
+            try:
+                api.bucket_info(self.repository)
+            except errors.BucketNotFoundError:
+                raise self._not_found("bucket", "private") from None
             return None
         revision = commit or unquote(self.revision or "main")
         try:
             return str(api.dataset_info(self.repository, revision=revision, expand=["sha"]).sha)
-        except RepositoryNotFoundError:
+        except errors.RepositoryNotFoundError:
+            raise self._not_found("dataset", "private or gated") from None
+        except errors.RevisionNotFoundError:
+            fix = "Set this dataset's commit to one that it has" if commit else "Correct the path"
             raise ConfigError(
-                f"The Hub has no dataset {self.repository!r} that you may read. Correct the path, "
-                "or for a private or gated one set HF_TOKEN on every node."
-            ) from None
-        except RevisionNotFoundError:
-            remedy = (
-                "Set this dataset's commit to one that it has" if commit else "Correct the path"
-            )
-            raise ConfigError(
-                f"The Hub's dataset {self.repository!r} has no revision {revision!r}. {remedy}."
+                f"The Hub's dataset {self.repository!r} has no revision {revision!r}. {fix}."
             ) from None
 
-    def _require_bucket(self, api: Any) -> None:
-        from huggingface_hub import errors
-
-        if not hasattr(
-            api, "bucket_info"
-        ):  # openpi, GR00T and LeRobot 0.4 pin releases before 1.0.
-            raise SetupError("This huggingface_hub is too old to read buckets. Upgrade it.")
-        try:
-            api.bucket_info(self.repository)
-        except errors.BucketNotFoundError:
-            raise ConfigError(
-                f"The Hub has no bucket {self.repository!r} that you may read. Correct the path, "
-                "or for a private one set HF_TOKEN on every node."
-            ) from None
+    def _not_found(self, kind: str, restricted: str) -> ConfigError:
+        return ConfigError(
+            f"The Hub has no {kind} {self.repository!r} that you may read. Correct the path, or "
+            f"for a {restricted} one set HF_TOKEN on every node."
+        )

@@ -1,14 +1,14 @@
 """Reads the compressed packets from which the wanted frames are decoded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.video import avc, parameter_sets
-from ingest.video.track import Codec
-from ingest.video.video import Video
+from ingest.video import bitstream
+from ingest.video.track import Codec, Track, Video
 
 # Nearby clips of a remote file share a request, at the cost of at most this many unused bytes.
 _GAP_BYTES = 128 << 10
@@ -28,7 +28,7 @@ class Clip:
     @cached_property
     def starts_on_open_gop(self) -> bool:
         """Whether it is H.264 whose first keyframe is no IDR frame."""
-        return _is_open(self.codec, self.packets[0][0])
+        return bitstream.is_open_gop(self.packets[0][0], self.codec)
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class InBandSetup:
     @classmethod
     def read(cls, video: Video, frame: int) -> "InBandSetup":
         """Reads the parameter sets of the keyframe from which `frame` is decoded."""
-        track = video.track
+        track, codec = video.track, video.track.codec
         packet = int(track.packet_entry[track.frame_packet[frame]])
         offset, size = int(track.packet_offset[packet]), int(track.packet_size[packet])
         data = memoryview(video.file.read(offset, size))
-        return cls(packet, parameter_sets.finder(track.codec)(data), _is_open(track.codec, data))
+        return cls(packet, bitstream.find_setup(data, codec), bitstream.is_open_gop(data, codec))
 
     @property
     def nbytes(self) -> int:
@@ -64,65 +64,50 @@ def read_clips(video: Video, frames: Ints, setup: InBandSetup | None) -> list[Cl
         preroll = np.maximum(entries - _PREROLL_PACKETS, setup.packet if setup else 0)
         clips = _clips(video, track.packet_entry[preroll], packets)
     if setup:
-        setup_in = parameter_sets.finder(track.codec)
         for clip in clips:
             data, pts, is_key = clip.packets[0]
-            if not setup_in(data):
+            if not bitstream.find_setup(data, track.codec):
                 clip.packets[0] = memoryview(setup.units + data), pts, is_key
     return clips
 
 
-def _is_open(codec: Codec, keyframe: memoryview) -> bool:
-    return codec.name == "h264" and not avc.is_idr(keyframe, codec.nal_length_size)
-
-
 def _clips(video: Video, entries: Ints, packets: Ints) -> list[Clip]:
     """Reads from each of `entries` to its packet, and merges the ranges that overlap."""
-    track = video.track
-    spans: list[tuple[int, int, dict[int, list[int]]]] = []
-    columns = (entries, packets, track.packet_pts[packets])
-    for entry, packet, pts, index in sorted(
-        zip(*(c.tolist() for c in columns), range(len(packets)), strict=True)
-    ):
-        if not spans or entry > spans[-1][1]:
-            spans.append((entry, packet, {}))
-        first, last, wanted = spans[-1]
-        spans[-1] = first, max(last, packet), wanted
-        wanted.setdefault(pts, []).append(index)
-
-    packet_ranges = []
-    for first, last, _ in spans:
-        part = slice(first, last + 1)
-        arrays = track.packet_offset, track.packet_size, track.packet_pts, track.packet_entry
-        rows = list(zip(*(array[part].tolist() for array in arrays), strict=True))
-        # Frames that show before the first keyframe need the GOP before, and nothing needs them.
-        packet_ranges.append(
-            [
-                (offset, offset + size, pts, entry == number)
-                for number, (offset, size, pts, entry) in enumerate(rows, first)
-                if entry >= first
-            ]
-        )
-    extents = [(min(p[0] for p in ranges), max(p[1] for p in ranges)) for ranges in packet_ranges]
+    track, wanted_pts = video.track, video.track.packet_pts[packets].tolist()
+    spans = _merge(zip(entries.tolist(), packets.tolist(), strict=True), gap=0)
+    listed = [_list_packets(track, first, last) for first, last, _ in spans]
+    extents = [(min(p[0] for p in ranges), max(p[1] for p in ranges)) for ranges in listed]
     clips = []
-    for (_, _, wanted), ranges, (at, data) in zip(
-        spans, packet_ranges, _fetch(video, extents), strict=True
-    ):
-        cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in ranges]
-        clips.append(Clip(video.file.label, track.codec, track.timescale, cut, wanted))
+    for at, end, members in _merge(extents, _GAP_BYTES if video.file.store.is_remote else 0):
+        data = memoryview(video.file.read(at, end - at))
+        for span in members:
+            ranges = listed[span]
+            cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in ranges]
+            wanted: dict[int, list[int]] = {}
+            for index in spans[span][2]:
+                wanted.setdefault(wanted_pts[index], []).append(index)
+            clips.append(Clip(video.file.label, track.codec, track.timescale, cut, wanted))
     return clips
 
 
-def _fetch(video: Video, extents: list[tuple[int, int]]) -> list[tuple[int, memoryview]]:
-    """Returns, for each byte range, the offset and the content of a buffer that covers it."""
-    gap = _GAP_BYTES if video.file.store.is_remote else 0
-    requests: list[list[int]] = []  # Start, stop, and the number of ranges covered.
-    for start, stop in extents:
-        if requests and requests[-1][0] <= start <= requests[-1][1] + gap:
-            requests[-1][1:] = max(requests[-1][1], stop), requests[-1][2] + 1
-        else:
-            requests.append([start, stop, 1])
-    buffers = []
-    for start, stop, count in requests:
-        buffers += [(start, memoryview(video.file.read(start, stop - start)))] * count
-    return buffers
+def _list_packets(track: Track, first: int, last: int) -> list[tuple[int, int, int, bool]]:
+    """Returns each packet's start and stop in the file, its pts, and whether it is a keyframe."""
+    arrays = track.packet_offset, track.packet_size, track.packet_pts, track.packet_entry
+    rows = zip(*(array[first : last + 1].tolist() for array in arrays), strict=True)
+    # Frames that show before the first keyframe need the GOP before, and nothing needs them.
+    return [
+        (offset, offset + size, pts, entry == number)
+        for number, (offset, size, pts, entry) in enumerate(rows, first)
+        if entry >= first
+    ]
+
+
+def _merge(ranges: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int, list[int]]]:
+    """Joins ranges at most `gap` apart. Returns each union's ends, and the indices of its parts."""
+    unions: list[tuple[int, int, list[int]]] = []
+    for index, (start, end) in sorted(enumerate(ranges), key=lambda item: item[1]):
+        is_near = unions and start <= unions[-1][1] + gap
+        first, last, parts = unions.pop() if is_near else (start, end, [])
+        parts.append(index)
+        unions.append((first, max(last, end), parts))
+    return unions

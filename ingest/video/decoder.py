@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Protocol, cast
 
@@ -47,9 +47,9 @@ class Library(Protocol):
     VERSION: str  # Of the library and of its FFmpeg.
     REMEDY: str  # What to do if it lacks a codec.
     REPORTS_CONCEALMENT: bool  # Whether damage that FFmpeg conceals is an error too.
-
-    def open_decoder(self, codec: Codec, device: str, pixel_format: str | None) -> PacketDecoder:
-        """Opens a decoder. `pixel_format` is that of the frames, if it is known."""
+    OPEN_ERRORS: tuple[type[Exception], ...]  # What `Decoder` raises if it cannot be opened.
+    # It takes the codec, the device, and the frames' pixel format if that is known.
+    Decoder: Callable[[Codec, str, str | None], PacketDecoder]
 
 
 def library_for(loader: LoaderConfig) -> Library:

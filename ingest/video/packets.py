@@ -8,7 +8,7 @@ import cachetools
 
 from ingest.config import limits
 from ingest.errors import DataError, SetupError
-from ingest.video import avc, parameter_sets
+from ingest.video import bitstream
 from ingest.video.clips import Clip
 from ingest.video.decoder import Frame, Library, Packet, PacketDecoder, damage_checker
 from ingest.video.track import Codec
@@ -39,8 +39,7 @@ class ClipDecoder:
         if self._checker:
             with suppress(SetupError):  # It may lack a codec that the chosen library has.
                 collections.deque(self._checker.frames(clip), maxlen=0)
-        setup_in = parameter_sets.finder(clip.codec)
-        first, *later = (setup_in(data) for data, _, _ in clip.packets)
+        first, *later = (bitstream.find_setup(data, clip.codec) for data, _, _ in clip.packets)
         key = clip.codec, first
         decoder = self._decoders.pop(key, None) or self._new_decoder(clip)
         packets = list(_needed_packets(clip))
@@ -48,7 +47,7 @@ class ClipDecoder:
         # But it also drops intact frames at the start of an open GOP.
         start = min(clip.wanted) if clip.starts_on_open_gop else packets[0][1]
         missing = set(clip.wanted)
-        if clip.codec.name != "vp8":  # Its hidden frames have packets of their own.
+        if clip.codec.name != "vp8":  # Its hidden frames have separate packets.
             missing |= {pts for _, pts, _ in packets if pts >= start}
         try:
             for frame in decoder.decode(packets):
@@ -79,8 +78,8 @@ class ClipDecoder:
     def _open_on(self, device: str, clip: Clip, pixel_format: str | None = None) -> PacketDecoder:
         library = self._library
         try:
-            decoder = library.open_decoder(clip.codec, device, pixel_format)
-        except RuntimeError as error:
+            decoder = library.Decoder(clip.codec, device, pixel_format)
+        except library.OPEN_ERRORS as error:
             raise SetupError(
                 f"Cannot decode {clip.label}: {library.NAME} has no working {device} decoder "
                 f"for its codec ({str(error).strip().splitlines()[0]}). {library.REMEDY}"
@@ -99,7 +98,7 @@ def _needed_packets(clip: Clip) -> Iterator[Packet]:
     latest = clip.packets[0][1]
     for data, pts, is_key in clip.packets:
         may_skip = is_h264 and pts < latest and pts not in clip.wanted
-        if not (may_skip and avc.is_disposable(data, prefix)):
+        if not (may_skip and bitstream.is_disposable(data, prefix)):
             yield data, pts, is_key
         latest = max(latest, pts)
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,16 +24,10 @@ except ImportError as error:
     raise SetupError(f"Cannot load PyAV ({error}). {REMEDY}") from None
 
 VERSION = f"{av.__version__} {av.library_versions}"
+OPEN_ERRORS = av.FFmpegError, IndexError, RuntimeError, ValueError
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 # From release 17, PyAV converts colours on all cores by default. LeRobot pins release 15.
 _ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
-
-
-def open_decoder(codec: Codec, device: str, pixel_format: str | None) -> "_Decoder":
-    try:
-        return _Decoder(codec)
-    except (av.FFmpegError, IndexError, ValueError) as error:
-        raise RuntimeError(error) from None
 
 
 def _context_for(codec: Codec) -> Any:
@@ -50,8 +45,8 @@ def _context_for(codec: Codec) -> Any:
     return context
 
 
-class _Decoder:
-    def __init__(self, codec: Codec) -> None:
+class Decoder:
+    def __init__(self, codec: Codec, device: str, pixel_format: str | None) -> None:
         if codec.parameters:
             self._context: Any = _context_for(codec)
         else:
@@ -91,13 +86,10 @@ class _Decoder:
             raise RuntimeError(error.strerror) from None
 
     def _frames(self, packet: Any) -> list["_Frame"]:
-        if self._only_logs_damage:
-            with av.logging.Capture() as logs:
-                decoded = self._context.decode(packet)
-            if errors := [text for level, _, text in logs if level <= av.logging.ERROR]:
-                raise RuntimeError(errors[0].strip())
-        else:
+        with av.logging.Capture() if self._only_logs_damage else nullcontext([]) as logs:
             decoded = self._context.decode(packet)
+        if errors := [text for level, _, text in logs if level <= av.logging.ERROR]:
+            raise RuntimeError(errors[0].strip())
         if any(raw.is_corrupt for raw in decoded):
             raise RuntimeError("FFmpeg marks a frame as corrupt")
         return [_Frame(raw, self) for raw in decoded]
@@ -144,7 +136,7 @@ def _rows(plane: Any, dtype: DTypeLike) -> np.ndarray:
 
 
 class _Frame:
-    def __init__(self, raw: Any, decoder: _Decoder) -> None:
+    def __init__(self, raw: Any, decoder: Decoder) -> None:
         self.pts, self.pixel_format = raw.pts, raw.format.name
         self.bit_depth = raw.format.components[0].bits
         self.rotation = raw.rotation or decoder.rotation

@@ -20,6 +20,7 @@ REMEDY = (
     "`brew install ffmpeg`, or `conda install -c conda-forge ffmpeg`. AV1 needs libdav1d."
 )
 REPORTS_CONCEALMENT = False  # Its frames lack FFmpeg's error flags, and it takes no codec options.
+OPEN_ERRORS = RuntimeError, ValueError
 # FFmpeg's names for the values of AVColorSpace and AVColorRange.
 _COLOR_SPACES = {
     0: "gbr",
@@ -46,16 +47,9 @@ except (ImportError, OSError, RuntimeError) as error:
 if not hasattr(decoders, "VideoCodecParameters"):
     raise SetupError(
         f"This environment has torchcodec {torchcodec.__version__}, and 1.0 is needed. Upgrade "
-        f"it, or give the workers an environment of their own in loader.runtime_env. {_OR_PYAV}"
+        f"it, or give the workers a separate environment in loader.runtime_env. {_OR_PYAV}"
     )
 VERSION = f"{torchcodec.__version__} {torchcodec.ffmpeg_major_version}"
-
-
-def open_decoder(codec: Codec, device: str, pixel_format: str | None) -> "_Decoder":
-    try:
-        return _Decoder(codec, device, pixel_format)
-    except ValueError as error:
-        raise RuntimeError(error) from None
 
 
 def _parameters(codec: Codec) -> Any:
@@ -81,7 +75,7 @@ def _parameters(codec: Codec) -> Any:
     )
 
 
-class _Decoder:
+class Decoder:
     def __init__(self, codec: Codec, device: str, pixel_format: str | None) -> None:
         found = _parameters(codec)
         # FFmpeg learns this from the first packets, which a header alone does not have.
@@ -111,7 +105,7 @@ class _Decoder:
 
 
 class _Frame:
-    def __init__(self, raw: Any, decoder: _Decoder) -> None:
+    def __init__(self, raw: Any, decoder: Decoder) -> None:
         self.pts, self.pixel_format = raw.pts, raw.pixel_format
         self.bit_depth, self.rotation = raw.bit_depth, raw.rotation
         self._raw, self._decoder = raw, decoder

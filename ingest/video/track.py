@@ -13,6 +13,10 @@ from numpy.typing import NDArray
 from ingest.arrays import Ints
 from ingest.config import limits
 from ingest.errors import DataError
+from ingest.storage.files import File
+
+_PACKET_COLUMNS = ("packet_pts", "packet_offset", "packet_size", "packet_entry")
+_FRAME_COLUMNS = ("frame_packet", "frame_pts")
 
 
 class CodecParameters(NamedTuple):
@@ -81,7 +85,7 @@ class Track:
     @classmethod
     def from_packets(cls, label: str, codec: Codec, timescale: int, packets: Packets) -> "Track":
         """Builds a track that shows all its packets. `label` names the file in errors."""
-        pts = packets.pts
+        pts, offset, size, _ = packets
         require_frame_count(label, len(pts))
         by_time = np.argsort(pts, kind="stable")
         if len(repeated := np.flatnonzero(np.diff(pts[by_time]) == 0)):
@@ -91,10 +95,7 @@ class Track:
             )
         depth = int((by_time - np.arange(len(pts))).max())
         codec = dataclasses.replace(codec, reorder_depth=depth)
-        entries = _entries(packets)
-        return cls(
-            codec, timescale, pts, packets.offset, packets.size, entries, by_time, pts[by_time]
-        )
+        return cls(codec, timescale, pts, offset, size, _entries(packets), by_time, pts[by_time])
 
     def to_table(self) -> pa.Table:
         """Returns the index as a table for the disk cache, with a row for each packet."""
@@ -126,12 +127,6 @@ class Track:
         packets, pts = self.frame_packet[is_shown], self.frame_pts[is_shown]
         return dataclasses.replace(self, frame_packet=packets, frame_pts=pts)
 
-    def with_hidden_end(self) -> "Track":
-        """Returns the track as if its edit list went on to the last packet."""
-        by_time = np.argsort(self.packet_pts, kind="stable")
-        shown = by_time[self.packet_pts[by_time] >= self.frame_pts[0]]
-        return dataclasses.replace(self, frame_packet=shown, frame_pts=self.packet_pts[shown])
-
     @cached_property
     def hides_its_end(self) -> bool:
         """Whether an edit list hides frames after the last one that is shown."""
@@ -150,8 +145,21 @@ class Track:
         return int(np.median(np.repeat(sizes, sizes)))
 
 
-_PACKET_COLUMNS = ("packet_pts", "packet_offset", "packet_size", "packet_entry")
-_FRAME_COLUMNS = ("frame_packet", "frame_pts")
+@dataclass(frozen=True)
+class Video:
+    """An indexed file. `nbytes` is the memory that its index counts as, in a `MemoryCache`."""
+
+    file: File
+    track: Track
+    nbytes: int
+
+    def with_hidden_end(self) -> "Video":
+        """Returns the video as if its edit list went on to the last packet."""
+        pts = self.track.packet_pts
+        by_time = np.argsort(pts, kind="stable")
+        shown = by_time[pts[by_time] >= self.track.frame_pts[0]]
+        track = dataclasses.replace(self.track, frame_packet=shown, frame_pts=pts[shown])
+        return Video(self.file, track, track.nbytes)
 
 
 def require_frame_count(label: str, count: int) -> None:

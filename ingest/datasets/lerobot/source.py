@@ -24,7 +24,7 @@ from ingest.datasets.source import BULK_IMAGE_GOP
 from ingest.datasets.videos import Spans, VideoFileSource, VideoPlace
 from ingest.errors import DataError
 from ingest.storage.files import File
-from ingest.video.video import Video
+from ingest.video.track import Video
 
 
 class LeRobotSource(VideoFileSource):

@@ -20,7 +20,7 @@ from ingest.datasets.lerobot.episodes import Placement
 from ingest.datasets.lerobot.prepared import read_origin
 from ingest.datasets.videos import Spans, VideoFileSource
 from ingest.errors import DataError
-from ingest.video.video import Video
+from ingest.video.track import Video
 
 _NEARBY_FILES = 8  # How far to look, by file number, for a file that no entry points to.
 _DROPPED_FRAMES = 4.5  # Up to so many may have been dropped, and match an episode by chance.

@@ -14,7 +14,7 @@ from ingest.errors import DataError, SetupError
 from ingest.samples.cameras import pixels
 from ingest.samples.cameras.resize import fit_into
 from ingest.samples.read.reader import EpisodeSlice, Target
-from ingest.video import avc
+from ingest.video import bitstream
 from ingest.video.clips import Clip
 from ingest.video.decoder import library_for
 from ingest.video.packets import ClipDecoder
@@ -66,7 +66,7 @@ class CameraDecoder:
                 yield pixels.one_channel_frame(raw, camera, clip.label), clip.wanted[raw.pts]
                 continue
             if raw.bit_depth > 8 and (
-                raw.pixel_format.startswith(("gray", "ya")) or avc.is_monochrome(clip.codec)
+                raw.pixel_format.startswith(("gray", "ya")) or bitstream.is_monochrome(clip.codec)
             ):
                 pixels.refuse_deep_grey(raw.bit_depth, camera, clip.label)
             yield raw.rgb(), clip.wanted[raw.pts]

@@ -15,16 +15,13 @@ from pathlib import Path
 @contextmanager
 def locked(path: Path, *, create: bool = False) -> Iterator[None]:
     """Blocks until it has an exclusive lock on a file, which must exist unless `create` is set."""
-    descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with open(path, "a+b" if create else "r+b", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield
         finally:
             # Closing is not enough, as a process that was forked meanwhile shares the lock.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
-        os.close(descriptor)
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def hold(path: Path) -> int:

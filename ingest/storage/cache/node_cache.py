@@ -20,7 +20,9 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -85,14 +87,21 @@ class NodeCache:
 
         `headroom` is the fraction of the limit that has to stay free afterwards.
         """
-        if os.path.exists(file.path):  # Unlike Path.exists, this never raises.
-            return _size(file.path) == file.size or self._replace(file)
+        if (size := _size(file.path)) == file.size:
+            return True
         refused_at, refused_size, refused_headroom = self._last_refusal
         is_as_large = file.size >= refused_size and headroom >= refused_headroom
-        if is_as_large and time.monotonic() - refused_at < _BACKOFF_S:
+        if not size and is_as_large and time.monotonic() - refused_at < _BACKOFF_S:
             return False
         with suppress(OSError), self._locked() as count:
-            if file.path.exists() or self._create(file, count, headroom):
+            if (size := _size(file.path)) == file.size:
+                return True
+            with suppress(FileNotFoundError):  # It may be truncated, or of another version.
+                file.path.unlink()
+                count.add(-size)
+            if self._reserve(file.path.parent, file.size, count, headroom):
+                with file.path.open("xb") as created:
+                    created.truncate(file.size)
                 return True
         self._last_refusal = time.monotonic(), file.size, headroom
         return False
@@ -123,13 +132,6 @@ class NodeCache:
             with suppress(FileNotFoundError):
                 os.utime(self.folder / name)  # The least recently used namespace is evicted first.
 
-    def _create(self, file: SlotFile, count: "_Count", headroom: float = 0) -> bool:
-        if not self._reserve(file.path.parent, file.size, count, headroom):
-            return False
-        with file.path.open("xb") as created:
-            created.truncate(file.size)
-        return True
-
     def _reserve(self, namespace: Path, size: int, count: "_Count", headroom: float = 0) -> bool:
         described = namespace / _DESCRIPTION
         text = "" if described.exists() else self._namespaces[namespace.name].description
@@ -153,16 +155,6 @@ class NodeCache:
         if text:
             described.write_bytes(os.fsencode(text))
         return True
-
-    def _replace(self, file: SlotFile) -> bool:
-        """Recreates a file of the wrong size, which was truncated or made for another version."""
-        with suppress(OSError), self._locked() as count:
-            if (size := _size(file.path)) == file.size:
-                return True
-            file.path.unlink(missing_ok=True)
-            count.add(-size)
-            return self._create(file, count)
-        return False
 
     def _room(self, count: "_Count") -> int:
         return max(0, self._limit_for(count.capacity) - _BOOKKEEPING_BYTES)
@@ -264,10 +256,17 @@ def capacity(folder: Path) -> int:
     return shutil.disk_usage(existing).free + written
 
 
-def read_description(namespace: Path) -> str:
-    with suppress(OSError):
-        return (namespace / _DESCRIPTION).read_text(errors="replace")
-    return "unknown"
+def contents(folder: Path) -> list[dict[str, Any]]:
+    """Lists each namespace's description (`about`), `bytes` and `last_used`."""
+    found: list[dict[str, Any]] = []
+    for namespace in namespaces_in(folder):
+        about = "unknown"
+        with suppress(OSError):
+            about = (namespace / _DESCRIPTION).read_text(errors="replace")
+        with suppress(FileNotFoundError):  # A run has just evicted it.
+            used = datetime.fromtimestamp(namespace.stat().st_mtime).isoformat(" ", "minutes")
+            found.append({"about": about, "bytes": bytes_in(namespace), "last_used": used})
+    return sorted(found, key=lambda entry: entry["about"])
 
 
 def counted_bytes(folder: Path) -> int:

@@ -36,9 +36,8 @@ def why_default_unusable() -> str | None:
 
 def why_unusable(folder: Path, problem: str) -> str:
     """Returns a clause on why a result of `cache_folder` failed with the OS error `problem`."""
-    return (
-        folder == NO_FOLDER and why_default_unusable()
-    ) or f"{folder} cannot be used ({problem})"
+    of_default = folder == NO_FOLDER and why_default_unusable()
+    return of_default or f"{folder} cannot be used ({problem})"
 
 
 def _default_folder() -> Path:

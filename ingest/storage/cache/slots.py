@@ -6,8 +6,8 @@ file and a changed source all read as an empty slot. Nothing has to be locked or
 """
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,9 +38,10 @@ class SlotFile:
         """Asks the kernel to prefetch slots, since a disk is faster at many reads than at one."""
         if not hasattr(os, "posix_fadvise"):  # macOS lacks it.
             return
-        with suppress(OSError), self._opened(os.O_RDONLY) as descriptor:
+        with suppress(OSError), open(self.path, "rb", buffering=0) as file:
+            descriptor = file.fileno()
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            digests = self._stored_digests(descriptor)
+            digests = file.read(self.slots * _DIGEST_BYTES)
             for slot in slots:
                 if digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES] != _EMPTY:
                     start = self._offset(slot)
@@ -52,15 +53,15 @@ class SlotFile:
         The buffers of the other slots are either untouched, or set to zeros.
         """
         found: set[int] = set()
-        with suppress(OSError), self._opened(os.O_RDONLY) as descriptor:
-            digests = self._stored_digests(descriptor)
+        with suppress(OSError), open(self.path, "rb", buffering=0) as file:
+            digests = file.read(self.slots * _DIGEST_BYTES)
             for slot, buffer in wanted:
                 digest = digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES]
                 if digest == _EMPTY:
                     continue
                 view = memoryview(buffer).cast("B")
                 with suppress(OSError):
-                    os.preadv(descriptor, [view], self._offset(slot))
+                    os.preadv(file.fileno(), [view], self._offset(slot))
                 if self._digest(slot, view) == digest:
                     found.add(slot)
                 else:
@@ -69,13 +70,10 @@ class SlotFile:
 
     def write(self, contents: Iterable[tuple[int, Buffer]]) -> None:
         """Fills slots of a file that exists. If the disk refuses, they stay empty."""
-        with suppress(OSError), self._opened(os.O_WRONLY) as descriptor:
+        with suppress(OSError), open(self.path, "r+b", buffering=0) as file:
             for slot, buffer in contents:
-                os.pwrite(descriptor, buffer, self._offset(slot))
-                os.pwrite(descriptor, self._digest(slot, buffer), slot * _DIGEST_BYTES)
-
-    def _stored_digests(self, descriptor: int) -> bytes:
-        return os.pread(descriptor, self.slots * _DIGEST_BYTES, 0)
+                os.pwrite(file.fileno(), buffer, self._offset(slot))
+                os.pwrite(file.fileno(), self._digest(slot, buffer), slot * _DIGEST_BYTES)
 
     def _digest(self, slot: int, content: Buffer) -> bytes:
         name = f"{self.path.parent.name}/{self.path.name}|{self.version}|{slot}"
@@ -88,14 +86,6 @@ class SlotFile:
         """
         unit = _PAGE_BYTES if self.slot_bytes >= 16 * _PAGE_BYTES else 1
         return _round_up(self.slots * _DIGEST_BYTES, unit) + slot * _round_up(self.slot_bytes, unit)
-
-    @contextmanager
-    def _opened(self, mode: int) -> Iterator[int]:
-        descriptor = os.open(self.path, mode)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
 
 
 def _round_up(number: int, unit: int) -> int:

@@ -1,20 +1,11 @@
 """Shows and clears this node's cache folder, for `ingest cache`."""
 
-from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ingest.config import Config, LoaderConfig
 from ingest.errors import SetupError
-from ingest.storage.cache import paths
-from ingest.storage.cache.node_cache import (
-    bytes_in,
-    capacity,
-    clear,
-    namespaces_in,
-    read_description,
-)
+from ingest.storage.cache import node_cache, paths
 
 
 def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
@@ -35,7 +26,7 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
         parts = {part: {**nothing, "contents": []} for part in ("frames", "remote_files")}
         return {"folder": None, "problem": paths.why_default_unusable(), **parts, "tables": nothing}
     frames, remote = _contents(folder / paths.FRAMES), _contents(folder / paths.REMOTE_FILES)
-    frames_limit = paths.frames_limit(loader, capacity(folder / paths.FRAMES))
+    frames_limit = paths.frames_limit(loader, node_cache.capacity(folder / paths.FRAMES))
     table_limit = max(0, int(loader.cache_dir_gb * 2**30) - remote["bytes"])
     return {
         "folder": str(folder),
@@ -60,8 +51,8 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
     usage = cache_usage(config)
     folder = paths.cache_folder(_loader_of(config).cache_dir)
     try:
-        clear(folder / paths.FRAMES)
-        clear(folder / paths.REMOTE_FILES)
+        node_cache.clear(folder / paths.FRAMES)
+        node_cache.clear(folder / paths.REMOTE_FILES)
         for _, _, table in paths.cached_tables(folder):
             table.unlink(missing_ok=True)
     except OSError as error:
@@ -76,13 +67,5 @@ def _loader_of(config: Config | LoaderConfig | None) -> LoaderConfig:
 
 
 def _contents(folder: Path) -> dict[str, Any]:
-    contents: list[dict[str, Any]] = []
-    for namespace in namespaces_in(folder):
-        with suppress(FileNotFoundError):  # A run has just evicted it.
-            used = datetime.fromtimestamp(namespace.stat().st_mtime).isoformat(" ", "minutes")
-            size = bytes_in(namespace)
-            contents.append(
-                {"about": read_description(namespace), "bytes": size, "last_used": used}
-            )
-    contents.sort(key=lambda entry: entry["about"])
+    contents = node_cache.contents(folder)
     return {"bytes": sum(entry["bytes"] for entry in contents), "contents": contents}
