@@ -7,9 +7,9 @@ In: a YAML or JSON file or nested dicts, and `key=value` overrides. Out: a froze
     curation     The smaller models inside those: poses, rescale, drop_idle and transforms.
     tables       The model of a side table.
     fields       The types of values, and `Section`, the base of every model.
-    load         Reads and writes files, with `parsing`, `overrides`, `migration` and `yaml_text`.
-    validation   Words pydantic's errors. `bounds` first refuses a config that is too large.
-    replace      Changes settings by path, for `Config.replace`.
+    load         Reads and writes files, with `yaml_text`, and `migration` for older ones.
+    overrides    Changes settings by path, for the command line and for `Config.replace`.
+    bounds       Refuses a config that is too large.
     secrets      Keeps keys and tokens out of files and messages.
     imports      Imports the user's code that a setting names.
     limits       The sizes past which any input is refused.

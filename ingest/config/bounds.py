@@ -1,7 +1,7 @@
 """Refuses a config that is too large or too deep, before anything walks or copies it."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ruamel.yaml.nodes import MappingNode, SequenceNode
@@ -17,13 +17,7 @@ TOO_DEEP = (
 
 def require_bounded(tree: Any) -> None:
     """Raises if nested dicts and lists are too deep, or hold too many values."""
-
-    def children(node: Any) -> Iterable[Any] | None:
-        if isinstance(node, Mapping):
-            return node.values()
-        return node if isinstance(node, list | tuple) else None
-
-    if _count(tree, children)[0] > limits.CONFIG_VALUES:
+    if _count(tree)[0] > limits.CONFIG_VALUES:
         raise ConfigError(
             f"The config has over {limits.CONFIG_VALUES:,} values. Move long lists of episodes or "
             "frames to a side table, and choose by `where`."
@@ -35,13 +29,7 @@ def require_bounded_aliases(document: Any) -> None:
 
     It takes the document's nodes, because constructing it would already expand its merge keys.
     """
-
-    def children(node: Any) -> Iterable[Any] | None:
-        if isinstance(node, MappingNode):
-            return itertools.chain.from_iterable(node.value)
-        return node.value if isinstance(node, SequenceNode) else None
-
-    expanded, written = _count(document, children)
+    expanded, written = _count(document)
     if expanded - written > limits.CONFIG_ALIASED_VALUES:
         raise ConfigError(
             f"The config's aliases repeat over {limits.CONFIG_ALIASED_VALUES:,} values. Use fewer "
@@ -49,7 +37,18 @@ def require_bounded_aliases(document: Any) -> None:
         )
 
 
-def _count(root: Any, children: Callable[[Any], Iterable[Any] | None]) -> tuple[int, int]:
+def _children(node: Any) -> Iterable[Any] | None:
+    """Returns the values in a dict, a list or a YAML node, or None for a single value."""
+    if isinstance(node, MappingNode):
+        return itertools.chain.from_iterable(node.value)
+    if isinstance(node, SequenceNode):
+        return iter(node.value)
+    if isinstance(node, Mapping):
+        return node.values()
+    return node if isinstance(node, list | tuple) else None
+
+
+def _count(root: Any) -> tuple[int, int]:
     """Returns the number of values with each alias expanded, and with each counted once."""
     known: dict[int, tuple[int, int, Any]] = {}  # Values, levels and the node itself, by its id.
     written = 0
@@ -57,7 +56,7 @@ def _count(root: Any, children: Callable[[Any], Iterable[Any] | None]) -> tuple[
     def measure(node: Any, depth: int) -> tuple[int, int]:
         nonlocal written
         written += 1
-        if (inner := children(node)) is None:
+        if (inner := _children(node)) is None:
             return 1, 0
         if id(node) not in known and depth < limits.CONFIG_DEPTH:
             sizes = [measure(child, depth + 1) for child in inner]

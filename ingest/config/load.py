@@ -1,5 +1,6 @@
 """Builds a `Config` from a file or from nested dicts, and saves one."""
 
+import functools
 import json
 import os
 import re
@@ -13,13 +14,11 @@ from ingest.config import limits
 from ingest.config.bounds import TOO_DEEP, require_bounded
 from ingest.config.curation import transform_name
 from ingest.config.imports import import_path
-from ingest.config.migration import upgrade_in_place
-from ingest.config.overrides import apply_overrides, map_leaves
-from ingest.config.parsing import parse_yaml, redact_syntax_error
-from ingest.config.schema import Config
+from ingest.config.migration import keep_validation_split
+from ingest.config.overrides import with_override, with_setting
+from ingest.config.schema import Config, as_tree, validate
 from ingest.config.secrets import may_hold_secrets
-from ingest.config.validation import validate
-from ingest.config.yaml_text import to_yaml
+from ingest.config.yaml_text import parse_yaml, redact_syntax_error, to_yaml
 from ingest.errors import ConfigError
 from ingest.text import decode_text
 
@@ -51,7 +50,6 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
             )
         text = decode_text(content)
         tree = json.loads(text) if file.suffix.lower() == ".json" else parse_yaml(text)
-        require_bounded(tree)
     except ConfigError:
         raise
     except RecursionError:
@@ -69,19 +67,23 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
             f"The config {file} is not valid YAML or JSON. Correct this: {reason}"
             + (_QUOTED_SQL if has_quoted_sql else "")
         ) from None
-    is_run_config = file.name == "config.json"
-    if is_run_config and (statistics := file.absolute().with_name(RUN_STATS)).is_dir():
-        tree = _with_run_statistics(tree, statistics)
-    upgrade_in_place(tree, is_run_config=is_run_config)
+    if file.name == "config.json":  # As `ingest train` saves with a run.
+        keep_validation_split(tree)
+        if (statistics := file.absolute().with_name(RUN_STATS)).is_dir():
+            tree = _with_run_statistics(tree, statistics)
     return parse_config({} if tree is None else tree, overrides)
 
 
 def _with_run_statistics(tree: Any, folder: Path) -> Any:
     """Points a run's config at the statistics beside it, since the run may have been moved."""
-    old, new = parse_config(tree).sample.norm_stats or "", str(folder)
-    if not old.endswith(f"/{RUN_STATS}"):
+    config = parse_config(tree)
+    if not (old := config.sample.norm_stats or "").endswith(f"/{RUN_STATS}"):
         return tree
-    return map_leaves(tree, lambda leaf: leaf.replace(old, new) if isinstance(leaf, str) else leaf)
+    for number, dataset in enumerate(config.mixture.datasets):
+        if dataset.norm_stats:
+            moved = dataset.norm_stats.replace(old, str(folder))
+            tree = with_setting(tree, f"mixture.datasets.{number}.norm_stats", moved)
+    return with_setting(tree, "sample.norm_stats", str(folder))
 
 
 def parse_config(tree: Mapping[str, Any] | Config, overrides: Iterable[str] = ()) -> Config:
@@ -97,17 +99,12 @@ def parse_config(tree: Mapping[str, Any] | Config, overrides: Iterable[str] = ()
     Raises:
         ConfigError: There is an unknown key or a wrong value. The message lists them all.
     """
-    if isinstance(tree, Config):
-        transforms, tree = tree.sample.transforms, given_settings(tree)
-        for number, transform in enumerate(transforms):
-            if callable(transform):
-                tree["sample"]["transforms"][number] = transform
+    tree = as_tree(tree) if isinstance(tree, Config) else tree
     if not isinstance(tree, Mapping):
         raise ConfigError("A config is a mapping of sections, with at least mixture.datasets.")
+    tree = functools.reduce(with_override, overrides, tree)
     require_bounded(tree)
-    if overrides := list(overrides):
-        require_bounded(tree := apply_overrides(tree, overrides))
-    return validate(Config, tree)
+    return validate(tree)
 
 
 def save_config(config: Config, path: str | os.PathLike[str]) -> None:

@@ -1,25 +1,22 @@
-"""Converts the config files that older releases saved."""
+"""Converts the configs that older releases saved."""
 
 from contextlib import suppress
 from typing import Any
 
 
-def upgrade_in_place(tree: Any, *, is_run_config: bool) -> None:
-    """Upgrades a parsed file. What is malformed is left alone, for the schema to report.
+def current_model_path(path: str) -> str:
+    """Returns the import path that a `train.model` has now."""
+    return "ingest.training.policy:ChunkPolicy" if path == "train.policy:ChunkPolicy" else path
 
-    `is_run_config` says that the file is a config.json, as `ingest train` saves with a run.
+
+def keep_validation_split(tree: Any) -> None:
+    """Edits a run's config.json from release 0.1, which saved `grew_at` as a list, or not at all.
+
+    What is malformed is left alone, for the schema to report.
     """
     with suppress(KeyError, TypeError):
-        if tree["train"]["model"] == "train.policy:ChunkPolicy":
-            tree["train"]["model"] = "ingest.training.policy:ChunkPolicy"
-    with suppress(KeyError, TypeError):
-        if is_run_config and tree["mixture"]["validation_fraction"]:
-            for dataset in tree["mixture"]["datasets"]:
-                _keep_validation_split(dataset)
-
-
-def _keep_validation_split(dataset: dict[str, Any]) -> None:
-    """Keeps the split of a run of release 0.1, which saved `grew_at` as a list, or not at all."""
-    has_every_setting = all(key in dataset for key in ("tactile", "align", "drop_first"))
-    if has_every_setting and dataset.get("grew_at", []) == []:
-        dataset["grew_at"] = [0]
+        mixture = tree["mixture"]
+        for dataset in mixture["datasets"] if mixture["validation_fraction"] else ():
+            has_every_setting = all(key in dataset for key in ("tactile", "align", "drop_first"))
+            if has_every_setting and dataset.get("grew_at", []) == []:
+                dataset["grew_at"] = [0]

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 from typing_extensions import Self
 
 from ingest.config.curation import DropIdle, Expression, Pose, Prompts, Rescale
@@ -35,7 +35,7 @@ class DatasetConfig(Section):
     validation_episodes: tuple[Index, ...] | None = None
     """The episode numbers to hold out for validation. Null chooses them by
     `mixture.validation_fraction`."""
-    grew_at: tuple[Index, ...] | None = None
+    grew_at: Annotated[tuple[Index, ...] | None, AfterValidator(lambda given: given or None)] = None
     """Only for a run that began with release 0.1, whose validation split it keeps. Lists the
     episode numbers at which each round of collection starts."""
     drop_first: Index = 0
@@ -105,11 +105,6 @@ class DatasetConfig(Section):
     one that the revision points to."""
     storage_options: dict[str, Any] | None = Field(default=None, repr=False)
     """Filesystem options for this dataset, merged over `mixture.storage_options`."""
-
-    @field_validator("grew_at")
-    @classmethod
-    def _none_if_empty(cls, value: tuple[int, ...] | None) -> tuple[int, ...] | None:
-        return value or None
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

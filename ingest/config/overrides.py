@@ -1,70 +1,41 @@
-"""Applies `key=value` overrides, as typed on a command line, to a config's nested dicts."""
+"""Sets values by their paths, for `key=value` overrides and for `Config.replace`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel
 from ruamel.yaml import YAMLError
 
 from ingest.config.bounds import TOO_DEEP
-from ingest.config.parsing import parse_yaml, redact_syntax_error
 from ingest.config.secrets import may_hold_secrets, redact_override
+from ingest.config.yaml_text import parse_yaml, redact_syntax_error
 from ingest.errors import ConfigError
 
-
-class _Opaque:
-    """Hides a value from OmegaConf, which would interpolate "${…}" and take a dataclass apart."""
-
-    def __init__(self, content: Any) -> None:
-        self.content = content
-
-    def __deepcopy__(self, memo: Any) -> "_Opaque":
-        return self
+_STEP = re.compile(r"\[([^]]*)\]|([^.[]+)")  # A step in brackets may contain dots.
 
 
-def map_leaves(node: Any, function: Callable[[Any], Any]) -> Any:
-    """Copies nested dicts and lists, with `function` applied to every other value."""
-    if isinstance(node, Mapping):
-        return {key: map_leaves(value, function) for key, value in node.items()}
-    if isinstance(node, list | tuple):
-        return [map_leaves(value, function) for value in node]
-    return function(node)
-
-
-def apply_overrides(tree: Mapping[str, Any], overrides: list[str]) -> Any:
-    """Returns a copy of `tree` with the overrides applied in order. It is not validated."""
-    override = overrides[0]
+def with_override(tree: Any, override: str) -> Any:
+    """Returns a copy of a config with an override applied, as it is typed on a command line."""
+    key, equals, text = override.lstrip("-").partition("=")
+    if not (key and equals):
+        raise ConfigError(
+            f"The override {redact_override(override)!r} is not of the form key=value, "
+            "such as loader.batch_size=64."
+        )
     try:
-        node = OmegaConf.create(_hide_leaves(tree), flags={"allow_objects": True})
-        for override in overrides:
-            key, equals, text = override.lstrip("-").partition("=")
-            if not (key and equals):
-                raise ConfigError(
-                    f"The override {redact_override(override)!r} is not of the form key=value, "
-                    "such as loader.batch_size=64."
-                )
-            value = _hide_leaves(_parse_value(key, text))
-            OmegaConf.update(node, _bracket_stream_name(key, tree), value, merge=False)
-        changed = OmegaConf.to_container(node)
+        return with_setting(tree, key, _parse_value(key, text))
     except ConfigError:
         raise
     except RecursionError:
         raise ConfigError(TOO_DEEP) from None
-    except (OmegaConfBaseException, YAMLError, TypeError, ValueError) as error:
+    except (YAMLError, TypeError, ValueError) as error:
         is_sensitive = may_hold_secrets(override)
         reason = redact_syntax_error(error) if is_sensitive else str(error).splitlines()[0]
         raise ConfigError(
-            f"Cannot apply the override {redact_override(override)!r}: {reason}. "
-            "List entries count from 0, and the value is YAML."
+            f"Cannot apply the override {redact_override(override)!r}: {reason}. The value is YAML."
         ) from None
-    return map_leaves(changed, lambda leaf: leaf.content if isinstance(leaf, _Opaque) else leaf)
-
-
-def _hide_leaves(tree: Any) -> Any:
-    return map_leaves(tree, lambda v: _Opaque(v) if isinstance(v, str) or callable(v) else v)
 
 
 def _parse_value(key: str, text: str) -> Any:
@@ -81,12 +52,47 @@ def _parse_value(key: str, text: str) -> Any:
     return text
 
 
-def _bracket_stream_name(key: str, tree: Mapping[str, Any]) -> str:
-    """Brackets a stream's name, which is often a key with dots, such as observation.state."""
-    sample = tree.get("sample")
-    streams = sample.get("streams") if isinstance(sample, Mapping) else None
-    for name in sorted(map(str, streams or ()), key=len, reverse=True):
-        prefix = f"sample.streams.{name}"
-        if f"{key}.".startswith(f"{prefix}."):
-            return f"sample.streams[{name}]{key.removeprefix(prefix)}"
-    return key
+def with_setting(tree: Any, path: str | tuple[str | int, ...], value: Any) -> Any:
+    """Returns a copy of a config, or of its nested dicts, with one value set. It is not validated.
+
+    Only the sections along the path are copied, as dicts. The rest are shared with `tree`.
+    """
+    if isinstance(path, str):
+        path = tuple(bracketed or plain for bracketed, plain in _STEP.findall(path))
+    steps = [str(step) for step in path]
+    try:
+        return _with_value(tree, steps, value)
+    except LookupError as error:
+        raise ConfigError(f"Cannot set {redact_override('.'.join(steps))}: {error}.") from None
+
+
+def _with_value(node: Any, steps: Sequence[str], value: Any) -> Any:
+    if not steps:
+        return value
+    step, *rest = steps
+    if isinstance(node, list | tuple):
+        if step == "*":
+            return [_with_value(entry, rest, value) for entry in node]
+        if not (step.removeprefix("-").isdecimal() and -len(node) <= int(step) < len(node)):
+            raise LookupError(f"a list of {len(node)} has no such entry. Entries count from 0")
+        index = int(step) % len(node)
+        return [*node[:index], _with_value(node[index], rest, value), *node[index + 1 :]]
+    if isinstance(node, BaseModel):
+        given = {key: getattr(node, key) for key in node.model_fields_set}
+        return given | {step: _with_value(dict(node).get(step), rest, value)}
+    if not isinstance(node, Mapping | None):
+        raise LookupError("the path leads into a single value. Replace that value whole")
+    if step == "*":
+        return node and {key: _with_value(entry, rest, value) for key, entry in node.items()}
+    entries = dict(node or {})
+    key, rest = _split_key(entries, steps)
+    return entries | {key: _with_value(entries.get(key), rest, value)}
+
+
+def _split_key(entries: Mapping[Any, Any], steps: Sequence[str]) -> tuple[Any, list[str]]:
+    """Splits off the longest key that exists, since a key such as observation.state has dots."""
+    keys = {str(key): key for key in entries}
+    for count in range(len(steps), 0, -1):
+        if (name := ".".join(steps[:count])) in keys:
+            return keys[name], list(steps[count:])
+    return steps[0], list(steps[1:])

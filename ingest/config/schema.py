@@ -1,19 +1,22 @@
-"""The whole config, which joins the four sections."""
+"""The whole config, which joins the four sections, and its validation."""
 
 import html
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
 from ingest.config.fields import Section, absolute
 from ingest.config.loader import LoaderConfig
 from ingest.config.mixture import DatasetConfig, MixtureConfig
-from ingest.config.replace import with_setting
+from ingest.config.overrides import with_setting
 from ingest.config.sample import SampleConfig, Source, StreamConfig
-from ingest.config.secrets import split_secrets
+from ingest.config.secrets import may_hold_secrets, redact_override, split_secrets
 from ingest.config.train import TrainConfig
-from ingest.config.validation import validate
 from ingest.config.yaml_text import to_yaml
+from ingest.errors import ConfigError
 
 
 class Config(Section):
@@ -46,8 +49,8 @@ class Config(Section):
             changes: The new values, by dotted path. They are applied in order, and validated
                 together. A number in a path is a list index, and `*` stands for every entry of a
                 list or mapping. A value replaces the old one whole, and may be a dict or a config
-                object. To add a key that contains dots, give the path as a tuple:
-                `("sample", "streams", "observation.state", "horizon")`.
+                object. To add a key that contains dots, put it in brackets, as in
+                `sample.streams[observation.state].horizon`, or give the path as a tuple.
 
         Returns:
             The new config.
@@ -58,7 +61,7 @@ class Config(Section):
         tree: Any = self
         for path, value in changes.items():
             tree = with_setting(tree, path, value)
-        return validate(Config, tree)
+        return validate(tree)
 
     def sources_of(self, dataset: DatasetConfig, stream: str) -> tuple[Source, ...]:
         """Returns the stored features that a stream is read from in one dataset.
@@ -79,8 +82,7 @@ class Config(Section):
         Returns:
             The config without its keys, tokens and passwords, including those in URLs.
         """
-        public, _ = split_secrets(self.model_dump(exclude_unset=True))
-        return Config.model_validate(public)
+        return validate(split_secrets(as_tree(self))[0])
 
     def secret_settings(self) -> list[str]:
         """Lists the settings that hold secrets.
@@ -88,7 +90,7 @@ class Config(Section):
         Returns:
             The dotted paths of what `without_secrets` removes or shortens.
         """
-        return list(split_secrets(self.model_dump(exclude_unset=True))[1])
+        return list(split_secrets(as_tree(self))[1])
 
     def with_absolute_paths(self) -> "Config":
         """Makes a copy for another process, whose working directory may differ.
@@ -118,3 +120,42 @@ class Config(Section):
             loader=anchor(self.loader, "cache_dir"),
             train=anchor(self.train, "run_dir"),
         )
+
+
+def as_tree(config: Config) -> Any:
+    """Returns the settings that were given, as nested dicts that keep the Python transforms."""
+    tree = config.model_dump(exclude_unset=True)
+    for number, transform in enumerate(config.sample.transforms):
+        if callable(transform):  # Pydantic turns one that is a dataclass into a dict.
+            tree = with_setting(tree, f"sample.transforms.{number}", transform)
+    return tree
+
+
+def validate(tree: Any) -> Config:
+    """Builds a config from nested dicts, or raises one `ConfigError` that lists every problem."""
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        problems = error.errors()
+        # A list whose entries failed is also reported as too short, which misleads.
+        causes = [p for p in problems if p["type"] != "too_short" or not p["input"]]
+        raise ConfigError("\n".join(map(_explain, causes or problems))) from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    """Returns one line with the setting's path, the problem and, unless secret, the value."""
+    path = [str(step) for step in problem["loc"]]
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "unknown_key":
+        key = redact_override(".".join([*path, problem["ctx"]["key"]]))
+        return f"{key}: unknown key. {problem['ctx']['hint']}"
+    if problem["type"] == "missing":
+        message = "is required. Add it"
+    elif problem["type"] == "tuple_type":
+        message = "should be a list"
+    elif problem["type"] == "model_type":
+        message = "should be a mapping of keys to values"
+    found = repr(problem["input"])
+    if not (isinstance(problem["input"], dict) or may_hold_secrets(f"{path} {found}")):
+        message += f" (found {found[:80]})"
+    return f"{'.'.join(path)}: {message}."

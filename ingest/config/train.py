@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from ingest.config.fields import Amount, Count, Index, Location, Positive, Section
+from ingest.config.migration import current_model_path
 
 
 class TrainConfig(Section):
@@ -17,7 +18,7 @@ class TrainConfig(Section):
     run_dir: Location = "runs/example"
     """Where checkpoints and metrics go: a folder that all nodes see, or a URL. Starting again with
     the same one resumes the run."""
-    model: str = "ingest.training.policy:ChunkPolicy"
+    model: Annotated[str, AfterValidator(current_model_path)] = "ingest.training.policy:ChunkPolicy"
     """The `package.module:Name` of the torch module to train. It is called with the result of
     `ingest.describe`, and `model_args`."""
     model_args: dict[str, Any] = Field(default={}, repr=False)

@@ -63,6 +63,18 @@ def test_overrides(file):
     assert (streams["top"].size, config.train.run_dir) == ((8, 9), "runs/a=b ü")
 
 
+def test_overrides_take_brackets_negative_indices_and_wildcards(file):
+    overrides = [
+        "mixture.datasets.*.weight=1",
+        "mixture.datasets[0].drop_first=2",
+        "mixture.datasets.-1.weight=3",
+        "sample.streams[observation.effort].horizon=4",
+    ]
+    config = ingest.load_config(file, overrides)
+    assert [(d.weight, d.drop_first) for d in config.mixture.datasets] == [(1, 2), (3, 0)]
+    assert config.sample.streams["observation.effort"].horizon == 4
+
+
 @pytest.mark.parametrize("path", ["${HOME}/a", "a${b", "???", "a # b: c"])
 def test_paths_stay_text_through_overrides_and_saving(path, tmp_path):
     config = ingest.parse_config({"mixture": {"datasets": [{"path": path}]}}, ["loader.seed=1"])
@@ -81,7 +93,7 @@ def test_paths_stay_text_through_overrides_and_saving(path, tmp_path):
         ("mixture.datasets.0.episodes=3", "mixture.datasets.0.episodes: should be a list"),
         ("mixture.tolerance_s=-1", "mixture.tolerance_s: .*greater than or equal to 0"),
         ("mixture.datasets.0.tolerance_s=.nan", "mixture.datasets.0.tolerance_s"),
-        ("mixture.datasets.5.weight=1", "override 'mixture.datasets.5.weight=1'"),
+        ("mixture.datasets.5.weight=1", "Cannot set mixture.datasets.5.weight: a list of 2"),
         ("mixture.datasets.0.weight=1", "datasets.1 has no weight"),
         ("mixture.datasets.0.name=7", "2 datasets are named '7'"),
         ("sample.fps=fast", "sample.fps: should be 'native' or a positive rate"),
@@ -89,6 +101,7 @@ def test_paths_stay_text_through_overrides_and_saving(path, tmp_path):
         ("sample.streams.a.horizon=100000", "sample.streams.a.horizon: .*4096"),
         ("sample.streams.a.size=[9000, 8]", "sample.streams.a.size.0: .*8192"),
         ("sample.streams.a.delta=acton", "Did you mean 'action'"),
+        ("loader.seed=[1", "override 'loader.seed=.1'.*The value is YAML"),
         ("loader.seed", "not of the form key=value"),
     ],
 )
@@ -123,5 +136,8 @@ def test_repeated_folder_names_are_told_apart():
 
 
 def test_the_default_policy_loads_under_its_old_path(file):
-    file.write_text(TEXT + "train: {model: 'train.policy:ChunkPolicy'}")
-    assert ingest.load_config(file).train.model == ingest.TrainConfig().model
+    old, current = "train.policy:ChunkPolicy", ingest.TrainConfig().model
+    assert ingest.load_config(file, [f"train.model={old}"]).train.model == current
+    tree = {"mixture": {"datasets": [{"path": "a"}]}, "train": {"model": old}}
+    (saved := file.with_name("config.json")).write_text(json.dumps(tree))
+    assert ingest.load_config(saved).train.model == ingest.parse_config(tree).train.model == current

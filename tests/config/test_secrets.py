@@ -6,6 +6,7 @@ tests/end_to_end/test_object_storage.py checks what the commands print and write
 import pytest
 
 import ingest
+from ingest.augment import ColorJitter
 from ingest.storage.files import Store
 from tests.support import config_for, saved
 
@@ -38,6 +39,13 @@ def test_a_config_is_shown_and_shared_without_them(tmp_path):
     }
     path = saved(config, tmp_path)  # The user asks for this file, to load it again.
     assert ingest.load_config(path) == config and path.stat().st_mode & 0o077 == 0
+
+
+def test_a_transform_that_is_a_dataclass_is_kept():
+    config = ingest.parse_config(SECRETS | {"sample": {"transforms": [ColorJitter()]}})
+    assert config.without_secrets().sample.transforms == (ColorJitter(),)
+    assert ingest.parse_config(config, ["loader.seed=1"]).sample == config.sample
+    assert "ColorJitter" in config._repr_html_()
 
 
 @pytest.mark.parametrize(
