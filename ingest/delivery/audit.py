@@ -59,11 +59,11 @@ class AuditedSource:
         offsets = positions[order] - self._first_position
         if self._seen.contains(offsets).any() or (np.diff(offsets) == 0).any():
             return "repeated positions, as union and flat_map do"
-        if not self._matches_plan(
-            offsets, {k: columns[k][order] for k in _ID_COLUMNS if k in columns}
-        ):
+        ids = {name: columns[name][order] for name in _ID_COLUMNS if name in columns}
+        if not self._matches_plan(offsets, ids):
             return "given rows other positions than the plan's, as union does"
         self._seen |= Ranges.of(offsets)
+        # Blocks arrive in any order, so only a position that is missing within one is a gap.
         in_one_block = np.diff(offsets // self._block_size) == 0
         gaps = Ranges(np.stack([offsets[:-1] + 1, offsets[1:]], 1)[in_one_block])
         # A skipped episode leaves gaps too, and its report may come later, or to another rank. So

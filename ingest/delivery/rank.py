@@ -44,9 +44,8 @@ class RankIdentity:
 
     def refresh(self) -> bool:
         """Looks the rank up again, and returns whether it or the world size has changed."""
-        if (
-            find_rank() == _SINGLE_PROCESS
-        ):  # The process group may be gone, and the run is still the same.
+        # The process group may have been destroyed, and the loader then keeps its rank.
+        if find_rank() == _SINGLE_PROCESS:
             return False
         found = self._resolve()
         if found == self._current or found.number is None:

@@ -107,9 +107,7 @@ def _start_head_process(folder: Path) -> None:
     folder.mkdir()
     cores = {*cpu_affinity(psutil.Process()), *cpu_affinity(psutil.Process().parent())}
     # With `python -m`, files in the working directory could shadow libraries.
-    program = (
-        "import sys; del sys.path[0]; from ingest.graph.cluster.head_process import main; main()"
-    )
+    program = "import sys; del sys.path[0]; import ingest.graph.cluster.head_process as h; h.main()"
     package_folder = str(Path(__file__).parents[3])
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_folder]))
     with tempfile.TemporaryFile("a+", errors="replace") as log:
