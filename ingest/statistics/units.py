@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ingest.arrays import Floats
 from ingest.catalog import Catalog
@@ -51,9 +50,7 @@ def find_conflicts(datasets: Sequence[Measured]) -> Iterator[Conflict]:
         if stream in STANDARD_COLUMNS or (known and known.config.allow_unlike_units):
             continue
         with_stream = [dataset for dataset in datasets if stream in dataset.moments]
-        if found := _first_conflict(
-            *_stacked([dataset.moments[stream] for dataset in with_stream])
-        ):
+        if found := _Comparison([d.moments[stream] for d in with_stream]).first_conflict():
             small, larger, worst = found
             yield Conflict(stream, with_stream[small], [with_stream[n] for n in larger], worst)
 
@@ -68,22 +65,9 @@ def unlike_units(statistics: Sequence[Mapping[str, Any]]) -> tuple[int, int, int
     Returns:
         None, or the numbers of a dataset and of one with far larger values, and the dimension.
     """
-    mean, std = (np.array([entry[key] for entry in statistics], float) for key in ("mean", "std"))
-    is_unit = [
-        _spans_unit_range(entry.get("min", np.nan), entry.get("max", np.nan))
-        for entry in statistics
-    ]
-    found = _first_conflict(mean, std, is_unit)
+    entries = [{"min": np.nan, "max": np.nan, **entry, "count": 1} for entry in statistics]
+    found = _Comparison([Moments.from_dict(entry) for entry in entries]).first_conflict()
     return found and (found[0], found[1][0], found[2])
-
-
-def _first_conflict(mean: Floats, std: Floats, is_unit: Any) -> tuple[int, list[int], int] | None:
-    """Returns a dataset, those with far larger values, and the worst dimension of the first."""
-    for at in range(len(mean)):
-        excess = _excess(at, mean, std, is_unit)
-        if larger := np.flatnonzero(excess.any(axis=1)).tolist():
-            return at, larger, int(excess[larger[0]].argmax())
-    return None
 
 
 def explain(conflicts: Sequence[Conflict], datasets: int) -> str:
@@ -113,31 +97,45 @@ def explain(conflicts: Sequence[Conflict], datasets: int) -> str:
     return "\n".join([*lines, f"If the pooling is meant, set {flags}."])
 
 
-def _stacked(moments: Sequence[Moments]) -> tuple[Floats, Floats, np.ndarray]:
-    """Returns means, standard deviations and `_spans_unit_range`, each as [datasets, width].
+class _Comparison:
+    """Compares datasets in one stream. Arrays are [datasets, width], and 0 past a narrower one."""
 
-    They are 0 where a dataset is narrower than the widest.
-    """
-    stacked = np.zeros((3, len(moments), max(len(entry.mean) for entry in moments)))
-    for at, entry in enumerate(moments):
-        is_unit = _spans_unit_range(entry.low, entry.high)
-        stacked[:, at, : len(entry.mean)] = entry.mean, entry.variance**0.5, is_unit
-    return stacked[0], stacked[1], stacked[2] > 0
+    def __init__(self, moments: Sequence[Moments]) -> None:
+        stacked = np.zeros((4, len(moments), max(len(entry.mean) for entry in moments)))
+        for at, entry in enumerate(moments):
+            vectors = entry.mean, entry.variance**0.5, entry.low, entry.high
+            stacked[:, at, : len(entry.mean)] = np.broadcast_arrays(*vectors)
+        self.mean, self.std, self.low, self.high = stacked
+        self.size = np.hypot(self.mean, self.std)
+        self.varies = self.std > _CONSTANT * np.maximum(np.abs(self.mean), 1)
+
+    def first_conflict(self) -> tuple[int, list[int], int] | None:
+        """Returns a dataset, those with far larger values, and the worst dimension of the first."""
+        for at in range(len(self.mean)):
+            excess = self.excess(at)
+            if larger := np.flatnonzero(excess.any(axis=1)).tolist():
+                return at, larger, int(excess[larger[0]].argmax())
+        return None
+
+    def excess(self, at: int) -> Floats:
+        """Returns how many times larger each dataset is than `at`, or 0 where units look alike."""
+        size = _at_least_typical(self.size[at], self.varies[at], self.is_scaled_down(at))
+        ratio = self.size / np.where(self.varies[at], size, np.inf)
+        has_no_spread = ~self.varies.any(axis=-1, keepdims=True)
+        is_wider = (self.std > _SPREAD_RATIO * self.std[at]) | has_no_spread
+        limit = np.where(is_wider, _SIZE_RATIO, _SIZE_RATIO_AT_ANY_SPREAD)
+        return np.where(ratio > limit, ratio, 0)
+
+    def is_scaled_down(self, at: int) -> np.ndarray:
+        """Returns where dataset `at` spans 0..1 or -1..1, and each dataset a far larger range."""
+        low, high = self.low[at], self.high[at]
+        is_unit = np.maximum(abs(low), abs(high - 1)) < 0.06
+        # A joint may jitter by about ±1°, so this range has to be met exactly, as commands meet it.
+        is_unit |= np.maximum(abs(low + 1), abs(high - 1)) < 1e-3
+        return np.asarray(is_unit & (self.high - self.low > _SIZE_RATIO * (high - low)))
 
 
-def _spans_unit_range(low: ArrayLike, high: ArrayLike) -> np.ndarray:
-    """Returns which dimensions run from about 0 or -1 to about 1, as a scaled gripper does."""
-    low, high = np.asarray(low, float), np.asarray(high, float)
-    is_unsigned = np.maximum(abs(low), abs(high - 1)) < 0.06
-    # A joint may jitter by about ±1°, so this range has to be met exactly, as commands meet it.
-    return np.asarray(is_unsigned | (np.maximum(abs(low + 1), abs(high - 1)) < 1e-3))
-
-
-def _varies(mean: Floats, std: Floats) -> np.ndarray:
-    return np.asarray(std > _CONSTANT * np.maximum(np.abs(mean), 1))
-
-
-def _at_least_typical(values: Floats, among: np.ndarray, exempt: Any) -> Floats:
+def _at_least_typical(values: Floats, among: np.ndarray, exempt: np.ndarray) -> Floats:
     """Raises each value that is not `exempt` to the one that a third of those `among` them exceed.
 
     So a joint that stays near 0 is judged by the robot's other joints, and not by its gripper.
@@ -145,19 +143,6 @@ def _at_least_typical(values: Floats, among: np.ndarray, exempt: Any) -> Floats:
     ordered = np.sort(values[among])[::-1]
     typical = ordered[len(ordered) // 3] if len(ordered) else 0
     return np.where(exempt, values, np.maximum(values, typical))
-
-
-def _excess(at: int, means: Floats, stds: Floats, is_unit: Any) -> Floats:
-    """Returns how many times larger each dataset's dimensions are than those of dataset `at`.
-
-    The result is [datasets, width], and 0 wherever the units look alike.
-    """
-    std, varies = stds[at], _varies(means[at], stds[at])
-    size = _at_least_typical(np.hypot(means[at], std), varies, is_unit[at])
-    ratio = np.hypot(means, stds) / np.where(varies, size, np.inf)
-    has_no_spread = ~_varies(means, stds).any(axis=-1, keepdims=True)
-    is_wider = (stds > _SPREAD_RATIO * std) | has_no_spread
-    return np.where(ratio > np.where(is_wider, _SIZE_RATIO, _SIZE_RATIO_AT_ANY_SPREAD), ratio, 0)
 
 
 def _propose_rescale(streams: Mapping[str, tuple[Measured, Measured]]) -> str | None:
@@ -172,17 +157,14 @@ def _propose_rescale(streams: Mapping[str, tuple[Measured, Measured]]) -> str | 
     for name in sorted(streams, key=lambda name: bool(catalog.streams[name].config.delta)):
         actual, target = (measured.moments[name] for measured in streams[name])
         has_offset = not catalog.streams[name].config.delta
-        reusable = (
-            step for step in found.values() if _resolves_conflict(*step, actual, target, has_offset)
-        )
+        reusable = (s for s in found.values() if _resolves_conflict(*s, actual, target, has_offset))
         found[name] = next(reusable, None) or _matching_rescale(actual, target, has_offset)
     for name, binding in dataset.bindings.items():  # Both sides of a delta change alike.
         reference = catalog.streams[name].config.delta or ""
         other, step = dataset.bindings.get(reference), found.get(reference) or found.get(name)
         if other and step and other.shape == binding.shape:
             found = {name: step, reference: step} | found
-    entries = {name: (step.scale, step.offset) for name, step in dataset.config.rescale.items()}
-    texts = {name: (_as_yaml(scale), _as_yaml(offset)) for name, (scale, offset) in entries.items()}
+    texts = {k: (_as_yaml(s.scale), _as_yaml(s.offset)) for k, s in dataset.config.rescale.items()}
     for name, (scale, offset) in found.items():
         before = dataset.config.rescale.get(name, Rescale())
         texts[name] = _as_yaml(scale * before.scale), _as_yaml(scale * before.offset + offset)
@@ -195,27 +177,24 @@ def _resolves_conflict(
 ) -> bool:
     if len(scale) != len(actual.mean):
         return False
-    mean, low, high = (
-        x * scale + offset * has_offset for x in (actual.mean, actual.low, actual.high)
-    )
+    shift = offset * has_offset
+    mean, low, high = (x * scale + shift for x in (actual.mean, actual.low, actual.high))
     rescaled = replace(actual, mean=mean, variance=actual.variance * scale**2, low=low, high=high)
-    return not any(_excess(at, *_stacked([rescaled, target])).any() for at in (0, 1))
+    return _Comparison([rescaled, target]).first_conflict() is None
 
 
 def _matching_rescale(actual: Moments, target: Moments, has_offset: bool) -> tuple[Floats, Floats]:
     """Returns the scale and offset that give unlike dimensions about the target's range."""
-    means, stds, is_unit = _stacked([actual, target])
-    varies, sizes = _varies(means, stds), np.hypot(means, stds)
-    typical = np.array([_at_least_typical(sizes[at], varies[at], is_unit[at]) for at in (0, 1)])
-    small = int(not _excess(0, means, stds, is_unit).any())
-    is_unlike = sizes[1 - small] > _SPREAD_RATIO * typical[small]
-    spreads = np.array(
-        [_at_least_typical(stds[at], varies[at] & is_unlike, is_unit[at]) for at in (0, 1)]
-    )
+    pair = _Comparison([actual, target])
+    varies, exempt = pair.varies, [pair.is_scaled_down(at)[1 - at] for at in (0, 1)]
+    typical = np.array(list(map(_at_least_typical, pair.size, varies, exempt)))
+    small = int(not pair.excess(0).any())
+    is_unlike = pair.size[1 - small] > _SPREAD_RATIO * typical[small]
+    spreads = np.array(list(map(_at_least_typical, pair.std, varies & is_unlike, exempt)))
     spreads = spreads if (varies & is_unlike).any(axis=1).all() else typical
     scale = np.divide(spreads[1], spreads[0], out=np.ones(len(is_unlike)), where=spreads.all(0))
     scale = np.array([float(f"{x:.2g}") for x in np.where(is_unlike, scale, 1)])
-    offset = np.where(is_unlike & has_offset, means[1] - scale * means[0], 0)
+    offset = np.where(is_unlike & has_offset, pair.mean[1] - scale * pair.mean[0], 0)
     return scale[: len(actual.mean)], offset[: len(actual.mean)]
 
 

@@ -34,6 +34,11 @@ def with_proposals(config, message):
     return ingest.parse_config(config, [f"mixture.datasets.{n}.rescale={v}" for n, v in lines])
 
 
+def in_degrees_with(last, seed=0):
+    return np.column_stack([arm(seed)[:, :6] * 57.3, last])
+
+
+RARELY_SET, RAMP = np.arange(60) == 7, np.linspace(0, 1, 60)
 JOINTS, POSITION = np.arange(7) < 6, np.arange(7) < 3
 UNLIKE = {
     "ticks": [arm(), np.int16(arm(1) / TICK + 2048)],
@@ -45,6 +50,7 @@ UNLIKE = {
         arm() * np.where(JOINTS, 57.3, 1),
         arm(1) * np.where(JOINTS, 57.3, 100),
     ],
+    "rarely closed gripper": [in_degrees_with(RARELY_SET), in_degrees_with(RAMP * 100, 1)],
     "small steps": [arm() * np.where(JOINTS, 0.01, 1), arm(1)],
     "ticks that never move": [arm(), np.full((60, 7), 2048.0)],
     "narrower": [arm()[:, :4], arm(1) / TICK + 2048],
@@ -60,6 +66,7 @@ LIKE = {
     "locked joint": [arm() * 57.3, np.where(np.arange(7) == 5, 170, arm(1) * 57.3)],
     "idle arm": [np.hstack([arm(), arm(2) * 0.01]), np.hstack([arm(1), arm(3)])],
     "idle joint in degrees": [arm() * np.where(np.arange(7) == 3, 0.6, 57.3), arm(1) * 57.3],
+    "rare flag beside 0..6": [in_degrees_with(RARELY_SET), in_degrees_with(RAMP * 6, 1)],
     "never moves": [arm() * 0, arm(1)],
 }
 
@@ -74,8 +81,10 @@ def test_unlike_units_are_refused_and_the_proposal_cures_them(tmp_path, case):
     std = np.array(ingest.pooled_statistics(cured)["action"]["std"])
     samples = stacked(list(ingest.dataset(cured)))
     for number, stored in enumerate(UNLIKE[case]):
-        own = samples["action"][samples["dataset_index"] == number][:, : stored.shape[1]]
-        assert ((np.ptp(own, axis=0) > std[: own.shape[1]] / 2) | (stored.std(0) == 0)).all()
+        actions = samples["action"][samples["dataset_index"] == number][:, : stored.shape[1]]
+        assert (
+            (np.ptp(actions, axis=0) > std[: actions.shape[1]] / 2) | (stored.std(0) == 0)
+        ).all()
     meant = [f"sample.streams.{name}.allow_unlike_units=true" for name in streams]
     assert ingest.pooled_statistics(ingest.parse_config(config, meant)).keys() == streams.keys()
 
@@ -84,6 +93,16 @@ def test_unlike_units_are_refused_and_the_proposal_cures_them(tmp_path, case):
 def test_like_units_are_pooled(tmp_path, case):
     found = ingest.pooled_statistics(config_for(write(tmp_path, *LIKE[case]), BOTH))
     np.testing.assert_allclose(found[STATE]["mean"], np.vstack(LIKE[case]).mean(0), atol=1e-4)
+
+
+@pytest.mark.parametrize(("high", "expected"), [(6, None), (20, None), (21, (0, 1, 6))])
+def test_a_unit_range_conflicts_only_with_one_over_20_times_as_large(high, expected):
+    robots = in_degrees_with(RARELY_SET), in_degrees_with(RAMP * high, 1)
+    statistics = [
+        {"mean": x.mean(0), "std": x.std(0), "min": x.min(0), "max": x.max(0)} for x in robots
+    ]
+    assert ingest.unlike_units(statistics) == expected
+    assert ingest.unlike_units([{"mean": x.mean(0), "std": x.std(0)} for x in robots]) is None
 
 
 def test_what_map_sample_makes_is_checked_too(tmp_path):
