@@ -12,8 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ingest.catalog import DatasetEntry, open_dataset
-from ingest.catalog.build import join_datasets
-from ingest.catalog.unprocessed import unprocessed_catalog
+from ingest.catalog.build import join_datasets, unprocessed_catalog
 from ingest.config import Config
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, DataError, nearest

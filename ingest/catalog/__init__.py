@@ -11,7 +11,6 @@ for whatever cannot work, before any worker starts.
     selection         Selects frames, with the validation `split` and the rules of `curation`.
     probe             Checks that the files are there, and measures their GOPs.
     stream_layout     Records the streams' shapes for serving.
-    unprocessed       A dataset's streams as stored, for the jobs that scan episodes.
 """
 
 from ingest.catalog.bindings import Binding

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from ingest.catalog.bindings import Binding
 from ingest.catalog.catalog import Catalog, DatasetEntry
-from ingest.catalog.curation.rules import evaluate_rules
+from ingest.catalog.curation.rules import Scan
 from ingest.catalog.dimension_order import BoundDataset, first_conflict
 from ingest.catalog.parallel import for_each_dataset, naming_dataset
 from ingest.catalog.resolver import FeatureResolver, MissingSourceError
 from ingest.catalog.selection import Split, episodes_to_use, require_frames, select
 from ingest.catalog.streams import STANDARD_COLUMNS, unify_stream
-from ingest.config import Config, DatasetConfig, StreamConfig, limits
+from ingest.config import Config, DatasetConfig, SampleConfig, StreamConfig, limits
 from ingest.datasets.choose import open_extras, open_source
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, nearest
@@ -55,9 +55,8 @@ def join_datasets(
         )
         for name, stream in configs.items()
     }
-    if conflict := first_conflict(
-        configs, [BoundDataset(d.name, d.config, d.bindings) for d in datasets]
-    ):
+    bound = [BoundDataset(d.name, d.config, d.bindings) for d in datasets]
+    if conflict := first_conflict(configs, bound):
         raise ConfigError(str(conflict))
     taken = set(STANDARD_COLUMNS)
     for name, stream in streams.items():
@@ -79,6 +78,36 @@ def join_datasets(
     return catalog
 
 
+def unprocessed_catalog(catalog: Catalog, dataset: DatasetEntry) -> Catalog:
+    """Returns a catalog of one dataset, with no windows, lag, padding, transforms or hook.
+
+    It is for jobs that go through episodes rather than samples. Cameras keep their size. Numbers
+    are not checked, since such a job also reads rows that no sample includes.
+    """
+    config = catalog.config
+    streams = {
+        name: StreamConfig(
+            size=stream.config.size,
+            fit=stream.config.fit,
+            float_dtype=stream.config.float_dtype or "float32",
+            allow_nonfinite=True,
+        )
+        for name, stream in catalog.streams.items()
+        if name in dataset.bindings
+    }
+    settings = dataset.config.model_copy(
+        update={"transform": None, "rescale": {}, "weight": None, "prompts": {}}
+    )
+    bindings = {k: replace(b, offsets=None, poses=()) for k, b in dataset.bindings.items()}
+    unprocessed = Config(
+        mixture=config.mixture.model_copy(update={"on_error": "fail", "datasets": (settings,)}),
+        sample=SampleConfig(streams=streams),
+        loader=config.loader.model_copy(update={"batch_size": 1, "decode_device": "cpu"}),
+    )
+    entry = replace(dataset, config=settings, bindings=bindings, camera_lag={})
+    return join_datasets(unprocessed, [entry])
+
+
 def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
     """Returns the configured streams, less those that only repeat a standard column.
 
@@ -98,11 +127,18 @@ def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
 
 
 def open_dataset(
-    config: Config, number: int, name: str, split: Split, *, applies_rules: bool = True
+    config: Config,
+    number: int,
+    name: str,
+    split: Split,
+    *,
+    applies_rules: bool = True,
+    as_float32: bool = False,
 ) -> DatasetEntry:
     """Opens dataset `number` of the mixture, binds its streams and selects its frames.
 
-    Without `applies_rules`, no data file is read, and no frame is left out for its content.
+    Without `applies_rules`, no data file is read, and no frame is left out for its content. With
+    `as_float32`, the rules see float64 columns rounded to float32.
     """
     mixture, dataset = config.mixture, config.mixture.datasets[number]
     with naming_dataset(name):
@@ -117,7 +153,8 @@ def open_dataset(
         source.read_metadata(sorted(key for key, feature in used.items() if feature.is_video))
         episodes = source.episodes
         slots = episodes_to_use(episodes, dataset)
-        results = evaluate_rules(config, source, resolver, slots) if applies_rules else None
+        has_rules = applies_rules and mixture.rules(dataset) and len(slots)
+        results = Scan(config, source, resolver, slots, as_float32).results() if has_rules else {}
         selection = training = select(episodes, dataset, mixture, split, lags.values(), results)
         if split != "train":
             training = select(episodes, dataset, mixture, "train", lags.values(), results)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -92,9 +92,7 @@ class DatasetEntry:
     @cached_property
     def cameras(self) -> dict[str, Feature]:
         """Those of `features` that are cameras, sorted by key."""
-        return {
-            key: self.features[key] for key in sorted(self.features) if self.features[key].is_camera
-        }
+        return {key: feature for key, feature in sorted(self.features.items()) if feature.is_camera}
 
     def with_streams(self, streams: Collection[str]) -> "DatasetEntry":
         """Returns a copy with only these streams, so that no other camera's file is opened."""
@@ -156,32 +154,28 @@ class Catalog:
 
     def warn(self, *, has_sampler: bool = False) -> None:
         """Logs each dataset's warnings, and any weights that will have no effect."""
-        if self.split != "validation" and (ignored := self._ignored_weights(has_sampler)):
-            logger.warning("Warning: %s", ignored)
-        for dataset in self.datasets:
-            for warning in dataset.warnings:
-                logger.warning("Warning: Dataset %r: %s", dataset.name, warning)
-            is_ignored = dataset.selection.is_weighted and not self.follows_frame_weights
-            if is_ignored and self.split != "validation":
-                logger.warning(
-                    "Warning: Dataset %r: with loader.passes or without shuffling, every frame "
-                    "comes equally often, so frame_weight only leaves out those of weight 0.",
-                    dataset.name,
-                )
+        messages = [f"Dataset {d.name!r}: {text}" for d in self.datasets for text in d.warnings]
+        if self.split != "validation":
+            messages += self._ignored_weights(has_sampler)
+        for message in messages:
+            logger.warning("Warning: %s", message)
 
-    def _ignored_weights(self, has_sampler: bool) -> str | None:
-        """Returns a warning if a sampler or `loader.passes` overrides the weights."""
+    def _ignored_weights(self, has_sampler: bool) -> Iterator[str]:
+        """Yields a warning for each kind of weight that a sampler or the loader overrides."""
         weights = [dataset.config.weight for dataset in self.datasets]
-        if has_sampler:
-            has_frame_weights = any(dataset.selection.is_weighted for dataset in self.datasets)
-            if has_frame_weights or (len(weights) > 1 and None not in weights):
-                return (
-                    "A sampler alone chooses the frames, so weight and frame_weight do not apply. "
-                    "To follow them, build it from ingest.dataset(config).frame_weights()."
-                )
+        weighted = [dataset.name for dataset in self.datasets if dataset.selection.is_weighted]
+        if has_sampler and (weighted or (len(weights) > 1 and None not in weights)):
+            yield (
+                "A sampler alone chooses the frames, so weight and frame_weight do not apply. "
+                "To follow them, build it from ingest.dataset(config).frame_weights()."
+            )
         elif self.config.loader.passes is not None and sum(map(bool, weights)) > 1:
-            return (
+            yield (
                 "With loader.passes every frame comes equally often, so the datasets' weights "
                 "only leave out those of weight 0."
             )
-        return None
+        for name in () if self.follows_frame_weights else weighted:
+            yield (
+                f"Dataset {name!r}: with loader.passes or without shuffling, every frame comes "
+                "equally often, so frame_weight only leaves out those of weight 0."
+            )

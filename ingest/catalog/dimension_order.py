@@ -4,13 +4,16 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ingest.catalog.bindings import Binding
 from ingest.catalog.dimension_names import DimensionNames, Name, comparable
+from ingest.catalog.poses import poses_of
 from ingest.config import DatasetConfig, StreamConfig
 from ingest.config.curation import rotation_width
+from ingest.errors import ConfigError
 
 _QUANTITY = re.compile(r"(.+)_(pos|vel|acc|eff|torque|current)(?:ition|ocity|eleration|ort)?")
 
@@ -71,20 +74,16 @@ def first_conflict(
                 earlier[binding.names, binding.poses] = dataset
         for name, stream in checked.items() if not dataset.config.transform else ():
             is_delta = {name, stream.delta} <= dataset.bindings.keys()
-            if is_delta and (conflict := _within_delta(name, stream, dataset)):
+            if is_delta and (conflict := _within_delta(name, streams, dataset)):
                 return conflict
     return None
 
 
 def _between_datasets(stream: str, first: BoundDataset, second: BoundDataset) -> Conflict | None:
     bindings = first.bindings[stream], second.bindings[stream]
-    is_as_stored = bindings[0].poses == bindings[1].poses or not any(
-        pose.widening for binding in bindings for pose in binding.poses
-    )
-    names = [delivered_names(binding, keeps_width=is_as_stored) for binding in bindings]
-    if bindings[0].poses == bindings[1].poses:
-        names = [binding.names for binding in bindings]
-    names = comparable(*names)
+    has_same_poses = bindings[0].poses == bindings[1].poses
+    is_as_stored = has_same_poses or not any(pose.widening for b in bindings for pose in b.poses)
+    names = comparable(*(b.names if has_same_poses else delivered_names(b) for b in bindings))
     indices = [_indices_by_name(side) for side in names]
     shared = [name for name in indices[0] if name in indices[1]]
     moved = [
@@ -97,7 +96,7 @@ def _between_datasets(stream: str, first: BoundDataset, second: BoundDataset) ->
     fix = None
     for side, dataset in ((1, second), (0, first)) if is_as_stored else ():
         wanted = {at: name for name in shared for at in indices[1 - side][name]}
-        fix = fix or _reordering(dataset, stream, names[side], wanted, len(names[side]))
+        fix = fix or _reordering(dataset, stream, names[side], wanted)
     at = [min(indices[side][moved[0]] - indices[1 - side][moved[0]]) for side in (0, 1)]
     problem = (
         f"The stream {stream!r} has {moved[0].text!r} at index {at[0]} in {first.name!r}, but at "
@@ -107,19 +106,18 @@ def _between_datasets(stream: str, first: BoundDataset, second: BoundDataset) ->
     return Conflict(problem, stream, fix)
 
 
-def _within_delta(stream: str, config: StreamConfig, dataset: BoundDataset) -> Conflict | None:
-    reference = config.delta or ""
+def _within_delta(
+    stream: str, streams: Mapping[str, StreamConfig], dataset: BoundDataset
+) -> Conflict | None:
+    reference = streams[stream].delta or ""
     names, other = comparable(dataset.bindings[stream].names, dataset.bindings[reference].names)
-    pairs = [
-        (i, j)
-        for i, j in _delta_pairs(stream, config, dataset)
-        if i < len(names) and j < len(other)
-    ]
+    subtractions = _delta_pairs(stream, streams, dataset)
+    pairs = [(i, j) for i, j in subtractions if i < len(names) and j < len(other)]
     for i, j in pairs:
         a, b = names[i], other[j]
         if a and a != b and (a in other or (b and (b in names or _is_other_quantity(a, b)))):
             wanted = {j: name for i, j in pairs if (name := names[i]) and name in other}
-            fix = _reordering(dataset, reference, other, wanted, len(other)) if a in other else None
+            fix = _reordering(dataset, reference, other, wanted) if a in other else None
             subtracted = repr(b.text) if b else "an unnamed dimension"
             problem = (
                 f"Dataset {dataset.name!r}: the delta of {stream!r} from {reference!r} would "
@@ -133,32 +131,27 @@ def _within_delta(stream: str, config: StreamConfig, dataset: BoundDataset) -> C
 
 
 def _delta_pairs(
-    stream: str, config: StreamConfig, dataset: BoundDataset
+    stream: str, streams: Mapping[str, StreamConfig], dataset: BoundDataset
 ) -> Iterator[tuple[int, int]]:
     """Yields each index of a delta's stream, with the reference's index that is subtracted."""
-    binding, reference = dataset.bindings[stream], dataset.bindings[config.delta or ""]
-    dims = dataset.config.delta_dims.get(stream, config.delta_dims)
+    binding = dataset.bindings[stream]
+    dims = dataset.config.delta_dims.get(stream, streams[stream].delta_dims)
     if dims is None:
         dims = () if binding.poses else tuple(range(len(binding.names)))
     yield from zip(dims, dims, strict=True)
-    forms = {pose.start: pose.rotation for pose in reference.poses}
-    for pose in binding.poses:
-        start = pose.start if pose.reference_start is None else pose.reference_start
-        is_same_form = (pose.reference_rotation or forms.get(start, pose.rotation)) == pose.rotation
-        count = pose.stop - pose.start if is_same_form else 3
-        yield from ((pose.start + step, start + step) for step in range(count))
+    with suppress(ConfigError):  # Building the transforms reports poses that cannot be paired.
+        for pose in poses_of(streams, dataset.config, stream):
+            count = pose.stop - pose.start if pose.reference_rotation == pose.rotation else 3
+            start = pose.reference_start or 0
+            yield from ((pose.start + step, start + step) for step in range(count))
 
 
-def delivered_names(binding: Binding, keeps_width: bool = False) -> DimensionNames:
-    """Returns the dimensions' names, with None for rotations that are converted.
-
-    With `keeps_width`, such a rotation has as many entries as it is stored with.
-    """
+def delivered_names(binding: Binding) -> DimensionNames:
+    """Returns the dimensions' names, with None for rotations that are converted."""
     names = list(binding.names)
     for pose in sorted(binding.poses, key=lambda pose: -pose.start):
-        if pose.output not in (None, pose.rotation):
-            width = rotation_width(pose.rotation if keeps_width else pose.output or "")
-            names[pose.start + 3 : pose.stop] = [None] * width
+        if pose.output and pose.output != pose.rotation:
+            names[pose.start + 3 : pose.stop] = [None] * rotation_width(pose.output)
     return tuple(names)
 
 
@@ -177,13 +170,10 @@ def _indices_by_name(names: DimensionNames) -> dict[Name, set[int]]:
 
 
 def _reordering(
-    dataset: BoundDataset,
-    stream: str,
-    names: DimensionNames,
-    wanted: Mapping[int, Name],
-    width: int,
+    dataset: BoundDataset, stream: str, names: DimensionNames, wanted: Mapping[int, Name]
 ) -> Reordering | None:
     """Moves the `wanted` names to their indices. The other dimensions fill the gaps, in order."""
+    width = len(names)
     free = {name: sorted(indices) for name, indices in _indices_by_name(names).items()}
     placed = {at: free[wanted[at]].pop(0) for at in sorted(wanted) if free[wanted[at]]}
     if max(placed) >= width:

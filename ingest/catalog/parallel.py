@@ -1,19 +1,22 @@
 """Runs work that reads for each dataset of a mixture: in threads, with retries."""
 
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from ingest.catalog.curation.cancellation import cancellable
 from ingest.config import Config
 from ingest.errors import IngestError
 from ingest.storage.files import Store
 from ingest.storage.retries import retrying
 
 T = TypeVar("T")
+# One event for each `for_each_dataset` that the current call is within. It is set when that ends.
+_ended: ContextVar[tuple[threading.Event, ...]] = ContextVar("ended", default=())
 
 
 def io_map(config: Config) -> Callable[..., Iterator[Any]]:
@@ -27,12 +30,25 @@ def io_map(config: Config) -> Callable[..., Iterator[Any]]:
 
 def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
     """Calls `work(number)` for each dataset, and retries it while the storage fails."""
+    ended, context = threading.Event(), copy_context()
+    context.run(_ended.set, (*_ended.get(), ended))
 
-    def with_retries(number: int) -> T:
-        return retrying(config.loader.retry_s)(work, number)
+    def task(number: int) -> T:
+        return context.copy().run(retrying(config.loader.retry_s), work, number)
 
-    with cancellable(with_retries) as task:
+    try:
         return list(io_map(config)(task, range(len(config.mixture.datasets))))
+    finally:
+        ended.set()
+
+
+def raise_if_cancelled() -> None:
+    """Raises `CancelledError` if the `for_each_dataset` around this call has ended.
+
+    So Ctrl-C, which only the main thread receives, also stops the rules that others evaluate.
+    """
+    if any(event.is_set() for event in _ended.get()):
+        raise CancelledError
 
 
 @contextmanager

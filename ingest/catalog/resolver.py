@@ -25,13 +25,9 @@ _MODALITY_PREFIXES = "state.", "action.", "video.", "annotation."
 class MissingSourceError(ConfigError):
     """The dataset lacks the feature, or has it switched off. An optional stream allows that."""
 
-    problem = ""  # The message without its remedies.
-
-
-def _missing(problem: str, remedy: str) -> MissingSourceError:
-    error = MissingSourceError(f"{problem} {remedy}")
-    error.problem = problem
-    return error
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem} {remedy}".rstrip())
+        self.problem = problem
 
 
 class FeatureResolver:
@@ -185,7 +181,7 @@ class FeatureResolver:
             feature = self._info.features.get(alias.key) or self.extras.inferred(alias.key)
             available = alias.indices
             if feature is None:
-                raise _missing(
+                raise MissingSourceError(
                     f"the stream {stream!r} needs {source.key!r}, which meta/modality.json maps to "
                     f"{alias.key!r}, but meta/info.json has no such feature.",
                     f"{nearest(alias.key, self._info.features)} Correct modality.json, or give "
@@ -203,13 +199,13 @@ class FeatureResolver:
             hint = f"It is renamed to {renamed!r}." if renamed else nearest(source.key, known)
             if self.extras.has_undeclared_video(source.key):
                 hint = 'Its videos are stored: declare it in meta/info.json as {"dtype": "video"}.'
-            raise _missing(
+            raise MissingSourceError(
                 f"the stream {stream!r} needs {source.key!r}, which it does not have.",
                 f"{hint} Correct the source, give this dataset a rename or sources entry, or make "
                 "the stream optional. `ingest check` suggests the lines.",
             )
         if self._is_switched_off(feature):
-            raise _missing(
+            raise MissingSourceError(
                 f"the stream {stream!r} needs {feature.key!r}, which tactile: false switches off.",
                 "Set tactile: true, remove the stream, or make it optional.",
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from ingest.arrays import Floats, Ints
 from ingest.catalog.curation.idle import covered, true_ranges
-from ingest.catalog.curation.rules import RuleResults
+from ingest.catalog.curation.scope import Columns
 from ingest.catalog.split import held_out
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.datasets.episodes import EpisodeTable
@@ -101,10 +101,14 @@ def select(
     dataset: DatasetConfig,
     mixture: MixtureConfig,
     split: Split,
-    lags: Collection[int] = (),
-    results: RuleResults | None = None,
+    lags: Collection[int],
+    results: Columns,
 ) -> Selection:
-    """Selects one split's frames. The result may be empty. `lags` are those of the used cameras."""
+    """Selects one split's frames. The result may be empty.
+
+    `lags` are those of the used cameras. `results` has each rule's flag or weight for every frame
+    of `episodes_to_use`.
+    """
     dropped, left = {}, int(episodes.length.sum())
 
     def count(rule: str, lengths: Ints) -> None:
@@ -112,7 +116,7 @@ def select(
         if lost := left - int(np.maximum(lengths, 0).sum()):
             dropped[rule], left = lost, left - lost
 
-    slots = episodes_to_use(episodes, dataset)
+    slots = used = episodes_to_use(episodes, dataset)
     count("episodes", episodes.length[slots])
     if split != "all":
         slots = slots[held_out(episodes, dataset, mixture)[slots] == (split == "validation")]
@@ -132,22 +136,24 @@ def select(
     selection = Selection(
         episode_slot[is_nonempty], start[is_nonempty], (stop - start)[is_nonempty], None, dropped
     )
-    return _apply_rules(selection, results, episodes) if results else selection
+    return _apply_rules(selection, results, episodes, used) if results else selection
 
 
-def _apply_rules(selection: Selection, results: RuleResults, episodes: EpisodeTable) -> Selection:
+def _apply_rules(
+    selection: Selection, results: Columns, episodes: EpisodeTable, slots: Ints
+) -> Selection:
     """Returns the frames of `selection` that the rules keep, with their weights."""
-    lengths = episodes.length[results.episode_slots]
+    lengths = episodes.length[slots]
     firsts = np.cumsum(lengths) - lengths
-    start = firsts[np.searchsorted(results.episode_slots, selection.episode_slot)] + selection.start
+    start = firsts[np.searchsorted(slots, selection.episode_slot)] + selection.start
     kept = covered(start, start + selection.length, int(lengths.sum()))
-    dropped, weights = dict(selection.dropped), results.by_rule.get("frame_weight")
+    dropped, weights = dict(selection.dropped), results.get("frame_weight")
 
     def locate(frames: Ints) -> tuple[Ints, Ints]:
         at = np.searchsorted(firsts, frames, "right") - 1
-        return results.episode_slots[at], frames - firsts[at]
+        return slots[at], frames - firsts[at]
 
-    for rule, result in results.by_rule.items():
+    for rule, result in results.items():
         if result is weights:
             if len(bad := np.flatnonzero(kept & ~((result >= 0) & (result < np.inf)))):
                 (episode_slot,), (row,) = locate(bad[:1])

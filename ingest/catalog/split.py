@@ -11,15 +11,13 @@ The first stratum always gives episode 1, so that a dataset of two episodes has 
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ingest.arrays import Ints
+from ingest.arrays import Flags, Ints
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.config.fields import absolute
 from ingest.datasets.episodes import EpisodeTable
 from ingest.hashing import below, hash64, text_key
 
-Flags = NDArray[np.bool_]
 _PRECISION = 10**9  # The fraction counts in whole parts of this, so that the strata are exact.
 
 
@@ -32,10 +30,7 @@ def held_out(episodes: EpisodeTable, dataset: DatasetConfig, mixture: MixtureCon
     folder = dataset.folder  # Compared first, as a mixture may have thousands of entries.
     for other in mixture.datasets:
         if folder in other.path and other is not dataset and _same_files(other, dataset):
-            is_used = ~np.isin(episodes.index, other.exclude_episodes)
-            if other.episodes is not None:
-                is_used &= np.isin(episodes.index, other.episodes)
-            is_held |= is_used & _held_out_by_entry(episodes, other, mixture)
+            is_held |= episodes.requested(other) & _held_out_by_entry(episodes, other, mixture)
     return is_held
 
 

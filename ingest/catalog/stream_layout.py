@@ -39,15 +39,12 @@ def read_layouts(catalog: Catalog, dataset: DatasetEntry, files: FileCache) -> L
     for name, stream in catalog.streams.items():
         binding = dataset.bindings.get(name)
         others = [other.bindings[name] for other in catalog.datasets if name in other.bindings]
+        shape = others[0].delivered_shape if others else stream.step_shape
         layouts[name] = StreamLayout(
             sources=catalog.config.sources_of(dataset.config, name),
             kind=stream.kind,
-            dtype=common_dtype({binding.dtype for binding in others}) if others else stream.dtype,
-            shape=binding.shape
-            if binding
-            else others[0].delivered_shape
-            if others
-            else stream.step_shape,
+            dtype=common_dtype({other.dtype for other in others}) if others else stream.dtype,
+            shape=binding.shape if binding else shape,
             stored_dtype=binding.dtype if binding else None,
             examples=examples.get(name, []),
         )

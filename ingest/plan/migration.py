@@ -12,13 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.curation.rules import evaluate_rules
-from ingest.catalog.resolver import FeatureResolver
-from ingest.catalog.selection import Selection, episodes_to_use, select
+from ingest.catalog import Catalog, DatasetEntry, open_dataset
+from ingest.catalog.selection import Selection
 from ingest.config import Config
-from ingest.datasets.choose import open_extras
-from ingest.datasets.file_cache import FileCache
+from ingest.errors import ConfigError
 from ingest.plan.cohorts import match_saved_cohorts, rules_of
 from ingest.plan.state import DataState
 
@@ -72,13 +69,13 @@ def upgrade_fingerprints(catalog: Catalog, saved: DataState) -> DataState:
 
 def _float32_fingerprint(catalog: Catalog, dataset: DatasetEntry, cohort: Selection) -> str | None:
     """Returns the cohort's fingerprint with rounded columns, or None if that changes its frames."""
-    config, source, settings = catalog.config, dataset.source, dataset.config
-    resolver = FeatureResolver(source.info, settings, open_extras(source, FileCache(config.loader)))
-    slots = episodes_to_use(dataset.episodes, settings)
-    results = evaluate_rules(config, source, resolver, slots, as_float32=True)
-    lags = dataset.camera_lag.values()
-    old = select(dataset.episodes, settings, config.mixture, catalog.split, lags, results)
-    old = old.subset(np.isin(old.episode_slot, cohort.episode_slot))
+    try:
+        rounded = open_dataset(
+            catalog.config, dataset.number, dataset.name, catalog.split, as_float32=True
+        )
+    except ConfigError:  # Rounding leaves no frames, or makes a weight unusable.
+        return None
+    old = rounded.selection.subset(np.isin(rounded.selection.episode_slot, cohort.episode_slot))
     is_same = np.array_equal(old.frame_indices(), cohort.frame_indices())
     return old.fingerprint(dataset.episodes) if is_same else None
 

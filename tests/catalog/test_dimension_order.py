@@ -158,6 +158,17 @@ def test_a_pose_is_compared_with_its_reference(tmp_path):
     assert np.abs(found["actions"][:, :6]).max() < 1e-5
 
 
+def test_a_pose_is_compared_with_the_one_that_it_pairs_with_in_order(tmp_path):
+    pose = "x y z roll pitch yaw"
+    root = named(tmp_path / "d", action=f"{pose} grip", state=f"grip {pose}")
+    actions = "sample.streams.actions.poses=[{rotation: euler_xyz}]"
+    state = "sample.streams.state.poses=[{start: 1, rotation: euler_xyz}]"
+    assert (
+        np.abs(in_order(config_for(root, DELTA, actions, state, **HERE))["actions"][:, :6]).max()
+        < 1e-5
+    )
+
+
 def test_check_reorders_every_dataset_in_one_run(tmp_path):
     orders = ["hip knee toe", "toe hip knee", "knee toe hip"]
     roots = [named(tmp_path / str(n), action=orders[n], state=orders[n - 1]) for n in range(3)]

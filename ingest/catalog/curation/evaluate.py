@@ -10,12 +10,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ingest.catalog.curation import determinism, engine, missing
-from ingest.catalog.curation.cancellation import raise_if_cancelled
 from ingest.catalog.curation.expression import FRAMES, ROW, WEIGHT, WHERE, Expression
-from ingest.catalog.curation.scope import Scope
+from ingest.catalog.curation.scope import Columns, Scope
+from ingest.catalog.parallel import raise_if_cancelled
 from ingest.errors import ConfigError, nearest
 
-Columns = dict[str, NDArray[Any]]
 _POLL_S = 0.05
 
 

@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ingest.arrays import Ints
+from ingest.arrays import Flags, Ints
 from ingest.config.curation import DropIdle
-
-Flags = NDArray[np.bool_]
 
 
 def moving_rows(values: NDArray[Any], rule: DropIdle, lengths: Ints) -> Flags:

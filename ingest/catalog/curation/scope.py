@@ -4,7 +4,7 @@ That table is `frames`. It has only the columns that are named. A name with a do
 `labels.success`, becomes a field of a struct, so the query itself joins nothing.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from ingest.errors import ConfigError, nearest
 
 TASK = "task"
 Path = tuple[str, ...]
+Columns = dict[str, NDArray[Any]]  # By name, with one entry for each frame.
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,8 @@ class Scope:
     def whole_tables(self) -> dict[str, pa.Table]:
         """The other tables that the expressions use in any way, by name."""
         used = {column.table.lower() for column in self._columns.values()} | self._subqueried
-        sides = [
-            name for name in self._side_table_names(bool(used - {FRAMES})) if name.lower() in used
-        ]
+        names = self._side_table_names() if used - {FRAMES} else []  # Listing them reads storage.
+        sides = [name for name in names if name.lower() in used]
         tables = {name: self._extras.table(name).contents(self._extras.files) for name in sides}
         return tables | ({EPISODES: self._episodes} if EPISODES in used else {})
 
@@ -80,7 +80,7 @@ class Scope:
         values |= {"timestamp": np.zeros(0, np.float32), TASK: np.zeros(0, object)}
         return self.table(values)
 
-    def table(self, values: Mapping[str, NDArray[Any]]) -> pa.Table:
+    def table(self, values: Columns) -> pa.Table:
         """Builds `frames` from some frames' `features`, standard columns and tasks."""
         tree: dict[str, Any] = {}
         for path, column in sorted(self._columns.items(), key=lambda item: len(item[0])):
@@ -135,12 +135,13 @@ class Scope:
     def _find_in_frames(self, name: str) -> list[_Column]:
         if name.lower() == TASK:
             return [_Column(FRAMES, TASK)]
-        feature = self._resolver.frame_column(
-            _match_ignoring_case(name, self._resolver.names()) or name
-        )
-        return [] if feature is None else self._use_feature(name, feature)
+        spelling = _match_ignoring_case(name, self._resolver.names()) or name
+        return self._use_feature(name, self._resolver.frame_column(spelling))
 
-    def _use_feature(self, name: str, feature: Feature) -> list[_Column]:
+    def _use_feature(self, name: str, feature: Feature | None) -> list[_Column]:
+        """Adds a feature to those that are read, and returns its column if there is one."""
+        if feature is None:
+            return []
         if feature.kind not in ("number", "string"):
             raise ConfigError(
                 f"An expression uses {name!r}, which is neither numbers nor text. Put what it is "
@@ -158,15 +159,11 @@ class Scope:
         if found or only_declared:
             return found
         others = [EPISODES, *(table for table in self._side_table_names() if table not in declared)]
-        found = self._matches(name, others, []) or self._matches(name, [], others)
-        return found or self._undeclared(name)
-
-    def _undeclared(self, name: str) -> list[_Column]:
-        """Finds a stored column that the metadata does not declare. This is the last resort."""
-        feature = self._resolver.inferred(
-            _match_ignoring_case(name, self._extras.undeclared()) or name
-        )
-        return [] if feature is None else self._use_feature(name, feature)
+        if found := self._matches(name, others, []) or self._matches(name, [], others):
+            return found
+        # The last resort is a stored column that the metadata does not declare.
+        spelling = _match_ignoring_case(name, self._extras.undeclared()) or name
+        return self._use_feature(name, self._resolver.inferred(spelling))
 
     def _matches(self, name: str, qualified: list[str], unqualified: list[str]) -> list[_Column]:
         """Finds `name` as table.column in the `qualified` tables, or as a column of the others."""
@@ -181,9 +178,8 @@ class Scope:
         }
         return [_Column(table, column) for table, column in spellings.items() if column]
 
-    def _side_table_names(self, are_wanted: bool = True) -> list[str]:
-        names = self._extras.table_names() if are_wanted else []
-        return [name for name in names if name.lower() not in (FRAMES, EPISODES)]
+    def _side_table_names(self) -> list[str]:
+        return [n for n in self._extras.table_names() if n.lower() not in (FRAMES, EPISODES)]
 
     def _columns_of(self, table: str) -> list[str]:
         return self._episodes.column_names if table == EPISODES else self._extras.columns_of(table)
@@ -202,7 +198,7 @@ class Scope:
         _, firsts = np.unique(facts["episode_index"].to_numpy(), return_index=True)
         return facts.take(firsts)
 
-    def _values(self, column: _Column, values: Mapping[str, NDArray[Any]]) -> pa.Array:
+    def _values(self, column: _Column, values: Columns) -> pa.Array:
         if column.table == FRAMES:
             return to_column(values[column.name])
         if column.table == EPISODES:

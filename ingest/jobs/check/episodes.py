@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry, StreamSpec
+from ingest.catalog.build import unprocessed_catalog
 from ingest.catalog.curation.idle import true_ranges
-from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.datasets.pictures import Footage
 from ingest.datasets.rows import Rows
 from ingest.errors import AmbiguousDataError, ConfigError, DataError

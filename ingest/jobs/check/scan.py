@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ingest.catalog import Catalog
-from ingest.catalog.unprocessed import unprocessed_catalog
+from ingest.catalog.build import unprocessed_catalog
 from ingest.config import Config
 from ingest.errors import IngestError
 from ingest.graph.cluster.tasks import Task, run_tasks

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from ingest.catalog import Catalog, DatasetEntry
+from ingest.catalog.build import unprocessed_catalog
 from ingest.catalog.split import held_out
-from ingest.catalog.unprocessed import unprocessed_catalog
 from ingest.config import Config, DatasetConfig, Source
 from ingest.datasets.features import Feature
 from ingest.datasets.lerobot.prepared import Origin

@@ -1,6 +1,7 @@
 """Rules give the same result everywhere, see the stored values, and block no other job."""
 
 import _thread
+import queue
 import subprocess
 import sys
 import threading
@@ -15,12 +16,12 @@ import pytest
 
 import ingest
 from ingest.catalog import open_catalog
-from ingest.catalog.curation.cancellation import cancellable
 from ingest.catalog.curation.evaluate import Evaluator
-from ingest.catalog.curation.scan import Scan
+from ingest.catalog.curation.rules import Scan
+from ingest.catalog.parallel import for_each_dataset
 from ingest.storage.cache.tables import DiskCache
 from tests.catalog.curation.support import LENGTHS, config_with, frames_where, kept
-from tests.support import NUMBERS, ROOT, saved, wait_until
+from tests.support import NUMBERS, ROOT, config_for, saved, wait_until
 
 ENDLESS = "frame_index < (SELECT sum(hash(i) % 2) FROM range(1000000000000000) r(i))"
 
@@ -162,12 +163,21 @@ def test_cached_results_are_found_without_the_engine(labelled, tmp_path):
 def test_a_slow_rule_blocks_only_the_same_rule(labelled, monkeypatch):
     started, run = threading.Event(), Scan.run
     monkeypatch.setattr(Scan, "run", lambda scan: started.set() or run(scan))
-    with ThreadPoolExecutor(2) as pool:
-        with cancellable(lambda _: kept(labelled, where=ENDLESS)) as slow:
-            both = [pool.submit(slow, number) for number in range(2)]
+    stopped = queue.SimpleQueue()
+
+    def work(number):
+        if number == 0:
             started.wait()
             assert len(kept(labelled, where="frame_index = 17")) == 4
-        assert [type(future.exception()) for future in both] == [CancelledError] * 2
+            raise KeyboardInterrupt
+        try:
+            kept(labelled, where=ENDLESS)
+        except CancelledError:
+            stopped.put(number)
+
+    with pytest.raises(KeyboardInterrupt):
+        for_each_dataset(config_for([labelled] * 3, read_threads=3), work)
+    assert {stopped.get(timeout=60) for _ in range(2)} == {1, 2}
 
 
 @pytest.mark.slow
@@ -185,7 +195,7 @@ def test_a_suspended_job_does_not_block_even_the_same_rule(labelled, tmp_path):
     config = config_with(labelled, NUMBERS, f"loader.cache_dir={tmp_path}", where="index < 7")
     code = """if True:
         import os, signal, sys, ingest
-        from ingest.catalog.curation.scan import Scan
+        from ingest.catalog.curation.rules import Scan
         Scan.run = lambda scan: os.kill(os.getpid(), signal.SIGSTOP)
         ingest.describe(ingest.load_config(sys.argv[1]))
     """
@@ -199,7 +209,7 @@ def test_a_suspended_job_does_not_block_even_the_same_rule(labelled, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("rules._REVISION", 1), ("scan.engine_version", lambda: "0.9")]
+    ("name", "value"), [("rules._REVISION", 1), ("rules.engine_version", lambda: "0.9")]
 )
 def test_another_releases_cached_results_are_not_used(labelled, monkeypatch, name, value):
     where = f"frame_index = 20 -- {name}"

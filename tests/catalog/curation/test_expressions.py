@@ -47,7 +47,7 @@ from tests.support import (
 )
 @pytest.mark.usefixtures("shared_database")
 def test_where_keeps_the_frames_it_is_true_for(labelled, monkeypatch, where, is_kept):
-    monkeypatch.setattr("ingest.catalog.curation.scan._CHUNK_FRAMES", 70)
+    monkeypatch.setattr("ingest.catalog.curation.rules._CHUNK_FRAMES", 70)
     assert kept(labelled, where=where) == frames_where(is_kept)
 
 
@@ -120,7 +120,7 @@ def test_rule_results_are_cached_until_the_rows_change(labelled, tmp_path, monke
     shutil.rmtree(root / "videos")
     before = kept(root, where="intervention")
     with monkeypatch.context() as patch:
-        patch.setattr("ingest.catalog.curation.scan.read_many_rows", None)
+        patch.setattr("ingest.catalog.curation.rules.read_many_rows", None)
         assert kept(root, where="intervention") == before
     edit_column(data_file(root), "intervention", lambda values: [False] * len(values))
     assert kept(root, where="intervention") == [frame for frame in before if frame[0] > 1]
