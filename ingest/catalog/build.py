@@ -209,7 +209,7 @@ def _bind_streams(
         try:
             bindings[name] = resolver.bind(name, stream, rate)
         except MissingSourceError:
-            # A source that this dataset's own entry names has to exist, even if optional.
+            # A source that the dataset's `sources` names has to exist, even if optional.
             if not stream.optional or name in dataset.sources:
                 raise
     return bindings, left_out

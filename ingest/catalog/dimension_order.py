@@ -80,6 +80,7 @@ def first_conflict(
 
 
 def _between_datasets(stream: str, first: BoundDataset, second: BoundDataset) -> Conflict | None:
+    """Returns a conflict if two datasets have a stream's dimension at different indices."""
     bindings = first.bindings[stream], second.bindings[stream]
     has_same_poses = bindings[0].poses == bindings[1].poses
     is_as_stored = has_same_poses or not any(pose.widening for b in bindings for pose in b.poses)
@@ -109,6 +110,7 @@ def _between_datasets(stream: str, first: BoundDataset, second: BoundDataset) ->
 def _within_delta(
     stream: str, streams: Mapping[str, StreamConfig], dataset: BoundDataset
 ) -> Conflict | None:
+    """Returns a conflict if a delta would subtract a dimension of another name."""
     reference = streams[stream].delta or ""
     names, other = comparable(dataset.bindings[stream].names, dataset.bindings[reference].names)
     subtractions = _delta_pairs(stream, streams, dataset)

@@ -145,6 +145,7 @@ class FeatureResolver:
         return Binding(parts, shape, "float32" if poses else dtype, offsets, poses, names)
 
     def _dimension_names(self, part: Part) -> DimensionNames:
+        """Returns the declared names, or those of GR00T's slices if the former say nothing."""
         if part.feature.kind != "number":
             return ()
         names = declared_names(part.feature)
@@ -160,14 +161,19 @@ class FeatureResolver:
         found = [self._features[key] for key in keys if key in self._features]
         return [feature.key for feature in found if not self._is_switched_off(feature)]
 
-    def _cameras(self) -> list[str]:
-        stored = [name for name, feature in self._features.items() if feature.is_camera]
-        return stored + [alias for alias in self._alias_names() if alias.startswith("video.")]
-
-    def _alias_names(self) -> list[str]:
+    def _hint(self, key: str, wants_camera: bool) -> str:
+        """Returns a sentence on what a key that the dataset lacks may have meant."""
+        if self.extras.has_undeclared_video(key):
+            return 'Its videos are stored: declare it in meta/info.json as {"dtype": "video"}.'
+        if renamed := self._dataset.rename.get(key):
+            return f"It is renamed to {renamed!r}."
+        aliases = []
         with suppress(DataError):  # A damaged modality.json matters only if it is used.
-            return list(self.extras.aliases)
-        return []
+            aliases = list(self.extras.aliases)
+        if not wants_camera:
+            return nearest(key, [*self._features, *aliases, *self.extras.names()])
+        cameras = [name for name, feature in self._features.items() if feature.is_camera]
+        return nearest(key, cameras + [alias for alias in aliases if alias.startswith("video.")])
 
     def _is_switched_off(self, feature: Feature) -> bool:
         keys = f"{feature.key} {self._dataset.rename.get(feature.key, '')}"
@@ -193,12 +199,7 @@ class FeatureResolver:
             feature = self.extras.find(source.key)
         feature = feature or self.inferred(source.key)
         if feature is None:
-            renamed = self._dataset.rename.get(source.key)
-            others = [*self._features, *self._alias_names(), *self.extras.names()]
-            known = self._cameras() if wants_camera else others
-            hint = f"It is renamed to {renamed!r}." if renamed else nearest(source.key, known)
-            if self.extras.has_undeclared_video(source.key):
-                hint = 'Its videos are stored: declare it in meta/info.json as {"dtype": "video"}.'
+            hint = self._hint(source.key, wants_camera)
             raise MissingSourceError(
                 f"the stream {stream!r} needs {source.key!r}, which it does not have.",
                 f"{hint} Correct the source, give this dataset a rename or sources entry, or make "

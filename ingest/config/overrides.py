@@ -67,6 +67,7 @@ def with_setting(tree: Any, path: str | tuple[str | int, ...], value: Any) -> An
 
 
 def _with_value(node: Any, steps: Sequence[str], value: Any) -> Any:
+    """Returns a copy of `node` with the value at `steps` set, or raises `LookupError`."""
     if not steps:
         return value
     step, *rest = steps

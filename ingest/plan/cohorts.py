@@ -85,6 +85,7 @@ def _gop_offset(dataset: DatasetEntry, gop: int) -> int:
 def _mismatch_error(
     catalog: Catalog, dataset: DatasetEntry, then: dict[str, str], now: dict[str, str]
 ) -> ConfigError:
+    """Returns the error for a dataset that has changed, given its saved and current rules."""
     changes = [
         f"its {rule} was {then.get(rule, 'not set')}, and is now {now.get(rule, 'not set')}"
         for rule in sorted(then.keys() | now.keys())

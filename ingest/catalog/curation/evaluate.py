@@ -109,6 +109,7 @@ class Evaluator:
         return in_order
 
     def _check_types(self) -> None:
+        """Raises unless each expression gives a number or a boolean."""
         for expression in self._expressions.values():
             kind, types = self._run(expression, expression.sql).schema.types[1], pa.types
             is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
@@ -124,6 +125,7 @@ class Evaluator:
                 )
 
     def _run(self, expression: Expression, sql: str) -> pa.Table:
+        """Returns the row numbers and the values of `sql`, or raises a `ConfigError`."""
         try:
             query = f'SELECT "{ROW}", {sql} AS "ingest result" FROM {FRAMES}'
             return self._engine.sql(query).to_arrow_table()

@@ -121,6 +121,7 @@ def _operands(node: Node, takes_no_nan: bool) -> list[Node]:
 
 
 def _select_operands(select: Node) -> list[Node]:
+    """Lists a subquery's items and sort keys, in which a NaN would count as a value."""
     items = [item for item in select["select_list"] if function_name(item) != "unnest"]
     for item in items:
         if item["class"] == "COLUMN_REF":  # An outer query goes on finding it by this name.

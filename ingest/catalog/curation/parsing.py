@@ -65,7 +65,7 @@ def _collect_names(nodes: list[Node]) -> dict[str, Any]:
                 tables.add(name)
             if name == FRAMES or name in defined:
                 aliases.add(node["alias"].lower())
-        elif node.get("type") == "SUBQUERY" and "class" not in node:  # One that follows FROM.
+        elif node.get("type") == "SUBQUERY" and "class" not in node:  # A subquery after FROM.
             aliases.add(node["alias"].lower())
     return {
         "columns": [list(path) for path in dict.fromkeys(map(tuple, columns))],

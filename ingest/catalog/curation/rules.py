@@ -128,6 +128,7 @@ class Scan:
         return self._fill_unreadable(found) if self._faults else found
 
     def _read_chunks(self) -> Iterator[Columns]:
+        """Yields the rules' inputs for about `_CHUNK_FRAMES` frames at a time."""
         lengths = self._source.episodes.length[self._slots]
         chunk = (np.cumsum(lengths) - lengths) // _CHUNK_FRAMES
         readers = ThreadPoolExecutor(min(pa.cpu_count(), _MAX_THREADS))
@@ -152,6 +153,7 @@ class Scan:
         return np.split(slots, np.flatnonzero((np.diff(piece) > 0) | ends_file) + 1)
 
     def _read_many(self, files: FileCache, slots: Ints) -> Columns:
+        """Reads episodes together if the source can, and otherwise one by one."""
         source, with_retries = self._source, retrying(self._config.loader.retry_s)
         with suppress(DataError):  # Reading them one by one will find the fault.
             if rows := with_retries(

@@ -108,6 +108,6 @@ def _parser() -> engine.Engine:
 
 
 def _call(function: str, argument: str) -> str:
-    with _parser().cursor() as cursor:  # Each thread needs its own.
+    with _parser().cursor() as cursor:  # A connection is not thread-safe.
         ((answer,),) = cursor.execute(f"SELECT {function}", [argument]).fetchall()
     return str(answer)
