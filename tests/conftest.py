@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -33,12 +32,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def cache_dir(temporary_home, monkeypatch):
+def cache_dir(tmp_path_factory, monkeypatch):
     """Gives each test its own default cache folder, for what it runs in this process."""
     from ingest.storage.cache import paths
 
-    # pytest's own folders are numbered, so each new one costs a listing of all the earlier ones.
-    folder, original = Path(tempfile.mkdtemp(dir=temporary_home)), paths.cache_folder
+    folder, original = tmp_path_factory.mktemp("cache"), paths.cache_folder
     monkeypatch.setattr(paths, "cache_folder", lambda setting: original(setting or str(folder)))
     return folder
 
@@ -50,7 +48,7 @@ def temporary_home(tmp_path_factory):
         patch.setenv("HOME", str(home := tmp_path_factory.mktemp("home")))
         patch.setenv("XDG_CACHE_HOME", str(home / ".cache"))
         patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)  # A pod has no default cache.
-        yield home
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
