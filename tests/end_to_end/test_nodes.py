@@ -114,7 +114,7 @@ def test_a_run_survives_every_fault_and_resumes_as_a_job(nodes, witness, marked,
         driver.wait()
     nodes.kill("second")
     wait_until(lambda: not trainers())
-    assert list(run_dir.glob("checkpoints/*/weights.pt.partial"))
+    assert list(run_dir.glob("checkpoints/*/.weights.pt.*.partial"))
 
     result = submit(nodes, job, "loader.batchsize=3")
     assert result.returncode != 0 and "Traceback" not in result.stdout
