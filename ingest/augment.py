@@ -27,8 +27,7 @@ Values = dict[str, Any]
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """Crops at a random position, the same in all of a sample's cameras. Validation gets the
-    centre.
+    """Crops all of a sample's cameras at one random position. Validation gets the centre.
 
     Args:
         size: [height, width] of the result.

@@ -211,7 +211,7 @@ def frames_at(
     catalog = unprocessed_catalog(
         join_datasets(config, [dataset], partial=True), dataset.with_streams([stream])
     )
-    maker = BlockMaker(catalog, {dataset.number: ValueTransforms.unchanged(dataset.name)})
+    maker = BlockMaker(catalog, {dataset.number: ValueTransforms(dataset.name)})
     return maker.make(Samples.of_episode(dataset.number, episode_slot, rows), Report())[stream]
 
 

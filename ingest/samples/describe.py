@@ -11,6 +11,7 @@ from ingest.catalog.dimension_order import delivered_names
 from ingest.config import Config
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
+from ingest.samples.columns import column_of
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.build import transforms_for
 from ingest.samples.report import Report
@@ -122,24 +123,13 @@ def _columns(catalog: Catalog) -> dict[str, Column]:
     config = catalog.config
     if not config.sample.transforms or config.loader.runtime_env:  # We may lack their modules.
         return catalog.columns
-    on_cpu = config.loader.model_copy(update={"decode_device": "cpu"})
-    mixture = config.mixture.model_copy(update={"on_error": "fail"})
-    config = config.model_copy(update={"loader": on_cpu, "mixture": mixture})
+    config = config.replace({"loader.decode_device": "cpu", "mixture.on_error": "fail"})
     catalog = dataclasses.replace(catalog, config=config)
     maker = BlockMaker(catalog, transforms_for(catalog, statistics=False))
     for dataset in catalog.datasets:
-        selection = dataset.selection
-        for slot, row in zip(
-            selection.episode_slot[:_TRIED_EPISODES], selection.start, strict=False
-        ):
+        slots, starts = dataset.selection.episode_slot[:_TRIED_EPISODES], dataset.selection.start
+        for slot, row in zip(slots, starts, strict=False):
             with suppress(DataError):  # A run will report it, or skip it.
-                made = maker.make(
-                    Samples.of_episode(dataset.number, slot, np.array([row])), Report()
-                )
-                return {
-                    name: Column(
-                        array.shape[1:], "str" if array.dtype == object else array.dtype.name
-                    )
-                    for name, array in made.items()
-                }
+                sample = Samples.of_episode(dataset.number, slot, np.array([row]))
+                return {k: column_of(array) for k, array in maker.make(sample, Report()).items()}
     return catalog.columns

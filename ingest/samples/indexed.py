@@ -95,9 +95,8 @@ class IndexedDataset:
         wanted = np.array([self._validate_index(index) for index in indices], np.int64)
         if not len(wanted):
             return []
-        samples = self._pipeline.plan.indexed(
-            0, wanted, epoch_seed(self._pipeline.catalog, self._epoch)
-        )
+        seed = epoch_seed(self._pipeline.catalog, self._epoch)
+        samples = self._pipeline.plan.indexed(0, wanted, seed)
         samples.position[:] = wanted  # For hooks and augmentations, which are seeded by it.
         report = Report()
         columns = self._maker().make(samples, report)
@@ -119,8 +118,6 @@ class IndexedDataset:
     def _maker(self) -> BlockMaker:
         """Returns this process's block maker. A forked worker has none of its parent's threads."""
         if os.getpid() not in self._makers:
-            pipeline = self._pipeline
-            self._makers[os.getpid()] = BlockMaker(
-                pipeline.catalog, pipeline.transforms, uses_caches=True
-            )
+            catalog, transforms = self._pipeline.catalog, self._pipeline.transforms
+            self._makers[os.getpid()] = BlockMaker(catalog, transforms, uses_caches=True)
         return self._makers[os.getpid()]

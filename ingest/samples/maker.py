@@ -13,12 +13,11 @@ from ingest.datasets.file_cache import FileCache
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
 from ingest.samples.cameras.canvas import Canvases
-from ingest.samples.columns import assemble
+from ingest.samples.columns import assemble, paraphrase
 from ingest.samples.decode_lock import DecodeLock
 from ingest.samples.mapping import MapSample, map_samples
 from ingest.samples.numbers.steps import NumberSteps, require_finite_pixels
 from ingest.samples.numbers.transforms import Values, ValueTransforms
-from ingest.samples.prompts import paraphrase
 from ingest.samples.read.frame_cache import BlockFrames, FrameCache
 from ingest.samples.read.reader import EpisodeSlice, Reader
 from ingest.samples.report import Report, SkipCounter, Skipped, skip_cap

@@ -79,9 +79,7 @@ class SkipCounter:
         self.episodes: dict[tuple[str, int], str] = {}  # The reason, by dataset and episode.
 
     def add(self, skipped: Skipped) -> bool:
-        """Records a skip, and returns whether its episode is new. Raises a `DataError` past the
-        cap.
-        """
+        """Records a skip, and returns whether its episode is new. Raises past the cap."""
         key = skipped.dataset, skipped.episode
         new = key not in self.episodes
         self.episodes[key] = skipped.reason

@@ -4,7 +4,7 @@ import inspect
 import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ingest.config.curation import TransformCall, transform_name
 from ingest.config.imports import import_callable
 from ingest.errors import ConfigError, IngestError
 from ingest.hashing import Keys, hash64
-from ingest.samples.numbers.transforms import Values
+from ingest.samples.numbers.transforms import Values, require_keys
 from ingest.samples.serving.placeholders import are_equal
 
 _SETTING = "sample.transforms"
@@ -22,7 +22,7 @@ _PROTECTED = "position", "dataset_index", "episode_index"  # Progress tracking r
 
 
 class SampleGenerators:
-    """A NumPy generator for each sample of a batch. `rng[i]` is the i-th sample's own.
+    """A NumPy generator for each sample of a batch. `rng[i]` is that of sample i.
 
     It also has a generator's methods. `rng.uniform(0, 1)` gives one number for each sample, and
     `rng.normal(size=values.shape)` fills each sample's row from that sample's generator.
@@ -105,7 +105,7 @@ class SampleTransforms:
 
         def run(count: int, shift: int = 0) -> Values:
             given = {key: column[:count].copy() for key, column in columns.items()}
-            if "position" in given:  # It may seed a generator of its own with this.
+            if "position" in given:  # It may seed a separate generator with this.
                 given["position"] += shift
             result = transform(dict(given), _NoGenerators(keys[:count]))
             return _as_columns(name, result, given, count)
@@ -164,10 +164,7 @@ def _build_transform(setting: Any) -> Any:
 
 def _as_columns(name: str, result: Any, given: Values, count: int) -> Values:
     """Validates a transform's result, and converts its values to arrays."""
-    if missing := given.keys() - (result.keys() if isinstance(result, Mapping) else set()):
-        raise ConfigError(
-            f"{_SETTING} {name!r} did not return {sorted(missing)}. Return the whole dict."
-        )
+    require_keys(f"{_SETTING} {name!r}", given, result)
     columns = {key: np.asarray(value) for key, value in result.items()}
     for key, column in columns.items():
         if column.shape[:1] != (count,):

@@ -1,10 +1,10 @@
 """Refuses statistics that were computed from another dataset, or with other settings.
 
-Each `_changed_*` function returns None, or the end of the sentence "The statistics were computed
-…".
+Each `_changed_*` function returns None, or the words that follow "The statistics were computed".
 """
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +50,7 @@ class StatsUser:
 def require_fitting(file: StatsFile, target: StatsUser) -> DatasetRecord | None:
     """Returns the record of this dataset, as configured, or raises a `ConfigError` if it has none.
 
-    A dataset that names a file in its own `norm_stats` borrows it on purpose, so old only the
+    A dataset that names a file in its `norm_stats` borrows it on purpose, so only the
     windows and deltas have to agree. A file without a record fits anything. Both give None.
     """
     if file.record is None:
@@ -65,9 +65,12 @@ def require_fitting(file: StatsFile, target: StatsUser) -> DatasetRecord | None:
         for record in same_path + same_name or records:
             problem = _changed_setting(record, target) or _changed_dataset(record, target)
             if not (problem := problem or _changed_transform(record, target)):
-                _warn_if_frames_changed(file, record, target)
-                if target.dataset and record is records[0]:
-                    _warn_if_shares_changed(file, records, target.config)
+                for change in _tolerated_changes(records, record, target):
+                    logger.warning(
+                        "Warning: %s when the statistics in %s were computed. Unless a policy "
+                        "depends on those, run `ingest stats CONFIG`.",
+                        *(change, file.location),
+                    )
                 return record
             problems.append(problem)
     if not all(problems):
@@ -108,10 +111,8 @@ def _changed_setting(record: DatasetRecord, target: StatsUser) -> str | None:
         if not set(sources) & set(recorded := record.streams[name].sources):
             return f"{of}with the source {recorded[0]} for {name!r}, which is now {sources[0]}"
         old = record.streams[name].settings.get("rescale", "none")
-        now = provenance.stream_settings(target.config, target.settings, name).get(
-            "rescale", "none"
-        )
-        if old != now:
+        settings = provenance.stream_settings(target.config, target.settings, name)
+        if old != (now := settings.get("rescale", "none")):
             return f"{of}with rescale: {old} for {name!r}, which is now {now}"
     return _changed_window_or_delta(record, target)
 
@@ -133,17 +134,14 @@ def _changed_transform(record: DatasetRecord, target: StatsUser) -> str | None:
 
 def _changed_dataset(record: DatasetRecord, target: StatsUser) -> str | None:
     is_same_path = record.path == target.path
-    if is_same_path and record.selection not in (
-        None,
-        provenance.selection_digest(target.settings),
-    ):
+    selection = provenance.selection_digest(target.settings)
+    if is_same_path and record.selection not in (None, selection):
         return f"from another selection of the frames of {record.path}"
     is_same = _has_recorded_values(record, target)
     if is_same is None:  # No values can be compared, so names are all there is to go by.
         has_same_end = target.path.rstrip("/").endswith(record.path_end)
-        is_same = is_same_path or (
-            record.name == target.name and has_same_end and not target.dataset
-        )
+        is_moved = record.name == target.name and has_same_end and not target.dataset
+        is_same = is_same_path or is_moved
     if is_same:
         return None
     if is_same_path:
@@ -170,39 +168,28 @@ def _has_recorded_values(record: DatasetRecord, target: StatsUser) -> bool | Non
     return matches
 
 
-def _warn_if_shares_changed(file: StatsFile, records: list[DatasetRecord], config: Config) -> None:
+def _tolerated_changes(
+    records: list[DatasetRecord], record: DatasetRecord, target: StatsUser
+) -> Iterator[str]:
+    """Yields the changes that get only a warning, since a run that resumes needs its old scale."""
+    config, dataset = target.config, target.dataset
+    if dataset and dataset.selection.frames:
+        if (now := dataset.training_frames) != record.frames:
+            yield f"Dataset {target.name!r} has {now:,} training frames, but had {record.frames:,}"
+        elif record.rules != config.mixture.rules(target.settings) and record.path == target.path:
+            yield f"Dataset {target.name!r} had another where, frame_weight or drop_idle"
+    if dataset and record is records[0] and _have_other_shares(records, config):
+        yield "The datasets had other shares"
+
+
+def _have_other_shares(records: list[DatasetRecord], config: Config) -> bool:
     datasets = dict(zip(config.mixture.names(), config.mixture.datasets, strict=True))
+    if len(records) < 2 or any(record.name not in datasets for record in records):
+        return False
 
     def shares(weights: list[float | None]) -> np.ndarray:
         parts = [r.frames if w is None else w for r, w in zip(records, weights, strict=True)]
         return np.array(parts) / (sum(parts) or 1)
 
-    if len(records) > 1 and all(record.name in datasets for record in records):
-        now = shares([provenance.weight_of(config, datasets[record.name]) for record in records])
-        if now.any() and not np.allclose(now, shares([r.weight for r in records]), atol=1e-3):
-            logger.warning(
-                "Warning: The datasets had other shares when the statistics in %s were computed. "
-                "Unless a policy depends on those, run `ingest stats CONFIG`.",
-                file.location,
-            )
-
-
-def _warn_if_frames_changed(file: StatsFile, record: DatasetRecord, target: StatsUser) -> None:
-    """Warns of a changed selection. A run that resumes with it needs its old scale, so it may."""
-    if target.dataset is None or not target.dataset.selection.frames:
-        return
-    frames = target.dataset.training_frames
-    if frames != record.frames:
-        logger.warning(
-            "Warning: Dataset %r has %s training frames, but had %s when the statistics in %s "
-            "were computed. Unless a policy depends on those, run `ingest stats CONFIG`.",
-            *(target.name, f"{frames:,}", f"{record.frames:,}", file.location),
-        )
-    elif (
-        record.rules != target.config.mixture.rules(target.settings) and record.path == target.path
-    ):
-        logger.warning(
-            "Warning: Dataset %r had another where, frame_weight or drop_idle when the statistics "
-            "in %s were computed. Unless a policy depends on those, run `ingest stats CONFIG`.",
-            *(target.name, file.location),
-        )
+    now = shares([provenance.weight_of(config, datasets[record.name]) for record in records])
+    return bool(now.any()) and not np.allclose(now, shares([r.weight for r in records]), atol=1e-3)

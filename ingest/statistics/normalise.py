@@ -62,11 +62,8 @@ def load_normalisers(
     config: Config, number: int, name: str, streams: list[str], files: StatsFiles
 ) -> dict[str, Normaliser]:
     """Returns one dataset's normaliser for each of `streams` that has `normalize`."""
-    methods = {
-        key: stream.normalize
-        for key, stream in (config.sample.streams or {}).items()
-        if stream.normalize and key in streams
-    }
+    configs = (config.sample.streams or {}).items()
+    methods = {key: s.normalize for key, s in configs if s.normalize and key in streams}
     if not methods:
         return {}
     location = files.location(number, name)

@@ -7,7 +7,6 @@ transform, so it also holds what that makes of some stored rows.
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -80,15 +79,18 @@ def record_dataset(
         )
         for name in names
     }
-    namesakes = Counter[str]() if settings.name else _same_named_paths(config, settings)
+    # The paths of the unnamed datasets that have this one's folder name, itself included.
+    path, folder = absolute(settings.path), settings.folder
+    unnamed = [other for other in config.mixture.datasets if not (other.name or settings.name)]
+    namesakes = [absolute(other.path) for other in unnamed if other.folder == folder]
     return DatasetRecord(
         name=dataset.name,
-        path=absolute(settings.path),
+        path=path,
         frames=dataset.training_frames,
         transform=settings.transform,
         streams=streams,
-        path_end=_distinct_end(absolute(settings.path), namesakes),
-        selection=selection_digest(settings) if namesakes[absolute(settings.path)] > 1 else None,
+        path_end=_distinct_end(path, namesakes),
+        selection=selection_digest(settings) if namesakes.count(path) > 1 else None,
         rules=config.mixture.rules(settings),
         layouts=layouts,
         weight=weight_of(config, settings),
@@ -128,12 +130,13 @@ def transformed_examples(
 
 def stream_settings(config: Config, dataset: DatasetConfig, name: str) -> dict[str, str]:
     """Returns, as text, the settings other than its source that change a stream's statistics."""
-    stream = _stream(config, name)
+    streams = config.sample.streams or {}
+    stream = streams.get(name, StreamConfig())
     window = stream.window or (0,)
     dims = dataset.delta_dims.get(name, stream.delta_dims) if stream.delta else None
     rate = config.sample.fps if any(window) and config.sample.fps != "native" else None
     is_horizon = window == tuple(range(len(window)))
-    poses = [pose.model_dump() for pose in poses_of(config.sample.streams or {}, dataset, name)]
+    poses = [pose.model_dump() for pose in poses_of(streams, dataset, name)]
     optional = {"poses": json.dumps(poses)} if poses else {}
     if name in dataset.rescale:
         optional["rescale"] = dataset.rescale[name].model_dump_json()
@@ -151,14 +154,10 @@ def source_spellings(
     """Returns a stream's source as the config gives it and, if the dataset is open, as stored."""
     stored_key = {used: stored for stored, used in settings.rename.items()}
     given = config.sources_of(settings, name)
-    spellings = [
-        _format_source((stored_key.get(part.key, part.key), part.indices) for part in given)
-    ]
+    spellings = [[(stored_key.get(part.key, part.key), part.indices) for part in given]]
     if dataset and name in dataset.bindings:
-        spellings.append(
-            _format_source((p.feature.key, p.indices) for p in dataset.bindings[name].parts)
-        )
-    return spellings
+        spellings.append([(p.feature.key, p.indices) for p in dataset.bindings[name].parts])
+    return [_format_source(parts) for parts in spellings]
 
 
 def digests(
@@ -182,26 +181,12 @@ def selection_digest(dataset: DatasetConfig) -> str:
     return _digest(json.dumps(settings, sort_keys=True).encode())
 
 
-def _stream(config: Config, name: str) -> StreamConfig:
-    return (config.sample.streams or {}).get(name, StreamConfig())
-
-
 def _format_source(parts: Iterable[tuple[str, tuple[int, ...] | None]]) -> str:
     return " + ".join(key if indices is None else f"{key}{list(indices)}" for key, indices in parts)
 
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-def _same_named_paths(config: Config, dataset: DatasetConfig) -> Counter[str]:
-    """Counts the paths of the unnamed datasets with this one's folder name, itself included."""
-    folder = dataset.folder
-    return Counter(
-        absolute(other.path)
-        for other in config.mixture.datasets
-        if not other.name and other.folder == folder
-    )
 
 
 def _distinct_end(path: str, namesakes: Iterable[str]) -> str:

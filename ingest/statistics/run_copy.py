@@ -30,18 +30,16 @@ def copy_statistics(config: Config, folder: str, *, replace: Collection[str] = (
         return config
     options, files = config.mixture.storage_options, StatsFiles(config)
     out = Store(posixpath.join(folder, RUN_STATS), options)
-    sources, kept, datasets = {}, set(), []
+    sources, kept, changes = {}, set(), {"sample.norm_stats": out.location}
     for number, name in enumerate(config.mixture.names()):
-        dataset, location = config.mixture.datasets[number], files.location(number, name)
         copy = f"{group_folder(group_of(config, number, name))}/{STATS_FILE}"
-        if dataset.norm_stats:  # Others of its group may have another file.
+        if config.mixture.datasets[number].norm_stats:  # Others of its group may have another.
             copy = f"borrowed-by-{group_folder(name)}.json"
-            dataset = dataset.model_copy(update={"norm_stats": out.label(copy)})
+            changes[f"mixture.datasets.{number}.norm_stats"] = out.label(copy)
         if name not in replace and out.exists(copy):
             kept.add(copy)
-        if location and files.find(number, name):
-            sources[copy] = location
-        datasets.append(dataset)
+        if found := files.find(number, name):
+            sources[copy] = found.location
     for copy, location in sources.items():
         source, file = posixpath.split(location)
         content = Store(source, options).read(file, limits.TABLE_BYTES)
@@ -52,6 +50,4 @@ def copy_statistics(config: Config, folder: str, *, replace: Collection[str] = (
                 "%s has changed. The run keeps the statistics that it began with, in %s.",
                 *(location, out.label(copy)),
             )
-    mixture = config.mixture.model_copy(update={"datasets": tuple(datasets)})
-    sample = config.sample.model_copy(update={"norm_stats": out.location})
-    return config.model_copy(update={"mixture": mixture, "sample": sample})
+    return config.replace(changes)

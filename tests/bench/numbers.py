@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 import ingest
-from ingest.samples.columns import by_dataset
+from ingest.samples.columns import concatenated
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.steps import NumberSteps
 from ingest.samples.pipeline import Pipeline
@@ -28,7 +28,7 @@ def measure(config):
     maker, steps = BlockMaker(catalog, transforms), NumberSteps(catalog, transforms)
 
     def unchecked(episode_slices):
-        return [transforms[0].apply(values) for *_, values in by_dataset(episode_slices)]
+        return transforms[0].apply(concatenated([part.values for part in episode_slices]))
 
     for number in range(25):
         chosen = np.random.default_rng(number).integers(pipeline.plan.frames // 2, size=128)

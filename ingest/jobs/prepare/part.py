@@ -52,7 +52,7 @@ class _PartWriter:
         self._layout, self._number, self._dataset = layout, number, layout.dataset
         self._slots = layout.parts[number]
         self._earlier_slots = [slot for part in layout.parts[:number] for slot in part]
-        unchanged = {self._dataset.number: ValueTransforms.unchanged(self._dataset.name)}
+        unchanged = {self._dataset.number: ValueTransforms(self._dataset.name)}
         self._maker, self._report = BlockMaker(layout.catalog, unchanged), Report()
         self._reader = self._maker.reader
         self._record: dict[str, Any] = {"files": {}, "errors": {}, "episodes": []}

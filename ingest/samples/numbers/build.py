@@ -29,9 +29,8 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
     transforms, files = {}, StatsFiles(config)
     for dataset in catalog.datasets:
         present = list(dataset.bindings) if statistics else []
-        steps = transforms[dataset.number] = ValueTransforms.of(
-            config, dataset.number, dataset.name, present, files
-        )
+        steps = ValueTransforms.of(config, dataset.number, dataset.name, present, files)
+        transforms[dataset.number] = steps
         has_steps = steps.rescale or any(s.delta or s.normalize for s in steps.streams.values())
         if has_steps and not steps.transform:
             zeros = {
@@ -43,10 +42,9 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
                 steps.apply(zeros)
 
     def check_statistics(dataset: DatasetEntry) -> None:
-        if transforms[dataset.number].normalisers and (
-            file := files.find(dataset.number, dataset.name)
-        ):
-            require_fitting(file, StatsUser(config, dataset.number, dataset.name, dataset))
+        number, name = dataset.number, dataset.name
+        if transforms[number].normalisers and (file := files.find(number, name)):
+            require_fitting(file, StatsUser(config, number, name, dataset))
 
     list(io_map(config)(check_statistics, catalog.datasets))
     return transforms

@@ -22,12 +22,13 @@ from ingest.samples.numbers.precision import LARGE, find_flattened_drift, find_f
 from ingest.samples.numbers.transforms import Values, ValueTransforms
 
 _CHUNK_BYTES = 16 << 20
-_NOT_AN_ANGLE = re.compile(r"grip|finger|^[xyz]$")  # Matches a dimension's name.
+# These match a dimension's name.
+_ANGLE, _NOT_AN_ANGLE = re.compile("roll|pitch|yaw|rot"), re.compile(r"grip|finger|^[xyz]$")
 
 
 @dataclass(frozen=True)
 class NumberFault:
-    """What is wrong with chunk of an episode's samples."""
+    """What is wrong with some of an episode's samples."""
 
     message: str
     stream: str | None = None
@@ -47,7 +48,7 @@ class NumberChecks:
         self, streams: Mapping[str, StreamSpec], dataset: DatasetEntry, transforms: ValueTransforms
     ) -> None:
         self._dataset, self._transforms = dataset, transforms
-        self._later_steps = dataclasses.replace(transforms, transform=None, rescale={})
+        self._converts_units = bool(transforms.transform or transforms.rescale)
         self._bindings = {k: b for k, b in dataset.bindings.items() if not b.feature.is_camera}
         self._streams = {name: streams[name] for name in self._bindings}
         floats = {k: s for k, s in self._streams.items() if s.dtype.startswith("float")}
@@ -99,10 +100,9 @@ class NumberChecks:
             return
         frames = np.concatenate(list(map(np.arange, starts, stops)))
         yield from self._precision_faults(rows, frames)
-        if self._transforms.transform or self._transforms.rescale or not self._all_rows_valid(rows):
-            unusable = [
-                f for chunk in self._chunks(frames) for f in self._find_unusable(rows, chunk)
-            ]
+        if self._converts_units or not self._all_rows_valid(rows):
+            chunks = self._chunks(frames)
+            unusable = [found for chunk in chunks for found in self._find_unusable(rows, chunk)]
             yield from self._explain(rows, unusable)
             frames = np.setdiff1d(frames, [frame for frame, _ in unusable])
         for name in self._deltas if len(frames) else ():
@@ -113,7 +113,7 @@ class NumberChecks:
         transformed = self._transforms.transformed(values)
         with np.errstate(invalid="ignore", over="ignore"):
             transformed = self._transforms.rescaled(transformed)
-            return transformed, self._later_steps.apply(transformed)
+            return transformed, self._transforms.finish(transformed)
 
     def _find_nonfinite(self, result: Values) -> dict[str, Any]:
         """Returns, by stream, where the values are not finite in the type that is delivered."""
@@ -134,7 +134,7 @@ class NumberChecks:
         return np.clip(frames[:, None] + offsets, 0, len(rows.seconds) - 1)
 
     def _gather(self, rows: Rows, frames: Ints, *, repeat_row: bool = False) -> Values:
-        """Gathers samples. With `repeat_row`, every step of a window is the sample's own row."""
+        """Gathers samples. With `repeat_row`, every step of a window is the sample's row."""
         values = {}
         for name, binding in self._bindings.items():
             seen = self._window_rows(name, rows, frames)
@@ -197,19 +197,13 @@ class NumberChecks:
 
     def _explain_error(self, rows: Rows, frame: int, error: DataError) -> NumberFault:
         """Traces a transform's error back to the row, or the missing value, that caused it."""
-        one = np.array([frame])
+        seen = {name: self._window_rows(name, rows, np.array([frame])) for name in self._bindings}
         for name, binding in self._bindings.items():
             for key in (part.feature.key for part in binding.parts):
-                if (
-                    key in rows.absent
-                    and rows.absent[key][self._window_rows(name, rows, one)].any()
-                ):
+                if key in rows.absent and rows.absent[key][seen[name]].any():
                     return NumberFault(str(error), name, key, is_absent=True)
-        seen = np.concatenate(
-            [self._window_rows(name, rows, one).ravel() for name in self._bindings]
-        )
         where = f"the sample of row {frame}"
-        for row in np.unique(seen).tolist():
+        for row in np.unique(np.concatenate(list(seen.values()), axis=None)).tolist():
             try:
                 self._run_steps(self._gather(rows, np.array([row]), repeat_row=True))
             except DataError as row_error:
@@ -274,12 +268,8 @@ class NumberChecks:
         return at and (at[0], stored[at])
 
     def _precision_message(self, name: str, key: str, row: int, value: Any) -> str:
-        config = self._streams[name].config
-        in_float32 = {
-            "delta": config.delta,
-            "poses": self._bindings[name].poses,
-            "normalize": config.normalize,
-        }
+        config, poses = self._streams[name].config, self._bindings[name].poses
+        in_float32 = {"delta": config.delta, "poses": poses, "normalize": config.normalize}
         steps = " and ".join(step for step, is_set in in_float32.items() if is_set)
         return (
             f"{key!r} is {value} in row {row}, which the stream {name!r} would flatten to "
@@ -291,9 +281,8 @@ class NumberChecks:
     def _delta_dims(self, name: str, width: int) -> list[int]:
         """Lists the dimensions of a stream that its plain delta applies to."""
         dims = self._transforms.delta_dims.get(name, self._streams[name].config.delta_dims)
-        return list(
-            dims if dims is not None else () if self._bindings[name].poses else range(width)
-        )
+        by_default = () if self._bindings[name].poses else range(width)
+        return list(by_default if dims is None else dims)
 
     def _flatten_operands(self, name: str, target: Any, reference: Any) -> tuple[Any, Any]:
         """Takes the subtracted dimensions of [samples, steps, ...] and [samples, ...], flat."""
@@ -312,18 +301,15 @@ class NumberChecks:
         target, current = values[name], values[reference]
         if window := self._streams[reference].config.window:
             current = current[:, window.index(0)]
-        return self._flatten_operands(
-            name, target if self._streams[name].time_axis else target[:, None], current
-        )
+        steps = target if self._streams[name].time_axis else target[:, None]
+        return self._flatten_operands(name, steps, current)
 
     def _delta_series(self, name: str, rows: Rows, frames: Ints) -> tuple[Any, Any, int]:
         """Returns both sides of a delta in each row (NaN where unknown), and its width."""
         length = len(rows.seconds)
-        if not (self._transforms.transform or self._transforms.rescale):
-            target, reference = (
-                self._bindings[stream].gather(rows.values, np.arange(length))
-                for stream in (name, self._deltas[name])
-            )
+        if not self._converts_units:
+            target = self._bindings[name].gather(rows.values, np.arange(length))
+            reference = self._bindings[self._deltas[name]].gather(rows.values, np.arange(length))
             steps, current = self._flatten_operands(name, target[:, None], reference)
             return steps[:, 0], current, target.shape[-1] if target.ndim > 1 else 1
         series = None
@@ -346,10 +332,8 @@ class NumberChecks:
         seen = self._window_rows(name, rows, frames).reshape(len(frames), -1)
         for form, (count, length, _) in wraps.FLIPPING.items():
             for at in wraps.find_flips(target, reference, form):
-                steps, current = (
-                    target[seen, at : at + count],
-                    reference[frames, None, at : at + count],
-                )
+                steps = target[seen, at : at + count]
+                current = reference[frames, None, at : at + count]
                 if len(wrong := np.argwhere((steps * current).sum(axis=-1) < -(length**2) / 2)):
                     flipped = [dims[dim % len(dims)] for dim in range(at, at + count)]
                     found |= dict.fromkeys(
@@ -365,9 +349,7 @@ class NumberChecks:
             for at in np.flatnonzero(~(largest <= turn / 2)).tolist():
                 dim = dims[at % len(dims)]
                 label = names[dim].text if names and names[dim] else ""  # type: ignore[union-attr]
-                if _NOT_AN_ANGLE.search(label.lower()) and not re.search(
-                    "roll|pitch|yaw|rot", label
-                ):
+                if _NOT_AN_ANGLE.search(label.lower()) and not _ANGLE.search(label):
                     continue
                 if not (counts := wraps.unwrap_counts(target[:, at], reference[:, at], turn)):
                     continue

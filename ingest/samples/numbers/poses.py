@@ -41,10 +41,8 @@ def converted(
             if undo:
                 position, rotation = origin + orientation.apply(position), orientation * rotation
             else:
-                position, rotation = (
-                    orientation.inv().apply(position - origin),
-                    orientation.inv() * rotation,
-                )
+                inverse = orientation.inv()
+                position, rotation = inverse.apply(position - origin), inverse * rotation
         pieces += [flat[:, done:start], position, _as_numbers(rotation, wanted)]
         done, shift = start + 3 + rotation_width(given), shift + pose.widening
     result = np.concatenate([*pieces, flat[:, done:]], axis=1, dtype=np.float32)
@@ -64,9 +62,8 @@ def _pose_at(flat: Floats, start: int, form: str, is_stored: bool) -> tuple[Floa
     if form.startswith(("quaternion", "rot6d")):
         vectors = numbers.reshape(len(numbers), -1, 4 if form.startswith("quaternion") else 3)
         lengths = np.linalg.norm(vectors, axis=2)
-        is_valid &= (np.abs(lengths - 1) < _NORM_TOLERANCE if is_stored else lengths > 0).all(
-            axis=1
-        )
+        has_length = np.abs(lengths - 1) < _NORM_TOLERANCE if is_stored else lengths > 0
+        is_valid &= has_length.all(axis=1)
     if not is_valid.all():
         raise DataError(
             f"the dimensions {start + 3} to {stop - 1} are {numbers[is_valid.argmin()].tolist()}, "

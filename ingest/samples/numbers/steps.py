@@ -1,12 +1,12 @@
 """Transforms the numbers of a block's episode slices, and gives each faulty slice its error."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ingest.catalog import Catalog, StreamSpec
 from ingest.errors import DataError
+from ingest.samples.columns import by_dataset, concatenated
 from ingest.samples.numbers.checks import NumberChecks
 from ingest.samples.numbers.transforms import Values, ValueTransforms
 from ingest.samples.read.reader import EpisodeSlice
@@ -54,8 +54,7 @@ class NumberSteps:
             if self._skips or (rows is not None and checks.has_drift(rows)):
                 self._check_episode(episode_slice)
         valid = [episode_slice for episode_slice in episode_slices if not episode_slice.error]
-        for _, group in itertools.groupby(valid, lambda item: item.dataset.number):
-            slices = list(group)
+        for slices in by_dataset(valid):
             try:
                 self._transform(slices)
             except DataError:
@@ -64,9 +63,7 @@ class NumberSteps:
 
     def _transform(self, slices: list[EpisodeSlice]) -> None:
         """Transforms slices of one dataset in one call."""
-        values = {
-            key: np.concatenate([item.values[key] for item in slices]) for key in slices[0].values
-        }
+        values = concatenated([episode_slice.values for episode_slice in slices])
         values, suspects = self._checks[slices[0].dataset.number].apply(values)
         stops = np.cumsum([len(item.block_rows) for item in slices]).tolist()
         for episode_slice, start, stop in zip(slices, [0, *stops], stops, strict=False):

@@ -1,4 +1,4 @@
-"""Applies one dataset's steps to its numbers: transform, `rescale`, deltas, poses, normalising."""
+"""Applies the steps on a dataset's numbers, from its transform to normalising and padding."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ingest.catalog.poses import poses_of
+from ingest.catalog.streams import check_width
 from ingest.config import Config, StreamConfig
 from ingest.config.curation import Pose, Rescale, rotation_width
 from ingest.config.imports import import_callable
@@ -21,26 +22,44 @@ Values = dict[str, Array]
 def call_user(path: str, setting: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Runs a transform or a hook, which must return at least the keys that it was given."""
     result = import_callable(path, setting)(dict(values))
-    missing = values.keys() - result.keys() if isinstance(result, Mapping) else values.keys()
-    if missing:
-        raise ConfigError(
-            f"{setting} {path!r} did not return {sorted(missing)}. Return the whole dict."
-        )
+    require_keys(f"{setting} {path!r}", values, result)
     return dict(result)
+
+
+def require_keys(function: str, given: Mapping[str, Any], result: Any) -> None:
+    """Raises unless a user's function has returned a mapping with all the keys it was given."""
+    if missing := given.keys() - (result.keys() if isinstance(result, Mapping) else set()):
+        raise ConfigError(f"{function} did not return {sorted(missing)}. Return the whole dict.")
+
+
+def padded(
+    values: np.ndarray, name: str, stream: StreamConfig, dataset: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pads values that have a batch axis with zeros. Returns them and a mask of the real dims."""
+    assert stream.pad_to is not None
+    leading_axes = 1 if stream.window is None else 2
+    if values.ndim == leading_axes:  # A scalar stream is one wide.
+        values = values[..., None]
+    width = values.shape[-1]
+    check_width(name, dataset, width, stream.pad_to)
+    result = np.zeros((*values.shape[:-1], stream.pad_to), values.dtype)
+    result[..., :width] = values
+    return result, np.arange(stream.pad_to) < width
 
 
 @dataclass(frozen=True)
 class ValueTransforms:
     """One dataset's steps on its numbers.
 
+    With only the dataset's name there are no steps, and values stay as they are stored.
     Values have a batch axis, then a time axis if the stream has a window, and no padding.
     """
 
     dataset: str
-    streams: dict[str, StreamConfig]
-    transform: str | None
-    delta_dims: dict[str, tuple[int, ...]]
-    normalisers: dict[str, Normaliser]
+    streams: dict[str, StreamConfig] = field(default_factory=dict)
+    normalisers: dict[str, Normaliser] = field(default_factory=dict)
+    transform: str | None = None
+    delta_dims: dict[str, tuple[int, ...]] = field(default_factory=dict)
     poses: dict[str, tuple[Pose, ...]] = field(default_factory=dict)
     rescale: dict[str, Rescale] = field(default_factory=dict)
 
@@ -49,38 +68,27 @@ class ValueTransforms:
         cls, config: Config, number: int, name: str, present: list[str], files: StatsFiles
     ) -> "ValueTransforms":
         """Builds the steps of one dataset, with the statistics of the streams in `present`."""
-        dataset = config.mixture.datasets[number]
+        entry, streams = config.mixture.datasets[number], config.sample.streams or {}
         normalisers = load_normalisers(config, number, name, present, files)
-        streams = config.sample.streams or {}
-        poses = {key: found for key in streams if (found := poses_of(streams, dataset, key))}
+        poses = {key: found for key in streams if (found := poses_of(streams, entry, key))}
         return cls(
-            name,
-            streams,
-            dataset.transform,
-            dataset.delta_dims,
-            normalisers,
-            poses,
-            dataset.rescale,
+            name, streams, normalisers, entry.transform, entry.delta_dims, poses, entry.rescale
         )
 
-    @classmethod
-    def unchanged(cls, dataset: str) -> "ValueTransforms":
-        """Returns no steps at all, for jobs that want the values as they are stored."""
-        return cls(dataset, {}, None, {}, {})
-
     def apply(self, values: Values) -> Values:
-        """Runs all steps in order. A delta subtracts its reference's unnormalised value."""
-        values = self.rescaled(self.transformed(values))
+        """Runs all steps in order."""
+        return self.finish(self.rescaled(self.transformed(values)))
+
+    def finish(self, values: Values) -> Values:
+        """Runs the steps after `rescale`. A delta subtracts its reference's unnormalised value."""
         result = dict(values)
-        for name, stream in self.streams.items():
-            if name in values and stream.delta:
+        for name in (name for name in self.streams if name in values):
+            if self.streams[name].delta:
                 result[name] = self.shifted(name, values[name], values, -1)
-            if name in values and name in self.poses:
+            if name in self.poses:
                 result[name] = self.posed(name, result[name], values)
-            if name in values and name in self.normalisers:
-                result[name] = self.normalisers[name].apply(
-                    result[name], self.is_scalar(name, values[name])
-                )
+            if normaliser := self.normalisers.get(name):
+                result[name] = normaliser.apply(result[name], self.is_scalar(name, values[name]))
         return result
 
     def rescaled(self, values: Values, *, undo: bool = False) -> Values:
@@ -109,9 +117,8 @@ class ValueTransforms:
         try:
             return converted(values, self.poses[name], current, undo=undo)
         except IngestError as error:
-            raise error.with_context(
-                f"Dataset {self.dataset!r}, in the poses of {name!r}: "
-            ) from None
+            context = f"Dataset {self.dataset!r}, in the poses of {name!r}: "
+            raise error.with_context(context) from None
 
     def _reference_value(self, name: str, others: Values) -> Array:
         """Returns [samples, width]: the current value of the stream that `name` is a delta from."""
@@ -142,22 +149,18 @@ class ValueTransforms:
                     "poses. List only the other dimensions that are to be subtracted."
                 )
             spans = [(p.reference_start or 0, p.reference_rotation or p.rotation) for p in poses]
-            if any(
-                0 <= dim - at < 3 + rotation_width(form) for at, form in spans for dim in chosen
-            ):
+            if any(at <= d < at + 3 + rotation_width(form) for at, form in spans for d in chosen):
                 raise ConfigError(
                     f"Dataset {self.dataset!r}: the delta_dims of {name!r} would subtract part of "
                     f"a pose of {stream.delta!r}. Order the two streams' dimensions alike, with "
                     "their sources' indices."
                 )
-        if current.ndim != wide.ndim or max(chosen, default=0) >= min(
-            wide.shape[-1], current.shape[-1]
-        ):
+        last = max(chosen, default=0)
+        if current.ndim != wide.ndim or last >= min(wide.shape[-1], current.shape[-1]):
             raise ConfigError(
                 f"Dataset {self.dataset!r}: the delta of {name!r} ({wide.shape[-1]} wide) from "
-                f"{stream.delta!r} ({current.shape[-1]} wide) reaches dimension "
-                f"{max(chosen, default=0)}. Set delta_dims to dimensions that both have, on the "
-                "stream or on this dataset."
+                f"{stream.delta!r} ({current.shape[-1]} wide) reaches dimension {last}. Set "
+                "delta_dims to dimensions that both have, on the stream or on this dataset."
             )
         wide[..., chosen] += sign * current[..., chosen].astype(np.float32)
         return result
@@ -171,12 +174,10 @@ class ValueTransforms:
         for key, value in result.items():
             if key not in values:
                 raise ConfigError(f"{setting} {path!r} added {key!r}. Add keys in sample.hook.")
-            if (
-                value.shape[:1] + value.shape[1:-1]
-                != values[key].shape[:1] + values[key].shape[1:-1]
-            ):
+            old, new = values[key].shape, value.shape
+            if new[:1] + new[1:-1] != old[:1] + old[1:-1]:
                 raise ConfigError(
-                    f"{setting} {path!r} turned {key!r} from shape {list(values[key].shape)} to "
-                    f"{list(value.shape)}. It may change the last axis only."
+                    f"{setting} {path!r} turned {key!r} from shape {list(old)} to {list(new)}. It "
+                    "may change the last axis only."
                 )
         return result

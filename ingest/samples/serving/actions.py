@@ -28,7 +28,8 @@ class Prediction:
 
         `observed` has the observation's numbers and text as stored, without a batch axis.
         """
-        self._dataset, self._stream, self._observed = dataset, stream, observed
+        self._dataset, self._stream = dataset, stream
+        self._observed = {name: value[None] for name, value in observed.items()}
         self._name, self._given_shape = stream.name, list(chunk.shape)
         self._steps = dataset.steps([stream.name])
         self._normaliser = self._steps.normalisers.get(stream.name)
@@ -46,27 +47,24 @@ class Prediction:
             expected = [*stream.time_axis, *((*step[:-1], pad_to) if pad_to else step)]
             raise self._wrong_shape(f"training had {expected}")
         steps = (self._leading[-1:] or (1,)) if stream.time_axis else ()
-        self.values = chunk.astype(
-            stream.dtype if stream.dtype == "float64" else np.float32
-        ).reshape(-1, *steps, *step)
+        dtype = np.float64 if stream.dtype == "float64" else np.float32
+        self.values = chunk.astype(dtype).reshape(-1, *steps, *step)
         self.is_whole = steps == stream.time_axis
         self.width = (step or (1,))[-1]
 
     def to_robot_units(self, undo_transform: bool | None) -> np.ndarray:
         """Returns the actions in the stored units or, without `undo_transform`, the transform's."""
-        settings, name = self._dataset.settings, self._name
-        values = self.values
+        settings, name, values = self._dataset.settings, self._name, self.values
+        inverse = settings.inverse_transform
         if self._normaliser:
             values = self._normaliser.undo(values, self._steps.is_scalar(name, values))
         if self._stream.config.delta or name in self._steps.poses:
             values = self._with_observation(lambda raw: self._undo_deltas(values, raw))
         values = self._steps.rescaled({name: values}, undo=True)[name]
-        if undo_transform and settings.inverse_transform:
+        if undo_transform and inverse:
             values = self._invert_transform(values)
         elif settings.transform and undo_transform is not False and self._transform_changes(values):
-            remedy = (
-                "" if settings.inverse_transform else "give the dataset an inverse_transform, and "
-            )
+            remedy = "" if inverse else "give the dataset an inverse_transform, and "
             raise ConfigError(
                 f"Dataset {self._dataset.name!r}: its transform {settings.transform!r} changes "
                 f"{name!r}, so the policy does not predict the robot's units. Either {remedy}"
@@ -90,11 +88,8 @@ class Prediction:
             step: tuple[int, ...] = (width or self._unpadded_width(),)
         else:
             is_narrow = not normaliser or len(normaliser.centre) == 1
-            reference = self._reference_shape()
-            is_scalar = (
-                chunk.shape == stream.time_axis and is_narrow and reference in (None, (), (1,))
-            )
-            step = () if is_scalar else chunk.shape[-1:]
+            may_be_scalar = is_narrow and self._reference_shape() in (None, (), (1,))
+            step = () if may_be_scalar and chunk.shape == stream.time_axis else chunk.shape[-1:]
         if normaliser and not normaliser.fits((step or (1,))[-1]):
             real = f"{step[-1]} real dimensions are asked for, and " if stream.config.pad_to else ""
             raise self._wrong_shape(f"{real}their statistics are {len(normaliser.centre)} wide")
@@ -121,7 +116,9 @@ class Prediction:
         reference = self._stream.config.delta
         if reference is None or reference not in self._observed:
             return None
-        return self._observed[reference].shape[len(self._dataset.streams[reference].time_axis) :]
+        return self._observed[reference].shape[
+            1 + len(self._dataset.streams[reference].time_axis) :
+        ]
 
     def _wrong_shape(self, fact: str) -> ConfigError:
         return ConfigError(
@@ -131,9 +128,8 @@ class Prediction:
 
     def _run(self, step: Callable[[Sample], Sample], values: Values) -> PlaceholderCall:
         placeholders = self._dataset.placeholders(self.width, (), is_stored=True)
-        return PlaceholderCall(
-            step, values, placeholders, f"The transform of {self._dataset.name!r}"
-        )
+        what = f"The transform of {self._dataset.name!r}"
+        return PlaceholderCall(step, values, placeholders, what)
 
     def _with_observation(self, step: Callable[[Values], np.ndarray]) -> np.ndarray:
         """Calls `step` with the observation, repeated for each of the batch's chunks."""
@@ -142,8 +138,7 @@ class Prediction:
         def repeated(raw: Values) -> Sample:
             return {key: step({name: value.repeat(count, 0) for name, value in raw.items()})}
 
-        batch = {name: value[None] for name, value in self._observed.items()}
-        return np.asarray(self._run(repeated, batch).result([key])[key])
+        return np.asarray(self._run(repeated, self._observed).result([key])[key])
 
     def _undo_deltas(self, values: np.ndarray, raw: Values) -> np.ndarray:
         name, reference = self._name, self._stream.config.delta
@@ -153,20 +148,18 @@ class Prediction:
                 values = self._steps.posed(name, values, others, undo=True)
             return self._steps.shifted(name, values, others, +1) if reference else values
         except ConfigError as error:
-            if self._stream.layout:  # The caller's shapes were validate, so the config is at fault.
+            if (
+                self._stream.layout
+            ):  # The caller's shapes were validated, so the config is at fault.
                 raise
-            of_reference = (
-                f"{reference!r} of the shape {list(raw[reference].shape[1:])}" if reference else ""
-            )
-            raise self._wrong_shape(f"that does not fit {of_reference or 'their poses'}") from error
+            other = reference and f"{reference!r} of the shape {list(raw[reference].shape[1:])}"
+            raise self._wrong_shape(f"that does not fit {other or 'their poses'}") from error
 
     def _transform_changes(self, values: np.ndarray) -> bool:
         """Returns whether the transform changes dummy, predicted or stored actions."""
-        name, dataset = self._name, self._dataset
-        observed = {key: value[None] for key, value in self._observed.items()}
+        name, dataset, observed = self._name, self._dataset, self._observed
         width = (values.shape[1 + len(self._stream.time_axis) :] or (1,))[-1]
-        dummy = self._stream.placeholder(width, is_stored=True, is_predicted=True).make(0)
-        batches = [observed | dummy]
+        batches = [observed | self._stream.dummy_values(width, is_stored=True)]
         batches += [observed | {name: values[:1]}] if self.is_whole else []
         batches += [dataset.examples] if name in dataset.examples else []
         for batch in batches:

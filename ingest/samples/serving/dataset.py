@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets, stream_configs
@@ -69,11 +70,12 @@ class ServedDataset:
         self, width: int, predicted: Collection[str], is_stored: bool
     ) -> list[Placeholder]:
         """Returns each stream's placeholder: for the transform if `is_stored`, else the hook."""
-        return [
-            stream.placeholder(width, is_stored=is_stored, is_predicted=name in predicted)
-            for name, stream in self.streams.items()
-            if not (is_stored and stream.is_camera)
-        ]
+        placeholders = []
+        for name, stream in self.streams.items():
+            if not (is_stored and stream.is_camera):
+                make = partial(stream.dummy_values, width, is_stored=is_stored)
+                placeholders.append(Placeholder(name, stream.keys, make, name in predicted))
+        return placeholders
 
     def _real_shapes(
         self, configs: dict[str, StreamConfig], layouts: Layouts
@@ -101,10 +103,12 @@ class ServedDataset:
         file = self._files.find(self.number, self.name)
         if file is None or file.record is None:
             return {}
-        user = StatsUser(self.config, self.number, self.name, None)
-        if all(old.path != user.path for old in file.record.datasets):
-            user = dataclasses.replace(user, dataset=self._open(self.number, applies_rules=True))
-        record = require_fitting(file, user)
+        target = StatsUser(self.config, self.number, self.name, None)
+        if all(old.path != target.path for old in file.record.datasets):
+            target = dataclasses.replace(
+                target, dataset=self._open(self.number, applies_rules=True)
+            )
+        record = require_fitting(file, target)
         return {
             name: layout
             for name, layout in (record.layouts if record else {}).items()

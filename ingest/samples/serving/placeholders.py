@@ -19,7 +19,7 @@ Sample = dict[str, Any]
 @dataclass(frozen=True)
 class Placeholder:
     name: str
-    keys: Collection[str]  # The value's own, and those of its masks.
+    keys: Collection[str]  # Those of the value and of its masks.
     make: Callable[[int], Sample]  # Other values for the trials 0 and 1.
     is_predicted: bool = False
 

@@ -1,7 +1,7 @@
 """Applies training's preprocessing to one observation, and its inverse to actions. Needs no Ray."""
 
 import copy
-import dataclasses
+import functools
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.config import Config
 from ingest.errors import ConfigError, nearest
-from ingest.samples.numbers.padding import padded
-from ingest.samples.numbers.transforms import Values, call_user
+from ingest.samples.numbers.transforms import Values, call_user, padded
 from ingest.samples.sample_transforms import SampleTransforms
 from ingest.samples.serving.actions import Prediction
 from ingest.samples.serving.dataset import ServedDataset
@@ -61,12 +60,12 @@ class Preprocessor:
         self._dataset = ServedDataset(config, dataset)
         self._streams = self._dataset.streams
         self._transforms = SampleTransforms(config.sample.transforms, is_training=False)
+        used = [f"sample.{key}" for key in ("hook", "transforms") if getattr(config.sample, key)]
+        self._user_steps = " or ".join(used)  # Empty if there are none.
         self._is_hook_untested, self._changed_by_hook = bool(config.sample.hook), set[str]()
         self._processed = ProcessedValues()
         if predicted is None:
-            predicted = [
-                name for name, stream in self._streams.items() if stream.is_prediction_target
-            ]
+            predicted = [name for name, s in self._streams.items() if s.is_prediction_target]
             if not config.sample.streams:  # Then all features are streams, whatever they are for.
                 predicted = [name for name in self._streams if not name.startswith("observation.")]
         self._predicted = {predicted} if isinstance(predicted, str) else set(predicted)
@@ -97,11 +96,10 @@ class Preprocessor:
                 like = stream.validate(values[name]) if name in values else None
                 sample |= {name: stream.blank(like)[()]} | stream.masks({}, is_present=False)
                 absent.add(name)
-        if self._sample.hook or self._sample.transforms:
+        if self._user_steps:
             trial = self._try_user_steps(sample, absent, _max_width(raw))
             if self._is_hook_untested:
-                self._require_deterministic(trial, raw)
-                self._warn_hook_has_run(values)
+                self._test_hook(trial, values, raw)
             sample = trial.result(sample)
         else:
             sample = self._run_user_steps(sample, absent)
@@ -147,7 +145,7 @@ class Preprocessor:
         if reference and reference not in raw:
             raise ConfigError(f"{stream!r} is a delta. Pass the observation, with {reference!r}.")
         prediction = Prediction(self._dataset, self._streams[stream], as_array(chunk), raw, width)
-        if (self._sample.hook or self._sample.transforms) and not hooks_undone:
+        if self._user_steps and not hooks_undone:
             self._require_unchanged(stream, prediction, observation, raw)
         return prediction.to_robot_units(self._undo_transform)
 
@@ -172,7 +170,7 @@ class Preprocessor:
             placeholders = dataset.placeholders(_max_width(raw), self._predicted, is_stored=True)
             what = f"The transform of {dataset.name!r}"
             batch = PlaceholderCall(dataset.transform, batch, placeholders, what).result(batch)
-        steps = dataclasses.replace(dataset.steps(batch), transform=None)
+        steps = dataset.steps(batch)
         for name, value in batch.items():
             normaliser, pad_to = steps.normalisers.get(name), streams[name].config.pad_to
             step = value.shape[1 + len(streams[name].time_axis) :]
@@ -184,7 +182,8 @@ class Preprocessor:
                     f"gives {width} dimensions where training had {trained}. Pass one sample's "
                     "value, as the dataset stores it."
                 )
-        sample: Sample = raw | {name: value[0] for name, value in steps.apply(batch).items()}
+        batch = steps.finish(steps.rescaled(batch))
+        sample: Sample = raw | {name: value[0] for name, value in batch.items()}
         for name in raw:
             sample |= streams[name].masks(values)
         given = {key: values[key] for key in STANDARD_COLUMNS if key in values}
@@ -194,16 +193,8 @@ class Preprocessor:
         """Calls `_run_user_steps`, with placeholders for the keys that `sample` lacks."""
         placeholders = self._dataset.placeholders(width, self._predicted, is_stored=False)
         placeholders += [_placeholder_column(key) for key in STANDARD_COLUMNS]
-        return PlaceholderCall(
-            lambda values: self._run_user_steps(values, absent),
-            sample,
-            placeholders,
-            self._user_step_names(),
-        )
-
-    def _user_step_names(self) -> str:
-        used = [f"sample.{key}" for key in ("hook", "transforms") if getattr(self._sample, key)]
-        return " or ".join(used)
+        step = functools.partial(self._run_user_steps, absent=absent)
+        return PlaceholderCall(step, sample, placeholders, self._user_steps)
 
     def _run_user_steps(self, sample: Sample, absent: set[str]) -> Sample:
         """Runs the hook, padding and `sample.transforms`. Absent streams stay blank."""
@@ -224,8 +215,11 @@ class Preprocessor:
         columns = self._transforms(columns, np.zeros(1, np.uint64))
         return {key: column[0] for key, column in columns.items()}
 
-    def _require_deterministic(self, trial: PlaceholderCall, raw: Values) -> None:
-        """Refuses a hook that augments, which would add its noise to the robot's observations."""
+    def _test_hook(self, trial: PlaceholderCall, values: Mapping[str, Any], raw: Values) -> None:
+        """Refuses a hook that augments, which would add its noise to the robot's observations.
+
+        It also warns that the hook has run, if a second call by the program could do harm.
+        """
         for _ in range(_HOOK_TRIALS):
             if changed := sorted(trial.random_keys() & raw.keys()):
                 raise ConfigError(
@@ -234,9 +228,6 @@ class Preprocessor:
                     "sample.hook=null."
                 )
         self._is_hook_untested = False
-
-    def _warn_hook_has_run(self, values: Mapping[str, Any]) -> None:
-        """Warns once that the hook has run, if a second call by the program could do harm."""
         if changed := sorted(self._changed_by_hook & values.keys()):
             logger.warning(
                 "Preprocessor.observation runs sample.hook, which changes %s. Do not call the "
@@ -255,10 +246,10 @@ class Preprocessor:
         sample = self._before_hook(observation, raw)
         for key, camera in self._streams.items():
             if camera.is_camera:  # Blank frames spare the resizing.
-                sample |= camera.placeholder(0, is_stored=False, is_predicted=False).make(0)
+                sample |= camera.dummy_values(0, is_stored=False)
                 if key in observation and not (camera.config.size or camera.layout):
                     sample[key] = camera.validate(observation[key])
-        dummy = stream.placeholder(prediction.width, is_stored=False, is_predicted=True).make(0)
+        dummy = stream.dummy_values(prediction.width, is_stored=False)
         for actions in (dummy[name], *prediction.values[: int(prediction.is_whole)]):
             given = actions.astype(stream.dtype or np.float32)
             found = self._try_user_steps(sample | dummy | {name: given}, set(), prediction.width)
@@ -266,7 +257,7 @@ class Preprocessor:
                 given = padded(given[None], name, stream.config, self._dataset.name)[0][0]
             if not are_equal(found.first[name], given):
                 raise ConfigError(
-                    f"{self._user_step_names()} changes {name!r}, which cannot be undone here. "
+                    f"{self._user_steps} changes {name!r}, which cannot be undone here. "
                     "Undo that on the policy's output, and then pass hooks_undone=True. Or make it "
                     "the dataset's transform, with an inverse_transform."
                 )

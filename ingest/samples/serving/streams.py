@@ -1,7 +1,6 @@
 """Validates the values that a caller passes for each stream of a served policy."""
 
 import difflib
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.config import Source, StreamConfig
 from ingest.errors import ConfigError
 from ingest.samples.cameras.resize import channels_first, resize
-from ingest.samples.serving.placeholders import Placeholder, Sample
+from ingest.samples.serving.placeholders import Sample
 
 _CAMERA_PREFIXES = "observation.image", "video."
 _ANY_CAMERA = (3, 1024, 1024)  # For a placeholder whose size nothing states: room for any crop.
@@ -76,9 +75,8 @@ class ServedStream:
         if self.is_image(array):
             return self._validate_frames(array)
         is_text = array.dtype.kind in "OUS"
-        if is_text != (self.layout.kind == "string" if self.layout else is_text) or (
-            is_text and (self.config.normalize or self.config.pad_to)
-        ):
+        is_wrong = self.layout and is_text != (self.layout.kind == "string")
+        if is_wrong or (is_text and (self.config.normalize or self.config.pad_to)):
             raise ConfigError(
                 f"The observation's {self.name!r} has the type {array.dtype}. Pass "
                 f"{'numbers' if is_text else 'text'}, as in training."
@@ -131,15 +129,11 @@ class ServedStream:
         shape = (*shape[:-1], config.pad_to) if config.pad_to else shape
         return np.full((*self.time_axis, *shape), "" if dtype is object else 0, dtype)
 
-    def placeholder(self, width: int, *, is_stored: bool, is_predicted: bool) -> Placeholder:
-        """Returns dummy values: a stored batch of one if `is_stored`, else a sample for the hook.
+    def dummy_values(self, width: int, trial: int = 0, *, is_stored: bool) -> Sample:
+        """Makes up values: a stored batch of one if `is_stored`, else a sample for the hook.
 
-        `width` is a guess, for a stream whose width is unknown.
+        They differ between the trials 0 and 1. `width` is a guess, in case the stream's is unknown.
         """
-        make = functools.partial(self._dummy_values, width, is_stored)
-        return Placeholder(self.name, self.keys, make, is_predicted)
-
-    def _dummy_values(self, width: int, is_stored: bool, trial: int) -> Sample:
         layout, size = self.layout, self.config.size
         if self.is_camera:
             shape = layout.shape if layout else _ANY_CAMERA
@@ -195,9 +189,8 @@ def check_keys(
     for stream in sorted(missing, key=lambda stream: stream.config.optional):
         candidates = [key for key in others if _could_be(values[key], stream)]
         # Any spare image is suspect, since a camera's name may be nothing like the stream's.
-        close = difflib.get_close_matches(
-            stream.name, candidates, 1, 0 if stream.is_camera else 0.6
-        )
+        cutoff = 0 if stream.is_camera else 0.6
+        close = difflib.get_close_matches(stream.name, candidates, 1, cutoff)
         hint = f" Is that its {close[0]!r}?" if close else ""
         if not stream.config.optional:
             raise ConfigError(
