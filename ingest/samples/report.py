@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import cachetools
 from pydantic import BaseModel
 
 from ingest.catalog import Catalog
@@ -50,15 +51,10 @@ class Report(BaseModel):
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
 
 
-_announced: set[str] = set()
-
-
+@cachetools.cached({}, key=lambda line: line.partition(",")[0])
 def _announce(line: str) -> None:
-    """Logs a line once in a process, though each worker sends it with its own figure."""
-    subject = line.partition(",")[0]
-    if subject not in _announced:
-        _announced.add(subject)
-        logger.warning("%s", line)
+    """Logs a line once in a process, though the figure after its comma differs between workers."""
+    logger.warning("%s", line)
 
 
 def skip_cap(catalog: Catalog) -> int:

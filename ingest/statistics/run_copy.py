@@ -1,4 +1,4 @@
-"""Gives a run its own copy of the statistics that it uses."""
+"""Gives a run a private copy of the statistics that it uses."""
 
 import logging
 import posixpath

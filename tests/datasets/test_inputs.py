@@ -393,7 +393,7 @@ def test_thousands_of_files_in_bounded_memory_and_handles(tmp_path):
     found = maker.make(Plan(catalog, [1]).samples(0, 2000), Report())
     assert len(set(found["episode_index"])) == 2000
     assert process.num_fds() <= handles + 2
-    assert 0 < maker.reader.files.memory.nbytes <= 1 << 20
+    assert 0 < maker.reader.files.memory._values.currsize <= 1 << 20
 
 
 def test_large_files_are_unpacked_once_per_machine(damaged, tmp_path, monkeypatch):

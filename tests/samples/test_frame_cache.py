@@ -10,7 +10,7 @@ import pytest
 import ingest
 from ingest.samples.maker import BlockCancelled, BlockMaker
 from ingest.samples.pipeline import Pipeline
-from ingest.samples.report import Report
+from ingest.samples.report import Report, _announce
 from ingest.video.packets import ClipDecoder
 from tests.support import (
     TOP,
@@ -233,8 +233,8 @@ def test_the_last_of_the_disk_is_left_to_others(marked, cache_dir, monkeypatch):
     assert not frame_files(cache_dir)
 
 
-def test_a_folder_that_cannot_be_used_is_a_warning(marked, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("ingest.samples.report._announced", set())
+def test_a_folder_that_cannot_be_used_is_a_warning(marked, tmp_path, caplog):
+    _announce.cache_clear()
     (tmp_path / "a file").touch()
     samples = ingest.dataset(config_for(marked, {TOP: {}}, cache_dir=str(tmp_path / "a file")))
     assert samples[3]["frame_index"] == 3
@@ -242,7 +242,7 @@ def test_a_folder_that_cannot_be_used_is_a_warning(marked, tmp_path, caplog, mon
 
 
 def test_the_default_says_once_where_and_how_much(marked, cache_dir, caplog, monkeypatch):
-    monkeypatch.setattr("ingest.samples.report._announced", set())
+    _announce.cache_clear()
     disk = shutil.disk_usage(cache_dir)._replace(total=1000 << 30, free=800 << 30)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
     for _ in range(2):

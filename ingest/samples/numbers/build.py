@@ -21,9 +21,9 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
     """
     config = catalog.config
     if not config.loader.runtime_env:  # Otherwise the workers may have modules that we lack.
-        for path in {config.sample.hook, *(m.config.transform for m in catalog.datasets)}:
-            if path:
-                import_callable(path, "the transform or hook")
+        paths = {config.sample.hook, *(dataset.config.transform for dataset in catalog.datasets)}
+        for path in filter(None, paths):
+            import_callable(path, "the transform or hook")
         if statistics:
             SampleTransforms(config.sample.transforms)
     transforms, files = {}, StatsFiles(config)

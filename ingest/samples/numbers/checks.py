@@ -79,7 +79,7 @@ class NumberChecks:
             raise DataError(f"{next(iter(bad))!r} is NaN or infinite.")
         for name in self._deltas:
             operands = self._delta_operands(name, transformed)
-            suspects += [wraps.suspects(*operands, turn)[0] for turn in wraps.turns_in(*operands)]
+            suspects += [wraps.suspects(*operands, turn) for turn in wraps.turns_in(*operands)]
             suspects.append(wraps.flip_suspects(*operands))
         return result, np.concatenate(suspects)
 
@@ -354,7 +354,7 @@ class NumberChecks:
                 if not (counts := wraps.unwrap_counts(target[:, at], reference[:, at], turn)):
                     continue
                 steps, current = target[seen, at], reference[frames, at]
-                chosen, _ = wraps.suspects(steps[..., None], current[:, None], turn)
+                chosen = wraps.suspects(steps[..., None], current[:, None], turn)
                 is_wrong = counts[0][seen[chosen]] != counts[1][frames[chosen], None]
                 is_wrong &= np.abs(steps[chosen] - current[chosen, None]) > turn / 2
                 if is_wrong.any():

@@ -34,8 +34,8 @@ def turns_in(steps: Array, current: Array) -> list[float]:
     return [turn for turn in TURNS if largest > turn / 2]
 
 
-def suspects(steps: Array, current: Array, turn: float) -> tuple[Ints, Ints]:
-    """Lists the samples and dimensions that may span a wrap, cheaply enough for every block.
+def suspects(steps: Array, current: Array, turn: float) -> Ints:
+    """Lists the samples that may span a wrap, cheaply enough for every block.
 
     Args:
         steps: [samples, steps, dimensions] of the stream, before the subtraction.
@@ -43,13 +43,11 @@ def suspects(steps: Array, current: Array, turn: float) -> tuple[Ints, Ints]:
     """
     with np.errstate(invalid="ignore", over="ignore"):
         is_far = np.abs(steps - current[:, None]) > turn / 2
-        if not is_far.any():
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
         sample, dim = np.nonzero(is_far.any(axis=1) & (np.abs(current) <= _MAX_RANGE * turn))
         path = np.column_stack([current[sample, dim], steps[sample, :, dim]])
         jumps = (np.abs(np.diff(path)) > turn / 2).any(axis=1)
         is_suspect = jumps & ~(np.abs(path) > _MAX_RANGE * turn).any(axis=1)
-    return sample[is_suspect], dim[is_suspect]
+    return sample[is_suspect]
 
 
 def flip_suspects(steps: Array, current: Array) -> Ints:

@@ -75,7 +75,14 @@ class NodeCache:
         self.limit = 0
         self.problem: str | None = None  # Why the folder cannot be used, if it cannot.
         try:
-            self._open()
+            with self._locked() as count:
+                count.refresh()
+                self.limit = limit(count.capacity)
+                if (excess := count.used - self._room(count)) > 0:  # The limit has been lowered.
+                    self._evict(excess, count, keep_ours=False)
+            for name in self._namespaces:
+                with suppress(FileNotFoundError):
+                    os.utime(folder / name)  # The least recently used namespace is evicted first.
         except OSError as error:
             self.problem = error.strerror or str(error)
 
@@ -121,16 +128,6 @@ class NodeCache:
     def _spare_disk(self) -> int:
         disk = shutil.disk_usage(self.folder)
         return disk.free - min(disk.total // 20, _MAX_KEPT_FREE_BYTES)
-
-    def _open(self) -> None:
-        with self._locked() as count:
-            count.refresh()
-            self.limit = self._limit_for(count.capacity)
-            if (excess := count.used - self._room(count)) > 0:  # The limit has been lowered.
-                self._evict(excess, count, keep_ours=False)
-        for name in self._namespaces:
-            with suppress(FileNotFoundError):
-                os.utime(self.folder / name)  # The least recently used namespace is evicted first.
 
     def _reserve(self, namespace: Path, size: int, count: "_Count", headroom: float = 0) -> bool:
         described = namespace / _DESCRIPTION

@@ -21,12 +21,12 @@ def cache_folder(setting: str | None) -> Path:
     """Returns the folder for `loader.cache_dir`, or NO_FOLDER if the default is unusable."""
     if setting:
         return Path(setting).expanduser()
-    return NO_FOLDER if why_default_unusable() else _default_folder()
+    return NO_FOLDER if why_default_unusable() else platformdirs.user_cache_path("ingest")
 
 
 def why_default_unusable() -> str | None:
     """Creates the default folder and returns None, or returns why it cannot be used."""
-    folder = _default_folder()
+    folder = platformdirs.user_cache_path("ingest")
     try:
         reason = why_not_local(folder) or _make_private(folder)
     except OSError as error:
@@ -38,10 +38,6 @@ def why_unusable(folder: Path, problem: str) -> str:
     """Returns a clause on why a result of `cache_folder` failed with the OS error `problem`."""
     of_default = folder == NO_FOLDER and why_default_unusable()
     return of_default or f"{folder} cannot be used ({problem})"
-
-
-def _default_folder() -> Path:
-    return platformdirs.user_cache_path("ingest")
 
 
 def _make_private(folder: Path) -> str | None:

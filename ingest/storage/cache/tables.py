@@ -14,7 +14,7 @@ import xxhash
 
 from ingest.storage.atomic import atomic_write
 from ingest.storage.cache import paths
-from ingest.storage.cache.lease import lease
+from ingest.storage.cache.locks import lease
 from ingest.storage.cache.node_cache import counted_bytes, file_name
 
 T = TypeVar("T")
@@ -32,10 +32,6 @@ class MemoryCache:
         self._values: Any = cachetools.LRUCache(limit, getsizeof=lambda value: value.nbytes + 4096)
         self._building: set[Hashable] = set()
         self._changed = threading.Condition()
-
-    @property
-    def nbytes(self) -> int:
-        return int(self._values.currsize)
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         """Returns the cached value, or builds it. Threads that miss one key share one build."""

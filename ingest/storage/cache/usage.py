@@ -19,7 +19,7 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
         `tables`. The first two list their `contents`. Bytes count from when they are reserved.
         Where the default folder cannot be used, `folder` is None and `problem` says why.
     """
-    loader = _loader_of(config)
+    loader = config.loader if isinstance(config, Config) else config or LoaderConfig()
     folder = paths.cache_folder(loader.cache_dir)
     if folder == paths.NO_FOLDER:
         nothing = {"bytes": 0, "limit_bytes": 0}
@@ -49,7 +49,7 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
         SetupError: The files cannot be deleted.
     """
     usage = cache_usage(config)
-    folder = paths.cache_folder(_loader_of(config).cache_dir)
+    folder = Path(usage["folder"] or paths.NO_FOLDER)
     try:
         node_cache.clear(folder / paths.FRAMES)
         node_cache.clear(folder / paths.REMOTE_FILES)
@@ -60,10 +60,6 @@ def clear_cache(config: Config | LoaderConfig | None = None) -> int:
             f"Cannot clear {folder}: {error.strerror}. Run this as the user who filled it."
         ) from None
     return sum(usage[part]["bytes"] for part in ("frames", "remote_files", "tables"))
-
-
-def _loader_of(config: Config | LoaderConfig | None) -> LoaderConfig:
-    return config.loader if isinstance(config, Config) else config or LoaderConfig()
 
 
 def _contents(folder: Path) -> dict[str, Any]:

@@ -183,7 +183,7 @@ def test_a_slow_rule_blocks_only_the_same_rule(labelled, monkeypatch):
 @pytest.mark.slow
 def test_ranks_wait_for_one_evaluation_for_as_long_as_it_runs(labelled, monkeypatch):
     scans, run = [], Scan.run
-    monkeypatch.setattr("ingest.storage.cache.lease._EXPIRY_S", 1)
+    monkeypatch.setattr("ingest.storage.cache.locks._EXPIRY_S", 1)
     monkeypatch.setattr(Scan, "run", lambda scan: scans.append(time.sleep(2)) or run(scan))
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda _: kept(labelled, where="frame_index = 19"), range(3)))

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 import ingest
+from ingest.samples.report import _announce
 from ingest.storage.cache import disks, locks
 from ingest.storage.cache.node_cache import CacheNamespace, NodeCache
 from ingest.storage.cache.slots import SlotFile
@@ -27,7 +28,7 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    monkeypatch.setattr("ingest.samples.report._announced", set())
+    _announce.cache_clear()
     return tmp_path / "home/ingest"
 
 
