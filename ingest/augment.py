@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ingest.errors import ConfigError, SetupError, nearest
+from ingest.errors import ConfigError, SetupError, did_you_mean
 
 try:
     from torchvision.transforms.v2 import functional
@@ -155,7 +155,7 @@ def _cameras(values: Values, chosen: Sequence[str] | None, colour_only: bool = F
     for name in chosen or ():
         if name not in found:
             raise ConfigError(
-                f"An augmentation cannot take the stream {name!r}. {nearest(name, found)}"
+                f"An augmentation cannot take the stream {name!r}. {did_you_mean(name, found)}"
             )
     if not found:
         raise ConfigError(

@@ -49,7 +49,7 @@ class StorageError(IngestError):
     """A read failed for a reason that may pass, such as a network fault."""
 
 
-def nearest(name: str, names: Iterable[str]) -> str:
+def did_you_mean(name: str, names: Iterable[str]) -> str:
     """Returns a sentence that offers the names most like `name`, or all if none is close."""
     known = sorted(names)
     close = difflib.get_close_matches(name, known, n=3, cutoff=0.6)

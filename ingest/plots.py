@@ -15,7 +15,7 @@ from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets, unprocessed_catalog
 from ingest.config import Config
 from ingest.datasets.file_cache import FileCache
-from ingest.errors import ConfigError, DataError, nearest
+from ingest.errors import ConfigError, DataError, did_you_mean
 from ingest.plan.plan import Samples
 from ingest.samples.columns import blank
 from ingest.samples.maker import BlockMaker
@@ -41,7 +41,7 @@ _EPISODES = 12
 def _open_dataset(config: Config, dataset: str | None) -> DatasetEntry:
     names = config.mixture.names()
     if dataset is not None and dataset not in names:
-        raise ConfigError(f"There is no dataset named {dataset!r}. {nearest(dataset, names)}")
+        raise ConfigError(f"There is no dataset named {dataset!r}. {did_you_mean(dataset, names)}")
     number = 0 if dataset is None else names.index(dataset)
     return open_dataset(config, number, names[number], "all")
 

@@ -32,7 +32,7 @@ from ingest.plan.work import PlannedWork
 from ingest.samples.block import Block
 from ingest.samples.in_process import InProcessBlocks
 from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
 
@@ -105,7 +105,7 @@ def samples(config, count=None, report=None, split="train", reuses_cache=False):
             config = config.replace({"loader.cache_dir": empty})
         catalog = open_catalog(config, split)
         plan = Plan(catalog, probe_gops(catalog))
-        maker = BlockMaker(catalog, transforms_for(catalog), uses_caches=True)
+        maker = BlockMaker(catalog, build_transforms(catalog), uses_caches=True)
         stop = count or plan.total or plan.frames
         blocks = (plan.samples(start, min(start + 128, stop)) for start in range(0, stop, 128))
         return joined([maker.make(block, report or Report()) for block in blocks])

@@ -15,7 +15,7 @@ from ingest.catalog.streams import STANDARD_COLUMNS, unify_stream
 from ingest.config import Config, DatasetConfig, SampleConfig, StreamConfig, limits
 from ingest.datasets.choose import open_extras, open_source
 from ingest.datasets.file_cache import FileCache
-from ingest.errors import ConfigError, nearest
+from ingest.errors import ConfigError, did_you_mean
 
 T = TypeVar("T")
 
@@ -181,7 +181,7 @@ def open_dataset(
             if task not in entry.tasks:
                 raise ConfigError(
                     f"prompts lists {task!r}, which is not one of its tasks. "
-                    + nearest(task, entry.tasks)
+                    + did_you_mean(task, entry.tasks)
                 )
         return entry
 
@@ -200,9 +200,8 @@ def _bind_streams(
     for setting in ("sources", "delta_dims", "poses", "rescale"):
         for name in getattr(dataset, setting):
             if name not in streams:
-                raise ConfigError(
-                    f"{setting} lists {name!r}, which is not a stream. {nearest(name, streams)}"
-                )
+                hint = did_you_mean(name, streams)
+                raise ConfigError(f"{setting} lists {name!r}, which is not a stream. {hint}")
     rate = None if isinstance(config.sample.fps, str) else config.sample.fps
     bindings = {}
     for name, stream in streams.items():

@@ -16,7 +16,7 @@ from ingest.config.curation import Pose
 from ingest.datasets.extras import Extras
 from ingest.datasets.features import ID_COLUMNS, Feature
 from ingest.datasets.info import Info
-from ingest.errors import ConfigError, DataError, nearest
+from ingest.errors import ConfigError, DataError, did_you_mean
 
 _CAMERA_PREFIXES = "observation.image", "video."
 _MODALITY_PREFIXES = "state.", "action.", "video.", "annotation."
@@ -40,7 +40,7 @@ class FeatureResolver:
             if not (found := features.get(stored) or extras.inferred(stored)):
                 raise ConfigError(
                     f"rename lists {stored!r}, which it does not have (write stored: as used). "
-                    + nearest(stored, [*features, *extras.undeclared()])
+                    + did_you_mean(stored, [*features, *extras.undeclared()])
                 )
             features[stored] = found
         self._features: dict[str, Feature] = {}
@@ -100,7 +100,7 @@ class FeatureResolver:
             if key not in cameras:
                 raise ConfigError(
                     f"camera_lag lists {key!r}, which is not a stored camera. "
-                    + nearest(key, cameras)
+                    + did_you_mean(key, cameras)
                 )
         return {cameras[key]: lag for key, lag in self._dataset.camera_lag.items() if lag}
 
@@ -171,9 +171,11 @@ class FeatureResolver:
         with suppress(DataError):  # A damaged modality.json matters only if it is used.
             aliases = list(self.extras.aliases)
         if not wants_camera:
-            return nearest(key, [*self._features, *aliases, *self.extras.names()])
+            return did_you_mean(key, [*self._features, *aliases, *self.extras.names()])
         cameras = [name for name, feature in self._features.items() if feature.is_camera]
-        return nearest(key, cameras + [alias for alias in aliases if alias.startswith("video.")])
+        return did_you_mean(
+            key, cameras + [alias for alias in aliases if alias.startswith("video.")]
+        )
 
     def _is_switched_off(self, feature: Feature) -> bool:
         keys = f"{feature.key} {self._dataset.rename.get(feature.key, '')}"
@@ -190,8 +192,8 @@ class FeatureResolver:
                 raise MissingSourceError(
                     f"the stream {stream!r} needs {source.key!r}, which meta/modality.json maps to "
                     f"{alias.key!r}, but meta/info.json has no such feature.",
-                    f"{nearest(alias.key, self._info.features)} Correct modality.json, or give "
-                    "the stored key as the source.",
+                    f"{did_you_mean(alias.key, self._info.features)} Correct modality.json, or "
+                    "give the stored key as the source.",
                 )
         if feature and (self._dataset.annotations == "text" or feature.kind != "number"):
             feature = self.extras.as_text(feature, source.key)

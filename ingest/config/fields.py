@@ -10,7 +10,7 @@ from pydantic_core import PydanticCustomError
 
 from ingest.config import limits
 from ingest.config.secrets import has_url_credentials
-from ingest.errors import nearest
+from ingest.errors import did_you_mean
 
 _ATTRIBUTES = "\n\nAttributes:\n"
 
@@ -91,6 +91,6 @@ class Section(BaseModel):
                 raise PydanticCustomError(
                     "unknown_key",
                     "unknown key '{key}'. {hint}",
-                    {"key": str(key), "hint": nearest(str(key), cls.model_fields)},
+                    {"key": str(key), "hint": did_you_mean(str(key), cls.model_fields)},
                 )
         return value

@@ -9,7 +9,7 @@ from typing_extensions import Self
 from ingest.config import limits
 from ingest.config.curation import Pose, SampleTransform
 from ingest.config.fields import Count, Fit, Index, Int, Location, Offset, Section, Side
-from ingest.errors import nearest
+from ingest.errors import did_you_mean
 
 
 def _as_sources(value: Any) -> Any:
@@ -142,7 +142,7 @@ class SampleConfig(Section):
             if stream.delta not in streams:
                 raise ValueError(
                     f"streams.{name}.delta names {stream.delta!r}, which is not a stream. "
-                    + nearest(stream.delta, streams)
+                    + did_you_mean(stream.delta, streams)
                 )
             reference = streams[stream.delta]
             if reference.delta is not None or 0 not in (reference.window or (0,)):

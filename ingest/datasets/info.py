@@ -8,7 +8,7 @@ from typing import Any
 
 from ingest.config import Pixels
 from ingest.datasets.features import ID_COLUMNS, STANDARD_COLUMNS, Feature, parse_feature
-from ingest.errors import ConfigError, DataError, nearest
+from ingest.errors import ConfigError, DataError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def parse_info(
     if unknown := sorted(pixels.keys() - set(cameras)):
         raise ConfigError(
             f"pixels lists {unknown[0]!r}, which is not a stored camera. "
-            + nearest(unknown[0], cameras)
+            + did_you_mean(unknown[0], cameras)
         )
     return Info(version, declared_in, fps, features, raw.get("robot_type"))
 

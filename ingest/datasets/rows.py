@@ -16,7 +16,7 @@ from ingest.datasets.parquet import to_array, to_stored_array
 from ingest.datasets.source import DatasetSource, Map
 from ingest.datasets.tables.language import TextFeature
 from ingest.datasets.tables.side_tables import SideFeature
-from ingest.errors import DataError, nearest
+from ingest.errors import DataError, did_you_mean
 
 _TIMESTAMP = Feature("timestamp", "number", (), "float32", {"dtype": "float32"})
 
@@ -71,7 +71,7 @@ def open_table(
         key, info = absent[0], source.info
         claim = f"{info.declared_in} declares it" if key in info.features else "other files do"
         raise DataError(
-            f"{label} has no column {key!r}, though {claim}. {nearest(key, stored)} Name the "
+            f"{label} has no column {key!r}, though {claim}. {did_you_mean(key, stored)} Name the "
             "column that is stored, add this one, or leave it out of sample.streams."
         )
     table = source.rows(files, episode_slot, [*required, *(k for k in optional if k in stored)])

@@ -13,7 +13,7 @@ from ingest.errors import DataError
 from ingest.plan.plan import Samples
 from ingest.samples.columns import column_of
 from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.report import Report
 
 _TRIED_EPISODES = 8
@@ -125,7 +125,7 @@ def _columns(catalog: Catalog) -> dict[str, Column]:
         return catalog.columns
     config = config.replace({"loader.decode_device": "cpu", "mixture.on_error": "fail"})
     catalog = dataclasses.replace(catalog, config=config)
-    maker = BlockMaker(catalog, transforms_for(catalog, statistics=False))
+    maker = BlockMaker(catalog, build_transforms(catalog, statistics=False))
     for dataset in catalog.datasets:
         slots, starts = dataset.selection.episode_slot[:_TRIED_EPISODES], dataset.selection.start
         for slot, row in zip(slots, starts, strict=False):

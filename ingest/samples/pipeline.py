@@ -19,7 +19,7 @@ from ingest.plan.state import SavedState
 from ingest.plan.state_io import read_state
 from ingest.plan.work import BlockSpec
 from ingest.samples.mapping import MapSample
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.transforms import ValueTransforms
 from ingest.storage.retries import retrying
 
@@ -44,7 +44,7 @@ class Pipeline:
         saved = None if state is None else read_state(state)
         config = config_for_resuming(config, saved)
         self.catalog = open_catalog(config.with_absolute_paths(), split)
-        self.transforms = retrying(config.loader.retry_s)(transforms_for, self.catalog)
+        self.transforms = retrying(config.loader.retry_s)(build_transforms, self.catalog)
         self.statistics = {
             dataset.name: _normaliser_digests(self.transforms[dataset.number])
             for dataset in self.catalog.datasets

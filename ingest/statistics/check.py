@@ -22,7 +22,7 @@ logger = logging.getLogger("ingest")
 
 
 @dataclass(frozen=True)
-class StatsUser:
+class StatsTarget:
     """A dataset of a config that is about to be normalised."""
 
     config: Config
@@ -47,7 +47,7 @@ class StatsUser:
         return [name for name in names if self.dataset is None or name in self.dataset.bindings]
 
 
-def require_fitting(file: StatsFile, target: StatsUser) -> DatasetRecord | None:
+def validate_statistics(file: StatsFile, target: StatsTarget) -> DatasetRecord | None:
     """Returns the record of this dataset, as configured, or raises a `ConfigError` if it has none.
 
     A dataset that names a file in its `norm_stats` borrows it on purpose, so only the
@@ -86,7 +86,7 @@ def require_fitting(file: StatsFile, target: StatsUser) -> DatasetRecord | None:
     )
 
 
-def _changed_window_or_delta(record: DatasetRecord, target: StatsUser) -> str | None:
+def _changed_window_or_delta(record: DatasetRecord, target: StatsTarget) -> str | None:
     for name in target.streams:
         if name not in record.streams:
             continue
@@ -97,7 +97,7 @@ def _changed_window_or_delta(record: DatasetRecord, target: StatsUser) -> str | 
     return None
 
 
-def _changed_setting(record: DatasetRecord, target: StatsUser) -> str | None:
+def _changed_setting(record: DatasetRecord, target: StatsTarget) -> str | None:
     of = "" if record.path == target.path else f"from {record.path}, "
     if record.transform != target.settings.transform:
         old, now = record.transform or "none", target.settings.transform or "none"
@@ -117,7 +117,7 @@ def _changed_setting(record: DatasetRecord, target: StatsUser) -> str | None:
     return _changed_window_or_delta(record, target)
 
 
-def _changed_transform(record: DatasetRecord, target: StatsUser) -> str | None:
+def _changed_transform(record: DatasetRecord, target: StatsTarget) -> str | None:
     made = provenance.transformed_examples(target.config, target.settings, record.layouts)
     streams = target.config.sample.streams or {}
     if made is None or (not made and streams.keys() - record.layouts.keys()):
@@ -132,7 +132,7 @@ def _changed_transform(record: DatasetRecord, target: StatsUser) -> str | None:
     return None
 
 
-def _changed_dataset(record: DatasetRecord, target: StatsUser) -> str | None:
+def _changed_dataset(record: DatasetRecord, target: StatsTarget) -> str | None:
     is_same_path = record.path == target.path
     selection = provenance.selection_digest(target.settings)
     if is_same_path and record.selection not in (None, selection):
@@ -149,7 +149,7 @@ def _changed_dataset(record: DatasetRecord, target: StatsUser) -> str | None:
     return f"from {record.path}, but this dataset is {target.path}"
 
 
-def _has_recorded_values(record: DatasetRecord, target: StatsUser) -> bool | None:
+def _has_recorded_values(record: DatasetRecord, target: StatsTarget) -> bool | None:
     """Returns whether a recorded episode has the same values here, or None if none can be read."""
     dataset, names = target.dataset, target.streams
     if dataset is None or not names:
@@ -169,7 +169,7 @@ def _has_recorded_values(record: DatasetRecord, target: StatsUser) -> bool | Non
 
 
 def _tolerated_changes(
-    records: list[DatasetRecord], record: DatasetRecord, target: StatsUser
+    records: list[DatasetRecord], record: DatasetRecord, target: StatsTarget
 ) -> Iterator[str]:
     """Yields the changes that get only a warning, since a run that resumes needs its old scale."""
     config, dataset = target.config, target.dataset

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingest.config import Config
-from ingest.errors import ConfigError, nearest
+from ingest.errors import ConfigError, did_you_mean
 from ingest.statistics.norm_stats import StatsFile, StatsFiles
 
 Array = NDArray[Any]
@@ -82,7 +82,7 @@ def _build(file: StatsFile, stream: str, method: str) -> Normaliser:
     location, stats = file.location, file.streams
     if stream not in stats:
         raise ConfigError(
-            f"{location} has no statistics for {stream!r}. {nearest(stream, stats)} "
+            f"{location} has no statistics for {stream!r}. {did_you_mean(stream, stats)} "
             "Run `ingest stats CONFIG`."
         )
     vector = functools.partial(np.array, dtype=np.float64, ndmin=1)

@@ -16,14 +16,14 @@ LEVELS = {"q01": 0.01, "q99": 0.99}
 
 
 @dataclass(frozen=True)
-class Counts:
+class Histogram:
     """A sparse histogram. The dimension is in the keys' top bits."""
 
     keys: Ints
     counts: Ints
 
     @classmethod
-    def of(cls, values: np.ndarray, within: Ints | None, times: Ints | None = None) -> "Counts":
+    def of(cls, values: np.ndarray, within: Ints | None, times: Ints | None = None) -> "Histogram":
         """Counts [count, width] values by bin or, given `within`, by exact value inside those bins.
 
         Each value counts once, or so many `times`, which has the same shape.
@@ -40,13 +40,13 @@ class Counts:
         return cls._summed(keys[wanted], times[wanted])
 
     @classmethod
-    def _summed(cls, keys: Ints, times: Ints) -> "Counts":
+    def _summed(cls, keys: Ints, times: Ints) -> "Histogram":
         keys, place = np.unique(keys, return_inverse=True)
         counts = np.zeros(len(keys), np.int64)
         np.add.at(counts, place, times)
         return cls(keys, counts)
 
-    def __add__(self, other: "Counts") -> "Counts":
+    def __add__(self, other: "Histogram") -> "Histogram":
         return self._summed(np.append(self.keys, other.keys), np.append(self.counts, other.counts))
 
     def before(self, keys: Ints) -> Ints:
@@ -61,10 +61,10 @@ class Counts:
         return np.append(self.keys, 0)[at], ranks - starts[at]  # Past the end, the key is 0.
 
 
-class Search:
+class QuantileSearch:
     """The state between the two passes: the `bins` that hold the wanted ranks."""
 
-    def __init__(self, coarse: Counts, width: int, levels: Mapping[str, float] = LEVELS) -> None:
+    def __init__(self, coarse: Histogram, width: int, levels: Mapping[str, float] = LEVELS) -> None:
         firsts = coarse.before(np.arange(width + 1) << 16)
         self._names, self._has_data = list(levels), np.diff(firsts) > 0
         last = np.maximum(np.diff(firsts) - 1, 0)
@@ -74,7 +74,7 @@ class Search:
         ranks = np.vstack([below, np.minimum(below + 1, last)])
         self.bins, self._within = coarse.find(ranks + firsts[:-1])
 
-    def finish(self, fine: Counts) -> dict[str, Floats]:
+    def finish(self, fine: Histogram) -> dict[str, Floats]:
         """Returns the quantiles, interpolated as `numpy.quantile` does, and 0 without data."""
         first = self.bins << 16
         keys = fine.find(fine.before(first) + self._within)[0]

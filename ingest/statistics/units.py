@@ -22,7 +22,7 @@ _MAX_PROPOSALS = 4
 
 
 @dataclass(frozen=True)
-class Measured:
+class DatasetMoments:
     """One dataset's moments, by stream."""
 
     catalog: Catalog  # Of this dataset alone.
@@ -38,12 +38,12 @@ class Conflict:
     """A stream in which the values of `larger` are far larger than those of `small`."""
 
     stream: str
-    small: Measured
-    larger: list[Measured]
+    small: DatasetMoments
+    larger: list[DatasetMoments]
     dimension: int  # The worst one of `larger[0]`.
 
 
-def find_conflicts(datasets: Sequence[Measured]) -> Iterator[Conflict]:
+def find_conflicts(datasets: Sequence[DatasetMoments]) -> Iterator[Conflict]:
     """Yields a conflict for each stream that has one, unless it has `allow_unlike_units`."""
     for stream in dict.fromkeys(name for dataset in datasets for name in dataset.moments):
         known = datasets[0].catalog.streams.get(stream)
@@ -72,7 +72,7 @@ def unlike_units(statistics: Sequence[Mapping[str, Any]]) -> tuple[int, int, int
 
 def explain(conflicts: Sequence[Conflict], datasets: int) -> str:
     """Returns the error message for conflicts in a group of `datasets`, with their fixes."""
-    lines, changes = [], dict[str, dict[str, tuple[Measured, Measured]]]()
+    lines, changes = [], dict[str, dict[str, tuple[DatasetMoments, DatasetMoments]]]()
     for conflict in conflicts:
         stream, small, at = conflict.stream, conflict.small, conflict.dimension
         ranges = [
@@ -145,7 +145,7 @@ def _at_least_typical(values: Floats, among: np.ndarray, exempt: np.ndarray) -> 
     return np.where(exempt, values, np.maximum(values, typical))
 
 
-def _propose_rescale(streams: Mapping[str, tuple[Measured, Measured]]) -> str | None:
+def _propose_rescale(streams: Mapping[str, tuple[DatasetMoments, DatasetMoments]]) -> str | None:
     """Returns a `rescale` line for one dataset, from each stream's (actual, target) moments.
 
     Streams get the same rescale where that resolves their conflict, so that deltas stay valid.

@@ -12,7 +12,7 @@ import torch
 
 import ingest
 from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
 from ingest.training.policy import ChunkPolicy
@@ -45,7 +45,9 @@ def config(name, *overrides):
 def decoded(settings, split):
     pipeline = Pipeline(settings, split, None)
     samples = pipeline.plan.indexed(0, np.arange(pipeline.plan.frames))
-    columns = BlockMaker(pipeline.catalog, transforms_for(pipeline.catalog)).make(samples, Report())
+    columns = BlockMaker(pipeline.catalog, build_transforms(pipeline.catalog)).make(
+        samples, Report()
+    )
     return {key: torch.from_numpy(value) for key, value in columns.items() if key != "task"}
 
 

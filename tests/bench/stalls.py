@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 import ingest
 from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
 from ingest.training.checkpoints import Saver
@@ -34,7 +34,7 @@ class Epoch(torch.utils.data.Dataset):
         return self.plan.frames // BLOCK
 
     def __getitem__(self, number):
-        self.maker = self.maker or BlockMaker(self.catalog, transforms_for(self.catalog))
+        self.maker = self.maker or BlockMaker(self.catalog, build_transforms(self.catalog))
         start = (self.first + number) * BLOCK
         columns = self.maker.make(self.plan.samples(start, start + BLOCK), Report())
         return {key: value for key, value in columns.items() if key != "task"}

@@ -375,7 +375,7 @@ def test_thousands_of_files_in_bounded_memory_and_handles(tmp_path):
     from ingest.catalog import open_catalog
     from ingest.plan.plan import Plan
     from ingest.samples.maker import BlockMaker
-    from ingest.samples.numbers.build import transforms_for
+    from ingest.samples.numbers.build import build_transforms
     from ingest.samples.report import Report
 
     root = write_marked(tmp_path / "d", [1], version="v2.1")
@@ -388,7 +388,7 @@ def test_thousands_of_files_in_bounded_memory_and_handles(tmp_path):
     lines = (json.dumps({"episode_index": episode, "length": 1}) for episode in range(2000))
     (root / "meta/episodes.jsonl").write_text("\n".join(lines))
     catalog = open_catalog(config_for(root, {TOP: {}}, cache_mb=1))
-    maker, process = BlockMaker(catalog, transforms_for(catalog)), psutil.Process()
+    maker, process = BlockMaker(catalog, build_transforms(catalog)), psutil.Process()
     handles = process.num_fds()
     found = maker.make(Plan(catalog, [1]).samples(0, 2000), Report())
     assert len(set(found["episode_index"])) == 2000

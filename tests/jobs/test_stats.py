@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import ingest
-from ingest.statistics.quantiles import Counts, Search
+from ingest.statistics.quantiles import Histogram, QuantileSearch
 from tests.jobs.support import config_for
 from tests.support import (
     NUMBERS,
@@ -33,9 +33,9 @@ from tests.support import (
 )
 def test_quantiles_are_exact(values):
     def count(within):
-        return Counts.of(values[::2], within) + Counts.of(values[1::2], within)
+        return Histogram.of(values[::2], within) + Histogram.of(values[1::2], within)
 
-    search = Search(count(None), values.shape[1])
+    search = QuantileSearch(count(None), values.shape[1])
     found = search.finish(count(search.bins))
     expected = np.quantile(values.astype(np.float64), [0.01, 0.99], axis=0)
     np.testing.assert_allclose([found["q01"], found["q99"]], expected, rtol=1e-9, atol=1e-7)

@@ -11,7 +11,7 @@ import ingest
 from ingest.catalog import open_catalog
 from ingest.plan.plan import Plan
 from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.report import Report
 from ingest.storage.files import File, Store
 from tests.hub import REPOSITORY, Hub
@@ -60,7 +60,7 @@ def test_the_hub_gives_the_same_samples(hub, versions, path):
 def test_a_push_during_a_run_changes_nothing(hub, versions):
     catalog = open_catalog(on(hub))
     hub.push(versions[1])
-    block = BlockMaker(catalog, transforms_for(catalog)).make(
+    block = BlockMaker(catalog, build_transforms(catalog)).make(
         Plan(catalog, [1]).samples(0, 40), Report()
     )
     assert set(block["state"][:, 0]) == {0}
@@ -156,6 +156,6 @@ def test_the_workers_of_a_node_share_an_address_also_when_chunks_do_not_fit(hub,
         hub.signature = signature
         hub.requests.clear()
         for _ in range(4):
-            worker = BlockMaker(catalog, transforms_for(catalog), uses_caches=True)
+            worker = BlockMaker(catalog, build_transforms(catalog), uses_caches=True)
             assert_shows_its_row(worker.make(block, Report()))
         assert hub.requests["resolvers"] == 2 and hub.requests["cdn"] >= 8  # Two files.

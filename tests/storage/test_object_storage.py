@@ -33,7 +33,7 @@ def test_failing_reads_are_retried_and_never_skipped(s3, bucket, retry_s, monkey
     from ingest.catalog import open_catalog
     from ingest.plan.plan import Plan
     from ingest.samples.maker import BlockMaker
-    from ingest.samples.numbers.build import transforms_for
+    from ingest.samples.numbers.build import build_transforms
     from ingest.samples.report import Report
 
     with Proxy(s3.port) as proxy:
@@ -42,7 +42,7 @@ def test_failing_reads_are_retried_and_never_skipped(s3, bucket, retry_s, monkey
             config_for(entry, {TOP: {}}, "mixture.on_error=skip", retry_s=retry_s)
         )
         maker, block = (
-            BlockMaker(catalog, transforms_for(catalog)),
+            BlockMaker(catalog, build_transforms(catalog)),
             Plan(catalog, [2]).samples(0, 64),
         )
         proxy.failing = True

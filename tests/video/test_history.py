@@ -13,7 +13,7 @@ import ingest
 from ingest.catalog import open_catalog
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.report import Report
 from tests.support import TOP, config_for, ffmpeg, video_file
 
@@ -89,7 +89,7 @@ CLIPS = st.tuples(
 )
 @given(clips=st.lists(CLIPS, min_size=2, max_size=10))
 def test_any_order_of_clips_gives_the_pixels_of_a_fresh_decoder(joined, each_decoder, clips):
-    maker = BlockMaker(joined.catalog, transforms_for(joined.catalog))
+    maker = BlockMaker(joined.catalog, build_transforms(joined.catalog))
     for (dataset, row), frames in clips:
         frames = np.array(sorted(frames))
         found = maker.make(Samples.of_episode(dataset, row, frames), Report())[TOP]

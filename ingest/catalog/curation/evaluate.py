@@ -13,7 +13,7 @@ from ingest.catalog.curation import determinism, engine, missing
 from ingest.catalog.curation.expression import FRAMES, ROW, WEIGHT, WHERE, Expression
 from ingest.catalog.curation.scope import Columns, Scope
 from ingest.catalog.parallel import raise_if_cancelled
-from ingest.errors import ConfigError, nearest
+from ingest.errors import ConfigError, did_you_mean
 
 _POLL_S = 0.05
 
@@ -44,7 +44,7 @@ class Evaluator:
         for setting, expression in self._expressions.items():
             for name in set(expression.tables) - {FRAMES, *map(str.lower, tables)}:
                 error = determinism.external_read_error(setting, repr(name))
-                raise ConfigError(f"{error} {nearest(name, self._scope.table_names())}")
+                raise ConfigError(f"{error} {did_you_mean(name, self._scope.table_names())}")
             for name in determinism.CLOCK_NAMES & self._scope.unknown_names(setting):
                 raise determinism.nondeterminism_error(setting, f"uses {name}")
         for name, table in tables.items():

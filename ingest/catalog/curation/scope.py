@@ -18,7 +18,7 @@ from ingest.catalog.resolver import FeatureResolver
 from ingest.datasets.features import ID_COLUMNS, Feature
 from ingest.datasets.parquet import to_column
 from ingest.datasets.source import DatasetSource
-from ingest.errors import ConfigError, nearest
+from ingest.errors import ConfigError, did_you_mean
 
 TASK = "task"
 Path = tuple[str, ...]
@@ -103,7 +103,7 @@ class Scope:
                 name = ".".join(path)
                 return (
                     f"{setting} uses the column {name!r}, which it does not have. "
-                    f"{nearest(name, self._all_column_names())} Text goes in single quotes."
+                    f"{did_you_mean(name, self._all_column_names())} Text goes in single quotes."
                 )
         for table in self._extras.opened.values() if "VARCHAR" in reason else ():
             for sentence in table.text_column_warnings(self._extras.files):

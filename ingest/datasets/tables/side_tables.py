@@ -19,7 +19,7 @@ from ingest.datasets.file_cache import FileCache
 from ingest.datasets.parquet import nesting_levels, to_array, to_stored_array
 from ingest.datasets.tables.csv_files import text_column_warning
 from ingest.datasets.tables.table_files import parse_table
-from ingest.errors import ConfigError, nearest
+from ingest.errors import ConfigError, did_you_mean
 from ingest.storage.files import Store, changed_in_use
 
 Columns = Mapping[str, NDArray[Any]]
@@ -150,7 +150,7 @@ class SideTable:
             lacks = "has no column episode_index" if table.num_rows else "has no rows"
             raise ConfigError(
                 f"The side table {self.label} {lacks}. It needs a header with episode_index, and "
-                f"with frame_index for a row per frame. {nearest('episode_index', names)}"
+                f"with frame_index for a row per frame. {did_you_mean('episode_index', names)}"
             )
         by = self._frame_column(table)
         keys = _keys(self._numbers(table, "episode_index"), by and self._numbers(table, by), by)

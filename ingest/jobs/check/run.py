@@ -17,7 +17,7 @@ from ingest.jobs.check.overrides import override_dataset, override_sample
 from ingest.jobs.check.report import CheckReport
 from ingest.jobs.check.scan import find_faults
 from ingest.jobs.stats.files import validate_units
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
 _CHOOSE = "This dataset can be read in two ways. Choose one of the settings that its faults name."
@@ -122,7 +122,7 @@ def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) 
             catalog = join_datasets(config, datasets, partial=True)
         else:
             return
-        transforms_for(catalog, statistics=False)
+        build_transforms(catalog, statistics=False)
         if all_fixable and config.mixture.has_validation:
             held_out = open_catalog(config, "validation").datasets
             for dataset, report in zip(held_out, result.datasets, strict=True):
@@ -133,7 +133,7 @@ def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) 
         result.mixture_faults.append(str(error))
         return
     try:
-        transforms_for(catalog, statistics=all_fixable)
+        build_transforms(catalog, statistics=all_fixable)
     except IngestError as error:
         result.needs_statistics = True
         if "norm_stats" not in result.sample_fix:  # Otherwise it is reported already.

@@ -10,7 +10,7 @@ from ingest.errors import IngestError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check.episodes import ScanResult, ScanTarget, check_episodes
 from ingest.jobs.partitions import count_frames, partition_episodes
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.checks import NumberChecks
 
 
@@ -26,7 +26,7 @@ def find_faults(
     for catalog in catalogs.values():
         (dataset,), numbers = catalog.datasets, None
         with suppress(IngestError):  # The caller gets this error when it opens the whole mixture.
-            transforms = transforms_for(catalog, statistics=False)[dataset.number]
+            transforms = build_transforms(catalog, statistics=False)[dataset.number]
             numbers = NumberChecks(catalog.streams, dataset, transforms)
         target = ScanTarget(unprocessed_catalog(catalog, dataset), catalog.streams, numbers, deep)
         for slots in partition_episodes(dataset, 5000 if deep else 50_000):

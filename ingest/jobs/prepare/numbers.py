@@ -7,7 +7,7 @@ from ingest.datasets.parquet import ParquetFile, to_stored_array
 from ingest.jobs.prepare.layout import Layout
 from ingest.jobs.write.meta import file_name
 from ingest.jobs.write.statistics import LEVELS, Statistics, as_vectors
-from ingest.statistics.quantiles import Counts, Search
+from ingest.statistics.quantiles import Histogram, QuantileSearch
 from ingest.storage.files import File
 
 
@@ -19,7 +19,7 @@ def measure_numbers(layout: Layout) -> tuple[Statistics, dict[str, str]]:
     """
     widths = {key: (feature.shape or (1,))[-1] for key, feature in layout.numbers.items()}
     coarse, dtypes = _count(layout, None)
-    searches = {key: Search(counts, widths[key], LEVELS) for key, counts in coarse.items()}
+    searches = {key: QuantileSearch(counts, widths[key], LEVELS) for key, counts in coarse.items()}
     fine, _ = _count(layout, {key: search.bins for key, search in searches.items()})
     quantiles = {
         key: {level: values.tolist() for level, values in search.finish(fine[key]).items()}
@@ -30,8 +30,8 @@ def measure_numbers(layout: Layout) -> tuple[Statistics, dict[str, str]]:
 
 def _count(
     layout: Layout, bins: Mapping[str, Ints] | None
-) -> tuple[dict[str, Counts], dict[str, str]]:
-    totals: dict[str, Counts] = {}
+) -> tuple[dict[str, Histogram], dict[str, str]]:
+    totals: dict[str, Histogram] = {}
     dtypes = {}
     for number in range(len(layout.parts)) if layout.numbers else ():
         table = ParquetFile(File(layout.out, file_name("v3.0", number))).read(list(layout.numbers))
@@ -39,6 +39,6 @@ def _count(
             values = to_stored_array(table[key], feature)
             if values.dtype != feature.dtype:
                 dtypes[key] = values.dtype.name
-            counts = Counts.of(as_vectors(values), bins[key] if bins else None)
+            counts = Histogram.of(as_vectors(values), bins[key] if bins else None)
             totals[key] = totals[key] + counts if key in totals else counts
     return totals, dtypes

@@ -18,7 +18,7 @@ from ingest.jobs.stats.scan import WeightedDataset, first_pass, measure, weigh_d
 from ingest.statistics.norm_stats import STATS_FILE, group_folder, group_of
 from ingest.statistics.provenance import RECORD_KEY, DatasetRecord, Record, record_dataset
 from ingest.statistics.quantiles import LEVELS
-from ingest.statistics.units import Measured, explain, find_conflicts
+from ingest.statistics.units import DatasetMoments, explain, find_conflicts
 from ingest.storage.files import Store
 
 logger = logging.getLogger("ingest")
@@ -94,7 +94,7 @@ def _open_groups(config: Config, pooled: bool) -> tuple[Catalog, dict[str, list[
     return catalog, groups
 
 
-def _check_units(group: list[Measured]) -> None:
+def _check_units(group: list[DatasetMoments]) -> None:
     """Raises for unlike units in a stream that has `normalize`, and warns of them in any other."""
     if conflicts := list(find_conflicts(group)):
         message = explain(conflicts, len(group))

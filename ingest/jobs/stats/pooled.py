@@ -21,7 +21,7 @@ from ingest.samples.numbers.transforms import Values
 from ingest.samples.report import Report
 from ingest.samples.serving.placeholders import are_equal
 from ingest.statistics.quantiles import LEVELS
-from ingest.statistics.units import Measured, explain, find_conflicts
+from ingest.statistics.units import DatasetMoments, explain, find_conflicts
 
 # Up to so many frames, measuring takes less time than starting Ray. Per-sample code is slower.
 _IN_PROCESS, _IN_PROCESS_BY_SAMPLE = 1 << 18, 1 << 14
@@ -83,7 +83,7 @@ def pooled_statistics(
         shares = np.array(catalog.weights) / sum(catalog.weights)
         members = [_subsample(m, int(max_frames * shares[m.dataset.number]) + 1) for m in members]
 
-    def check_units(datasets: list[Measured]) -> None:
+    def check_units(datasets: list[DatasetMoments]) -> None:
         if conflicts := list(find_conflicts(datasets)):
             if not map_sample:
                 raise ConfigError(explain(conflicts, len(datasets)))

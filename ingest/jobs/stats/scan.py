@@ -18,19 +18,19 @@ from ingest.jobs.partitions import count_frames, partition_episodes
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
 from ingest.samples.mapping import MapSample
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.report import Report
 from ingest.statistics.moments import Moments
-from ingest.statistics.quantiles import Counts, Search
-from ingest.statistics.units import Measured
+from ingest.statistics.quantiles import Histogram, QuantileSearch
+from ingest.statistics.units import DatasetMoments
 
 _CHUNK_BYTES = 16 << 20
 _PARTITION_FRAMES = 200_000
 # Quantiles are found by counting, so a frame of average weight counts as so many frames.
 _WEIGHT_UNIT = 1 << 16
 Numbers = dict[str, dict[str, Any]]  # By stream, then by statistic.
-_Summaries = dict[str, tuple[Moments, Counts]]  # By stream.
+_Summaries = dict[str, tuple[Moments, Histogram]]  # By stream.
 _Bins = Mapping[str, Ints] | None  # By stream, in the second pass.
 
 
@@ -51,7 +51,7 @@ class WeightedDataset:
     def maker(self) -> BlockMaker:
         """Returns a maker that does not normalise and, as in validation, does not augment."""
         catalog = replace(self.catalog, split="validation")
-        return BlockMaker(catalog, transforms_for(catalog, statistics=False), self.map_sample)
+        return BlockMaker(catalog, build_transforms(catalog, statistics=False), self.map_sample)
 
     def numbers(self, columns: Values) -> Values:
         """Returns the columns that are measured, each as [samples, steps, real dimensions]."""
@@ -98,7 +98,7 @@ def weigh_datasets(catalog: Catalog) -> list[WeightedDataset]:
 def measure(
     groups: Mapping[str, Sequence[WeightedDataset]],
     levels: Mapping[str, float],
-    check: Callable[[list[Measured]], None],
+    check: Callable[[list[DatasetMoments]], None],
 ) -> tuple[dict[str, Numbers], dict[int, dict[str, int]]]:
     """Returns each group's statistics, and by dataset number the width of each of its streams.
 
@@ -107,7 +107,9 @@ def measure(
     """
     parts, coarse, widths = first_pass(groups, check)
     searches = {
-        part: {name: Search(counts, len(m.mean), levels) for name, (m, counts) in found.items()}
+        part: {
+            name: QuantileSearch(counts, len(m.mean), levels) for name, (m, counts) in found.items()
+        }
         for part, found in coarse.items()
     }
     fine, _ = _scan(parts, searches, "Quantiles")
@@ -124,7 +126,7 @@ def measure(
 
 
 def first_pass(
-    groups: Mapping[str, Sequence[WeightedDataset]], check: Callable[[list[Measured]], None]
+    groups: Mapping[str, Sequence[WeightedDataset]], check: Callable[[list[DatasetMoments]], None]
 ) -> tuple[_Parts, dict[Any, _Summaries], dict[int, dict[str, int]]]:
     """Measures moments and coarse histograms, and calls `check` with each group's moments.
 
@@ -138,7 +140,7 @@ def first_pass(
     }
     coarse, moments = _scan(parts, {}, "Measuring")
     for members in groups.values():
-        check([Measured(m.catalog, moments[m.dataset.number]) for m in members if m.weight])
+        check([DatasetMoments(m.catalog, moments[m.dataset.number]) for m in members if m.weight])
     widths = {n: {name: len(m.mean) for name, m in found.items()} for n, found in moments.items()}
     return parts, coarse, widths
 
@@ -158,7 +160,7 @@ def _normalise_weights(members: list[WeightedDataset]) -> tuple[list[WeightedDat
 
 
 def _scan(
-    parts: _Parts, searches: Mapping[Any, Mapping[str, Search]], title: str
+    parts: _Parts, searches: Mapping[Any, Mapping[str, QuantileSearch]], title: str
 ) -> tuple[dict[Any, _Summaries], dict[int, dict[str, Moments]]]:
     """Runs one pass, and returns each part's summaries and each dataset's moments.
 
@@ -173,7 +175,7 @@ def _scan(
                 frames = count_frames(member.dataset, slots)
                 tasks.append(Task(member, (slots, bins, is_weighted), frames))
     moments: dict[tuple[Any, str], dict[tuple[int, int], Moments]] = {}
-    counts: dict[tuple[Any, str], Counts] = {}
+    counts: dict[tuple[Any, str], Histogram] = {}
     for task, found in run_tasks(
         _measure_partition, tasks, tasks[0].shared.catalog.config.loader, title
     ):
@@ -234,7 +236,7 @@ def _measure_partition(
 
 def _summarise(
     values: np.ndarray, weights: Floats | None, counted_step: int | None, bins: Ints | None
-) -> tuple[Moments, Counts]:
+) -> tuple[Moments, Histogram]:
     """Summarises [samples, steps, width] values, ignoring those that are not finite."""
     counted = values if counted_step is None else values[:, counted_step, None]
     flat = counted.reshape(-1, values.shape[-1])
@@ -250,4 +252,4 @@ def _summarise(
         is_data = np.isfinite(values)
         low = np.where(is_data, values, np.inf).min(0).min(0)
         moments = replace(moments, low=low, high=np.where(is_data, values, -np.inf).max(0).max(0))
-    return moments, Counts.of(flat, bins, repeats)
+    return moments, Histogram.of(flat, bins, repeats)

@@ -10,11 +10,11 @@ from ingest.config.imports import import_callable
 from ingest.errors import DataError
 from ingest.samples.numbers.transforms import ValueTransforms
 from ingest.samples.sample_transforms import SampleTransforms
-from ingest.statistics.check import StatsUser, require_fitting
+from ingest.statistics.check import StatsTarget, validate_statistics
 from ingest.statistics.norm_stats import StatsFiles
 
 
-def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, ValueTransforms]:
+def build_transforms(catalog: Catalog, *, statistics: bool = True) -> dict[int, ValueTransforms]:
     """Returns each dataset's steps, by its number, after a trial run on zeros.
 
     Without `statistics`, they do not normalise.
@@ -44,7 +44,7 @@ def transforms_for(catalog: Catalog, *, statistics: bool = True) -> dict[int, Va
     def check_statistics(dataset: DatasetEntry) -> None:
         number, name = dataset.number, dataset.name
         if transforms[number].normalisers and (file := files.find(number, name)):
-            require_fitting(file, StatsUser(config, number, name, dataset))
+            validate_statistics(file, StatsTarget(config, number, name, dataset))
 
     list(io_map(config)(check_statistics, catalog.datasets))
     return transforms

@@ -110,9 +110,9 @@ class NumberChecks:
 
     def _run_steps(self, values: Values) -> tuple[Values, Values]:
         """Returns the values after the dataset's transform and `rescale`, and after all steps."""
-        transformed = self._transforms.transformed(values)
+        transformed = self._transforms.apply_transform(values)
         with np.errstate(invalid="ignore", over="ignore"):
-            transformed = self._transforms.rescaled(transformed)
+            transformed = self._transforms.apply_rescale(transformed)
             return transformed, self._transforms.finish(transformed)
 
     def _find_nonfinite(self, result: Values) -> dict[str, Any]:
@@ -314,8 +314,8 @@ class NumberChecks:
             return steps[:, 0], current, target.shape[-1] if target.ndim > 1 else 1
         series = None
         for chunk in self._chunks(frames):
-            values = self._transforms.transformed(self._gather(rows, chunk))
-            steps, current = self._delta_operands(name, self._transforms.rescaled(values))
+            values = self._transforms.apply_transform(self._gather(rows, chunk))
+            steps, current = self._delta_operands(name, self._transforms.apply_rescale(values))
             if series is None:
                 series = np.full((2, length, current.shape[1]), np.nan, np.float32)
             series[0][self._window_rows(name, rows, chunk).reshape(len(chunk), -1)] = steps

@@ -77,21 +77,21 @@ class ValueTransforms:
 
     def apply(self, values: Values) -> Values:
         """Runs all steps in order."""
-        return self.finish(self.rescaled(self.transformed(values)))
+        return self.finish(self.apply_rescale(self.apply_transform(values)))
 
     def finish(self, values: Values) -> Values:
         """Runs the steps after `rescale`. A delta subtracts its reference's unnormalised value."""
         result = dict(values)
         for name in (name for name in self.streams if name in values):
             if self.streams[name].delta:
-                result[name] = self.shifted(name, values[name], values, -1)
+                result[name] = self.apply_delta(name, values[name], values, -1)
             if name in self.poses:
-                result[name] = self.posed(name, result[name], values)
+                result[name] = self.apply_poses(name, result[name], values)
             if normaliser := self.normalisers.get(name):
                 result[name] = normaliser.apply(result[name], self.is_scalar(name, values[name]))
         return result
 
-    def rescaled(self, values: Values, *, undo: bool = False) -> Values:
+    def apply_rescale(self, values: Values, *, undo: bool = False) -> Values:
         """Applies the dataset's `rescale`, or undoes it."""
         result = dict(values)
         for name in self.rescale.keys() & values.keys():
@@ -111,7 +111,7 @@ class ValueTransforms:
     def is_scalar(self, name: str, values: Array) -> bool:
         return values.ndim == (1 if self.streams[name].window is None else 2)
 
-    def posed(self, name: str, values: Array, others: Values, *, undo: bool = False) -> Array:
+    def apply_poses(self, name: str, values: Array, others: Values, *, undo: bool = False) -> Array:
         """Converts a stream's poses to the configured form or, with `undo`, to the stored one."""
         current = self._reference_value(name, others) if self.streams[name].delta else None
         try:
@@ -133,7 +133,7 @@ class ValueTransforms:
             current = current[:, window.index(0)]
         return current[:, None] if current.ndim == 1 else current
 
-    def shifted(self, name: str, values: Array, others: Values, sign: int) -> Array:
+    def apply_delta(self, name: str, values: Array, others: Values, sign: int) -> Array:
         """Subtracts the reference stream's current value if `sign` is -1, and adds it if +1."""
         stream, current = self.streams[name], self._reference_value(name, others)
         result = values.astype(np.float32)
@@ -165,7 +165,7 @@ class ValueTransforms:
         wide[..., chosen] += sign * current[..., chosen].astype(np.float32)
         return result
 
-    def transformed(self, values: Values) -> Values:
+    def apply_transform(self, values: Values) -> Values:
         """Runs the dataset's `transform`, if it has one, and validates the shapes of the result."""
         if not (path := self.transform):
             return values

@@ -60,7 +60,7 @@ class Prediction:
             values = self._normaliser.undo(values, self._steps.is_scalar(name, values))
         if self._stream.config.delta or name in self._steps.poses:
             values = self._with_observation(lambda raw: self._undo_deltas(values, raw))
-        values = self._steps.rescaled({name: values}, undo=True)[name]
+        values = self._steps.apply_rescale({name: values}, undo=True)[name]
         if undo_transform and inverse:
             values = self._invert_transform(values)
         elif settings.transform and undo_transform is not False and self._transform_changes(values):
@@ -142,11 +142,11 @@ class Prediction:
 
     def _undo_deltas(self, values: np.ndarray, raw: Values) -> np.ndarray:
         name, reference = self._name, self._stream.config.delta
-        others = self._steps.rescaled(self._dataset.transform(raw)) if reference else {}
+        others = self._steps.apply_rescale(self._dataset.transform(raw)) if reference else {}
         try:
             if name in self._steps.poses:
-                values = self._steps.posed(name, values, others, undo=True)
-            return self._steps.shifted(name, values, others, +1) if reference else values
+                values = self._steps.apply_poses(name, values, others, undo=True)
+            return self._steps.apply_delta(name, values, others, +1) if reference else values
         except ConfigError as error:
             if (
                 self._stream.layout

@@ -16,7 +16,7 @@ from ingest.errors import ConfigError, IngestError
 from ingest.samples.numbers.transforms import ValueTransforms
 from ingest.samples.serving.placeholders import Placeholder
 from ingest.samples.serving.streams import ServedStream
-from ingest.statistics.check import StatsUser, require_fitting
+from ingest.statistics.check import StatsTarget, validate_statistics
 from ingest.statistics.norm_stats import StatsFiles
 
 
@@ -43,7 +43,7 @@ class ServedDataset:
                 "a policy's inputs are unknown. List them there."
             )
         self.examples = example_batch(layouts, configs)
-        self.transform = self.steps(()).transformed
+        self.transform = self.steps(()).apply_transform
         shapes = self._real_shapes(configs, layouts)
         stored_key = {used: stored for stored, used in self.settings.rename.items()}
         self.streams: dict[str, ServedStream] = {}
@@ -103,12 +103,12 @@ class ServedDataset:
         file = self._files.find(self.number, self.name)
         if file is None or file.record is None:
             return {}
-        target = StatsUser(self.config, self.number, self.name, None)
+        target = StatsTarget(self.config, self.number, self.name, None)
         if all(old.path != target.path for old in file.record.datasets):
             target = dataclasses.replace(
                 target, dataset=self._open(self.number, applies_rules=True)
             )
-        record = require_fitting(file, target)
+        record = validate_statistics(file, target)
         return {
             name: layout
             for name, layout in (record.layouts if record else {}).items()

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.config import Config
-from ingest.errors import ConfigError, nearest
+from ingest.errors import ConfigError, did_you_mean
 from ingest.samples.numbers.transforms import Values, call_user, padded
 from ingest.samples.sample_transforms import SampleTransforms
 from ingest.samples.serving.actions import Prediction
@@ -55,7 +55,7 @@ class Preprocessor:
         if dataset is None and len(names) == 1:
             dataset = names[0]
         if dataset is None or dataset not in names:
-            raise ConfigError(f"Name the dataset to serve as. {nearest(dataset or '', names)}")
+            raise ConfigError(f"Name the dataset to serve as. {did_you_mean(dataset or '', names)}")
         self._sample, self._undo_transform = config.sample, undo_transform
         self._dataset = ServedDataset(config, dataset)
         self._streams = self._dataset.streams
@@ -151,7 +151,7 @@ class Preprocessor:
 
     def _require_stream(self, name: str) -> None:
         if name not in self._streams:
-            raise ConfigError(f"There is no stream {name!r}. {nearest(name, self._streams)}")
+            raise ConfigError(f"There is no stream {name!r}. {did_you_mean(name, self._streams)}")
 
     def _validate(self, values: Mapping[str, Any], cameras: bool) -> Values:
         """Returns the validated streams of `values`, less optional ones whose mask is false."""
@@ -182,7 +182,7 @@ class Preprocessor:
                     f"gives {width} dimensions where training had {trained}. Pass one sample's "
                     "value, as the dataset stores it."
                 )
-        batch = steps.finish(steps.rescaled(batch))
+        batch = steps.finish(steps.apply_rescale(batch))
         sample: Sample = raw | {name: value[0] for name, value in batch.items()}
         for name in raw:
             sample |= streams[name].masks(values)

@@ -16,7 +16,7 @@ from ingest.jobs.check.pictures.camera import CameraAnalysis
 from ingest.jobs.check.pictures.motion import SIZE, joint_motion
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.build import transforms_for
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.report import Report
 
 _STATE = "state of the robot"
@@ -102,7 +102,7 @@ def choose_rows(dataset: DatasetEntry, deep: bool) -> dict[int, range]:
 
 def analyse_episodes(catalog: Catalog, episodes: dict[int, range]) -> list[EpisodeAnalysis]:
     """Analyses the rows of `choose_rows`, in an `analysis_catalog`."""
-    maker, found = BlockMaker(catalog, transforms_for(catalog)), []
+    maker, found = BlockMaker(catalog, build_transforms(catalog)), []
     (dataset,) = catalog.datasets
     for slot, rows in episodes.items():
         try:
