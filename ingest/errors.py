@@ -1,7 +1,7 @@
 """Errors that a user can act on. Each message names the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from typing_extensions import Self
 
@@ -57,6 +57,11 @@ def did_you_mean(name: str, names: Iterable[str]) -> str:
         return f"Did you mean {' or '.join(map(repr, close))}?"
     more = f" and {len(known) - 20} more" if len(known) > 20 else ""
     return f"Known: {', '.join(known[:20]) or 'none'}{more}."
+
+
+def abridged(items: Collection[object], limit: int) -> str:
+    """Lists the first `limit` items for a message, with an ellipsis if there are more."""
+    return ", ".join(map(str, list(items)[:limit])) + (", …" if len(items) > limit else "")
 
 
 def cause_of(error: BaseException | None) -> IngestError | None:

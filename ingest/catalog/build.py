@@ -150,7 +150,7 @@ def open_dataset(
         bindings, left_out = _bind_streams(config, dataset, resolver)
         used = {binding.feature.key: binding.feature for binding in bindings.values()}
         lags = {key: lag for key, lag in resolver.camera_lag().items() if key in used}
-        source.read_metadata(sorted(key for key, feature in used.items() if feature.is_video))
+        source.read_metadata([used[key] for key in sorted(used) if used[key].is_camera])
         episodes = source.episodes
         slots = episodes_to_use(episodes, dataset)
         has_rules = applies_rules and mixture.rules(dataset) and len(slots)

@@ -5,15 +5,16 @@ and a camera's pictures by frame, as packets, image files or arrays. Nothing her
 
     source.py          The interface, which a new format implements in a folder of its own.
     choose.py          Opens a config's dataset as the source that its format needs.
-    info.py, features.py, episodes.py, listing.py, tasks.py
+    info.py, features.py, episodes.py, tasks.py
                        The metadata that every source provides.
     rows.py            Validates a source's rows, and converts them to arrays.
     pictures.py        The forms in which a source provides pictures.
     videos.py          The base of sources that keep cameras in video files.
     lerobot/           LeRobot's parquet and Lance storage. No other package knows those files.
     episode_source.py  The simple base class for users' formats, which custom.py adapts.
-    extras.py, inferred.py, modality.py, tables/
+    extras.py, inferred.py, tables/
                        Features beyond the declared ones, such as the columns of side tables.
 
-The other modules are tools for sources: caching, parsing files and checking timestamps.
+The other modules are tools for sources: caching, naming and parsing files, and
+checking timestamps.
 """

@@ -13,10 +13,9 @@ from ingest.datasets.episode_source import EpisodeSource
 from ingest.datasets.extras import Extras
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.inferred import with_stored_shapes
-from ingest.datasets.lerobot.episodes import read_episodes
 from ingest.datasets.lerobot.extras import LeRobotExtras
-from ingest.datasets.lerobot.info import read_info
 from ingest.datasets.lerobot.lance import LanceSource
+from ingest.datasets.lerobot.meta import read_info, read_listing
 from ingest.datasets.lerobot.parquet_source import ParquetSource
 from ingest.datasets.lerobot.source import LeRobotSource
 from ingest.datasets.source import DatasetSource
@@ -39,7 +38,7 @@ def open_source(config: Config, number: int) -> DatasetSource:
     else:
         info = read_info(store, dataset.pixels)
         source = (LanceSource if info.is_lance else ParquetSource)(store, dataset, info)
-    source.info = with_stored_shapes(source, lambda: FileCache(config.loader))
+    source.info = with_stored_shapes(source, FileCache(config.loader))
     return source
 
 
@@ -50,7 +49,7 @@ def open_extras(source: DatasetSource, files: FileCache) -> Extras:
 
 def listed_lengths(store: Store) -> Ints:
     """Returns the episode lengths that a folder lists, even if it cannot be opened as a source."""
-    return read_episodes(store, read_info(store, {}), [], skip_unfinished=True).length
+    return read_listing(store, read_info(store, {}), [], skip_unfinished=True).to_table().length
 
 
 def _open_custom(store: Store, dataset: DatasetConfig, path: str) -> DatasetSource:

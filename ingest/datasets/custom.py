@@ -1,8 +1,8 @@
 """Adapts a user's `EpisodeSource` to `DatasetSource`, and validates what it returns."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from ingest.arrays import Ints
 from ingest.config import DatasetConfig
-from ingest.datasets import listing
 from ingest.datasets.episode_source import EpisodeSource
+from ingest.datasets.episodes import Listing, columns_of, facts_table
 from ingest.datasets.features import ID_COLUMNS, Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import parse_info, parsing
@@ -20,18 +20,22 @@ from ingest.datasets.parquet import to_column
 from ingest.datasets.pictures import Picture, Pictures, as_picture
 from ingest.datasets.source import BULK_IMAGE_GOP
 from ingest.datasets.tasks import TaskTable
+from ingest.datasets.templates import Template, episode_numbers
 from ingest.datasets.videos import VideoFileSource, VideoPlace
 from ingest.errors import ConfigError, DataError
 from ingest.storage.files import Store
 
 
 @dataclass(frozen=True)
-class _EpisodePictures:
-    pictures: list[Picture]
+class _Images:
+    """The pictures of a whole episode that one call returned."""
+
+    by_camera: dict[str, list[Picture]]
 
     @property
     def nbytes(self) -> int:
-        return sum(len(p) if isinstance(p, bytes) else p.nbytes for p in self.pictures)
+        pictures = [picture for camera in self.by_camera.values() for picture in camera]
+        return sum(len(p) if isinstance(p, bytes) else p.nbytes for p in pictures)
 
 
 class CustomSource(VideoFileSource):
@@ -54,7 +58,7 @@ class CustomSource(VideoFileSource):
         self._columns = set(declared["features"]) - set(ID_COLUMNS)
         super().__init__(store, config, info)
 
-    def read_metadata(self, videos: Collection[str]) -> None:
+    def read_metadata(self, cameras: Collection[Feature]) -> None:
         entries = [dict(entry) for entry in self._reader.list_episodes()]
         label = f"list_episodes() of {self._label}"
         if not entries:
@@ -65,11 +69,12 @@ class CustomSource(VideoFileSource):
                     f"{label} gave an entry without {sorted(missing)}. Add that to each."
                 )
             entry["tasks"] = [entry["task"]]
-        self._facts = listing.facts_table(entries)
-        self.episodes = listing.from_entries(entries, label).to_table()
+        self._facts = facts_table(entries)
+        self.episodes = Listing({label: columns_of(entries)}).to_table()
         texts = dict(enumerate(self.episodes.task_lists))
         self.task_table = TaskTable(self._label, texts, None, are_lists_informative=True)
-        self._video_places = {key: self._place_videos(key) for key in videos}
+        self._video_places = {c.key: self._place_videos(c.key) for c in cameras if c.is_video}
+        self._bulk_cameras = [c for c in cameras if c.is_image and not self._reads_ranges]
 
     def episode_facts(self) -> pa.Table:
         return self._facts
@@ -79,12 +84,15 @@ class CustomSource(VideoFileSource):
 
     def rows(self, files: FileCache, episode_slot: int, columns: Sequence[str]) -> pa.Table:
         keys = [key for key in columns if key != "task_index"]
+        cache_key = self._images_key(files, episode_slot) if keys and self._bulk_cameras else None
         label, found = self._read(episode_slot, keys) if keys else ("", {})
+        if cache_key:
+            files.memory.get(cache_key, lambda: _Images(self._unasked(episode_slot, found)))
         length = self.episodes.length[episode_slot]
         arrays = {"task_index": np.full(length, self.episodes.task_list[episode_slot])}
-        for key, values in found.items():
+        for key in keys:
             try:
-                arrays[key] = to_column(np.asarray(values))
+                arrays[key] = to_column(np.asarray(found[key]))
             except (pa.ArrowException, ValueError) as error:
                 raise DataError(
                     f"{label} gave {key!r} in a form that is not read ({error}). Give one array."
@@ -100,16 +108,23 @@ class CustomSource(VideoFileSource):
         if camera.is_video:
             return self.clips(files, episode_slot, camera.key, frames)
         if self._reads_ranges:
-            return [
-                _copied(picture)
-                for run in np.split(frames, np.flatnonzero(np.diff(frames) > 1) + 1)
-                for picture in self._read_pictures(episode_slot, camera, range(run[0], run[-1] + 1))
-            ]
-        episode = files.memory.get(
-            (self.store.run_id, "pictures", camera.key, episode_slot),
-            lambda: _EpisodePictures(self._read_pictures(episode_slot, camera)),
-        )
-        return [_copied(episode.pictures[frame]) for frame in frames.tolist()]
+            pictures: list[Picture] = []
+            for run in np.split(frames, np.flatnonzero(np.diff(frames) > 1) + 1):
+                label, found = self._read(episode_slot, [camera.key], range(run[0], run[-1] + 1))
+                pictures += map(_copied, _as_pictures(camera, label, found[camera.key]))
+            return pictures
+
+        def load() -> _Images:
+            label, found = self._read(episode_slot, [camera.key])
+            asked = {camera.key: _as_pictures(camera, label, found.pop(camera.key))}
+            return _Images(asked | self._unasked(episode_slot, found))
+
+        # The first read of an episode has every camera, if the source ignores `keys`.
+        cache_key = self._images_key(files, episode_slot)
+        images = files.memory.get(cache_key, load)
+        if camera.key not in images.by_camera:
+            images = files.memory.get((*cache_key, camera.key), load)
+        return [_copied(images.by_camera[camera.key][frame]) for frame in frames.tolist()]
 
     def probe_gop(self, episode_slot: int, camera: Feature) -> int:
         if camera.is_image and not self._reads_ranges:
@@ -140,52 +155,56 @@ class CustomSource(VideoFileSource):
         for key in keys:
             if (given := _row_count(values[key])) != count:
                 raise DataError(f"{label} gave {given} rows of {key!r}, but {expected}")
-        return label, values
+        # Only a dict's other values are kept: another mapping may read them when they are used.
+        return label, {**found, **values} if isinstance(found, dict) else values
 
-    def _read_pictures(
-        self, episode_slot: int, camera: Feature, rows: range | None = None
-    ) -> list[Picture]:
-        label, found = self._read(episode_slot, [camera.key], rows)
-        values = found[camera.key]
-        if isinstance(values, pa.Array | pa.ChunkedArray):
-            values = values.to_pylist()
-        try:
-            return [as_picture(value, camera) for value in values]
-        except ValueError as error:  # NumPy's too, for a frame that is a ragged list.
-            raise DataError(f"{label}: {error}") from None
+    def _images_key(self, files: FileCache, episode_slot: int) -> tuple[object, ...]:
+        """Returns the key of an episode's pictures in memory. Call it before they are read.
+
+        Without the version, old pictures could enter the frame cache as the new version's.
+        """
+        return self.store.run_id, "pictures", episode_slot, self.rows_version(files, episode_slot)
+
+    def _unasked(self, episode_slot: int, found: dict[str, Any]) -> dict[str, list[Picture]]:
+        """Returns the valid pictures that a source gave beyond `keys`, to spare it more reads."""
+        pictures = {}
+        for camera in self._bulk_cameras:
+            if 0 < _row_count(found.get(camera.key)) == self.episodes.length[episode_slot]:
+                with suppress(DataError):  # It is raised when that camera is asked for.
+                    pictures[camera.key] = _as_pictures(camera, "", found[camera.key])
+        return pictures
 
     def _place_videos(self, key: str) -> list[VideoPlace]:
         """Places each episode. Those whose files have the same name lie there end to end."""
-        names = [self._video_name(key, episode) for episode in self.episodes.index.tolist()]
-        file_rows, first_rows = Counter[str](), []
-        for name, length in zip(names, self.episodes.length.tolist(), strict=True):
-            first_rows.append(file_rows[name])
-            file_rows[name] += length
-        return [
-            VideoPlace(name, first, file_rows[name])
-            for name, first in zip(names, first_rows, strict=True)
-        ]
-
-    def _video_name(self, key: str, episode: int) -> str:
-        label, template = f"describe() of {self._label}", self._video_path
-        if not template:
+        label = f"describe() of {self._label}"
+        numbers = episode_numbers(self.episodes.index, self._chunks_size)
+        if not self._video_path:
             raise DataError(
                 f'{label} has videos but no video_path. Add it, or declare {key!r} as an "image".'
             )
-        numbers = {"episode_index": episode, "episode_chunk": episode // self._chunks_size}
-        try:
-            name = posixpath.normpath(template.format(video_key=key, **numbers))
-        except (KeyError, IndexError, ValueError, AttributeError) as error:
-            raise DataError(
-                f"{label} has the video_path {template!r}, which cannot be filled in ({error}). "
-                "Use the placeholders video_key, episode_index and episode_chunk."
-            ) from None
-        if name.split("/")[0] in ("", "..") or "://" in template:
-            raise DataError(
-                f"{label} has the video_path {template!r}, which is outside the dataset. Make it "
-                "a path below the dataset's folder."
-            )
-        return name
+        with parsing(label):
+            template = Template.parse(self._video_path)
+            if unknown := set(template.fields) - numbers.keys():
+                raise DataError(
+                    f"video_path has {{{min(unknown)}}}, which cannot be filled in. Use the "
+                    "placeholders video_key, episode_index and episode_chunk."
+                )
+        file_rows, starts = Counter[str](), []
+        for slot, length in enumerate(self.episodes.length.tolist()):
+            name = template.fill(key, {field: int(numbers[field][slot]) for field in numbers})
+            starts.append((name, file_rows[name]))
+            file_rows[name] += length
+        return [VideoPlace(name, first, file_rows[name]) for name, first in starts]
+
+
+def _as_pictures(camera: Feature, label: str, values: Any) -> list[Picture]:
+    """Validates a camera's values, from the call that `label` names."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        values = values.to_pylist()
+    try:
+        return [as_picture(value, camera) for value in values]
+    except ValueError as error:  # NumPy's too, for a frame that is a ragged list.
+        raise DataError(f"{label}: {error}") from None
 
 
 def _row_count(values: Any) -> int:
@@ -196,5 +215,5 @@ def _row_count(values: Any) -> int:
 
 
 def _copied(picture: Picture) -> Picture:
-    """Copies an array, which may be read-only, a view of an episode, or a buffer that is reused."""
+    """Copies an array, which may be read-only, or a view that keeps a whole episode in memory."""
     return picture.copy() if isinstance(picture, np.ndarray) else picture

@@ -51,7 +51,7 @@ class EpisodeSource(ABC):
 
         Args:
             episode_index: As `list_episodes` gave it.
-            keys: The features to read.
+            keys: The features to read. If other cameras are returned too, they are not read again.
 
         Returns:
             For each key, an array with a row per frame. For the dtype "image", a picture per frame:

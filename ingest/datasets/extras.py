@@ -1,11 +1,12 @@
 """The features that a dataset has besides those it declares.
 
-Those are side tables' columns, language, and stored columns that are not declared. Nothing is
-read until a name is looked up, so a config that uses none of them pays nothing.
+Those are side tables' columns, language, GR00T's aliases, and stored columns that are not declared.
+Nothing is read until a name is looked up, so a config that uses none of them pays nothing.
 """
 
 import posixpath
 from functools import cached_property
+from typing import Any
 
 from ingest.arrays import Ints
 from ingest.config import Source, limits
@@ -14,12 +15,22 @@ from ingest.config.tables import TableConfig
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.inferred import StoredData
-from ingest.datasets.modality import PREFIXES, Modality, read_modality
+from ingest.datasets.json_files import parse_json
 from ingest.datasets.source import DatasetSource
 from ingest.datasets.tables.language import STYLES
 from ingest.datasets.tables.side_tables import SideTable
 from ingest.errors import ConfigError, DataError
 from ingest.storage.files import Store
+
+# GR00T's file gives features and slices names such as state.left_arm.
+_MODALITY = "meta/modality.json"
+_DEFAULT_KEYS = {
+    "state": "observation.state",
+    "action": "action",
+    "video": "observation.images.{}",
+    "annotation": "annotation.{}",
+}
+_PREFIXES = tuple(f"{section}." for section in _DEFAULT_KEYS)
 
 
 class Extras:
@@ -31,13 +42,23 @@ class Extras:
         self._stored = StoredData(source, files)
 
     @cached_property
-    def _modality(self) -> Modality:
-        return read_modality(self._source.store)
-
-    @property
     def aliases(self) -> dict[str, Source]:
-        """GR00T's names for stored features and their slices."""
-        return self._modality.aliases
+        """GR00T's names for stored features and their slices, less the faulty entries."""
+        return {name: entry for name, entry in self._modality.items() if isinstance(entry, Source)}
+
+    @cached_property
+    def _modality(self) -> dict[str, Source | DataError]:
+        """The entries of modality.json. A faulty one's error is raised only if it is used."""
+        store, label = self._source.store, self._source.store.label(_MODALITY)
+        raw = parse_json(store, _MODALITY, limits.INFO_BYTES) if store.exists(_MODALITY) else {}
+        if not isinstance(raw, dict):
+            raise DataError(f"{label} is not usable: it holds no JSON object. Correct the file.")
+        return {
+            f"{section}.{name}": _parse_alias(label, section, name, entry)
+            for section in _DEFAULT_KEYS
+            if isinstance(raw.get(section), dict)
+            for name, entry in raw[section].items()
+        }
 
     @cached_property
     def found_tables(self) -> dict[str, str]:
@@ -97,8 +118,9 @@ class Extras:
         This reads data, so call it only when nothing else has the name.
         """
         declared = self._source.info.features.get(key)
-        if declared is None and key.startswith(PREFIXES) and key in self._modality.faults:
-            raise DataError(self._modality.faults[key])
+        may_be_alias = declared is None and key.startswith(_PREFIXES)
+        if may_be_alias and isinstance(fault := self._modality.get(key), DataError):
+            raise fault
         if not self._source.is_self_describing or (
             declared and declared.declared["dtype"] in ("image", "video", "language")
         ):
@@ -132,3 +154,16 @@ class Extras:
             f"directory or from the dataset's folder, to parquet or CSV of at most "
             f"{limits.TABLE_BYTES >> 30} GiB."
         )
+
+
+def _parse_alias(label: str, section: str, name: str, entry: Any) -> Source | DataError:
+    """Parses an entry of modality.json, or returns what is wrong with it."""
+    try:
+        indices = range(entry["start"], entry["end"]) if "start" in entry else None
+        if indices is not None and not indices:
+            raise ValueError("it ends before it starts")
+        key = entry.get("original_key") or _DEFAULT_KEYS[section].format(name)
+        return Source(key=key, indices=tuple(indices[: limits.VECTOR_WIDTH]) if indices else None)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        why = f"it lacks {error}" if isinstance(error, KeyError) else error
+        return DataError(f"{label} is not usable for {section}.{name}: {why}. Correct the entry.")

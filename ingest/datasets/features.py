@@ -148,3 +148,8 @@ def _parse_camera(
         logarithmic=bool(details.get("video.use_log", default.logarithmic)),
     )
     return Feature(key, "depth", (1, height, width), "float32", raw, scale, unit, is_depth_map=True)
+
+
+def scalar(key: str, dtype: str) -> Feature:
+    """Returns the feature of a column with one number per row, which is read as `dtype`."""
+    return Feature(key, "number", (), dtype, {"dtype": dtype})

@@ -1,7 +1,6 @@
 """Infers features from a few episodes' stored data, where the declaration does not settle them."""
 
 import copy
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -39,16 +38,16 @@ class StoredData:
 
     def feature(self, key: str) -> Feature | None:
         """Returns the feature that a column amounts to, or None if there is no such column."""
-        for column in self._values(key):
-            feature = parse_feature(key, declared := _declaration(column))
-            if feature.is_camera and (size := self.picture_size(feature)):
-                feature = parse_feature(key, declared | {"shape": [*size, 3]})
-            return replace(feature, declared_in=self._source.info.declared_in)
-        return None
+        if (column := self._first_column(key)) is None:
+            return None
+        feature = parse_feature(key, declared := _declaration(column))
+        if feature.is_camera and (size := self.picture_size(feature)):
+            feature = parse_feature(key, declared | {"shape": [*size, 3]})
+        return replace(feature, declared_in=self._source.info.declared_in)
 
     def picture_size(self, camera: Feature) -> tuple[int, int] | None:
         """Returns the height and width of a camera's first picture that decodes."""
-        for source, slot in self._sampled([camera.key]) if camera.is_video else self._episodes:
+        for source, slot in self._sampled([camera]) if camera.is_video else self._episodes:
             with suppress(DataError):
                 if size := source.picture_size(self._files, slot, camera):
                     return size
@@ -58,7 +57,7 @@ class StoredData:
     def _episodes(self) -> list[tuple[DatasetSource, int]]:
         return self._sampled([])
 
-    def _sampled(self, videos: list[str]) -> list[tuple[DatasetSource, int]]:
+    def _sampled(self, videos: list[Feature]) -> list[tuple[DatasetSource, int]]:
         """Returns the episodes to inspect, each with a source that has read its metadata."""
         source = copy.copy(self._source)  # The original's metadata depends on the cameras in use.
         try:
@@ -70,29 +69,26 @@ class StoredData:
         chosen = {*slots[:1], *slots[len(slots) // 2 :][:1], *slots[-1:]}
         return [(source, slot) for slot in sorted(chosen)]
 
-    def _values(self, key: str) -> Iterator[pa.ChunkedArray]:
-        """Yields the column in each episode that has it."""
+    def _first_column(self, key: str) -> pa.ChunkedArray | None:
+        """Returns the column in the first episode that has it."""
         for source, slot in self._episodes:
             with suppress(DataError):
                 stored = source.columns(self._files, slot)[1]
                 if key in stored:
                     wanted = [name for name in {key, "episode_index"} if name in stored]
                     if len(column := source.rows(self._files, slot, wanted)[key]):
-                        yield column
+                        return column
+        return None
 
 
-def with_stored_shapes(source: DatasetSource, files: Callable[[], FileCache]) -> Info:
+def with_stored_shapes(source: DatasetSource, files: FileCache) -> Info:
     """Returns the source's info, with stored shapes in place of doubtful declared ones.
 
     Reads nothing unless a feature has no shape, or `names` that put the width first. Those are
     often mere labels on a shape that has the height first.
     """
-    features = dict(source.info.features)
-    doubtful = [f for f in features.values() if _is_in_doubt(f, source)]
-    if not doubtful:
-        return source.info
-    stored = StoredData(source, files())
-    for feature in doubtful:
+    features, stored = dict(source.info.features), StoredData(source, files)
+    for feature in [f for f in features.values() if _is_in_doubt(f, source)]:
         dtype = f"{feature.declared['dtype']} without a shape"
         unusable = replace(feature, kind="unsupported", dtype=dtype)
         if feature.is_camera:

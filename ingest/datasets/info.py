@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ingest.config import Pixels
-from ingest.datasets.features import ID_COLUMNS, STANDARD_COLUMNS, Feature, parse_feature
+from ingest.datasets.features import ID_COLUMNS, STANDARD_COLUMNS, Feature, parse_feature, scalar
 from ingest.errors import ConfigError, DataError, did_you_mean
 
 
@@ -37,8 +37,7 @@ def parse_info(
     }
     for key in STANDARD_COLUMNS:
         if key not in features or features[key].kind != "number":
-            dtype = "int64" if key in ID_COLUMNS else "float32"
-            features[key] = parse_feature(key, {"dtype": dtype})
+            features[key] = scalar(key, "int64" if key in ID_COLUMNS else "float32")
     features = {key: replace(f, declared_in=declared_in) for key, f in features.items()}
     cameras = [key for key, feature in features.items() if feature.is_camera]
     if unknown := sorted(pixels.keys() - set(cameras)):

@@ -67,30 +67,21 @@ class ParquetFile:
         low, high = self._episode_bounds
         return list(map(int, np.flatnonzero((low <= episode) & (episode <= high))))
 
-    def group_bytes(self, group: int, columns: Sequence[str]) -> int:
-        """Returns the uncompressed size of some columns of a row group."""
-        return sum(chunk.total_uncompressed_size for chunk in self._chunks(group, columns))
+    def size_of(self, columns: Sequence[str], groups: Sequence[int]) -> int:
+        """Returns the uncompressed bytes of some columns of some row groups."""
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks(columns, groups))
 
     def read(
-        self, columns: Sequence[str], group: int | None = None, limit: int | None = None
+        self, columns: Sequence[str], groups: Sequence[int] | None = None, limit: int | None = None
     ) -> pa.Table:
-        """Reads `columns` of one row group or of all, unless they are over `limit` bytes."""
-        groups = range(self.num_row_groups) if group is None else [group]
-        if limit and (size := sum(self.group_bytes(g, columns) for g in groups)) > limit:
+        """Reads `columns` of some row groups or of all, unless they are over `limit` bytes."""
+        start, data = (0, self._whole) if self._whole else self._fetch(columns, groups or ())
+        groups = range(self.num_row_groups) if groups is None else groups
+        if limit and (size := self.size_of(columns, groups)) > limit:
             raise DataError(
                 f"{self.file.label} holds {size:,} bytes, over the limit of {limit:,} for such a "
                 "file. Split the dataset."
             )
-        return self._read(columns, groups, [] if group is None else [group])
-
-    def read_groups(self, columns: Sequence[str], groups: Sequence[int]) -> pa.Table:
-        return self._read(columns, groups, groups)
-
-    def _read(
-        self, columns: Sequence[str], groups: Sequence[int], prefetched: Sequence[int]
-    ) -> pa.Table:
-        """Reads row groups, after prefetching those in `prefetched`."""
-        start, data = (0, self._whole) if self._whole else self._fetch(prefetched, columns)
         with self._translate_errors():
             reader = self._open(start, data, self._metadata).reader
             return reader.read_row_groups(groups, self._leaves_of(columns), use_threads=False)
@@ -104,19 +95,19 @@ class ParquetFile:
         # pyarrow matches by prefix, so that "action" would also select "action.joints".
         return [i for i, column in enumerate(self._leaf_columns) if column in columns]
 
-    def _chunks(self, group: int, columns: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
-        row_group = self._metadata.row_group(group)
-        return [row_group.column(leaf) for leaf in self._leaves_of(columns)]
+    def _chunks(self, columns: Sequence[str], groups: Sequence[int]) -> list[Any]:
+        """Returns the metadata of the column chunks."""
+        leaves = self._leaves_of(columns)
+        return [group.column(i) for group in map(self._metadata.row_group, groups) for i in leaves]
 
-    def _fetch(self, groups: Sequence[int], columns: Sequence[str]) -> tuple[int, bytes]:
+    def _fetch(self, columns: Sequence[str], groups: Sequence[int]) -> tuple[int, bytes]:
         """Returns an offset and the bytes from there that cover some columns of row groups.
 
         It returns no bytes if much that is unwanted lies between them.
         """
         spans = [
             (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size)
-            for group in groups
-            for chunk in self._chunks(group, columns)
+            for chunk in self._chunks(columns, groups)
         ]
         start = min((offset for offset, _ in spans), default=0)
         count = max((offset + size for offset, size in spans), default=0) - start
@@ -143,10 +134,10 @@ class ParquetFile:
             raise unreadable(self.file, "parquet", error) from None
 
 
-def to_array(column: pa.ChunkedArray, feature: Feature, dtype: str | None = None) -> NDArray[Any]:
+def to_array(column: pa.ChunkedArray, feature: Feature) -> NDArray[Any]:
     """Copies a number or string column into an array of [rows, *feature.shape]."""
     values = _flattened(column, feature)
-    return _cast(values, feature, dtype or feature.dtype).reshape(len(column), *feature.shape)
+    return _cast(values, feature, feature.dtype).reshape(len(column), *feature.shape)
 
 
 def to_stored_array(column: pa.ChunkedArray, feature: Feature) -> NDArray[Any]:
@@ -179,7 +170,7 @@ def nesting_levels(column: pa.ChunkedArray) -> list[pa.Array]:
 
 def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
     """Returns all of a column's values in row order, after checking its shape."""
-    shape, levels = [], nesting_levels(column)
+    shape, levels, declared = [], nesting_levels(column), list(feature.shape or [1])
     for values in levels:
         if values.null_count:
             raise DataError(f"{feature.key!r} has null values. Fill them in, or drop the episode.")
@@ -189,15 +180,14 @@ def _flattened(column: pa.ChunkedArray, feature: Feature) -> pa.Array:
         shortest, longest = extremes["min"].as_py(), extremes["max"].as_py()
         if shortest != longest:
             raise DataError(
-                f"{feature.key!r} is declared with shape {list(feature.shape or [1])}, but its "
+                f"{feature.key!r} is declared with shape {declared}, but its "
                 f"rows hold from {shortest} to {longest} values. Rewrite it at one width."
             )
         shape.append(longest)
-    if (shape or [1]) != list(feature.shape or [1]):
+    if (shape or [1]) != declared:
         raise DataError(
-            f"{feature.key!r} is declared with shape {list(feature.shape or [1])}, but is stored "
-            f"with shape {shape or [1]}. Correct its shape in {feature.declared_in}, or "
-            "rewrite the file."
+            f"{feature.key!r} is declared with shape {declared}, but is stored with shape "
+            f"{shape or [1]}. Correct its shape in {feature.declared_in}, or rewrite the file."
         )
     return values
 

@@ -54,6 +54,8 @@ def as_picture(value: Any, camera: Feature) -> Picture:
     Raises:
         DataError: An array's shape or dtype does not suit the camera.
     """
+    if isinstance(value, dict):  # Hugging Face's datasets give an image file as bytes and a path.
+        value = value.get("bytes")
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     array = np.asarray(value)

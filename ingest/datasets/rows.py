@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ingest.arrays import Floats, Ints
-from ingest.datasets.features import ID_COLUMNS, STANDARD_COLUMNS, Feature
+from ingest.datasets.features import STANDARD_COLUMNS, Feature, scalar
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.parquet import to_array, to_stored_array
 from ingest.datasets.source import DatasetSource, Map
@@ -18,7 +18,7 @@ from ingest.datasets.tables.language import TextFeature
 from ingest.datasets.tables.side_tables import SideFeature
 from ingest.errors import DataError, did_you_mean
 
-_TIMESTAMP = Feature("timestamp", "number", (), "float32", {"dtype": "float32"})
+Features = Mapping[str, Feature]  # By stored key.
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,11 @@ class Rows:
 
 
 def read_rows(
-    files: FileCache, source: DatasetSource, features: Mapping[str, Feature], episode_slot: int
+    files: FileCache, source: DatasetSource, features: Features, episode_slot: int
 ) -> Rows:
     """Reads and validates an episode's standard columns, and the `features` that are no cameras."""
-    features, columns = _stored_columns(features)
-    with open_table(files, source, episode_slot, sorted(columns), STANDARD_COLUMNS) as table:
-        rows = _convert(table, features, source, episode_slot)
+    with open_table(files, source, episode_slot, _columns_of(features), STANDARD_COLUMNS) as table:
+        rows = _convert(table, features, source, np.array([episode_slot]))
     return _with_side_tables(rows, files, features)
 
 
@@ -82,7 +81,7 @@ def open_table(
         )
     try:
         if "frame_index" in table.schema.names:
-            frame = _standard(table, "frame_index", "int64")
+            frame = _integers(table, "frame_index")
             if (np.diff(frame) < 0).any() and np.array_equal(np.sort(frame), np.arange(length)):
                 table = table.take(np.argsort(frame))
         yield table
@@ -91,48 +90,39 @@ def open_table(
 
 
 def read_many_rows(
-    files: FileCache,
-    source: DatasetSource,
-    features: Mapping[str, Feature],
-    slots: Ints,
-    io_map: Map,
+    files: FileCache, source: DatasetSource, features: Features, slots: Ints, io_map: Map
 ) -> Rows | None:
     """Reads several episodes' numbers and text end to end, much faster than one at a time.
 
     Returns None unless they are stored regularly. Use `read_rows` then.
     """
-    features, columns = _stored_columns(features)
-    episodes, lengths = source.episodes, source.episodes.length[slots]
-    table = source.rows_of_many(
-        files, slots, [*sorted(columns - {*STANDARD_COLUMNS}), *STANDARD_COLUMNS], io_map
-    )
+    lengths = source.episodes.length[slots]
+    columns = dict.fromkeys([*_columns_of(features), *STANDARD_COLUMNS])
+    table = source.rows_of_many(files, slots, list(columns), io_map)
     if table is None or table.num_rows != lengths.sum():
         return None
-    values = {key: _standard(table, key, "int64") for key in ID_COLUMNS}
-    firsts = np.cumsum(lengths) - lengths
-    is_in_order = values["frame_index"] == np.arange(table.num_rows) - firsts.repeat(lengths)
-    if not (is_in_order & (values["episode_index"] == episodes.index[slots].repeat(lengths))).all():
+    frame = np.arange(table.num_rows) - (np.cumsum(lengths) - lengths).repeat(lengths)
+    expected = {"frame_index": frame, "episode_index": source.episodes.index[slots].repeat(lengths)}
+    if any((_integers(table, key) != values).any() for key, values in expected.items()):
         return None
-    seconds, tasks = _standard(table, "timestamp", "float64"), np.empty(table.num_rows, object)
-    for slot, first, length in zip(slots.tolist(), firsts.tolist(), lengths.tolist(), strict=True):
-        episode = slice(first, first + length)
-        tasks[episode] = _task_texts(source, slot, values["task_index"][episode])
-    values |= {"timestamp": _timestamps(table, seconds)} | _values(table, features, seconds)
-    return _with_side_tables(Rows(seconds, values, tasks, {}), files, features)
+    return _with_side_tables(_convert(table, features, source, slots), files, features)
 
 
-def _stored_columns(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], set[str]]:
-    """Returns the features that are neither cameras nor standard, and the columns they need."""
-    features = {k: f for k, f in features.items() if not f.is_camera and k not in STANDARD_COLUMNS}
+def _columns_of(features: Features) -> list[str]:
+    """Returns the stored columns that are needed for the features, besides the standard ones."""
     columns = {
         feature.column if isinstance(feature, TextFeature) else key
         for key, feature in features.items()
-        if not isinstance(feature, SideFeature)
+        if _is_in_rows(key, feature)
     }
-    return features, columns
+    return sorted(columns)
 
 
-def _with_side_tables(rows: Rows, files: FileCache, features: Mapping[str, Feature]) -> Rows:
+def _is_in_rows(key: str, feature: Feature) -> bool:
+    return not (feature.is_camera or key in STANDARD_COLUMNS or isinstance(feature, SideFeature))
+
+
+def _with_side_tables(rows: Rows, files: FileCache, features: Features) -> Rows:
     for key, feature in features.items():
         if isinstance(feature, SideFeature):
             rows.values[key], is_absent = feature.values(files, rows.values)
@@ -141,58 +131,45 @@ def _with_side_tables(rows: Rows, files: FileCache, features: Mapping[str, Featu
     return rows
 
 
-def _standard(table: pa.Table, key: str, dtype: str) -> NDArray[Any]:
-    return to_array(table[key], Feature(key, "number", (), dtype, {"dtype": dtype}))
+def _integers(table: pa.Table, key: str) -> Ints:
+    return to_array(table[key], scalar(key, "int64"))
 
 
-def _timestamps(table: pa.Table, seconds: Floats) -> NDArray[Any]:
-    """Returns the timestamp column at its stored precision, or as float32 if it is derived."""
-    if "timestamp" not in table.schema.names:
-        return seconds.astype(np.float32)
-    return to_stored_array(table["timestamp"], _TIMESTAMP)
+def _convert(table: pa.Table, features: Features, source: DatasetSource, slots: Ints) -> Rows:
+    """Converts some episodes' rows. Only a single episode may lack standard columns."""
+    episodes, stored, count = source.episodes, table.schema.names, np.arange(table.num_rows)
+    lengths, first = episodes.length[slots], episodes.first_frame[slots[0]]
+    frame = _integers(table, "frame_index") if "frame_index" in stored else count
+    if "timestamp" in stored:
+        seconds = to_array(table["timestamp"], scalar("timestamp", "float64"))
+        timestamp = to_stored_array(table["timestamp"], scalar("timestamp", "float32"))
+    else:
+        seconds = frame / source.info.fps
+        timestamp = seconds.astype(np.float32)
+    task = (
+        _integers(table, "task_index") if "task_index" in stored else _only_task(source, slots[0])
+    )
+    by_episode = zip(slots.tolist(), np.split(task, np.cumsum(lengths)[:-1]), strict=True)
+    tasks = np.concatenate([_task_texts(source, slot, numbers) for slot, numbers in by_episode])
+    values = {
+        "timestamp": timestamp,
+        "frame_index": frame,
+        "episode_index": episodes.index[slots].repeat(lengths),
+        "index": _integers(table, "index") if "index" in stored else first + count,
+        "task_index": task,
+    }
+    for key, feature in features.items():
+        if isinstance(feature, TextFeature):
+            values[key] = feature.texts(table[feature.column], seconds)
+        elif _is_in_rows(key, feature):
+            values[key] = to_stored_array(table[key], feature)
+    return Rows(seconds, values, tasks, {})
 
 
 def _task_texts(source: DatasetSource, episode_slot: int, task: Ints) -> NDArray[np.object_]:
     numbers, which = np.unique(task, return_inverse=True)
     texts = source.task_table.of_episode(numbers.tolist(), source.episodes.tasks_of(episode_slot))
     return np.array(list(texts.values()), object)[which]
-
-
-def _values(
-    table: pa.Table, features: Mapping[str, Feature], seconds: Floats
-) -> dict[str, NDArray[Any]]:
-    values: dict[str, NDArray[Any]] = {}
-    for key, feature in features.items():
-        if isinstance(feature, TextFeature):
-            values[key] = feature.texts(table[feature.column], seconds)
-        elif not isinstance(feature, SideFeature):
-            values[key] = to_stored_array(table[key], feature)
-    return values
-
-
-def _convert(
-    table: pa.Table, features: dict[str, Feature], source: DatasetSource, episode_slot: int
-) -> Rows:
-    names = table.schema.names
-
-    def standard(key: str, dtype: str) -> NDArray[Any] | None:
-        return _standard(table, key, dtype) if key in names else None
-
-    count, frame = np.arange(table.num_rows), standard("frame_index", "int64")
-    frame = count if frame is None else frame
-    seconds, index = standard("timestamp", "float64"), standard("index", "int64")
-    seconds = frame / source.info.fps if seconds is None else seconds
-    task = standard("task_index", "int64")
-    task = _only_task(source, episode_slot) if task is None else task
-    tasks = _task_texts(source, episode_slot, task)
-    values = {
-        "timestamp": _timestamps(table, seconds),
-        "frame_index": frame,
-        "episode_index": np.full(len(count), source.episodes.index[episode_slot]),
-        "index": source.episodes.first_frame[episode_slot] + count if index is None else index,
-        "task_index": task,
-    }
-    return Rows(seconds, values | _values(table, features, seconds), tasks, {})
 
 
 def _only_task(source: DatasetSource, episode_slot: int) -> Ints:

@@ -55,17 +55,17 @@ class DatasetSource(ABC):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What tells this dataset from all others in a cache key: its place, and how it is read."""
+        """The dataset's part of a cache key: its location, and how it is read."""
         if not self.config.format:
             return self.store.identity
         return *self.store.identity, self.config.format, json.dumps(self.config.format_args)
 
     @abstractmethod
-    def read_metadata(self, videos: Collection[str]) -> None:
+    def read_metadata(self, cameras: Collection[Feature]) -> None:
         """Sets `episodes`, `task_table` and `warnings`.
 
         Args:
-            videos: The keys of the video cameras that are in use. No other one is asked for.
+            cameras: The cameras that are in use. No other video is asked for.
         """
 
     @abstractmethod

@@ -13,6 +13,7 @@ from ingest.datasets.episodes import EpisodeTable
 from ingest.errors import AmbiguousDataError, DataError
 
 TaskFrom = Literal["task_table", "episode_table"] | None
+Texts = dict[int, tuple[str, ...]]  # By task_index. Several, if it is listed with unlike texts.
 # What converters write where they have no instruction, such as "", "n/a" or "task_3".
 _PLACEHOLDER = re.compile(
     r"[\W\d_]|task|episode|default|dummy|placeholder|unknown|none|null|nan|n/?a|todo|tbd"
@@ -24,7 +25,7 @@ class TaskTable:
     """The text of each task_index, and the rule for a mismatch with the episode table."""
 
     label: str  # Names the table in messages.
-    texts: dict[int, tuple[str, ...]]  # By task_index. Several, if it is listed with unlike texts.
+    texts: Texts
     task_from: TaskFrom  # The dataset's setting.
     # False if the episodes' lists as a whole say nothing about which task is whose.
     are_lists_informative: bool

@@ -1,4 +1,4 @@
-"""The timestamp check that reading and writing share: neighbouring rows are 1/fps apart."""
+"""Compares timestamps with the expected times, for both reading and writing."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ingest.arrays import Floats
+from ingest.errors import AmbiguousDataError, DataError
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,12 @@ def passing_tolerance(deviation_s: float) -> float:
     """Returns `deviation_s` rounded up to two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(deviation_s)) - 1)
     return float(f"{math.ceil(deviation_s / unit) * unit:.2g}")
+
+
+def ambiguous_clock(label: str, what: str, origin_s: float, frame_step_s: float) -> DataError:
+    """Returns the error for times, named by `what`, that fit two readings of a video's clock."""
+    return AmbiguousDataError(
+        f"the clock of {label} starts at {origin_s:.4f} s, and {what} may count on that clock or "
+        f"from its first frame, which is {origin_s / frame_step_s:.0f} frames apart. Say which on "
+        "this dataset: video_clock: file, or video_clock: first_frame."
+    )

@@ -4,11 +4,13 @@ from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ingest.arrays import Ints
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.frame_times import frame_times
-from ingest.datasets.pictures import Footage, Pictures
+from ingest.datasets.info import Info
+from ingest.datasets.pictures import Footage, FrameTimes, Pictures
 from ingest.datasets.source import DatasetSource
 from ingest.errors import DataError
 from ingest.storage.files import File
@@ -19,6 +21,10 @@ from ingest.video.containers import read_track
 from ingest.video.track import Video
 
 _SAMPLED_PACKETS = 1000  # Of a video that has to be read through to be indexed.
+_SPARE_FRAMES = (
+    "The spare frames are taken to be at the end. If some are at the start, rows get frames that "
+    "are too early, and nothing in the dataset tells which is so."
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class EpisodeVideo:
     video: Video
     spans: Spans
     frames: range  # They count the frames of the file.
+    lead_s: float  # From the episode's start to its first frame.
     setup: InBandSetup | None
 
 
@@ -108,30 +115,21 @@ class VideoFileSource(DatasetSource):
             raise fault.with_context("")  # A copy, as the cached one would gather tracebacks.
         frames = range(*spans.frames[episode_slot])
         setup = _setup_in_force(files, video, spans, frames.start)
-        return EpisodeVideo(place, video, spans, frames, setup)
+        return EpisodeVideo(place, video, spans, frames, spans.lead_s.get(episode_slot, 0.0), setup)
 
     def footage(self, files: FileCache, episode_slot: int, camera: Feature) -> Footage:
         if not camera.is_video:
             return super().footage(files, episode_slot, camera)
         found = self.locate(files, episode_slot, camera.key)
-        video, spans, frames = found.video, found.spans, found.frames
+        video, frames = found.video, found.frames
         rows, track = int(self.episodes.length[episode_slot]), video.track
-        times = frame_times(
-            video,
-            frames,
-            rows,
-            self.info,
-            by_row=self.config.align == "row",
-            lead_s=spans.lead_s.get(episode_slot, 0.0),
-            origin_s=track.frame_pts[0] / track.timescale if spans.is_whole_file else 0.0,
-        )
-        warning = None
+        times, warning = _frame_times(found, rows, self.info, self.config.align == "row"), None
         if len(frames) > rows and not times.is_faster:
-            warning = _spare_frames(times.counts)
-        elif spans.unclaimed:
-            warning = _spare_frames(
+            warning = f"{times.counts} {_SPARE_FRAMES}"
+        elif found.spans.unclaimed:
+            warning = (
                 f"{times.label} has {len(track.frame_pts)} frames, for episodes of "
-                f"{found.place.file_rows} rows in all."
+                f"{found.place.file_rows} rows in all. {_SPARE_FRAMES}"
             )
         # The parameter sets in force affect the pixels, so they count as part of the file.
         version = f"{video.file.version()}|{found.setup}"
@@ -164,11 +162,64 @@ def video_files_of(source: DatasetSource) -> VideoFileSource:
     return source
 
 
-def _spare_frames(counts: str) -> str:
-    return (
-        f"{counts} The spare frames are taken to be at the end. If some are at the start, rows get "
-        "frames that are too early, and nothing in the dataset tells which is so."
+def _frame_times(found: EpisodeVideo, rows: int, info: Info, by_row: bool) -> FrameTimes:
+    """Returns the times of an episode's frames. `by_row` stands for `align: row`.
+
+    Raises:
+        DataError: The number and the rate of the frames cannot be those of so many `rows`.
+    """
+    track, label, fps = found.video.track, found.video.file.label, info.fps
+    pts = track.frame_pts[found.frames.start : found.frames.stop]
+    seconds = (pts - pts[:1]) / track.timescale
+    rate = 1 / float(np.median(np.diff(seconds))) if len(pts) > 1 else fps
+    if len(pts) == 1 < rows and track.frame_step_s:
+        rate = 1 / track.frame_step_s
+    rounding = _rounding(pts, track.timescale, fps)
+    counts = (
+        f"{label} has {len(pts)} frames of it at {rate:.4g} fps, for {rows} rows at {fps:g} fps."
     )
+    other_rate = abs(1 / rate - 1 / fps) > 0.01 / fps + rounding
+    is_faster = (
+        other_rate and len(pts) > rows and abs(seconds[-1] + 1 / rate - rows / fps) < 1 / fps
+    )
+    is_slower = other_rate and rate < fps
+    if is_slower:
+        seconds += found.lead_s
+    # A slower camera's next frame may have been due just as the last row was recorded.
+    reach_s = 1 / rate + 0.5 / fps if is_slower else 1 / fps
+    # Fewer frames than rows will do if they last as long. The tolerance then decides, row by row.
+    is_sparse = 0 < len(pts) < rows and abs(seconds[-1] - (rows - 1) / fps) < reach_s - 0.1 / fps
+    fits = is_sparse or is_faster or (len(pts) >= rows and not other_rate)
+    if len(pts) == rows and not (by_row or fits):
+        raise DataError(
+            f"{counts} Set align: row on this dataset to pair row n with frame n."
+        ).with_fix({"align": "row"})
+    if len(pts) != rows and by_row and fits:
+        raise DataError(
+            f"{counts} align: row needs one frame per row. Set align: timestamp on this dataset "
+            "to give each row its nearest frame."
+        )
+    if len(pts) != rows and not fits:
+        remedy = "Restore the video, or encode it again."
+        if other_rate:
+            remedy = (
+                f"They last unlike times. Correct fps in {info.declared_in}, or the video's rate."
+            )
+        raise DataError(f"{counts} {remedy}")
+    origin_s = track.frame_pts[0] / track.timescale if found.spans.is_whole_file else 0.0
+    return FrameTimes(label, seconds, reach_s, rounding, origin_s, counts, is_faster)
+
+
+def _rounding(pts: Ints, timescale: int, fps: float) -> float:
+    """Returns how far the file's clock may have moved a frame's time, in seconds.
+
+    Matroska keeps whole milliseconds, and they stay so on the finer clock of a repacked file.
+    """
+    milliseconds = (pts - pts[:1]) * 1000 / timescale
+    in_milliseconds = (np.abs(milliseconds - np.rint(milliseconds)) <= 1000 / timescale).all()
+    if in_milliseconds and (1000 / fps) % 1 > 1e-9:
+        return 1e-3 + (1 / timescale if timescale > 1000 else 0.0)
+    return min(1 / timescale, 1e-3) if (timescale / fps) % 1 > 1e-9 else 0.0
 
 
 def _setup_in_force(files: FileCache, video: Video, spans: Spans, first: int) -> InBandSetup | None:

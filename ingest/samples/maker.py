@@ -1,14 +1,13 @@
 """Runs a block's stages in order, and applies the error policy."""
 
 import logging
-import math
 import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ingest.catalog import Catalog, StreamSpec
+from ingest.catalog import Catalog
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
@@ -18,7 +17,7 @@ from ingest.samples.decode_lock import DecodeLock
 from ingest.samples.mapping import MapSample, map_samples
 from ingest.samples.numbers.steps import NumberSteps, require_finite_pixels
 from ingest.samples.numbers.transforms import Values, ValueTransforms
-from ingest.samples.read.frame_cache import BlockFrames, FrameCache
+from ingest.samples.read.frame_cache import FrameCache
 from ingest.samples.read.reader import EpisodeSlice, Reader
 from ingest.samples.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.samples.sample_transforms import SampleTransforms
@@ -51,9 +50,8 @@ class BlockMaker:
         self._catalog, self._map_sample = catalog, map_sample
         self._numbers = NumberSteps(catalog, transforms)
         loader = catalog.config.loader
-        self.reader = Reader(
-            catalog, FileCache(loader, [d.store for d in catalog.datasets if uses_caches])
-        )
+        copied = [dataset.store for dataset in catalog.datasets if uses_caches]
+        self.reader = Reader(catalog, FileCache(loader, copied))
         self._is_training = catalog.split != "validation"
         self._sample_transforms = SampleTransforms(
             catalog.config.sample.transforms, self._is_training
@@ -89,23 +87,18 @@ class BlockMaker:
         cache = self._open_frame_cache(decoder, report) if decoder else None
         with report.timing("read"):
             cameras = self._canvases.take(len(samples))
-            cached = BlockFrames(cache, cameras) if cache else None
-            episode_slices = self.reader.read(samples, cached)
+            episode_slices = self.reader.read(samples, cache, cameras)
         self._raise_on_faults(episode_slices)
         report.decoder = decoder.name if decoder else None
-        report.frames = sum(
-            len(episode_slice.block_rows) * math.prod(camera.shape[1:-3])
-            for name, camera in cameras.items()
-            for episode_slice in episode_slices
-            if name in episode_slice.dataset.bindings  # Otherwise it is blank.
-        )
         report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
+        misses = sum(len(request.frames) for s in episode_slices for request in s.requests)
+        report.frames = report.cached_frames + misses
         with self.decode_lock.hold(len(samples)):
             for episode_slice in episode_slices:
                 if not is_wanted():
                     raise BlockCancelled
                 if decoder and not episode_slice.error:
-                    _decode(self._catalog.streams, decoder, episode_slice, cameras, cache, report)
+                    self._decode(episode_slice, cameras, report)
             with report.timing("values"):
                 self._numbers.apply(episode_slices)
                 self._raise_on_faults(episode_slices)
@@ -122,12 +115,23 @@ class BlockMaker:
                 if self._map_sample:
                     columns = map_samples(self._map_sample, columns)
         for episode_slice in valid:
-            if episode_slice.warning and episode_slice.dataset.name not in report.warnings:
-                report.warnings[episode_slice.dataset.name] = (
-                    f"{_episode_label(episode_slice)}: {episode_slice.warning} "
-                    "`ingest check` lists all such episodes."
-                )
+            if text := episode_slice.warning:
+                warning = f"{episode_slice.label}: {text} `ingest check` lists all such episodes."
+                report.warnings.setdefault(episode_slice.dataset.name, warning)
         return columns
+
+    def _decode(self, episode_slice: EpisodeSlice, cameras: Values, report: Report) -> None:
+        """Decodes a slice into the block and caches its frames, or sets its `error`."""
+        try:
+            with report.timing("decode"):
+                self._decoder().decode_into(episode_slice, cameras)
+                require_finite_pixels(self._catalog.streams, episode_slice, cameras)
+        except DataError as error:
+            episode_slice.error = error
+            return
+        if self._frame_cache:  # This comes before any hook, which may change the frames.
+            with report.timing("cache"):
+                self._frame_cache.store(episode_slice.requests)
 
     def _without_skipped(
         self, columns: Values, episode_slices: list[EpisodeSlice], samples: Samples, report: Report
@@ -137,7 +141,15 @@ class BlockMaker:
         for episode_slice in episode_slices:
             if episode_slice.error:
                 kept[episode_slice.block_rows] = False
-                report.skipped.append(self._skip(episode_slice, samples))
+                skipped = Skipped(
+                    dataset=episode_slice.dataset.name,
+                    episode=episode_slice.episode,
+                    reason=f"{episode_slice.label}: {episode_slice.error}",
+                    positions=samples.position[episode_slice.block_rows].tolist(),
+                )
+                if self._skips.add(skipped):
+                    logger.warning("Skipping: %s", skipped.reason)
+                report.skipped.append(skipped)
         return columns if kept.all() else {name: column[kept] for name, column in columns.items()}
 
     def _decoder(self) -> "CameraDecoder":
@@ -163,49 +175,9 @@ class BlockMaker:
         faulty = [episode_slice for episode_slice in episode_slices if episode_slice.error]
         if faulty and self._catalog.config.mixture.on_error == "fail":
             # The worst one is reported, since the tolerance that it names passes all.
-            episode_slice = max(faulty, key=lambda s: getattr(s.error, "deviation_s", 0.0))
+            worst = max(faulty, key=lambda s: getattr(s.error, "deviation_s", 0.0))
             raise DataError(
-                f"{_error_message(episode_slice)} To leave the episode out, add it to the "
-                "dataset's exclude_episodes, or in a run that is under way set mixture.on_error: "
-                "skip. `ingest check` lists every fault."
+                f"{worst.label}: {worst.error} To leave the episode out, add it to the dataset's "
+                "exclude_episodes, or in a run that is under way set mixture.on_error: skip. "
+                "`ingest check` lists every fault."
             )
-
-    def _skip(self, episode_slice: EpisodeSlice, samples: Samples) -> Skipped:
-        skipped = Skipped(
-            dataset=episode_slice.dataset.name,
-            episode=episode_slice.episode,
-            reason=_error_message(episode_slice),
-            positions=samples.position[episode_slice.block_rows].tolist(),
-        )
-        if self._skips.add(skipped):
-            logger.warning("Skipping: %s", skipped.reason)
-        return skipped
-
-
-def _decode(
-    streams: Mapping[str, StreamSpec],
-    decoder: "CameraDecoder",
-    episode_slice: EpisodeSlice,
-    cameras: Values,
-    cache: FrameCache | None,
-    report: Report,
-) -> None:
-    """Decodes a slice into the block and caches its frames, or sets its `error`."""
-    try:
-        with report.timing("decode"):
-            decoder.decode_into(episode_slice, cameras)
-            require_finite_pixels(streams, episode_slice, cameras)
-    except DataError as error:
-        episode_slice.error = error
-        return
-    if cache:  # This comes before any hook, which may change the frames.
-        with report.timing("cache"):
-            cache.store(episode_slice.misses)
-
-
-def _episode_label(episode_slice: EpisodeSlice) -> str:
-    return f"Dataset {episode_slice.dataset.name!r}, episode {episode_slice.episode}"
-
-
-def _error_message(episode_slice: EpisodeSlice) -> str:
-    return f"{_episode_label(episode_slice)}: {episode_slice.error}"

@@ -12,6 +12,7 @@ from PIL import Image
 import ingest
 from ingest.catalog import open_catalog
 from ingest.catalog.probe import probe_gops
+from ingest.datasets.file_cache import FileCache
 from ingest.samples.report import Report
 from tests.support import (
     TOP,
@@ -46,6 +47,7 @@ def read_only(frames):
 FORMS = {
     "array": lambda frames: frames,
     "png": lambda frames: list(map(as_png, frames)),
+    "struct": lambda frames: [{"bytes": as_png(frame), "path": None} for frame in frames],
     "channels first": lambda frames: frames.transpose(0, 3, 1, 2),
     "read-only view": lambda frames: read_only(frames[..., ::-1]),
     "list": list,
@@ -183,6 +185,47 @@ def test_whole_episodes_are_read_once_and_drawn_in_runs(entry):
     assert CALLS == [(0, [TOP], 0, None)]
     assert probe_gops(open_catalog(config)) == [256]
     assert probe_gops(open_catalog(config_for(entry(ByRange), {TOP: {}}))) == [1]
+
+
+class IgnoresKeys(ByEpisode):
+    def read_episode(self, episode_index, keys):
+        return self.stored(episode_index, [TOP])
+
+
+@pytest.mark.parametrize("numbers", [{}, {"action": {}}])
+def test_a_source_that_ignores_keys_is_read_once_for_all_streams(entry, numbers):
+    config = config_for(entry(IgnoresKeys, form="png"), {TOP: {}, "depth": {}} | numbers)
+    CALLS.clear()
+    assert_shows_its_row(found := in_order(config))
+    assert sorted(episode for episode, *_ in CALLS) == [0, 1, 2, 3]
+    np.testing.assert_array_equal(found["depth"][9:23, 0], depth_mm(1, 14))
+
+
+@pytest.mark.parametrize("faulty", ["float", "short"])
+def test_a_fault_in_a_camera_that_was_not_asked_for_is_that_camera_s(entry, in_process, faulty):
+    config = config_for(entry(IgnoresKeys, faulty=faulty), {TOP: {}, "depth": {}, "action": {}})
+    (found,) = ingest.check(config).datasets
+    assert [(fault.episode, fault.key) for fault in found.faults] == [(1, TOP)]
+
+
+class Edited(ByEpisode):
+    def version(self, episode_index):
+        return Path(self.path, "camera").read_text()
+
+    def read_episode(self, episode_index, keys):
+        self.camera = int(self.version(episode_index))
+        return super().read_episode(episode_index, keys)
+
+
+def test_pictures_in_memory_are_not_given_as_those_of_a_newer_version(entry):
+    dataset = entry(Edited)
+    config = config_for(dataset, {TOP: {}})
+    (opened,), files = open_catalog(config).datasets, FileCache(config.loader)
+    for camera in 1, 2:
+        (dataset["path"] / "camera").write_text(str(camera))
+        assert opened.source.footage(files, 0, opened.features[TOP]).version == str(camera)
+        (picture,) = opened.source.pictures(files, 0, opened.features[TOP], np.array([3]))
+        assert read_marks(picture.transpose(2, 0, 1)).tolist() == [3, 0, camera]
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "int32", "float32", "float64"])
@@ -341,6 +384,7 @@ class Videos(ingest.EpisodeSource):
     ("version", "video_path"),
     [
         ("v2.1", "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"),
+        ("v2.1", "videos/chunk-{chunk_index:03d}/{camera_key}/episode_{file_index:06d}.mp4"),
         ("v3.0", "videos/{video_key}/chunk-000/file-000.mp4"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 import ingest
 from ingest.catalog import open_catalog
 from ingest.catalog.probe import probe_gops
-from ingest.datasets import listing
+from ingest.datasets.episodes import Listing, columns_of, facts_table
 from ingest.datasets.info import parse_info
 from ingest.datasets.tasks import TaskTable
 from tests.support import TOP, assert_shows_its_row, config_for, in_order, marked_frames
@@ -21,12 +21,12 @@ class Chunked(ingest.DatasetSource):
         super().__init__(store, config, parse_info({"fps": 10, "features": features}, {}, "x", "x"))
         self._chunk = chunk
 
-    def read_metadata(self, videos):
-        self.episodes = listing.from_entries(ENTRIES, "entries").to_table()
+    def read_metadata(self, cameras):
+        self.episodes = Listing({"entries": columns_of(ENTRIES)}).to_table()
         self.task_table = TaskTable("tasks", {0: ("push",)}, None, True)
 
     def episode_facts(self):
-        return listing.facts_table(ENTRIES)
+        return facts_table(ENTRIES)
 
     def columns(self, files, episode_slot):
         return "memory", ["step"]

@@ -5,10 +5,8 @@ In: a dataset's folder. Out: a `DatasetSource`, which `datasets/choose.py` opens
     source.py          What both kinds of storage share: the metadata, the videos and the images.
     parquet_source.py, lance.py
                        The rows of each kind of storage.
-    info.py, listing.py, tasks.py, meta_tables.py
-                       The files in meta/.
-    episodes.py, templates.py
-                       Which file holds each episode.
+    meta.py            The files in meta/.
+    episodes.py        Which file holds each episode.
     spans.py           Which frames of a shared video file are each episode's.
     images.py          Cameras whose column holds image files, or their paths.
     extras.py          Language, scores and other features that meta/info.json does not declare.

@@ -14,8 +14,8 @@ from dataclasses import replace
 import cachetools
 import pyarrow.fs as pafs
 
-from ingest.datasets.lerobot.templates import Template
-from ingest.errors import DataError, IngestError
+from ingest.datasets.templates import Template
+from ingest.errors import DataError, IngestError, abridged
 from ingest.storage.files import Store
 
 CONVERT_V1 = (
@@ -41,7 +41,9 @@ def no_dataset(store: Store) -> DataError:
 def _what_is_there(store: Store) -> str | None:
     """Returns advice that fits what lies at a path which is no dataset, if there is any."""
     kind = store.info().type
-    names = [entry.base_name for entry in _entries(store, "")] if kind != pafs.FileType.File else []
+    names = (
+        [entry.base_name for entry in entries_in(store, "")] if kind != pafs.FileType.File else []
+    )
     if "meta_data" in (*names, posixpath.basename(store.path())):
         return f"meta_data/ belongs to LeRobot's format v1, which is not read. {CONVERT_V1}."
     if "info.json" in names and posixpath.basename(store.path()) != "meta":
@@ -59,12 +61,13 @@ def _what_is_there(store: Store) -> str | None:
     if {*_TOP_FOLDERS} & {*names}:
         if elsewhere := _in_other_folder(store, INFO):
             return f"There is {elsewhere}"
-        near = [entry.base_name for entry in _entries(store, "meta") if "info" in entry.base_name]
+        near = [entry.base_name for entry in entries_in(store, "meta") if "info" in entry.base_name]
         if near:
             return f"It has meta/{near[0]}. Make that a plain JSON file named info.json."
         return (
-            f"It has only {_some(names)}. If it is a partial copy of a LeRobot dataset, download "
-            "meta/ too. If it is in another format, convert it or set this dataset's format."
+            f"It has only {abridged(names, 6)}. If it is a partial copy of a LeRobot dataset, "
+            "download meta/ too. If it is in another format, convert it or set this dataset's "
+            "format."
         )
     if archives := [name for name in held if name.endswith(_ARCHIVES)]:
         return f"{archives[0]} is an archive. Unpack it, and give the folder that holds meta/."
@@ -87,7 +90,7 @@ def _datasets_below(store: Store, kind: pafs.FileType) -> Iterator[str]:
         elif folder.count("/") < _LEVELS - 1:
             folders.extend(
                 posixpath.join(folder, entry.base_name)
-                for entry in _entries(store, folder)
+                for entry in entries_in(store, folder)
                 if entry.type == pafs.FileType.Directory
             )
 
@@ -112,11 +115,12 @@ def misplaced(
 
     `templates` has the path template `setting` of meta/info.json, with each key that may fill it.
     """
+    missing = f"{store.label(name)} is missing, but there is"
     with suppress(IngestError):
         if store.exists(name):
             return None
         if elsewhere := _in_other_folder(store, name):
-            return DataError(f"{store.label(name)} is missing, but there is {elsewhere}")
+            return DataError(f"{missing} {elsewhere}")
         folder, strays, count = name, list[str](), 0
         while not count and "/" in folder:
             folder = posixpath.dirname(folder)
@@ -125,16 +129,12 @@ def misplaced(
         renamed = [stray for stray in strays if stray.startswith(f"{stem}.")]
         alike = [stray for stray in strays if stray.endswith(suffix)]
         is_all_stray = len(strays) == count
-        packed = [s for s in (strays if is_all_stray else renamed) if s.endswith(_ARCHIVES)]
-        if packed:
-            return DataError(
-                f"{store.label(name)} is missing, but there is {packed[0]}. Unpack it."
-            )
+        if packed := [s for s in (strays if is_all_stray else renamed) if s.endswith(_ARCHIVES)]:
+            return DataError(f"{missing} {packed[0]}. Unpack it.")
         if example := renamed or (alike if is_all_stray else []):
             return DataError(
-                f"{store.label(name)} is missing, but there is {example[0]}, which does not fit "
-                f"{setting} in {INFO}. Make {setting} name the files as they are stored, or "
-                "rename them."
+                f"{missing} {example[0]}, which does not fit {setting} in {INFO}. Make {setting} "
+                "name the files as they are stored, or rename them."
             )
     return None
 
@@ -144,7 +144,7 @@ def _in_other_folder(store: Store, name: str) -> str | None:
     top, _, rest = name.partition("/")
     if not rest or store.exists(top):
         return None
-    for entry in _entries(store, "")[:_FOLDERS]:
+    for entry in entries_in(store, "")[:_FOLDERS]:
         entry_name = entry.base_name
         if entry_name.startswith(f"{top}.") and entry_name.endswith(_ARCHIVES):
             return f"{entry_name}. Unpack it."
@@ -170,18 +170,10 @@ def _strays(
     return [name for name in found if not any(p.fullmatch(name) for p in patterns)], len(found)
 
 
-def names_in(store: Store, folder: str) -> list[str]:
+def entries_in(store: Store, folder: str) -> list[pafs.FileInfo]:
     """Lists the files and subfolders directly in a folder, less hidden ones."""
-    return [posixpath.join(folder, entry.base_name) for entry in _entries(store, folder)]
-
-
-def _entries(store: Store, folder: str) -> list[pafs.FileInfo]:
     selector = pafs.FileSelector(store.path(folder), allow_not_found=True)
     with store.translate_errors(folder):
         entries = store.filesystem.get_file_info(selector)
     visible = (entry for entry in entries if not entry.base_name.startswith("."))
     return sorted(visible, key=lambda entry: entry.base_name)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (", …" if len(names) > 6 else "")

@@ -3,22 +3,22 @@
 A faulty entry is recorded and not refused here, since the config may leave its episode out.
 """
 
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ingest.arrays import Floats, Ints
-from ingest.datasets.episodes import EpisodeTable
-from ingest.datasets.lerobot.info import LeRobotInfo
-from ingest.datasets.lerobot.listing import read_listing
-from ingest.datasets.lerobot.templates import NUMBER_PLACEHOLDERS, Template, assign_numbers
-from ingest.datasets.listing import Listing
+from ingest.datasets.episodes import EpisodeTable, Listing
+from ingest.datasets.lerobot.meta import LeRobotInfo, read_listing
 from ingest.datasets.parquet import is_unfinished
+from ingest.datasets.templates import NUMBER_PLACEHOLDERS, Template, episode_numbers
 from ingest.errors import DataError
 from ingest.storage.files import File, Store
 
 _PLACE_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+_MAX_UNKNOWN = 3  # No more placeholders than this are guessed from the stored files.
 
 
 @dataclass(frozen=True)
@@ -68,23 +68,39 @@ def read_episodes(
     store: Store,
     info: LeRobotInfo,
     cameras: Collection[str],
-    skip_unfinished: bool = False,
-    recount: Callable[[PlacedEpisodes], dict[int, int]] | None = None,
+    skip_unfinished: bool,
+    recount: Callable[[PlacedEpisodes], dict[int, int]],
 ) -> PlacedEpisodes:
     """Reads the episode table, with the placements of the video features in `cameras` only.
 
     `recount` gets the table as it is stated, and returns the lengths to use instead, by slot.
     """
+    templates = {"": info.data_path}
+    if info.video_path:
+        templates |= dict.fromkeys(cameras, info.video_path)
+    elif cameras:
+        raise DataError(f"{store.label('meta/info.json')} has videos but no video_path. Add it.")
     wanted = [
-        f"{prefix}/{name}"
-        for prefix, (template, _) in _templates(store, info, cameras).items()
+        f"{_prefix(key)}/{name}"
+        for key, template in templates.items()
         for name in {*_PLACE_COLUMNS, *template.fields}
     ]
     entries = read_listing(store, info, wanted, skip_unfinished)
-    skip_unfinished &= not info.is_lance
-    table = _place_episodes(entries, store, info, cameras, skip_unfinished)
-    if not (recount and (lengths := recount(table))):
-        return table
+
+    def place() -> PlacedEpisodes:
+        table = entries.to_table()
+        videos = {
+            key: _placement(store, info, entries, table.length, template, key)
+            for key, template in templates.items()
+        }
+        table = replace(table, unplaced={key: list(found.faults) for key, found in videos.items()})
+        data = videos.pop("")
+        if skip_unfinished and not info.is_lance:
+            table = _with_unfinished_data(table, store, data)
+        return PlacedEpisodes(**vars(table), data=data, videos=videos)
+
+    if not (lengths := recount(stated := place())):
+        return stated
     entries.columns["length"][list(lengths)] = list(lengths.values())
     for key in cameras:
         start_s, end_s = (entries.columns.get(f"videos/{key}/{end}") for end in _PLACE_COLUMNS[2:])
@@ -92,78 +108,41 @@ def read_episodes(
             # An end that equals its start was computed from the wrong length.
             for slot in (slot for slot in lengths if end_s[slot] == start_s[slot]):
                 end_s[slot] += lengths[slot] / info.fps
-    return _place_episodes(entries, store, info, cameras, skip_unfinished)
+    return place()
 
 
-def _templates(
-    store: Store, info: LeRobotInfo, cameras: Collection[str]
-) -> dict[str, tuple[Template, str]]:
-    """Returns each kind of file's template and camera, by the prefix of its table columns."""
-    templates = {"data": (info.data_path, "")}
-    for key in cameras:
-        if info.video_path is None:
-            raise DataError(
-                f"{store.label('meta/info.json')} has videos but no video_path. Add it."
-            )
-        templates[f"videos/{key}"] = info.video_path, key
-    return templates
-
-
-def _place_episodes(
-    entries: Listing,
-    store: Store,
-    info: LeRobotInfo,
-    cameras: Collection[str],
-    skip_unfinished: bool = False,
-) -> PlacedEpisodes:
-    table = entries.to_table()
-    videos = {
-        key: _placement(store, info, entries, table.length, prefix, template, key)
-        for prefix, (template, key) in _templates(store, info, cameras).items()
-    }
-    table = replace(table, unplaced={key: list(place.faults) for key, place in videos.items()})
-    data = videos.pop("")
-    if skip_unfinished:
-        names, slots = _unfinished_data(store, data)
-        table = replace(table, unfinished_slots=slots, unfinished_files=entries.unfinished + names)
-    return PlacedEpisodes(**vars(table), data=data, videos=videos)
+def _prefix(key: str) -> str:
+    """Returns what the table's columns start with, for a camera or, with no key, for the rows."""
+    return f"videos/{key}" if key else "data"
 
 
 def _placement(
-    store: Store,
-    info: LeRobotInfo,
-    entries: Listing,
-    length: Ints,
-    prefix: str,
-    template: Template,
-    key: str,
+    store: Store, info: LeRobotInfo, entries: Listing, length: Ints, template: Template, key: str
 ) -> Placement:
-    """Places the episodes in one kind of file, whose table columns start with `prefix`."""
-    index = entries.columns["episode_index"].astype(np.int64)
-    known = {"episode_index": index, "episode_chunk": index // info.chunks_size}
-    if info.version.startswith("v2") and f"{prefix}/file_index" not in entries.columns:
-        known |= {"chunk_index": known["episode_chunk"], "file_index": index}
+    """Places the episodes in a camera's files or, with no key, in the data files."""
+    prefix, index = _prefix(key), entries.columns["episode_index"].astype(np.int64)
+    known = episode_numbers(index, info.chunks_size)
+    if not info.version.startswith("v2") or f"{prefix}/file_index" in entries.columns:
+        del known["chunk_index"], known["file_index"]
     for name in {*NUMBER_PLACEHOLDERS, *template.fields} - known.keys():
         if (stated := entries.columns.get(f"{prefix}/{name}")) is not None:
             known[name] = np.where((stated >= 0) & (stated < 2**53), stated, -1).astype(np.int64)
-    numbers = assign_numbers(template, key, store, known)
+    numbers = _assign_numbers(template, key, store, known)
 
     what, faults = f"video of {key!r}" if key else "data", {}
     start_s = entries.columns.get(f"{prefix}/from_timestamp")
     end_s = entries.columns.get(f"{prefix}/to_timestamp", np.full(len(index), np.nan))
     if start_s is not None:
         usable = (start_s > -1) & (start_s < 1e9) & ~(end_s < start_s) & ~(end_s >= 1e9)
-        for episode_slot in np.flatnonzero(~usable).tolist():
-            faults[episode_slot] = (
-                f"{entries.source_of(episode_slot)} puts its {what} at "
-                f"{start_s[episode_slot]} to {end_s[episode_slot]} s. "
+        for slot in np.flatnonzero(~usable).tolist():
+            faults[slot] = (
+                f"{entries.source_of(slot)} puts its {what} at {start_s[slot]} to {end_s[slot]} s. "
                 "Correct the entry."
             )
     for values in numbers.values():
-        for episode_slot in np.flatnonzero(values < 0).tolist():
-            faults[episode_slot] = (
-                f"{entries.source_of(episode_slot)} does not say "
-                f"which file holds its {what}, as when a "
+        for slot in np.flatnonzero(values < 0).tolist():
+            faults[slot] = (
+                f"{entries.source_of(slot)} does not say which file holds its {what}, as when a "
                 "recording ends before that is written. Correct the entry."
             )
     placed_length = length.copy()
@@ -188,13 +167,70 @@ def _offsets_in_files(
     return offset, file_length
 
 
-def _unfinished_data(store: Store, data: Placement) -> tuple[list[str], Ints]:
-    """Returns the data files that were never closed, and the slots of their episodes."""
-    slots_by_file: dict[str, list[int]] = {}
-    for episode_slot in data.slots_in({}).tolist():
-        slots_by_file.setdefault(data.file(episode_slot), []).append(episode_slot)
-    cut = [
-        name for name in slots_by_file if store.exists(name) and is_unfinished(File(store, name))
-    ]
-    slots = [slot for name in cut for slot in slots_by_file[name]]
-    return list(map(store.label, cut)), np.array(slots, np.int64)
+def _with_unfinished_data(table: EpisodeTable, store: Store, data: Placement) -> EpisodeTable:
+    """Adds the data files that were never closed, and their episodes, to the unfinished ones."""
+    names = {slot: data.file(slot) for slot in data.slots_in({}).tolist()}
+    stored = filter(store.exists, dict.fromkeys(names.values()))
+    cut = {name: store.label(name) for name in stored if is_unfinished(File(store, name))}
+    slots = np.array([slot for slot, name in names.items() if name in cut], np.int64)
+    labels = [*table.unfinished_files, *cut.values()]
+    return replace(table, unfinished_slots=slots, unfinished_files=labels)
+
+
+def _assign_numbers(
+    template: Template, key: str, store: Store, known: Mapping[str, Ints]
+) -> dict[str, Ints]:
+    """Returns each placeholder's number for each episode. A negative number is unknown.
+
+    `known` has the numbers that the episode table gives, by name. Where it does not settle what a
+    placeholder means, every possible reading is tried against the files that are stored, and
+    exactly one has to name only files that exist.
+    """
+    choices = {field: _meanings(field, template, known) for field in template.fields}
+    unsettled = [field for field, meanings in choices.items() if not _are_alike(meanings)]
+    if not unsettled:
+        return {field: next(iter(meanings.values())) for field, meanings in choices.items()}
+    readings: dict[bytes, list[Ints]] = {}
+    if len(unsettled) <= _MAX_UNKNOWN:
+        stored = template.stored_numbers(store, key)
+        for at, field in enumerate(template.fields):
+            values = {numbers[at] for numbers in stored}
+            if not choices[field] and len(values) == 1:  # All files have this same number.
+                choices[field] = {field: np.full_like(known["episode_index"], values.pop())}
+        for names in itertools.product(*choices.values()):
+            reading = [choices[field][name] for field, name in zip(choices, names, strict=True)]
+            files = np.stack(reading, 1)
+            named = {tuple(file) for file in files.tolist() if min(file) >= 0}
+            if len(set(names)) == len(names) and named and named <= stored:
+                readings[files.tobytes()] = reading
+    if len(readings) != 1:
+        listed = " and ".join(f"{{{field}}}" for field in unsettled)
+        raise DataError(
+            f"The path template {template.text!r} needs {listed}, and the episode table and the "
+            f"stored files leave {'several ways' if readings else 'no way'} to fill that in. In "
+            "meta/info.json, make the template name the files as they are stored: by "
+            "episode_index as in v2, or by chunk_index and file_index as in v3, whose episode "
+            "table has to give those."
+        )
+    return dict(zip(template.fields, readings.popitem()[1], strict=True))
+
+
+def _are_alike(meanings: dict[str, Ints]) -> bool:
+    return len({numbers.tobytes() for numbers in meanings.values()}) == 1
+
+
+def _meanings(field: str, template: Template, known: Mapping[str, Ints]) -> dict[str, Ints]:
+    """Returns the columns that a placeholder may stand for, by name."""
+    if field == "episode_chunk" and "episode_index" not in template.fields:
+        names = [field, "chunk_index"]  # This is v2's name for a chunk, in a template of v3.
+    elif field in known or field in NUMBER_PLACEHOLDERS:
+        names = [field]
+    elif "chunk" in field.lower():
+        names = ["chunk_index"]
+    elif "file" in field.lower():
+        names = ["file_index"]
+    else:
+        names = [
+            n for n in ("chunk_index", "file_index", "episode_index") if n not in template.fields
+        ]
+    return {name: known[name] for name in names if name in known}

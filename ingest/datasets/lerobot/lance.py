@@ -17,6 +17,7 @@ import xxhash
 
 from ingest.arrays import Ints
 from ingest.config.secrets import scrubbed
+from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.lerobot.episodes import PlacedEpisodes
 from ingest.datasets.lerobot.source import LeRobotSource
@@ -80,19 +81,19 @@ class LanceSource(LeRobotSource):
         """The table of rows. `read_metadata` pins its version, before any worker gets it."""
         return _Table.newest(self.store, _FRAMES)
 
-    def read_metadata(self, videos: Collection[str]) -> None:
+    def read_metadata(self, cameras: Collection[Feature]) -> None:
         if self.store.scheme not in ("file", "s3"):
             raise ConfigError(
                 f"Lance storage is read from a folder or from s3://, but this is at "
                 f"{self.store.scheme}://. Download it, and give the folder as its path."
             )
-        super().read_metadata(videos)
+        super().read_metadata(cameras)
         with self._frames.opened() as dataset:
             stored = set(dataset.schema.names)
         keys = {_stored_as(key): key for key in self.info.features}
         self._columns = _Columns(keys.get(name, name) for name in stored)
         self._video_rows: dict[str, int] = {}  # By the name that the MP4 file had.
-        if videos and self.info.video_path:
+        if self.episodes.videos and self.info.video_path:
             self._videos = _Table.newest(self.store, _VIDEOS)
             with self._videos.opened() as dataset:
                 entries = dataset.to_table(columns=["video_key", "chunk_index", "file_index"])

@@ -1,7 +1,7 @@
 """LeRobot's usual storage, with the rows in parquet files."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,7 +61,7 @@ class ParquetSource(LeRobotSource):
         if len(names) == 1 and {"episode_index", *columns} <= file.columns:
             groups = sorted({group for episode in wanted for group in file.groups_of(episode)})
             if len(groups) == len(wanted):
-                return file.read_groups(columns, groups)
+                return file.read(columns, groups)
         return super().rows_of_many(files, episode_slots, columns, io_map)
 
     def count_rows(self, episodes: PlacedEpisodes, episode_slots: list[int]) -> dict[int, int]:
@@ -92,8 +92,7 @@ class ParquetSource(LeRobotSource):
         return list(io_map(lambda name: File(self.store, name).version(), names))
 
     def require_rows(self, episode_slot: int) -> None:
-        with self._explain_missing(name := self.episodes.data.file(episode_slot)):
-            File(self.store, name)
+        self._open_data(self.episodes.data.file(episode_slot))
 
     def stored_files(self, episode_slots: Ints) -> list[str]:
         placements = [self.episodes.data, *self.episodes.videos.values()]
@@ -101,37 +100,33 @@ class ParquetSource(LeRobotSource):
 
     def _parquet(self, files: FileCache, episode_slot: int) -> ParquetFile:
         name = self.episodes.data.file(episode_slot)
+        return files.memory.get(
+            (self.store.run_id, name), lambda: ParquetFile(self._open_data(name, files))
+        )
 
-        def load() -> ParquetFile:
-            with self._explain_missing(name):
-                file = files.pin_version(files.open(self.store, name))
-            return ParquetFile(file)
-
-        return files.memory.get((self.store.run_id, name), load)
-
-    @contextmanager
-    def _explain_missing(self, name: str) -> Iterator[None]:
-        """Improves the error for a missing data file, if the data is stored in another way."""
+    def _open_data(self, name: str, files: FileCache | None = None) -> File:
+        """Opens a data file. If it is missing, the error says how the data is stored instead."""
+        store = self.store
         try:
-            yield
+            return files.pin_version(files.open(store, name)) if files else File(store, name)
         except DataError as error:
-            if self.store.exists("frames.lance"):
+            if store.exists("frames.lance"):
                 raise DataError(
-                    f"{self.store.label(name)} is missing, but there is frames.lance. Set "
+                    f"{store.label(name)} is missing, but there is frames.lance. Set "
                     'storage_format to "lance" in meta/info.json.'
                 ) from None
             templates = [(self.info.data_path, "")]
-            raise misplaced(self.store, name, "data_path", templates) or error from None
+            raise misplaced(store, name, "data_path", templates) or error from None
 
     def _group(
         self, files: FileCache, file: ParquetFile, group: int, columns: Sequence[str]
     ) -> _RowGroup:
         def load() -> _RowGroup:
-            if file.group_bytes(group, columns) < _LARGE_GROUP_BYTES:
-                table = file.read(columns, group)
+            if file.size_of(columns, [group]) < _LARGE_GROUP_BYTES:
+                table = file.read(columns, [group])
                 return _RowGroup(table, _spans(table, file), table.nbytes)
             key = f"{file.file.version()}|{group}|{sorted(columns)}"
-            table, nbytes = files.cached_table(key, lambda: file.read(columns, group))
+            table, nbytes = files.cached_table(key, lambda: file.read(columns, [group]))
             spans = _spans(table, file)
             return _RowGroup(table, spans, nbytes + 200 * len(spans))
 
@@ -146,7 +141,7 @@ def _count_in(file: ParquetFile, episodes: PlacedEpisodes, slots: list[int]) -> 
         return {slots[0]: file.num_rows} if is_alone else {}
     numbers = episodes.index[slots].tolist()
     groups = sorted({group for number in numbers for group in file.groups_of(number)})
-    spans = _spans(file.read_groups(["episode_index"], groups), file) if groups else {}
+    spans = _spans(file.read(["episode_index"], groups), file) if groups else {}
     return {
         slot: sum(count for _, count in spans.get(number, ()))
         for slot, number in zip(slots, numbers, strict=True)
@@ -166,9 +161,6 @@ def _spans(table: pa.Table, file: ParquetFile) -> dict[int, list[tuple[int, int]
         )
     starts = np.flatnonzero(np.append(True, episode[1:] != episode[:-1])[: len(episode)])
     spans: dict[int, list[tuple[int, int]]] = {}
-    counts = np.diff(starts, append=len(episode))
-    for number, start, count in zip(
-        *(a.tolist() for a in (episode[starts], starts, counts)), strict=True
-    ):
-        spans.setdefault(number, []).append((start, count))
+    for start, stop in itertools.pairwise([*starts.tolist(), len(episode)]):
+        spans.setdefault(episode[start].item(), []).append((start, stop - start))
     return spans

@@ -10,17 +10,16 @@ from numpy.typing import NDArray
 from ingest.arrays import Ints
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.lerobot import listing
+from ingest.datasets.lerobot import meta
 from ingest.datasets.lerobot.diagnosis import misplaced
 from ingest.datasets.lerobot.episodes import PlacedEpisodes, read_episodes
 from ingest.datasets.lerobot.images import ImageColumn
-from ingest.datasets.lerobot.info import LeRobotInfo
 from ingest.datasets.lerobot.prepared import read_origin
-from ingest.datasets.lerobot.spans import spans_by_time
-from ingest.datasets.lerobot.tasks import read_tasks
+from ingest.datasets.lerobot.spans import FileEntries
 from ingest.datasets.pictures import Footage, Pictures
 from ingest.datasets.rows import open_table
 from ingest.datasets.source import BULK_IMAGE_GOP
+from ingest.datasets.tasks import TaskTable
 from ingest.datasets.videos import Spans, VideoFileSource, VideoPlace
 from ingest.errors import DataError
 from ingest.storage.files import File
@@ -30,21 +29,24 @@ from ingest.video.track import Video
 class LeRobotSource(VideoFileSource):
     """A dataset whose meta/ folder is LeRobot's. A subclass reads the rows."""
 
-    info: LeRobotInfo
+    info: meta.LeRobotInfo
     episodes: PlacedEpisodes
     is_self_describing = True
 
-    def read_metadata(self, videos: Collection[str]) -> None:
+    def read_metadata(self, cameras: Collection[Feature]) -> None:
         store, info, config = self.store, self.info, self.config
-        skip_unfinished = config.skip_unfinished_files
-        self.episodes = read_episodes(store, info, videos, skip_unfinished, self._recount_empty)
-        episodes = self.episodes
+        videos = [camera.key for camera in cameras if camera.is_video]
+        self.episodes = episodes = read_episodes(
+            store, info, videos, config.skip_unfinished_files, self._recount_empty
+        )
         if not (episodes.length.any() or episodes.faults or episodes.unfinished_files):
-            raise listing.nothing_recorded(store, "its episode table lists no frames")
-        self.task_table = read_tasks(store, info, self.episodes, config.task_from)
+            raise meta.nothing_recorded(store, "its episode table lists no frames")
+        label, texts = meta.read_task_texts(store, info)
+        are_informative = meta.are_lists_informative(texts, episodes)
+        self.task_table = TaskTable(label, texts, config.task_from, are_informative)
 
     def episode_facts(self) -> pa.Table:
-        return listing.read_all_columns(self.store, self.info)
+        return meta.read_facts(self.store, self.info)
 
     @abstractmethod
     def count_rows(self, episodes: PlacedEpisodes, episode_slots: list[int]) -> dict[int, int]:
@@ -107,7 +109,7 @@ class LeRobotSource(VideoFileSource):
             return super().find_spans(files, episode_slot, key, place, video)
         return files.memory.get(
             (self.store.run_id, "spans", key, place.name),
-            lambda: spans_by_time(files, self, placement, episode_slot, video),
+            lambda: FileEntries(files, self, placement, episode_slot, video).spans(),
         )
 
     def _images(self, files: FileCache, episode_slot: int, key: str) -> ImageColumn:

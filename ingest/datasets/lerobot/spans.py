@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from ingest.arrays import Floats, Ints
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.frame_times import ambiguous_clock
 from ingest.datasets.lerobot.episodes import Placement
 from ingest.datasets.lerobot.prepared import read_origin
+from ingest.datasets.timestamps import ambiguous_clock
 from ingest.datasets.videos import Spans, VideoFileSource
-from ingest.errors import DataError
+from ingest.errors import DataError, abridged
 from ingest.video.track import Video
 
 _NEARBY_FILES = 8  # How far to look, by file number, for a file that no entry points to.
@@ -27,40 +27,40 @@ _DROPPED_FRAMES = 4.5  # Up to so many may have been dropped, and match an episo
 _REMEDY = "Correct from_timestamp, to_timestamp and the file numbers in the episode table."
 
 
-def spans_by_time(
-    files: FileCache, source: VideoFileSource, placement: Placement, episode_slot: int, video: Video
-) -> Spans:
-    """Finds the spans of all episodes in `video`, where `placement` puts this episode."""
-    entries = _Entries(files, source, placement, episode_slot, video)
-    try:
-        return entries.spans()
-    except DataError as error:
-        return Spans(faults=dict.fromkeys(entries.episode_slots.tolist(), error))
+class FileEntries:
+    """The episode table's entries for `video`, which is where `placement` puts one episode.
 
-
-class _Entries:
-    """The episode table's entries for one file. Times are in seconds from its first frame."""
+    Times are in seconds from the file's first frame.
+    """
 
     def __init__(
         self,
         files: FileCache,
         source: VideoFileSource,
         placement: Placement,
-        episode_slot: int,
+        slot: int,
         video: Video,
     ) -> None:
-        self._files, self._source, self._video = files, source, video
-        self._placement = placement
-        self._file = self._placement.numbers_of(episode_slot)
-        self.episode_slots = episode_slots = self._placement.slots_in(self._file)
-        self._length = source.episodes.length[episode_slots]
+        self._files, self._source, self._placement, self._video = files, source, placement, video
+        self._file = placement.numbers_of(slot)
+        self._slots = placement.slots_in(self._file)
+        self._length = source.episodes.length[self._slots]
         self._step = 1 / source.info.fps  # Between rows. The video's own step may be shorter.
         self._times = (video.track.frame_pts - video.track.frame_pts[0]) / video.track.timescale
         self._frame_step = min(video.track.frame_step_s or self._step, self._step)
         self._duration = self._duration_of(video)
-        self._start, self._end = self._stated(episode_slots)
+        self._start, self._end = self._stated(self._slots)
+        self._label = video.file.label  # These two are for messages.
+        self._episodes = abridged(source.episodes.index[self._slots], 12)
 
     def spans(self) -> Spans:
+        """Finds the spans of all episodes in the file. A fault of the file is each one's."""
+        try:
+            return self._find_spans()
+        except DataError as error:
+            return Spans(faults=dict.fromkeys(self._slots.tolist(), error))
+
+    def _find_spans(self) -> Spans:
         self._choose_clock()
         self._refuse_shifted_files()
         if self._length.sum() == len(self._times) and not self._source.config.episodes_overlap:
@@ -73,14 +73,12 @@ class _Entries:
         spans = Spans()
         firsts, stops = self._frame_at(self._start), self._frame_at(self._end)
         for at in np.flatnonzero(trusted):
-            spans.frames[int(self.episode_slots[at])] = int(firsts[at]), int(stops[at])
+            spans.frames[int(self._slots[at])] = int(firsts[at]), int(stops[at])
         leads = self._times[np.minimum(firsts, len(self._times) - 1)] - self._start
         is_late = leads > self._frame_step / 2
-        spans.lead_s = dict(zip(self.episode_slots[is_late].tolist(), leads[is_late], strict=True))
-        for episode_slot in self.episode_slots[~trusted].tolist():
-            spans.faults[episode_slot] = DataError(
-                f"its place in {self._label} is another's. {_REMEDY}"
-            )
+        spans.lead_s = dict(zip(self._slots[is_late].tolist(), leads[is_late], strict=True))
+        overlap = DataError(f"its place in {self._label} is another's. {_REMEDY}")
+        spans.faults = dict.fromkeys(self._slots[~trusted].tolist(), overlap)
         if spare := len(self._times) - int(stops[trusted].max()):
             self._refuse_if_neighbour_fits()
             is_packed = (stops - firsts)[trusted].sum() + spare == len(self._times)
@@ -115,10 +113,7 @@ class _Entries:
         one does not, the entries do not tell the episodes' order, and the recorder's is assumed.
         """
         last = len(self._times) - 1
-        for firsts in (
-            self._placement.offset[self.episode_slots],
-            np.cumsum(self._length) - self._length,
-        ):
+        for firsts in self._placement.offset[self._slots], np.cumsum(self._length) - self._length:
             counted = self._times[np.minimum(firsts, last)]
             agrees = (np.abs(counted - self._start) < 0.999 * self._step) | (self._length == 0)
             if agrees.all():
@@ -126,7 +121,7 @@ class _Entries:
         spans, stops = Spans(), firsts + self._length
         is_short = self._end <= self._times[np.maximum(stops - 1, 0)] + 0.001 * self._step
         stops = np.where(is_short, self._frame_at(self._end), stops)
-        for at, episode_slot in enumerate(self.episode_slots.tolist()):
+        for at, episode_slot in enumerate(self._slots.tolist()):
             if agrees[at]:
                 spans.frames[episode_slot] = int(firsts[at]), int(stops[at])
             else:
@@ -142,12 +137,12 @@ class _Entries:
         Otherwise the user must have excluded enough of them that the rest fill the file exactly,
         and no unused file may have as many frames.
         """
-        everything = np.ones(len(self.episode_slots), bool)
+        everything = np.ones(len(self._slots), bool)
         pairs = self._overlaps(everything)
         if not pairs or self._source.config.episodes_overlap:
             return everything
-        trusted = self._source.episodes.requested(self._source.config)[self.episode_slots]
-        trusted |= ~np.isin(np.arange(len(self.episode_slots)), pairs)
+        trusted = self._source.episodes.requested(self._source.config)[self._slots]
+        trusted |= ~np.isin(np.arange(len(self._slots)), pairs)
         frames = len(self._times)
         if (
             self._length[trusted].sum() == frames
@@ -187,10 +182,10 @@ class _Entries:
         on_keyframes = track.gop > 1 and (track.packet_entry[packets] == packets).all()
         ends_with_episode = (np.abs(self._end - self._duration) < self._frame_step / 2).any()
         lost_frames = (self._end.max() - self._duration) / self._frame_step
-        if len(self.episode_slots) == 1 or (
+        if len(self._slots) == 1 or (
             (on_keyframes or (ends_with_episode and lost_frames > _DROPPED_FRAMES))
             and self._start.min() < self._step
-            and not any(self._is_skipped(file) for file in self._unlisted_files())
+            and not self._skipped_files()
             and not self._unused_videos()
         ):
             self._refuse_if_neighbour_fits()
@@ -227,14 +222,11 @@ class _Entries:
         and a last one that is missing.
         """
         store, exists = self._source.store, self._source.has_video
-        unused = [
-            f for f in self._unlisted_files() if self._is_skipped(f) and exists(self._name(f))
-        ]
-        if unused and not exists(
-            last := self._placement.file(int(self._placement.slots_in({})[-1]))
-        ):
+        unused = list(filter(exists, map(self._name, self._skipped_files())))
+        last = self._placement.file(int(self._placement.slots_in({})[-1])) if unused else None
+        if last and not exists(last):
             raise DataError(
-                f"the episode table uses nothing of {store.label(self._name(unused[0]))}, and "
+                f"the episode table uses nothing of {store.label(unused[0])}, and "
                 f"points to {store.label(last)}, which is missing, so the episodes "
                 f"{self._episodes} may not be in {self._label}. {_REMEDY}"
             )
@@ -253,8 +245,9 @@ class _Entries:
         nearby = self._nearby_files(_NEARBY_FILES)
         return [file for file in nearby if not len(self._placement.slots_in(file))]
 
-    def _is_skipped(self, file: dict[str, int]) -> bool:
-        return list(file.values()) < list(self._file.values())
+    def _skipped_files(self) -> list[dict[str, int]]:
+        """Returns those of the unlisted files that come before this one."""
+        return [f for f in self._unlisted_files() if list(f.values()) < list(self._file.values())]
 
     def _unused_videos(self) -> list[Video]:
         return [video for file in self._unlisted_files() if (video := self._video_of(file))]
@@ -285,14 +278,5 @@ class _Entries:
         return np.searchsorted(self._times, seconds - self._frame_step / 2)
 
     def _describe(self, at: int) -> str:
-        episode = self._source.episodes.index[self.episode_slots[at]]
+        episode = self._source.episodes.index[self._slots[at]]
         return f"episode {episode} ({self._start[at]:.4f} to {self._end[at]:.4f} s)"
-
-    @property
-    def _episodes(self) -> str:
-        numbers = self._source.episodes.index[self.episode_slots].tolist()
-        return ", ".join(map(str, numbers[:12])) + (", …" if len(numbers) > 12 else "")
-
-    @property
-    def _label(self) -> str:
-        return self._video.file.label

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ingest.arrays import Floats
-from ingest.datasets.features import Feature
+from ingest.datasets.features import Feature, Kind, scalar
 from ingest.datasets.parquet import to_array
 from ingest.errors import DataError
 
@@ -27,6 +27,10 @@ Texts = NDArray[np.object_]
 class TextFeature(Feature):
     """Text that is derived from the stored `column`. This base class gives all of it, as JSON."""
 
+    kind: Kind = "string"
+    shape: tuple[int, ...] = ()
+    dtype: str = "str"
+    declared: dict[str, str] = field(default_factory=lambda: {"dtype": "string"})
     column: str = ""
 
     def texts(self, column: pa.ChunkedArray, seconds: Floats) -> Texts:
@@ -42,8 +46,8 @@ class NumberedText(TextFeature):
     table_label: str = ""
 
     def texts(self, column: pa.ChunkedArray, seconds: Floats) -> Texts:
-        as_stored = Feature(self.column, "number", (), "int64", {"dtype": "int64"})
-        numbers, which = np.unique(to_array(column, as_stored), return_inverse=True)
+        stored = to_array(column, scalar(self.column, "int64"))
+        numbers, which = np.unique(stored, return_inverse=True)
         if unknown := [n for n in numbers.tolist() if n >= 0 and n not in self.table]:
             raise DataError(
                 f"{self.column!r} has the number {unknown[0]}, for which {self.table_label} has "

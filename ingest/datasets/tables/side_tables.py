@@ -17,9 +17,8 @@ from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.parquet import nesting_levels, to_array, to_stored_array
-from ingest.datasets.tables.csv_files import text_column_warning
-from ingest.datasets.tables.table_files import parse_table
-from ingest.errors import ConfigError, did_you_mean
+from ingest.datasets.tables.table_files import parse_table, text_column_warning
+from ingest.errors import ConfigError, abridged, did_you_mean
 from ingest.storage.files import Store, changed_in_use
 
 Columns = Mapping[str, NDArray[Any]]
@@ -91,15 +90,14 @@ class SideTable:
         if len(incomplete := episodes.index[is_selected & (counts < wanted)]):
             found.append(
                 f"{subject} has missing rows for {len(incomplete):,} of the episodes: "
-                f"{_listed(incomplete)}. Its columns are NULL there."
+                f"{abridged(incomplete, 10)}. Its columns are NULL there."
             )
         if len(longer := episodes.index[is_selected & (counts > wanted)]):
-            found.append(f"{subject} has more rows than frames for the episodes {_listed(longer)}.")
+            listed = abridged(longer, 10)
+            found.append(f"{subject} has more rows than frames for the episodes {listed}.")
         if counts.sum() < len(loaded.keys):
-            unknown = np.setdiff1d(loaded.keys >> 32, episodes.index)
-            found.append(
-                f"{subject} has rows for episodes that the dataset lacks: {_listed(unknown)}."
-            )
+            listed = abridged(np.setdiff1d(loaded.keys >> 32, episodes.index), 10)
+            found.append(f"{subject} has rows for episodes that the dataset lacks: {listed}.")
         return found + self.text_column_warnings(files)
 
     def text_column_warnings(self, files: FileCache) -> list[str]:
@@ -220,7 +218,3 @@ def _keys(episode: NDArray[Any], frame: Any, by: str | None) -> Ints:
         return keys
     ticks = np.rint(frame.astype(np.float64) * _TICKS_PER_S) if by == "timestamp" else frame
     return keys + np.nan_to_num(ticks).astype(np.int64)
-
-
-def _listed(numbers: Ints) -> str:
-    return ", ".join(map(str, numbers[:10].tolist())) + (", …" if len(numbers) > 10 else "")

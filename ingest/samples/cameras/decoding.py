@@ -1,20 +1,16 @@
 """Decodes an episode slice's frames, at their streams' sizes, into a block's camera arrays."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import PIL
 import torch
-from numpy.typing import NDArray
 
 from ingest.catalog import StreamSpec
 from ingest.config import LoaderConfig
-from ingest.datasets.features import Feature
 from ingest.errors import DataError, SetupError
 from ingest.samples.cameras import pixels
 from ingest.samples.cameras.resize import fit_into
-from ingest.samples.read.reader import EpisodeSlice, Target
-from ingest.video import bitstream
+from ingest.samples.read.reader import CameraPictures, Cameras, EpisodeSlice
 from ingest.video.clips import Clip
 from ingest.video.decoder import library_for
 from ingest.video.packets import ClipDecoder
@@ -38,7 +34,7 @@ class CameraDecoder:
         self._colour = ClipDecoder(library, loader.decode_device)
         self._depth = ClipDecoder(library, "cpu")
 
-    def decode_into(self, episode_slice: EpisodeSlice, cameras: Mapping[str, NDArray[Any]]) -> None:
+    def decode_into(self, episode_slice: EpisodeSlice, cameras: Cameras) -> None:
         """Draws a slice's pictures on `cameras`, which are zeroed arrays of [samples, *shape]."""
         if not episode_slice.pictures:
             return
@@ -47,49 +43,33 @@ class CameraDecoder:
             for name, array in cameras.items()
         }
         for found in episode_slice.pictures:
-            camera, label = found.camera, f"an image of {found.camera.key!r}"
-            decode_image = pixels.rgb_image if camera.kind == "image" else pixels.one_channel_image
-            for at, picture in enumerate(found.pictures):
-                if isinstance(picture, Clip):
-                    for frame, indices in self._decode_clip(picture, camera):
-                        targets = [target for index in indices for target in found.targets[index]]
-                        self._draw(frame, targets, canvas, camera, picture.label)
-                else:
-                    frame = decode_image(picture, camera, label)
-                    self._draw(frame, found.targets[at], canvas, camera, label)
+            for frame, indices, label in self._decode(found):
+                # A frame is resized once for each stream, and copied to its other targets.
+                drawn: dict[str, torch.Tensor] = {}
+                for name, destination in (t for index in indices for t in found.targets[index]):
+                    out, config = canvas[name][destination], self._streams[name].config
+                    if name in drawn:
+                        out.copy_(drawn[name])
+                    elif config.size is None and frame.shape != out.shape:
+                        raise DataError(
+                            f"{label} is declared with shape {list(out.shape)}, but is stored with "
+                            f"shape {list(frame.shape)}. Correct {found.camera.declared_in}, or "
+                            f"give {name!r} a size."
+                        ).with_fix({"size": list(frame.shape[1:])})
+                    else:
+                        fit_into(out, frame, config.fit)
+                        drawn[name] = out
 
-    def _decode_clip(self, clip: Clip, camera: Feature) -> Iterator[tuple[torch.Tensor, list[int]]]:
-        """Yields each wanted frame as [C, H, W], with its indices among the requested frames."""
-        is_colour = camera.kind == "video"
-        for raw in (self._colour if is_colour else self._depth).frames(clip):
-            if not is_colour:
-                yield pixels.one_channel_frame(raw, camera, clip.label), clip.wanted[raw.pts]
+    def _decode(self, found: CameraPictures) -> Iterator[tuple[torch.Tensor, list[int], str]]:
+        """Yields each frame as [C, H, W], with its indices in `found.targets` and its label."""
+        camera, label = found.camera, f"an image of {found.camera.key!r}"
+        is_colour = camera.kind in ("video", "image")
+        decode_image = pixels.rgb_image if is_colour else pixels.one_channel_image
+        decoder = self._colour if is_colour else self._depth
+        convert = pixels.rgb_frame if is_colour else pixels.one_channel_frame
+        for at, picture in enumerate(found.pictures):
+            if not isinstance(picture, Clip):
+                yield decode_image(picture, camera, label), [at], label
                 continue
-            if raw.bit_depth > 8 and (
-                raw.pixel_format.startswith(("gray", "ya")) or bitstream.is_monochrome(clip.codec)
-            ):
-                pixels.refuse_deep_grey(raw.bit_depth, camera, clip.label)
-            yield raw.rgb(), clip.wanted[raw.pts]
-
-    def _draw(
-        self,
-        frame: torch.Tensor,
-        targets: list[Target],
-        canvas: Mapping[str, torch.Tensor],
-        camera: Feature,
-        label: str,
-    ) -> None:
-        """Resizes a frame once for each stream, and copies it to that stream's other targets."""
-        drawn: dict[str, torch.Tensor] = {}
-        for name, destination in targets:
-            out, config = canvas[name][destination], self._streams[name].config
-            if name in drawn:
-                out.copy_(drawn[name])
-                continue
-            if config.size is None and frame.shape != out.shape:
-                raise DataError(
-                    f"{label} is declared with shape {list(out.shape)}, but is stored with shape "
-                    f"{list(frame.shape)}. Correct {camera.declared_in}, or give {name!r} a size."
-                ).with_fix({"size": list(frame.shape[1:])})
-            fit_into(out, frame, config.fit)
-            drawn[name] = out
+            for raw in decoder.frames(picture):
+                yield convert(raw, camera, picture), picture.wanted[raw.pts], picture.label

@@ -11,6 +11,8 @@ from ingest.config import limits
 from ingest.datasets.features import DepthScale, Feature
 from ingest.datasets.pictures import Picture
 from ingest.errors import DataError
+from ingest.video import bitstream
+from ingest.video.clips import Clip
 from ingest.video.decoder import Frame
 
 _IMAGE_FORMATS = ["PNG", "TIFF", "JPEG", "WEBP", "GIF"]
@@ -18,15 +20,25 @@ _PNG_BIT_DEPTH_AT, _PNG_COLOUR_TYPE_AT, _PNG_GREY_WITH_ALPHA = 24, 25, 4
 _ONE_CHANNEL_MODES = ("1", "L", "I", "I;16", "I;16B", "I;16L", "F")  # Pillow's names.
 
 
-def refuse_deep_grey(bit_depth: int, feature: Feature, label: str) -> None:
+def _refuse_deep_grey(bit_depth: int, feature: Feature, label: str) -> None:
     """Refuses to make 8-bit RGB of deeper grey, which is usually depth, unless the user asks."""
     if bit_depth > 8 and not feature.may_lose_bits:
         problem = f"{label} is declared as RGB, but is gray, of {bit_depth} bits."
         raise _use_setting(problem, feature, "one_channel", "get the stored values")
 
 
-def one_channel_frame(raw: Frame, feature: Feature, label: str) -> torch.Tensor:
+def rgb_frame(raw: Frame, feature: Feature, clip: Clip) -> torch.Tensor:
+    """Returns a video frame as uint8 [3, H, W]."""
+    if raw.bit_depth > 8 and (
+        raw.pixel_format.startswith(("gray", "ya")) or bitstream.is_monochrome(clip.codec)
+    ):
+        _refuse_deep_grey(raw.bit_depth, feature, clip.label)
+    return raw.rgb()
+
+
+def one_channel_frame(raw: Frame, feature: Feature, clip: Clip) -> torch.Tensor:
     """Returns float32 [1, H, W]: millimetres for LeRobot's depth codes, or the stored values."""
+    label = clip.label
     if feature.depth is not None:
         if raw.bit_depth != 12:
             raise DataError(
@@ -53,13 +65,12 @@ def rgb_image(picture: Picture, feature: Feature, label: str) -> torch.Tensor:
         return torch.from_numpy(picture).permute(2, 0, 1)[:3].expand(3, -1, -1)
     image = _open(picture, label)
     if image.mode.startswith(("I", "F")):
-        refuse_deep_grey(16 if ";" in image.mode else 32, feature, label)
+        _refuse_deep_grey(16 if ";" in image.mode else 32, feature, label)
         if image.mode.startswith("I;16"):  # Pillow would clip these values, not scale them.
             image = PIL.Image.fromarray((np.array(image) >> 8).astype(np.uint8))
     elif image.format == "PNG" and picture[_PNG_COLOUR_TYPE_AT] == _PNG_GREY_WITH_ALPHA:
-        refuse_deep_grey(
-            picture[_PNG_BIT_DEPTH_AT], feature, label
-        )  # Pillow opens it as 8-bit RGBA.
+        # Pillow opens it as 8-bit RGBA.
+        _refuse_deep_grey(picture[_PNG_BIT_DEPTH_AT], feature, label)
     PIL.ImageOps.exif_transpose(image, in_place=True)
     return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -47,6 +47,27 @@ class Lookup:
         return [(slot, self.frames[rows[0]]) for slot, rows in sorted(self.targets.items())]
 
 
+@dataclass
+class FrameRequest:
+    """The frames that one camera stream needs of an episode."""
+
+    stream: str
+    frames: Ints  # They count from the episode's first frame, and may repeat.
+    destinations: Ints  # For each, its index among the stream's frames in the block.
+    lookups: list[Lookup] = dataclasses.field(default_factory=list)
+
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        """Yields each frame with its destination."""
+        return zip(self.frames.tolist(), self.destinations.tolist(), strict=True)
+
+    def load_cached(self) -> int:
+        """Moves the cached frames from this request into the block. Returns their number."""
+        if filled := {at for lookup in self.lookups for at in lookup.load()}:
+            is_missing = np.array([at not in filled for at in self.destinations.tolist()])
+            self.frames, self.destinations = self.frames[is_missing], self.destinations[is_missing]
+        return len(filled)
+
+
 class FrameCache:
     """Stores and finds the frames of a catalog's camera streams. Thread-safe.
 
@@ -83,47 +104,42 @@ class FrameCache:
             "none."
         )
 
-    def store(self, lookups: list[Lookup]) -> None:
+    def store(self, requests: list[FrameRequest]) -> None:
         """Caches the frames that were missing and have now been decoded, if there is room."""
-        admitted = [
-            lookup for lookup in lookups if lookup.targets and self.node_cache.admit(lookup.file)
-        ]
+        misses = [lookup for request in requests for lookup in request.lookups if lookup.targets]
+        admitted = [lookup for lookup in misses if self.node_cache.admit(lookup.file)]
         if admitted and self.node_cache.has_free_disk():
             for lookup in admitted:
                 lookup.file.write(lookup.contents())
 
-
-class BlockFrames:
-    """Finds the frames of one block's camera arrays in the cache."""
-
-    def __init__(self, cache: FrameCache, cameras: Mapping[str, NDArray[Any]]) -> None:
-        self._cache = cache
-        self._frames = {
-            name: _in_memory_order(camera, cache.is_channels_last)
-            for name, camera in cameras.items()
-        }
-
     def prefetch(
-        self, dataset: DatasetEntry, stream: str, footage: Footage, frames: Ints, destinations: Ints
-    ) -> list[Lookup]:
-        """Starts reading an episode's `frames`, which go to `destinations` in the block."""
-        array, namespace = self._frames[stream], self._cache.namespaces[dataset.number, stream]
-        per_file = _frames_per_file(footage.gop)
+        self, dataset: int, footage: Footage, request: FrameRequest, camera: NDArray[Any]
+    ) -> None:
+        """Starts reading the requested frames, and sets the request's `lookups`.
+
+        Args:
+            dataset: The dataset's number.
+            footage: The episode's frames of that camera.
+            request: Some of those frames.
+            camera: The block's array for the stream.
+        """
+        array = _in_memory_order(camera, self.is_channels_last)
+        namespace = self.namespaces[dataset, request.stream]
+        gops = max(1, round(_FRAMES_PER_FILE / footage.gop))
+        per_file = min(gops * footage.gop, _MAX_FRAMES_PER_FILE)
         by_file: dict[int, dict[int, list[int]]] = {}
-        for frame, destination in zip(frames.tolist(), destinations.tolist(), strict=True):
+        for frame, destination in request.pairs():
             part, slot = divmod(frame, per_file)
             by_file.setdefault(part * per_file, {}).setdefault(slot, []).append(destination)
-        lookups = []
         for first, targets in by_file.items():
             file = SlotFile(
-                self._cache.node_cache.path(namespace, footage.identity, first),
+                self.node_cache.path(namespace, footage.identity, first),
                 f"{footage.version}|{footage.count}",
                 min(per_file, footage.count - first),
                 array[0].nbytes,
             )
             file.read_ahead(targets)
-            lookups.append(Lookup(file, array, targets))
-        return lookups
+            request.lookups.append(Lookup(file, array, targets))
 
 
 def _in_memory_order(camera: NDArray[Any], is_channels_last: bool) -> NDArray[Any]:
@@ -133,10 +149,6 @@ def _in_memory_order(camera: NDArray[Any], is_channels_last: bool) -> NDArray[An
     if not camera.flags.c_contiguous:  # Reshaping would copy it, and the frames would be lost.
         raise AssertionError("A camera array is not laid out as the frame cache expects.")
     return camera.reshape(-1, math.prod(camera.shape[-3:]))
-
-
-def _frames_per_file(gop: int) -> int:
-    return min(gop * max(1, round(_FRAMES_PER_FILE / gop)), _MAX_FRAMES_PER_FILE)
 
 
 def _namespace(

@@ -20,7 +20,6 @@ import numpy as np
 from ingest.arrays import Floats, Ints
 from ingest.catalog import DatasetEntry
 from ingest.datasets import timestamps
-from ingest.datasets.frame_times import ambiguous_clock
 from ingest.datasets.pictures import Footage, FrameTimes
 from ingest.errors import DataError
 
@@ -96,7 +95,8 @@ def _clock_start(dataset: DatasetEntry, seconds: Floats, times: FrameTimes) -> f
     if not (seconds[0] > times.origin_s - half and overrun < times.origin_s + half):
         return 0.0
     if overrun < half:
-        raise ambiguous_clock(times.label, "the rows' timestamps", times.origin_s, 2 * half)
+        what = "the rows' timestamps"
+        raise timestamps.ambiguous_clock(times.label, what, times.origin_s, 2 * half)
     return times.origin_s
 
 

@@ -1,8 +1,9 @@
 """Gathers the windows of a block's samples, episode by episode."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +17,14 @@ from ingest.datasets.pictures import Footage, Pictures
 from ingest.datasets.rows import Rows
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
-from ingest.samples.read.frame_cache import BlockFrames, Lookup
+from ingest.samples.read.frame_cache import FrameCache, FrameRequest
 from ingest.samples.read.pairing import pair_frames, uneven_steps
 from ingest.storage.retries import retrying
 from ingest.video.clips import Clip
 
-T = TypeVar("T")
 # Where a frame goes: a stream's name, and an index among that stream's frames in the block.
 Target = tuple[str, int]
+Cameras = Mapping[str, NDArray[Any]]  # A block's arrays of [samples, *shape], by stream.
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,6 @@ class Episode:
     @property
     def nbytes(self) -> int:
         return self.rows.nbytes + sum(frames.nbytes for frames in self.frames.values())
-
-
-@dataclass
-class _Request:
-    """The frames that one camera stream needs of an episode."""
-
-    stream: str
-    frames: Ints  # They count from the episode's first frame, and may repeat.
-    destinations: Ints  # For each, its index among the stream's frames in the block.
-    lookups: list[Lookup]
 
 
 @dataclass(frozen=True)
@@ -81,15 +72,19 @@ class EpisodeSlice:
     ids: dict[str, NDArray[Any]] = field(default_factory=dict)  # Standard columns and _is_pad.
     values: dict[str, NDArray[Any]] = field(default_factory=dict)  # By stream.
     rows: Rows | None = None  # The whole episode's.
-    pictures: list[CameraPictures] = field(default_factory=list)
+    requests: list[FrameRequest] = field(default_factory=list)  # One for each camera stream.
+    pictures: list[CameraPictures] = field(default_factory=list)  # Those that were not cached.
     cached_frames: int = 0  # How many frames came from the frame cache.
-    misses: list[Lookup] = field(default_factory=list)  # To be cached once they are decoded.
     error: DataError | None = None
     warning: str | None = None
 
     @property
     def episode(self) -> int:
         return int(self.dataset.episodes.index[self.episode_slot])
+
+    @property
+    def label(self) -> str:
+        return f"Dataset {self.dataset.name!r}, episode {self.episode}"
 
 
 class Reader:
@@ -102,32 +97,35 @@ class Reader:
         self._map = io_map(catalog.config)
         self._retry_s = loader.retry_s
 
-    def read(self, samples: Samples, cached: BlockFrames | None = None) -> list[EpisodeSlice]:
+    def read(
+        self, samples: Samples, cache: FrameCache | None = None, cameras: Cameras | None = None
+    ) -> list[EpisodeSlice]:
         """Returns a slice for each episode, in dataset order. A faulty one has its `error` set.
 
-        Frames that are `cached` go straight into the block, and their pictures are not read.
+        Frames that are in `cache` go straight into the block's `cameras`, and are not read.
         """
 
-        def attempt(step: Callable[..., T], episode_slice: EpisodeSlice, *args: Any) -> T | None:
+        def attempt(step: Callable[[EpisodeSlice], None], episode_slice: EpisodeSlice) -> None:
             try:
-                return retrying(self._retry_s)(step, episode_slice, *args)
+                retrying(self._retry_s)(step, episode_slice)
             except DataError as error:
                 episode_slice.error = error
-                return None
 
-        def read_rows(episode_slice: EpisodeSlice) -> list[_Request] | None:
-            rows = samples.frame[episode_slice.block_rows]
-            return attempt(self._gather_rows, episode_slice, rows, cached)
-
-        def read_pictures(episode_slice: EpisodeSlice, requests: list[_Request] | None) -> None:
-            if requests:
-                _load_cached(episode_slice, requests)
-                attempt(self._read_pictures, episode_slice, requests)
+        def read_rows(episode_slice: EpisodeSlice) -> None:
+            dataset = episode_slice.dataset
+            episode = self.episode(dataset, episode_slice.episode_slot)
+            requests = _gather_rows(episode_slice, episode, samples.frame[episode_slice.block_rows])
+            if cache and cameras:
+                for request in requests:
+                    footage = episode.footage[dataset.bindings[request.stream].feature.key]
+                    cache.prefetch(dataset.number, footage, request, cameras[request.stream])
+            episode_slice.requests = requests
 
         # There are two rounds, so that all cached frames are prefetched before any is waited for.
         episode_slices = list(self._episode_slices(samples))
-        requests = list(self._map(read_rows, episode_slices))
-        list(self._map(read_pictures, episode_slices, requests))
+        list(self._map(partial(attempt, read_rows), episode_slices))
+        with_cameras = [episode_slice for episode_slice in episode_slices if episode_slice.requests]
+        list(self._map(partial(attempt, self._read_pictures), with_cameras))
         return episode_slices
 
     def read_frames(
@@ -136,8 +134,8 @@ class Reader:
         """Reads a camera stream's frames by their numbers in the episode, and reads no rows."""
         indices = np.arange(len(frames))
         episode_slice = EpisodeSlice(dataset, episode_slot, indices, {"frame_index": frames})
-        requests = [_Request(stream, frames, indices, [])]
-        retrying(self._retry_s)(self._read_pictures, episode_slice, requests)
+        episode_slice.requests = [FrameRequest(stream, frames, indices)]
+        retrying(self._retry_s)(self._read_pictures, episode_slice)
         return episode_slice
 
     def episode(self, dataset: DatasetEntry, episode_slot: int) -> Episode:
@@ -167,52 +165,15 @@ class Reader:
             warning=next(filter(None, warnings), None),
         )
 
-    def _gather_rows(
-        self, episode_slice: EpisodeSlice, anchors: Ints, cached: BlockFrames | None
-    ) -> list[_Request]:
-        """Gathers the numbers and text around the rows `anchors`, and returns the frames needed."""
-        dataset = episode_slice.dataset
-        episode = self.episode(dataset, episode_slice.episode_slot)
-        stored, last = episode.rows.values, len(episode.rows.seconds) - 1
-        episode_slice.ids = {key: stored[key][anchors] for key in ID_COLUMNS}
-        episode_slice.ids["task"] = episode.rows.tasks[anchors]
-        episode_slice.rows, episode_slice.warning = episode.rows, episode.warning
-        requests = []
-        for name, binding in dataset.bindings.items():
-            key, offsets = binding.feature.key, binding.offsets
-            rows = window = anchors if offsets is None else anchors[:, None] + offsets
-            lag = dataset.camera_lag.get(key, 0)
-            if offsets is not None or lag:
-                # A late camera shows row n where it should have shown row n + lag.
-                rows = np.minimum(np.maximum(window, max(0, -lag)), last - max(0, lag))
-                if offsets is not None:
-                    episode_slice.ids[f"{name}_is_pad"] = rows != window
-                rows = rows + lag
-            if not binding.feature.is_camera:
-                for part in binding.parts if episode.rows.absent else ():
-                    episode.rows.require_values(part.feature.key, rows)
-                episode_slice.values[name] = binding.gather(stored, rows)
-                continue
-            steps = rows.size // len(rows)
-            destinations = (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel()
-            frames = (episode.frames[key][rows] if key in episode.frames else rows).ravel()
-            footage = episode.footage[key]
-            lookups = (
-                cached.prefetch(dataset, name, footage, frames, destinations) if cached else []
-            )
-            requests.append(_Request(name, frames, destinations, lookups))
-        return requests
-
-    def _read_pictures(self, episode_slice: EpisodeSlice, requests: list[_Request]) -> None:
-        """Reads each frame once, however many streams and windows need it."""
+    def _read_pictures(self, episode_slice: EpisodeSlice) -> None:
+        """Reads each frame that is not cached once, however many streams and windows need it."""
         dataset, episode_slot = episode_slice.dataset, episode_slice.episode_slot
         targets: dict[str, dict[int, list[Target]]] = {}  # By camera, and then by frame.
-        for request in requests:
-            key, stream = dataset.bindings[request.stream].feature.key, request.stream
-            for frame, at in zip(
-                request.frames.tolist(), request.destinations.tolist(), strict=True
-            ):
-                targets.setdefault(key, {}).setdefault(frame, []).append((stream, at))
+        for request in episode_slice.requests:
+            episode_slice.cached_frames += request.load_cached()
+            key = dataset.bindings[request.stream].feature.key
+            for frame, at in request.pairs():
+                targets.setdefault(key, {}).setdefault(frame, []).append((request.stream, at))
         episode_slice.pictures = []
         for key, by_frame in targets.items():
             camera, frames = dataset.features[key], sorted(by_frame)
@@ -221,12 +182,33 @@ class Reader:
             episode_slice.pictures.append(found)
 
 
-def _load_cached(episode_slice: EpisodeSlice, requests: list[_Request]) -> None:
-    """Copies the cached frames into the block, and removes them from the requests."""
-    for request in requests:
-        if filled := {at for lookup in request.lookups for at in lookup.load()}:
-            is_missing = np.array([at not in filled for at in request.destinations.tolist()])
-            request.frames = request.frames[is_missing]
-            request.destinations = request.destinations[is_missing]
-            episode_slice.cached_frames += len(filled)
-        episode_slice.misses += request.lookups
+def _gather_rows(
+    episode_slice: EpisodeSlice, episode: Episode, anchors: Ints
+) -> list[FrameRequest]:
+    """Gathers the numbers and text around the rows `anchors`, and returns the frames needed."""
+    dataset = episode_slice.dataset
+    stored, last = episode.rows.values, len(episode.rows.seconds) - 1
+    episode_slice.ids = {key: stored[key][anchors] for key in ID_COLUMNS}
+    episode_slice.ids["task"] = episode.rows.tasks[anchors]
+    episode_slice.rows, episode_slice.warning = episode.rows, episode.warning
+    requests = []
+    for name, binding in dataset.bindings.items():
+        key, offsets = binding.feature.key, binding.offsets
+        rows = window = anchors if offsets is None else anchors[:, None] + offsets
+        lag = dataset.camera_lag.get(key, 0)
+        if offsets is not None or lag:
+            # A late camera shows row n where it should have shown row n + lag.
+            rows = np.minimum(np.maximum(window, max(0, -lag)), last - max(0, lag))
+            if offsets is not None:
+                episode_slice.ids[f"{name}_is_pad"] = rows != window
+            rows = rows + lag
+        if not binding.feature.is_camera:
+            for part in binding.parts if episode.rows.absent else ():
+                episode.rows.require_values(part.feature.key, rows)
+            episode_slice.values[name] = binding.gather(stored, rows)
+            continue
+        steps = rows.size // len(rows)
+        destinations = (episode_slice.block_rows[:, None] * steps + np.arange(steps)).ravel()
+        frames = (episode.frames[key][rows] if key in episode.frames else rows).ravel()
+        requests.append(FrameRequest(name, frames, destinations))
+    return requests

@@ -8,8 +8,7 @@ import pytest
 
 import ingest
 from ingest.config.tables import TableConfig
-from ingest.datasets.tables.csv_files import text_column_warning
-from ingest.datasets.tables.table_files import parse_table
+from ingest.datasets.tables.table_files import parse_table, text_column_warning
 from tests.catalog.curation.support import LENGTHS, config_with, frames_where, kept
 from tests.support import NUMBERS, in_order
 
