@@ -113,7 +113,7 @@ class TrainerLoader:
 
     def use_for_training(self, state: dict[str, Any] | None = None) -> None:
         """Turns on the job's summaries for this loader, and resumes it from a data state."""
-        self._summary = Summary(self.loader)
+        self._summary = Summary(self.loader) if self.loader.rank == 0 else None
         if state:
             self.loader.load_state_dict(state)
 

@@ -110,6 +110,7 @@ def steady_rate(
 def _time_batches(
     batches: Iterable[Any], seconds: float, size_of: Callable[[Any], int], prefetched: int = 0
 ) -> _Timing | None:
+    """Measures the time to the first batch and the steady rate, or None if they end too soon."""
     started_at = time.perf_counter()
     arrivals = ((time.perf_counter(), size_of(batch)) for batch in batches)
     if first := next(arrivals, None):
@@ -132,6 +133,7 @@ def _time_stock(stock: StockLoader, seconds: float, batch_size: int) -> _Timing:
 
 
 def _endless(make: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """Yields the stock loader's batches, epoch after epoch."""
     batches = make()
     while True:
         is_empty = True
@@ -200,6 +202,7 @@ def _time_loader(
 
 
 def _time_cached(batches: TrainerLoader, subset: "_SubsetSampler", seconds: float) -> _Timing:
+    """Fills the cache with one epoch of the subset, and then times endless draws from it."""
     with batches.loader as loader:
         for _ in loader:  # This fills the cache. The next epoch has the same workers.
             pass

@@ -15,7 +15,7 @@ def launch(run: Callable[[Options], object]) -> None:
     """Calls `run` with our flags, and leaves only the trainer's in `sys.argv`."""
     try:
         options, sys.argv[1:] = split_flags(sys.argv[1:])
-        with summary.print_at_exit():
+        with summary.at_exit:
             run(options)
     except Exception as error:
         if cause := ingest.cause_of(error):

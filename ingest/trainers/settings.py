@@ -1,10 +1,12 @@
 """Builds an ingest config from what a trainer needs and what the user has set, and edits it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import io
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import IO, Any
+from typing import Any
 
 import av
+import pyarrow.parquet as pq
 
 import ingest
 from ingest.trainers.launcher import refuse
@@ -122,28 +124,34 @@ def without_windows(config: ingest.Config) -> ingest.Config:
 
 
 def with_stored_sizes(
-    config: ingest.Config,
-    declared: Mapping[str, Collection[tuple[int, ...]]],
-    read_size: Callable[[str], tuple[int, ...] | None],
+    config: ingest.Config, meta: Any, episode: int, declared: Mapping[str, Collection[Any]]
 ) -> ingest.Config:
     """Sets the `size` of each camera whose metadata is wrong, since stock loaders ignore that.
 
     Args:
         config: The config of one dataset.
-        declared: By camera, each height and width that its metadata may mean.
-        read_size: Returns the height and width of a camera's first frame, or None.
+        meta: Its `LeRobotDatasetMetadata`.
+        episode: An episode whose files are on the disk.
+        declared: By camera, each (height, width) that its metadata may mean.
     """
-    as_stored = {k for k, s in (config.sample.streams or {}).items() if not (s.size or s.source)}
-    stored = {key: read_size(key) for key in declared if key in as_stored}
+    unsized = {key for key, stream in (config.sample.streams or {}).items() if not stream.size}
+    stored = {key: _read_frame_size(meta, episode, key) for key in declared if key in unsized}
     wrong = {key: size for key, size in stored.items() if size and size not in declared[key]}
     return config.replace({("sample", "streams", k, "size"): size for k, size in wrong.items()})
 
 
-def read_frame_size(file: str | IO[bytes]) -> tuple[int, int] | None:
-    """Returns the height and width of a video or an image, or None if the file is damaged."""
-    with suppress(av.FFmpegError, IndexError), av.open(file, "r") as container:
-        video = container.streams.video[0]
-        return (video.height, video.width) if video.height and video.width else None
+def _read_frame_size(meta: Any, episode: int, camera: str) -> tuple[int, int] | None:
+    """Returns the height and width of a camera's first frame, or None if its file is damaged."""
+    with suppress(av.FFmpegError, OSError, ValueError, LookupError, TypeError):
+        if camera in meta.video_keys:
+            file: str | io.BytesIO = str(meta.root / meta.get_video_file_path(episode, camera))
+        else:
+            with pq.ParquetFile(meta.root / meta.get_data_file_path(episode)) as table:
+                image = table.read_row_group(0, [camera])[camera][0].as_py()
+            file = io.BytesIO(image["bytes"]) if image["bytes"] else str(meta.root / image["path"])
+        with av.open(file, "r") as container:
+            video = container.streams.video[0]
+            return (video.height, video.width) if video.height and video.width else None
     return None  # The loader will explain the damage.
 
 

@@ -1,11 +1,12 @@
 """Prints a job's opening summary, its progress until the first batch, and its closing summary."""
 
+import functools
 import itertools
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from tqdm import tqdm
@@ -14,17 +15,8 @@ import ingest
 
 _MAX_ROWS = 20  # The checkpoint's record lists all datasets.
 _TICK_S, _FIRST_LINE_S, _NEXT_LINE_S = 0.2, 5.0, 30.0
-_started: list["Summary"] = []
-
-
-@contextmanager
-def print_at_exit() -> Iterator[None]:
-    """Prints the closing summary on exit, also after an error or Ctrl-C."""
-    try:
-        yield
-    finally:
-        while _started:
-            _started.pop().close()
+# `launch` unwinds this, so the closing summary also follows an error or Ctrl-C.
+at_exit = ExitStack()
 
 
 class Summary:
@@ -36,23 +28,18 @@ class Summary:
 
     def __init__(self, loader: ingest.Loader) -> None:
         self._loader = loader
-        self._has_printed_opening = False
-        self._started_at: float | None = None  # When the first batch was requested.
+        self._has_started = False
         self._first_batch_s: float | None = None
         self._wait_s = 0.0  # In all, for the batches after the first.
         self._stats: list[Any] = []  # One for each start of the loader, which drops it on closing.
 
     def track(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yields the batches, and measures the wait for each."""
-        if self._loader.rank != 0:
-            yield from batches
-            return
-        if self._started_at is None:
-            self._started_at = time.perf_counter()
-            _started.append(self)
-            with self._progress_thread():
-                first = list(itertools.islice(batches, 1))
-            self._first_batch_s = time.perf_counter() - self._started_at
+        if not self._has_started:
+            self._has_started, started_at = True, time.perf_counter()
+            at_exit.callback(self._print_closing, started_at)
+            first = _wait_for_first(self._loader, batches)
+            self._first_batch_s = time.perf_counter() - started_at
             report(f"First batch after {_duration(self._first_batch_s)}.")
             self._collect_stats()
             while first:  # A loop over the list would keep the batch in memory.
@@ -68,10 +55,8 @@ class Summary:
             self._collect_stats()
             yield batch
 
-    def close(self) -> None:
-        """Prints the closing summary."""
-        assert self._started_at is not None
-        elapsed_s = time.perf_counter() - self._started_at
+    def _print_closing(self, started_at: float) -> None:
+        elapsed_s = time.perf_counter() - started_at
         if self._first_batch_s is None:
             return report(f"Stopped after {_duration(elapsed_s)}, before the first batch.")
         later_s = elapsed_s - self._first_batch_s
@@ -97,39 +82,38 @@ class Summary:
         report(*lines, *_label_rows("Samples", rows))
 
     def _collect_stats(self) -> None:
+        """Keeps the loader's current `stats`, which it drops when it closes."""
         stats = self._loader.stats
         if stats and not (self._stats and stats is self._stats[-1]):
             self._stats.append(stats)
 
-    @contextmanager
-    def _progress_thread(self) -> Iterator[None]:
-        done = threading.Event()
-        thread = threading.Thread(target=self._show_progress, args=[done], daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-            self._print_opening()
 
-    def _show_progress(self, done: threading.Event) -> None:
-        """Updates one line on a terminal, or adds a line to a log file now and then."""
-        form = "ingest: Waiting for the first batch, {elapsed}"
-        started_at, due_s = time.perf_counter(), _FIRST_LINE_S
-        with tqdm(bar_format=form, leave=False, disable=None) as bar:
-            while not done.wait(_TICK_S):
-                if self._loader.workers is not None:  # The pool is sized once Ray is up.
-                    self._print_opening()
-                bar.refresh()
-                if bar.disable and (waited_s := time.perf_counter() - started_at) >= due_s:
-                    report(f"Waiting for the first batch, {waited_s:.0f} s so far.")
-                    due_s += _NEXT_LINE_S
+def _wait_for_first(loader: ingest.Loader, batches: Iterator[Any]) -> list[Any]:
+    """Returns a list of the first batch, if there is one. A thread shows progress meanwhile."""
+    done = threading.Event()
+    thread = threading.Thread(target=_show_progress, args=[loader, done], daemon=True)
+    thread.start()
+    try:
+        return list(itertools.islice(batches, 1))
+    finally:
+        done.set()
+        thread.join()
 
-    def _print_opening(self) -> None:
-        if not self._has_printed_opening:
-            self._has_printed_opening = True
-            report(*opening_lines(self._loader))
+
+def _show_progress(loader: ingest.Loader, done: threading.Event) -> None:
+    """Prints the opening summary, and the time so far: in place, or in a log file now and then."""
+    print_opening = functools.cache(lambda: report(*opening_lines(loader)))  # It prints only once.
+    form = "ingest: Waiting for the first batch, {elapsed}"
+    started_at, due_s = time.perf_counter(), _FIRST_LINE_S
+    with tqdm(bar_format=form, leave=False, disable=None) as bar:
+        while not done.wait(_TICK_S):
+            if loader.workers is not None:  # The pool is sized once Ray is up.
+                print_opening()
+            bar.refresh()
+            if bar.disable and (waited_s := time.perf_counter() - started_at) >= due_s:
+                report(f"Waiting for the first batch, {waited_s:.0f} s so far.")
+                due_s += _NEXT_LINE_S
+    print_opening()
 
 
 def opening_lines(loader: ingest.Loader) -> list[str]:

@@ -1,7 +1,7 @@
 """Compares our batches and statistics with a stock loader's, dataset by dataset."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,6 +12,7 @@ import ingest
 from ingest.trainers.batches import Batch, TrainerLoader, flatten, seed_generators
 from ingest.trainers.settings import as_tree
 
+_BOUND = 1e-4  # The default tolerance of a statistic.
 _ROUNDING = 1e-5  # Relative to a statistic's magnitude, since trainers store them in float32.
 _EXTENSIONS = ["hook", "transforms", "transform", "inverse_transform", "camera_lag", "prompts"]
 _EXTENSIONS += ["poses", "delta", "delta_dims"]
@@ -26,12 +27,9 @@ class SampleId(NamedTuple):
     position: int
 
 
-@dataclass(frozen=True)
-class Exemption:
-    """An intended difference, which is reported with its reason and does not fail."""
-
-    reason: str
-    applies: Callable[[str, SampleId], bool]  # Takes a key of a sample, and that sample.
+# Intended differences, which are reported and do not fail. Each reason has a function that takes a
+# key of a sample and that sample, and tells whether the reason applies.
+Exemptions = dict[str, Callable[[str, SampleId], bool]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class SampleCheck:
     ours: TrainerLoader
     stock_batch: Callable[[list[SampleId]], Batch]  # Collated by the stock code.
     left_out: Mapping[str, str] = field(default_factory=dict)  # Keys, each with the reason.
-    exemptions: Sequence[Exemption] = ()
+    exemptions: Exemptions = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,6 @@ class StatisticsCheck:
     stock: Mapping[str, Mapping[str, Any]]
     # Tolerances by statistic, as a fraction of the dimension's range, or else of its std.
     bounds: Mapping[str, float] = field(default_factory=dict)
-    bound: float = 1e-4  # The tolerance of every other statistic.
 
 
 @dataclass(frozen=True)
@@ -160,7 +157,7 @@ def _compare_samples(
 ) -> tuple[dict[str, _Finding], int, list[str], list[str]]:
     """Returns each key's worst finding, the number of samples, notes, and the stock errors."""
     worst: dict[str, _Finding] = {}
-    exempt: dict[str, set[SampleId]] = {e.reason: set() for e in check.exemptions}
+    exempt: dict[str, set[SampleId]] = {reason: set() for reason in check.exemptions}
     samples, failures = 0, []
     with check.ours.loader as loader:
         for batch in itertools.islice(loader, count):
@@ -176,7 +173,7 @@ def _compare_samples(
                 differences = _differences(found.get(key), expected.get(key), len(ids))
                 finding = _Finding(0, f"0  ({_format_type(found.get(key))})")
                 for i, (size, what) in differences.items():
-                    if reasons := [e.reason for e in check.exemptions if e.applies(key, ids[i])]:
+                    if reasons := [why for why in exempt if check.exemptions[why](key, ids[i])]:
                         exempt[reasons[0]].add(ids[i])
                     elif size > finding.size:
                         where = "dataset {}, episode {}, frame {}".format(*ids[i])
@@ -207,7 +204,7 @@ def _differences(found: Any, expected: Any, samples: int) -> dict[int, tuple[flo
             if _is_text(ours):
                 differences[i] = np.inf, f"{one[0]!r}, not {other[0]!r}"
             else:
-                size = _nan_to_inf(np.abs(one.astype(float) - other.astype(float))).max()
+                size = _distance(one.astype(float), other.astype(float)).max()
                 differences[i] = size, f"{size:g}"
     return differences
 
@@ -225,9 +222,8 @@ def _compare_statistics(check: StatisticsCheck) -> dict[str, _Finding]:
                 finding = _Finding(np.inf, f"ours is {what}, against {list(expected.shape)}")
             else:
                 found = _as_array(given).astype(float)
-                is_same = (found == expected) | (np.isnan(found) & np.isnan(expected))
-                distance = np.where(is_same, 0, _nan_to_inf(np.abs(found - expected)))
-                bound = 0 if name == "count" else check.bounds.get(name, check.bound) * scale
+                distance = _distance(found, expected)
+                bound = 0 if name == "count" else check.bounds.get(name, _BOUND) * scale
                 if name == "std":  # Summing squares in float32 errs with the size of the mean.
                     mean = stock.get("mean", 0)
                     bound = bound + np.sqrt(found**2 + _ROUNDING * mean**2) - found
@@ -241,8 +237,10 @@ def _compare_statistics(check: StatisticsCheck) -> dict[str, _Finding]:
     return findings
 
 
-def _nan_to_inf(distance: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(distance), np.inf, distance)
+def _distance(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Returns the absolute differences. NaN equals NaN, and is infinitely far from any number."""
+    distance = np.nan_to_num(np.abs(found - expected), nan=np.inf, posinf=np.inf)
+    return np.where((found == expected) | (np.isnan(found) & np.isnan(expected)), 0, distance)
 
 
 def flatten_keys(batch: Batch) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import torch
 import ingest
 from ingest.trainers.batches import TrainerLoader
 from ingest.trainers.verify import (
-    Exemption,
     SampleCheck,
     Skipped,
     StatisticsCheck,
@@ -65,7 +64,7 @@ def test_it_says_what_it_compared_and_needs_every_camera(samples_of, verdict):
 
 
 def test_a_known_difference_excuses_only_its_own_samples(samples_of, verdict):
-    known = [Exemption("It wraps.", lambda key, place: key == "action" and place.position < 2)]
+    known = {"It wraps.": lambda key, place: key == "action" and place.position < 2}
     code, text = verdict(samples_of(0, lambda place: place.position < 2, exemptions=known))
     assert code == 0 and "in 2 samples: It wraps." in text
     assert verdict(samples_of(0, lambda place: place.position < 3, exemptions=known))[0] == 1

@@ -4,8 +4,7 @@ In: GR00T's `Config`, with the modalities of one embodiment. Out: the batches of
 the statistics for its processor.
 
     adapter     Patches GR00T, and runs the script.
-    data        A run's config, statistics and loaders.
-    edits       Makes an ingest config deliver what GR00T's loader would.
+    data        Builds an ingest config that delivers what GR00T's loader would.
     batches     Runs the processor and the collator in the workers.
     statistics  Computes and merges the statistics.
     stock       Opens the stock loader, for `--ingest.verify` and `--ingest.bench`.

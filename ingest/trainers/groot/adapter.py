@@ -5,15 +5,15 @@ import runpy
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 import ingest
-from ingest.trainers.batches import TrainerLoader
+from ingest.trainers.batches import SampleMapper, TrainerLoader, preserve_generators, unpack
 from ingest.trainers.bench import bench
-from ingest.trainers.groot.batches import TESTED
+from ingest.trainers.groot.batches import TESTED, SplitCollator, WorkerTransform, process_sample
 from ingest.trainers.groot.data import TrainingData
 from ingest.trainers.groot.stock import PIXELS, StockData
 from ingest.trainers.launcher import import_seam, require_names
@@ -30,46 +30,20 @@ def run(options: Options) -> None:
     """Patches GR00T, and runs its fine-tuning script."""
     experiment = import_seam("gr00t.experiment.experiment", _SEAM, TESTED)
     setup = import_seam("gr00t.model.gr00t_n1d7.setup", _DATASET_SEAM, TESTED)
-    stock_run, factory = experiment.run, setup.DatasetFactory
-    stock_build = factory.build
+    stock_run = experiment.run
     require_names(stock_run, ["Gr00tTrainer"], TESTED)
     ingest.keep_quiet()
-
-    def train(config: Any) -> None:
-        job = Job(config, _resumed(options, config.training))
-        job.data.require_servable()
-        factory.build = lambda _, processor: job.build(processor)
-        experiment.Gr00tTrainer.get_train_dataloader = lambda trainer: job.get_dataloader(trainer)
-        stock_run(config)
-
-    def verify_or_bench(config: Any) -> None:
-        """Runs GR00T's script until it has made its processor."""
-
-        def build(_: Any, processor: Any) -> NoReturn:
-            started_at, job = time.perf_counter(), Job(config, options)
-            job.build(processor)
-            opening_s = time.perf_counter() - started_at
-            stock = StockData(open_stock, config, processor, job.data, Path(scratch))
-            if options.verify:
-                run_checks(stock.checks(job.make_loader), options.verify, [PIXELS])
-            make_ours = functools.partial(job.make_loader, job.data.config)
-            bench(options.bench, stock.loader_to_time(), make_ours, opening_s)
-
-        factory.build = build
-        import_seam(setup.__name__, _MODEL_SEAM, TESTED)
-        # GR00T has no public way to make the processor without loading the model.
-        setup.Gr00tN1d7Pipeline._create_model = lambda _: None  # noqa: SLF001
-        with tempfile.TemporaryDirectory() as scratch:  # The output folder may hold a run.
-            config.training.output_dir, config.training.use_wandb = scratch, False
-            stock_run(config)
-
-    def open_stock(config: Any, processor: Any) -> Any:
-        return stock_build(factory(config), processor)
 
     def run_config(config: Any) -> None:
         is_single = not options.config and len(config.data.datasets[0].dataset_paths) == 1
         with remedies_as_flags(lambda: is_single):
-            (verify_or_bench if options.verify or options.bench else train)(config)
+            if options.verify or options.bench:
+                return _verify_or_bench(setup, stock_run, config, options)
+            job = Job(config, _resumed(options, config.training))
+            job.data.require_servable()
+            setup.DatasetFactory.build = lambda _, processor: job.build(processor)
+            experiment.Gr00tTrainer.get_train_dataloader = lambda self: job.get_dataloader(self)
+            stock_run(config)
 
     vars(experiment)["run"] = run_config
     # GR00T requires this flag, which --ingest.config makes needless. A later one, the user's, wins.
@@ -83,7 +57,6 @@ class Job:
     def __init__(self, config: Any, options: Options) -> None:
         config.validate()
         self._config, self._options, self.data = config, options, TrainingData(config, options)
-        self.make_loader: Callable[..., TrainerLoader]
 
     def build(self, processor: Any) -> tuple["Job", None]:
         """Replaces `DatasetFactory.build`: gives the processor its statistics."""
@@ -94,8 +67,17 @@ class Job:
         override = self._config.data.override_pretraining_statistics
         processor.set_statistics(statistics, override=override)
         step = functools.partial(VLAStepData, embodiment=EmbodimentTag(self.data.tag))
-        self.make_loader = self.data.loader_factory(processor, step)
+        process = functools.partial(process_sample, processor, step, self.data.step_fields)
+        with preserve_generators():
+            examples = [process(sample) for sample in self.data.example_samples()]
+        self._transform = WorkerTransform(process, SplitCollator(processor.collator, examples))
         return self, None
+
+    def make_loader(self, config: ingest.Config, **arguments: Any) -> TrainerLoader:
+        """Calls `ingest.loader`, for batches as GR00T's collator makes them. It needs `build`."""
+        mapper = SampleMapper(self._transform, config.loader.seed)
+        loader = ingest.loader(config, map_sample=mapper, **arguments)
+        return TrainerLoader(loader, unpack).map(self._transform.collator.join)
 
     def get_dataloader(self, trainer: Any) -> TrainerLoader:
         """Replaces `Gr00tTrainer.get_train_dataloader`, and adds our files to each checkpoint."""
@@ -132,6 +114,29 @@ class Job:
         return [
             actions for file in files if file.exists() for actions in load_initial_actions(file)
         ]
+
+
+def _verify_or_bench(setup: ModuleType, stock_run: Any, config: Any, options: Options) -> None:
+    """Runs GR00T's script until it has made its processor, then verifies or benchmarks."""
+    import_seam(setup.__name__, _MODEL_SEAM, TESTED)
+    stock_build = setup.DatasetFactory.build
+
+    def build(factory: Any, processor: Any) -> NoReturn:
+        started_at, job = time.perf_counter(), Job(config, options)
+        job.build(processor)
+        opening_s = time.perf_counter() - started_at
+        stock = StockData(stock_build, factory, processor, job.data, Path(scratch))
+        if options.verify:
+            run_checks(stock.checks(job.make_loader), options.verify, [PIXELS])
+        make_ours = functools.partial(job.make_loader, job.data.config)
+        bench(options.bench, stock.loader_to_time(), make_ours, opening_s)
+
+    setup.DatasetFactory.build = build
+    # GR00T has no public way to make the processor without loading the model.
+    setup.Gr00tN1d7Pipeline._create_model = lambda _: None  # noqa: SLF001
+    with tempfile.TemporaryDirectory() as scratch:  # The output folder may hold a run.
+        config.training.output_dir, config.training.use_wandb = scratch, False
+        stock_run(config)
 
 
 def _resumed(options: Options, training: Any) -> Options:

@@ -60,6 +60,11 @@ def _frames(sample: Sample, name: str) -> np.ndarray:
     return np.moveaxis(sample[name], -3, -1)
 
 
+def process_sample(processor: Any, step: Any, fields: StepFields, sample: Sample) -> Sample:
+    """Runs GR00T's processor on a sample. `step` makes a `VLAStepData` of the sample's fields."""
+    return dict(processor([{"type": "episode_step", "content": step(**fields(sample))}]))
+
+
 class SplitCollator:
     """GR00T's collator in two parts: `collate_one` for the workers, and `join` for the trainer."""
 
@@ -131,19 +136,6 @@ class SplitCollator:
             pixels = torch.empty(frames.shape, dtype=torch.float32, device=device)
         pixels.copy_(frames).sub_(self._mean.to(device)).div_(self._std.to(device))
         return pixels.flatten(1)
-
-
-@dataclass
-class ProcessSample:
-    """Runs GR00T's processor on a sample. `step` makes a `VLAStepData` of its fields."""
-
-    processor: Callable[[list[dict[str, Any]]], Sample]
-    step: Callable[..., Any]
-    fields: StepFields
-
-    def __call__(self, sample: Sample) -> Sample:
-        content = self.step(**self.fields(sample))
-        return self.processor([{"type": "episode_step", "content": content}])
 
 
 @dataclass

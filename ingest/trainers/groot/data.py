@@ -1,17 +1,25 @@
 """A GR00T run's data: the streams of its modality config, its mixture, and their statistics."""
 
-from collections.abc import Callable
+import functools
+import itertools
+import json
+import logging
+import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import ingest
 from ingest.trainers import settings
-from ingest.trainers.batches import Sample, SampleMapper, TrainerLoader, preserve_generators, unpack
-from ingest.trainers.groot import batches, edits, statistics
+from ingest.trainers.batches import Sample
+from ingest.trainers.groot import batches, statistics
 from ingest.trainers.launcher import refuse
 from ingest.trainers.options import Options
 from ingest.trainers.serving import refuse_robot_choice, require_stock_serving
+from ingest.trainers.settings import Tree
+
+logger = logging.getLogger("ingest")
 
 
 class TrainingData:
@@ -31,18 +39,18 @@ class TrainingData:
         if not (options.config or listed.dataset_paths):
             raise ingest.ConfigError("There is no dataset. Give --dataset-path or --ingest.config.")
         views = self.modalities["video"].modality_keys
-        entries = [edits.dataset_entry(path, views) for path in listed.dataset_paths]
+        entries = [_dataset_entry(path, views) for path in listed.dataset_paths]
         batch_size = training.global_batch_size // training.num_gpus
         base = settings.base_config(options, {"datasets": entries}, batch_size, data.seed)
         given = settings.with_streams(base, self._windows(), options)
-        edits.refuse_processor_settings(given)
+        _refuse_processor_settings(given)
 
         tree = settings.as_tree(given)
         tree["sample"]["fps"] = given.sample.fps or "native"
-        from_task = edits.use_tasks_as_text(tree, self.language)
+        from_task = _use_tasks_as_text(tree, self.language)
         prompts = [dataset.prompts for dataset in given.mixture.datasets]
         self.step_fields = batches.StepFields(self.modalities, from_task, prompts)
-        self._sizes = edits.split_by_size(tree, [f"video.{view}" for view in views])
+        self._sizes = _split_by_size(tree, [f"video.{view}" for view in views])
         self._all_frames = ingest.parse_config(tree)
 
         datasets, steps = tree["mixture"]["datasets"], self.modalities["action"].delta_indices
@@ -57,12 +65,12 @@ class TrainingData:
         self.has_stock_weights = has_alpha or not (is_weighted or options.config)
         config = ingest.parse_config(tree)
         needs_weights = self.has_stock_weights and len(datasets) > 1
-        weights = edits.stock_weights(config, data) if needs_weights else {}
+        weights = _stock_weights(config, data) if needs_weights else {}
         self.config, self._options = config.replace(weights), options
         self.to_record = given.replace(weights)  # This one can be given as --ingest.config.
         self._described = ingest.describe(self.config)
         self.datasets: list[dict[str, Any]] = self._described["datasets"]
-        self._statistics: dict[int, statistics.Statistics] = {}
+        self.dataset_statistics = functools.cache(self._compute_statistics)  # By dataset index.
 
     def require_servable(self) -> None:
         """Refuses what changes the inputs or the actions, as GR00T's processor cannot repeat it."""
@@ -73,48 +81,26 @@ class TrainingData:
         """Merges the statistics of all datasets that have a share."""
         shares = {i: d["share"] for i, d in enumerate(self.datasets) if d["share"]}
         if len(shares) > 1:
-            numbers = edits.without_cameras(self._all_frames)
+            numbers = _without_cameras(self._all_frames)
             statistics.check_units(numbers, self.modalities)
         return statistics.merge([*map(self.dataset_statistics, shares)], [*shares.values()])
 
-    def dataset_statistics(self, index: int) -> statistics.Statistics:
-        if index not in self._statistics:
-            frames, samples = (
-                edits.without_cameras(edits.single_dataset(config, index))
-                for config in (self._all_frames, self.config)
-            )
-            self._statistics[index] = statistics.compute(frames, samples, self.modalities)
-        return self._statistics[index]
-
     def uses_all_frames(self, index: int) -> bool:
         """Tells whether a dataset's statistics count each stored frame once."""
-        single = edits.single_dataset(self._all_frames, index)
+        single = _single_dataset(self._all_frames, index)
         if single.mixture.frame_weight or single.mixture.datasets[0].frame_weight:
             return False
         return bool(ingest.describe(single)["frames"] == self.datasets[index]["stored_frames"])
 
-    def loader_factory(self, processor: Any, step: Any) -> Callable[..., TrainerLoader]:
-        """Returns a function like `ingest.loader`, for batches as GR00T's collator makes them.
+    def example_samples(self) -> list[Sample]:
+        """Returns random samples with every dataset's frame sizes, and texts of two lengths."""
+        examples = [self._noise_sample(sizes, "Text") for sizes in self._sizes]
+        return [*examples, self._noise_sample(self._sizes[0], "A text of another length")]
 
-        Args:
-            processor: GR00T's, with its statistics set.
-            step: Makes a `VLAStepData` of this embodiment.
-
-        Raises:
-            SetupError: The collator gives other batches than we would make in its place.
-        """
-        process = batches.ProcessSample(processor, step, self.step_fields)
-        with preserve_generators():
-            examples = [process(self._noise_sample(sizes)) for sizes in self._sizes]
-            examples.append(process(self._noise_sample(self._sizes[0], "A text of another length")))
-        collator = batches.SplitCollator(processor.collator, examples)
-        mapper = SampleMapper(batches.WorkerTransform(process, collator), self.config.loader.seed)
-
-        def make_loader(config: ingest.Config, **arguments: Any) -> TrainerLoader:
-            ours = ingest.loader(config, map_sample=mapper, **arguments)
-            return TrainerLoader(ours, lambda batch: collator.join(unpack(batch)))
-
-        return make_loader
+    def _compute_statistics(self, index: int) -> statistics.Statistics:
+        frames = _without_cameras(_single_dataset(self._all_frames, index))
+        samples = _without_cameras(_single_dataset(self.config, index))
+        return statistics.compute(frames, samples, self.modalities)
 
     def _windows(self) -> settings.Windows:
         windows: dict[str, list[int] | None] = {
@@ -124,7 +110,7 @@ class TrainingData:
         }
         return windows if self.language == "task" else windows | {self.language: None}
 
-    def _noise_sample(self, cameras: dict[str, str], text: str = "Text") -> Sample:
+    def _noise_sample(self, cameras: dict[str, str], text: str) -> Sample:
         """Makes a random sample. `cameras` has the stream whose frame size each camera gets."""
         random, shapes = np.random.default_rng(0), self._described["shapes"]
         sample: Sample = {
@@ -134,3 +120,107 @@ class TrainingData:
         }
         sample |= {k: random.integers(0, 256, shapes[v], np.uint8) for k, v in cameras.items()}
         return sample | {self.language: text, "task": text, "dataset_index": 0}
+
+
+def _dataset_entry(path: str, views: list[str]) -> Tree:
+    """Returns a dataset's settings for reading it as GR00T does.
+
+    GR00T ignores timestamps, and pairs cameras by their order if it does not find their names.
+    """
+    dataset: Tree = {"path": path, "align": "row", "skip_timestamp_check": True}
+    try:
+        stored = list(json.loads(Path(path, "meta/modality.json").read_bytes())["video"])
+    except (OSError, ValueError, KeyError, TypeError):  # Opening the dataset reports the fault.
+        return dataset
+    if len(stored) == len(views) and set(stored) != set(views):
+        pairs = {f"video.{a}": f"video.{b}" for a, b in zip(views, stored, strict=True)}
+        logger.warning("Warning: As in GR00T, %s's cameras are paired by order: %s", path, pairs)
+        dataset["sources"] = pairs
+    return dataset
+
+
+def _refuse_processor_settings(config: ingest.Config) -> None:
+    """Refuses the settings for work that GR00T's processor does itself."""
+    used = {
+        f"sample.streams.{name}.{setting}": getattr(stream, setting)
+        for name, stream in (config.sample.streams or {}).items()
+        for setting in ("pad_to", "optional", "poses")
+    }
+    refuse(
+        used | {"a dataset's poses": any(dataset.poses for dataset in config.mixture.datasets)},
+        "GR00T's processor pads and makes poses relative, and needs all streams. Remove it.",
+    )
+
+
+def _use_tasks_as_text(tree: Tree, language: str) -> list[bool]:
+    """Returns for each dataset whether its text is the task, and edits `tree` to suit.
+
+    Every sample has its task, so such a dataset needs no stream for the text.
+    """
+    streams, datasets = tree["sample"]["streams"], tree["mixture"]["datasets"]
+    if language not in streams:
+        return [True] * len(datasets)
+    config = ingest.parse_config(tree)
+    is_task = [config.sources_of(d, language)[0].key == "task" for d in config.mixture.datasets]
+    for dataset in itertools.compress(datasets, is_task):
+        dataset.get("sources", {}).pop(language, None)
+    if all(is_task):
+        del streams[language]
+    elif any(is_task):
+        source = streams[language].get("source") or language
+        for dataset in itertools.compress(datasets, np.logical_not(is_task)):  # These must have it.
+            dataset.setdefault("sources", {}).setdefault(language, source)
+        streams[language] |= {"source": None, "optional": True}
+    return is_task
+
+
+def _single_dataset(config: ingest.Config, index: int) -> ingest.Config:
+    """Returns the config with one dataset, and without the streams that are only for others."""
+    sources, streams = config.mixture.datasets[index].sources, config.sample.streams or {}
+    kept = {name: s for name, s in streams.items() if name in sources or not s.optional}
+    return settings.single_dataset(config, index).replace({"sample.streams": kept})
+
+
+def _without_cameras(config: ingest.Config) -> ingest.Config:
+    """Removes the cameras for computing statistics, unless the user's code may need them."""
+    if config.sample.hook or config.sample.transforms:
+        return config
+    kept = {k: s for k, s in (config.sample.streams or {}).items() if not k.startswith("video.")}
+    return settings.replace_streams(config, kept)
+
+
+def _split_by_size(tree: Tree, cameras: list[str]) -> list[dict[str, str]]:
+    """Gives a camera an optional stream for each frame size, if the datasets have several.
+
+    A stream has one size, and only GR00T's processor may resize. This edits `tree` in place.
+
+    Returns:
+        Each distinct mapping from cameras to streams that some dataset has.
+    """
+    datasets = tree["mixture"]["datasets"]
+    plain = settings.without_rules(ingest.parse_config(tree)).replace({"sample.transforms": []})
+    singles = (_single_dataset(plain, index) for index in range(len(datasets)))
+    shapes = [ingest.describe(single, split="all")["shapes"] for single in singles]
+    streams, mappings = tree["sample"]["streams"], [{c: c for c in cameras} for _ in datasets]
+    for camera in cameras:
+        names = [
+            "{}{}{}x{}".format(camera, batches.SIZE_SEPARATOR, *s[camera][-2:]) for s in shapes
+        ]
+        if len(set(names)) > 1:
+            stream = streams.pop(camera)
+            streams |= {name: stream | {"source": None, "optional": True} for name in names}
+            for dataset, name, mapping in zip(datasets, names, mappings, strict=True):
+                sources = dataset.setdefault("sources", {})
+                sources[name] = sources.pop(camera, None) or stream.get("source") or camera
+                mapping[camera] = name
+    return list({tuple(mapping.values()): mapping for mapping in mappings}.values())
+
+
+def _stock_weights(config: ingest.Config, data: Any) -> dict[str, float]:
+    """Returns the weights that GR00T derives from its shard counts, for `Config.replace`."""
+    alpha, changes = 1 if data.ds_weights_alpha is None else data.ds_weights_alpha, {}
+    for index, dataset in enumerate(ingest.describe(config)["datasets"]):
+        pieces = dataset["episodes"] * int(1 / data.episode_sampling_rate)
+        shards = min(math.ceil(dataset["frames"] / data.shard_size), pieces)
+        changes[f"mixture.datasets.{index}.weight"] = shards**alpha
+    return changes

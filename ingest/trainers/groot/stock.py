@@ -36,8 +36,8 @@ class StockData:
     It writes statistics into a dataset, so for each it gets a folder of links in `scratch`.
     """
 
-    build: Callable[[Any, Any], Any]  # The stock `build`, of a GR00T `Config` and a processor.
-    config: Any
+    build: Callable[[Any, Any], Any]  # The stock `DatasetFactory.build`, which is unbound.
+    factory: Any  # The script's `DatasetFactory`, which holds GR00T's `Config`.
     processor: Any
     data: TrainingData
     scratch: Path
@@ -53,7 +53,7 @@ class StockData:
             (dataset,) = self._open([index]).datasets
             ours = loader(verify.draw_only_from(data.config, index), rank=0, world_size=1)
             stock_batch = functools.partial(self._batch, dataset)
-            yield SampleCheck(name, ours, stock_batch, exemptions=list(self._exemptions(dataset)))
+            yield SampleCheck(name, ours, stock_batch, exemptions=self._exemptions(dataset))
             if data.uses_all_frames(index):
                 stock = dataset.get_dataset_statistics()
                 yield _statistics_check(name, data.dataset_statistics(index), stock)
@@ -70,10 +70,10 @@ class StockData:
 
     def loader_to_time(self) -> StockLoader | None:
         """Returns the loader that `Gr00tTrainer` makes, or None if it cannot read some dataset."""
-        indices, training = range(len(self.data.datasets)), self.config.training
+        indices, config = range(len(self.data.datasets)), self.factory.config
         if any(map(self._why_unreadable, indices)):
             return None
-        mixture, workers = self._open(indices), training.dataloader_num_workers
+        mixture, workers = self._open(indices), config.training.dataloader_num_workers
         mixture.weights = [d["share"] for d in self.data.datasets]
         mixture.reset_seed(mixture.seed)
         make = functools.partial(
@@ -82,7 +82,7 @@ class StockData:
             self.data.config.loader.batch_size,
             collate_fn=self.processor.collator,
             num_workers=workers,
-            multiprocessing_context=self.config.data.multiprocessing_context if workers else None,
+            multiprocessing_context=config.data.multiprocessing_context if workers else None,
         )
         shard = min(min(dataset.shard_lengths) for dataset in mixture.datasets)
         return StockLoader(make, workers, prefetched=int(shard) * max(workers, 1))
@@ -100,6 +100,7 @@ class StockData:
         return None
 
     def _why_different(self, index: int) -> str | None:
+        """Names the dataset's settings that the stock loader lacks, or returns None."""
         config = single_dataset(self.data.config, index)
         _, used = verify.without_extensions(config, "rescale", "size")
         if config.sample.fps not in ("native", self.data.datasets[index]["fps"]):
@@ -108,9 +109,9 @@ class StockData:
 
     def _open(self, indices: Sequence[int]) -> Any:
         """Opens the stock mixture of some datasets. The processor keeps our statistics."""
-        config = copy.deepcopy(self.config)
-        config.data.datasets[0].dataset_paths = [str(self._link_folder(index)) for index in indices]
-        mixture, _ = self.build(config, SimpleNamespace(set_statistics=lambda *_, **__: None))
+        factory = copy.deepcopy(self.factory)
+        factory.config.data.datasets[0].dataset_paths = [str(self._link_folder(i)) for i in indices]
+        mixture, _ = self.build(factory, SimpleNamespace(set_statistics=lambda *_, **__: None))
         for dataset in mixture.datasets:
             dataset.set_processor(self.processor)
         return mixture
@@ -135,17 +136,18 @@ class StockData:
                 samples[sample] = dataset.get_datapoint(rows, sample.frame_index)
         return dict(self.processor.collator([samples[sample] for sample in ids]))
 
-    def _exemptions(self, dataset: Any) -> Iterator[verify.Exemption]:
-        modalities = self.data.modalities
+    def _exemptions(self, dataset: Any) -> verify.Exemptions:
+        exemptions: verify.Exemptions = {}
         keys = {"video": PIXELS, "state": "inputs/state", "action": "inputs/action"}
-        history = {key: -min(modalities[name].delta_indices) for name, key in keys.items()}
+        history = {
+            key: -min(self.data.modalities[name].delta_indices) for name, key in keys.items()
+        }
         if max(history.values()) > 0 and not dataset.allow_padding:
-            yield verify.Exemption(_WRAPS, lambda key, s: s.frame_index < history.get(key, 0))
-        if self.data.language == "task" and any(
-            len(episode["tasks"]) > 1 for episode in dataset.episode_loader.episodes_metadata
-        ):
-            tokens = "input_ids", "attention_mask"
-            yield verify.Exemption(_ANY_TASK, lambda key, _: key.endswith(tokens))
+            exemptions[_WRAPS] = lambda key, sample: sample.frame_index < history.get(key, 0)
+        episodes = dataset.episode_loader.episodes_metadata
+        if self.data.language == "task" and any(len(episode["tasks"]) > 1 for episode in episodes):
+            exemptions[_ANY_TASK] = lambda key, _: key.endswith(("input_ids", "attention_mask"))
+        return exemptions
 
 
 def _statistics_check(

@@ -6,12 +6,12 @@ ones are passed to `Accelerator.prepare`, before any has started a worker.
 
 import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -53,7 +53,6 @@ class Adapter:
     def __init__(self, script: ModuleType, options: Options) -> None:
         self._script, self._options = script, options
         self._stock = dict(vars(script))
-        self._has_inline_loaders = "make_dataloaders" not in self._stock  # Before LeRobot 0.7.
         self._train: TrainerLoader | None = None
         self._datasets: tuple[Any, Any] = None, None
         self._steps: tuple[serving.AddedSteps, ...] = ()
@@ -61,8 +60,9 @@ class Adapter:
     def install(self) -> None:
         """Checks the script's seam, and patches it."""
         has_split = "make_train_eval_datasets" in self._stock  # LeRobot 0.4.4 has no validation.
+        has_inline_loaders = "make_dataloaders" not in self._stock  # Before LeRobot 0.7.
         seam = {"make_train_eval_datasets" if has_split else "make_dataset": ["cfg"]}
-        seam |= {} if self._has_inline_loaders else {"make_dataloaders": _MAKE_DATALOADERS}
+        seam |= {} if has_inline_loaders else {"make_dataloaders": _MAKE_DATALOADERS}
         import_seam(_SCRIPT, seam, TESTED)
         replaced = [*seam, "save_checkpoint", "make_pre_post_processors"]
         require_names(self._script.train, [*replaced, "prepare"], TESTED)
@@ -79,7 +79,7 @@ class Adapter:
                     self._verify(cfg)
                 if self._options.bench:
                     self._bench(cfg)
-                with self._patch_prepare(cfg) if self._has_inline_loaders else nullcontext():
+                with self._patch_prepare(cfg) if has_inline_loaders else nullcontext():
                     self._stock["train"](cfg)
 
         vars(self._script).update({name: getattr(self, name) for name in replaced}, train=train)
@@ -88,10 +88,8 @@ class Adapter:
         return self.make_train_eval_datasets(cfg)[0]
 
     def make_train_eval_datasets(self, cfg: Any) -> tuple[Any, Any]:
-        train, held_out = self._datasets = self._open_datasets(cfg)
-        if self._has_inline_loaders and isinstance(train, Mixture):
-            return _MixtureStub(train), held_out and _MixtureStub(held_out)
-        return train, held_out
+        self._datasets = self._open_datasets(cfg)
+        return self._datasets
 
     def make_dataloaders(
         self, cfg: Any, dataset: Any, eval_dataset: Any, step: int, parallel_dims: Any
@@ -167,9 +165,8 @@ class Adapter:
             return data.config_for_policy(dataset.config, cfg, dataset.meta, self._options)
         return data.config_for_dataset(cfg, dataset, self._options, drops_frames)
 
-    @contextmanager
-    def _patch_prepare(self, cfg: Any) -> Iterator[None]:
-        """Makes `Accelerator.prepare` swap the script's DataLoaders for ours."""
+    def _patch_prepare(self, cfg: Any) -> AbstractContextManager[Any]:
+        """Returns a context in which `Accelerator.prepare` swaps DataLoaders for ours."""
         from accelerate import Accelerator
 
         stock_prepare = Accelerator.prepare
@@ -183,11 +180,7 @@ class Adapter:
             swapped = (next(ours) if item in stock else item for item in objects)
             return stock_prepare(accelerator, *swapped, **others)
 
-        Accelerator.prepare = prepare
-        try:
-            yield
-        finally:
-            Accelerator.prepare = stock_prepare
+        return patch.object(Accelerator, "prepare", prepare)
 
     def _make_loaders(
         self, cfg: Any, eval_subset: Any, rank: int, world_size: int, device: torch.device
@@ -196,8 +189,10 @@ class Adapter:
         dataset, eval_dataset = self._datasets
         make = functools.partial(make_loader, rank=rank, world_size=world_size, device=device)
         config = self._config(cfg, dataset)
-        batches = make(config, dataset)
-        self._train = _ResumableLoader(batches.loader, batches.convert)
+        self._train = make(config, dataset)
+        # A resumed script copies its sampler's epoch to the loader, but ours has no epochs.
+        sampler = SimpleNamespace(state_dict=lambda: {"epoch": 0})
+        vars(self._train).update(sampler=sampler, set_epoch=lambda epoch: None)
         if rank == 0:  # No other rank saves the processors.
             self._steps = serving.make_steps(cfg, config, self._options)
         self._train.use_for_training(self._options.state)
@@ -243,34 +238,6 @@ class Adapter:
         saved = self._options.resumed(cfg.checkpoint_path / _STATE) if cfg.resume else self._options
         stock = StockLoader(make_stock, cfg.num_workers, lambda batch: len(batch["index"]))
         bench(self._options.bench, None if saved.config else stock, make_ours)
-
-
-class _MixtureStub:
-    """What a script before LeRobot 0.7 needs of a mixture, for a DataLoader that is never read."""
-
-    episodes = absolute_to_relative_idx = None
-
-    def __init__(self, mixture: Mixture) -> None:
-        self.meta, self.num_frames = mixture.meta, mixture.num_frames
-        self.num_episodes = mixture.num_episodes
-        self.meta.episodes = {"dataset_from_index": [0], "dataset_to_index": [len(self)]}
-
-    def __len__(self) -> int:
-        return 10_000  # More frames than a policy drops, yet few, as the stock sampler lists them.
-
-
-class _ResumableLoader(TrainerLoader):
-    """A loader with a no-op sampler, which LeRobot asks for an epoch when it resumes."""
-
-    @property
-    def sampler(self) -> "_ResumableLoader":
-        return self
-
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": 0}
-
-    def set_epoch(self, epoch: int) -> None:
-        """Does nothing, since our loader has no epochs."""
 
 
 def _for_stock_split(config: ingest.Config) -> ingest.Config:

@@ -19,6 +19,9 @@ from ingest.trainers.options import Options
 
 logger = logging.getLogger("ingest")
 _NUMERIC_DTYPES = "float", "int", "uint", "bool"
+# Before LeRobot 0.7 the script makes a stock sampler of a mixture, which is never read. It is shown
+# one episode of this length: more frames than a policy drops, yet few, since it lists them all.
+_SAMPLER_FRAMES = 10_000
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Mixture:
     statistics: dict[str, Any]  # Of the numeric streams, as lists.
     camera_masks: dict[str, str]  # From `policies.camera_masks`.
     image_transforms: Any = None
+    episodes = absolute_to_relative_idx = None  # The stock sampler takes these.
+
+    def __len__(self) -> int:
+        return _SAMPLER_FRAMES
 
 
 def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
@@ -82,17 +89,10 @@ def config_for_dataset(
     # LeRobot's tolerance only matches a row to its frame. It does not check the rows' spacing.
     mixture = {"datasets": [entry], "tolerance_s": cfg.tolerance_s, "skip_timestamp_check": "warn"}
     config, meta = settings.base_config(options, mixture, cfg.batch_size, cfg.seed), dataset.meta
-
-    def read_size(camera: str) -> tuple[int, ...] | None:
-        if camera not in meta.video_keys:
-            return tuple(dataset.hf_dataset.select_columns(camera)[0][camera].shape[-2:])
-        path = meta.get_video_file_path((dataset.episodes or [0])[0], camera)
-        return settings.read_frame_size(str(dataset.root / path))
-
     shapes = {key: tuple(meta.features[key]["shape"]) for key in meta.camera_keys}
     declared = {key: (shape[:2], shape[1:]) for key, shape in shapes.items()}  # HWC or CHW.
     config = config_for_policy(config, cfg, meta, options)
-    return settings.with_stored_sizes(config, declared, read_size)
+    return settings.with_stored_sizes(config, meta, (dataset.episodes or [0])[0], declared)
 
 
 def config_for_policy(
@@ -180,6 +180,7 @@ def _make_metadata(cfg: Any, config: ingest.Config, described: dict[str, Any]) -
     totals = {"total_frames": described["frames"], "total_episodes": described["episodes"]}
     releases.set_info(meta, **totals, robot_type=" + ".join(robots) or None)
     meta.tasks = pd.DataFrame({"task_index": range(len(described["tasks"]))}, described["tasks"])
+    meta.episodes = {"dataset_from_index": [0], "dataset_to_index": [_SAMPLER_FRAMES]}
     return meta
 
 

@@ -122,6 +122,7 @@ def make_steps(cfg: Any, config: ingest.Config, options: Options) -> tuple[Added
 
 
 def _changes_streams(config: ingest.Config) -> bool:
+    """Tells whether any stream differs from the stored feature of its name."""
     streams, datasets = (config.sample.streams or {}).values(), config.mixture.datasets
     by_stream = any(s.source or s.size or s.pad_to for s in streams)
     return by_stream or any(d.rename or d.sources or d.rescale for d in datasets)

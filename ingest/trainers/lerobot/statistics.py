@@ -68,6 +68,7 @@ def camera_statistics(cfg: Any, meta: Any) -> dict[str, dict[str, torch.Tensor]]
 
 
 def _compute(meta: Any, config: ingest.Config) -> Statistics:
+    """Computes the pooled statistics, and pads them with zeros to each feature's width."""
     result = ingest.pooled_statistics(_with_needed_windows(config), QUANTILES)
     for key, stats in result.items():
         zeros = [0.0] * (meta.features[key]["shape"][-1] - len(stats["mean"]))

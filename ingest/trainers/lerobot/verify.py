@@ -22,10 +22,6 @@ _COMMON_KEYS = "task", "index", "episode_index", "frame_index", "timestamp"
 Rows = dict[str, np.ndarray]  # By stream, one row for each frame.
 
 
-class _UnreadableError(Exception):
-    """The reason why LeRobot cannot read a dataset."""
-
-
 def required_cameras(cfg: Any, meta: Any) -> list[str]:
     """Lists the cameras that the policy takes, and any that it needs but the data lacks."""
     policy, unused = cfg.trainable_config, policies.unused_cameras(cfg, meta)
@@ -76,7 +72,7 @@ def mixture_checks(
         try:
             stock = _StockDataset(cfg, config, index, dataset, streams)
         except Exception as error:  # LeRobot fails in many ways on what it cannot read.
-            reason = error if isinstance(error, _UnreadableError) else verify.format_error(error)
+            reason = error if isinstance(error, ingest.DataError) else verify.format_error(error)
             yield Skipped(dataset["name"], f"The stock loader cannot read it: {reason}")
             continue
         ours = make_loader(verify.draw_only_from(config, index), mixture, rank=0, world_size=1)
@@ -103,7 +99,7 @@ class _StockDataset:
     ) -> None:
         entry, self._name, fps = config.mixture.datasets[index], described["name"], described["fps"]
         if entry.format or described["version"] != "v3.0":
-            raise _UnreadableError(f"its format is {entry.format or described['version']}.")
+            raise ingest.DataError(f"its format is {entry.format or described['version']}.")
         ratio = fps / config.sample.fps if isinstance(config.sample.fps, float) else 1
         self._windows = {key: s.window for key, s in (config.sample.streams or {}).items()}
         seconds: dict[str, list[float]] = {}
@@ -174,7 +170,7 @@ def _open(cfg: Any, path: str, commit: str | None, windows: Any, tolerance_s: fl
         # No repository can have this name, so LeRobot cannot download into the user's folder.
         arguments = {"repo_id": "a local folder", "root": path}
     else:
-        raise _UnreadableError("it is neither a folder nor on the Hub.")
+        raise ingest.DataError("it is neither a folder nor on the Hub.")
     if releases.takes_bytes():
         arguments["return_uint8"] = True
     arguments["video_backend"] = cfg.dataset.video_backend

@@ -3,8 +3,7 @@
 In: openpi's `TrainConfig`. Out: its `(Observation, actions)` batches, for JAX or PyTorch, and the
 statistics to normalise them with.
 
-    adapter     Patches openpi, and runs the script.
-    loaders     The replacements for openpi's `DataLoader`.
+    adapter     Replaces openpi's `DataLoader`, and runs the script.
     data        Builds the ingest config and the chain of transforms.
     samples     Runs that chain in a worker.
     statistics  Chooses or computes the statistics.

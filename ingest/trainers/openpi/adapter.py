@@ -3,22 +3,22 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch.distributed as dist
 
 import ingest
-from ingest.trainers.batches import TrainerLoader
+from ingest.trainers.batches import Batch, TrainerLoader, unpack
 from ingest.trainers.bench import StockLoader, bench
 from ingest.trainers.launcher import import_seam, incompatible_release, refuse
 from ingest.trainers.openpi.data import TrainingData
-from ingest.trainers.openpi.loaders import BatchConverter, DataLoader, StepCounter, TrainingLoader
 from ingest.trainers.openpi.serving import require_servable
 from ingest.trainers.openpi.statistics import MAX_FRAMES, set_statistics, write_assets
 from ingest.trainers.openpi.verify import verify_data
@@ -79,7 +79,7 @@ class Adapter:
         num_batches: int | None = None,
         skip_norm_stats: bool = False,
         framework: str = "jax",
-    ) -> DataLoader:
+    ) -> "DataLoader":
         """Makes the training loader of all ranks if `shuffle`, or else one for this rank alone."""
         convert = BatchConverter(framework, sharding)
         world_size = dist.get_world_size() if dist.is_initialized() and not convert.is_jax else 1
@@ -100,9 +100,10 @@ class Adapter:
             set_statistics(data, steps.checkpoint, all_ranks=shuffle and world_size > 1)
         if not shuffle:
             return DataLoader(data, convert, num_batches, skip_norm_stats)
-        self._training = TrainingLoader(
-            data, convert, num_batches, skip_norm_stats, steps, world_size
-        )
+        loader = data.make_loader(data.config, convert.format, skip_norm_stats, world_size > 1)
+        batches = TrainerLoader(loader, convert)
+        batches.use_for_training(self.options.state)
+        self._training = TrainingLoader(data, convert, num_batches, skip_norm_stats, steps, batches)
         return self._training
 
     def save(self, stock_save: Callable[..., None], directory: Any, norm_stats: Any) -> None:
@@ -110,6 +111,97 @@ class Adapter:
         stock_save(directory, norm_stats)
         if self._training and norm_stats is self._training.data_config().norm_stats:
             record_mixture(Path(directory), self._training.batches.loader)
+
+
+class BatchConverter:
+    """Converts a batch into openpi's observation and actions, and for JAX shards it to devices."""
+
+    def __init__(self, framework: str, sharding: Any = None) -> None:
+        import jax
+
+        self.is_jax = framework == "jax"
+        self.format: Literal["numpy", "torch"] = "numpy" if self.is_jax else "torch"
+        if not self.is_jax:  # openpi resizes with JAX, which would reserve most of the GPU.
+            jax.config.update("jax_platforms", "cpu")
+        refuse({"several JAX processes": self.is_jax and jax.process_count() > 1}, "Use one host.")
+        if self.is_jax and sharding is None:
+            mesh = jax.sharding.Mesh(jax.devices(), "batch")
+            sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("batch"))
+        self._sharding = sharding
+
+    def __call__(self, packed: Batch) -> tuple[Any, Any]:
+        import jax
+        from openpi.models.model import Observation
+
+        batch = jax.device_put(unpack(packed), self._sharding) if self.is_jax else unpack(packed)
+        return Observation.from_dict(batch), batch["actions"]
+
+
+class StepCounter:
+    """Counts the delivered batches, and knows after which of them the script saves a checkpoint."""
+
+    def __init__(self, config: Any, is_jax: bool) -> None:
+        self._config, self._folder = config, Path(config.checkpoint_dir)
+        # JAX's script names a checkpoint after the last step's number, which counts from 0.
+        self._name_offset = int(is_jax)
+        names = [int(p.name) for p in self._folder.glob("*") if p.name.isdecimal()]
+        newest = max(names, default=0) if config.resume else 0
+        self.checkpoint = self._folder / str(newest) if newest else None  # The one to resume.
+        self.delivered = newest + self._name_offset if newest else 0
+
+    def checkpoint_is_due(self) -> bool:
+        """Tells whether the script saves a checkpoint after the batch that was delivered last."""
+        name = self.delivered - self._name_offset
+        is_last = name == self._config.num_train_steps - 1
+        return bool(is_last or (name and name % self._config.save_interval == 0))
+
+    def state_file(self) -> Path:
+        return self._folder / "ingest" / f"after-{self.delivered}-batches.json"
+
+
+@dataclasses.dataclass(eq=False)
+class DataLoader:
+    """An endless, unshuffled iterable of observations and actions, like openpi's `DataLoader`."""
+
+    data: TrainingData
+    convert: BatchConverter
+    num_batches: int | None
+    skip_norm_stats: bool
+
+    def data_config(self) -> Any:
+        return self.data.data_config
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return itertools.islice(self._endless(), self.num_batches)
+
+    def _endless(self) -> Iterator[tuple[Any, Any]]:
+        """Starts workers only at the second batch: the PyTorch script takes just one, to log it."""
+        config = self.data.config.replace({"loader.shuffle": False})
+        in_process = {"loader.decode_workers": 0, "loader.decode_device": "cpu"}
+        in_process["loader.block_size"] = config.loader.batch_size
+        first = config if config.loader.runtime_env else config.replace(in_process)
+        with self.data.make_loader(first, self.convert.format, self.skip_norm_stats) as loader:
+            batch, state = next(iter(loader)), loader.state_dict()
+        yield self.convert(batch)
+        with loader.replace(config) as rest:
+            rest.load_state_dict(state)
+            yield from map(self.convert, rest)
+
+
+@dataclasses.dataclass(eq=False)
+class TrainingLoader(DataLoader):
+    """The shuffled loader. openpi keeps no data state, so this saves one for each checkpoint."""
+
+    steps: StepCounter
+    batches: TrainerLoader
+
+    def _endless(self) -> Iterator[tuple[Any, Any]]:
+        loader = self.batches.loader
+        for batch in self.batches:
+            self.steps.delivered += 1
+            if self.steps.checkpoint_is_due() and loader.rank == 0:
+                self.data.options.save(loader.state_dict(), self.steps.state_file())
+            yield batch
 
 
 def _default_script(loader_file: Path) -> str:
@@ -148,7 +240,7 @@ def _bench(stock: ModuleType, options: Options, framework: str) -> NoReturn:
     data = _data_from_command_line(options)
 
     def make_ours() -> TrainerLoader:
-        return TrainerLoader(data.make_local_loader(data.config, convert.format), convert)
+        return TrainerLoader(data.make_loader(data.config, convert.format), convert)
 
     def make_stock() -> Any:
         with_statistics = SimpleNamespace(create=lambda *_: data.data_config)

@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-import io
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 import ingest
 from ingest.trainers import settings
@@ -46,9 +43,15 @@ class TrainingData:
         self.cameras = [key for key, kind in described["streams"].items() if kind == "rgb"]
         self.camera_sizes = [dataset["camera_sizes"] for dataset in described["datasets"]]
         if meta:
-            declared = {key: [tuple(size)] for key, size in self.camera_sizes[0].items()}
-            read_size = functools.partial(_read_size, meta)
-            self.config = settings.with_stored_sizes(self.config, declared, read_size)
+            # A camera that is read from another one is not resized, as serving would not repeat it.
+            streams = self.config.sample.streams or {}
+            sizes = self.camera_sizes[0]
+            declared = {
+                k: [tuple(sizes[k])] for k in sizes if k in streams and not streams[k].source
+            }
+            self.config = settings.with_stored_sizes(
+                self.config, meta, min(meta.episodes), declared
+            )
 
     def make_mapper(self, skip_norm_stats: bool = False) -> SampleMapper:
         """Returns the `map_sample` that runs all of openpi's transforms."""
@@ -68,19 +71,26 @@ class TrainingData:
         widths = {key: stats[key].mean.shape[-1] for key in NORMALISED if key in stats}
         return self._wrap(transforms.compose([first, *data.model_transforms.inputs]), widths)
 
-    def make_local_loader(self, config: ingest.Config, format: Any) -> ingest.Loader:
-        """Makes a loader for one rank alone, of `self.config` or a variant of it."""
-        mapper = self.make_mapper()
-        return ingest.loader(config, map_sample=mapper, format=format, rank=0, world_size=1)
+    def make_loader(
+        self,
+        config: ingest.Config,
+        format: Any,
+        skip_norm_stats: bool = False,
+        all_ranks: bool = False,
+    ) -> ingest.Loader:
+        """Makes a loader of `self.config` or a variant of it, by default for this rank alone."""
+        ranks: dict[str, Any] = {} if all_ranks else {"rank": 0, "world_size": 1}
+        mapper = self.make_mapper(skip_norm_stats)
+        return ingest.loader(config, map_sample=mapper, format=format, **ranks)
 
     def measure(self, config: ingest.Config, max_frames: int) -> dict[str, dict[str, np.ndarray]]:
         """Computes the statistics of the state and the actions, as `Normalize` gets them."""
         from openpi import transforms
 
         steps = [*self.repack_transforms().inputs, *self.data_config.data_transforms.inputs]
-        chain = samples.statistics_chain(
-            transforms.compose(steps), list(config.sample.streams or ())
-        )
+        numbers = functools.partial(samples.finite_numbers, transforms.compose(steps))
+        # Padding becomes NaN, which the statistics leave out.
+        chain = WithoutPadding(numbers, list(config.sample.streams or ()), NORMALISED, np.nan)
         mapper = self._wrap(chain, {})
         stats = unpack(ingest.pooled_statistics(config, map_sample=mapper, max_frames=max_frames))
         return {key: {name: np.array(v) for name, v in stats[key].items()} for key in NORMALISED}
@@ -131,17 +141,6 @@ def _download(repo_id: str) -> Any:
     if not all((meta.root / file).is_file() for file in files):
         meta.pull_from_repo()
     return meta
-
-
-def _read_size(meta: Any, camera: str) -> tuple[int, int] | None:
-    """Returns the height and width of a camera's first frame, or None if its file is damaged."""
-    episode = min(meta.episodes)
-    if camera in meta.video_keys:
-        return settings.read_frame_size(str(meta.root / meta.get_video_file_path(episode, camera)))
-    with suppress(OSError, ValueError, LookupError, TypeError):  # The loader will explain it.
-        rows = pq.read_table(meta.root / meta.get_data_file_path(episode), columns=[camera])
-        return settings.read_frame_size(io.BytesIO(rows[camera][0].as_py()["bytes"]))
-    return None
 
 
 class _IdentityDataset:

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -159,12 +158,8 @@ class WithoutPadding:
         return result
 
 
-def statistics_chain(chain: Chain, streams: Sequence[str]) -> Chain:
-    """Returns a chain that gives only the state and the actions, with NaN for any padding."""
-    return WithoutPadding(functools.partial(_finite_numbers, chain), streams, NORMALISED, np.nan)
-
-
-def _finite_numbers(chain: Chain, item: Sample) -> Sample:
+def finite_numbers(chain: Chain, item: Sample) -> Sample:
+    """Runs `chain`, and returns only the state and the actions. Raises if one is not finite."""
     place = f"episode {item['episode_index']}, frame {item['frame_index']}"
     result = chain(item)
     for key in NORMALISED:

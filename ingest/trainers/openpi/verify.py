@@ -52,7 +52,7 @@ def verify_data(stock: ModuleType, data: TrainingData) -> NoReturn:
             if data.options.serve == NO_SERVING and is_padded:
                 yield Skipped(name, "The stock loader has no pad_to.")
                 continue
-            loader = data.make_local_loader(verify.draw_only_from(config, index), "numpy")
+            loader = data.make_loader(verify.draw_only_from(config, index), "numpy")
             blank = dict.fromkeys({*cameras} - unmasked[index], "this dataset has no such camera")
             yield SampleCheck(name, TrainerLoader(loader, unpack), reference.stock_batch, blank)
             yield from reference.statistics_checks(name)

@@ -7,6 +7,5 @@ DataLoader would return.
     mixture    Opens the mixture, and builds the ingest config of the same datasets.
     loaders    Chooses the streams, and makes a loader.
     internals  Runs OpenTau's `__getitem__` on our reads. No other module uses its private names.
-    units      Refuses to pool the statistics of unlike units.
     verify     `--ingest.verify`.
 """

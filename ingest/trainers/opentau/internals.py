@@ -9,8 +9,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,19 +43,6 @@ def check_seam() -> None:
     wrapper = {"_TaggedDataset.__getitem__": ["self", "idx"]}
     tagged = import_seam("opentau.datasets.dataset_mixture", wrapper, TESTED)._TaggedDataset
     require_names(tagged.__getitem__, ["_base"], TESTED)
-
-
-@contextmanager
-def without_file_check() -> Iterator[None]:
-    """Keeps OpenTau from looking for a dataset's files, and from downloading missing ones."""
-    from opentau.datasets.lerobot_dataset import LeRobotDataset
-
-    stock = LeRobotDataset.get_episodes_file_paths
-    LeRobotDataset.get_episodes_file_paths = lambda _: []
-    try:
-        yield
-    finally:
-        LeRobotDataset.get_episodes_file_paths = stock
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,22 @@ Either is made from the other: with `--ingest.config`, our datasets replace Open
 """
 
 import copy
+import logging
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import ingest
 from ingest.trainers import settings
 from ingest.trainers.launcher import refuse
-from ingest.trainers.opentau.internals import members_of, without_file_check
-from ingest.trainers.opentau.units import ALLOW_UNLIKE_UNITS, check_units
+from ingest.trainers.opentau.internals import members_of
 from ingest.trainers.options import STATE_FILE, Options
 
+logger = logging.getLogger("ingest")
+_ALLOW_UNLIKE_UNITS = {
+    role: f"sample.streams.{role}.allow_unlike_units=true" for role in ("state", "actions")
+}
 _UNSUPPORTED = ["sources", "delta_dims", "transform", "rescale", "poses"]
 _UNSUPPORTED += ["group", "norm_stats", "task_from", "format"]
 
@@ -42,13 +47,41 @@ def open_mixtures(cfg: Any, options: Options) -> tuple[Any, Any, ingest.Config, 
     if options.config:
         config = _replace_datasets(mixture, _base_config(options, None, batch_size, cfg.seed))
     # OpenTau wants each video on the disk, but only the tables of a URL's dataset are copied there.
-    with without_file_check() if options.config else nullcontext():
+    no_files: Any = patch.object(factory.LeRobotDataset, "get_episodes_file_paths", lambda _: [])
+    with no_files if options.config else nullcontext():
         train, held_out = as_splits(factory.make_dataset_mixture(cfg))
     check_units(cfg, train.meta, options)
     if not options.config:
         entries = [member.config_entry() for member in members_of(train, with_empty=True)]
         config = _base_config(options, {"datasets": entries}, batch_size, cfg.seed)
     return train, held_out, config, options
+
+
+def check_units(cfg: Any, meta: Any, options: Options) -> None:
+    """Refuses unlike units among datasets that OpenTau pools: by robot type and control mode.
+
+    A resumed run has its statistics already, so it only gets a warning.
+    """
+    if getattr(cfg.policy, "norm_stats_override_path", None):
+        return
+    for norm_key, names in meta.norm_key_to_dataset_names.items():
+        for role, allowed in _ALLOW_UNLIKE_UNITS.items():
+            stats = [meta.per_dataset_stats[meta.dataset_name_to_index[n]][role] for n in names]
+            if allowed in options.overrides or not (conflict := ingest.unlike_units(stats)):
+                continue
+            *pair, dim = conflict
+            ranges = ((stats[n]["min"][dim], stats[n]["max"][dim], names[n]) for n in pair)
+            small, large = (f"{low:.4g} to {high:.4g} in {name!r}" for low, high, name in ranges)
+            message = (
+                f"Dimension {dim} of {role!r} is {small}, but {large}. These look like unlike "
+                f"units, and OpenTau would pool them in the statistics of {norm_key!r}, which "
+                "flattens the smaller values. For statistics of its own, give one dataset another "
+                "robot_type or control_mode, in the entry of dataset_mixture.datasets whose "
+                f"repo_id is its name. If the pooling is meant, add --ingest.{allowed}."
+            )
+            if not cfg.resume:
+                raise ingest.ConfigError(message)
+            logger.warning("Warning: %s", message)
 
 
 def as_splits(made: Any) -> tuple[Any, Any]:
@@ -60,15 +93,14 @@ def _base_config(options: Options, mixture: Any, batch_size: int, seed: int) -> 
     """Calls `settings.base_config`, and refuses the settings that OpenTau's config replaces."""
     config = settings.base_config(options, mixture, batch_size, seed)
     datasets, sample = config.mixture.datasets, config.sample
+    used = {f"a dataset's {key}": any(getattr(d, key) for d in datasets) for key in _UNSUPPORTED}
     refuse(
         {
-            **{
-                f"a dataset's {key}": any(getattr(d, key) for d in datasets) for key in _UNSUPPORTED
-            },
+            **used,
             **{f"sample.{key}": value for key, value in sample if key != "transforms"},
             "--ingest.sample": any(
                 override.startswith("sample.") and not override.startswith("sample.transforms")
-                for override in set(options.overrides) - set(ALLOW_UNLIKE_UNITS.values())
+                for override in set(options.overrides) - set(_ALLOW_UNLIKE_UNITS.values())
             ),
             "a validation split of its own": config.mixture.has_validation,
         },

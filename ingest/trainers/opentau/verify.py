@@ -12,8 +12,8 @@ from ingest.trainers.opentau.internals import Member, members_of
 from ingest.trainers.opentau.loaders import make_loader
 from ingest.trainers.verify import Check, SampleCheck, SampleId, Skipped, StatisticsCheck
 
-_STATISTICS = "mean", "std", "min", "max"
-_BOUND = 1e-3  # Of a dimension's range. The stored ones were often summed in float32.
+# As fractions of a dimension's range. The stored statistics were often summed in float32.
+_BOUNDS = dict.fromkeys(("mean", "std", "min", "max"), 1e-3)
 
 
 def verify_mixture(mixture: Any, config: ingest.Config, count: int) -> NoReturn:
@@ -41,16 +41,13 @@ def verify_mixture(mixture: Any, config: ingest.Config, count: int) -> NoReturn:
 def _sample_check(
     member: Member, dataset: ingest.DatasetConfig, ours: TrainerLoader
 ) -> SampleCheck:
-    cameras, exemptions = member.cameras(), []
+    cameras = member.cameras()
+    exemptions: verify.Exemptions = {}
     if dataset.prompts:
-        exemptions.append(
-            verify.Exemption("`prompts` rewords the tasks.", lambda k, _: k == "prompt")
-        )
-    if lagged := [role[6:] for role, key in cameras.items() if dataset.camera_lag.get(key or "")]:
-        keys = {f"{kind}{number}" for kind in ("camera", "subgoal") for number in lagged}
-        exemptions.append(
-            verify.Exemption("`camera_lag` takes other frames.", lambda k, _: k in keys)
-        )
+        exemptions["`prompts` rewords the tasks."] = lambda key, _: key == "prompt"
+    if lagged := [role for role, key in cameras.items() if key and dataset.camera_lag.get(key)]:
+        keys = {*lagged, *(role.replace("camera", "subgoal") for role in lagged)}
+        exemptions["`camera_lag` takes other frames."] = lambda key, _: key in keys
     blank = {role: "the dataset has no such camera" for role, key in cameras.items() if not key}
 
     def stock_batch(ids: list[SampleId]) -> Any:
@@ -77,8 +74,8 @@ def _statistics_check(member: Member, stored: dict[str, Any], config: ingest.Con
     sample = {"streams": {role: {"float_dtype": "float32"} for role in sources}}
     ours = ingest.pooled_statistics(single.replace({"sample": sample}), {})
     stock = {
-        role: {key: stored[role][key][: len(stats["mean"])] for key in _STATISTICS}
+        role: {key: stored[role][key][: len(stats["mean"])] for key in _BOUNDS}
         for role, stats in ours.items()
     }
     what = f"{member.name}: of its rows, against the stored ones that OpenTau normalises with"
-    return StatisticsCheck(what, ours, stock, bound=_BOUND)
+    return StatisticsCheck(what, ours, stock, _BOUNDS)

@@ -3,6 +3,7 @@
 GR00T's processor and collator, and the model, are stand-ins.
 """
 
+import functools
 import itertools
 import json
 import random
@@ -19,7 +20,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 import ingest
 from ingest.trainers.batches import seed_generators
 from ingest.trainers.groot import adapter as groot
-from ingest.trainers.groot.batches import ProcessSample, SplitCollator
+from ingest.trainers.groot.batches import SplitCollator, process_sample
 from ingest.trainers.options import STATE_FILE, Options
 from tests.trainers.groot.stand_ins import groot_config
 
@@ -84,7 +85,7 @@ def job_of(roots, options):
 def compared(roots):
     """Batches from a real worker are those of the collator. Returns the grids that were seen."""
     job, processor = job_of(roots, Options(overrides=("loader.decode_workers=1",)))
-    process = ProcessSample(processor, SimpleNamespace, job.data.step_fields)
+    process = functools.partial(process_sample, processor, SimpleNamespace, job.data.step_fields)
     config = ingest.parse_config(job.data.config, ["loader.strict_batch_order=true"])
     plain = ingest.parse_config(config, ["loader.decode_workers=0"])
     batches, grids = job.make_loader(config), set()

@@ -160,6 +160,7 @@ def test_verify_names_the_settings_that_the_stock_loader_lacks(robot, tmp_path):
     dataset = SimpleNamespace(episode_loader=[None], set_processor=lambda _: None)
     opened = SimpleNamespace(datasets=[dataset]), None
     data = data_of(*roots, overrides=flags)
-    stock = StockData(lambda *_: opened, groot_config(*roots), None, data, tmp_path)
+    factory = SimpleNamespace(config=groot_config(*roots))
+    stock = StockData(lambda *_: opened, factory, None, data, tmp_path)
     reasons = [check.reason.partition("nothing like its ")[2] for check in stock.checks(None)]
     assert reasons == ["sample.fps.", "rescale and sample.fps."]

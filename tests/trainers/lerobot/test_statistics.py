@@ -1,5 +1,6 @@
-"""The launchers' statistics, with stand-ins for what they ask of LeRobot and openpi."""
+"""The LeRobot launcher's statistics and frame sizes, with stand-ins for LeRobot."""
 
+import json
 import sys
 from types import SimpleNamespace as Namespace
 from unittest import mock
@@ -12,7 +13,8 @@ from ingest.trainers.lerobot import data as lerobot_data
 from ingest.trainers.lerobot import statistics as lerobot_statistics
 from ingest.trainers.lerobot.batches import make_loader
 from ingest.trainers.options import Options
-from tests.support import TOP, config_for, saved
+from tests.support import TOP, config_for, data_file, edit_json, saved
+from tests.trainers.support import SIDE, STILL, with_an_image_camera
 
 STATE = "observation.state"
 PADDED = {STATE: {"pad_to": 4}, "action": {"pad_to": 4}}
@@ -39,8 +41,8 @@ def unlike(tmp_path):
 
 
 @pytest.fixture
-def open_in_lerobot(monkeypatch, tmp_path):
-    """Opens a mixture for a policy that predicts 8 steps, and starts no sample in the last 7."""
+def cfg(monkeypatch):
+    """The config of a policy that predicts 8 steps, and starts no sample in the last 7."""
     lerobot = mock.MagicMock()
     for module in ("transforms", "datasets", "datasets.factory", "utils.constants"):
         monkeypatch.setitem(sys.modules, f"lerobot.{module}", lerobot)
@@ -64,7 +66,11 @@ def open_in_lerobot(monkeypatch, tmp_path):
         rename_map={},
     )
     cfg.dataset.image_transforms.enable = False
+    return cfg
 
+
+@pytest.fixture
+def open_in_lerobot(cfg, tmp_path):
     def open_mixture(config, resumes=None):
         options = Options(str(saved(config, tmp_path)))
         mixture, _ = lerobot_data.open_mixture(
@@ -112,3 +118,26 @@ def test_a_resumed_lerobot_run_keeps_its_statistics(open_in_lerobot, tmp_path):
     for resumes, mean in ((file, 1), (None, 3)):
         mixture, _ = open_in_lerobot(config_for([first, later]), resumes)
         assert mixture.meta.stats["action"]["mean"] == pytest.approx([mean])
+
+
+@pytest.mark.parametrize("flags", [(), (f"sample.streams.{TOP}.source={SIDE}",)])
+def test_cameras_have_their_stored_size_whatever_is_declared(cfg, robot, flags):
+    root, cameras = with_an_image_camera(robot("one")), [TOP, SIDE, STILL]
+    for key in cameras:
+        edit_json(
+            root / "meta/info.json",
+            lambda info, key=key: info["features"][key].update(shape=[9, 9, 3], info={}),
+        )
+    meta = Namespace(
+        root=root,
+        fps=30,
+        features=json.loads((root / "meta/info.json").read_text())["features"],
+        camera_keys=cameras,
+        video_keys=[TOP, SIDE],
+        get_video_file_path=lambda _, key: next(root.glob(f"videos/{key}/*/*.mp4")),
+        get_data_file_path=lambda _: data_file(root),
+    )
+    dataset = Namespace(root=root, repo_id="one", episodes=None, meta=meta)
+    config = lerobot_data.config_for_dataset(cfg, dataset, Options(overrides=flags))
+    sample = ingest.dataset(config)[0]
+    assert [sample[key].shape for key in cameras] == [(3, 64, 96)] * 3

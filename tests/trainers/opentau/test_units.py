@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.trainers.opentau.units import check_units
+from ingest.trainers.opentau.mixture import check_units
 from ingest.trainers.options import Options
 
 
