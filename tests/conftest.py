@@ -151,7 +151,7 @@ def in_process(monkeypatch):
     def without_workers(work, tasks, loader, title):
         return run_tasks(work, tasks, loader.model_copy(update={"decode_workers": 0}), title)
 
-    for module in ("check.scan", "check.pictures.run", "stats.scan", "prepare.run"):
+    for module in ("faults", "check.pictures.run", "stats.scan", "prepare.run"):
         monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", without_workers)
 
 

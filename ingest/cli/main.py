@@ -38,6 +38,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def _is_config(target: str) -> bool:
+    """Returns whether a command's argument names a config file, and not a dataset."""
     path = Path(target).expanduser()
     if "://" in target or path.is_dir():
         return False

@@ -46,36 +46,33 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
     bar = tqdm(total=seconds, desc="Measuring", bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s")
     shard = pipeline.shard(pipeline.plan)
     blocks = start_blocks(pipeline, PlannedWork(shard), shard.block_size)
-    with (
-        Batches(blocks, shard.batch_size, make_collate("numpy", None), pipeline, shard) as batches,
-        bar,
-    ):
+    collate = make_collate("numpy", None)
+    with Batches(blocks, shard.batch_size, collate, pipeline, shard) as batches, bar:
         for batch in batches:
             arrivals.append(time.perf_counter())
             counts.append(batches.stats.samples)
-            episodes.append(
-                len(set(zip(batch["dataset_index"], batch["episode_index"], strict=True)))
-            )
+            pairs = zip(batch["dataset_index"], batch["episode_index"], strict=True)
+            episodes.append(len(set(pairs)))
             bar.update(min(arrivals[-1] - arrivals[0], seconds) - bar.n)
             # Ending on a wait, as the measurement began, leaves no block half counted.
             caught_up = len(arrivals) > 1 and arrivals[-1] - arrivals[-2] > _DRAINED_S
             if arrivals[-1] - arrivals[0] > seconds * (1 if caught_up else 3):
                 break
-    stats, waits = batches.stats, np.diff(arrivals)
+    stats, times = batches.stats, np.array(arrivals) - start
+    waits = np.diff(times) if len(times) > 1 else np.zeros(1)
     ended = stats.samples == pipeline.plan.total
-    includes_start_up = len(arrivals) < 2 or (
-        ended and arrivals[-1] - arrivals[0] < min(seconds, 2)
-    )
-    elapsed = (arrivals[-1] if arrivals else time.perf_counter()) - start
+    includes_start_up = bool(len(times) < 2 or (ended and np.ptp(times) < min(seconds, 2)))
+    elapsed = times[-1] if arrivals else time.perf_counter() - start
+    rate = stats.samples / elapsed if includes_start_up else 1 / np.polyfit(counts, times, 1)[0]
     return {
         "samples": stats.samples,
-        "samples_per_s": stats.samples / elapsed if includes_start_up else _rate(arrivals, counts),
+        "samples_per_s": float(rate),
         "includes_start_up": includes_start_up,
         "first_batch_s": planning_s + (arrivals[0] - start if arrivals else elapsed),
         "wait_s": {
-            "mean": float(waits.mean()) if len(waits) else 0.0,
-            "p99": float(np.quantile(waits, 0.99)) if len(waits) else 0.0,
-            "max": float(waits.max(initial=0.0)),
+            "mean": float(waits.mean()),
+            "p99": float(np.quantile(waits, 0.99)),
+            "max": float(waits.max()),
         },
         "decoder": stats.decoder,
         "cached_share": stats.cached_frames / max(stats.frames, 1),
@@ -84,8 +81,3 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
         "shares": {name: count / stats.samples for name, count in stats.datasets.items()},
         "skipped": stats.skipped.total(),
     }
-
-
-def _rate(arrivals: list[float], counts: list[int]) -> float:
-    times = np.array(arrivals) - arrivals[0]
-    return float(1 / np.polyfit(counts, times, 1)[0])

@@ -19,4 +19,5 @@ def partition_episodes(dataset: DatasetEntry, max_frames: int) -> list[list[int]
 
 
 def count_frames(dataset: DatasetEntry, episode_slots: list[int]) -> int:
+    """Counts the stored frames of some episodes, whether or not they are selected."""
     return int(dataset.episodes.length[episode_slots].sum())

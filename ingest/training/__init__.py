@@ -3,7 +3,7 @@
 It uses only the public names of `ingest`, so it can be copied as the start of another trainer.
 
 - `launch.py` runs in the driver, with `resources.py` and `progress.py`.
-- `loop.py` runs in each worker, with `model.py`, `validation.py` and `network.py`.
+- `loop.py` runs in each worker, with `model.py` and `validation.py`.
 - `policy.py` is the default model.
 - `checkpoints.py`, `metrics.py` and `summary.py` write the run's files, through `run_dir.py` and
   `uploads.py`. `preemption.py` turns a SIGTERM into a last checkpoint.
@@ -33,9 +33,12 @@ def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str
     """
     started_at = started_at or time.time()
     # Imported late, so that --help and a malformed config need no torch or Ray.
+    from tqdm.auto import tqdm
+
     from ingest.training import launch
 
-    return launch.run(config, started_at)
+    with tqdm(total=config.train.steps, desc="Reading metadata", unit="step") as bar:
+        return launch.run(config, bar, started_at)
 
 
 def refusal(config: "ingest.Config") -> str | None:

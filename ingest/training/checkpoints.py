@@ -1,6 +1,7 @@
 """Saves and finds checkpoints. checkpoints/step-N/ has weights.pt, and lastly state.json."""
 
 import copy
+import json
 import re
 from collections import deque
 from collections.abc import Callable
@@ -25,41 +26,35 @@ class Checkpoint:
 
     def load_weights(self, run_dir: RunDir) -> dict[str, Any]:
         with run_dir.open(f"{self.folder}/weights.pt") as file:
-            weights: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
-        return weights
+            return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _folders(run_dir: RunDir) -> list[str]:
-    """Returns the checkpoint folders, oldest first, whether complete or not."""
+    """Returns the checkpoint folders, newest first, whether complete or not."""
     names = [name for name in run_dir.names_in("checkpoints") if re.fullmatch(r"step-\d+", name)]
-    return [f"checkpoints/{name}" for name in sorted(names, key=lambda name: int(name[5:]))]
+    return [f"checkpoints/{name}" for name in sorted(names, key=lambda name: -int(name[5:]))]
 
 
 def latest(run_dir: RunDir) -> Checkpoint | None:
     """Returns the newest complete checkpoint, or None if there is none."""
     with run_dir.storage_errors("read"):
-        return _latest(run_dir)
-
-
-def _latest(run_dir: RunDir) -> Checkpoint | None:
-    for folder in reversed(_folders(run_dir)):
-        if not run_dir.exists(f"{folder}/state.json"):
-            continue
-        where = f"{run_dir.location}/{folder}"
-        try:
-            state = run_dir.read_json(f"{folder}/state.json")
-            if state["version"] == VERSION:
-                return Checkpoint(folder, state["step"], state["data"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ingest.DataError(
-                f"{where}/state.json is damaged ({error!r}). Move that folder away to resume from "
-                "the checkpoint before it."
-            ) from None
-        raise ingest.ConfigError(
-            f"{where} has format version {state['version']}, and this release reads version "
-            f"{VERSION}. Upgrade ingest."
-        )
-    return None
+        folder = next((f for f in _folders(run_dir) if run_dir.exists(f"{f}/state.json")), None)
+        if folder is None:
+            return None
+        content, where = run_dir.read(f"{folder}/state.json"), f"{run_dir.location}/{folder}"
+    try:
+        state = json.loads(content)
+        if state["version"] == VERSION:
+            return Checkpoint(folder, state["step"], state["data"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ingest.DataError(
+            f"{where}/state.json is damaged ({error!r}). Move that folder away to resume from the "
+            "checkpoint before it."
+        ) from None
+    raise ingest.ConfigError(
+        f"{where} has format version {state['version']}, and this release reads version "
+        f"{VERSION}. Upgrade ingest."
+    )
 
 
 class Saver:
@@ -94,7 +89,8 @@ class Saver:
         def write() -> None:
             if copied:
                 copied.synchronize()
-            self._run_dir.with_retries(self._write, step, weights, data, before)
+            before()
+            self._write(step, weights, data)
 
         self._next.append(write)
         self._writes.append(self._thread.submit(self._write_next))
@@ -109,12 +105,10 @@ class Saver:
             write = self._next.pop()
         except IndexError:  # It was skipped, and its replacement has been written already.
             return
-        write()
+        self._run_dir.with_retries(write)
 
-    def _write(
-        self, step: int, weights: dict[str, Any], data: dict[str, Any], before: Callable[[], None]
-    ) -> None:
-        before()
+    def _write(self, step: int, weights: dict[str, Any], data: dict[str, Any]) -> None:
+        """Writes one checkpoint, and deletes the older ones beyond `keep`."""
         run_dir, folder = self._run_dir, f"checkpoints/step-{step:08d}"
         with run_dir.create(f"{folder}/weights.pt") as file:
             try:
@@ -123,7 +117,7 @@ class Saver:
                 raise error.__context__ or error from None
         run_dir.write_json(f"{folder}/state.json", {"version": VERSION, "step": step, "data": data})
         folders = _folders(run_dir)
-        kept = [name for name in folders if run_dir.exists(f"{name}/state.json")][-self._keep :]
+        kept = [name for name in folders if run_dir.exists(f"{name}/state.json")][: self._keep]
         for name in folders:
             if name not in kept:
                 with suppress(OSError):  # The next checkpoint tries again.

@@ -1,17 +1,19 @@
 """The driver's side of a run: validates it, starts Ray Train, and returns the summary."""
 
+import json
 import logging
 import math
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray.data
 from ray.train import ControllerError, FailureConfig, RunConfig, UserCallback, WorkerGroupError
 from ray.train.torch import TorchTrainer
+from tqdm.auto import tqdm
 
 import ingest
 from ingest.training import checkpoints
@@ -19,20 +21,13 @@ from ingest.training.loop import CONFIG, RESUMED_FROM, train_loop
 from ingest.training.metrics import STATUS, SUMMARY
 from ingest.training.model import validate_model
 from ingest.training.preemption import checkpoint_on_sigterm
-from ingest.training.progress import ProgressBar
+from ingest.training.progress import follow_status
 from ingest.training.resources import scaling_config
 from ingest.training.run_dir import RunDir
 
 
-def run(config: ingest.Config, started_at: float) -> dict[str, Any]:
-    with closing(ProgressBar(config.train.steps, started_at)) as progress:
-        summary = _run(config, progress)
-    if summary["samples"] and progress.first_batch_s is not None:
-        summary["first_batch_s"] = progress.first_batch_s
-    return summary
-
-
-def _run(config: ingest.Config, progress: ProgressBar) -> dict[str, Any]:
+def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
+    """Does the work of `ingest.training.run`, and shows each stage in `bar`."""
     config = config.with_absolute_paths()
     settings, run_dir = config.train, RunDir(config, warn=True)
     saved = checkpoints.latest(run_dir)
@@ -48,17 +43,19 @@ def _run(config: ingest.Config, progress: ProgressBar) -> dict[str, Any]:
     with _writing_to(run_dir):
         untrained = [name for name in config.mixture.names() if name not in trained_on]
         given, config = config, ingest.copy_statistics(config, run_dir.location, replace=untrained)
-    progress.show("Starting Ray")
+    bar.set_description("Starting Ray")
     ingest.connect()
     scaling = scaling_config(settings)
-    progress.show("Planning")
+    bar.set_description("Planning")
     # Planning once here raises any error before the trainers start, and with the user's own paths.
     _train_dataset(config if saved else given)
     with _writing_to(run_dir):
         run_dir.write_json(CONFIG, config.without_secrets().model_dump(mode="json"))
         run_dir.write_json(STATUS, {}, durable=False)
-    # Ray Train calls a function again for each new group of workers, so a restart resumes too.
-    datasets: dict[str, Any] = {"train": lambda: _train_dataset_with_retries(config)}
+    # Ray Train calls a function again for each new group of workers, so a restart resumes too. It
+    # does not retry that call, although an outage may be the cause of the restart.
+    retry_s = config.loader.retry_s * settings.max_failures
+    datasets: dict[str, Any] = {"train": lambda: ingest.retrying(retry_s)(_train_dataset, config)}
     if config.mixture.has_validation:
         datasets["validation"] = _validation_dataset(config)
     # Ray Train waits a minute for room for its workers each time, and by default tries for ever.
@@ -67,10 +64,10 @@ def _run(config: ingest.Config, progress: ProgressBar) -> dict[str, Any]:
         controller_failure_limit=2 + math.ceil(settings.wait_for_nodes_s / 60),
     )
     try:
-        progress.follow(run_dir, step)
         with (
+            follow_status(bar, run_dir, step) as status,
             TemporaryDirectory() as scratch,
-            checkpoint_on_sigterm(run_dir, lambda: progress.first_batch_s is not None),
+            checkpoint_on_sigterm(run_dir, lambda: "first_batch_at" in status),
             _interruptible(),
         ):
             TorchTrainer(
@@ -98,9 +95,11 @@ def _run(config: ingest.Config, progress: ProgressBar) -> dict[str, Any]:
         if cause := _first_ingest_error(error.worker_failures):
             raise cause from None
         raise
-    summary: dict[str, Any] = run_dir.read_json(SUMMARY)
+    summary = json.loads(run_dir.read(SUMMARY))
     if summary["samples"]:
         summary["warnings"] += warnings
+        if "first_batch_at" in status:
+            summary["first_batch_s"] = status["first_batch_at"] - started_at
     return summary | {"run_dir": settings.run_dir}
 
 
@@ -126,12 +125,6 @@ def _train_dataset(config: ingest.Config) -> ray.data.Dataset:
     # The trainers take their weights from this very checkpoint, even if a newer one appears.
     dataset.context.set_config(RESUMED_FROM, saved)
     return dataset
-
-
-def _train_dataset_with_retries(config: ingest.Config) -> ray.data.Dataset:
-    """Retries `_train_dataset`, which Ray Train does not, as an outage may cause a restart."""
-    seconds = config.loader.retry_s * config.train.max_failures
-    return ingest.retrying(seconds)(_train_dataset, config)
 
 
 def _validation_dataset(config: ingest.Config) -> ray.data.Dataset:

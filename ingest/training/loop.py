@@ -1,8 +1,11 @@
 """The training loop that each Ray Train worker runs."""
 
+import os
+import time
 from contextlib import closing, suppress
 from typing import Any
 
+import psutil
 import ray.train
 import ray.train.torch
 import ray.util
@@ -13,15 +16,13 @@ import ingest
 from ingest.training import checkpoints
 from ingest.training.metrics import STATUS, MetricsWriter, Recorder
 from ingest.training.model import build, restore
-from ingest.training.network import bind_gloo_to
 from ingest.training.preemption import StopRequest
 from ingest.training.run_dir import RunDir
-from ingest.training.validation import read_held_out, validate
+from ingest.training.validation import Batch, read_held_out, validate
 
 CONFIG = "config.json"
 RESUMED_FROM = "train.resumed_from"  # The dataset's context holds its checkpoint under this key.
 _GATHER_EVERY = 10  # Steps between writes to metrics.jsonl.
-Batch = dict[str, Any]
 
 
 def train_loop(arguments: dict[str, Any]) -> None:
@@ -55,7 +56,7 @@ def train_loop(arguments: dict[str, Any]) -> None:
     precision = torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
     bind_gloo_to(ray.util.get_node_ip_address())
-    # Bookkeeping has a Gloo group of its own, so that it never waits for the GPU.
+    # Bookkeeping has a separate Gloo group, so that it never waits for the GPU.
     cpu_group: Any = dist.new_group(backend="gloo")
     names = [dataset["name"] for dataset in description["datasets"]]
     recorder = Recorder(batches, names, settings.log_samples)
@@ -79,7 +80,7 @@ def train_loop(arguments: dict[str, Any]) -> None:
             if config.loader.passes and not _on_any_rank(batch is not None, cpu_group):
                 break
             if writer and last_batch is None:
-                writer.record_first_batch()
+                writer.update_status(first_batch_at=time.time())
             step += 1
             last_batch = batch or last_batch or _dummy_batch(description, device)
             with precision:
@@ -88,10 +89,8 @@ def train_loop(arguments: dict[str, Any]) -> None:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            extra = {}
-            if held_out is not None and (
-                step % settings.validate_every == 0 or step == settings.steps
-            ):
+            extra, is_due = {}, step % settings.validate_every == 0 or step == settings.steps
+            if held_out is not None and is_due:
                 extra = validate(model, held_out, names, precision, cpu_group)
             if batch:
                 recorder.record(step, loss, batch, **extra)
@@ -129,3 +128,14 @@ def _dummy_batch(description: dict[str, Any], device: torch.device) -> Batch:
             shape, value = (2, *description["shapes"][name]), name.endswith("_mask")
             batch[name] = torch.full(shape, value, dtype=getattr(torch, dtype), device=device)
     return batch
+
+
+def bind_gloo_to(address: str) -> None:
+    """Makes process groups that are created from now on use the interface that has `address`.
+
+    Gloo would listen on whatever the host's name resolves to. On Debian and Ubuntu that is often
+    127.0.1.1, which no other node can reach. A choice that the user has made is kept.
+    """
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

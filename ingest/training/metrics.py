@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import statistics
 import tempfile
 import threading
@@ -71,9 +70,8 @@ class Recorder:
         self._lines = []
         by_rank: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
         dist.gather_object(lines, by_rank, group=group)
-        return sorted(
-            (x for part in by_rank or () for x in part), key=lambda x: (x["step"], x["rank"])
-        )
+        lines = [line for part in by_rank or () for line in part]
+        return sorted(lines, key=lambda line: (line["step"], line["rank"]))
 
 
 class MetricsWriter:
@@ -109,12 +107,10 @@ class MetricsWriter:
             return
         self._appended = self._appender.submit(self._append, lines, self._appended)
         self._summary.add(lines)
-        self._update_status(step=lines[-1]["step"], loss=statistics.fmean(x["loss"] for x in lines))
+        self.update_status(step=lines[-1]["step"], loss=statistics.fmean(x["loss"] for x in lines))
 
-    def record_first_batch(self) -> None:
-        self._update_status(first_batch_at=time.time())
-
-    def _update_status(self, **changes: Any) -> None:
+    def update_status(self, **changes: Any) -> None:
+        """Writes status.json, which the driver's progress bar shows, in the background."""
         self._last_status = self._last_status | changes
         if self._status is None or self._status.done():  # A slow upload must not pile up.
             self._status = self._thread.submit(
@@ -138,11 +134,7 @@ class MetricsWriter:
                 self._board = SummaryWriter(folder, filename_suffix=suffix)
         self._upload.upload(size, is_last=is_last)
         for path in finished:
-            with (
-                path.open("rb") as local,
-                self._run_dir.create(f"tensorboard/{path.name}") as stored,
-            ):
-                shutil.copyfileobj(local, stored)
+            self._run_dir.write(f"tensorboard/{path.name}", path.read_bytes())
             path.unlink()
 
     def close(self, skipped_checkpoints: int = 0) -> None:

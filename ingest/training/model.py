@@ -35,6 +35,7 @@ def validate_model(settings: ingest.TrainConfig, description: dict[str, Any]) ->
 def build(
     settings: ingest.TrainConfig, description: dict[str, Any], device: torch.device
 ) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    """Returns the model on `device`, and an optimiser for its trainable parameters."""
     model = model_factory(settings)(description, **settings.model_args).to(device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return model, torch.optim.AdamW(trained, lr=settings.learning_rate, fused=True)

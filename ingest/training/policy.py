@@ -83,5 +83,4 @@ class ChunkPolicy(nn.Module):
             frames = frames.mul_(2 / 255).sub_(1) if kind == "rgb" else (frames / 1000).log1p()
             inputs.append(self.eye(frames.expand(-1, 3, -1, -1)))
         features = torch.cat([part.reshape(count, -1).float() for part in inputs], dim=1)
-        chunk: torch.Tensor = self.head(features).float().view(count, *self.chunk_shape)
-        return chunk
+        return self.head(features).float().view(count, *self.chunk_shape)

@@ -11,25 +11,21 @@ _BUSY_S = 15  # How long to wait for resources that exist, but that other work s
 
 
 def scaling_config(settings: ingest.TrainConfig) -> ScalingConfig:
-    use_gpu = settings.use_gpu
+    """Returns the trainers' `ScalingConfig`, once the cluster has room for them.
+
+    Raises a `SetupError` if it has none, since Ray Train would wait for ever.
+    """
+    workers, use_gpu = settings.workers, settings.use_gpu
     if use_gpu is None:
         use_gpu = bool(settings.accelerator_type or ray.cluster_resources().get("GPU"))
     needs = {"CPU": settings.cpus_per_worker} | ({"GPU": 1.0} if use_gpu else {})
     labels = {_ACCELERATOR: settings.accelerator_type} if settings.accelerator_type else {}
-    _require_resources(settings, needs, labels)
-    return ScalingConfig(
-        num_workers=settings.workers,
+    scaling = ScalingConfig(
+        num_workers=workers,
         use_gpu=use_gpu,
         resources_per_worker=needs,
         label_selector=labels or None,
     )
-
-
-def _require_resources(
-    settings: ingest.TrainConfig, needs: dict[str, float], labels: dict[str, str]
-) -> None:
-    """Raises a `SetupError` unless the trainers can be placed. Ray Train would wait for ever."""
-    workers = settings.workers
     nodes = [
         node["Resources"]
         for node in ray.nodes()
@@ -42,7 +38,7 @@ def _require_resources(
         group = placement_group([needs] * workers, bundle_label_selector=selectors)
         try:
             if group.wait(_BUSY_S + settings.wait_for_nodes_s):
-                return
+                return scaling
         finally:
             remove_placement_group(group)
     each = " and ".join(f"{amount:g} {name}" for name, amount in needs.items())

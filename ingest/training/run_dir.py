@@ -45,24 +45,23 @@ class RunDir:
         return bool(self.filesystem.get_file_info(self.path(name)).type != pafs.FileType.NotFound)
 
     def names_in(self, folder: str) -> list[str]:
-        found = self.filesystem.get_file_info(
-            pafs.FileSelector(self.path(folder), allow_not_found=True)
-        )
-        return sorted(entry.base_name for entry in found)
+        selector = pafs.FileSelector(self.path(folder), allow_not_found=True)
+        return sorted(entry.base_name for entry in self.filesystem.get_file_info(selector))
 
     def open(self, name: str) -> IO[bytes]:
-        file: IO[bytes] = self.filesystem.open_input_file(self.path(name))
-        return file
+        return self.filesystem.open_input_file(self.path(name))
 
     def create(self, name: str, *, durable: bool = True) -> AbstractContextManager[IO[bytes]]:
         """Opens a file for an atomic write."""
         return ingest.atomic_write(self.path(name), self.filesystem, durable=durable)
 
-    def read_json(self, name: str) -> Any:
+    def read(self, name: str) -> bytes:
         with self.open(name) as file:
-            return json.loads(file.read())
+            return file.read()
+
+    def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
+        with self.create(name, durable=durable) as file:
+            file.write(content)
 
     def write_json(self, name: str, content: Any, *, durable: bool = True) -> None:
-        data = json.dumps(content).encode()
-        with self.create(name, durable=durable) as file:
-            file.write(data)
+        self.write(name, json.dumps(content).encode(), durable=durable)

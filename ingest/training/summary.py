@@ -11,60 +11,57 @@ _ADVICE = {
     "read": "Raise loader.read_threads or loader.cache_mb, or move the data nearer.",
     "values": "Speed up sample.hook and the datasets' transforms, or add CPU nodes.",
 }
+_KEEPS_UP = "The loader keeps up. For more speed, raise train.workers or loader.batch_size."
 
 
 class SummaryBuilder:
     """Running totals of the lines of metrics.jsonl, from the step at which the run resumed."""
 
     def __init__(self, resumed_step: int) -> None:
-        self._resumed_step = self._step = resumed_step
+        self._resumed_step = resumed_step
+        self._latest: Line = {"step": resumed_step}  # Each key's last value.
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=20)
         self._datasets: Counter[str] = Counter()
-        self._stage_s: defaultdict[str, float] = defaultdict(float)
+        self._stage_s: Counter[str] = Counter()
         self._skipped = 0
         self._warnings: dict[str, str] = {}
         self._first_wait_s = self._longest_wait_s = 0.0
-        self._validation_loss: float | None = None
-        self._by_dataset: dict[str, float] = {}  # The validation losses.
         # Each rank's samples, step_s and wait_s, without the first step, which includes start-up.
-        self._steady: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+        self._steady: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
     def add(self, lines: list[Line]) -> None:
         for line in lines:
-            self._step = line["step"]
+            self._latest |= line
             if len(self._first_losses) < 20:
                 self._first_losses.append(line["loss"])
             self._last_losses.append(line["loss"])
             self._datasets.update(line["datasets"])
+            self._stage_s.update(line["stage_s"])
             self._skipped += line["skipped"]
             self._warnings |= line.get("warnings", {})
-            self._validation_loss = line.get("validation_loss", self._validation_loss)
-            self._by_dataset = line.get("validation_loss_by_dataset", self._by_dataset)
-            for stage, seconds in line["stage_s"].items():
-                self._stage_s[stage] += seconds
             if line["step"] == self._resumed_step + 1:
                 self._first_wait_s = max(self._first_wait_s, line["wait_s"])
                 continue
             self._longest_wait_s = max(self._longest_wait_s, line["wait_s"])
-            for i, key in enumerate(("samples", "step_s", "wait_s")):
-                self._steady[line["rank"]][i] += line[key]
+            self._steady[line["rank"]].update({k: line[k] for k in ("samples", "step_s", "wait_s")})
 
     def summary(self, skipped_checkpoints: int = 0) -> dict[str, Any]:
-        samples = self._datasets.total()
-        summary = {"steps": self._step, "resumed_from": self._resumed_step, "samples": samples}
+        samples, step = self._datasets.total(), self._latest["step"]
+        summary = {"steps": step, "resumed_from": self._resumed_step, "samples": samples}
         summary["checkpoints_passed_over"] = skipped_checkpoints
         if not samples:
             return summary
         ranks = self._steady.values()
-        waiting = max((wait_s / step_s for _, step_s, wait_s in ranks), default=0.0)
-        slowest = max(_ADVICE, key=lambda stage: self._stage_s.get(stage, 0.0))
+        waiting = max((rank["wait_s"] / rank["step_s"] for rank in ranks), default=0.0)
+        slowest = max(_ADVICE, key=lambda stage: self._stage_s[stage])
+        limit = "data" if waiting > _DATA_BOUND else "compute"
         return summary | {
             "first_loss": statistics.fmean(self._first_losses),
             "last_loss": statistics.fmean(self._last_losses),
-            "validation_loss": self._validation_loss,
-            "validation_loss_by_dataset": self._by_dataset,
-            "samples_per_s": sum(count / step_s for count, step_s, _ in ranks),
+            "validation_loss": self._latest.get("validation_loss"),
+            "validation_loss_by_dataset": self._latest.get("validation_loss_by_dataset", {}),
+            "samples_per_s": sum(rank["samples"] / rank["step_s"] for rank in ranks),
             "first_batch_s": self._first_wait_s,
             "longest_wait_s": self._longest_wait_s,
             "waiting": waiting,
@@ -72,10 +69,8 @@ class SummaryBuilder:
             "shares": {name: count / samples for name, count in self._datasets.most_common()},
             "skipped": self._skipped,
             "warnings": list(self._warnings.values()),
-            "limit": "data" if waiting > _DATA_BOUND else "compute",
-            "advice": _ADVICE[slowest]
-            if waiting > _DATA_BOUND
-            else "The loader keeps up. For more speed, raise train.workers or loader.batch_size.",
+            "limit": limit,
+            "advice": _ADVICE[slowest] if limit == "data" else _KEEPS_UP,
         }
 
 

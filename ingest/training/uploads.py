@@ -6,7 +6,6 @@ many checkpoints it has, and an upload that breaks off loses nothing that was st
 """
 
 import re
-import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -29,12 +28,10 @@ class IncrementalUpload:
             for part in parts:
                 number, offset = map(int, part.split("-from-"))
                 local.truncate(local.seek(min(offset, local.tell())))
-                with run_dir.open(f"{self._folder}/{part}") as stored:
-                    shutil.copyfileobj(stored, local)
+                local.write(run_dir.read(f"{self._folder}/{part}"))
                 self._next_part, self._bytes_in_parts = number + 1, local.tell()
             if not parts and run_dir.exists(self._name):
-                with run_dir.open(self._name) as stored:
-                    shutil.copyfileobj(stored, local)
+                local.write(run_dir.read(self._name))
 
     def truncate(self, size: int) -> None:
         """Records that the local file has been truncated to `size` bytes."""

@@ -45,13 +45,8 @@ def validate(
     model.train()
     dist.all_reduce(totals, group=group)
     losses, counts = totals.tolist()
-    by_dataset = zip(names, losses, counts, strict=True)
-    return {
-        "validation_loss": sum(losses) / sum(counts),
-        "validation_loss_by_dataset": {
-            name: loss / count for name, loss, count in by_dataset if count
-        },
-    }
+    each = {name: losses[at] / counts[at] for at, name in enumerate(names) if counts[at]}
+    return {"validation_loss": sum(losses) / sum(counts), "validation_loss_by_dataset": each}
 
 
 def _take(values: Any, rows: list[int]) -> Any:

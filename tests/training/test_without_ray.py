@@ -11,8 +11,8 @@ import torch
 import ingest
 from ingest.storage.files import Store
 from ingest.training import checkpoints
+from ingest.training.loop import bind_gloo_to
 from ingest.training.metrics import MetricsWriter
-from ingest.training.network import bind_gloo_to
 from ingest.training.policy import ChunkPolicy
 from ingest.training.run_dir import RunDir
 from ingest.training.summary import SummaryBuilder, format_summary

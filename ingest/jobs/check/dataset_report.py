@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ingest.config import DatasetConfig
-from ingest.jobs.check.episodes import Fault
+from ingest.config import Config, DatasetConfig
+from ingest.jobs.faults import Fault
 
 
 @dataclass
@@ -36,3 +36,13 @@ class DatasetReport:
     def setting(self, entry: DatasetConfig, key: str) -> Any:
         """Returns a setting as JSON data: from `fix` if it is there, or else from `entry`."""
         return self.fix.get(key, entry.model_dump(mode="json", include={key})[key])
+
+
+def with_fixes(
+    config: Config, sample_fix: Mapping[str, Any], reports: Mapping[int, DatasetReport]
+) -> Config:
+    """Returns the config with new keys in `sample`, and the fixes of these datasets, by number."""
+    changes = {f"sample.{key}": value for key, value in sample_fix.items()}
+    for number, report in reports.items():
+        changes |= {f"mixture.datasets.{number}.{key}": value for key, value in report.fix.items()}
+    return config.replace(changes)

@@ -1,61 +1,54 @@
-"""Tries fixes on the faulty datasets, round by round, until their episodes pass."""
+"""Finds each dataset's faults, and tries fixes, round by round, until its episodes pass."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ingest.catalog import Catalog, DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets
+from ingest.catalog.parallel import for_each_dataset
 from ingest.config import Config
+from ingest.datasets.choose import listed_lengths, open_store
 from ingest.errors import ConfigError, DataError, IngestError
 from ingest.jobs.check import fixes
-from ingest.jobs.check.dataset_report import DatasetReport
-from ingest.jobs.check.episodes import Fault
-from ingest.jobs.check.overrides import override_dataset, override_sample
-from ingest.jobs.check.scan import find_faults
+from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
+from ingest.jobs.faults import Fault, find_faults
 
-CORRECT_SETTING = "Correct the setting that its fault names."
+_CORRECT_SETTING = "Correct the setting that its fault names."
 _SHARED = "To use this dataset, repair {}, or remove that from the streams of the whole mixture."
 _ROUNDS = 8  # Each round fixes one kind of fault, which may have hidden another.
-
-
-def open_with_fix(config: Config, number: int, report: DatasetReport) -> Catalog:
-    """Opens one dataset alone, with the settings that its report suggests so far."""
-    fixed = override_dataset(config, number, report.fix)
-    # A faulty episode must not stop the curation rules, since the scan lists it with the others.
-    lenient = fixed.replace({"mixture.on_error": "skip", "mixture.max_skipped_episodes": 2**31})
-    try:
-        dataset = open_dataset(lenient, number, report.name, "all")
-    except DataError:
-        dataset = open_dataset(fixed, number, report.name, "all", applies_rules=False)
-    return join_datasets(fixed, [dataset], partial=True)
 
 
 class FixSearch:
     """A search for the settings that make datasets pass while keeping the most data.
 
-    A dataset's settings go into its report's `fix`, and the streams' into `sample_fix`.
+    A dataset's settings go into its report's `fix`. The streams' go into `sample_fix`, which starts
+    with the fixes of the mismatches.
     """
 
     def __init__(
-        self,
-        config: Config,
-        catalogs: Mapping[int, Catalog],
-        reports: list[DatasetReport],
-        deep: bool,
+        self, config: Config, sample_fix: dict[str, Any], reports: list[DatasetReport], deep: bool
     ) -> None:
-        self._config, self._catalogs, self._reports = config, dict(catalogs), reports
-        self._deep = deep
-        self.sample_fix: dict[str, Any] = {}
+        self._config, self.sample_fix, self._reports, self._deep = config, sample_fix, reports, deep
+        self._catalogs: dict[int, Catalog] = {}
+        self.entries: dict[str, DatasetEntry] = {}  # By name, before any episode's fault is fixed.
         # By dataset number: the stored features that fail in all episodes, and in at least half.
         self.unusable: dict[int, set[str]] = {}
         self.unreliable: dict[int, set[str]] = {}
 
     def run(self) -> None:
         """Applies fixes and checks again until none is left, then excludes what still fails."""
-        faults = {
-            number: [fault for fault in self._reports[number].faults if fault.episode is not None]
-            for number in self._catalogs
-        }
+        opened = for_each_dataset(self._config, self._open_first)
+        self._catalogs = {number: catalog for number, catalog in enumerate(opened) if catalog}
+        self.entries = {dataset.name: dataset for dataset in self.datasets()}
+        scans, faults = find_faults(self._catalogs.values(), self._config.loader, self._deep), {}
+        for number, scan in scans.items():
+            report = self._reports[number]
+            report.faults += scan.faults
+            report.warnings += scan.warnings
+            faults[number] = [fault for fault in scan.faults if fault.episode is not None]
+            if faults[number] != scan.faults:
+                report.fixable, report.advice = False, _CORRECT_SETTING
         for _ in range(_ROUNDS):
             untried = [n for n, left in faults.items() if left and self._reports[n].fixable]
             changed = [number for number in untried if self._apply_next_fix(number, faults[number])]
@@ -68,6 +61,51 @@ class FixSearch:
     def datasets(self) -> list[DatasetEntry]:
         """Returns the datasets, each as it was last opened."""
         return [catalog.datasets[0] for catalog in self._catalogs.values()]
+
+    def fixed_datasets(self) -> Iterator[DatasetEntry]:
+        """Opens the datasets with all their fixes, leaving out those that still fail."""
+        for number in self._catalogs:
+            with suppress(IngestError):  # Its faults say why.
+                (dataset,) = self._open(number).datasets
+                dropped = self._reports[number].drop_streams
+                yield dataset.with_streams(dataset.bindings.keys() - dropped)
+
+    def _open(self, number: int) -> Catalog:
+        """Opens one dataset alone, with the fixes so far."""
+        report = self._reports[number]
+        fixed = with_fixes(self._config, self.sample_fix, {number: report})
+        # A faulty episode must not stop the curation rules, since the scan lists it with the rest.
+        lenient = fixed.replace({"mixture.on_error": "skip", "mixture.max_skipped_episodes": 2**31})
+        try:
+            dataset = open_dataset(lenient, number, report.name, "all")
+        except DataError:
+            dataset = open_dataset(fixed, number, report.name, "all", applies_rules=False)
+        return join_datasets(fixed, [dataset], partial=True)
+
+    def _open_first(self, number: int) -> Catalog | None:
+        """Opens a dataset and records its size, retrying with the settings that an error suggests.
+
+        Returns None if no setting helps.
+        """
+        report = self._reports[number]
+        try:
+            catalog = self._open(number)
+        except IngestError as error:
+            report.add_fault(str(error), error.settings)
+            if (fix := report.fix | dict(error.settings)) != report.fix:
+                report.fix = fix
+                return self._open_first(number)
+            report.fixable = False
+            report.advice = _CORRECT_SETTING if isinstance(error, ConfigError) else None
+            with suppress(IngestError):  # The episode table may be readable all the same.
+                lengths = listed_lengths(open_store(self._config, number))
+                report.episodes, report.frames = len(lengths), int(lengths.sum())
+            return None
+        (dataset,) = catalog.datasets
+        report.episodes = len(dataset.selection.episode_slots)
+        report.frames = dataset.selection.frames
+        report.warnings = [Fault(None, "metadata", warning) for warning in dataset.warnings]
+        return catalog
 
     def _apply_next_fix(self, number: int, faults: list[Fault]) -> bool:
         """Applies the mildest fix that is left, and returns whether there was one."""
@@ -101,20 +139,20 @@ class FixSearch:
         self, numbers: list[int], old: Mapping[int, list[Fault]]
     ) -> dict[int, list[Fault]]:
         """Checks the datasets again, and returns the faults that are left."""
-        config, opened = override_sample(self._config, self.sample_fix), {}
+        opened = {}
         for number in numbers:
             report = self._reports[number]
             try:
-                opened[number] = open_with_fix(config, number, report)
+                opened[number] = self._open(number)
             except IngestError as error:  # The config may rule out a kind of stream, for example.
                 report.add_fault(str(error))
                 report.fixable = False
-                report.advice = CORRECT_SETTING if isinstance(error, ConfigError) else None
+                report.advice = _CORRECT_SETTING if isinstance(error, ConfigError) else None
         self._catalogs |= opened
         # Only decoding every frame again shows whether a decoding fault is fixed.
         deep = self._deep and any(f.kind == "decode" for number in opened for f in old[number])
-        left = {}
-        for number, scan in find_faults(opened, config, deep, "Trying settings").items():
+        scans, left = find_faults(opened.values(), self._config.loader, deep, "Trying settings"), {}
+        for number, scan in scans.items():
             features = opened[number].datasets[0].features
             # A fault that needs the user's choice stays, even if these settings hide it.
             choices = [f for f in old[number] if f.needs_choice and f.key in (None, *features)]

@@ -1,14 +1,13 @@
 """Proposes settings that fix the faults of a dataset's episodes. `fix_search.py` tries them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.curation.idle import true_ranges
-from ingest.jobs.check.episodes import Fault
+from ingest.jobs.faults import Fault, row_ranges
 
 # Below this fraction, faulty episodes are excluded whole, which takes one short line of config.
 _FEW_EPISODES = 0.2
@@ -57,29 +56,25 @@ def relaxed_settings(dataset: DatasetEntry, faults: Sequence[Fault]) -> dict[str
     Such a fault is the recorder's. A few bad episodes are no reason to relax a check.
     """
 
-    def widespread(*keys: str) -> list[Fault]:
+    def widespread(*keys: str) -> list[Mapping[str, Any]]:
+        """Returns the fixes that set any of `keys`, if enough episodes need one."""
         fixable = [fault for fault in faults if fault.settings.keys() & keys]
         episodes = {fault.episode for fault in fixable}
-        return fixable if 2 * len(episodes) >= len(dataset.selection.episode_slots) else []
+        is_widespread = 2 * len(episodes) >= len(dataset.selection.episode_slots)
+        return [fault.settings for fault in fixable if is_widespread]
 
-    settings = _timestamp_settings(widespread("tolerance_s", "skip_timestamp_check", "align"))
-    for fault in widespread("task_from"):
-        settings |= fault.settings
-    for fault in widespread("pixels"):
-        settings["pixels"] = (
-            settings.get("pixels", dataset.config.pixels) | fault.settings["pixels"]
-        )
-    return settings
-
-
-def _timestamp_settings(faults: Sequence[Fault]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    if tolerances := [f.settings["tolerance_s"] for f in faults if "tolerance_s" in f.settings]:
+    timing = widespread("tolerance_s", "skip_timestamp_check", "align")
+    if tolerances := [fix["tolerance_s"] for fix in timing if "tolerance_s" in fix]:
         settings["tolerance_s"] = max(tolerances)
-    elif faults and all("skip_timestamp_check" in fault.settings for fault in faults):
+    elif timing and all("skip_timestamp_check" in fix for fix in timing):
         settings["skip_timestamp_check"] = True
-    if any("align" in fault.settings for fault in faults):
+    if any("align" in fix for fix in timing):
         settings["align"] = "row"
+    for fix in widespread("task_from"):
+        settings |= fix
+    for fix in widespread("pixels"):
+        settings["pixels"] = settings.get("pixels", dataset.config.pixels) | fix["pixels"]
     return settings
 
 
@@ -90,11 +85,8 @@ def failing_features(
     unfixable = [f for f in faults if not (f.settings or f.needs_choice or f.rows)]
     hits = {(fault.key, fault.episode) for fault in unfixable if fault.key}
     counts = Counter(key for key, _ in hits)
-    return {
-        key
-        for key, count in counts.items()
-        if count >= fraction * len(dataset.selection.episode_slots)
-    }
+    minimum = fraction * len(dataset.selection.episode_slots)
+    return {key for key, count in counts.items() if count >= minimum}
 
 
 def optional_features(dataset: DatasetEntry, keys: set[str]) -> set[str]:
@@ -135,7 +127,7 @@ def frame_exclusions(dataset: DatasetEntry, faults: Sequence[Fault]) -> dict[str
         kept[list(_rows_in(ranges.get(episode, [[0, lengths[episode]]])))] = True
         kept[list(_rows_in(spans))] = False
         if kept.any():
-            ranges[episode] = np.transpose(true_ranges(kept, np.zeros(1, np.int64))).tolist()
+            ranges[episode] = row_ranges(kept)
     return {"frame_ranges": ranges}
 
 

@@ -5,7 +5,7 @@ and then scans the episodes of the fixed mixture.
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ingest.catalog.build import stream_configs
@@ -13,52 +13,37 @@ from ingest.catalog.dimension_order import BoundDataset, first_conflict
 from ingest.catalog.parallel import for_each_dataset
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, StreamConfig
-from ingest.jobs.check.dataset_report import DatasetReport
-from ingest.jobs.check.missing_streams import (
-    Inventory,
-    choose_sources,
-    explain,
-    infer_kind,
-    read_inventory,
-)
-from ingest.jobs.check.overrides import override_dataset
+from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
+from ingest.jobs.check.missing_streams import Inventory, infer_kind, read_inventory
 
 _COMMON_SIZE = [224, 224]
 _STATS_FOLDER = "norm_stats"
 
 
-@dataclass
-class Mismatches:
-    """The mismatches that concern the whole mixture, and their fixes."""
-
-    faults: list[str] = field(default_factory=list)
-    sample_fix: dict[str, Any] = field(default_factory=dict)  # Replaces these keys of `sample`.
-    # By dataset number: each feature proposed for a missing stream, and if it has an alternative.
-    proposed: dict[int, dict[str, bool]] = field(default_factory=dict)
-
-
-def find_mismatches(
-    config: Config, reports: list[DatasetReport], rejected: Mapping[int, Collection[str]]
-) -> Mismatches:
-    """Adds each dataset's mismatches and fixes to its report, and returns those of the mixture.
+class MismatchSearch:
+    """A search of the metadata for mismatches. Those of one dataset go into its report.
 
     `rejected` has, by dataset number, the stored features that must not be proposed as sources.
     """
-    read = for_each_dataset(
-        config, lambda n: read_inventory(config, n, reports[n], rejected.get(n, ()))
-    )
-    datasets = [dataset for dataset in read if dataset]
-    return _Matcher(config, datasets).run() if datasets else Mismatches()
 
-
-class _Matcher:
-    def __init__(self, config: Config, datasets: list[Inventory]) -> None:
-        self._config, self._datasets = config, datasets
-        self._result = Mismatches()
+    def __init__(
+        self, config: Config, reports: list[DatasetReport], rejected: Mapping[int, Collection[str]]
+    ) -> None:
+        self.faults: list[str] = []  # The mismatches that concern the whole mixture.
+        self.sample_fix: dict[str, Any] = {}  # New values for keys of `sample`.
+        # By dataset number and feature proposed for a missing stream: if it has an alternative.
+        self.proposed: dict[tuple[int, str], bool] = {}
+        read = for_each_dataset(
+            config, lambda n: read_inventory(config, n, reports[n], rejected.get(n, ()))
+        )
+        self._config, self._datasets = config, [dataset for dataset in read if dataset]
         self._streams_changed = False
         self._streams = dict(stream_configs(config) or self._default_streams())
 
-    def run(self) -> Mismatches:
+    def run(self) -> None:
+        """Records every mismatch, with the settings that fix it."""
+        if not self._datasets:
+            return
         for dataset in self._datasets:
             dataset.bind(self._streams)
         kinds = {n: infer_kind(n, stream, self._datasets) for n, stream in self._streams.items()}
@@ -71,11 +56,10 @@ class _Matcher:
         self._match_rates()
         self._require_statistics()
         if self._streams_changed:
-            self._result.sample_fix["streams"] = {
+            self.sample_fix["streams"] = {
                 name: stream.model_dump(mode="json", exclude_unset=True)
                 for name, stream in self._streams.items()
             }
-        return self._result
 
     def _default_streams(self) -> dict[str, StreamConfig]:
         """Returns the streams of a config that lists none, which means every feature.
@@ -89,7 +73,7 @@ class _Matcher:
             likely = {"observation.state", "action", *first.unused("rgb")}
             keys = [key for key in keys if key in likely or key not in partial]
             self._streams_changed = True
-            self._result.faults.append(
+            self.faults.append(
                 "No sample.streams means every stream, but only some datasets have "
                 f"{_quote(partial)}. The lines below list the streams: what all have, and the "
                 f"cameras of {first.name!r}."
@@ -104,8 +88,8 @@ class _Matcher:
                 dataset.missing[name] = (
                     f"the stream {name!r} is {kind} here, but {kinds[name]} elsewhere."
                 )
-        chosen, bound = choose_sources(dataset, self._streams, kinds), dict(dataset.bindings)
-        messages = {n: explain(dataset, n, kinds[n], chosen.get(n)) for n in dataset.missing}
+        chosen, bound = dataset.choose_sources(self._streams, kinds), dict(dataset.bindings)
+        messages = {n: dataset.explain(n, kinds[n], chosen.get(n)) for n in dataset.missing}
         entry, report = dataset.entry, dataset.report
         sources = dict(given := report.setting(entry, "sources"))
         for name, message in messages.items():
@@ -114,9 +98,8 @@ class _Matcher:
                 dataset.bindings[name] = dataset.binding_of(keys)
                 stored = [part.feature.key for part in dataset.bindings[name].parts]
                 without = replace(dataset, rejected={*dataset.rejected, *stored}, bindings=bound)
-                has_alternative = set(choose_sources(without, self._streams, kinds)) == set(chosen)
-                proposed = self._result.proposed.setdefault(dataset.number, {})
-                proposed |= dict.fromkeys(stored, has_alternative)
+                has_alternative = set(without.choose_sources(self._streams, kinds)) == set(chosen)
+                self.proposed |= {(dataset.number, key): has_alternative for key in stored}
             else:
                 sources.pop(name, None)
                 self._change(name, optional=True)
@@ -139,9 +122,7 @@ class _Matcher:
         elif kind in ("rgb", "depth"):
             if not stream.size and len(set(shapes.values())) > 1:
                 sizes = {d: "×".join(map(str, s[1:])) for d, s in shapes.items()}
-                self._result.faults.append(
-                    f"The stream {name!r} is {_by_value(sizes)}. It needs a size."
-                )
+                self.faults.append(f"The stream {name!r} is {_by_value(sizes)}. It needs a size.")
                 self._change(name, size=_COMMON_SIZE)
         elif len({shape[:-1] for shape in shapes.values()}) > 1:
             self._remove(
@@ -156,7 +137,7 @@ class _Matcher:
         # A transform may yet make a stream narrower.
         fixed = [widths.get(d.name, 0) for d in self._datasets if not d.entry.transform]
         if max(fixed, default=0) > pad_to if pad_to else len(set(shapes.values())) > 1:
-            self._result.faults.append(
+            self.faults.append(
                 f"The width of the stream {name!r} is {_by_value(widths)}. It needs a pad_to of at "
                 f"least {max(widths.values())}."
             )
@@ -167,7 +148,7 @@ class _Matcher:
         for name, stream in list(self._streams.items()):
             holders = self._holders(name) if stream.delta else []
             if missing := [d.name for d in holders if stream.delta not in d.bindings]:
-                self._result.faults.append(
+                self.faults.append(
                     f"{name!r} is a delta from {stream.delta!r}, which {_quote(missing)} will "
                     "lack. The lines below make it absolute."
                 )
@@ -211,7 +192,7 @@ class _Matcher:
 
     def _rebind(self, dataset: Inventory) -> BoundDataset:
         """Binds a dataset's streams again, with the settings that its report suggests so far."""
-        fixed = override_dataset(self._config, dataset.number, dataset.report.fix)
+        fixed = with_fixes(self._config, {}, {dataset.number: dataset.report})
         entry = fixed.mixture.datasets[dataset.number]
         again = replace(dataset, entry=entry, bindings={}, missing={})
         again.bind(self._streams)
@@ -223,22 +204,22 @@ class _Matcher:
             rates = {d.name: f"{d.info.fps:g} fps" for d in self._holders(name)}
             differs = any(stream.window or ()) and len(set(rates.values())) > 1
             if differs and self._config.sample.fps is None:
-                self._result.faults.append(
+                self.faults.append(
                     f"The window of {name!r} would span unlike times, at {_by_value(rates)}. "
                     "sample.fps: native counts each dataset's own frames; a rate in Hz resamples."
                 )
-                self._result.sample_fix["fps"] = "native"
+                self.sample_fix["fps"] = "native"
                 return
 
     def _require_statistics(self) -> None:
         normalised = [name for name, stream in self._streams.items() if stream.normalize]
         each_has_stats = all(entry.norm_stats for entry in self._config.mixture.datasets)
         if normalised and not (self._config.sample.norm_stats or each_has_stats):
-            self._result.faults.append(
+            self.faults.append(
                 f"sample.streams.{normalised[0]}.normalize needs statistics, and sample.norm_stats "
                 "does not say where they are. `ingest stats` will write them there."
             )
-            self._result.sample_fix["norm_stats"] = _STATS_FOLDER
+            self.sample_fix["norm_stats"] = _STATS_FOLDER
 
     def _change(self, name: str, **settings: Any) -> None:
         given = self._streams[name].model_dump(exclude_unset=True)
@@ -249,7 +230,7 @@ class _Matcher:
         return [dataset for dataset in self._datasets if name in dataset.bindings]
 
     def _remove(self, name: str, reason: str) -> None:
-        self._result.faults.append(f"{reason} The lines below leave it out.")
+        self.faults.append(f"{reason} The lines below leave it out.")
         self._streams_changed = True
         del self._streams[name]
         for dataset in self._datasets:

@@ -49,6 +49,7 @@ class Inventory:
                 continue  # Opening the dataset will report this.
 
     def binding_of(self, keys: list[str]) -> Binding:
+        """Returns the binding that a stream would have with these features as its source."""
         return self.resolver.bind("", StreamConfig.model_validate({"source": keys}), None)
 
     def unused(self, kind: str) -> list[str]:
@@ -61,6 +62,46 @@ class Inventory:
             for key, feature in features.items()
             if stream_kind(feature) == kind and feature.key not in taken and key != "timestamp"
         ]
+
+    def choose_sources(
+        self, streams: Mapping[str, StreamConfig], kinds: Mapping[str, str]
+    ) -> dict[str, list[str]]:
+        """Returns, for each missing stream, the unused features with the most similar names.
+
+        Any camera may replace another. Numbers need a similar name, since a reward in place of an
+        action would train without any error.
+        """
+        scored = []
+        for name in self.missing:
+            names = [name, *_keys(name, streams[name])]
+            unused = self.unused(kinds[name])
+            if kinds[name] in ("rgb", "depth"):
+                scored += [(_similarity(names, key), name, [key]) for key in unused]
+            elif similar := [key for key in unused if any(_stem(w) in key.lower() for w in names)]:
+                # Parts such as action.left_arm and action.right_arm are joined into one action.
+                parts = [key for key in similar if any(key.startswith(f"{w}.") for w in names)]
+                is_flat = all(len(self.binding_of([key]).shape) <= 1 for key in parts)
+                if len(parts) > 1 and is_flat and kinds[name] == "number":
+                    scored.append((2.0, name, parts))
+                scored += [(_similarity(names, key), name, [key]) for key in similar]
+        chosen: dict[str, list[str]] = {}
+        for _, name, keys in sorted(scored, key=lambda entry: -entry[0]):
+            if name not in chosen and not any(set(keys) & set(other) for other in chosen.values()):
+                chosen[name] = keys
+        return chosen
+
+    def explain(self, name: str, kind: str, chosen: list[str] | None) -> str:
+        """Returns the message for a missing stream, with the features that could supply it."""
+        unused, problem = self.unused(kind), self.missing[name]
+        kinds = {key: stream_kind(self.info.features[key]) for key in sorted(self.rejected)}
+        if rejected := [key for key in kinds if kinds[key] == kind]:
+            problem += f" Too few episodes of {' and '.join(rejected)} can be read."
+        if not unused:
+            return f"{problem} It has no other {_NOUNS[kind]}."
+        listed = f"{problem} Its unused {_NOUNS[kind]}: {', '.join(unused)}."
+        if not chosen:
+            return f"{listed} If one of them is this stream, name it in the dataset's sources."
+        return f"{listed} The lines below take {' and '.join(chosen)}. Change that if it is wrong."
 
 
 def read_inventory(
@@ -86,48 +127,6 @@ def infer_kind(name: str, stream: StreamConfig, datasets: list[Inventory]) -> st
     if stream.size or (not is_numbers and any(word in words for word in _CAMERA_WORDS)):
         return "depth" if "depth" in words else "rgb"
     return "number"
-
-
-def choose_sources(
-    dataset: Inventory, streams: Mapping[str, StreamConfig], kinds: Mapping[str, str]
-) -> dict[str, list[str]]:
-    """Returns, for each missing stream, the unused features with the most similar names.
-
-    Any camera may replace another. Numbers need a similar name, since a reward in place of an
-    action would train without any error.
-    """
-    scored = []
-    for name in dataset.missing:
-        names = [name, *_keys(name, streams[name])]
-        unused = dataset.unused(kinds[name])
-        if kinds[name] in ("rgb", "depth"):
-            scored += [(_similarity(names, key), name, [key]) for key in unused]
-        elif similar := [key for key in unused if any(_stem(w) in key.lower() for w in names)]:
-            # Parts such as action.left_arm and action.right_arm are joined into one action.
-            parts = [key for key in similar if any(key.startswith(f"{w}.") for w in names)]
-            is_flat = all(len(dataset.binding_of([key]).shape) <= 1 for key in parts)
-            if len(parts) > 1 and is_flat and kinds[name] == "number":
-                scored.append((2.0, name, parts))
-            scored += [(_similarity(names, key), name, [key]) for key in similar]
-    chosen: dict[str, list[str]] = {}
-    for _, name, keys in sorted(scored, key=lambda entry: -entry[0]):
-        if name not in chosen and not any(set(keys) & set(other) for other in chosen.values()):
-            chosen[name] = keys
-    return chosen
-
-
-def explain(dataset: Inventory, name: str, kind: str, chosen: list[str] | None) -> str:
-    """Returns the fault's message for a missing stream, with the features that could supply it."""
-    unused, problem = dataset.unused(kind), dataset.missing[name]
-    kinds = {key: stream_kind(dataset.info.features[key]) for key in sorted(dataset.rejected)}
-    if rejected := [key for key in kinds if kinds[key] == kind]:
-        problem += f" Too few episodes of {' and '.join(rejected)} can be read."
-    if not unused:
-        return f"{problem} It has no other {_NOUNS[kind]}."
-    listed = f"{problem} Its unused {_NOUNS[kind]}: {', '.join(unused)}."
-    if not chosen:
-        return f"{listed} If one of them is this stream, name it in the dataset's sources."
-    return f"{listed} The lines below take {' and '.join(chosen)}. Change that if it is wrong."
 
 
 def _keys(name: str, stream: StreamConfig) -> list[str]:

@@ -43,7 +43,7 @@ class CheckReport:
     datasets: list[DatasetReport]
     mixture_faults: list[str]
     entries: dict[str, DatasetEntry]
-    sample_fix: dict[str, Any] = field(default_factory=dict)
+    sample_fix: dict[str, Any]
     needs_statistics: bool = False
     pictures: "dict[str, PictureResult]" = field(default_factory=dict)
 

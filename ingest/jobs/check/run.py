@@ -1,21 +1,16 @@
 """The `check` job: finds the faults of a mixture, and tests the fixes before it suggests them."""
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
 
-from ingest.catalog import Catalog, DatasetEntry, open_catalog
-from ingest.catalog.build import for_each_dataset, join_datasets
+from ingest.catalog import DatasetEntry, open_catalog
+from ingest.catalog.build import join_datasets
 from ingest.config import Config, parse_config
-from ingest.datasets.choose import listed_lengths, open_store
-from ingest.errors import ConfigError, IngestError
-from ingest.jobs.check.dataset_report import DatasetReport
-from ingest.jobs.check.episodes import Fault
-from ingest.jobs.check.fix_search import CORRECT_SETTING, FixSearch, open_with_fix
-from ingest.jobs.check.mismatches import find_mismatches
-from ingest.jobs.check.overrides import override_dataset, override_sample
+from ingest.errors import IngestError
+from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
+from ingest.jobs.check.fix_search import FixSearch
+from ingest.jobs.check.mismatches import MismatchSearch
 from ingest.jobs.check.report import CheckReport
-from ingest.jobs.check.scan import find_faults
+from ingest.jobs.faults import Fault
 from ingest.jobs.stats.files import validate_units
 from ingest.samples.numbers.build import build_transforms
 
@@ -51,13 +46,13 @@ def check(
             DatasetReport(name, dataset.path)
             for name, dataset in zip(given.mixture.names(), given.mixture.datasets, strict=True)
         ]
-        mismatches = find_mismatches(given, reports, rejected)
-        config = override_sample(given, mismatches.sample_fix)
-        opened, search = _check_episodes(config, reports, deep)
+        mismatches = MismatchSearch(given, reports, rejected)
+        mismatches.run()
+        search = FixSearch(given, mismatches.sample_fix, reports, deep)
+        search.run()
         failed = [
             (number, key)
-            for number, proposed in mismatches.proposed.items()
-            for key, has_alternative in proposed.items()
+            for (number, key), has_alternative in mismatches.proposed.items()
             if key in (search.unreliable if has_alternative else search.unusable).get(number, ())
         ]
         if not failed:
@@ -68,48 +63,14 @@ def check(
         if not (report.fixable or report.advice):
             needs_choice = any(fault.needs_choice for fault in report.faults)
             report.advice = _CHOOSE if needs_choice else _REPAIR
-    entries = {catalog.datasets[0].name: catalog.datasets[0] for catalog in opened.values()}
-    sample_fix = mismatches.sample_fix | search.sample_fix
-    result = CheckReport(given, reports, mismatches.faults, entries, sample_fix)
-    config = override_sample(config, search.sample_fix)
+    result = CheckReport(given, reports, mismatches.faults, search.entries, search.sample_fix)
+    config = with_fixes(given, search.sample_fix, dict(enumerate(reports)))
     if sync:
         from ingest.jobs.check.pictures.run import check_pictures  # SciPy is slow to import.
 
-        result.pictures = check_pictures(_reopen(config, opened, reports), reports, config, deep)
-    for number, report in enumerate(reports):
-        config = override_dataset(config, number, report.fix)
+        result.pictures = check_pictures(search.fixed_datasets(), reports, config, deep)
     _dry_run(config, search.datasets(), result)
     return result
-
-
-def _check_episodes(
-    config: Config, reports: list[DatasetReport], deep: bool
-) -> tuple[dict[int, Catalog], FixSearch]:
-    """Opens each dataset, and adds the faults of its episodes and their fixes to its report."""
-    found = for_each_dataset(config, lambda number: _open(config, number, reports[number]))
-    opened = {catalog.datasets[0].number: catalog for catalog in found if catalog}
-    for number, scan in find_faults(opened, config, deep).items():
-        report = reports[number]
-        report.faults += scan.faults
-        report.warnings += scan.warnings
-        if any(fault.episode is None for fault in scan.faults):
-            report.fixable, report.advice = False, CORRECT_SETTING
-    search = FixSearch(config, opened, reports, deep)
-    search.run()
-    return opened, search
-
-
-def _reopen(
-    config: Config, numbers: Iterable[int], reports: list[DatasetReport]
-) -> dict[int, DatasetEntry]:
-    """Opens the datasets with their suggested settings, leaving out those that still fail."""
-    datasets = {}
-    for number in numbers:
-        with suppress(IngestError):  # Its faults say why.
-            (dataset,) = open_with_fix(config, number, reports[number]).datasets
-            kept = dataset.bindings.keys() - reports[number].drop_streams
-            datasets[number] = dataset.with_streams(kept)
-    return datasets
 
 
 def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) -> None:
@@ -144,40 +105,3 @@ def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) 
         except IngestError as error:
             result.mixture_faults.append(str(error))
             result.needs_statistics = False  # `stats` would fail, so it is not the next step yet.
-
-
-def _open(config: Config, number: int, report: DatasetReport) -> Catalog | None:
-    """Opens one dataset, retrying with the settings that each error suggests.
-
-    Returns None if no setting helps.
-    """
-    while True:
-        try:
-            catalog = open_with_fix(config, number, report)
-        except IngestError as error:
-            report.add_fault(str(error), error.settings)
-            if report.fix | dict(error.settings) == report.fix:
-                report.fixable = False
-                if isinstance(error, ConfigError):
-                    report.advice = CORRECT_SETTING
-                _record_stored_size(config, number, report)
-                return None
-            report.fix |= error.settings
-            continue
-        (dataset,) = catalog.datasets
-        report.episodes = len(dataset.selection.episode_slots)
-        report.frames = dataset.selection.frames
-        report.warnings = [Fault(None, "metadata", warning) for warning in dataset.warnings]
-        return catalog
-
-
-def _record_stored_size(config: Config, number: int, report: DatasetReport) -> None:
-    """Counts the stored episodes and frames of a dataset that does not open with its settings."""
-    entry = config.mixture.datasets[number].model_dump(
-        include={"path", "commit", "storage_options"}
-    )
-    mixture = {"datasets": [entry], "storage_options": config.mixture.storage_options}
-    with suppress(IngestError):
-        bare = parse_config({"mixture": mixture})
-        lengths = listed_lengths(open_store(bare, 0))
-        report.episodes, report.frames = len(lengths), int(lengths.sum())

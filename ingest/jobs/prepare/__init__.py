@@ -2,5 +2,5 @@
 
 The copies are LeRobot v3.0 datasets that hold only the features that the streams use. `layout.py`
 plans each one, and splits it into parts of one data file each. `part.py` writes one part, as a
-task. `run.py` runs the missing parts, and then writes the metadata, with the help of `numbers.py`.
+task. `run.py` runs the missing parts, and then writes the metadata.
 """

@@ -14,13 +14,13 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.build import unprocessed_catalog
 from ingest.catalog.split import held_out
 from ingest.config import Config, DatasetConfig, Source
-from ingest.datasets.features import Feature
 from ingest.datasets.lerobot.prepared import Origin
 from ingest.datasets.tables.side_tables import SideFeature
 from ingest.datasets.videos import video_files_of
 from ingest.jobs.partitions import partition_episodes
 from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature
 from ingest.samples.cameras.resize import fitted_size, inner_box
+from ingest.statistics.norm_stats import group_folder
 from ingest.storage.files import Store
 
 GOP = 4  # The longest GOP that the loader draws whole, so that it decodes no frame in vain.
@@ -57,47 +57,55 @@ class Camera:
         return self.box[0].stop - self.box[0].start, self.box[1].stop - self.box[1].start
 
 
-@dataclass(frozen=True)
 class Layout:
-    """The plan of one prepared dataset: `dataset` is read, and `out` is written."""
+    """The plan of one prepared dataset: `dataset` is read, and `out`, below `root`, is written."""
 
-    dataset: DatasetEntry
-    out: Store
-    min_psnr: float
-    cameras: dict[str, Camera]  # By stream. Streams that show the same pixels share one.
-    depth_cameras: dict[str, Camera]  # By key. They are copied, and decoded only for statistics.
-    depth_files: dict[str, dict[str, int]]  # By key, each source file's new number.
-    parts: list[list[int]]  # The episode slots of each output file.
-    catalog: Catalog  # The source's cameras at training size, without windows.
+    def __init__(
+        self, catalog: Catalog, dataset: DatasetEntry, root: Store, min_psnr: float
+    ) -> None:
+        self.dataset, self.min_psnr = dataset, min_psnr
+        self.has_rules = bool(catalog.config.mixture.rules(dataset.config))
+        self.out = root.subfolder(group_folder(dataset.name))
+        self.catalog = unprocessed_catalog(catalog, dataset)  # At training size, without windows.
+        self.parts = partition_episodes(dataset, _FILE_FRAMES)  # Each output file's episode slots.
+        self.tables = {  # The features that are copied as columns.
+            key: feature
+            for key, feature in dataset.features.items()
+            if not feature.is_camera and key not in STANDARD_FEATURES
+        }
+        self.cameras: dict[str, Camera] = {}  # By stream. Streams of the same pixels share one.
+        self.depth_cameras: dict[str, Camera] = {}  # By key. They are copied as they are.
+        self._plan_cameras(catalog)
+        self.distinct_cameras = list({c.key: c for c in self.cameras.values()}.values())
+        self.depth_files: dict[str, dict[str, int]] = {}  # By key, each source file's new number.
+        for key in (key for key, feature in dataset.features.items() if feature.kind == "depth"):
+            source, slots = video_files_of(dataset.source), dataset.selection.episode_slots
+            names = dict.fromkeys(source.video_place(slot, key).name for slot in slots)
+            self.depth_files[key] = {name: number for number, name in enumerate(names)}
 
-    @property
-    def tables(self) -> list[str]:
-        """The keys of the features that are copied as columns."""
-        features = self.dataset.features
-        return [k for k, f in features.items() if not f.is_camera and k not in STANDARD_FEATURES]
-
-    @property
-    def numbers(self) -> dict[str, Feature]:
-        features = self.dataset.features
-        return {key: features[key] for key in self.tables if features[key].kind == "number"}
-
-    @property
-    def depth_images(self) -> list[str]:
-        return [key for key in self.depth_cameras if key not in self.depth_files]
-
-    @property
-    def distinct_cameras(self) -> list[Camera]:
-        return list({camera.key: camera for camera in self.cameras.values()}.values())
-
-    @property
-    def tasks(self) -> list[str]:
-        return self.dataset.tasks
+    def _plan_cameras(self, catalog: Catalog) -> None:
+        """Chooses the key and the size under which each stream's camera is stored."""
+        distinct: dict[tuple[Any, ...], Camera] = {}
+        for name, binding in self.dataset.bindings.items():
+            stream, key, shape = catalog.streams[name], binding.feature.key, binding.feature.shape
+            if not stream.is_camera:
+                continue
+            size, fit = (stream.step_shape[1], stream.step_shape[2]), stream.config.fit
+            inner = size if fit == "crop" else fitted_size((shape[1], shape[2]), size, fit)
+            if stream.kind == "depth":
+                self.depth_cameras[key] = Camera(key, name, inner_box(inner, size, fit))
+                continue
+            if fitted_size(inner, size, fit) != inner:  # Reading would scale it a second time.
+                inner = size
+            copies = sum(key == other for other, *_ in distinct)
+            new_key = f"{key}.{copies + 1}" if copies else key
+            camera = Camera(new_key, name, inner_box(inner, size, fit))
+            self.cameras[name] = distinct.setdefault((key, size, fit), camera)
 
     def features(self, encoding: Mapping[str, Any] = _DECLARED_ENCODING) -> dict[str, Any]:
         """Returns the features of info.json, with videos declared as `encoding`."""
         stored, features = self.dataset.features, {}
-        for key in self.tables:
-            feature = stored[key]
+        for key, feature in self.tables.items():
             dtype = "string" if feature.kind == "string" else feature.dtype
             shape, names = list(feature.shape or [1]), feature.declared.get("names")
             features[key] = {"dtype": dtype, "shape": shape, "names": names}
@@ -155,7 +163,7 @@ class Layout:
         if config.mixture.has_validation:
             held = held_out(dataset.episodes, given, config.mixture)[episode_slots]
             entry["validation_episodes"] = np.flatnonzero(held).tolist()
-        if config.mixture.rules(given):
+        if self.has_rules:
             entry |= {"tables": {"curation": CURATION_TABLE}, "frame_weight": "curation.weight"}
         sources, lags = {}, {}
         for name, binding in dataset.bindings.items():
@@ -175,36 +183,3 @@ class Layout:
             "frame_ranges": {new: ranges[old] for new, old in enumerate(numbers) if old in ranges},
         }
         return DatasetConfig.model_validate(entry | {k: v for k, v in changes.items() if v})
-
-
-def plan_layout(catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: float) -> Layout:
-    """Chooses the size of each camera, and splits the episodes into parts."""
-    cameras: dict[str, Camera] = {}
-    depth_cameras: dict[str, Camera] = {}
-    distinct: dict[tuple[Any, ...], Camera] = {}
-    for name, binding in dataset.bindings.items():
-        stream, feature = catalog.streams[name], binding.feature
-        if not stream.is_camera:
-            continue
-        size, fit = (stream.step_shape[1], stream.step_shape[2]), stream.config.fit
-        inner = (
-            size if fit == "crop" else fitted_size((feature.shape[1], feature.shape[2]), size, fit)
-        )
-        if stream.kind == "depth":
-            depth_cameras[feature.key] = Camera(feature.key, name, inner_box(inner, size, fit))
-            continue
-        if fitted_size(inner, size, fit) != inner:  # Reading would scale it a second time.
-            inner = size
-        copies = sum(key == feature.key for key, *_ in distinct)
-        key = f"{feature.key}.{copies + 1}" if copies else feature.key
-        cameras[name] = distinct.setdefault(
-            (feature.key, size, fit), Camera(key, name, inner_box(inner, size, fit))
-        )
-    depth_files = {}
-    for key in (key for key, feature in dataset.features.items() if feature.kind == "depth"):
-        source, slots = video_files_of(dataset.source), dataset.selection.episode_slots
-        names = dict.fromkeys(source.video_place(slot, key).name for slot in slots)
-        depth_files[key] = {name: number for number, name in enumerate(names)}
-    parts = partition_episodes(dataset, _FILE_FRAMES)
-    reading = unprocessed_catalog(catalog, dataset)
-    return Layout(dataset, out, min_psnr, cameras, depth_cameras, depth_files, parts, reading)

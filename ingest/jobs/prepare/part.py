@@ -68,7 +68,7 @@ class _PartWriter:
         for at, (slot, table) in enumerate(zip(self._slots, tables, strict=True)):
             videos = {c.key: (number, int(starts[at]) / fps) for c in layout.distinct_cameras}
             videos |= {key: self._locate_depth(key, slot) for key in layout.depth_files}
-            tasks = [layout.tasks[task] for task in dict.fromkeys(table["task_index"].tolist())]
+            tasks = [self._dataset.tasks[n] for n in dict.fromkeys(table["task_index"].tolist())]
             measured = statistics.of_columns(table) | camera_statistics[at]
             entry = Entry(len(table["index"]), tasks, number, videos, measured)
             self._record["episodes"].append(vars(entry))
@@ -143,7 +143,7 @@ class _PartWriter:
         """Yields each episode's columns, renumbered for the prepared dataset."""
         layout, dataset = self._layout, self._dataset
         first = int(dataset.episodes.length[self._earlier_slots].sum())
-        task_numbers = {text: number for number, text in enumerate(layout.tasks)}
+        task_numbers = {text: number for number, text in enumerate(dataset.tasks)}
         for episode, slot in enumerate(self._slots, len(self._earlier_slots)):
             rows = self._reader.episode(dataset, slot).rows
             frame = np.arange(dataset.episodes.length[slot])
@@ -157,9 +157,10 @@ class _PartWriter:
                         "has a value in every row. Add them, or exclude the episode."
                     ) from None
             columns: dict[str, Any] = {key: rows.values[key] for key in layout.tables}
-            for key in layout.depth_images:
-                files = map(_depth_file, self._read_pictures(key, slot, frame))
-                columns[key] = embed_images(files)
+            for key in layout.depth_cameras:
+                if key not in layout.depth_files:
+                    pictures = self._read_pictures(key, slot, frame)
+                    columns[key] = embed_images(map(_depth_file, pictures))
             yield columns | {
                 "timestamp": (frame / dataset.info.fps).astype(np.float32),
                 "frame_index": frame,
@@ -224,6 +225,7 @@ def _squared_error(video: bytes, frames: np.ndarray) -> float:
 
 
 def psnr(squared_error: float, values: float) -> float:
+    """Returns the PSNR in dB of so many 8-bit `values`, given their summed squared error."""
     return 10 * math.log10(255**2 / max(squared_error / values, 1e-5))
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,17 @@ from ingest.config.load import given_settings
 from ingest.config.yaml_text import to_yaml
 from ingest.datasets.json_files import parse_json
 from ingest.datasets.lerobot.prepared import read_origin, write_origin
+from ingest.datasets.parquet import ParquetFile, to_stored_array
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
-from ingest.jobs.check.on_error import skip_faulty_episodes, validate_numbers
+from ingest.jobs.faults import find_faults, skip_faulty_episodes
 from ingest.jobs.partitions import count_frames
-from ingest.jobs.prepare.layout import CURATION_TABLE, Layout, plan_layout
-from ingest.jobs.prepare.numbers import measure_numbers
+from ingest.jobs.prepare.layout import CURATION_TABLE, Layout
 from ingest.jobs.prepare.part import psnr, record_name, write_part
 from ingest.jobs.write.encoding import encode_tables
-from ingest.jobs.write.meta import Entry, write_meta
-from ingest.jobs.write.statistics import pooled
-from ingest.statistics.norm_stats import group_folder
+from ingest.jobs.write.meta import Entry, file_name, write_meta
+from ingest.jobs.write.statistics import LEVELS, Statistics, as_vectors, pooled
+from ingest.statistics.quantiles import Histogram, QuantileSearch
 from ingest.storage.files import File, Store
 
 logger = logging.getLogger("ingest")
@@ -56,33 +57,26 @@ def prepare(
     catalog = open_catalog(config, "all")
     catalog.warn()
     probe_gops(catalog)
-    validate_numbers(catalog)
+    if config.mixture.on_error == "fail":
+        _validate_numbers(catalog)
     catalog = skip_faulty_episodes(catalog)
-    layouts = [
-        plan_layout(catalog, m, root.subfolder(group_folder(m.name)), min_psnr)
-        for m in catalog.datasets
-    ]
+    layouts = [Layout(catalog, dataset, root, min_psnr) for dataset in catalog.datasets]
     _claim_output(catalog, root, layouts)
-    records = {(id(x), n): _read_record(x, n) for x in layouts for n in range(len(x.parts))}
+    records = {x: [_read_record(x, number) for number in range(len(x.parts))] for x in layouts}
     tasks = [
         Task(layout, number, count_frames(layout.dataset, episode_slots))
         for layout in layouts
         for number, episode_slots in enumerate(layout.parts)
-        if records[id(layout), number] is None
+        if not records[layout][number]
     ]
     for task, _ in run_tasks(write_part, tasks, config.loader, "Preparing"):
-        records[id(task.shared), task.argument] = record = _read_record(task.shared, task.argument)
-        if record is None:
+        records[task.shared][task.argument] = record = _read_record(task.shared, task.argument)
+        if not record:
             raise SetupError(
                 f"What a worker wrote to {root.location} is not visible here. Choose a disk that "
                 "all nodes share, or object storage."
             )
-    datasets = [
-        _finish_dataset(x, [records[id(x), n] or {} for n in range(len(x.parts))]) for x in layouts
-    ]
-    for layout in layouts:
-        if config.mixture.rules(layout.dataset.config):
-            layout.out.write(CURATION_TABLE, encode_tables([layout.curation_table()]))
+    datasets = [_finish_dataset(layout, records[layout]) for layout in layouts]
     # The curation tables replace the mixture's rules.
     shared = config.mixture.model_dump(exclude_unset=True, exclude={"where", "frame_weight"})
     entries = [layout.entry(config) for layout in layouts]
@@ -94,9 +88,22 @@ def prepare(
         "config": root.label(CONFIG),
         "datasets": datasets,
         "parts_written": len(tasks),
-        "parts_kept": len(records) - len(tasks),
+        "parts_kept": sum(map(len, records.values())) - len(tasks),
         "secrets_left_out": prepared.secret_settings(),
     }
+
+
+def _validate_numbers(catalog: Catalog) -> None:
+    """Raises the `DataError` that the loader would for faulty numbers, which a copy would hide."""
+    names = [name for name, stream in catalog.streams.items() if stream.kind == "number"]
+    datasets = tuple(d.with_streams(names) for d in catalog.datasets if d.bindings.keys() & names)
+    scans = find_faults([replace(catalog, datasets=datasets)], catalog.config.loader)
+    for dataset, scan in zip(datasets, scans.values(), strict=True):
+        if fault := next((f for f in scan.faults if f.kind == "values"), None):
+            raise DataError(
+                f"Dataset {dataset.name!r}, episode {fault.episode}: {fault.message} "
+                "`ingest check` lists every fault."
+            )
 
 
 def _marker_name(config: bytes) -> str:
@@ -113,12 +120,11 @@ def _claim_output(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
 
     sources = {real(dataset.store): dataset.name for dataset in catalog.datasets}
     for location in (real(root), *(real(layout.out) for layout in layouts)):
-        for end in (i + 1 for i, letter in enumerate(location) if letter == "/"):
-            if location[:end] in sources:
-                raise ConfigError(
-                    f"Preparing would write inside the dataset {sources[location[:end]]!r}, at "
-                    f"{location}. Choose another --out."
-                )
+        if name := next((n for folder, n in sources.items() if location.startswith(folder)), None):
+            raise ConfigError(
+                f"Preparing would write inside the dataset {name!r}, at {location}. Choose another "
+                "--out."
+            )
     if root.exists(CONFIG) and not root.exists(_marker_name(root.read(CONFIG, 1 << 30))):
         raise ConfigError(
             f"{root.label(CONFIG)} is not as `ingest prepare` left it, and would be lost. "
@@ -138,14 +144,14 @@ def _claim_output(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
             write_origin(layout.out, layout.origin)
 
 
-def _read_record(layout: Layout, number: int) -> Record | None:
-    """Returns a part's record, or None unless the record and all its files are complete."""
+def _read_record(layout: Layout, number: int) -> Record:
+    """Returns a part's record, or an empty one unless it and all its files are complete."""
     try:
         record: Record = parse_json(layout.out, record_name(number), limits.TABLE_BYTES)
         sizes = {name: File(layout.out, name).size for name in record["files"]}
     except DataError:
-        return None
-    return record if sizes == record["files"] else None
+        return {}
+    return record if sizes == record["files"] else {}
 
 
 def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
@@ -155,15 +161,13 @@ def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
         logger.warning("Warning: %s", warning)
     entries = [Entry(**entry) for record in records for entry in record["episodes"]]
     statistics = pooled([entry.statistics for entry in entries])
-    quantiles, dtypes = measure_numbers(layout)
-    for key, levels in quantiles.items():
-        statistics[key] |= levels
-    for key, dtype in dtypes.items():
-        features[key]["dtype"] = dtype
+    _measure_numbers(layout, features, statistics)
     info = dataset.info
     write_meta(
-        layout.out, "v3.0", info.fps, features, entries, layout.tasks, statistics, info.robot_type
+        layout.out, "v3.0", info.fps, features, entries, dataset.tasks, statistics, info.robot_type
     )
+    if layout.has_rules:
+        layout.out.write(CURATION_TABLE, encode_tables([layout.curation_table()]))
     quality = {
         key: psnr(*np.sum([record["errors"][key] for record in records], axis=0))
         for key in records[0]["errors"]
@@ -177,3 +181,29 @@ def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
         "bytes": sum(size for record in records for size in record["files"].values()),
         "psnr_db": quality,
     }
+
+
+def _measure_numbers(layout: Layout, features: dict[str, Any], statistics: Statistics) -> None:
+    """Sets each number feature's dtype and exact quantiles, from the written data files.
+
+    A source may declare float32 and store float64, so only those files show the dtype. It takes two
+    passes, with one file in memory at a time.
+    """
+    numbers = {key: f for key, f in layout.tables.items() if f.kind == "number"}
+
+    def count(searches: dict[str, QuantileSearch]) -> dict[str, Histogram]:
+        totals: dict[str, Histogram] = {}
+        for part in range(len(layout.parts)) if numbers else ():
+            table = ParquetFile(File(layout.out, file_name("v3.0", part))).read(list(numbers))
+            for key, feature in numbers.items():
+                values = to_stored_array(table[key], feature)
+                if values.dtype != feature.dtype:
+                    features[key]["dtype"] = values.dtype.name
+                counts = Histogram.of(as_vectors(values), searches[key].bins if searches else None)
+                totals[key] = totals[key] + counts if key in totals else counts
+        return totals
+
+    coarse = count({})
+    searches = {k: QuantileSearch(coarse[k], features[k]["shape"][-1], LEVELS) for k in coarse}
+    for key, fine in count(searches).items():
+        statistics[key] |= {level: q.tolist() for level, q in searches[key].finish(fine).items()}

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import posixpath
-from dataclasses import replace
 from typing import Any
 
 from ingest.catalog import Catalog, open_catalog
@@ -46,15 +45,11 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
     """
     location = absolute(os.fspath(out or config.sample.norm_stats or "norm_stats"))
     pooled = location.endswith(".json")
-    store = Store(
-        posixpath.dirname(location) if pooled else location, config.mixture.storage_options
-    )
+    folder, file = posixpath.split(location)
+    store = Store(folder if pooled else location, config.mixture.storage_options)
     store.warn_if_temporary()
     catalog, groups = _open_groups(config, pooled)
-    files = {
-        g: posixpath.basename(location) if pooled else f"{group_folder(g)}/{STATS_FILE}"
-        for g in groups
-    }
+    files = {group: file if pooled else f"{group_folder(group)}/{STATS_FILE}" for group in groups}
     for name in files.values():
         if store.exists(name) and not _is_our_format(parse_json(store, name, limits.TABLE_BYTES)):
             raise ConfigError(
@@ -111,9 +106,8 @@ def _record(
     files = FileCache(catalog.config.loader)
 
     def record(member: WeightedDataset) -> DatasetRecord:
-        number = member.dataset.number
-        dataset = replace(catalog.datasets[number], selection=member.dataset.selection)
-        return record_dataset(catalog, dataset, files, widths[number])
+        (dataset,) = member.with_cameras(catalog).datasets
+        return record_dataset(catalog, dataset, files, widths[dataset.number])
 
     datasets = io_map(catalog.config)(record, members)
     return Record(datasets=list(datasets)).model_dump(mode="json")

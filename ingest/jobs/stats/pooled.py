@@ -25,7 +25,7 @@ from ingest.statistics.units import DatasetMoments, explain, find_conflicts
 
 # Up to so many frames, measuring takes less time than starting Ray. Per-sample code is slower.
 _IN_PROCESS, _IN_PROCESS_BY_SAMPLE = 1 << 18, 1 << 14
-_PROBE_SAMPLES = 8
+_PROBE_SAMPLES, _PROBE_KEY = 8, "trial"  # The user's code is probed on so many random frames.
 _SMALL_FRAME = (16, 16)
 
 
@@ -65,7 +65,7 @@ def pooled_statistics(
         changes["loader.decode_workers"] = 0
     catalog = replace(catalog, config=catalog.config.replace(changes))
     members = [replace(member, map_sample=map_sample) for member in weigh_datasets(catalog)]
-    tasks = [Task(member, _with_cameras(catalog, member), _PROBE_SAMPLES) for member in members]
+    tasks = [Task(member, member.with_cameras(catalog), _PROBE_SAMPLES) for member in members]
     probed = list(run_tasks(_probe, tasks, catalog.config.loader, "Probing"))
     # A stream that is relative in one dataset counts whole in all, so that their shares hold.
     relative = {name for _, (_, names) in probed for name in names}
@@ -94,12 +94,6 @@ def pooled_statistics(
     return measure({"": members}, quantiles, check_units)[0][""]
 
 
-def _with_cameras(catalog: Catalog, member: WeightedDataset) -> Catalog:
-    """Returns the catalog of a member's dataset, with its cameras."""
-    dataset = replace(catalog.datasets[member.dataset.number], selection=member.dataset.selection)
-    return replace(catalog, datasets=(dataset,))
-
-
 def _probe(member: WeightedDataset, with_cameras: Catalog) -> tuple[Catalog, set[str]]:
     """Returns a catalog with the cameras that the numbers need, and the relative streams."""
     sample = member.catalog.config.sample
@@ -116,8 +110,8 @@ def _cheapest_cameras(member: WeightedDataset, with_cameras: Catalog) -> Weighte
 
     It tries no frames, small blank ones and full-size blank ones, before the decoded ones.
     """
-    selection, real = member.dataset.selection, replace(member, catalog=with_cameras)
-    slots, frames = _frames_at(selection, _probe_frames(selection.frames))
+    real = replace(member, catalog=with_cameras)
+    slots, frames = _draw(member.dataset.selection, _PROBE_SAMPLES, _PROBE_KEY).frame_indices()
     kept, expected = _make_samples(real, slots, frames)
     if not len(kept):  # All of these episodes are skipped for their video.
         return real
@@ -139,7 +133,7 @@ def _cheapest_cameras(member: WeightedDataset, with_cameras: Catalog) -> Weighte
 def _relative_streams(member: WeightedDataset) -> Iterator[str]:
     """Yields the streams in which a row's value depends on the sample whose window holds it."""
     dataset = member.dataset
-    slots, frames = _frames_at(dataset.selection, _probe_frames(dataset.selection.frames))
+    slots, frames = _draw(dataset.selection, _PROBE_SAMPLES, _PROBE_KEY).frame_indices()
     for name, binding in dataset.bindings.items():
         offsets = binding.offsets
         if offsets is None or not offsets.any() or binding.feature.kind != "number":
@@ -167,21 +161,16 @@ def _make_samples(member: WeightedDataset, slots: Ints, frames: Ints) -> tuple[I
     return columns["position"], member.numbers(columns)
 
 
-def _probe_frames(frames: int) -> Ints:
-    """Draws the few frames on which the user's code is probed."""
-    return _draw_frames(min(frames, _PROBE_SAMPLES), frames, "trial")
-
-
-def _draw_frames(count: int, frames: int, key: str) -> Ints:
-    """Draws some of a selection's frames by their number, without replacement."""
-    return np.sort(permute(np.arange(count), np.full(count, frames), np.full(count, text_key(key))))
-
-
-def _frames_at(selection: Selection, numbers: Ints) -> tuple[Ints, Ints]:
-    """Returns the episode slots and the rows of some of a selection's frames."""
+def _draw(selection: Selection, count: int, key: str) -> Selection:
+    """Draws up to `count` frames without replacement, the same ones for the same `key`."""
+    draws = np.arange(min(count, selection.frames))
+    sizes, keys = np.full(len(draws), selection.frames), np.full(len(draws), text_key(key))
+    chosen = np.sort(permute(draws, sizes, keys))
     firsts = np.cumsum(selection.length) - selection.length
-    at = np.searchsorted(firsts, numbers, "right") - 1
-    return selection.episode_slot[at], selection.start[at] + numbers - firsts[at]
+    at = np.searchsorted(firsts, chosen, "right") - 1
+    rows = selection.start[at] + chosen - firsts[at]
+    weights = None if selection.weights is None else selection.weights[chosen]
+    return Selection(selection.episode_slot[at], rows, np.ones_like(rows), weights)
 
 
 def _is_selected(selection: Selection, slots: Ints, rows: Ints) -> np.ndarray:
@@ -194,9 +183,7 @@ def _subsample(member: WeightedDataset, count: int) -> WeightedDataset:
     whole = member.dataset.selection
     if count >= whole.frames:
         return member
-    chosen = _draw_frames(count, whole.frames, member.dataset.name)
-    weights = None if whole.weights is None else whole.weights[chosen]
-    subset = Selection(*_frames_at(whole, chosen), np.ones(count, np.int64), weights)
+    subset = _draw(whole, count, member.dataset.name)
     return replace(
         member,
         catalog=replace(member.catalog, datasets=(replace(member.dataset, selection=subset),)),

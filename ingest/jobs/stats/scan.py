@@ -1,7 +1,6 @@
 """Computes weighted statistics in two passes over the samples, made as the loader makes them."""
 
-import functools
-import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +12,7 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.errors import ConfigError, DataError
 from ingest.graph.cluster.tasks import Task, run_tasks
-from ingest.jobs.check.on_error import skip_faulty_episodes
+from ingest.jobs.faults import skip_faulty_episodes
 from ingest.jobs.partitions import count_frames, partition_episodes
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
@@ -30,8 +29,6 @@ _PARTITION_FRAMES = 200_000
 # Quantiles are found by counting, so a frame of average weight counts as so many frames.
 _WEIGHT_UNIT = 1 << 16
 Numbers = dict[str, dict[str, Any]]  # By stream, then by statistic.
-_Summaries = dict[str, tuple[Moments, Histogram]]  # By stream.
-_Bins = Mapping[str, Ints] | None  # By stream, in the second pass.
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,11 @@ class WeightedDataset:
     @property
     def dataset(self) -> DatasetEntry:
         return self.catalog.datasets[0]
+
+    def with_cameras(self, catalog: Catalog) -> Catalog:
+        """Returns a catalog of this dataset's frames, with all streams of the whole `catalog`."""
+        dataset = replace(catalog.datasets[self.dataset.number], selection=self.dataset.selection)
+        return replace(catalog, datasets=(dataset,))
 
     def maker(self) -> BlockMaker:
         """Returns a maker that does not normalise and, as in validation, does not augment."""
@@ -73,8 +75,22 @@ class WeightedDataset:
         return found
 
 
-# A part has a group's datasets of weight 0, or its others, and whether their frames' weights vary.
-_Parts = Mapping[Any, tuple[list[WeightedDataset], bool]]
+class _Part:
+    """The datasets of a group that have the weight 0, or its others. They are measured together."""
+
+    def __init__(self, group: str, members: list[WeightedDataset]) -> None:
+        selections = [member.dataset.selection for member in members]
+        weights = np.array([member.weight or 1.0 for member in members])
+        totals = weights * [selection.total_weight for selection in selections]
+        frames = np.array([selection.frames for selection in selections])
+        mean = totals.sum() / frames.sum()
+        is_even = np.allclose(totals / frames / mean, 1, rtol=1e-12, atol=0)
+        self.group, self.is_weighted = group, not is_even or any(s.is_weighted for s in selections)
+        # The frames' weights are scaled to a mean of 1.
+        self.members = [replace(m, weight=w / mean) for m, w in zip(members, weights, strict=True)]
+        self.moments: dict[str, Moments] = {}  # By stream, like the next two.
+        self.counts: dict[str, Histogram] = {}  # The histograms of the latest pass.
+        self.searches: dict[str, QuantileSearch] = {}  # Empty during the first pass.
 
 
 def weigh_datasets(catalog: Catalog) -> list[WeightedDataset]:
@@ -105,113 +121,88 @@ def measure(
     Datasets of weight 0 give only the streams and the dimensions that the others lack, since they
     may be validated on. After the first pass, `check` gets the other datasets of each group.
     """
-    parts, coarse, widths = first_pass(groups, check)
-    searches = {
-        part: {
-            name: QuantileSearch(counts, len(m.mean), levels) for name, (m, counts) in found.items()
-        }
-        for part, found in coarse.items()
-    }
-    fine, _ = _scan(parts, searches, "Quantiles")
+    parts, by_dataset = first_pass(groups, check)
+    for part in parts:
+        for name, moments in part.moments.items():
+            part.searches[name] = QuantileSearch(part.counts.pop(name), len(moments.mean), levels)
+    _scan(parts, "Quantiles")
     results: dict[str, Numbers] = {group: {} for group in groups}
-    for part, found in coarse.items():
-        for name, (moments, _) in sorted(found.items()):
+    for part in parts:
+        for name, moments in sorted(part.moments.items()):
             numbers = moments.to_dict()
-            for level, values in searches[part][name].finish(fine[part][name][1]).items():
+            for level, values in part.searches[name].finish(part.counts[name]).items():
                 numbers[level] = values.clip(numbers["min"], numbers["max"]).tolist()
-            known = results[part[0]].setdefault(name, numbers)
+            known = results[part.group].setdefault(name, numbers)
             for key in known.keys() - {"count"}:
                 known[key] += numbers[key][len(known[key]) :]
-    return results, widths
+    return results, {n: {k: len(m.mean) for k, m in each.items()} for n, each in by_dataset.items()}
 
 
 def first_pass(
     groups: Mapping[str, Sequence[WeightedDataset]], check: Callable[[list[DatasetMoments]], None]
-) -> tuple[_Parts, dict[Any, _Summaries], dict[int, dict[str, int]]]:
+) -> tuple[list[_Part], dict[int, dict[str, Moments]]]:
     """Measures moments and coarse histograms, and calls `check` with each group's moments.
 
-    Returns the parts, their summaries, and by dataset number the width of each stream.
+    Returns the parts, and by dataset number the moments of each stream.
     """
-    parts = {
-        (group, has_weight): _normalise_weights(chosen)
+    parts = [
+        _Part(group, chosen)
         for group, members in groups.items()
         for has_weight in (True, False)
         if (chosen := [member for member in members if bool(member.weight) == has_weight])
-    }
-    coarse, moments = _scan(parts, {}, "Measuring")
+    ]
+    by_dataset: dict[int, dict[str, Moments]] = defaultdict(dict)
+    for number, part, moments in _scan(parts, "Measuring"):
+        _add(part.moments, moments)
+        _add(by_dataset[number], moments)
     for members in groups.values():
-        check([DatasetMoments(m.catalog, moments[m.dataset.number]) for m in members if m.weight])
-    widths = {n: {name: len(m.mean) for name, m in found.items()} for n, found in moments.items()}
-    return parts, coarse, widths
+        weighted = [member for member in members if member.weight]
+        check([DatasetMoments(m.catalog, by_dataset[m.dataset.number]) for m in weighted])
+    return parts, by_dataset
 
 
-def _normalise_weights(members: list[WeightedDataset]) -> tuple[list[WeightedDataset], bool]:
-    """Scales the frames' weights to a mean of 1, and returns whether any two differ too."""
-    selections = [member.dataset.selection for member in members]
-    weights = np.array([member.weight or 1.0 for member in members])
-    totals = weights * [selection.total_weight for selection in selections]
-    frames = np.array([selection.frames for selection in selections])
-    mean = totals.sum() / frames.sum()
-    is_even = np.allclose(totals / frames / mean, 1, rtol=1e-12, atol=0)
-    return (
-        [replace(m, weight=weight / mean) for m, weight in zip(members, weights, strict=True)],
-        not is_even or any(selection.is_weighted for selection in selections),
-    )
+def _scan(parts: list[_Part], title: str) -> list[tuple[int, _Part, dict[str, Moments]]]:
+    """Runs one pass, and adds its histograms to each part's `counts`.
 
-
-def _scan(
-    parts: _Parts, searches: Mapping[Any, Mapping[str, QuantileSearch]], title: str
-) -> tuple[dict[Any, _Summaries], dict[int, dict[str, Moments]]]:
-    """Runs one pass, and returns each part's summaries and each dataset's moments.
-
-    `searches` has the bins of the second pass, and is empty in the first.
+    Returns each task's dataset number, part and moments. Their order is fixed, so that all ranks
+    and all runs round their sum alike.
     """
-    tasks, part_of = [], {}
-    for part, (members, is_weighted) in parts.items():
-        bins = {name: search.bins for name, search in searches[part].items()} if searches else None
-        for member in members:
+    tasks, part_of, found = [], {}, {}
+    for part in parts:
+        bins = {name: search.bins for name, search in part.searches.items()}
+        for member in part.members:
             part_of[member.dataset.number] = part
             for slots in partition_episodes(member.dataset, _PARTITION_FRAMES):
                 frames = count_frames(member.dataset, slots)
-                tasks.append(Task(member, (slots, bins, is_weighted), frames))
-    moments: dict[tuple[Any, str], dict[tuple[int, int], Moments]] = {}
-    counts: dict[tuple[Any, str], Histogram] = {}
-    for task, found in run_tasks(
-        _measure_partition, tasks, tasks[0].shared.catalog.config.loader, title
-    ):
+                tasks.append(Task(member, (slots, bins, part.is_weighted), frames))
+    loader = tasks[0].shared.catalog.config.loader
+    for task, (moments, counts) in run_tasks(_measure_partition, tasks, loader, title):
         number = task.shared.dataset.number
-        for name, (new_moments, new_counts) in found.items():
-            key = part_of[number], name
-            moments.setdefault(key, {})[number, task.argument[0][0]] = new_moments
-            counts[key] = counts[key] + new_counts if key in counts else new_counts
-    totals: dict[Any, _Summaries] = {part: {} for part in parts}
-    by_dataset: dict[int, dict[str, Moments]] = {number: {} for number in part_of}
-    for (part, name), partitions in sorted(moments.items()):
-        # The sum has a fixed order, so that all ranks and all runs round alike.
-        pooled = functools.reduce(operator.add, (partitions[at] for at in sorted(partitions)))
-        totals[part][name] = pooled, counts[part, name]
-        for (number, _), new in sorted(partitions.items()):
-            known = by_dataset[number]
-            known[name] = known[name] + new if name in known else new
-    return totals, by_dataset
+        found[number, task.argument[0][0]] = number, part_of[number], moments
+        _add(part_of[number].counts, counts)
+    return [found[key] for key in sorted(found)]
+
+
+def _add(totals: dict[str, Any], new: Mapping[str, Moments | Histogram]) -> None:
+    for name, summary in sorted(new.items()):
+        totals[name] = totals[name] + summary if name in totals else summary
 
 
 def _measure_partition(
-    member: WeightedDataset, partition: tuple[list[int], _Bins, bool]
-) -> _Summaries:
-    """Summarises some episodes of one dataset, as one task."""
+    member: WeightedDataset, partition: tuple[list[int], Mapping[str, Ints], bool]
+) -> tuple[dict[str, Moments], dict[str, Histogram]]:
+    """Summarises some episodes of one dataset by stream, as one task."""
     (episode_slots, bins, is_weighted), dataset = partition, member.dataset
     selection = dataset.selection.subset(np.isin(dataset.selection.episode_slot, episode_slots))
     slots, frames = selection.frame_indices()
-    weights = member.weight * (
-        np.ones(len(frames)) if selection.weights is None else selection.weights
-    )
-    maker, total = member.maker(), _Summaries()
+    weights = np.ones(len(frames)) if selection.weights is None else selection.weights
+    maker, moments, counts = member.maker(), dict[str, Moments](), dict[str, Histogram]()
     step = max(1, _CHUNK_BYTES // member.catalog.sample_bytes)
     for chunk in np.split(np.arange(len(frames)), range(step, len(frames), step)):
         samples = Samples(chunk, np.full(len(chunk), dataset.number), slots[chunk], frames[chunk])
         columns = maker.make(samples, Report())
         made = columns["position"]
+        made_weights = member.weight * weights[made] if is_weighted else None
         for name, values in member.numbers(columns).items():
             is_allowed = member.map_sample or member.catalog.streams[name].config.allow_nonfinite
             is_finite = np.isfinite(values).all(axis=(1, 2))
@@ -222,16 +213,11 @@ def _measure_partition(
                     f"sample.hook or sample.transforms makes {name!r} NaN or infinite in the "
                     f"sample of row {frames[bad]}. Correct that, or exclude the episode."
                 )
-            moments, counts = _summarise(
-                values,
-                weights[made] if is_weighted else None,
-                member.counted_steps.get(name),
-                bins[name] if bins else None,
-            )
-            if name in total:
-                moments, counts = total[name][0] + moments, total[name][1] + counts
-            total[name] = moments, counts
-    return total
+            counted_step = member.counted_steps.get(name)
+            new_moments, new_counts = _summarise(values, made_weights, counted_step, bins.get(name))
+            _add(moments, {name: new_moments})
+            _add(counts, {name: new_counts})
+    return moments, counts
 
 
 def _summarise(

@@ -38,7 +38,7 @@ Column = NDArray[Any] | Images
 def to_columns(episode: Any) -> tuple[int, dict[str, Column]]:
     """Returns an episode's length and its columns. A single value is repeated in every row.
 
-    An array holds numbers, or `str` objects. It may share its memory with the episode's own.
+    An array holds numbers, or `str` objects. It may share its memory with the episode's value.
     """
     if not hasattr(episode, "items"):
         raise DataError(f"it is of the type {type(episode).__name__}. Give a dict of its features.")

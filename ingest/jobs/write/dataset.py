@@ -18,7 +18,7 @@ from ingest.jobs.write.encoding import Encoding, encode_rows, encode_video
 from ingest.jobs.write.meta import Entry, file_name, video_feature, write_meta
 from ingest.storage.files import Store
 
-_CODEC_NAMES = {"libx264": "h264", "libx265": "hevc", "libsvtav1": "av1"}
+_CODEC_NAMES = {"libx264": "h264", "libx265": "hevc", "libsvtav1": "av1", "libaom-av1": "av1"}
 
 
 def write_dataset(

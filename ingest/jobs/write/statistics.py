@@ -31,6 +31,7 @@ def of_columns(columns: Mapping[str, Any]) -> Statistics:
 
 
 def sampling_step(length: int) -> int:
+    """Returns the distance between the frames that a camera's statistics use."""
     return math.ceil(length / SAMPLED_FRAMES)
 
 

@@ -231,3 +231,12 @@ def test_a_video_that_cannot_be_encoded_names_the_codec_and_writes_nothing(tmp_p
     with pytest.raises(ingest.SetupError, match=f"Cannot encode with {encoding.codec}"):
         ingest.write_dataset(tmp_path, [{"camera": odd_sides}], 30, encoding=encoding)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("encoder", ["libsvtav1", "libaom-av1"])
+def test_info_names_the_codec_and_not_its_encoder(tmp_path, monkeypatch, encoder):
+    # Only some builds of PyAV have libaom.
+    monkeypatch.setattr("ingest.jobs.write.dataset.encode_video", lambda *_: b"")
+    ingest.write_dataset(tmp_path, [{TOP: RGB}], 30, encoding=ingest.Encoding(encoder))
+    info = json.loads((tmp_path / "meta/info.json").read_text())
+    assert info["features"][TOP]["info"]["video.codec"] == "av1"

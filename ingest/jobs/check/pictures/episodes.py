@@ -1,19 +1,25 @@
 """One task of the picture checks: decodes episodes at a small size, and analyses each camera."""
 
-import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ingest.arrays import Floats
 from ingest.catalog import Catalog, DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets
-from ingest.config import Config, DatasetConfig, SampleConfig
+from ingest.config import Config, DatasetConfig
 from ingest.errors import DataError
-from ingest.jobs.check.overrides import override_dataset, override_sample
-from ingest.jobs.check.pictures.camera import CameraAnalysis
-from ingest.jobs.check.pictures.motion import SIZE, joint_motion
+from ingest.jobs.check.pictures.lag import (
+    MIN_MATCHED_ROWS,
+    Lag,
+    estimate_drift,
+    estimate_lag,
+    match,
+)
+from ingest.jobs.check.pictures.motion import SIZE, Pictures, joint_motion, picture_motion
+from ingest.jobs.check.pictures.outages import Outage, find_outages
+from ingest.jobs.check.pictures.swaps import Signature, camera_signature
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.build import build_transforms
@@ -22,12 +28,42 @@ from ingest.samples.report import Report
 _STATE = "state of the robot"
 # Without `deep`, a dataset's sample costs about so many 640×480 frames, within the other limits.
 _BUDGET_FRAMES, _MIN_EPISODES, _MAX_EPISODES, _MAX_ROWS = 8000, 6, 64, 1500
-_CHUNK_ROWS, _MIN_ROWS = 512, 10
+_CHUNK_ROWS, _MIN_ROWS, _PLOTTED_ROWS = 512, 10, 600
 _UNCHECKED = {"allow_nonfinite": True, "float_dtype": "float32"}
 _UNSET = (
     *("sources", "delta_dims", "poses", "transform", "rescale"),
     *("prompts", "rename", "camera_lag"),
 )
+
+
+@dataclass(frozen=True)
+class CameraAnalysis:
+    """What the picture checks keep of one camera in one episode, in place of its frames."""
+
+    lag: Lag
+    scores: Floats | None  # [PARTS, LAGS], or None if there was no motion to match.
+    drift: tuple[int, int] | None  # The lag at the start and at the end, if it changes.
+    outages: list[Outage]
+    signature: Signature
+    speeds: Floats  # [rows, 2]: the picture's speed and the joints', for a plot.
+
+    @classmethod
+    def of(cls, pictures: Pictures, colour: Floats, joints: Floats, fps: float) -> "CameraAnalysis":
+        """Analyses grey `pictures`, given their mean `colour` and the `joints`' velocities."""
+        motion, scores, drift = picture_motion(pictures), None, None
+        if len(pictures) < MIN_MATCHED_ROWS:
+            lag = Lag(None, reason=f"it takes episodes of {MIN_MATCHED_ROWS} or more frames")
+        elif not joints.any():
+            lag = Lag(None, reason="the robot does not move")
+        else:
+            scores, local_scores = match(motion, joints)
+            lag, drift = estimate_lag(scores), estimate_drift(local_scores)
+        outages = find_outages(pictures, joints, fps, lag.frames or 0)
+        if drift:
+            lag = Lag(None, min(lag.confidence, 0.4), "the lag is not steady")
+        speeds = np.column_stack([np.linalg.norm(side, axis=1) for side in (motion, joints)])
+        signature = camera_signature(colour, pictures, motion, joints)
+        return cls(lag, scores, drift, outages, signature, speeds[:_PLOTTED_ROWS])
 
 
 @dataclass(frozen=True)
@@ -68,17 +104,13 @@ def state_keys(dataset: DatasetEntry) -> list[str]:
 def analysis_catalog(config: Config, dataset: DatasetEntry) -> Catalog:
     """Opens the dataset with its state and small cameras as streams, and no lag corrected."""
     streams = {key: {"size": SIZE, "fit": "stretch", **_UNCHECKED} for key in camera_keys(dataset)}
-    sample = SampleConfig().model_dump() | {
-        "streams": streams | {_STATE: {"source": state_keys(dataset), **_UNCHECKED}}
-    }
+    streams[_STATE] = {"source": state_keys(dataset), **_UNCHECKED}
     defaults = DatasetConfig(path=dataset.config.path).model_dump(include=set(_UNSET))
-    settings = dataset.config.model_dump(exclude_unset=True) | defaults  # With its fixes.
-    config = override_sample(override_dataset(config, dataset.number, settings), sample)
-    config = config.replace(
-        {"mixture.on_error": "fail", "loader.batch_size": 1, "loader.decode_device": "cpu"}
-    )
+    changes = {f"mixture.datasets.{dataset.number}.{key}": value for key, value in defaults.items()}
+    changes |= {"sample": {"streams": streams}, "mixture.on_error": "fail"}
+    config = config.replace(changes | {"loader.batch_size": 1, "loader.decode_device": "cpu"})
     opened = open_dataset(config, dataset.number, dataset.name, "all", applies_rules=False)
-    return join_datasets(config, [dataclasses.replace(opened, selection=dataset.selection)])
+    return join_datasets(config, [replace(opened, selection=dataset.selection)])
 
 
 def choose_rows(dataset: DatasetEntry, deep: bool) -> dict[int, range]:
@@ -105,18 +137,18 @@ def analyse_episodes(catalog: Catalog, episodes: dict[int, range]) -> list[Episo
     maker, found = BlockMaker(catalog, build_transforms(catalog)), []
     (dataset,) = catalog.datasets
     for slot, rows in episodes.items():
+        index = int(dataset.episodes.index[slot])
         try:
-            found.append(_analyse_episode(maker, dataset, slot, rows))
+            found.append(EpisodeAnalysis(index, rows, *_analyse(maker, dataset, slot, rows)))
         except DataError as error:
-            found.append(
-                EpisodeAnalysis(int(dataset.episodes.index[slot]), rows, problem=str(error))
-            )
+            found.append(EpisodeAnalysis(index, rows, problem=str(error)))
     return found
 
 
-def _analyse_episode(
+def _analyse(
     maker: BlockMaker, dataset: DatasetEntry, slot: int, rows: range
-) -> EpisodeAnalysis:
+) -> tuple[dict[str, CameraAnalysis], Floats]:
+    """Returns the analysis of each camera in one episode, and the range of each joint."""
     keys, states = camera_keys(dataset), []
     greys: dict[str, list[np.ndarray]] = {key: [] for key in keys}
     colours = dict.fromkeys(keys, np.zeros(SIZE))
@@ -136,4 +168,4 @@ def _analyse_episode(
             pictures, colour = np.clip(pictures * np.float32(scale), 0, 255), colour * scale
         grey = np.rint(pictures).astype(np.uint8)
         cameras[key] = CameraAnalysis.of(grey, colour, joints, dataset.info.fps)
-    return EpisodeAnalysis(int(dataset.episodes.index[slot]), rows, cameras, np.ptp(state, axis=0))
+    return cameras, np.ptp(state, axis=0)

@@ -30,18 +30,19 @@ def _flow(pictures: NDArray[Any], blur: float, cell: int) -> NDArray[Any]:
     blurred = gaussian_filter(pictures, (0, blur, blur))
     change = np.diff(blurred, axis=0)
     down, across = np.gradient((blurred[1:] + blurred[:-1]) / 2, axis=(1, 2))
-
-    def by_cell(values: NDArray[Any]) -> NDArray[Any]:
-        cells = values.reshape(len(values), SIZE[0] // cell, cell, SIZE[1] // cell, cell)
-        return np.asarray(cells.mean(axis=2).mean(axis=3).reshape(len(values), -1))
-
-    xx, xy, yy = by_cell(across * across), by_cell(across * down), by_cell(down * down)
-    xt, yt = by_cell(across * change), by_cell(down * change)
+    products = across * across, across * down, down * down, across * change, down * change
+    xx, xy, yy, xt, yt = (cell_means(product, cell) for product in products)
     # A cell with little texture would turn its noise into a large flow.
     damping = 0.1 * (xx + yy).mean(axis=1, keepdims=True) + 0.05 * (xx + yy) + 1e-3
     xx, yy = xx + damping, yy + damping
     determinant = xx * yy - xy * xy
     return np.hstack([(yy * xt - xy * yt) / determinant, (xx * yt - xy * xt) / determinant])
+
+
+def cell_means(planes: NDArray[Any], cell: int) -> NDArray[Any]:
+    """Averages [N, *SIZE] values in squares of `cell` pixels a side, and returns [N, cells]."""
+    cells = planes.reshape(-1, SIZE[0] // cell, cell, SIZE[1] // cell, cell)
+    return cells.mean(axis=2).mean(axis=3).reshape(len(cells), -1)
 
 
 def joint_motion(state: NDArray[Any]) -> Floats:

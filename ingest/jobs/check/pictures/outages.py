@@ -14,6 +14,7 @@ from scipy.optimize import nnls
 
 from ingest.arrays import Floats
 from ingest.jobs.check.pictures.motion import SIZE, Pictures
+from ingest.jobs.faults import row_ranges
 
 _MIN_SECONDS, _MIN_ROWS = 0.3, 6
 _BLACK = 24  # In grey levels, like the next three. A black picture has no brighter pixel.
@@ -46,8 +47,8 @@ def find_outages(pictures: Pictures, joints: Floats, fps: float, lag: int) -> li
         return bool(inner.sum() >= min(len(inner) / 2, max(fps, 2 * _MIN_ROWS)))
 
     is_black = small.max(axis=1) < _BLACK
-    edges = np.flatnonzero(np.diff(is_black, prepend=False, append=False)).reshape(-1, 2).tolist()
-    found = [Outage("black", a, b) for a, b in edges if b - a >= min_rows and robot_moves(a, b)]
+    black = row_ranges(is_black)
+    found = [Outage("black", a, b) for a, b in black if b - a >= min_rows and robot_moves(a, b)]
 
     steps = np.abs(np.diff(small, axis=0))
     noise = float(np.clip(0.1 * np.quantile(steps.max(axis=1), 0.9), _MIN_NOISE, _MAX_NOISE))

@@ -1,7 +1,7 @@
 """Runs the picture checks, and adds their lags, warnings and suggestions to the reports."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,6 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.config import Config
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check.dataset_report import DatasetReport
-from ingest.jobs.check.episodes import Fault
 from ingest.jobs.check.pictures.episodes import (
     EpisodeAnalysis,
     analyse_episodes,
@@ -22,6 +21,7 @@ from ingest.jobs.check.pictures.episodes import (
 )
 from ingest.jobs.check.pictures.lag import Lag, estimate_lag, is_outlier, pool_scores
 from ingest.jobs.check.pictures.swaps import find_swaps
+from ingest.jobs.faults import Fault
 
 _MAX_TASKS = 2000  # For one dataset.
 
@@ -36,32 +36,33 @@ class Finding:
 
 
 def check_pictures(
-    datasets: Mapping[int, DatasetEntry], reports: list[DatasetReport], config: Config, deep: bool
+    datasets: Iterable[DatasetEntry], reports: list[DatasetReport], config: Config, deep: bool
 ) -> "dict[str, PictureResult]":
-    """Checks the cameras of `datasets`, which are keyed by number, and updates their reports.
+    """Checks the datasets' cameras, and updates their reports. `config` has their fixes.
 
     Returns the results by dataset name.
     """
     results, tasks = {}, []
-    for number, dataset in datasets.items():
-        if not (keys := camera_keys(dataset)):
+    for dataset in datasets:
+        keys, report = camera_keys(dataset), reports[dataset.number]
+        if not keys:
             continue
         if not state_keys(dataset):
             lag = Lag(None, reason="there is no observation.state, and no stream named state")
-            reports[number].camera_lag = {key: _lag_summary(dataset, key, lag, []) for key in keys}
+            report.camera_lag = {key: _lag_summary(dataset, key, lag, []) for key in keys}
             continue
         catalog = analysis_catalog(config, dataset)
-        results[number] = PictureResult(dataset, reports[number], catalog)
+        results[dataset.name] = PictureResult(dataset, report, catalog)
         chosen = list(choose_rows(dataset, deep).items())
         size = max(len(chosen) // _MAX_TASKS, 1)
         for start in range(0, len(chosen), size):
             partition = dict(chosen[start : start + size])
             tasks.append(Task(catalog, partition, sum(map(len, partition.values()))))
     for task, episodes in run_tasks(analyse_episodes, tasks, config.loader, "Checking pictures"):
-        results[task.shared.datasets[0].number].episodes += episodes
+        results[task.shared.datasets[0].name].episodes += episodes
     for result in results.values():
         result.update_report()
-    return {result.dataset.name: result for result in results.values()}
+    return results
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from ingest.arrays import Floats
-from ingest.jobs.check.pictures.motion import SIZE, Pictures
+from ingest.jobs.check.pictures.motion import Pictures, cell_means
 
 MIN_EPISODES = 3
 Signature = dict[str, Floats]  # The features of one camera in one episode, by cue.
@@ -34,15 +34,10 @@ def camera_signature(
     speeds = gaussian_filter1d(speeds, 3, axis=0)
     speeds = (speeds - speeds.mean(axis=0)) / (speeds.std(axis=0) + 1e-9)
     return {
-        "colour": _by_cell(colour),
-        "variation": np.log(_by_cell(variation) + 2),
+        "colour": cell_means(colour, _CELL).ravel(),
+        "variation": np.log(cell_means(variation, _CELL).ravel() + 2),
         "joints": speeds[:, 0] @ speeds[:, 1:] / len(speeds),  # Correlations of the speeds.
     }
-
-
-def _by_cell(planes: Floats) -> Floats:
-    cells = planes.reshape(-1, SIZE[0] // _CELL, _CELL, SIZE[1] // _CELL, _CELL)
-    return np.asarray(cells.mean(axis=(2, 4)).ravel())
 
 
 def find_swaps(episodes: Mapping[int, tuple[Signature, Signature]]) -> list[int]:

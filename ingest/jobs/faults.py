@@ -1,28 +1,33 @@
-"""One task of `check`: finds all faults of some episodes, with the loader's own code."""
+"""Finds the faults of datasets' episodes, in parallel and with the code that the loader runs."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry, StreamSpec
 from ingest.catalog.build import unprocessed_catalog
-from ingest.catalog.curation.idle import true_ranges
+from ingest.config import LoaderConfig
 from ingest.datasets.pictures import Footage
 from ingest.datasets.rows import Rows
-from ingest.errors import AmbiguousDataError, ConfigError, DataError
+from ingest.errors import AmbiguousDataError, ConfigError, DataError, IngestError
+from ingest.graph.cluster.tasks import Task, run_tasks
+from ingest.jobs.partitions import count_frames, partition_episodes
 from ingest.samples.columns import blank
+from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.checks import NumberChecks
 from ingest.samples.numbers.steps import require_finite_pixels
 from ingest.samples.read.pairing import pair_frames
 from ingest.samples.read.reader import Reader
+from ingest.samples.report import SkipCounter, Skipped, skip_cap
 
 if TYPE_CHECKING:
     from ingest.samples.cameras.decoding import CameraDecoder
 
+logger = logging.getLogger("ingest")
 _CHUNK_BYTES = 128 << 20
 
 
@@ -48,7 +53,7 @@ class ScanResult:
 
 
 @dataclass(frozen=True)
-class ScanTarget:
+class _Target:
     """One dataset to check, and how."""
 
     catalog: Catalog  # The dataset's `unprocessed_catalog`.
@@ -57,7 +62,59 @@ class ScanTarget:
     deep: bool  # Whether to decode every frame.
 
 
-def check_episodes(target: ScanTarget, episode_slots: list[int]) -> ScanResult:
+def find_faults(
+    catalogs: Iterable[Catalog], loader: LoaderConfig, deep: bool = False, title: str = "Checking"
+) -> dict[int, ScanResult]:
+    """Returns the faults and warnings of all selected episodes, by dataset number.
+
+    They are sorted by episode. `title` labels the progress bar.
+    """
+    tasks, found = [], {}
+    for catalog in catalogs:
+        for dataset in catalog.datasets:
+            found[dataset.number] = ScanResult()
+            alone, numbers = replace(catalog, datasets=(dataset,)), None
+            with suppress(IngestError):  # Opening the whole mixture raises this error again.
+                transforms = build_transforms(alone, statistics=False)
+                numbers = NumberChecks(catalog.streams, dataset, transforms[dataset.number])
+            target = _Target(unprocessed_catalog(catalog, dataset), catalog.streams, numbers, deep)
+            for slots in partition_episodes(dataset, 5000 if deep else 50_000):
+                tasks.append(Task(target, slots, count_frames(dataset, slots)))
+    for task, scan in run_tasks(_check_episodes, tasks, loader, title):
+        total = found[task.shared.catalog.datasets[0].number]
+        total.faults += [f for f in scan.faults if f.episode is not None or f not in total.faults]
+        total.warnings += scan.warnings
+    for scan in found.values():
+        scan.faults.sort(key=lambda fault: fault.episode or 0)
+        scan.warnings.sort(key=lambda warning: warning.episode or 0)
+    return found
+
+
+def skip_faulty_episodes(catalog: Catalog) -> Catalog:
+    """Returns the catalog without the episodes that the loader would skip with `on_error: skip`."""
+    if catalog.config.mixture.on_error != "skip":
+        return catalog
+    scans = find_faults([catalog], catalog.config.loader)
+    counter, datasets = SkipCounter(skip_cap(catalog)), []
+    for dataset, scan in zip(catalog.datasets, scans.values(), strict=True):
+        faulty = {f.episode: f.message for f in scan.faults if f.episode is not None}
+        for episode, message in faulty.items():
+            reason = f"Dataset {dataset.name!r}, episode {episode}: {message}"
+            counter.add(Skipped(dataset=dataset.name, episode=episode, reason=reason, positions=[]))
+            logger.warning("Skipping: %s", reason)
+        kept = ~np.isin(dataset.episodes.index[dataset.selection.episode_slot], list(faulty))
+        if not kept.any():
+            raise DataError(f"Dataset {dataset.name!r} has no valid episode. Remove it.")
+        datasets.append(replace(dataset, selection=dataset.selection.subset(kept)))
+    return replace(catalog, datasets=tuple(datasets))
+
+
+def row_ranges(flags: np.ndarray) -> list[list[int]]:
+    """Returns the [start, stop] of each stretch of rows whose flags are true."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def _check_episodes(target: _Target, episode_slots: list[int]) -> ScanResult:
     checker = _Checker(target)
     for episode_slot in episode_slots:
         checker.check(episode_slot)
@@ -65,7 +122,7 @@ def check_episodes(target: ScanTarget, episode_slots: list[int]) -> ScanResult:
 
 
 class _Checker:
-    def __init__(self, target: ScanTarget) -> None:
+    def __init__(self, target: _Target) -> None:
         self._target, self._numbers = target, target.numbers
         self._dataset, self._files = target.catalog.datasets[0], Reader(target.catalog).files
         self._cameras: dict[str, tuple[Catalog, Reader, CameraDecoder]] = {}
@@ -89,10 +146,8 @@ class _Checker:
                     self.result.warnings.append(Fault(self._episode, "video", warning, key))
         if rows is None:
             return
-        try:
+        with self._recording("timestamps"):
             pair_frames(dataset, rows.seconds, footage)
-        except DataError as error:
-            self._add_fault("timestamps", error)
         for name, binding in dataset.bindings.items():
             key = binding.feature.key
             if key in footage:
@@ -102,22 +157,20 @@ class _Checker:
     def _read_rows(self, episode_slot: int) -> Rows | None:
         """Reads the rows, stream by stream if they fail together, so one fault hides no other."""
         dataset = self._dataset
-        try:
-            rows = dataset.rows(self._files, episode_slot)
-        except DataError:
-            try:
-                rows = dataset.with_streams([]).rows(self._files, episode_slot)
-            except DataError as error:
-                self._add_fault("rows", error)
-                return None
+        with suppress(DataError):
+            return dataset.rows(self._files, episode_slot)
+        with self._recording("rows"):
+            rows = dataset.with_streams([]).rows(self._files, episode_slot)
             for name, binding in dataset.bindings.items():
                 with self._recording("rows", binding.feature.key):
                     alone = _with_one_stream(dataset, name).rows(self._files, episode_slot)
                     rows.values.update(alone.values)
                     rows.absent.update(alone.absent)
-        return rows
+            return rows
+        return None
 
     def _check_numbers(self, rows: Rows, episode_slot: int) -> None:
+        """Records the faults of an episode's numbers, with their rows if some samples are valid."""
         needed = {key for key, feature in self._dataset.features.items() if not feature.is_camera}
         if self._numbers is None or not needed <= rows.values.keys():
             return
@@ -132,8 +185,7 @@ class _Checker:
         selected = selection.length[selection.episode_slot == episode_slot].sum() if found else 0
         for fault in found:
             is_bad = np.isin(np.arange(len(rows.seconds)), fault.frames)
-            ranges = np.transpose(true_ranges(is_bad, np.zeros(1, np.int64))).tolist()
-            bad = list(map(tuple, ranges)) if is_bad.sum() < selected else []
+            bad = [(a, b) for a, b in row_ranges(is_bad)] if is_bad.sum() < selected else []
             kind = "rows" if fault.is_absent else "values"
             details = fault.message, fault.key, fault.settings
             self.result.faults.append(
@@ -145,9 +197,8 @@ class _Checker:
         if name not in self._cameras:
             from ingest.samples.cameras.decoding import CameraDecoder
 
-            catalog = unprocessed_catalog(
-                self._target.catalog, _with_one_stream(self._dataset, name)
-            )
+            alone = _with_one_stream(self._dataset, name)
+            catalog = unprocessed_catalog(self._target.catalog, alone)
             decoder = CameraDecoder(catalog.streams, catalog.config.loader)
             self._cameras[name] = catalog, Reader(catalog, self._files), decoder
         catalog, reader, decoder = self._cameras[name]
@@ -159,23 +210,20 @@ class _Checker:
             decoder.decode_into(episode_slice, cameras)
             require_finite_pixels(self._target.streams, episode_slice, cameras)
 
-    def _add_fault(
-        self, kind: str, error: DataError, key: str | None = None, stream: str | None = None
-    ) -> None:
-        needs_choice = isinstance(error, AmbiguousDataError)
-        fault = Fault(self._episode, kind, str(error), key, error.settings, needs_choice, stream)
-        if fault not in self.result.faults[-8:]:
-            self.result.faults.append(fault)
-
     @contextmanager
-    def _recording(self, kind: str, key: str, stream: str | None = None) -> Iterator[None]:
+    def _recording(
+        self, kind: str, key: str | None = None, stream: str | None = None
+    ) -> Iterator[None]:
         """Records a `DataError` as a fault, and carries on."""
         try:
             yield
         except DataError as error:
-            self._add_fault(kind, error, key, stream)
+            is_choice = isinstance(error, AmbiguousDataError)
+            fault = Fault(self._episode, kind, str(error), key, error.settings, is_choice, stream)
+            if fault not in self.result.faults[-8:]:
+                self.result.faults.append(fault)
 
 
 def _with_one_stream(dataset: DatasetEntry, name: str) -> DatasetEntry:
     """Returns the dataset with one stream, and without the timestamp check."""
-    return dataclasses.replace(dataset.with_streams([name]), skip_timestamp_check=True)
+    return replace(dataset.with_streams([name]), skip_timestamp_check=True)
