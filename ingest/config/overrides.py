@@ -81,8 +81,8 @@ def _with_value(node: Any, steps: Sequence[str], value: Any) -> Any:
     if isinstance(node, BaseModel):
         given = {key: getattr(node, key) for key in node.model_fields_set}
         return given | {step: _with_value(dict(node).get(step), rest, value)}
-    if not isinstance(node, Mapping | None):
-        raise LookupError("the path leads into a single value. Replace that value whole")
+    if not isinstance(node, Mapping):  # A short form, such as `source: cam`, becomes a section.
+        node = None
     if step == "*":
         return node and {key: _with_value(entry, rest, value) for key, entry in node.items()}
     entries = dict(node or {})
@@ -93,7 +93,8 @@ def _with_value(node: Any, steps: Sequence[str], value: Any) -> Any:
 def _split_key(entries: Mapping[Any, Any], steps: Sequence[str]) -> tuple[Any, list[str]]:
     """Splits off the longest key that exists, since a key such as observation.state has dots."""
     keys = {str(key): key for key in entries}
-    for count in range(len(steps), 0, -1):
+    max_steps = 1 + max((name.count(".") for name in keys), default=0)
+    for count in range(min(len(steps), max_steps), 0, -1):
         if (name := ".".join(steps[:count])) in keys:
             return keys[name], list(steps[count:])
     return steps[0], list(steps[1:])

@@ -74,7 +74,7 @@ class AuditedSource:
             self._gaps = Ranges(unexplained[~self._seen.contains(unexplained[:, 0])])
             has_dropped = len(self._gaps.pairs) > _MAX_GAPS
         else:
-            has_dropped = len(gaps | self._seen) > len(self._seen)
+            has_dropped = len(gaps | self._seen) > len(self._seen)  # Some gap was never delivered.
         return "dropped rows, as filter does" if has_dropped else None
 
     def _matches_plan(self, offsets: Ints, ids: Values) -> bool:

@@ -94,9 +94,9 @@ def make_batches(
 def next_batch_size(batch_size: int, samples_left: int, batches_left: int) -> int:
     """Returns `batch_size`, or less if this rank would run out of samples before the others.
 
-    DDP waits for ever for a rank that has had its last batch. So a rank that is short spreads its
-    last samples over more batches. With batches of 32, and 96 samples left for 4 batches,
-    successive calls give 32, 22, 32 and 32, and the last batch then gets the 10 that remain.
+    Under DDP all ranks must get the same number of batches. A rank that is short of samples keeps
+    its batches full until near the end, and then shrinks some to make up the count. So with
+    batches of 32, 96 samples that must fill 4 batches arrive as 32, 22, 32 and 10.
     """
     missing = batches_left - math.ceil(samples_left / batch_size)
     if missing <= 0 or samples_left > 2 * missing * batch_size:

@@ -92,7 +92,8 @@ class EpochProgress:
     def _pending_in_use(self) -> ReadyBatch | None:
         """The pending batch if it may be a training loop's first, which a checkpoint must count.
 
-        That is so while its iterator is open, unless another iterator is already the loop.
+        After one batch, a peek looks like a training loop, so an open iterator is taken for one.
+        But if another open iterator is past its first batch, that one is the training loop.
         """
         return self._pending if self._peeking and not self._open_loops else None
 

@@ -121,8 +121,8 @@ class Loader:
         try:
             if isinstance(epochs, PlannedEpochs):
                 yield from epochs
-            else:
-                yield from epochs.run_epoch(self.sampler if self.sampler is not None else ())
+            elif self.sampler is not None:
+                yield from epochs.run_epoch(self.sampler)
         except GeneratorExit:
             raise
         except BaseException:

@@ -111,21 +111,21 @@ class PlannedEpochs:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the data state of the ranks whose progress is known. Warns of missing ones."""
-        extra, world_size = self._loader_state, self._identity.world_size
+        loader_state, world_size = self._loader_state, self._identity.world_size
         if self._current is None:  # Nothing was delivered since the loader was made or resumed.
-            state = self.pipeline.plan_for_epoch(extra.epoch).state
-            ranks = tuple(range(world_size)) if extra.has_all_ranks else extra.ranks
+            state = self.pipeline.plan_for_epoch(loader_state.epoch).state
+            ranks = tuple(range(world_size)) if loader_state.has_all_ranks else loader_state.ranks
         else:
             progress, tracker = self._current.store.read(), self._current.tracker
             state, ranks = tracker.state(progress.items()), tuple(sorted(progress))
             ended = self._current.includes_last_batch
-            extra = replace(extra, block_size=tracker.shard.block_size, ended=ended)
+            loader_state = replace(loader_state, block_size=tracker.shard.block_size, ended=ended)
             if len(ranks) < world_size:
                 logger.warning(
                     "This data state covers only the ranks %s. Save each rank's.", list(ranks)
                 )
-        extra = replace(extra, world_size=world_size, ranks=ranks)
-        return state.to_dict() | {"loader": extra.to_dict()}
+        loader_state = replace(loader_state, world_size=world_size, ranks=ranks)
+        return state.to_dict() | {"loader": loader_state.to_dict()}
 
     def load_state_dict(self, state: SavedState) -> None:
         """Stops the workers, and plans what `state` has left to do.
@@ -134,24 +134,27 @@ class PlannedEpochs:
         the same plan and world size, and has to include this rank.
         """
         saved, identity = read_state(state), self._identity
-        extra = read_loader_state(state, self._config.loader.batch_size)
-        pipeline = Pipeline(self._config, self._split, state, extra.epoch)
-        if extra.has_all_ranks:  # The rest of the plan can then be sharded in any way.
-            extra = LoaderState(extra.epoch, extra.ended or saved.is_finished)
+        loader_state = read_loader_state(state, self._config.loader.batch_size)
+        pipeline = Pipeline(self._config, self._split, state, loader_state.epoch)
+        if loader_state.has_all_ranks:  # The rest of the plan can then be sharded in any way.
+            loader_state = LoaderState(loader_state.epoch, loader_state.ended or saved.is_finished)
             pipeline = pipeline.rebalanced(identity.world_size)
         else:
             planned = pipeline.plan.state
             is_same_plan = (planned.names, planned.mix) == (saved.names, saved.mix)
-            is_same_rank = extra.world_size == identity.world_size and identity.rank in extra.ranks
+            is_same_rank = (
+                loader_state.world_size == identity.world_size
+                and identity.rank in loader_state.ranks
+            )
             if not (is_same_plan and is_same_rank):
                 raise ConfigError(
-                    f"This data state covers only the ranks {list(extra.ranks)} of "
-                    f"{extra.world_size}, as happens without torch.distributed. Load each rank's "
-                    "own with the same config, or pass a list of all ranks' states."
+                    f"This data state covers only the ranks {list(loader_state.ranks)} of "
+                    f"{loader_state.world_size}, as happens without torch.distributed. Load each "
+                    "rank's own with the same config, or pass a list of all ranks' states."
                 )
         self.close()
         self.pipeline, self._loaded_state = pipeline, state
-        self._loader_state, self._current = extra, None
+        self._loader_state, self._current = loader_state, None
 
     def _current_or_next_epoch(self) -> EpochProgress:
         """Returns the progress of the unfinished epoch, and begins an epoch if there is none."""
@@ -164,16 +167,16 @@ class PlannedEpochs:
                 self.reader.stats = Stats()
         if not last:
             self._check_against_other_ranks()
-        extra = self._loader_state
-        plan = self.pipeline.plan_for_epoch(extra.epoch)
+        loader_state = self._loader_state
+        plan = self.pipeline.plan_for_epoch(loader_state.epoch)
         shard = self.pipeline.shard(plan, self._identity.rank, self._identity.world_size)
         # A resumed state that lacks some ranks is valid only with the same blocks as before.
-        block_size = extra.block_size or shard.block_size
-        shard = replace(shard, block_size=block_size, last_round=extra.last_round)
+        block_size = loader_state.block_size or shard.block_size
+        shard = replace(shard, block_size=block_size, last_round=loader_state.last_round)
         settings = self._split, shard.batch_size, self._config.loader.block_size
         name = shared_key(settings, self.pipeline.plan.state.to_dict())
         tracker, peeks = ProgressTracker(plan.state, shard), last.peeks if last else 0
-        self._current = EpochProgress(name, extra.epoch, tracker, peeks)
+        self._current = EpochProgress(name, loader_state.epoch, tracker, peeks)
         return self._current
 
     def _full_epoch_shard(self) -> RankShard:
@@ -189,9 +192,11 @@ class PlannedEpochs:
         number, shard = self._loader_state.epoch, current.tracker.shard
         remaining = replace(shard, done=Ranges(current.tracker.state().done))
         first = Epoch.for_shard(shard, shard.batch_size, number)
-        if first.batches is not None:  # Matching the other ranks needs a state that covers them.
-            is_known = self._loader_state.has_all_ranks
-            first.batches = first.batches - current.steps if is_known else None
+        # The current epoch still owes as many batches as the other ranks will take. If the loaded
+        # state lacks some ranks, their counts are unknown, and no count is enforced.
+        if first.batches is not None:
+            has_all_ranks = self._loader_state.has_all_ranks
+            first.batches = first.batches - current.steps if has_all_ranks else None
         epochs: Iterable[Epoch] = [first]
         later_shard = None
         if shard.total is not None:  # A finite plan is followed by one full epoch after another.

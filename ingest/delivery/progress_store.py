@@ -111,11 +111,10 @@ class ProgressStore:
     def _equivalent_step(self, other: ProgressRecord) -> int:
         """Returns this rank's current step, as counted by the rank that published `other`.
 
-        Normally the counts are equal. But say that one rank took 3 batches alone, and then all
-        began the training loop. Its `loop_start` is then 3 and the others' is 0, so steps are
-        matched by their distance from `loop_start`. That applies only once the rank with the
-        earlier `loop_start` is over a step past the later one, which shows that it began no loop
-        there itself.
+        If one rank took 3 batches alone before the training loop, its step 5 is the others' step 2.
+        So steps are counted from each rank's `loop_start`. But those also differ for a moment when
+        all ranks begin a new loop, since a rank updates its `loop_start` only on the loop's second
+        batch. Until the other rank is past that batch, the plain counts are compared.
         """
         this = self.latest
         earlier, later = sorted([this, other], key=lambda record: record.loop_start)

@@ -95,7 +95,7 @@ def _configure(context: DataContext, graph: Graph, key: ExecutionKey) -> None:
     context.autoscaling_config = dataclasses.replace(
         context.autoscaling_config, actor_pool_util_upscaling_threshold=0.9
     )
-    if key.is_exclusive:
+    if key.is_run_by_ingest:
         # Without a limit, Ray fills half of its object store with blocks that nobody needs yet.
         blocks = _BLOCKS_PER_WORKER * graph.pool.max_size + _SPARE_BLOCKS
         limit = max(_MIN_LIMIT_BYTES, blocks * graph.block_size * catalog.sample_bytes)

@@ -254,7 +254,7 @@ class Coordinator:
         try:
             specs = await asyncio.to_thread(list, tracker.next_specs())
         except IngestError as error:  # The sampler gave a bad index.
-            if not key.is_exclusive:  # There may be no consumer that polls for events.
+            if not key.is_run_by_ingest:  # There may be no consumer that polls for events.
                 raise
             channel.add_event(Event(epoch, error=error))
             specs = []

@@ -49,7 +49,8 @@ class _StreamDataConfig(DataConfig):
         """Returns each rank's iterators, by dataset name. Ray Train calls it."""
         others = {name: d for name, d in datasets.items() if not d.context.get_config(ORIGIN)}
         shards = super().configure(others, world_size, worker_handles, worker_node_ids, **kwargs)
-        for name in datasets.keys() - others.keys():
+        # "train" goes first, so that it gets to reserve CPUs.
+        for name in sorted(datasets.keys() - others.keys(), key=lambda key: (key != "train", key)):
             iterators = self._shard(name, datasets[name], world_size, worker_node_ids)
             for shard, iterator in zip(shards, iterators, strict=True):
                 shard[name] = iterator
@@ -90,7 +91,7 @@ class _StreamDataConfig(DataConfig):
             works = [SamplerWork(whole.work.indices, 0, r, world_size) for r in range(world_size)]
             block_size = whole.block_size
         else:
-            pipeline = pipeline.rebalanced(world_size)
+            pipeline = pipeline.rebalanced(world_size)  # A resumed plan may be left uneven.
             shards = [pipeline.shard(pipeline.plan, rank, world_size) for rank in range(world_size)]
             works, block_size = [PlannedWork(shard) for shard in shards], shards[0].block_size
         # All datasets are sharded before any starts, so they all see the same CPUs free. Only one
@@ -105,10 +106,12 @@ class _StreamDataConfig(DataConfig):
             max_blocks=works[0].max_blocks,
         )
         # A pool that grew before a slower rank had started its own would take that rank's CPUs.
+        # So no graph gets tokens until all have started.
         barrier = None
         if pool.max_size > pool.size:
             barrier = StartBarrier(whole.coordinator, uuid.uuid4().hex, world_size)
         # One coordinator could not keep up with hundreds of ranks, so each node gets its own.
+        # The ranks on rank 0's node use the one that `stream` made.
         coordinators = [whole.coordinator if n == nodes[0] else get_coordinator(n) for n in nodes]
         return [
             Graph(pipeline, work, block_size, pool, coordinator, barrier=barrier)

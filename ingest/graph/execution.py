@@ -100,13 +100,13 @@ class Execution:
     ) -> None:
         """Starts iterating. `coordinator` and `key` are None if `ingest.stream` was not used."""
         self._coordinator, self._key, self._timeout_s = coordinator, key, stall_timeout_s
-        self._is_exclusive = key is not None and key.is_exclusive
+        self._is_run_by_ingest = key is not None and key.is_run_by_ingest
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._block_slot = threading.Semaphore(1)  # The inbox holds one block at most.
         self._stopped = False
         self._ray_failure: LostWorkerError | None = None  # Once set, no actor may be called.
         health.on_failure(self._on_ray_failure)
-        if key and not self._is_exclusive:
+        if key and not self._is_run_by_ingest:
             ray.get(coordinator.subscribe.remote(key.channel))
         self._thread = threading.Thread(target=self._receive_blocks, args=[iterator], daemon=True)
         self._thread.start()
@@ -145,7 +145,7 @@ class Execution:
         _reserving_cpus.discard(self)
         self._block_slot.release()
         self._inbox.put(_STOPPED)
-        if self._key and self._is_exclusive and ray.is_initialized() and not self._ray_failure:
+        if self._key and self._is_run_by_ingest and ray.is_initialized() and not self._ray_failure:
             with suppress(RayError):
                 self._coordinator.stop.remote(self._key.channel)
         if self._thread is not threading.current_thread():
@@ -204,9 +204,9 @@ class Execution:
             yield from _events_to_blocks(status.events)
             # After a user's `limit`, Ray ends the workers on purpose while blocks still arrive. So
             # in a user's dataset, lost workers are an error only once the blocks stop too.
-            if status.stall_error and (self._is_exclusive or no_block_since_poll):
+            if status.stall_error and (self._is_run_by_ingest or no_block_since_poll):
                 raise status.stall_error
-            if status.events or (status.is_idle and self._is_exclusive):
+            if status.events or (status.is_idle and self._is_run_by_ingest):
                 last_progress = time.monotonic()
             if time.monotonic() - last_progress > self._timeout_s:
                 raise LostWorkerError(

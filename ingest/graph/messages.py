@@ -20,7 +20,7 @@ class ExecutionKey:
     is_persistent: bool = False  # Whether the graph waits for another epoch when its work is done.
 
     @property
-    def is_exclusive(self) -> bool:
+    def is_run_by_ingest(self) -> bool:
         """Whether `execution.run` started this execution, for one consumer and with no operators.
 
         Otherwise the user holds the dataset, and may have added operators or split it.

@@ -60,7 +60,8 @@ class BlockTracker:
     def has_read_tasks_for(self, work: Work) -> bool:
         """Returns whether the source has enough unused read tasks to emit all of `work`'s tokens.
 
-        Work of unknown length needs three quarters of all read tasks. Two are kept spare.
+        A graph has `MAX_READ_TASKS` for its whole life, of which two are kept spare. An epoch
+        counts as at most three quarters of them, even if it is longer or its length is unknown.
         """
         limit = read_tasks.MAX_READ_TASKS
         needed = read_tasks.count_read_tasks(work.max_blocks, self._min_tokens)

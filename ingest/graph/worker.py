@@ -74,7 +74,7 @@ class ReadAndDecode:
         except BlockCancelled:
             pass
         except IngestError as error:
-            if not key.is_exclusive:  # There may be no consumer that polls for events.
+            if not key.is_run_by_ingest:  # There may be no consumer that polls for events.
                 raise
             # If it were raised here, Ray would log it with tracebacks before the consumer saw it.
             event = Event(spec.epoch, error=error.with_context(""))

@@ -75,6 +75,13 @@ def test_overrides_take_brackets_negative_indices_and_wildcards(file):
     assert config.sample.streams["observation.effort"].horizon == 4
 
 
+def test_an_override_turns_a_short_form_into_a_section(file):
+    overrides = ["sample.streams.x.source=cam", "sample.streams.x.source.key=wrist"]
+    assert ingest.load_config(file, overrides) == ingest.load_config(
+        file, ["sample.streams.x.source={key: wrist}"]
+    )
+
+
 @pytest.mark.parametrize("path", ["${HOME}/a", "a${b", "???", "a # b: c"])
 def test_paths_stay_text_through_overrides_and_saving(path, tmp_path):
     config = ingest.parse_config({"mixture": {"datasets": [{"path": path}]}}, ["loader.seed=1"])

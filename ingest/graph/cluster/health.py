@@ -161,7 +161,8 @@ def on_failure(method: Callable[[LostWorkerError], None]) -> None:
 @contextmanager
 def without_core_exit() -> Iterator[None]:
     """Keeps the C++ core of a `ray.init` in this context from exiting when Ray dies."""
-    # Without a raylet's id, the core takes a process whose parent is init for an orphaned worker.
+    # The core exits if the GCS is away for so many seconds, or if it thinks that the raylet has
+    # died. It is given our own pid as the raylet's, or it would judge by our parent process.
     variables = {_RECONNECT_VARIABLE: str(10**6), "RAY_RAYLET_PID": str(os.getpid())}
     for name, value in variables.items():
         os.putenv(name, value)  # Bypasses os.environ, which Ray copies to its child processes.

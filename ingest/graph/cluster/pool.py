@@ -52,6 +52,7 @@ def plan_pool(
             f"{cluster.cpus:g}. Lower loader.decode_workers, or add CPU nodes."
         )
     free_cpus = int(cluster.free_cpus) // ranks
+    # By default each free CPU gets a worker. If none is free, a few workers share the busy ones.
     size = free_cpus or min(int(cluster.cpus) // ranks, _MAX_OVERSUBSCRIBED)
     size = requested or min(size, cluster.workers_per_rank or size)
     size = max(1, size if max_blocks is None else min(size, max_blocks))
@@ -65,7 +66,7 @@ def plan_pool(
             )
     reserves = may_reserve and size <= free_cpus
     grows = reserves and not (requested or gpus or cluster.workers_per_rank)
-    max_size = 2 * size + 8 if grows else size
+    max_size = 2 * size + 8 if grows else size  # Room for the CPUs that an autoscaler adds.
     max_size = max_size if max_blocks is None else max(size, min(max_size, max_blocks))
     nodes = () if gpus or grows else _nodes_for(cluster, size * ranks, reserves)
     return Pool(size, max_size, int(reserves), gpus, tuple(node.id for node in nodes))
