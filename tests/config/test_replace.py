@@ -64,7 +64,7 @@ def test_a_wildcard_over_no_streams_changes_nothing():
     [
         ("loader.batchsize", 8, "loader.batchsize: unknown key. Did you mean 'batch_size'"),
         ("loader.batch_size", 0, "loader.batch_size: .*greater than or equal to 1"),
-        ("loader.seed.x", 0, "Cannot set loader.seed.x: .*single value"),
+        ("loader.seed.x", 0, "loader.seed: Input should be a valid integer"),
         ("mixture.datasets.2.weight", 1, "a list of 2 has no such entry"),
         ("mixture.datasets.0.weight", 1, "datasets.1 has no weight"),
     ],
