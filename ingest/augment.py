@@ -48,6 +48,7 @@ class RandomCrop:
         }
 
     def for_validation(self, values: Values) -> Values:
+        """Crops the centre of the cameras in `values`, a block's columns."""
         names = [n for n in _cameras(values, None) if self.streams is None or n in self.streams]
         centres = {name: np.full((len(values[name]), 2), 0.5) for name in names}
         return values | {name: self._crop(name, values[name], centres[name]) for name in names}
@@ -104,6 +105,7 @@ class ColorJitter:
         return values
 
     def for_validation(self, values: Values) -> Values:
+        """Returns `values` unchanged."""
         return values
 
 
@@ -139,6 +141,7 @@ class CameraDropout:
         return values
 
     def for_validation(self, values: Values) -> Values:
+        """Returns `values` unchanged."""
         return values
 
 
