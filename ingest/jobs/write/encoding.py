@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -53,6 +54,10 @@ def encode_video(frames: Iterable[NDArray[np.uint8]], fps: float, encoding: Enco
             for number, frame in enumerate(frames):
                 if number == 0:
                     video.height, video.width = frame.shape[:2]
+                    # Under root, SVT-AV1 gives real-time priority to the thread that opens it, for
+                    # good. The caller's thread and its child processes would starve the machine.
+                    with ThreadPoolExecutor(1) as opener:
+                        opener.submit(container.start_encoding).result()
                 pixels = np.ascontiguousarray(frame)
                 container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
             container.mux(video.encode())

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -231,6 +232,12 @@ def test_a_video_that_cannot_be_encoded_names_the_codec_and_writes_nothing(tmp_p
     with pytest.raises(ingest.SetupError, match=f"Cannot encode with {encoding.codec}"):
         ingest.write_dataset(tmp_path, [{"camera": odd_sides}], 30, encoding=encoding)
     assert not any(tmp_path.iterdir())
+
+
+def test_av1_encoding_leaves_the_callers_scheduling_policy_alone(tmp_path):
+    before, frames = os.sched_getscheduler(0), np.zeros((2, 64, 64, 3), np.uint8)
+    ingest.write_dataset(tmp_path, [{TOP: frames}], 30, encoding=ingest.Encoding("libsvtav1"))
+    assert os.sched_getscheduler(0) == before
 
 
 @pytest.mark.parametrize("encoder", ["libsvtav1", "libaom-av1"])
