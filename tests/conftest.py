@@ -23,10 +23,12 @@ os.environ |= {
 
 @pytest.hookimpl(tryfirst=True)  # Before pytest-xdist reads the groups.
 def pytest_collection_modifyitems(items):
-    """Marks the tests that start Ray: `make quick` leaves them out, and one process runs them."""
+    """Marks the tests that start Ray or an S3 server. One process runs all those with Ray."""
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.ray)
+        if "s3" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.xdist_group("ray"))
 

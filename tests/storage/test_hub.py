@@ -28,6 +28,8 @@ from tests.support import (
     video_file,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def versions(tmp_path):

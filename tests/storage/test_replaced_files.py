@@ -22,6 +22,8 @@ from tests.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 LENGTH, CHANGED = 40, "changed while it was in use"
 EACH_FILE = pytest.mark.parametrize("file_of", [video_file, data_file], ids=["video", "parquet"])
 

@@ -29,6 +29,8 @@ from tests.support import (
     write_marked,
 )
 
+pytestmark = pytest.mark.slow
+
 H264 = "-c:v libx264 -g 9 -x264-params bframes=3:b-adapt=0:scenecut=0"
 HEVC = "-c:v libx265 -g 8 -x265-params log-level=none:pools=none:frame-threads=1:b-adapt=0"
 FORMS = {

@@ -17,6 +17,8 @@ from ingest.samples.numbers.build import build_transforms
 from ingest.samples.report import Report
 from tests.support import TOP, config_for, ffmpeg, video_file
 
+pytestmark = pytest.mark.slow
+
 LENGTH, HEIGHT, WIDTH = 12, 64, 80  # Unless 32 divides the width, FFmpeg's filters convert colour.
 FULL_RANGE = ["-color_range", "pc", "-colorspace", "bt709"]
 BT601 = ["-color_range", "tv", "-colorspace", "smpte170m"]
@@ -78,9 +80,6 @@ CLIPS = st.tuples(
 )
 
 
-@pytest.mark.parametrize(
-    "each_decoder", ["pyav", pytest.param("torchcodec", marks=pytest.mark.slow)], indirect=True
-)
 @settings(
     max_examples=25,
     deadline=None,

@@ -21,6 +21,8 @@ from tests.jobs.check.pictures.planting import (
 from tests.jobs.support import WITHOUT_RAY, config_for
 from tests.support import TOP, command_here
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def check(tmp_path_factory):
@@ -67,7 +69,6 @@ def test_a_wrong_correction_is_taken_back(check):
     assert "but its camera_lag is 2" in report.datasets[0].warnings[0].message
 
 
-@pytest.mark.slow
 def test_each_faulty_episode_is_found_shown_and_excluded(check):
     episodes = [late(drawn_episode(seed), 1) for seed in range(10)]
     episodes[1] = frozen(episodes[1], 50, 70)
@@ -123,7 +124,6 @@ def test_an_unclear_lag_gets_a_reason_and_no_estimate(check, name):
         assert lag["frames"] is lag["ms"] is None and lag["confidence"] < 0.5 and lag["reason"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", WITHOUT_A_LAG)
 def test_the_page_says_why_there_is_no_estimate(check, name):
     assert "Cannot tell, as" in check([WITHOUT_A_LAG[name]]).to_html()
@@ -135,7 +135,6 @@ def test_episodes_that_disagree_get_no_lag_and_are_not_excluded(check):
     assert "0 in episodes [0, 2]; 4 in episodes [1, 3]" in report.datasets[0].warnings[0].message
 
 
-@pytest.mark.slow
 def test_each_dataset_of_a_mixture_has_its_own_findings(tmp_path):
     ingest.write_dataset(tmp_path / "a", [late(drawn_episode(0), 2)], 30)
     ingest.write_dataset(tmp_path / "b", [drawn_episode(1), frozen(drawn_episode(2), 40, 80)], 30)
@@ -160,7 +159,6 @@ def test_a_sample_is_analysed_unless_deep(check, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "expected"), [("cr5", {TOP: 1}), ("piper", {TOP: 1, WRIST: 2})], ids=["cr5", "piper"]
 )
-@pytest.mark.slow
 def test_a_real_lag_moves_with_a_planted_shift(data, check, name, expected):
     untouched = ingest.check(config_for(data / name), sync=True)
     assert lags(untouched) == expected and not findings(untouched.datasets[0])
@@ -169,14 +167,12 @@ def test_a_real_lag_moves_with_a_planted_shift(data, check, name, expected):
 
 
 @pytest.mark.parametrize("name", ["g1", "gr1"])
-@pytest.mark.slow
 def test_untouched_recordings_have_no_faulty_episode(data, name):
     (dataset,) = ingest.check(config_for(data / name), sync=True).datasets
     assert dataset.watched_episodes == dataset.episodes and not findings(dataset)
 
 
 @pytest.mark.parametrize("name", ["tactile", "rgbd"])
-@pytest.mark.slow
 def test_depth_images_and_tactile_cameras_raise_nothing(data, name):
     (dataset,) = ingest.check(config_for(data / name), sync=True).datasets
     assert not dataset.warnings and len(dataset.camera_lag) == 3
