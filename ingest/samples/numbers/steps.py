@@ -44,14 +44,14 @@ class NumberSteps:
         self._is_checked = {
             d.number: np.zeros(len(d.episodes.index), bool) for d in catalog.datasets
         }
+        self._lacks_drift = {number: slots.copy() for number, slots in self._is_checked.items()}
         self._faults: dict[tuple[int, int], str] = {}  # By dataset number and episode slot.
 
     def apply(self, episode_slices: Sequence[EpisodeSlice]) -> None:
         """Replaces the `values` of each slice by the transformed ones, or sets its `error`."""
         for episode_slice in episode_slices:
-            checks, rows = self._checks[episode_slice.dataset.number], episode_slice.rows
             # When skipping, a faulty episode's valid samples are skipped too.
-            if self._skips or (rows is not None and checks.has_drift(rows)):
+            if self._skips or self._has_drift(episode_slice):
                 self._check_episode(episode_slice)
         valid = [episode_slice for episode_slice in episode_slices if not episode_slice.error]
         for slices in by_dataset(valid):
@@ -60,6 +60,15 @@ class NumberSteps:
             except DataError:
                 for episode_slice in slices:
                     self._transform_alone(episode_slice)
+
+    def _has_drift(self, episode_slice: EpisodeSlice) -> bool:
+        """Returns whether float32 flattens the slice's episode. A sound one is scanned once."""
+        number, slot = episode_slice.dataset.number, episode_slice.episode_slot
+        if episode_slice.rows is None or self._lacks_drift[number][slot]:
+            return False
+        has_drift = self._checks[number].has_drift(episode_slice.rows)
+        self._lacks_drift[number][slot] = not has_drift
+        return has_drift
 
     def _transform(self, slices: list[EpisodeSlice]) -> None:
         """Transforms slices of one dataset in one call."""
