@@ -1,5 +1,6 @@
 """For any config: the samples, their frequencies, their statistics, and serving."""
 
+import copy
 import itertools
 import random
 from collections import Counter, defaultdict
@@ -10,7 +11,7 @@ import pytest
 import ingest
 from tests.properties import reference_loader as reference
 from tests.properties.cases import TWINS
-from tests.properties.checks import assert_close, places_in, without_noise
+from tests.properties.checks import Case, assert_close, places_in, without_noise
 from tests.support import joined, stacked
 
 _ROUNDS = 12  # How often an average frame comes in the part of an endless stream that is read.
@@ -47,6 +48,26 @@ def test_the_splits_divide_the_selected_frames_by_episode(case):
     assert case.check([everything(case.config)]) == sorted(set(kept) - set(validation))
     if validation:
         assert case.check([everything(case.config, "validation")], False) == validation
+
+
+def test_a_custom_format_gives_the_references_samples(case):
+    """An `EpisodeSource` has one task for each episode, so tasks are left out."""
+    tree = copy.deepcopy(case.tree)
+    tree["loader"]["passes"] = 1
+    for entry in tree["mixture"]["datasets"]:
+        entry["format"] = "tests.properties.user_code:ArraySource"
+        entry["format_args"] = {"fps": reference.read_dataset(entry["path"])[0]}
+        if "task" in entry.get("where", ""):
+            del entry["where"]
+    custom = Case(case.seed, tree)
+    with ingest.loader(custom.config, format="numpy") as loader:
+        for _ in range(2):  # The second epoch reads the frame cache.
+            found = without_noise(joined(loader))
+            places = places_in(found)
+            assert sorted(places) == sorted(custom.frequencies())
+            expected = [custom.expected(place) for place in places]
+            for key in expected[0].keys() - {"task", "task_index"}:
+                assert_close(found[key], np.array([sample[key] for sample in expected]), key)
 
 
 def test_what_is_delivered_is_normalised_on_its_real_dimensions(case):

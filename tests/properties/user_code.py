@@ -1,6 +1,13 @@
-"""The transforms and hooks that the random configs name."""
+"""The transforms, hooks and format that the random configs name."""
+
+import json
+from pathlib import Path
 
 import numpy as np
+
+import ingest
+from tests.properties.reference_loader import read_dataset
+from tests.support import TOP
 
 _ANGLES = {"state", "actions"}
 
@@ -27,3 +34,27 @@ def shake_state(values, rng):
     """One that is random. It reports its draw, so that a test can take that off again."""
     noise = rng.normal(0, 0.1, size=values["state"].shape).astype(np.float32)
     return values | {"state": values["state"] + noise, "noise": noise}
+
+
+class ArraySource(ingest.EpisodeSource):
+    """Reads a robot's dataset as a custom format, by ranges and with its pictures as arrays."""
+
+    def __init__(self, *args, fps):
+        super().__init__(*args)
+        self.fps = fps
+
+    def describe(self):
+        features = json.loads(Path(self.path, "meta/info.json").read_text())["features"]
+        for feature in features.values():
+            if feature["dtype"] == "video":
+                feature["dtype"] = "image"
+        return {"fps": self.fps, "features": features}
+
+    def list_episodes(self):
+        for episode, rows in read_dataset(self.path)[1].items():
+            yield {"episode_index": episode, "length": len(rows), "task": rows[0]["task"]}
+
+    def read_range(self, episode_index, keys, start, stop):
+        rows = read_dataset(self.path)[1][episode_index][start:stop]
+        types = {"clock": np.float64, TOP: np.uint8}
+        return {key: np.array([r[key] for r in rows], types.get(key, np.float32)) for key in keys}
