@@ -51,7 +51,11 @@ class StreamConfig(Section):
     """The steps of a window relative to the current one, such as `[-2, 0]`. Adds a leading axis,
     and `<name>_is_pad` to the sample."""
     horizon: Annotated[Count, Field(le=limits.WINDOW_STEPS)] | None = None
-    """Short for a window with the offsets 0 to `horizon` - 1."""
+    """Short for a window of this many steps, from the current one on: the offsets 0 to `horizon` -
+    1, each times `stride`."""
+    stride: Count | None = None
+    """The distance between the steps of `horizon`. `{horizon: 16, stride: 2}` is the offsets 0, 2,
+    … 30. Null means 1."""
     size: tuple[Side, Side] | None = None
     """A camera's `[height, width]` in pixels. Null keeps the stored size."""
     fit: Fit = "pad_center"
@@ -86,9 +90,25 @@ class StreamConfig(Section):
     """True allows datasets with very different ranges of values to share statistics."""
 
     @model_validator(mode="after")
-    def _check_pairs(self) -> Self:
+    def _check_window(self) -> Self:
         if self.offsets is not None and self.horizon is not None:
             raise ValueError("has both offsets and horizon. Keep one: horizon N is offsets 0..N-1")
+        if self.stride is not None and self.offsets is not None:
+            raise ValueError(
+                "has both offsets and stride, but offsets lists the steps as they are. Remove "
+                "stride, or use horizon in place of offsets"
+            )
+        if self.stride is not None and self.horizon is None:
+            raise ValueError("has a stride but no horizon. Set horizon to the number of steps")
+        if (reach := max(self.window or (0,))) > limits.WINDOW_REACH:
+            raise ValueError(
+                f"has a window that reaches {reach:,} steps from the current one, over the limit "
+                f"of {limits.WINDOW_REACH:,}. Lower horizon or stride"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
         if self.delta_dims is not None and self.delta is None:
             raise ValueError("has delta_dims but no delta. Set delta to the stream to subtract")
         if self.float_dtype == "float64" and (self.delta or self.poses or self.normalize):
@@ -101,7 +121,10 @@ class StreamConfig(Section):
     @property
     def window(self) -> tuple[int, ...] | None:
         """The steps of this stream's window, or None for a single step with no time axis."""
-        return tuple(range(self.horizon)) if self.horizon else self.offsets
+        if self.horizon is None:
+            return self.offsets
+        stride = self.stride or 1
+        return tuple(range(0, self.horizon * stride, stride))
 
 
 class SampleConfig(Section):

@@ -168,8 +168,12 @@ sample:
       # The steps of a window relative to the current one, such as [-2, 0]. Adds a leading axis, and
       # <name>_is_pad to the sample.
       offsets: null
-      # Short for a window with the offsets 0 to horizon - 1.
+      # Short for a window of this many steps, from the current one on: the offsets 0 to horizon -
+      # 1, each times stride.
       horizon: null
+      # The distance between the steps of horizon. {horizon: 16, stride: 2} is the offsets 0, 2, …
+      # 30. Null means 1.
+      stride: null
       # A camera's [height, width] in pixels. Null keeps the stored size.
       size: null
       # How a picture reaches size. pad_center and pad_top_left keep the aspect ratio and pad with
