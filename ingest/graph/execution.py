@@ -20,13 +20,13 @@ from ingest.errors import LostWorkerError
 from ingest.graph.build import Graph, build_dataset
 from ingest.graph.cluster import health
 from ingest.graph.cluster.failures import unwrap_error
-from ingest.graph.cluster.node_limits import cpu_affinity
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.cluster.start import connect_rank, is_managed_ray
 from ingest.graph.coordinator import get_coordinator
 from ingest.graph.messages import Event, ExecutionKey, Status
 from ingest.graph.tables import to_block
+from ingest.node_limits import cpu_affinity
 from ingest.plan.work import Work
 from ingest.samples.block import Block
 from ingest.samples.pipeline import Pipeline

@@ -16,9 +16,9 @@ from ray.exceptions import RayError
 
 from ingest.errors import IngestError
 from ingest.graph import tables
-from ingest.graph.cluster.node_limits import set_cpu_affinity
 from ingest.graph.messages import Event, ExecutionKey
 from ingest.graph.tracker import HEARTBEAT_S
+from ingest.node_limits import set_cpu_affinity
 from ingest.plan.work import BlockSpec
 from ingest.samples.maker import BlockCancelled, BlockMaker
 from ingest.samples.pipeline import Pipeline

@@ -6,7 +6,6 @@ shared_ray.py       Lets the ranks of one node share a Ray, which head_process.p
 health.py           Detects that Ray has died, and keeps the trainer alive to save a checkpoint.
 cleanup_process.py  Kills what is left of a private Ray when the trainer exits.
 resources.py        A snapshot of the cluster's CPUs and GPUs.
-node_limits.py      The cores and memory that a container, SLURM or a launcher gives a rank.
 pool.py             Sizes and places a pool of workers, from that snapshot.
 tasks.py            Runs the parts of a one-off job, such as `ingest check`, as Ray tasks.
 failures.py, logs.py, ray_internals.py   Ray's errors, its log lines and its private names.

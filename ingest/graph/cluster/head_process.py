@@ -14,9 +14,9 @@ from filelock import FileLock
 
 from ingest.errors import SetupError
 from ingest.graph.cluster import health
-from ingest.graph.cluster.node_limits import set_cpu_affinity
 from ingest.graph.cluster.shared_ray import join_lock
 from ingest.graph.cluster.start import start_local
+from ingest.node_limits import set_cpu_affinity
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import ray
 
-from ingest.graph.cluster import node_limits
+from ingest import node_limits
 from ingest.graph.cluster.start import is_managed_ray
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"

@@ -25,7 +25,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from ingest.errors import SetupError
-from ingest.graph.cluster.node_limits import cpu_affinity
+from ingest.node_limits import cpu_affinity
 
 # These variables are the same for all ranks of one run, and distinguish it from other runs.
 _RUN_IDS = "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID"

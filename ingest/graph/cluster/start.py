@@ -15,8 +15,9 @@ import psutil
 import ray
 import tenacity
 
+from ingest import node_limits
 from ingest.errors import SetupError
-from ingest.graph.cluster import health, node_limits, ray_internals, shared_ray
+from ingest.graph.cluster import health, ray_internals, shared_ray
 from ingest.graph.cluster.session import open_session
 
 logger = logging.getLogger("ingest")

@@ -3,9 +3,9 @@
 import pytest
 
 from ingest import LoaderConfig
-from ingest.graph.cluster.node_limits import Machine, workers_for_rank
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import Cluster, Node
+from ingest.node_limits import Machine, workers_for_rank
 
 HEAD, H100, DECODE = Node("head", 4), Node("h100", 192, True), Node("decode", 32)
 SRUN = "SLURM_STEP_ID=0"
