@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import gc
-import importlib
+import os
+import sys
 import threading
 import time
 import uuid
@@ -42,6 +43,7 @@ class ReadAndDecode:
         self._maker = BlockMaker(
             pipeline.catalog, pipeline.transforms, pipeline.map_sample, uses_caches=True
         )
+        _warm_up(self._maker, will_decode=pipeline.catalog.config.loader.frame_cache_gb == 0)
         self._is_ordered = is_ordered
         self._consumer_epoch = 0  # Blocks of earlier epochs are cancelled.
         self._name = uuid.uuid4().hex
@@ -84,12 +86,12 @@ class ReadAndDecode:
 
     def _make_block(self, spec: BlockSpec) -> tuple[pa.Table, Event | None]:
         """Reads and decodes a block. Returns it, and an event if it has skips or new warnings."""
-        if self._pipeline.catalog.has_cameras:
-            _import_decoder()  # Not in the constructor, whose errors Ray reports as a dead actor.
         report = Report()
         with report.timing("plan"):
             samples = self._pipeline.samples(spec)
         columns = self._maker.make(samples, report, lambda: spec.epoch >= self._consumer_epoch)
+        if "torch" in sys.modules:
+            _settle_torch()
         with report.timing("pack"):
             table = tables.to_table(columns)
         event = None
@@ -114,16 +116,27 @@ class ReadAndDecode:
             ray.kill(actor)
 
 
-@functools.cache
-def _import_decoder() -> None:
-    """Imports torch and the decoder, and exempts their objects from garbage collection.
-
-    Otherwise each full collection would spend tenths of a second on torch's objects.
-    """
+def _warm_up(maker: BlockMaker, will_decode: bool) -> None:
+    """Imports what blocks will need, and exempts those objects from garbage collection."""
+    # A worker has one CPU. torch reads these when it is imported, which may be during a block.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     gc.disable()
     try:
-        importlib.import_module("ingest.samples.cameras.decoding")
-        importlib.import_module("torch").set_num_threads(1)  # A worker has one CPU.
+        maker.warm_up(will_decode)
         gc.freeze()
     finally:
         gc.enable()
+    if "torch" in sys.modules:
+        _settle_torch()
+
+
+@functools.cache
+def _settle_torch() -> None:
+    """Limits torch to one thread, and exempts its objects from garbage collection.
+
+    Otherwise each full collection would spend tenths of a second on them.
+    """
+    import torch  # This waits, if the other thread is still importing it.
+
+    torch.set_num_threads(1)
+    gc.freeze()

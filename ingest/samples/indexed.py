@@ -99,7 +99,7 @@ class IndexedDataset:
         samples = self._pipeline.plan.indexed(0, wanted, seed)
         samples.position[:] = wanted  # For hooks and augmentations, which are seeded by it.
         report = Report()
-        columns = self._maker().make(samples, report)
+        columns = self._maker().make(samples, report, keeps_gops=False)
         if report.skipped:
             raise DataError(f"{report.skipped[0].reason} Add the episode to exclude_episodes.")
         columns["position"] = np.full(len(wanted), -1)

@@ -1,42 +1,45 @@
 """Runs a block's stages in order, and applies the error policy."""
 
+import importlib
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ingest.catalog import Catalog
 from ingest.datasets.file_cache import FileCache
-from ingest.errors import DataError
+from ingest.errors import DataError, SetupError
 from ingest.plan.plan import Samples
 from ingest.samples.cameras.canvas import Canvases
+from ingest.samples.cameras.scaler import scales_frames
+from ingest.samples.cameras.threads import BlockCancelled, BlockThreads
 from ingest.samples.columns import assemble, paraphrase
 from ingest.samples.decode_lock import DecodeLock
 from ingest.samples.mapping import MapSample, map_samples
 from ingest.samples.numbers.steps import NumberSteps, require_finite_pixels
 from ingest.samples.numbers.transforms import Values, ValueTransforms
 from ingest.samples.read.frame_cache import FrameCache
-from ingest.samples.read.reader import EpisodeSlice, Reader
+from ingest.samples.read.reader import CameraPictures, EpisodeSlice, Reader
 from ingest.samples.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.samples.sample_transforms import SampleTransforms
 
 if TYPE_CHECKING:
     from ingest.samples.cameras.decoding import CameraDecoder
 
+__all__ = ["BlockCancelled", "BlockMaker"]
+
 logger = logging.getLogger("ingest")
-
-
-class BlockCancelled(Exception):
-    """The block was abandoned half made, since nobody will read it."""
 
 
 class BlockMaker:
     """Turns the plan's samples into columns. With two threads, one reads while the other decodes.
 
     `uses_caches` turns on the node's caches of frames and of remote files. A job that reads
-    everything once has no use for them.
+    everything once has no use for them. With several `threads`, they share the decoding and the
+    cache reads of each block, and `close` ends them.
     """
 
     def __init__(
@@ -46,12 +49,14 @@ class BlockMaker:
         map_sample: MapSample | None = None,
         *,
         uses_caches: bool = False,
+        threads: int = 1,
     ) -> None:
         self._catalog, self._map_sample = catalog, map_sample
         self._numbers = NumberSteps(catalog, transforms)
         loader = catalog.config.loader
         copied = [dataset.store for dataset in catalog.datasets if uses_caches]
-        self.reader = Reader(catalog, FileCache(loader, copied))
+        self._threads = BlockThreads(threads)
+        self.reader = Reader(catalog, FileCache(loader, copied), self._threads)
         self._is_training = catalog.split != "validation"
         self._sample_transforms = SampleTransforms(
             catalog.config.sample.transforms, self._is_training
@@ -67,21 +72,44 @@ class BlockMaker:
             {name: catalog.columns[name] for name in cameras}, map_sample is not None
         )
 
+    def warm_up(self, will_decode: bool) -> None:
+        """Imports what blocks will need. It leaves any error for the first block to raise.
+
+        torch is imported only if `will_decode` and some camera has to be scaled. Otherwise the
+        first frame that needs it imports it.
+        """
+        if self._catalog.has_cameras:
+            with suppress(SetupError, ImportError):
+                self._decoder()
+                if will_decode and scales_frames(self._catalog):
+                    importlib.import_module("torch")
+
+    def close(self) -> None:
+        """Ends the threads, if there are several. A block that is being made is then cancelled."""
+        self._threads.close()
+
     def make(
-        self, samples: Samples, report: Report, is_wanted: Callable[[], bool] = lambda: True
+        self,
+        samples: Samples,
+        report: Report,
+        is_wanted: Callable[[], bool] = lambda: True,
+        keeps_gops: bool = True,
     ) -> Values:
         """Returns the samples as columns, in order, less those that `report` lists as skipped.
 
         1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the pictures of
            the other frames.
-        2. `cameras/decoding.py` decodes those, and `cameras/resize.py` fits them to their size.
+        2. `cameras/decoding.py` decodes those, and `cameras/fit.py` fits them to their size.
         3. `numbers/steps.py` runs `numbers/transforms.py` on the numbers and checks them, and
            `columns.py` runs the user's hook.
         4. `sample_transforms.py` runs `sample.transforms` on the whole block.
         5. `mapping.py` runs a launcher's function on each sample, if there is one.
 
+        With `keeps_gops`, the other frames of each GOP that is decoded go into the frame cache too.
+        Without it the block is made sooner, and later blocks decode those GOPs again.
+
         Raises:
-            BlockCancelled: `is_wanted`, which is called before each episode is decoded, was false.
+            BlockCancelled: `is_wanted`, which is called before each clip is decoded, was false.
         """
         decoder = self._decoder() if self._catalog.has_cameras else None
         cache = self._open_frame_cache(decoder, report) if decoder else None
@@ -94,11 +122,10 @@ class BlockMaker:
         misses = sum(len(request.frames) for s in episode_slices for request in s.requests)
         report.frames = report.cached_frames + misses
         with self.decode_lock.hold(len(samples)):
-            for episode_slice in episode_slices:
-                if not is_wanted():
-                    raise BlockCancelled
-                if decoder and not episode_slice.error:
-                    self._decode(episode_slice, cameras, report)
+            if not is_wanted():
+                raise BlockCancelled
+            if decoder:
+                self._decode(episode_slices, cameras, report, is_wanted)
             with report.timing("values"):
                 self._numbers.apply(episode_slices)
                 self._raise_on_faults(episode_slices)
@@ -120,18 +147,40 @@ class BlockMaker:
                 report.warnings.setdefault(episode_slice.dataset.name, warning)
         return columns
 
-    def _decode(self, episode_slice: EpisodeSlice, cameras: Values, report: Report) -> None:
-        """Decodes a slice into the block and caches its frames, or sets its `error`."""
-        try:
-            with report.timing("decode"):
-                self._decoder().decode_into(episode_slice, cameras)
+    def _decode(
+        self,
+        episode_slices: list[EpisodeSlice],
+        cameras: Values,
+        report: Report,
+        is_wanted: Callable[[], bool],
+    ) -> None:
+        """Decodes the slices into the block and caches their frames, or sets their `error`."""
+
+        def parts() -> Iterator[tuple[EpisodeSlice, CameraPictures]]:
+            for episode_slice in episode_slices:
+                for part in (part for found in episode_slice.pictures for part in found.parts()):
+                    if not is_wanted():
+                        raise BlockCancelled
+                    if not episode_slice.error:
+                        yield episode_slice, part
+
+        def draw(item: tuple[EpisodeSlice, CameraPictures]) -> None:
+            try:
+                self._decoder().draw(item[1], cameras)
+            except DataError as error:
+                item[0].error = item[0].error or error
+
+        with report.timing("decode"):
+            self._threads.for_each(draw, parts())
+        for episode_slice in (s for s in episode_slices if not s.error):
+            try:
                 require_finite_pixels(self._catalog.streams, episode_slice, cameras)
-        except DataError as error:
-            episode_slice.error = error
-            return
-        if self._frame_cache:  # This comes before any hook, which may change the frames.
-            with report.timing("cache"):
-                self._frame_cache.store(episode_slice.requests)
+            except DataError as error:
+                episode_slice.error = error
+                continue
+            if self._frame_cache:  # This comes before any hook, which may change the frames.
+                with report.timing("cache"):
+                    self._frame_cache.store(episode_slice.requests)
 
     def _without_skipped(
         self, columns: Values, episode_slices: list[EpisodeSlice], samples: Samples, report: Report
@@ -155,7 +204,7 @@ class BlockMaker:
     def _decoder(self) -> "CameraDecoder":
         """Returns this thread's decoder."""
         if not hasattr(self._local, "decoder"):
-            # Imported late: a stream without cameras starts seconds sooner without torch.
+            # Imported late, since a stream without cameras needs no decoder.
             from ingest.samples.cameras.decoding import CameraDecoder
 
             self._local.decoder = CameraDecoder(self._catalog.streams, self._catalog.config.loader)

@@ -4,15 +4,18 @@ import functools
 import importlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, TypeAlias, cast
 
 import numpy as np
-import torch
 
 from ingest.config import LoaderConfig
 from ingest.errors import SetupError
 from ingest.video.track import Codec
 
+if TYPE_CHECKING:
+    import torch
+
+Pixels: TypeAlias = "np.ndarray | torch.Tensor"  # It is a tensor only if it is on a GPU.
 Packet = tuple[memoryview, int, bool]  # Its data, its pts, and whether it is a keyframe.
 
 
@@ -27,7 +30,7 @@ class Frame(Protocol):
     def planes(self) -> list[np.ndarray]:
         """Returns the stored values of each component as [H, W], not yet rotated."""
 
-    def rgb(self) -> torch.Tensor:
+    def rgb(self) -> Pixels:
         """Returns uint8 [3, H, W], rotated for display."""
 
 

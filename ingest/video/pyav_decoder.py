@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike
 
 from ingest.errors import SetupError
@@ -147,9 +146,9 @@ class _Frame:
         planes = (self._raw.planes[component.plane] for component in self._raw.format.components)
         return [_rows(plane, dtype)[:, : plane.width] for plane in planes]
 
-    def rgb(self) -> torch.Tensor:
+    def rgb(self) -> np.ndarray:
         if self.pixel_format == "gbrp":  # As `ingest prepare` writes it.
-            frame = torch.from_numpy(np.stack(self.planes()))
+            frame = np.stack(self.planes())
         else:
-            frame = torch.from_numpy(self._decoder.to_rgb(self._raw)).permute(2, 0, 1)
-        return frame.rot90(round(self.rotation / 90), (1, 2)) if self.rotation else frame
+            frame = self._decoder.to_rgb(self._raw).transpose(2, 0, 1)
+        return np.rot90(frame, round(self.rotation / 90), (1, 2)) if self.rotation else frame

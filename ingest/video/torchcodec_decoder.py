@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ingest.errors import SetupError
-from ingest.video.decoder import Packet
+from ingest.video.decoder import Packet, Pixels
 from ingest.video.track import Codec
 
 NAME = "torchcodec"
@@ -113,7 +113,9 @@ class _Frame:
     def planes(self) -> list[np.ndarray]:
         return [plane.numpy() for plane in self._raw.planes]
 
-    def rgb(self) -> torch.Tensor:
+    def rgb(self) -> Pixels:
         if self.pixel_format == "gbrp" and not self.rotation:  # As `ingest prepare` writes it.
-            return torch.stack(self._raw.planes)
-        return self._decoder.to_rgb(self._raw)
+            frame = torch.stack(self._raw.planes)
+        else:
+            frame = self._decoder.to_rgb(self._raw)
+        return frame.numpy() if frame.is_cpu else frame

@@ -156,13 +156,13 @@ def test_the_last_steps_count_for_a_trainer(tmp_path, monkeypatch, override, dec
     from ingest.samples.cameras.decoding import CameraDecoder
 
     root, rows = write(tmp_path / "a", [40, 30], cameras=True)
-    decoded, decode = [], CameraDecoder.decode_into
+    decoded, draw = [], CameraDecoder.draw
 
-    def counting(self, episode_slice, cameras):
-        decoded.extend(episode_slice.block_rows if episode_slice.pictures else ())
-        decode(self, episode_slice, cameras)
+    def counting(self, found, *others):
+        decoded.extend(found.targets)
+        draw(self, found, *others)
 
-    monkeypatch.setattr(CameraDecoder, "decode_into", counting)
+    monkeypatch.setattr(CameraDecoder, "draw", counting)
     found = ingest.pooled_statistics(config_for(root, CHUNKS | {TOP: {}}, override))
     assert (len(decoded) >= 70) == decodes_all
     assert_describes(found["action"], 100 * (rows + 1))

@@ -146,6 +146,6 @@ def test_frames_that_were_cached_without_these_checks_are_not_served(
     root, _ = encoded(tmp_path, CODECS["h264"])
     with monkeypatch.context() as patch:
         patch.setattr("ingest.samples.cameras.decoding._REVISION", 1)
-        patch.setattr("ingest.samples.cameras.decoding.fit_into", lambda out, *_: out.fill_(7))
+        patch.setattr("ingest.samples.cameras.decoding.fit_into", lambda out, *_: out.fill(7))
         assert (each_alone(root)[0] == 7).all()
     assert not (each_alone(root)[0] == 7).all()

@@ -19,7 +19,7 @@ from ingest.datasets.tables.side_tables import SideFeature
 from ingest.datasets.videos import video_files_of
 from ingest.jobs.partitions import partition_episodes
 from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature
-from ingest.samples.cameras.resize import fitted_size, inner_box
+from ingest.samples.cameras.fit import fitted_size, inner_box
 from ingest.statistics.norm_stats import group_folder
 from ingest.storage.files import Store
 

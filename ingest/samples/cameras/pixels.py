@@ -5,7 +5,6 @@ import io
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
-import torch
 
 from ingest.config import limits
 from ingest.datasets.features import DepthScale, Feature
@@ -13,7 +12,7 @@ from ingest.datasets.pictures import Picture
 from ingest.errors import DataError
 from ingest.video import bitstream
 from ingest.video.clips import Clip
-from ingest.video.decoder import Frame
+from ingest.video.decoder import Frame, Pixels
 
 _IMAGE_FORMATS = ["PNG", "TIFF", "JPEG", "WEBP", "GIF"]
 _PNG_BIT_DEPTH_AT, _PNG_COLOUR_TYPE_AT, _PNG_GREY_WITH_ALPHA = 24, 25, 4
@@ -27,7 +26,7 @@ def _refuse_deep_grey(bit_depth: int, feature: Feature, label: str) -> None:
         raise _use_setting(problem, feature, "one_channel", "get the stored values")
 
 
-def rgb_frame(raw: Frame, feature: Feature, clip: Clip) -> torch.Tensor:
+def rgb_frame(raw: Frame, feature: Feature, clip: Clip) -> Pixels:
     """Returns a video frame as uint8 [3, H, W]."""
     if raw.bit_depth > 8 and (
         raw.pixel_format.startswith(("gray", "ya")) or bitstream.is_monochrome(clip.codec)
@@ -36,7 +35,7 @@ def rgb_frame(raw: Frame, feature: Feature, clip: Clip) -> torch.Tensor:
     return raw.rgb()
 
 
-def one_channel_frame(raw: Frame, feature: Feature, clip: Clip) -> torch.Tensor:
+def one_channel_frame(raw: Frame, feature: Feature, clip: Clip) -> np.ndarray:
     """Returns float32 [1, H, W]: millimetres for LeRobot's depth codes, or the stored values."""
     label = clip.label
     if feature.depth is not None:
@@ -56,13 +55,14 @@ def one_channel_frame(raw: Frame, feature: Feature, clip: Clip) -> torch.Tensor:
             problem = f"{label} is declared with one channel, but is {raw.pixel_format}, in colour."
             raise _use_setting(problem, feature, "rgb8", "get it as RGB")
         values = first.astype(np.float32)
-    return torch.from_numpy(values[None]).rot90(round(raw.rotation / 90), (1, 2))
+    return np.rot90(values[None], round(raw.rotation / 90), (1, 2))
 
 
-def rgb_image(picture: Picture, feature: Feature, label: str) -> torch.Tensor:
+def rgb_image(picture: Picture, feature: Feature, label: str) -> np.ndarray:
     """Returns an image file or an array as uint8 [3, H, W]."""
     if isinstance(picture, np.ndarray):  # With `pixels: rgb8` it may be grey, or have alpha.
-        return torch.from_numpy(picture).permute(2, 0, 1)[:3].expand(3, -1, -1)
+        channels = picture.transpose(2, 0, 1)[:3]
+        return channels if len(channels) == 3 else channels.repeat(3, 0)
     image = _open(picture, label)
     if image.mode.startswith(("I", "F")):
         _refuse_deep_grey(16 if ";" in image.mode else 32, feature, label)
@@ -72,16 +72,16 @@ def rgb_image(picture: Picture, feature: Feature, label: str) -> torch.Tensor:
         # Pillow opens it as 8-bit RGBA.
         _refuse_deep_grey(picture[_PNG_BIT_DEPTH_AT], feature, label)
     PIL.ImageOps.exif_transpose(image, in_place=True)
-    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+    return np.array(image.convert("RGB")).transpose(2, 0, 1)
 
 
-def one_channel_image(picture: Picture, feature: Feature, label: str) -> torch.Tensor:
+def one_channel_image(picture: Picture, feature: Feature, label: str) -> np.ndarray:
     """Returns float32 [1, H, W]: millimetres for a depth map, and otherwise the stored values."""
     stored = _one_channel(picture, feature, label)
     values = stored.astype(np.float32)
     if feature.is_depth_map and _unit(stored, feature) == "m":
         values *= np.float32(1000)
-    return torch.from_numpy(values[None])
+    return values[None]
 
 
 def depth_unit(picture: Picture, feature: Feature) -> str:

@@ -14,6 +14,7 @@ from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.config.secrets import scrubbed
 from ingest.datasets.pictures import Footage
+from ingest.samples.cameras.scaler import scaler_identity
 from ingest.storage.cache import paths
 from ingest.storage.cache.node_cache import CacheNamespace, NodeCache
 from ingest.storage.cache.slots import SlotFile
@@ -165,4 +166,6 @@ def _namespace(
         (column.shape[-3:], column.dtype, is_channels_last),
         (config.size, config.fit),
         decoder,
+        # A declared size may be wrong, so any stream with a `size` counts as scaled.
+        config.size and scaler_identity(),
     )

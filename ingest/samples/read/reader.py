@@ -17,6 +17,7 @@ from ingest.datasets.pictures import Footage, Pictures
 from ingest.datasets.rows import Rows
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
+from ingest.samples.cameras.threads import BlockThreads
 from ingest.samples.read.frame_cache import FrameCache, FrameRequest
 from ingest.samples.read.pairing import pair_frames, uneven_steps
 from ingest.storage.retries import retrying
@@ -61,6 +62,16 @@ class CameraPictures:
                 "Correct the source's pictures()."
             )
 
+    def parts(self) -> Iterator["CameraPictures"]:
+        """Yields each clip or picture by itself."""
+        for at, picture in enumerate(self.pictures):
+            if not isinstance(picture, Clip):
+                yield CameraPictures(self.camera, [picture], [self.targets[at]])
+                continue
+            targets = [[t for i in ats for t in self.targets[i]] for ats in picture.wanted.values()]
+            clip = replace(picture, wanted={pts: [i] for i, pts in enumerate(picture.wanted)})
+            yield CameraPictures(self.camera, [clip], targets)
+
 
 @dataclass
 class EpisodeSlice:
@@ -90,11 +101,13 @@ class EpisodeSlice:
 class Reader:
     """Reads samples from a catalog's datasets, and retries while storage fails. Thread-safe."""
 
-    def __init__(self, catalog: Catalog, files: FileCache | None = None) -> None:
+    def __init__(
+        self, catalog: Catalog, files: FileCache | None = None, threads: BlockThreads | None = None
+    ) -> None:
         loader = catalog.config.loader
         self._datasets = {dataset.number: dataset for dataset in catalog.datasets}
         self.files = files or FileCache(loader)
-        self._map = io_map(catalog.config)
+        self._map, self._threads = io_map(catalog.config), threads
         self._retry_s = loader.retry_s
 
     def read(
@@ -125,7 +138,10 @@ class Reader:
         episode_slices = list(self._episode_slices(samples))
         list(self._map(partial(attempt, read_rows), episode_slices))
         with_cameras = [episode_slice for episode_slice in episode_slices if episode_slice.requests]
-        list(self._map(partial(attempt, self._read_pictures), with_cameras))
+        if self._threads and self._map is map:
+            self._threads.for_each(partial(attempt, self._read_pictures), with_cameras)
+        else:
+            list(self._map(partial(attempt, self._read_pictures), with_cameras))
         return episode_slices
 
     def read_frames(
