@@ -145,18 +145,6 @@ def each_decoder(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def in_process(monkeypatch):
-    """Runs the jobs' tasks as `loader.decode_workers: 0` does, whatever their config says."""
-    from ingest.graph.cluster.tasks import run_tasks
-
-    def without_workers(work, tasks, loader, title):
-        return run_tasks(work, tasks, loader.model_copy(update={"decode_workers": 0}), title)
-
-    for module in ("faults", "check.pictures.run", "stats.scan", "prepare.run"):
-        monkeypatch.setattr(f"ingest.jobs.{module}.run_tasks", without_workers)
-
-
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     from tests.servers import S3Server

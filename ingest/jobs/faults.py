@@ -15,7 +15,7 @@ from ingest.datasets.pictures import Footage
 from ingest.datasets.rows import Rows
 from ingest.errors import AmbiguousDataError, ConfigError, DataError, IngestError
 from ingest.graph.cluster.tasks import Task, run_tasks
-from ingest.jobs.partitions import count_frames, partition_episodes
+from ingest.jobs.partitions import count_frames, estimate_seconds, partition_episodes
 from ingest.samples.columns import blank
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.checks import NumberChecks
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ingest")
 _CHUNK_BYTES = 128 << 20
+_END_FRAMES = 8  # About so many frames are decoded to reach an episode's first and last.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,10 @@ def find_faults(
                 numbers = NumberChecks(catalog.streams, dataset, transforms[dataset.number])
             target = _Target(unprocessed_catalog(catalog, dataset), catalog.streams, numbers, deep)
             for slots in partition_episodes(dataset, 5000 if deep else 50_000):
-                tasks.append(Task(target, slots, count_frames(dataset, slots)))
+                frames = count_frames(dataset, slots)
+                decoded = frames if deep else _END_FRAMES * len(slots)
+                seconds = estimate_seconds(dataset, len(slots), frames, decoded)
+                tasks.append(Task(target, slots, frames, seconds))
     for task, scan in run_tasks(_check_episodes, tasks, loader, title):
         total = found[task.shared.catalog.datasets[0].number]
         total.faults += [f for f in scan.faults if f.episode is not None or f not in total.faults]

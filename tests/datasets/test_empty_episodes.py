@@ -66,7 +66,7 @@ def test_unlisted_rows_never_get_the_next_episodes_frames(tmp_path, episodes):
     assert len(in_order(config_for({"path": root, "exclude_episodes": [1]}))["index"]) == 12
 
 
-def test_check_counts_unlisted_rows_and_warns(tmp_path, in_process):
+def test_check_counts_unlisted_rows_and_warns(tmp_path):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5]), 1)
     (verdict,) = ingest.check(root).datasets
     assert (verdict.frames, verdict.faults) == (15, [])
@@ -93,7 +93,7 @@ def test_unlisted_rows_are_refused_if_the_entry_names_no_file(tmp_path):
 
 
 @pytest.mark.parametrize(("version", "has_file"), [("v2.1", False), ("v2.1", True), ("v3.0", True)])
-def test_an_episode_without_rows_is_no_fault(tmp_path, in_process, version, has_file):
+def test_an_episode_without_rows_is_no_fault(tmp_path, version, has_file):
     root = listed_as_empty(write_marked(tmp_path / "d", [4, 6, 5], cameras=(), version=version), 1)
     path = data_file(root, 0 if version == "v3.0" else 1)
     pq.write_table(pq.read_table(path).filter(pc.field("episode_index") != 1), path)

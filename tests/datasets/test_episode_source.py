@@ -202,7 +202,7 @@ def test_a_source_that_ignores_keys_is_read_once_for_all_streams(entry, numbers)
 
 
 @pytest.mark.parametrize("faulty", ["float", "short"])
-def test_a_fault_in_a_camera_that_was_not_asked_for_is_that_camera_s(entry, in_process, faulty):
+def test_a_fault_in_a_camera_that_was_not_asked_for_is_that_camera_s(entry, faulty):
     config = config_for(entry(IgnoresKeys, faulty=faulty), {TOP: {}, "depth": {}, "action": {}})
     (found,) = ingest.check(config).datasets
     assert [(fault.episode, fault.key) for fault in found.faults] == [(1, TOP)]
@@ -229,7 +229,7 @@ def test_pictures_in_memory_are_not_given_as_those_of_a_newer_version(entry):
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "int32", "float32", "float64"])
-def test_depth_arrays_give_millimetres_and_are_prepared(entry, tmp_path, in_process, dtype):
+def test_depth_arrays_give_millimetres_and_are_prepared(entry, tmp_path, dtype):
     config = config_for(entry(ByRange, depth=dtype), {"depth": {}})
     found = in_order(config)["depth"]
     expected = np.concatenate([depth_mm(*episode) for episode in enumerate(LENGTHS)])[:, None]
@@ -286,9 +286,7 @@ def test_wrong_numbers_are_refused(entry, episode, message):
         in_order(config_for(entry(Ragged) | {"episodes": [episode]}, {"action": {}}))
 
 
-def test_check_finds_a_faulty_episode_and_prepare_converts_the_rest(
-    entry, kind, tmp_path, in_process
-):
+def test_check_finds_a_faulty_episode_and_prepare_converts_the_rest(entry, kind, tmp_path):
     dataset = entry(kind, camera=5, faulty="float")
     report = ingest.check(config_for(dataset))
     (found,) = report.datasets

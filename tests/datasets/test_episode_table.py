@@ -73,7 +73,7 @@ CONTRADICTIONS = {
 
 
 @pytest.mark.parametrize("case", CONTRADICTIONS.values(), ids=CONTRADICTIONS)
-def test_entries_that_cannot_all_be_true_give_no_wrong_frame(tmp_path, in_process, case):
+def test_entries_that_cannot_all_be_true_give_no_wrong_frame(tmp_path, case):
     lengths, per_file, files, starts, sound = case
     root = write_marked(tmp_path / "d", lengths, episodes_per_video_file=per_file)
     put(root, files, starts)
@@ -125,7 +125,7 @@ def test_a_late_clock_with_one_reading(tmp_path, starts):
     assert passing(root) == [0, 1]
 
 
-def test_a_late_clock_with_two_readings(tmp_path, in_process):
+def test_a_late_clock_with_two_readings(tmp_path):
     root = write_marked(tmp_path / "d", [41, 31, 37])
     delayed(root, 3)
     put(root, starts=[3, 44, 75])
@@ -163,7 +163,7 @@ ENTRY_FAULTS = {
 
 
 @pytest.mark.parametrize("changes", ENTRY_FAULTS.values(), ids=ENTRY_FAULTS)
-def test_a_faulty_entry_affects_only_its_episode(tmp_path, in_process, changes):
+def test_a_faulty_entry_affects_only_its_episode(tmp_path, changes):
     root = write_marked(tmp_path / "d", [20, 24, 20, 22])
     ffmpeg_over(video_file(root), "-c", "copy", "-frames:v", "64")
     for column, value in changes.items():
@@ -186,7 +186,7 @@ def test_a_v2_entry_without_a_length(tmp_path):
 
 
 @pytest.mark.parametrize("kept", [0, 4, 400])
-def test_a_table_that_its_recorder_never_closed(damaged, in_process, kept):
+def test_a_table_that_its_recorder_never_closed(damaged, kept):
     last = episode_table(damaged).with_name("file-001.parquet")
     last.write_bytes(episode_table(damaged).read_bytes()[:kept])
     with pytest.raises(ingest.DataError, match=r"file-001.*recorder dies.*the 7 episodes") as error:
@@ -256,7 +256,7 @@ def test_a_template_with_two_readings_is_refused(tmp_path):
         samples(config_for(root))
 
 
-def test_an_episode_that_is_listed_twice(marked, damaged, in_process):
+def test_an_episode_that_is_listed_twice(marked, damaged):
     again = episode_table(damaged).with_name("file-001.parquet")
     pq.write_table(pq.read_table(episode_table(damaged)).take([6, 1]), again)
     np.testing.assert_equal(in_order(config_for(damaged)), in_order(config_for(marked)))
@@ -298,7 +298,7 @@ def test_the_table_is_read_once_for_files_without_task_index(tmp_path):
     assert [episode.rows.values["task_index"][0] for episode in episodes] == [0, 1, 2]
 
 
-def test_features_that_cannot_be_delivered_are_named(damaged, in_process, caplog, monkeypatch):
+def test_features_that_cannot_be_delivered_are_named(damaged, caplog, monkeypatch):
     language = {"language_events": {"dtype": "language", "shape": [1]}}
     edit_json(damaged / "meta/info.json", lambda info: info["features"].update(language))
     table = pq.read_table(data_file(damaged))

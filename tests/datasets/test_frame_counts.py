@@ -40,7 +40,7 @@ def with_videos_of(tmp_path, rows, fps, frames, video_fps, version):
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_spare_frames_stream_with_one_warning(tmp_path, version, in_process, caplog):
+def test_spare_frames_stream_with_one_warning(tmp_path, version, caplog):
     root = with_videos_of(tmp_path, [41, 31, 37], 30, [41, 32, 39], 30, version)
     report = ingest.check(root)
     first, second = report.datasets[0].warnings
@@ -106,7 +106,7 @@ def test_a_slower_camera_gives_each_row_its_nearest_frame(
     assert_nearest(found, fps, lambda episode: np.arange(frames[episode]) / video_fps)
 
 
-def test_a_slower_camera_through_check_and_prepare(tmp_path, in_process):
+def test_a_slower_camera_through_check_and_prepare(tmp_path):
     root = with_videos_of(tmp_path, [39, 21], 60, [20, 11], 30, "v3.0")
     with pytest.raises(ingest.DataError, match=r"frames of this episode.*tolerance_s: 0\.017"):
         samples(config_for(root))

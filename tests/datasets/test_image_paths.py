@@ -102,7 +102,7 @@ def test_images_are_read_through_the_links_of_the_hubs_cache(tmp_path):
     assert_shows_its_row(in_order(config_for(tmp_path / "link")))
 
 
-def test_check_finds_a_missing_image_and_prepare_reads_the_rest(tmp_path, in_process):
+def test_check_finds_a_missing_image_and_prepare_reads_the_rest(tmp_path):
     root = with_paths(tmp_path / "d")
     (root / "images/top/1/1.png").unlink()
     (verdict,) = ingest.check(root).datasets

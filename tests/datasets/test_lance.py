@@ -57,7 +57,7 @@ def test_lance_is_read_from_s3(marked, s3):
     assert_same(found, in_order(config_for(root, STREAMS)))
 
 
-def test_lance_is_checked_and_prepared(marked, tmp_path, in_process):
+def test_lance_is_checked_and_prepared(marked, tmp_path):
     config = config_for(root := as_lance(marked, tmp_path / "a"), STREAMS)
     assert ingest.check(config, deep=True).usable
     prepared = ingest.load_config(ingest.prepare(config, tmp_path / "out")["config"])

@@ -45,7 +45,7 @@ class Chunked(ingest.DatasetSource):
         return self._chunk
 
 
-def test_a_minimal_source_streams_with_rules_and_passes_the_check(tmp_path, in_process):
+def test_a_minimal_source_streams_with_rules_and_passes_the_check(tmp_path):
     dataset = {"path": tmp_path, "format": f"{__name__}:Chunked", "format_args": {"chunk": 4}}
     streams = {TOP: {}, "past": {"source": TOP, "offsets": [0, -1, -1]}, "step": {}}
     config = config_for(dataset | {"where": "episodes.length > 5 AND step > 0"}, streams)

@@ -68,7 +68,7 @@ def test_an_episode_source_keeps_float64(tmp_path):
     assert values.tolist() == WALL.tolist()
 
 
-def test_prepare_joins_episodes_of_unlike_precision(tmp_path, in_process):
+def test_prepare_joins_episodes_of_unlike_precision(tmp_path):
     root, episode = tmp_path / "d", {"wall": np.zeros((6, 2), np.float32), "task": "push"}
     ingest.write_dataset(root, [episode] * 2, 30, version="v2.1")
     edit_column(data_file(root, 1), "wall", lambda _: [[values, 0.0] for values in WALL])

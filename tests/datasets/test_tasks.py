@@ -48,7 +48,7 @@ def tasks_of(root, **entry):
     return in_order(config_for({"path": root, **entry}))["task"][::2].tolist()
 
 
-def test_one_number_for_two_texts(dataset, in_process):
+def test_one_number_for_two_texts(dataset):
     root = dataset([(0, STACK), (0, OPEN)], [0, 0], [[STACK], [OPEN]])
     for entry in ({}, {"task_from": "task_table"}):
         with pytest.raises(ingest.DataError, match=f"{STACK}.*{OPEN}.*task_from: episode_table"):
@@ -59,7 +59,7 @@ def test_one_number_for_two_texts(dataset, in_process):
 
 
 @pytest.mark.parametrize("table", [[(0, STACK), (1, OPEN)], [(0, STACK)]])
-def test_a_list_that_lacks_the_rows_task(dataset, table, in_process, tmp_path):
+def test_a_list_that_lacks_the_rows_task(dataset, table, tmp_path):
     root = dataset(table, [0, 0], [[STACK], [OPEN]])
     with pytest.raises(ingest.DataError, match=f"episode 1: .*{STACK}.*{OPEN}.*task_from"):
         tasks_of(root)

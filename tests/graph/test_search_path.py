@@ -4,7 +4,6 @@ import importlib
 import sys
 
 import ingest
-from ingest.config import LoaderConfig
 from ingest.graph.cluster.tasks import Task, run_tasks
 from tests.support import config_for
 
@@ -34,7 +33,7 @@ def test_workers_import_what_the_trainer_added_to_its_path(cluster, marked, tmp_
         config = config_for(marked, {"action": {}}, *overrides, decode_workers=1)
         with ingest.loader(config, format="numpy", map_sample=add) as loader:
             assert (next(iter(loader))["sum"] == 7).all()
-        tasks = [Task({"action": 4}, 5, 1)]
-        assert [r for _, r in run_tasks(add, tasks, LoaderConfig(), "Adding")] == [{"sum": 9}]
+        tasks = [Task({"action": 4}, 5, 1, 0.0)]
+        assert [r for _, r in run_tasks(add, tasks, config.loader, "Adding")] == [{"sum": 9}]
     finally:
         sys.modules.pop("wave", None)

@@ -5,7 +5,6 @@ import pytest
 
 import ingest
 from tests.jobs.check.pictures.planting import STATE, drawn_episode, late
-from tests.jobs.support import WITHOUT_RAY
 from tests.support import TOP, config_for, data_file, edit_column, in_order, with_entry
 
 
@@ -13,16 +12,16 @@ def test_check_stats_and_prepare(tmp_path, cluster):
     root = tmp_path / "d"
     ingest.write_dataset(root, [late(drawn_episode(seed), 2) for seed in range(5)], 30)
     edit_column(data_file(root), STATE, with_entry(4, [float("nan")] * 4))
-    report = ingest.check(root, sync=True).to_dict()
-    assert report == ingest.check(config_for(root, None, WITHOUT_RAY), sync=True).to_dict()
+    report = ingest.check(config_for(root, decode_workers=2), sync=True).to_dict()
+    assert report == ingest.check(root, sync=True).to_dict()
     (dataset,) = report["datasets"]
     assert dataset["fix"] == {"frame_ranges": {0: [[0, 4], [5, 160]]}}
     assert dataset["camera_lag"][TOP]["frames"] == 2
     with pytest.raises(ingest.DataError, match="episode 0"):
-        ingest.stats(config_for(root, decode_workers=None), tmp_path / "stats.json")
+        ingest.stats(config_for(root, decode_workers=2), tmp_path / "stats.json")
 
     statistics, samples = [], []
-    for workers in (None, 0):
+    for workers in (2, None):
         config = config_for({"path": root, "exclude_episodes": [0]}, decode_workers=workers)
         statistics.append(ingest.stats(config, tmp_path / "stats.json"))
         prepared = ingest.prepare(config, tmp_path / f"out-{workers}")

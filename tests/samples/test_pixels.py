@@ -45,7 +45,7 @@ def root(tmp_path):
         (MILLIMETRES.astype("u1"), "png", {}, MILLIMETRES % 256),
     ],
 )
-def test_images_of_one_channel(root, tmp_path, in_process, frames, kind, declared, expected):
+def test_images_of_one_channel(root, tmp_path, frames, kind, declared, expected):
     with_images(root, DEPTH, frames, kind, **declared)
     config = config_for(root)
     prepared = ingest.load_config(ingest.prepare(config, tmp_path / "out")["config"])
@@ -81,7 +81,7 @@ def declare_channels(root, channels):
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("pixel_format", ["gray", "gray10le", "gray12le"])
-def test_videos_of_one_channel(root, tmp_path, in_process, each_decoder, pixel_format, channels):
+def test_videos_of_one_channel(root, tmp_path, each_decoder, pixel_format, channels):
     stored = MILLIMETRES.astype("u1") if pixel_format == "gray" else MILLIMETRES % 1024
     stored.tofile(tmp_path / "raw")
     source = ["-f", "rawvideo", "-pix_fmt", pixel_format, "-s", "96x32", "-r", 30, "-i"]
@@ -115,7 +115,7 @@ def test_colour_that_is_declared_with_one_channel(root, each_decoder):
     ],
     ids=["h264", "hevc", "av1", "prores"],
 )
-def test_deep_colour_gives_8_bit_rgb(root, in_process, each_decoder, options):
+def test_deep_colour_gives_8_bit_rgb(root, each_decoder, options):
     source = ["-f", "lavfi", "-i", "testsrc2=s=96x32:r=30", "-frames:v", 4]
     ffmpeg(*source, *options, video_file(root))
     assert ingest.check(root).usable

@@ -9,7 +9,6 @@ import pytest
 import ingest
 from tests.support import config_for, in_order, marked_episode
 
-pytestmark = pytest.mark.usefixtures("in_process")
 STREAMS = {
     "state": {"source": "observation.state", "normalize": "zscore"},
     "actions": {"source": "action", "horizon": 4, "normalize": "zscore"},

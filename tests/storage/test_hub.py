@@ -81,7 +81,7 @@ def test_a_resumed_run_and_its_later_epochs_read_the_saved_commit(hub, versions)
     assert ingest.describe(on(hub))["datasets"][0]["commit"] == second
 
 
-def test_prepare_does_not_join_two_commits(hub, versions, tmp_path, in_process):
+def test_prepare_does_not_join_two_commits(hub, versions, tmp_path):
     ingest.prepare(on(hub), tmp_path / "out")
     hub.push(versions[1])
     with pytest.raises(ingest.ConfigError, match="prepared from other data"):

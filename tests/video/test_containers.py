@@ -98,7 +98,7 @@ def test_other_rates_and_versions(tmp_path, written_as, form, version, fps):
 
 
 @pytest.mark.parametrize("form", EACH_CONTAINER)
-def test_check_and_prepare_under_the_containers_own_suffix(tmp_path, written_as, in_process, form):
+def test_check_and_prepare_under_the_containers_own_suffix(tmp_path, written_as, form):
     root, suffix = written_as(tmp_path, form), "." + FORMS[form].split()[-1]
     video_file(root).rename(video_file(root).with_suffix(suffix))
     edit_json(
@@ -129,7 +129,7 @@ def test_vp8_with_hidden_reference_frames(tmp_path, each_decoder):
     assert_shows_its_row(samples(config_for(root)))
 
 
-def test_prepare_copies_depth_in_matroska(tmp_path, in_process):
+def test_prepare_copies_depth_in_matroska(tmp_path):
     stored = np.random.default_rng(0).integers(0, 2**16, (9, 1, 32, 96), np.uint16)
     root = write_marked(tmp_path / "d", [4, 5], cameras=[DEPTH])
     stored.tofile(tmp_path / "raw")

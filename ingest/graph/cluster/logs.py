@@ -21,7 +21,7 @@ def keep_quiet() -> None:
     """
     global _quiet
     _quiet = not os.environ.get("INGEST_VERBOSE")
-    if _quiet:
+    if _quiet and "ray" in sys.modules:  # Otherwise this is called again if Ray starts.
         warnings.filterwarnings("ignore", module=r"ray(\.|$)")
         for handler in _terminal_handlers():
             handler.setLevel(logging.CRITICAL)

@@ -61,7 +61,8 @@ def _run_session(
 
 def _init_ray(options: dict[str, Any], auth_token: str | None, cleanup: CleanupProcess) -> None:
     """Calls `ray.init` with our defaults, and with our changes to Ray applied only meanwhile."""
-    quiet = logs.is_quiet()
+    if quiet := logs.is_quiet():
+        logs.keep_quiet()
     defaults = {
         "include_dashboard": False,
         "logging_level": logging.CRITICAL if quiet else logging.WARNING,

@@ -11,6 +11,8 @@ from ingest.config import LoaderConfig
 from ingest.config.imports import SearchPath
 
 T = TypeVar("T")
+# Starting Ray, and importing the loader in its workers, takes about as long as this much work.
+_RAY_START_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,15 @@ class Task:
     shared: Any  # Sent to the cluster once, however many consecutive tasks share it.
     argument: Any  # This task's alone.
     frames: int  # How far it advances the progress bar.
+    seconds: float  # Roughly how long it takes on one core.
+
+
+def needs_ray(tasks: Sequence[Task], loader: LoaderConfig) -> bool:
+    """Returns whether the settings ask for workers, or the work is worth starting them for."""
+    if loader.decode_workers is not None:
+        return loader.decode_workers > 0
+    is_long = len(tasks) > 1 and sum(task.seconds for task in tasks) > _RAY_START_S
+    return is_long or bool(loader.runtime_env)
 
 
 def run_tasks(
@@ -28,10 +39,10 @@ def run_tasks(
     """Yields each task with `work(task.shared, task.argument)`, in the order they finish."""
     if not tasks:
         return
-    if loader.decode_workers == 0:
-        results = ((task, work(task.shared, task.argument)) for task in tasks)
-    else:
+    if needs_ray(tasks, loader):
         results = _on_ray(work, tasks, loader)
+    else:
+        results = ((task, work(task.shared, task.argument)) for task in tasks)
     frames = sum(task.frames for task in tasks)
     with closing(results), tqdm(total=frames, desc=title, unit=" frames") as bar:
         for task, result in results:

@@ -20,7 +20,7 @@ from ingest.datasets.parquet import ParquetFile, to_stored_array
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.faults import find_faults, skip_faulty_episodes
-from ingest.jobs.partitions import count_frames
+from ingest.jobs.partitions import PIXEL_S, count_frames, estimate_seconds
 from ingest.jobs.prepare.layout import CURATION_TABLE, Layout
 from ingest.jobs.prepare.part import psnr, record_name, write_part
 from ingest.jobs.write.encoding import encode_tables
@@ -64,9 +64,9 @@ def prepare(
     _claim_output(catalog, root, layouts)
     records = {x: [_read_record(x, number) for number in range(len(x.parts))] for x in layouts}
     tasks = [
-        Task(layout, number, count_frames(layout.dataset, episode_slots))
+        _task(layout, number)
         for layout in layouts
-        for number, episode_slots in enumerate(layout.parts)
+        for number in range(len(layout.parts))
         if not records[layout][number]
     ]
     for task, _ in run_tasks(write_part, tasks, config.loader, "Preparing"):
@@ -91,6 +91,16 @@ def prepare(
         "parts_kept": sum(map(len, records.values())) - len(tasks),
         "secrets_left_out": prepared.secret_settings(),
     }
+
+
+def _task(layout: Layout, number: int) -> Task:
+    """Returns the task that writes one part."""
+    slots = layout.parts[number]
+    frames = count_frames(layout.dataset, slots)
+    # Each byte of a sample is encoded, and decoded again to measure its quality.
+    writing_s = frames * layout.catalog.sample_bytes * PIXEL_S
+    reading_s = estimate_seconds(layout.dataset, len(slots), frames, frames)
+    return Task(layout, number, frames, reading_s + writing_s)
 
 
 def _validate_numbers(catalog: Catalog) -> None:

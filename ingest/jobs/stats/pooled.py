@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,8 +22,6 @@ from ingest.samples.serving.placeholders import are_equal
 from ingest.statistics.quantiles import LEVELS
 from ingest.statistics.units import DatasetMoments, explain, find_conflicts
 
-# Up to so many frames, measuring takes less time than starting Ray. Per-sample code is slower.
-_IN_PROCESS, _IN_PROCESS_BY_SAMPLE = 1 << 18, 1 << 14
 _PROBE_SAMPLES, _PROBE_KEY = 8, "trial"  # The user's code is probed on so many random frames.
 _SMALL_FRAME = (16, 16)
 
@@ -59,13 +56,12 @@ def pooled_statistics(
     """
     catalog = open_catalog(config.with_absolute_paths())
     frames = sum(dataset.selection.frames for dataset in catalog.datasets)
-    changes: dict[str, Any] = {"loader.decode_device": "cpu"}
-    limit = _IN_PROCESS_BY_SAMPLE if map_sample or config.sample.hook else _IN_PROCESS
-    if min(frames, max_frames or frames) <= limit and not config.loader.runtime_env:
-        changes["loader.decode_workers"] = 0
-    catalog = replace(catalog, config=catalog.config.replace(changes))
+    catalog = replace(catalog, config=catalog.config.replace({"loader.decode_device": "cpu"}))
     members = [replace(member, map_sample=map_sample) for member in weigh_datasets(catalog)]
-    tasks = [Task(member, member.with_cameras(catalog), _PROBE_SAMPLES) for member in members]
+    tasks = []
+    for member in members:
+        seconds = member.estimate_seconds(_PROBE_SAMPLES, _PROBE_SAMPLES)
+        tasks.append(Task(member, member.with_cameras(catalog), _PROBE_SAMPLES, seconds))
     probed = list(run_tasks(_probe, tasks, catalog.config.loader, "Probing"))
     # A stream that is relative in one dataset counts whole in all, so that their shares hold.
     relative = {name for _, (_, names) in probed for name in names}

@@ -13,7 +13,7 @@ from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.errors import ConfigError, DataError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.faults import skip_faulty_episodes
-from ingest.jobs.partitions import count_frames, partition_episodes
+from ingest.jobs.partitions import count_frames, estimate_seconds, partition_episodes
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
 from ingest.samples.mapping import MapSample
@@ -26,6 +26,8 @@ from ingest.statistics.units import DatasetMoments
 
 _CHUNK_BYTES = 16 << 20
 _PARTITION_FRAMES = 200_000
+_BY_SAMPLE_S = 1e-3  # A guess at how long a user's function takes for one sample.
+_BYTE_S = 1e-8  # How long each byte of a sample takes to make and measure.
 # Quantiles are found by counting, so a frame of average weight counts as so many frames.
 _WEIGHT_UNIT = 1 << 16
 Numbers = dict[str, dict[str, Any]]  # By stream, then by statistic.
@@ -49,6 +51,13 @@ class WeightedDataset:
         """Returns a catalog of this dataset's frames, with all streams of the whole `catalog`."""
         dataset = replace(catalog.datasets[self.dataset.number], selection=self.dataset.selection)
         return replace(catalog, datasets=(dataset,))
+
+    def estimate_seconds(self, episodes: int, samples: int) -> float:
+        """Estimates one core's time to make and measure so many samples."""
+        each_s = self.catalog.sample_bytes * _BYTE_S
+        if self.map_sample or self.catalog.config.sample.hook:
+            each_s += _BY_SAMPLE_S
+        return estimate_seconds(self.dataset, episodes, samples, samples) + samples * each_s
 
     def maker(self) -> BlockMaker:
         """Returns a maker that does not normalise and, as in validation, does not augment."""
@@ -172,9 +181,12 @@ def _scan(parts: list[_Part], title: str) -> list[tuple[int, _Part, dict[str, Mo
         bins = {name: search.bins for name, search in part.searches.items()}
         for member in part.members:
             part_of[member.dataset.number] = part
+            selection = member.dataset.selection
+            per_episode = selection.frames / max(len(selection.episode_slots), 1)
             for slots in partition_episodes(member.dataset, _PARTITION_FRAMES):
                 frames = count_frames(member.dataset, slots)
-                tasks.append(Task(member, (slots, bins, part.is_weighted), frames))
+                seconds = member.estimate_seconds(len(slots), round(per_episode * len(slots)))
+                tasks.append(Task(member, (slots, bins, part.is_weighted), frames, seconds))
     loader = tasks[0].shared.catalog.config.loader
     for task, (moments, counts) in run_tasks(_measure_partition, tasks, loader, title):
         number = task.shared.dataset.number

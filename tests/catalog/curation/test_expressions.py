@@ -178,7 +178,7 @@ def test_a_finite_stream_says_that_it_has_each_frame_alike(labelled, caplog):
     assert "frame_weight only leaves out" in caplog.text
 
 
-def test_statistics_are_of_what_is_sampled(labelled, tmp_path, in_process):
+def test_statistics_are_of_what_is_sampled(labelled, tmp_path):
     config = config_with(labelled, where="frame_index < 20", frame_weight="1 + episode_index")
     found = ingest.stats(config, tmp_path)["groups"]["labelled"]["norm_stats"]["state"]
     drawn = np.array([f for f in frames_where(lambda e, row: row < 20) for _ in range(1 + f[0])])
@@ -187,7 +187,7 @@ def test_statistics_are_of_what_is_sampled(labelled, tmp_path, in_process):
     assert (found["q01"][:2], found["q99"][:2]) == ([0, 0], [3, 19])
 
 
-def test_a_prepared_dataset_keeps_the_rules_results(labelled, tmp_path, in_process):
+def test_a_prepared_dataset_keeps_the_rules_results(labelled, tmp_path):
     rules = {"where": "episode_index > 0 AND NOT intervention", "frame_weight": "episode_index"}
     config = config_with(labelled, NUMBERS | {TOP: {}}, **rules)
     prepared = ingest.load_config(ingest.prepare(config, tmp_path / "out")["config"])

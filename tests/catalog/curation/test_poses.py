@@ -52,7 +52,7 @@ def test_actions_become_rigid_motions_and_back(tmp_path, stored, output):
     np.testing.assert_allclose(back, numbers(motions(1)[4:7], stored), atol=1e-3, rtol=1e-5)
 
 
-def test_statistics_measure_relative_poses_and_serving_undoes_all(tmp_path, in_process):
+def test_statistics_measure_relative_poses_and_serving_undoes_all(tmp_path):
     pose = {"rotation": "quaternion_wxyz", "output": "rot6d_rows"}
     config = posed(tmp_path / "a", "quaternion_wxyz", pose, normalize="zscore", pad_to=16)
     config = ingest.parse_config(config, [f"sample.norm_stats={tmp_path / 'stats'}"])
@@ -117,7 +117,7 @@ def test_a_pose_with_no_clear_reference_is_refused(tmp_path, poses, settings, wo
         in_order(config)
 
 
-def test_statistics_of_wrongly_paired_poses_are_refused(tmp_path, in_process):
+def test_statistics_of_wrongly_paired_poses_are_refused(tmp_path):
     """A file records where each reference started, which once was where the pose itself does."""
     config, _, _ = two_arms(tmp_path / "a", [{"start": 7}], [{"start": 0}], normalize="zscore")
     config = ingest.parse_config(config, [f"sample.norm_stats={tmp_path / 'stats.json'}"])

@@ -20,7 +20,7 @@ def test_a_cluster_that_is_not_there_is_a_plain_error(address, words, monkeypatc
         ingest.connect()
 
 
-def test_relative_paths_in_a_job_are_explained(marked, tmp_path, monkeypatch, caplog, in_process):
+def test_relative_paths_in_a_job_are_explained(marked, tmp_path, monkeypatch, caplog):
     (folder := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
     monkeypatch.chdir(folder)
     with pytest.raises(ingest.DataError, match="copy of its --working-dir"):

@@ -22,6 +22,7 @@ from ingest.jobs.check.pictures.episodes import (
 from ingest.jobs.check.pictures.lag import Lag, estimate_lag, is_outlier, pool_scores
 from ingest.jobs.check.pictures.swaps import find_swaps
 from ingest.jobs.faults import Fault
+from ingest.jobs.partitions import estimate_seconds
 
 _MAX_TASKS = 2000  # For one dataset.
 
@@ -57,7 +58,9 @@ def check_pictures(
         size = max(len(chosen) // _MAX_TASKS, 1)
         for start in range(0, len(chosen), size):
             partition = dict(chosen[start : start + size])
-            tasks.append(Task(catalog, partition, sum(map(len, partition.values()))))
+            frames = sum(map(len, partition.values()))
+            seconds = estimate_seconds(catalog.datasets[0], len(partition), frames, frames)
+            tasks.append(Task(catalog, partition, frames, seconds))
     for task, episodes in run_tasks(analyse_episodes, tasks, config.loader, "Checking pictures"):
         results[task.shared.datasets[0].name].episodes += episodes
     for result in results.values():
