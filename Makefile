@@ -50,11 +50,15 @@ lint: install
 	$(BIN)/mypy
 
 # The benchmarks need INGEST_TEST_DATA, and a machine that is doing nothing else.
+# With ARGS, which choose rows of the comparison, only that runs.
 bench: install .venv-peers/installed
+ifndef ARGS
+	$(BIN)/python -m tests.bench.start
+endif
 	$(BIN)/python -m tests.bench.compare $(ARGS)
 
 bench-all: bench
-	for part in growth curation stalls shuffle soak sync; do $(BIN)/python -m tests.bench.$$part || exit; done
+	for part in memory growth curation stalls shuffle soak sync; do $(BIN)/python -m tests.bench.$$part || exit; done
 
 install: ffmpeg .venv/installed
 

@@ -6,129 +6,111 @@ import json
 import os
 import statistics
 import sys
-import tempfile
-import time
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 from matplotlib.figure import Figure
 
-from tests.bench import workloads
+from tests.bench import processes, workloads
 from tests.bench.entries import ENTRIES, EVERY_ROUND, Resources
+from tests.bench.tables import markdown, spread
 
-SCRIPT = Path(__file__).with_name("contenders.py")
-TITLES = {
-    "av1": "3 cameras, AV1, GOP 2",
-    "three_of_seven": "3 of 7 cameras needed",
-    "h264_gop250": "3 cameras, H.264, GOP 250",
-    "av1_windows": "3 cameras, AV1, windows of 2",
-    "no_cameras": "No cameras",
-    "av1_pass": "AV1, one whole pass",
-}
+WORKLOADS = [name for name in workloads.WORKLOADS if name in ENTRIES["ours"].workloads]
 COLOURS = {"ours": "#1a66c2", "bare": "#d5d9de", "peer": "#8a94a0"}
-SHUFFLED = 10  # Distinct episodes per batch, below which a loader does not do the same job.
-
-
-def memory_mb(process):
-    """Returns the proportional set size of a process tree, which counts shared pages once."""
-    total = 0
-    for member in [process, *process.children(recursive=True)]:
-        with suppress(psutil.Error):
-            total += member.memory_full_info().pss
-    return total / 2**20
-
-
-def run(python, name, root, cameras, seconds, *extra):
-    """Runs one loader and returns its result. Memory is read seldom, as that takes CPU."""
-    line = [python, SCRIPT, name, root, cameras, seconds, *extra]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    if name != "ours":
-        environment |= {"HF_HUB_OFFLINE": "1", "HF_LEROBOT_HOME": str(workloads.WORK / "lerobot")}
-    with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(list(map(str, line)), stdout=log, stderr=log, env=environment)
-        peak, deadline = 0, time.monotonic() + 600
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, memory_mb(process))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(4)
-            if time.monotonic() > deadline:
-                process.kill()
-        log.seek(0)
-        text = log.read()
-    if "\nRESULT " not in text:
-        raise SystemExit(f"{name} failed on {root}:\n{text[-3000:]}")
-    return json.loads(text.partition("\nRESULT ")[2].splitlines()[0]) | {"peak_mb": peak}
+# Distinct episodes per sample of a batch, below which a loader does not do the same job.
+SHUFFLED = 0.3
+# Few blocks of long GOPs or clips fit into some seconds, and a queue of them would count as speed.
+CACHED_PERIODS = 12
 
 
 def measure(arguments):
-    results = {name: {} for name in arguments.workloads}
+    results = {}
     workloads.WORK.mkdir(parents=True, exist_ok=True)
-    with Resources(arguments.peers) as resources:
+    keys = arguments.loaders or list(ENTRIES)
+    with Resources(arguments.peers, arguments.episodes) as resources:
         for turn in range(arguments.runs):  # Interleaved, so that a noisy minute hits all alike.
-            for name, key in itertools.product(results, arguments.loaders):
-                if name in ENTRIES[key].workloads and (turn == 0 or key in EVERY_ROUND):
-                    result = measure_one(name, key, resources, arguments)
-                    results[name].setdefault(key, []).append(result)
-                    print(name, key, json.dumps(result), file=sys.stderr, flush=True)
-                    (workloads.WORK / "results.json").write_text(json.dumps(results, indent=1))
+            for name, key in itertools.product(arguments.workloads, keys):
+                is_due = turn == 0 or key in EVERY_ROUND or arguments.loaders
+                if name not in ENTRIES[key].workloads or not is_due:
+                    continue
+                result = measure_one(name, key, resources, arguments)
+                if arguments.before and ENTRIES[key].loader == "ours":
+                    result["before"] = measure_one(
+                        name, key, resources, arguments, arguments.before
+                    )
+                results.setdefault(name, {}).setdefault(key, []).append(result)
+                print(name, key, json.dumps(result), file=sys.stderr, flush=True)
+                (workloads.WORK / "results.json").write_text(json.dumps(results, indent=1))
     return results
 
 
-def measure_one(name, key, resources, arguments):
-    entry, cameras = ENTRIES[key], workloads.WORKLOADS[name][1]
-    root, extra = resources.arguments(key, name)
-    python = arguments.peers if entry.is_peer else sys.executable
-    shape = f"{cameras}x2" if name.endswith("_windows") else cameras
-    if name == "av1_pass":  # Over a quarter of the episodes, and with no warm-up.
-        extra = [*extra, f"mixture.datasets.0.episodes={[*range(10)]}", "whole_pass"]
+def measure_one(name, key, resources, arguments, code=None):
+    entry, is_cached = ENTRIES[key], key in ("cached", "cold")
+    given = {
+        "loader": entry.loader,
+        "task": resources.task(key, name, code),
+        "seconds": arguments.seconds,
+        "min_periods": CACHED_PERIODS if is_cached else 1,
+        "one_pass": name == "av1_pass",
+    }
     os.sync()  # Or this run would pay for writing what the last one has cached.
-    before = resources.requests()
-    result = run(python, entry.loader, root, shape, arguments.seconds, *extra)
-    return result | {"requests": resources.requests() - before}
+    requests = resources.requests()
+    python = arguments.peers if entry.is_peer else None
+    result = processes.run("timing:rate", given, python=python, code=code)
+    if is_cached and result["cached_share"] < 0.99:
+        raise SystemExit(f"The cache had {result['cached_share']:.0%} of {name}. Is the disk full?")
+    del result["memory"]
+    return result | {"requests": resources.requests() - requests}
 
 
 def median(runs, key="samples_per_s"):
     return statistics.median(run[key] for run in runs)
 
 
-def label(key, runs):
-    is_unshuffled = ENTRIES[key].is_peer and median(runs, "episodes_per_batch") < SHUFFLED
+def is_shuffled(name, runs):
+    return median(runs, "episodes_per_batch") >= SHUFFLED * workloads.WORKLOADS[name].batch_size
+
+
+def label(name, key, runs):
+    is_unshuffled = ENTRIES[key].is_peer and not is_shuffled(name, runs)
     return ENTRIES[key].label + " (unshuffled)" * is_unshuffled
 
 
-def spread(values, form):
-    """Formats the median and, if there are several values, their range."""
-    text = format(statistics.median(values), form)
-    return f"{text} ({min(values):{form}}–{max(values):{form}})" if len(values) > 1 else text
+def rates_cell(runs):
+    rates = [run["samples_per_s"] for run in runs]
+    return spread(rates, ",.0f" if min(rates) >= 10 else ".1f")
 
 
-def table(results):
-    lines = [
-        "| Workload | Loader | Samples/s, median (range) | ÷ fastest shuffling peer "
-        "| Episodes per batch | First batch, s | Peak memory, GB |",
-        "|---|---|--:|--:|--:|--:|--:|",
+def ratios_cell(runs, others):
+    """Formats ratios within each round, since the machine's speed drifts from one to the next."""
+    ratios = [a["samples_per_s"] / b["samples_per_s"] for a, b in zip(runs, others, strict=False)]
+    return spread(ratios, ".2f" if min(ratios) < 10 else ".0f")
+
+
+def table(results, has_before=False):
+    header = [
+        *["Workload", "Loader", "Samples/s, median (range)"],
+        "÷ fastest shuffling peer, or first row",
+        *["Episodes per batch", "First batch, s", "Peak memory, GB"],
+        *["Before, samples/s", "÷ before"] * has_before,
     ]
+    rows = []
     for name, contenders in results.items():
         peers = [runs for key, runs in contenders.items() if ENTRIES[key].is_peer]
-        shuffling = [runs for runs in peers if median(runs, "episodes_per_batch") >= SHUFFLED]
-        best = max(shuffling, key=median) if shuffling else contenders["ours"]
+        shuffling = [runs for runs in peers if is_shuffled(name, runs)]
+        best = max(shuffling, key=median) if shuffling else next(iter(contenders.values()))
         for number, (key, runs) in enumerate(contenders.items()):
-            rates = [run["samples_per_s"] for run in runs]
-            # Within a round, since the machine's speed drifts from one to the next.
-            ratios = [rate / peer["samples_per_s"] for rate, peer in zip(rates, best, strict=False)]
             cells = [
-                "" if number else TITLES[name],
-                label(key, runs),
-                spread(rates, ",.0f" if min(rates) >= 10 else ".1f"),
-                spread(ratios, ".2f" if min(ratios) < 10 else ".0f"),
+                "" if number else workloads.WORKLOADS[name].title,
+                label(name, key, runs),
+                rates_cell(runs),
+                ratios_cell(runs, best),
                 "" if key == "bare" else f"{median(runs, 'episodes_per_batch'):.1f}",
-                "" if key == "bare" else f"{median(runs, 'first_batch_s'):.0f}",
+                "" if key == "bare" else f"{median(runs, 'first_batch_s'):.1f}",
                 f"{max(run['peak_mb'] for run in runs) / 1024:.1f}",
             ]
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+            if before := [run["before"] for run in runs if "before" in run]:
+                cells += [rates_cell(before), ratios_cell(runs, before)]
+            rows.append(cells + [""] * (len(header) - len(cells)))
+    return markdown(header, rows, labels=2)
 
 
 def chart(results, path):
@@ -139,11 +121,11 @@ def chart(results, path):
         rates = [sorted(run["samples_per_s"] for run in runs) for runs in contenders.values()]
         middles = [statistics.median(rate) for rate in rates]
         errors = [[m - rate[0], rate[-1] - m] for m, rate in zip(middles, rates, strict=True)]
-        labels = [label(key, runs) for key, runs in contenders.items()]
+        labels = [label(name, key, runs) for key, runs in contenders.items()]
         colours = [COLOURS.get(ENTRIES[key].loader, COLOURS["peer"]) for key in contenders]
         bars = axes.barh(labels, middles, xerr=list(zip(*errors, strict=True)), color=colours)
         axes.bar_label(bars, [f"{m:,.0f}" for m in middles], padding=4)
-        axes.set_title(f"{TITLES[name]}: samples/s", loc="left", fontsize=10)
+        axes.set_title(f"{workloads.WORKLOADS[name].title}: samples/s", loc="left", fontsize=10)
         axes.invert_yaxis()
         axes.margins(x=0.14)
         axes.spines[["top", "right"]].set_visible(False)
@@ -155,9 +137,13 @@ if __name__ == "__main__":
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="The peers' Python.")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6)
-    parser.add_argument("--workloads", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--loaders", nargs="+", choices=ENTRIES, default=list(ENTRIES))
-    results = measure(parser.parse_args())
-    print(table(results))
+    parser.add_argument("--episodes", type=int, default=workloads.EPISODES)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--loaders", nargs="+", choices=ENTRIES, help="These run in every round.")
+    parser.add_argument("--before", help="An older checkout, to run beside each of ingest's rows.")
+    arguments = parser.parse_args()
+    if not (results := measure(arguments)):
+        parser.error("None of these loaders runs on these workloads. entries.py lists the pairs.")
+    print(table(results, bool(arguments.before)))
     chart(results, workloads.WORK / "throughput.png")
     print(f"\nThe chart and the raw results are in {workloads.WORK}.")

@@ -1,6 +1,5 @@
 """What rules cost: evaluating them on ten million frames, and streaming with frame weights."""
 
-import json
 import resource
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import ingest
 from ingest.jobs.write.encoding import encode_rows
 from ingest.jobs.write.meta import Entry, file_name, write_meta
 from ingest.storage.files import Store
-from tests.bench import workloads
+from tests.bench import processes, workloads
 
 EPISODES, LENGTH, PER_FILE = 25_000, 400, 1000
 ROOT = workloads.WORK / "ten-million"
@@ -54,10 +53,9 @@ def evaluate():
 
 
 def rate(workload, *overrides):
-    config = workloads.config(workloads.build(workload), workloads.WORKLOADS[workload][1])
-    ingest.save_config(config, path := workloads.WORK / "weighted.yaml")
-    line = [sys.executable, "-m", "ingest", "bench", path, *overrides, "--seconds=12", "--json"]
-    return json.loads(subprocess.check_output(line))["samples_per_s"]
+    task = workloads.task(workload, workloads.build(workload), workloads.CACHE_OFF, *overrides)
+    given = {"loader": "ours", "task": task, "seconds": 12}
+    return processes.run("timing:rate", given)["samples_per_s"]
 
 
 if __name__ == "__main__":

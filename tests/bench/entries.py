@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ingest
-from tests.bench import workloads
+from tests.bench import processes, workloads
 from tests.hub import REPOSITORY, Hub
 from tests.servers import Proxy, S3Server
 
 CAMERAS = "av1", "three_of_seven", "h264_gop250", "av1_windows"
-ALL = *CAMERAS, "no_cameras"
+CLIPS = "clips_16", "clips_33"
+FRAMES = *CAMERAS, "no_cameras"
+ALL = *FRAMES, *CLIPS
 DELAY_S = 0.05
 ROOM_FOR_ALL = "loader.frame_cache_gb=20"
 
@@ -35,7 +37,7 @@ class Entry:
 ENTRIES = {
     "ours": Entry("ingest, cache off", "ours", (*ALL, "av1_pass")),
     "lerobot_streaming": Entry("StreamingLeRobotDataset", "lerobot_streaming", ALL),
-    "cached": Entry("ingest, cached", "ours", CAMERAS),
+    "cached": Entry("ingest, cached", "ours", (*CAMERAS, *CLIPS)),
     "lance": Entry("LeRobot's Lance reader", "lance", ALL),
     "filling": Entry("ingest, filling the cache", "ours", ("av1_pass",)),
     "half": Entry("ingest, half cached", "ours", ("av1",)),
@@ -47,7 +49,7 @@ ENTRIES = {
     "hub": Entry("ingest from the Hub, first pass", "ours", ("av1_pass",)),
     "lance_s3": Entry("LeRobot's Lance reader from S3", "lance", ("av1",)),
     "lerobot": Entry("LeRobotDataset", "lerobot", ALL),
-    "ray_lerobot": Entry("ray.data.read_lerobot", "ray_lerobot", ALL),
+    "ray_lerobot": Entry("ray.data.read_lerobot", "ray_lerobot", FRAMES),
     "bare": Entry("bare decode and resize", "bare", ("av1", "h264_gop250")),
 }
 
@@ -58,9 +60,10 @@ EVERY_ROUND = "ours", "lerobot_streaming", "cached", "lance", "filling", "half",
 class Resources(ExitStack):
     """The servers and the folders that the entries use."""
 
-    def __init__(self, peers):
+    def __init__(self, peers, episodes):
         super().__init__()
-        self._peers, self._proxy, self._hub = Path(peers), None, None
+        self._peers, self._episodes, self._proxy, self._hub = Path(peers), episodes, None, None
+        self._filled = set()
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir=workloads.WORK)))
 
     def requests(self):
@@ -68,20 +71,31 @@ class Resources(ExitStack):
         from_hub = self._hub.requests.total() if self._hub else 0
         return from_hub + (self._proxy.requests if self._proxy else 0)
 
-    def arguments(self, entry, workload):
-        """Sets up what an entry needs, and returns its dataset and its further arguments."""
-        root = workloads.build(workload)
-        if entry in ("ours", "prepared"):
-            return (root if entry == "ours" else _prepared(workload)), []
+    def task(self, entry, workload, code=None):
+        """Sets up what an entry needs, and returns its task. `code` is as for `processes.run`."""
+        root, options = workloads.build(workload, self._episodes), {}
+        if entry == "prepared":
+            root = _prepared(workload, self._episodes)
+        elif entry == "lance":
+            root = self._as_lance(root)
+        elif entry == "lance_s3":
+            options["url"], options["storage"] = self._on_s3(self._as_lance(root))
+        elif entry == "cold":
+            options["cold"] = True
+        overrides = [workloads.CACHE_OFF, *self._overrides(entry, root, code)]
+        if workload == "av1_pass":
+            overrides.append(f"mixture.datasets.0.episodes={[*range(min(10, self._episodes))]}")
+        return workloads.task(workload, root, *overrides) | {"options": options}
+
+    def _overrides(self, entry, root, code):
         if entry == "filling":
-            return root, [self._empty_cache(), ROOM_FOR_ALL]
+            return [self._empty_cache(), ROOM_FOR_ALL]
         if entry in ("cached", "cold"):
-            full = [f"loader.cache_dir={_full_cache(workload)}", ROOM_FOR_ALL]
-            return root, [*full, "cold"] if entry == "cold" else full
+            return [f"loader.cache_dir={self._full_cache(root, code)}", ROOM_FOR_ALL]
         if entry == "half":
-            return root, self._half_cache(workload)
+            return self._half_cache(self._full_cache(root, code))
         if entry == "hub":
-            return root, [self._empty_cache(), *self._on_hub(root)]
+            return [self._empty_cache(), *self._on_hub(root)]
         if entry.startswith("s3"):
             url, options = self._on_s3(root)
             where = [f"mixture.datasets.0.path={url}", f"mixture.storage_options={options}"]
@@ -89,20 +103,25 @@ class Resources(ExitStack):
                 "s3_again": f"loader.cache_dir={self._scratch / 'cache'}",  # As "s3" left it.
                 "s3_no_room": "loader.cache_dir_gb=0.01",
             }.get(entry)
-            return root, [cache or self._empty_cache(), *where]
-        if entry == "lance":
-            return self._as_lance(root), []
-        if entry == "lance_s3":
-            return root, self._on_s3(self._as_lance(root))
-        return root, []
+            return [cache or self._empty_cache(), *where]
+        return []
+
+    def _full_cache(self, root, code):
+        """Returns a cache of all of a dataset's frames. It is kept for later runs."""
+        folder = workloads.WORK / "caches" / root.name
+        if (root, code) not in self._filled:  # Another release may store the frames differently.
+            task = workloads.task("av1", root, f"loader.cache_dir={folder}", ROOM_FOR_ALL)
+            processes.run("timing:fill_cache", {"task": task}, code=code)
+            self._filled.add((root, code))
+        return folder
 
     def _empty_cache(self):
         shutil.rmtree(folder := self._scratch / "cache", ignore_errors=True)
         return f"loader.cache_dir={folder}"
 
-    def _half_cache(self, workload):
+    def _half_cache(self, full):
         """Links to a full cache's files, and sets a limit at which ingest evicts half of them."""
-        setting, full = self._empty_cache(), _full_cache(workload)
+        setting = self._empty_cache()
         shutil.copytree(full, self._scratch / "cache", copy_function=_link_or_copy)
         size = ingest.cache_usage(ingest.LoaderConfig(cache_dir=str(full)))["frames"]["bytes"]
         return [setting, f"loader.frame_cache_gb={size / 2 / 2**30}"]
@@ -139,26 +158,10 @@ def _link_or_copy(source, target):
     (os.link if os.path.getsize(source) > 1 << 16 else shutil.copy)(source, target)
 
 
-def _prepared(workload):
-    folder = workloads.WORK / "prepared" / workload
+def _prepared(workload, episodes):
+    name = workloads.build(workload, episodes).name
+    folder = workloads.WORK / "prepared" / name
     if not (folder / "config.yaml").exists():
-        script = "import sys; from tests.bench import workloads; workloads.prepared(sys.argv[1])"
-        subprocess.run([sys.executable, "-c", script, workload], check=True)
-    return folder / workloads.build(workload).name
-
-
-def _full_cache(workload):
-    """Fills a cache by one pass in stored order, which is faster than a shuffled one."""
-    root = workloads.build(workload)
-    folder = workloads.WORK / "caches" / root.name
-    if root not in _filled:
-        overrides = [f"loader.cache_dir={folder}", ROOM_FOR_ALL]
-        config = workloads.config(root, 3, *overrides, "loader.shuffle=false", "loader.passes=1")
-        ingest.save_config(config, path := workloads.WORK / "filling.yaml")
-        line = [sys.executable, "-m", "ingest", "bench", path, "--seconds", "3600"]
-        subprocess.run(line, check=True, stdout=sys.stderr)
-        _filled.add(root)
-    return folder
-
-
-_filled = set()
+        script = f"from tests.bench import workloads; workloads.prepared({workload!r}, {episodes})"
+        subprocess.run([sys.executable, "-c", script], check=True)
+    return folder / name

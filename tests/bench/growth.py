@@ -22,7 +22,8 @@ from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
 from ingest.plan.work import PlannedWork
 from ingest.storage.files import Store
-from tests.bench import workloads
+from tests.bench import processes, workloads
+from tests.bench.takeover import skip_to_takeover
 
 CAMERA = "observation.images.top"
 
@@ -75,12 +76,13 @@ def files():
     results = {}
     for episodes, one_group in ((40, False), (400, False), (400, True)):
         root = workloads.build("av1", episodes, one_group)
-        found = ingest.bench(workloads.config(root, 3), seconds=10)
+        task = workloads.task("av1", root, workloads.CACHE_OFF)
+        found = processes.run("timing:rate", {"loader": "ours", "task": task, "seconds": 10})
         results[root.name] = {
             "video_mb": (root / "all.mp4").stat().st_size / 1e6,
             "samples_per_s": found["samples_per_s"],
             "first_batch_s": found["first_batch_s"],
-            "read_ms_per_sample": 1000 * found["stage_s"]["read"] / found["samples"],
+            "read_ms_per_sample": found["stage_ms_per_sample"]["read"],
         }
     return results
 
@@ -89,16 +91,17 @@ def executor(workers=6, seconds=8):
     """Blocks a second through one rank's graph, when a block is one sample of one number."""
     ingest.connect(num_cpus=workers)
     settings = ["loader.block_size=1", "loader.batch_size=1", "sample.streams={timestamp: {}}"]
+    settings.append(f"loader.decode_workers={workers}")
     config = workloads.config(workloads.build("no_cameras"), 0, *settings)
-    with mock.patch("ingest.graph.build.ReadAndDecode", IdleWorker):
-        found = ingest.batches(ingest.stream(config), config, format="numpy")
-    with found:
+    loader = ingest.loader(config, format="numpy")
+    with mock.patch("ingest.graph.build.ReadAndDecode", IdleWorker), loader:
+        skip_to_takeover(loader, found := iter(loader))
         for _ in range(300):
             next(found)
         start, blocks = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             blocks += len(next(found)["position"])
-    return {"blocks_per_s": blocks / seconds, "workers": workers}
+        return {"blocks_per_s": blocks / seconds, "workers": loader.workers}
 
 
 class IdleWorker(ReadAndDecode):

@@ -1,6 +1,6 @@
 """Does the default order train as well as an exactly uniform one? Validation loss, three seeds.
 
-The default order is taken from a live, unordered stream. So are runs of 4, which prepared data
+The default order is taken from a live loader's workers. So are runs of 4, which prepared data
 gets, and of 32. All orders then train on samples decoded once, so that nothing else differs.
 """
 
@@ -17,6 +17,7 @@ from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
 from ingest.training.policy import ChunkPolicy
 from tests.bench import workloads
+from tests.bench.takeover import until_takeover
 
 STEPS, BATCH, SEEDS = 250, 32, (0, 1, 2)
 ORDERS = {
@@ -52,8 +53,14 @@ def decoded(settings, split):
 
 
 def delivered(settings):
-    with ingest.batches(ingest.stream(settings), settings) as batches:
-        return torch.cat([batch["index"] for batch in itertools.islice(batches, STEPS)])
+    """Returns the order in which the workers deliver, from the first pass that is all theirs."""
+    with ingest.loader(settings) as loader:
+        batches, frames = iter(loader), loader.datasets[0]["frames"]
+        last = max(int(batch["position"].max()) for batch in until_takeover(loader, batches))
+        first = (last // frames + 1) * frames
+        indices = (batch["index"][batch["position"] >= first].tolist() for batch in batches)
+        order = itertools.islice(itertools.chain.from_iterable(indices), STEPS * BATCH)
+        return torch.tensor(list(order))
 
 
 def uniform(settings, train):

@@ -10,28 +10,18 @@ import psutil
 from ray._private import internal_api, state
 
 import ingest
-from tests.bench import workloads
+from tests.bench import processes, workloads
+from tests.bench.takeover import skip_to_takeover
 
-ROLES = {
-    "Coordinator": "coordinator",
-    "ReadAndDecode": "workers",
-    "ReadTokenSource": "source",
-    "gcs_server": "gcs",
-    "raylet": "raylet",
-}
+WORKERS = 4  # More than there are cores, since each takes 20 blocks a second.
 
 
 def memory_mb():
     """Returns unshared memory by role. The object store's pages are shared, and bounded."""
     found = {}
-    for process in [me := psutil.Process(), *me.children(recursive=True)]:
+    for role, process in processes.by_role(psutil.Process()):
         with suppress(psutil.Error):
-            title, info = " ".join(process.cmdline()[:1]), process.memory_info()
-            role = (
-                "trainer"
-                if process == me
-                else next((r for k, r in ROLES.items() if k in title), "other")
-            )
+            info = process.memory_info()
             found[role] = found.get(role, 0) + (info.rss - info.shared) / 2**20
     return found
 
@@ -45,10 +35,12 @@ def soak(max_blocks, max_seconds):
         f"sample.streams={json.dumps(streams)}",
         "loader.block_size=1",
         "loader.batch_size=1",
+        f"loader.decode_workers={WORKERS}",
     ]
-    config = workloads.config(workloads.build("av1"), 0, *overrides, "loader.decode_workers=4")
-    ingest.connect(num_cpus=4)  # More workers than cores, since each takes 20 blocks a second.
-    batches = ingest.batches(ingest.stream(config), config, format="numpy")
+    config = workloads.config(workloads.build("av1"), 0, *overrides)
+    ingest.connect(num_cpus=WORKERS)
+    loader = ingest.loader(config, format="numpy")
+    skip_to_takeover(loader, batches := iter(loader))
     blocks, readings, start = 0, [], time.monotonic()
     while blocks < max_blocks and time.monotonic() - start < max_seconds:
         for _ in range(200):
@@ -58,6 +50,7 @@ def soak(max_blocks, max_seconds):
     (workloads.WORK / "soak.json").write_text(json.dumps(readings))
     late = readings[len(readings) // 2 :]  # Caches and bounded histories have filled by then.
     report = {"blocks": blocks, "seconds": round(time.monotonic() - start)}
+    report["worker_processes"] = loader.workers
     for role in late[-1][1]:
         sizes = [memory.get(role, np.nan) for _, memory in late]
         slope = np.polyfit([count for count, _ in late], sizes, 1)[0] * 2**20

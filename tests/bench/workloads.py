@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,41 @@ from ingest.storage.files import Store
 
 WORK = Path(os.environ.get("INGEST_BENCH_DIR", "runs/bench")).resolve()
 EPISODES = 40
-# Cameras stored, cameras needed, and the codec.
+CACHE_OFF = "loader.frame_cache_gb=0"
+# The height, the width and x264's options of each encoding. The recording's own is "av1".
+ENCODINGS = {
+    "av1": (480, 640, None),
+    "h264": (480, 640, ["-g", 250]),
+    "h264-720p": (720, 1280, ["-g", 2, "-preset", "ultrafast", "-vf", "scale=1280:720"]),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    dataset: str  # The stem of its folder, which workloads of the same files share.
+    encoding: str = "av1"
+    stored_cameras: int = 3
+    cameras: int = 3
+    offsets: tuple[int, ...] = ()  # Of each camera's window.
+    size: tuple[int, int] | None = (224, 224)
+    batch_size: int = 32
+
+
+def _clips(title, offsets):
+    return Workload(f"3 cameras, AV1, {title}", "av1", offsets=tuple(offsets), batch_size=8)
+
+
 WORKLOADS = {
-    "av1": (3, 3, "av1"),
-    "three_of_seven": (7, 3, "av1"),
-    "h264_gop250": (3, 3, "h264"),
-    "av1_windows": (3, 3, "av1"),
-    "av1_pass": (3, 3, "av1"),
-    "no_cameras": (0, 0, "av1"),
+    "av1": Workload("3 cameras, AV1, GOP 2", "av1"),
+    "three_of_seven": Workload("3 of 7 cameras needed", "three_of_seven", stored_cameras=7),
+    "h264_gop250": Workload("3 cameras, H.264, GOP 250", "h264_gop250", "h264"),
+    "av1_windows": Workload("3 cameras, AV1, windows of 2", "av1", offsets=(-1, 0)),
+    "clips_16": _clips("clips of 16 with stride 2, batches of 8", range(0, 32, 2)),
+    "clips_33": _clips("clips of 33, batches of 8", range(33)),
+    "no_cameras": Workload("No cameras", "no_cameras", stored_cameras=0, cameras=0),
+    "av1_pass": Workload("AV1, one whole pass", "av1"),
+    "720p": Workload("3 cameras, 1280×720, not resized", "720p", "h264-720p", size=None),
 }
 
 
@@ -40,31 +68,31 @@ def ffmpeg(*arguments):
     subprocess.run(["ffmpeg", "-v", "error", "-y", *map(str, arguments)], check=True)
 
 
-def clips(codec):
-    originals = sorted(footage().glob("videos/*/*/*.mp4"))
-    if codec == "av1":
+def clips(encoding, episodes=EPISODES):
+    """Returns the recording's videos, at most `episodes` of them, in one of `ENCODINGS`."""
+    originals = sorted(footage().glob("videos/*/*/*.mp4"))[:episodes]
+    if (options := ENCODINGS[encoding][2]) is None:
         return originals
-    paths = [WORK / "h264" / path.name for path in originals]
+    paths = [WORK / encoding / path.name for path in originals]
     for original, path in zip(originals, paths, strict=True):
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             partial = path.with_suffix(".partial.mp4")
-            ffmpeg("-i", original, "-c:v", "libx264", "-g", 250, "-pix_fmt", "yuv420p", partial)
+            ffmpeg("-i", original, "-c:v", "libx264", *options, "-pix_fmt", "yuv420p", partial)
             partial.rename(path)
     return paths
 
 
 def build(name, episodes=EPISODES, one_row_group=False):
     """Builds a dataset of one data file and one video file per camera, and returns its folder."""
-    stored, _, codec = WORKLOADS[name]
-    stem = name.removesuffix("_windows").removesuffix("_pass")
-    root = WORK / f"{stem}-{episodes}{'-one-group' * one_row_group}"
+    workload = WORKLOADS[name]
+    root = WORK / f"{workload.dataset}-{episodes}{'-one-group' * one_row_group}"
     if (root / "meta/info.json").exists():
         return root
     info = json.loads((footage() / "meta/info.json").read_text())
     fps, store = info["fps"], Store(str(root))
     tables = [pq.read_table(path) for path in sorted(footage().glob("data/*/*.parquet"))]
-    cameras = [f"observation.images.cam{number}" for number in range(stored)]
+    cameras = [f"observation.images.cam{number}" for number in range(workload.stored_cameras)]
     rows, entries, first = [], [], 0
     for episode in range(episodes):
         table = tables[episode % len(tables)]
@@ -88,7 +116,7 @@ def build(name, episodes=EPISODES, one_row_group=False):
         key: info["features"][key] | {"names": None} for key in ("observation.state", "action")
     }
     if cameras:
-        sources = clips(codec)
+        sources = clips(workload.encoding, episodes)
         quoted = (str(sources[e % len(sources)]).replace("'", "'\\''") for e in range(episodes))
         # Left to itself, FFmpeg would add up durations that are rounded to milliseconds.
         lines = zip(quoted, (entry.length / fps for entry in entries), strict=True)
@@ -99,7 +127,9 @@ def build(name, episodes=EPISODES, one_row_group=False):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         os.link(root / "all.mp4", path)
-        features[key] = video_feature(480, 640, fps, codec=codec, pix_fmt="yuv420p")
+        height, width, x264_options = ENCODINGS[workload.encoding]
+        codec = "h264" if x264_options else "av1"
+        features[key] = video_feature(height, width, fps, codec=codec, pix_fmt="yuv420p")
     write_meta(store, "v3.0", fps, features, entries, ["task"], pooled_statistics(entries))
     return root
 
@@ -141,21 +171,44 @@ def by_episode():
     return root
 
 
-def config(root, cameras, *overrides, steps=1):
-    """Returns a workload's config. The frame cache is off, unless an override turns it on."""
+def _tree(root, workload):
+    """Returns a workload's settings, in terms that earlier releases know too."""
     streams = {
         "state": {"source": "observation.state"},
         "actions": {"source": "action", "horizon": 50},
     }
-    for number in range(cameras):
-        streams[f"cam{number}"] = {"source": f"observation.images.cam{number}", "size": [224, 224]}
-        if steps > 1:
-            streams[f"cam{number}"]["offsets"] = list(range(1 - steps, 1))
-    tree = {"mixture": {"datasets": [{"path": str(root)}]}, "sample": {"streams": streams}}
-    return ingest.parse_config(tree | {"loader": {"frame_cache_gb": 0}}, overrides)
+    for number in range(workload.cameras):
+        camera = {"source": f"observation.images.cam{number}", "size": workload.size}
+        camera["offsets"] = list(workload.offsets)
+        streams[f"cam{number}"] = {key: value for key, value in camera.items() if value}
+    return {
+        "mixture": {"datasets": [{"path": str(root)}]},
+        "sample": {"streams": streams},
+        "loader": {"batch_size": workload.batch_size},
+    }
 
 
-def prepared(name):
+def config(root, cameras, *overrides):
+    """Returns a config of single frames. The frame cache is off, unless an override turns it on."""
+    tree = _tree(root, replace(WORKLOADS["av1"], cameras=cameras))
+    return ingest.parse_config(tree, [CACHE_OFF, *overrides])
+
+
+def task(name, root, *overrides):
+    """Returns a `contenders.Task` as JSON data. All but `overrides` is at ingest's defaults."""
+    workload = WORKLOADS[name]
+    return {
+        "root": str(root),
+        "cameras": workload.cameras,
+        "offsets": workload.offsets,
+        "batch_size": workload.batch_size,
+        "tree": _tree(root, workload),
+        "overrides": overrides,
+    }
+
+
+def prepared(name, episodes):
     """Runs `ingest prepare` on a workload, and returns the new folder and the job's report."""
-    report = ingest.prepare(config(build(name), WORKLOADS[name][1]), WORK / "prepared" / name)
+    root = build(name, episodes)
+    report = ingest.prepare(config(root, WORKLOADS[name].cameras), WORK / "prepared" / root.name)
     return Path(report["datasets"][0]["path"]), report["datasets"][0]
