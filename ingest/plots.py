@@ -251,7 +251,7 @@ def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
         ConfigError: The stream has no window.
     """
     if f"{stream}_is_pad" not in batch:
-        raise ConfigError(f"The stream {stream!r} has no window. Give it a horizon or offsets.")
+        raise ConfigError(f"The stream {stream!r} has no window. Give it a horizon or a history.")
     figure, (line,) = axes_grid(1, count, 2.6)
     for i, axes in zip(range(len(batch[stream])), line, strict=False):
         values = np.array(batch[stream][i].tolist())

@@ -8,6 +8,7 @@ from ingest.catalog.bindings import Binding
 from ingest.catalog.catalog import Catalog, DatasetEntry
 from ingest.catalog.curation.rules import Scan
 from ingest.catalog.dimension_order import BoundDataset, first_conflict
+from ingest.catalog.margins import lag_margins, window_margins
 from ingest.catalog.parallel import for_each_dataset, naming_dataset
 from ingest.catalog.resolver import FeatureResolver, MissingSourceError
 from ingest.catalog.selection import Split, episodes_to_use, require_frames, select
@@ -27,6 +28,11 @@ def open_catalog(config: Config, split: Split = "train") -> Catalog:
     names = config.mixture.names()
     datasets = for_each_dataset(config, lambda n: open_dataset(config, n, names[n], split))
     if not any(dataset.selection.frames for dataset in datasets):
+        if any(dataset.selection.last_rule == "whole_windows" for dataset in datasets):
+            raise ConfigError(
+                "The validation split is empty, since its episodes are too short for "
+                "whole_windows. List longer ones in validation_episodes, or shorten the windows."
+            )
         raise ConfigError(
             "The validation split is empty. Set mixture.validation_fraction and use datasets of "
             "two or more episodes, or list some that are in use in validation_episodes."
@@ -116,8 +122,9 @@ def stream_configs(config: Config) -> dict[str, StreamConfig] | None:
     streams = config.sample.streams
     if not streams:
         return None
-    # These settings have no effect on a standard column, which has no floats or named dimensions.
+    # These have no effect on a standard column, which has no floats, named dimensions or window.
     checks = {"float_dtype", "allow_nonfinite", "allow_name_mismatch", "allow_unlike_units"}
+    checks |= {"whole_windows"}
     kept = {
         name: stream
         for name, stream in streams.items()
@@ -155,11 +162,14 @@ def open_dataset(
         slots = episodes_to_use(episodes, dataset)
         has_rules = applies_rules and mixture.rules(dataset) and len(slots)
         results = Scan(config, source, resolver, slots, as_float32).results() if has_rules else {}
-        selection = training = select(episodes, dataset, mixture, split, lags.values(), results)
+        whole = [bindings[key] for key in config.sample.whole_streams() if key in bindings]
+        windows = window_margins(whole, lags)
+        margins = lag_margins(lags.values()), windows
+        selection = training = select(episodes, dataset, mixture, split, *margins, results)
         if split != "train":
-            training = select(episodes, dataset, mixture, "train", lags.values(), results)
+            training = select(episodes, dataset, mixture, "train", *margins, results)
         if split != "validation":
-            require_frames(selection, episodes)
+            require_frames(selection, episodes, windows)
         entry = DatasetEntry(
             number=number,
             name=name,
@@ -171,6 +181,7 @@ def open_dataset(
             bindings=bindings,
             left_out=left_out,
             camera_lag=lags,
+            window_margins=windows,
             table_warnings=extras.warnings(slots),
             tolerance_s=_inherit(dataset.tolerance_s, mixture.tolerance_s),
             skip_timestamp_check=_inherit(

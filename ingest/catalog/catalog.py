@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ingest.catalog.bindings import Binding
+from ingest.catalog.margins import Margins
 from ingest.catalog.selection import Selection, Split
 from ingest.catalog.streams import STANDARD_COLUMNS, Column, StreamSpec
 from ingest.config import Config, DatasetConfig
@@ -40,6 +41,7 @@ class DatasetEntry:
     skip_timestamp_check: bool | str
     left_out: dict[str, str]  # Features that the default streams omit, each with the reason.
     camera_lag: dict[str, int]  # In frames, by stored key. Only used cameras with a lag are here.
+    window_margins: Margins  # The frames of each episode that `whole_windows` leaves out.
     table_warnings: list[str]
 
     @property

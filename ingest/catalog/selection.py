@@ -1,15 +1,15 @@
 """Selects the frames of a dataset that become samples. Windows still reach the other frames."""
 
 import hashlib
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from ingest.arrays import Floats, Ints
+from ingest.arrays import Flags, Floats, Ints
 from ingest.catalog.curation.idle import covered, true_ranges
 from ingest.catalog.curation.scope import Columns
+from ingest.catalog.margins import Margins
 from ingest.catalog.split import held_out
 from ingest.config import DatasetConfig, MixtureConfig
 from ingest.datasets.episodes import EpisodeTable
@@ -28,6 +28,8 @@ class Selection:
     weights: Floats | None = None  # With `frame_weight`, one for each frame. All are above 0.
     # How many frames each rule has left out, of those that the rules before it kept.
     dropped: dict[str, int] = field(default_factory=dict)
+    # The slots of the episodes that `whole_windows` leaves out, as no window fits into them.
+    too_short: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @property
     def frames(self) -> int:
@@ -45,6 +47,11 @@ class Selection:
     @property
     def total_weight(self) -> float:
         return self.frames if self.weights is None else float(self.weights.sum())
+
+    @property
+    def last_rule(self) -> str | None:
+        """The last rule that has left out any frames."""
+        return next((rule for rule, count in reversed(self.dropped.items()) if count), None)
 
     def frame_indices(self) -> tuple[Ints, Ints]:
         """Returns each selected frame's episode slot, and its row in that episode."""
@@ -101,13 +108,14 @@ def select(
     dataset: DatasetConfig,
     mixture: MixtureConfig,
     split: Split,
-    lags: Collection[int],
+    lags: Margins,
+    windows: Margins,
     results: Columns,
 ) -> Selection:
     """Selects one split's frames. The result may be empty.
 
-    `lags` are those of the used cameras. `results` has each rule's flag or weight for every frame
-    of `episodes_to_use`.
+    `lags` and `windows` are what `camera_lag` and `whole_windows` leave out. `results` has each
+    rule's flag or weight for every frame of `episodes_to_use`.
     """
     dropped, left = {}, int(episodes.length.sum())
 
@@ -123,18 +131,22 @@ def select(
         count("validation" if split == "train" else "training", episodes.length[slots])
     episode_slot, start, stop = _frame_ranges(episodes, slots, dataset)
     count("frame_ranges", stop - start)
-    ends = {
-        "drop_first": (dataset.drop_first, 0),
-        "drop_last": (0, dataset.drop_last),
-        "camera_lag": (-min([0, *lags]), max([0, *lags])),
-    }
-    for rule, (first, last) in ends.items():
-        start = np.maximum(start, first)
-        stop = np.minimum(stop, np.maximum(episodes.length[episode_slot] - last, 0))
+
+    def trim(rule: str, margins: Margins) -> Flags:
+        """Cuts the margins off the ranges, and returns which of them still have frames."""
+        np.maximum(start, margins.first, out=start)
+        np.minimum(stop, np.maximum(episodes.length[episode_slot] - margins.last, 0), out=stop)
         count(rule, stop - start)
-    is_nonempty = stop > start
+        return stop > start
+
+    trim("drop_first", Margins(first=dataset.drop_first))
+    trim("drop_last", Margins(last=dataset.drop_last))
+    had_frames = trim("camera_lag", lags)
+    kept = trim("whole_windows", windows)
+    is_short = episodes.length[episode_slot] <= windows.first + windows.last
+    too_short = np.unique(episode_slot[had_frames & is_short])
     selection = Selection(
-        episode_slot[is_nonempty], start[is_nonempty], (stop - start)[is_nonempty], None, dropped
+        episode_slot[kept], start[kept], (stop - start)[kept], None, dropped, too_short
     )
     return _apply_rules(selection, results, episodes, used) if results else selection
 
@@ -164,7 +176,7 @@ def _apply_rules(
 
     start, stop = true_ranges(kept, firsts)
     kept_weights = None if weights is None else weights[kept]
-    return Selection(*locate(start), stop - start, kept_weights, dropped)
+    return Selection(*locate(start), stop - start, kept_weights, dropped, selection.too_short)
 
 
 def _bad_weight(weight: float, episode: int, row: int, count: int) -> ConfigError:
@@ -180,17 +192,20 @@ def _bad_weight(weight: float, episode: int, row: int, count: int) -> ConfigErro
     )
 
 
-def require_frames(selection: Selection, episodes: EpisodeTable) -> None:
+def require_frames(selection: Selection, episodes: EpisodeTable, windows: Margins) -> None:
     """Raises if the selection is empty, and names the setting that dropped the last frames."""
     if selection.frames:
         return
-    last = next((rule for rule, count in reversed(selection.dropped.items()) if count), None)
+    last = selection.last_rule
     causes = {
         "where": "where is true for none of the frames that reach it. Loosen it",
         "frame_weight": "frame_weight is zero for all frames that reach it. Raise it for some",
         "drop_idle": "drop_idle finds no stretch that moves for long enough. Lower its threshold, "
         "min_moving or trim_end",
         "camera_lag": "camera_lag is longer than they are. Correct it",
+        "whole_windows": f"whole_windows needs {windows.first:,} frames before a sample and "
+        f"{windows.last:,} after it, which no selected frame has. Shorten the windows, set "
+        "whole_windows: false",
         "validation": "all are held out. Choose fewer with validation_episodes, or [] for none",
     }
     others = "Loosen episodes, exclude_episodes, drop_first, drop_last and frame_ranges"

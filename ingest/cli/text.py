@@ -43,6 +43,9 @@ def describe(result: Result) -> str:
             f"  A frame is seen {seen['mean']:,.2f} times in train.steps"
             f"{spread if seen['least'] < seen['most'] else ''}."
         )
+        if short := d["too_short"]:
+            listed = ", ".join(map(str, short[:10])) + (", …" if len(short) > 10 else "")
+            lines.append(f"  Episodes too short for a whole window: {len(short):,} ({listed}).")
         lines += [f"  Warning: {warning}" for warning in d["warnings"]]
     lines.append(
         f"\n{result['frames']:,} frames of {result['episodes']:,} episodes, for a run of "

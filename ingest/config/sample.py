@@ -53,9 +53,14 @@ class StreamConfig(Section):
     horizon: Annotated[Count, Field(le=limits.WINDOW_STEPS)] | None = None
     """Short for a window of this many steps, from the current one on: the offsets 0 to `horizon` -
     1, each times `stride`."""
+    history: Annotated[Count, Field(le=limits.WINDOW_STEPS)] | None = None
+    """Short for a window of this many steps, up to and including the current one: the offsets 1 -
+    `history` to 0, each times `stride`."""
     stride: Count | None = None
-    """The distance between the steps of `horizon`. `{horizon: 16, stride: 2}` is the offsets 0, 2,
-    … 30. Null means 1."""
+    """The distance between the steps of `horizon` or `history`. `{horizon: 16, stride: 2}` is the
+    offsets 0, 2, … 30. Null means 1."""
+    whole_windows: bool | None = None
+    """Overrides `sample.whole_windows` for this stream."""
     size: tuple[Side, Side] | None = None
     """A camera's `[height, width]` in pixels. Null keeps the stored size."""
     fit: Fit = "pad_center"
@@ -91,19 +96,25 @@ class StreamConfig(Section):
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
-        if self.offsets is not None and self.horizon is not None:
-            raise ValueError("has both offsets and horizon. Keep one: horizon N is offsets 0..N-1")
-        if self.stride is not None and self.offsets is not None:
+        given = [key for key in ("offsets", "horizon", "history") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(
+                f"has both {given[0]} and {given[1]}. Keep one: horizon N is offsets 0..N-1, "
+                "history N is 1-N..0, and offsets can list both past and future steps"
+            )
+        if self.stride and self.offsets:
             raise ValueError(
                 "has both offsets and stride, but offsets lists the steps as they are. Remove "
-                "stride, or use horizon in place of offsets"
+                "stride, or use horizon or history in place of offsets"
             )
-        if self.stride is not None and self.horizon is None:
-            raise ValueError("has a stride but no horizon. Set horizon to the number of steps")
-        if (reach := max(self.window or (0,))) > limits.WINDOW_REACH:
+        if self.stride and not given:
+            raise ValueError(
+                "has a stride but no horizon or history. Set one of those to the number of steps"
+            )
+        if (reach := max(map(abs, self.window or (0,)))) > limits.WINDOW_REACH:
             raise ValueError(
                 f"has a window that reaches {reach:,} steps from the current one, over the limit "
-                f"of {limits.WINDOW_REACH:,}. Lower horizon or stride"
+                f"of {limits.WINDOW_REACH:,}. Lower {given[0]} or stride"
             )
         return self
 
@@ -121,10 +132,12 @@ class StreamConfig(Section):
     @property
     def window(self) -> tuple[int, ...] | None:
         """The steps of this stream's window, or None for a single step with no time axis."""
-        if self.horizon is None:
-            return self.offsets
         stride = self.stride or 1
-        return tuple(range(0, self.horizon * stride, stride))
+        if self.horizon:
+            return tuple(range(0, self.horizon * stride, stride))
+        if self.history:
+            return tuple(range((1 - self.history) * stride, 1, stride))
+        return self.offsets
 
 
 class SampleConfig(Section):
@@ -136,6 +149,9 @@ class SampleConfig(Section):
     streams: dict[str, StreamConfig] | None = None
     """The streams by name, which is also their key in a batch. Null delivers every feature under
     its stored key."""
+    whole_windows: bool = False
+    """True samples only the frames whose windows lie wholly inside their episode, so that no step
+    is padding. Each dataset leaves out as many frames as its rate requires."""
     norm_stats: Location | None = None
     """The normalisation statistics: a folder of `<group>/norm_stats.json`, or one .json file for
     all datasets."""
@@ -174,3 +190,16 @@ class SampleConfig(Section):
                     "that stream needs offset 0 in its window, and no delta of its own"
                 )
         return self
+
+    def whole_streams(self) -> list[str]:
+        """Lists the streams whose windows must lie wholly inside the episode.
+
+        Returns:
+            The names of the streams that have a window, and that set or inherit `whole_windows`.
+        """
+        return [
+            name
+            for name, stream in (self.streams or {}).items()
+            if stream.window
+            if (self.whole_windows if stream.whole_windows is None else stream.whole_windows)
+        ]

@@ -35,7 +35,8 @@ def require_same_frames(pipeline: Pipeline, identity: RankIdentity) -> None:
     catalog = pipeline.catalog
     per_node = {"storage_options": True, "datasets": {"__all__": {"path", "storage_options"}}}
     mixture = catalog.config.mixture.model_dump(mode="json", exclude=per_node)  # type: ignore[arg-type]
-    settings = shared_key(catalog.split, catalog.names, mixture)
+    margins = [dataset.window_margins for dataset in catalog.datasets]
+    settings = shared_key(catalog.split, catalog.names, mixture, margins)
     found = {d.name: d.selection.fingerprint(d.episodes) for d in catalog.datasets}
     if (previous := _agreed.get(settings)) == found:
         return

@@ -68,6 +68,8 @@ def rules_of(catalog: Catalog, dataset: DatasetEntry) -> dict[str, str]:
     rules = catalog.config.mixture.rules(dataset.config)
     if dataset.camera_lag:
         rules["camera_lag"] = str(dict(sorted(dataset.camera_lag.items())))
+    if any(margins := dataset.window_margins):
+        rules["whole_windows"] = f"{margins.first} frames back and {margins.last} ahead"
     return rules
 
 
@@ -92,8 +94,8 @@ def _mismatch_error(
         if then.get(rule) != now.get(rule)
     ]
     cause = "its selected episodes or their lengths differ"
-    if now:
-        cause += f", or the values that {' and '.join(now)} go by"
+    if by_content := catalog.config.mixture.rules(dataset.config):
+        cause += f", or the values that {' and '.join(by_content)} go by"
     advice = "To pass over faulty episodes, use mixture.on_error: skip."
     if catalog.config.mixture.validation_fraction and dataset.config.grew_at:
         advice += " If it has only grown, set its grew_at to [the first new episode's number]."

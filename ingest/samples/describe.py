@@ -34,9 +34,10 @@ def describe(
 
     Returns:
         Frames, episodes, rates and tasks, in all and by dataset, and a sample's shapes and types.
-        A dataset's `dropped` has the frames that each rule left out, `features` its stored keys,
-        `absent` the optional streams that it lacks, `names` those of its streams' dimensions, and
-        `camera_sizes` its cameras' stored sizes.
+        A dataset's `dropped` has the frames that each rule left out, `too_short` the episodes that
+        are too short for `whole_windows`, `features` its stored keys, `absent` the optional
+        streams that it lacks, `names` those of its streams' dimensions, and `camera_sizes` its
+        cameras' stored sizes.
 
     Raises:
         ConfigError: The config asks for what the datasets lack.
@@ -53,6 +54,7 @@ def describe(
             "robot_type": dataset.info.robot_type,
             "stored_frames": int(dataset.episodes.length.sum()),
             "dropped": dataset.selection.dropped,
+            "too_short": dataset.episodes.index[dataset.selection.too_short].tolist(),
             "tasks": _tasks(catalog, dataset),
             "features": list(dataset.info.features),
             "camera_sizes": {

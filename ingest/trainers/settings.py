@@ -18,7 +18,7 @@ CAMERA_KINDS = "rgb", "depth"
 # These are a dataset's settings that trim or shift its episodes, with the values that do neither.
 WHOLE_EPISODES: Tree = {"frame_ranges": {}, "drop_first": 0, "drop_last": 0, "camera_lag": {}}
 _STREAMS = "sample.streams."
-_WINDOW_SETTINGS = {"offsets", "horizon", "stride"}
+_WINDOW_SETTINGS = {"offsets", "horizon", "history", "stride"}
 _UNCHECKED = {
     "allow_nonfinite": True,
     "allow_name_mismatch": True,
@@ -80,7 +80,8 @@ def with_streams(
         )
         refuse(
             {f"the window of {name}": stream.window and list(stream.window) != list(window or ())},
-            "The trainer's policy sets the windows. Remove its offsets, horizon and stride.",
+            "The trainer's policy sets the windows. Remove its offsets, horizon, history or "
+            "stride.",
         )
         settings = stream.model_dump(mode="json", exclude_unset=True, exclude=_WINDOW_SETTINGS)
         streams[key] = settings | {"offsets": window and list(window)}
@@ -122,6 +123,11 @@ def without_validation(config: ingest.Config) -> ingest.Config:
 
 def without_windows(config: ingest.Config) -> ingest.Config:
     return config.replace({f"{_STREAMS}*.{setting}": None for setting in _WINDOW_SETTINGS})
+
+
+def with_padded_windows(config: ingest.Config) -> ingest.Config:
+    """Switches `whole_windows` off, so that the frames at the ends of episodes are samples too."""
+    return config.replace({"sample.whole_windows": False, f"{_STREAMS}*.whole_windows": None})
 
 
 def with_stored_sizes(

@@ -1,11 +1,13 @@
 """Three unlike robots, and random configs that mix them. A new setting is drawn here."""
 
+import copy
 import math
 import random
 
 import numpy as np
 
 import ingest
+from tests.properties import reference_loader as reference
 from tests.support import TOP, marked_frames
 
 LENGTHS = {
@@ -99,7 +101,29 @@ def draw_config(seed, robots, scratch):
     sample["streams"]["actions"] |= draw.maybe(0.3, allow_delta_jumps=True)
     sample["streams"]["state"] |= draw.maybe(0.3, allow_name_mismatch=True)
     mixture |= draw.maybe(0.3, skip_timestamp_check="warn")
-    return {"mixture": mixture, "sample": sample, "loader": loader}
+    return _with_clips(draw, {"mixture": mixture, "sample": sample, "loader": loader})
+
+
+def _with_clips(draw, config):
+    """Adds strides, histories, late cameras and whole windows that leave each dataset frames."""
+    for _ in range(20):
+        changed = copy.deepcopy(config)
+        entries, streams = changed["mixture"]["datasets"], changed["sample"]["streams"]
+        for name, stream in streams.items():
+            if name in ("state", "top") and draw.random() < 0.5:
+                stream.pop("offsets", None)
+                stream[draw.choice(["history", "horizon"])] = draw.choice([1, 2, 3])
+            if stream.keys() & {"history", "horizon"}:
+                stream |= draw.maybe(0.5, stride=draw.choice([1, 2, 2, 3]))
+            stream |= draw.maybe(0.2, whole_windows=draw.random() < 0.6)
+        for entry in (entry for entry in entries if entry["name"] != "blind"):
+            entry |= draw.maybe(0.4, camera_lag={TOP: draw.choice([-1, 1, 2])})
+        changed["sample"] |= draw.maybe(0.6, whole_windows=True)
+        # Episode 0 is never held out, and the young robots have it too.
+        kept = (reference.frame_weights(changed, n, TWINS) for n in range(len(entries)))
+        if all(sum(episode == 0 for episode, _ in frames) >= 2 for frames in kept):
+            return changed
+    return config
 
 
 def _dataset(draw, name, robots):

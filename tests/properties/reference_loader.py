@@ -67,14 +67,16 @@ def _decode(path):
 # Which frames, and how often.
 
 
-def frame_weights(entry, twins):
-    """Returns the weight of each (episode, frame) that the entry keeps, in either split."""
-    kept = {}
+def frame_weights(config, number, twins):
+    """Returns the weight of each (episode, frame) that a dataset keeps, in either split."""
+    entry, kept = config["mixture"]["datasets"][number], {}
     for episode, rows in read_dataset(entry["path"])[1].items():
         if episode in entry.get("exclude_episodes", ()):
             continue
         for frame, row in enumerate(rows):
             if not entry.get("drop_first", 0) <= frame < len(rows) - entry.get("drop_last", 0):
+                continue
+            if not _starts_a_sample(config, number, episode, frame):
                 continue
             if "where" in entry and not twins[entry["where"]](row):
                 continue
@@ -83,13 +85,42 @@ def frame_weights(entry, twins):
     return kept
 
 
+def _starts_a_sample(config, number, episode, frame):
+    """Tells whether each camera has a picture for the frame, and each whole window is whole."""
+    entry, settings = config["mixture"]["datasets"][number], config["sample"]
+    length = len(read_dataset(entry["path"])[1][episode])
+    for name, (_, lag, wanted) in _wanted_rows(config, number, frame).items():
+        is_whole = settings["streams"][name].get("whole_windows", settings.get("whole_windows"))
+        if not all(_exists(at, lag, length) for at in [frame, *(wanted if is_whole else ())]):
+            return False
+    return True
+
+
+def _exists(row, lag, length):
+    return 0 <= row < length and 0 <= row + lag < length
+
+
+def _wanted_rows(config, number, frame):
+    """Returns for each stream that the dataset has its stored key, its lag and its rows."""
+    entry = config["mixture"]["datasets"][number]
+    fps, episodes = read_dataset(entry["path"])
+    rate, found = config["sample"].get("fps", "native"), {}
+    stored_key = {used: stored for stored, used in entry.get("rename", {}).items()}
+    for name, stream in config["sample"]["streams"].items():
+        key = stored_key.get(stream["source"], stream["source"])
+        if key in episodes[0][0]:
+            steps = window_of(stream) or [0]
+            wanted = [frame + round(k * (1 if rate == "native" else fps / rate)) for k in steps]
+            found[name] = key, entry.get("camera_lag", {}).get(key, 0), wanted
+    return found
+
+
 def frequencies(config, twins, held_out):
     """Returns the share of the training samples that each (dataset, episode, frame) should have."""
     is_finite, found = config["loader"].get("passes"), {}
     for number, entry in enumerate(config["mixture"]["datasets"]):
-        kept = {
-            k: w for k, w in frame_weights(entry, twins).items() if k[0] not in held_out[number]
-        }
+        weights = frame_weights(config, number, twins)
+        kept = {k: w for k, w in weights.items() if k[0] not in held_out[number]}
         share = entry.get("weight", len(kept))
         if is_finite or not config["loader"].get("shuffle", True):
             kept = dict.fromkeys(kept, 1)
@@ -106,26 +137,26 @@ def frequencies(config, twins, held_out):
 
 def stored_streams(config, number, episode, frame):
     """Returns the windows that a robot would give for this frame, and which steps are padding."""
-    entry = config["mixture"]["datasets"][number]
-    fps, episodes = read_dataset(entry["path"])
-    rows, rate = episodes[episode], config["sample"].get("fps", "native")
-    stored_key = {used: stored for stored, used in entry.get("rename", {}).items()}
+    rows = read_dataset(config["mixture"]["datasets"][number]["path"])[1][episode]
     values, is_pad = {}, {}
-    for name, stream in config["sample"]["streams"].items():
-        key = stored_key.get(stream["source"], stream["source"])
-        if key not in rows[0]:
-            continue
-        steps = window_of(stream)
-        wanted = [frame + round(k * (1 if rate == "native" else fps / rate)) for k in steps or [0]]
-        window = np.array([rows[min(max(at, 0), len(rows) - 1)][key] for at in wanted])
-        values[name] = window if steps else window[0]
-        if steps:
-            is_pad[name] = np.array([not 0 <= at < len(rows) for at in wanted])
+    for name, (key, lag, wanted) in _wanted_rows(config, number, frame).items():
+        present = [at for at in range(len(rows)) if _exists(at, lag, len(rows))]
+        nearest = [min(max(at, present[0]), present[-1]) for at in wanted]
+        window = np.array([rows[at + lag][key] for at in nearest])
+        if window_of(config["sample"]["streams"][name]):
+            values[name], is_pad[name] = window, np.array([at not in present for at in wanted])
+        else:
+            values[name] = window[0]
     return values, is_pad
 
 
 def window_of(stream):
-    return list(range(stream["horizon"])) if "horizon" in stream else stream.get("offsets")
+    stride = stream.get("stride", 1)
+    if "horizon" in stream:
+        return [step * stride for step in range(stream["horizon"])]
+    if "history" in stream:
+        return sorted(-step * stride for step in range(stream["history"]))
+    return stream.get("offsets")
 
 
 def sample(config, number, episode, frame):

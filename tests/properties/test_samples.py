@@ -42,8 +42,8 @@ def test_each_sample_is_the_references_and_comes_as_often_as_it_should(case):
 
 
 def test_the_splits_divide_the_selected_frames_by_episode(case):
-    entries, held_out = case.tree["mixture"]["datasets"], case.held_out()
-    kept = [(n, *key) for n, e in enumerate(entries) for key in reference.frame_weights(e, TWINS)]
+    numbers, held_out = range(len(case.tree["mixture"]["datasets"])), case.held_out()
+    kept = [(n, *key) for n in numbers for key in reference.frame_weights(case.tree, n, TWINS)]
     validation = [place for place in kept if place[1] in held_out[place[0]]]
     assert case.check([everything(case.config)]) == sorted(set(kept) - set(validation))
     if validation:

@@ -86,12 +86,23 @@ def test_the_trainer_sets_windows_and_the_user_the_rest(marked, tmp_path):
     assert (config.loader.batch_size, config.loader.seed) == (4, 5)
 
 
+@pytest.mark.parametrize(("given", "window"), [("horizon: 3", [0, 2, 4]), ("history: 2", [-2, 0])])
+def test_a_stride_may_repeat_the_trainers_window(marked, given, window):
+    options = Options(overrides=(f"sample.streams.action={{{given}, stride: 2}}",))
+    base = settings.base_config(options, {"datasets": [{"path": str(marked)}]}, 4, 0)
+    config = settings.with_streams(base, {"action": window}, options)
+    assert config.sample.streams["action"].window == tuple(window)
+    without = settings.without_windows(ingest.parse_config(base, options.overrides))
+    assert without.sample.streams["action"].window is None
+
+
 @pytest.mark.parametrize(
     ("override", "name"),
     [
         ("loader.passes=1", "loader.passes"),
         ("loader.batch_size=2", "loader.batch_size"),
         ("sample.streams.action.horizon=9", "window of sample.streams.action"),
+        ("sample.streams.action={horizon: 3, stride: 2}", "window of sample.streams.action"),
         ("sample.streams.action.normalize=zscore", "action.normalize"),
     ],
 )

@@ -171,9 +171,14 @@ sample:
       # Short for a window of this many steps, from the current one on: the offsets 0 to horizon -
       # 1, each times stride.
       horizon: null
-      # The distance between the steps of horizon. {horizon: 16, stride: 2} is the offsets 0, 2, …
-      # 30. Null means 1.
+      # Short for a window of this many steps, up to and including the current one: the offsets 1 -
+      # history to 0, each times stride.
+      history: null
+      # The distance between the steps of horizon or history. {horizon: 16, stride: 2} is the
+      # offsets 0, 2, … 30. Null means 1.
       stride: null
+      # Overrides sample.whole_windows for this stream.
+      whole_windows: null
       # A camera's [height, width] in pixels. Null keeps the stored size.
       size: null
       # How a picture reaches size. pad_center and pad_top_left keep the aspect ratio and pad with
@@ -216,6 +221,9 @@ sample:
       allow_name_mismatch: false
       # True allows datasets with very different ranges of values to share statistics.
       allow_unlike_units: false
+  # True samples only the frames whose windows lie wholly inside their episode, so that no step is
+  # padding. Each dataset leaves out as many frames as its rate requires.
+  whole_windows: false
   # The normalisation statistics: a folder of <group>/norm_stats.json, or one .json file for all
   # datasets.
   norm_stats: null

@@ -51,7 +51,7 @@ class TrainingData:
         prompts = [dataset.prompts for dataset in given.mixture.datasets]
         self.step_fields = batches.StepFields(self.modalities, from_task, prompts)
         self._sizes = _split_by_size(tree, [f"video.{view}" for view in views])
-        self._all_frames = ingest.parse_config(tree)
+        self._all_frames = settings.with_padded_windows(ingest.parse_config(tree))
 
         datasets, steps = tree["mixture"]["datasets"], self.modalities["action"].delta_indices
         for dataset in datasets:  # In GR00T, no action chunk is padded.
@@ -182,8 +182,11 @@ def _single_dataset(config: ingest.Config, index: int) -> ingest.Config:
 
 
 def _without_cameras(config: ingest.Config) -> ingest.Config:
-    """Removes the cameras for computing statistics, unless the user's code may need them."""
-    if config.sample.hook or config.sample.transforms:
+    """Removes the cameras for computing statistics, unless the user's code may need them.
+
+    They also stay with `whole_windows`, since their windows then help to select the frames.
+    """
+    if config.sample.hook or config.sample.transforms or config.sample.whole_streams():
         return config
     kept = {k: s for k, s in (config.sample.streams or {}).items() if not k.startswith("video.")}
     return settings.replace_streams(config, kept)

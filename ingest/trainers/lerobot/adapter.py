@@ -241,15 +241,18 @@ class Adapter:
 
 
 def _for_stock_split(config: ingest.Config) -> ingest.Config:
-    """Removes rules and prompts: LeRobot's indices count every held-out frame, unaugmented."""
+    """Removes rules, trimming and prompts: LeRobot's indices count every frame, unaugmented."""
     refuse(
         {
             "sample.transforms": config.sample.transforms,
             "camera_lag": config.mixture.datasets[0].camera_lag,
+            "whole_windows": config.sample.whole_streams(),
         },
         "With --dataset.eval_split, give it and the dataset in --ingest.config.",
     )
-    return settings.edit_datasets(settings.without_rules(config), prompts={})
+    return settings.edit_datasets(
+        settings.without_rules(config), prompts={}, **settings.WHOLE_EPISODES
+    )
 
 
 def _frame_indices(dataset: Any) -> list[int]:

@@ -72,11 +72,15 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
     augmentation = cfg.dataset.image_transforms
     augments = augmentation.enable and augmentation.backend == "dataloader"
     transforms = ImageTransforms(augmentation) if augments else None
+    counted = one_step
+    if measured.sample.whole_streams():  # Then the policy's windows decide which frames are used.
+        counted = config_for_policy(config, cfg, meta, options)
+        described = ingest.describe(counted)
     frames, episodes = described["frames"], described["episodes"]
     train = Mixture(config, meta, frames, episodes, statistics, masks, transforms)
     if not config.mixture.has_validation:
         return train, None
-    held_out = ingest.describe(one_step, split="validation")
+    held_out = ingest.describe(counted, split="validation")
     return train, Mixture(config, meta, held_out["frames"], held_out["episodes"], statistics, masks)
 
 

@@ -69,7 +69,9 @@ def camera_statistics(cfg: Any, meta: Any) -> dict[str, dict[str, torch.Tensor]]
 
 def _compute(meta: Any, config: ingest.Config) -> Statistics:
     """Computes the pooled statistics, and pads them with zeros to each feature's width."""
-    result = ingest.pooled_statistics(_with_needed_windows(config), QUANTILES)
+    # The frames that start no whole window are still steps of other windows, so they count.
+    config = _with_needed_windows(settings.with_padded_windows(config))
+    result = ingest.pooled_statistics(config, QUANTILES)
     for key, stats in result.items():
         zeros = [0.0] * (meta.features[key]["shape"][-1] - len(stats["mean"]))
         result[key] = {name: [v] if name == "count" else v + zeros for name, v in stats.items()}

@@ -136,6 +136,7 @@ class _StockDataset:
         frames = range(self._lengths[episode])[-_MEASURED_FRAMES:]
         selection = {"episodes": [episode], "exclude_episodes": [], "drop_first": frames.start}
         config = settings.without_rules(settings.without_validation(self._config))
+        config = settings.with_padded_windows(config)
         config = settings.edit_datasets(config, self._index, **settings.WHOLE_EPISODES | selection)
         ours = self._data.measure(verify.draw_only_from(config, self._index), len(frames))
         data = self._data_config

@@ -78,5 +78,5 @@ def _with_streams(
         if member.rows is not None:
             entry["frame_ranges"] = member.frame_ranges(given.frame_ranges)
         entries.append(entry)
-    sample = {"streams": streams, "fps": "native"}
+    sample = {"streams": streams, "fps": "native", "whole_windows": config.sample.whole_windows}
     return config.replace({"mixture.datasets": entries, "sample": sample}), names

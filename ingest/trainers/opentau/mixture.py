@@ -20,6 +20,7 @@ logger = logging.getLogger("ingest")
 _ALLOW_UNLIKE_UNITS = {
     role: f"sample.streams.{role}.allow_unlike_units=true" for role in ("state", "actions")
 }
+_SAMPLE_SETTINGS = "sample.transforms", "sample.whole_windows"  # OpenTau has neither itself.
 _UNSUPPORTED = ["sources", "delta_dims", "transform", "rescale", "poses"]
 _UNSUPPORTED += ["group", "norm_stats", "task_from", "format"]
 
@@ -94,12 +95,13 @@ def _base_config(options: Options, mixture: Any, batch_size: int, seed: int) -> 
     config = settings.base_config(options, mixture, batch_size, seed)
     datasets, sample = config.mixture.datasets, config.sample
     used = {f"a dataset's {key}": any(getattr(d, key) for d in datasets) for key in _UNSUPPORTED}
+    given = {f"sample.{key}": value for key, value in sample}
     refuse(
         {
             **used,
-            **{f"sample.{key}": value for key, value in sample if key != "transforms"},
+            **{path: value for path, value in given.items() if path not in _SAMPLE_SETTINGS},
             "--ingest.sample": any(
-                override.startswith("sample.") and not override.startswith("sample.transforms")
+                override.startswith("sample.") and not override.startswith(_SAMPLE_SETTINGS)
                 for override in set(options.overrides) - set(_ALLOW_UNLIKE_UNITS.values())
             ),
             "a validation split of its own": config.mixture.has_validation,

@@ -87,6 +87,16 @@ def test_a_relative_pose_is_the_move_in_the_grippers_frame(form):
     np.testing.assert_allclose(found, numbers([0.1, 0, 0.2], turn), atol=1e-6)
 
 
+def test_whole_windows_cut_groots_samples_but_not_its_statistics(robot):
+    root = with_modality(robot("one"))
+    data = data_of(root, overrides=["sample.whole_windows=true"])
+    found, (states, actions) = data.merged_statistics(), stored(root)
+    assert data.datasets[0]["frames"] == 4 * 15
+    np.testing.assert_allclose(found["state"]["place"]["mean"], [1.5, 9.5])
+    moves = (actions[:, 3:18] - states[:, 2:17])[..., 2:].mean((0, 1))
+    np.testing.assert_allclose(found["relative_action"]["arm"]["mean"][1], moves, atol=1e-5)
+
+
 def test_a_step_has_paired_cameras_clamped_history_and_paraphrased_text(robot, caplog):
     data = data_of(with_modality(robot("one"), cameras=("left", "right")))
     assert "paired by order" in caplog.text

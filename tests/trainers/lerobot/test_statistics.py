@@ -96,6 +96,16 @@ def test_lerobot_counts_every_frame_after_the_hook(open_in_lerobot, tmp_path, ov
     )
 
 
+def test_whole_windows_cut_lerobots_splits_but_not_its_statistics(cfg, tmp_path):
+    cfg.trainable_config.drop_n_last_frames, ramp = 0, np.arange(20)
+    entry = {"path": write(tmp_path / "a", ramp[:, None]), "validation_episodes": [1]}
+    options = Options(str(saved(config_for(entry, None, "sample.whole_windows=true"), tmp_path)))
+    train, held_out = lerobot_data.open_mixture(cfg, options)
+    config = lerobot_data.config_for_policy(train.config, cfg, train.meta, options)
+    assert train.num_frames == held_out.num_frames == len(ingest.dataset(config)) == 13
+    assert train.statistics["action"]["mean"] == [9.5]
+
+
 def test_lerobot_neither_counts_nor_learns_padding(open_in_lerobot, unlike):
     mixture, config = open_in_lerobot(config_for(unlike, PADDED, decode_workers=0))
     found = mixture.meta.stats["action"]
