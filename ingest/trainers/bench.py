@@ -1,5 +1,6 @@
 """`--ingest.bench`: times a trainer's stock loader and then ours, with no model behind them."""
 
+import functools
 import gc
 import itertools
 import math
@@ -21,6 +22,8 @@ from ingest.trainers.summary import decodes_cameras, opening_lines, report
 
 _WARM_UP = 0.25  # A fraction of the measured time. It is skipped, as workers start one by one.
 _MIN_WAITS = 3
+# While workers start, each wait for a batch is followed by a pause this many times as long.
+_PAUSE_FACTOR, _MAX_PAUSE_S = 4, 1.0
 
 
 @dataclass(frozen=True)
@@ -107,14 +110,35 @@ def steady_rate(
     return None
 
 
+def settled_rate(
+    arrivals: Iterable[tuple[float, int]], seconds: float, workers: Callable[[], int | None]
+) -> float | None:
+    """Returns the `steady_rate` of a pool that has stopped growing, or None if there is none.
+
+    `workers` returns the pool's size, which is 0 while this process makes the first blocks. Ray
+    starts its workers at a low priority, so until then this pauses to leave them the cores.
+    """
+    for size, at_that_size in itertools.groupby(arrivals, lambda _: workers()):
+        if size == 0:
+            resumed_at = time.perf_counter()
+            for _ in at_that_size:
+                time.sleep(min(_PAUSE_FACTOR * (time.perf_counter() - resumed_at), _MAX_PAUSE_S))
+                resumed_at = time.perf_counter()
+        elif (rate := steady_rate(at_that_size, seconds)) is not None:
+            return rate
+    return None
+
+
 def _time_batches(
-    batches: Iterable[Any], seconds: float, size_of: Callable[[Any], int], prefetched: int = 0
+    batches: Iterable[Any],
+    size_of: Callable[[Any], int],
+    rate_of: Callable[[Iterable[tuple[float, int]]], float | None],
 ) -> _Timing | None:
     """Measures the time to the first batch and the steady rate, or None if they end too soon."""
     started_at = time.perf_counter()
     arrivals = ((time.perf_counter(), size_of(batch)) for batch in batches)
     if first := next(arrivals, None):
-        rate = steady_rate(itertools.chain([first], arrivals), seconds, prefetched)
+        rate = rate_of(itertools.chain([first], arrivals))
         return None if rate is None else _Timing(first[0] - started_at, rate)
     return None
 
@@ -123,7 +147,8 @@ def _time_stock(stock: StockLoader, seconds: float, batch_size: int) -> _Timing:
     report("Timing the stock loader.")
     others = set(multiprocessing.active_children())
     size_of = stock.size_of or (lambda _: batch_size)
-    timing = _time_batches(_endless(stock.make), seconds, size_of, stock.prefetched)
+    rate_of = functools.partial(steady_rate, seconds=seconds, prefetched=stock.prefetched)
+    timing = _time_batches(_endless(stock.make), size_of, rate_of)
     assert timing is not None
     gc.collect()  # This ends a DataLoader's workers. Any that are left would take CPU from ours.
     for worker in set(multiprocessing.active_children()) - others:
@@ -194,8 +219,13 @@ def _time_loader(
             assert loader.stats is not None
             return all(count <= frames[name] for name, count in loader.stats.datasets.items())
 
+        def rate_of(arrivals: Iterable[tuple[float, int]]) -> float | None:
+            if loader.config.loader.decode_workers == 0:
+                return steady_rate(arrivals, seconds)
+            return settled_rate(arrivals, seconds, lambda: loader.workers)
+
         timed = itertools.takewhile(is_first_pass, batches) if first_pass_only else batches
-        timing = _time_batches(timed, seconds, lambda _: loader.batch_size)
+        timing = _time_batches(timed, lambda _: loader.batch_size, rate_of)
         assert loader.stats is not None
         fraction = loader.stats.cached_frames / max(loader.stats.frames, 1)
         return timing and replace(timing, workers=loader.workers, cached_fraction=fraction)

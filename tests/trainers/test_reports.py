@@ -10,7 +10,7 @@ import torch
 import ingest
 from ingest.trainers import summary
 from ingest.trainers.batches import TrainerLoader
-from ingest.trainers.bench import StockLoader, bench, steady_rate
+from ingest.trainers.bench import StockLoader, bench, settled_rate, steady_rate
 from ingest.trainers.launcher import launch
 from ingest.trainers.options import Options, split_flags
 from ingest.trainers.record import MIXTURE_FILE, record_mixture
@@ -160,6 +160,22 @@ def test_a_backlog_that_outlasts_the_time_does_not_count():
 
 
 @pytest.mark.slow
+def test_bench_times_the_pool_at_its_final_size():
+    pool = [0]
+
+    def arrivals(*stages):
+        now = 0.0
+        for workers, batches, gap_s in stages:
+            pool[0] = workers
+            for _ in range(batches):
+                yield (now := now + gap_s), 8
+
+    starting, small, grown = (0, 50, 1.0), (2, 10, 0.5), (4, 100, 0.25)
+    rate = settled_rate(arrivals(starting, small, grown), 10, lambda: pool[0])
+    assert rate == pytest.approx(32)
+    assert settled_rate(arrivals(starting, small), 10, lambda: pool[0]) is None
+
+
 def test_bench_keeps_first_pass_and_cached_apart(config, capsys, tmp_path):
     blank = ["sample.streams.other.optional=true", f"mixture.datasets.0.sources.other={SIDE}"]
     config = ingest.parse_config(config, blank)  # A blank frame is no miss of the cache.
