@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ingest.arrays import Floats
+from ingest.arrays import Floats, Ints
 from ingest.config import limits
 from ingest.datasets.features import Feature
 from ingest.errors import DataError
@@ -20,6 +20,8 @@ Picture: TypeAlias = bytes | NDArray[Any]
 # The answer to a request for frames: a picture for each, or clips that together hold them all.
 Pictures: TypeAlias = Sequence[Picture] | Sequence[Clip]
 
+# However long a GOP is, it is decoded for the frame cache only this far beyond what a block needs.
+KEPT_FRAMES = 1024
 _EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
@@ -37,6 +39,15 @@ class FrameTimes:
 
 
 @dataclass(frozen=True)
+class Gops:
+    """Which of an episode's frames are decoded from the same keyframe."""
+
+    bounds: Ints  # The first frame of each GOP, starting with 0, and then the number of frames.
+    earlier: tuple[int, ...] = ()  # The slots of other episodes that end in the first GOP.
+    later: tuple[int, ...] = ()  # Those that start in the last GOP.
+
+
+@dataclass(frozen=True)
 class Footage:
     """Describes one camera's frames of one episode, which count from 0."""
 
@@ -46,6 +57,7 @@ class Footage:
     gop: int = 1  # The frame cache keeps so many neighbouring frames together.
     times: FrameTimes | None = None  # None if frame n belongs to row n.
     warning: str | None = None
+    gops: Gops | None = None  # None if each frame is decoded by itself.
 
 
 def as_picture(value: Any, camera: Feature) -> Picture:

@@ -1,6 +1,7 @@
 """The base of sources that keep cameras in video files, whether or not episodes share a file."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from ingest.arrays import Ints
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
-from ingest.datasets.pictures import Footage, FrameTimes, Pictures
+from ingest.datasets.pictures import KEPT_FRAMES, Footage, FrameTimes, Gops, Pictures
 from ingest.datasets.source import DatasetSource
 from ingest.errors import DataError
 from ingest.storage.files import File
@@ -21,6 +22,7 @@ from ingest.video.containers import read_track
 from ingest.video.track import Video
 
 _SAMPLED_PACKETS = 1000  # Of a video that has to be read through to be indexed.
+_SHORT_GOP = 4  # Decoding so few frames again costs less than opening another episode.
 _SPARE_FRAMES = (
     "The spare frames are taken to be at the end. If some are at the start, rows get frames that "
     "are too early, and nothing in the dataset tells which is so."
@@ -134,7 +136,35 @@ class VideoFileSource(DatasetSource):
         # The parameter sets in force affect the pixels, so they count as part of the file.
         version = f"{video.file.version()}|{found.setup}"
         identity = video.file.name, frames.start
-        return Footage(len(frames), identity, version, track.gop, times, warning)
+        gops = self._gops(found, episode_slot, camera.key)
+        return Footage(len(frames), identity, version, track.gop, times, warning, gops)
+
+    def _gops(self, found: EpisodeVideo, episode_slot: int, key: str) -> Gops | None:
+        """Finds an episode's GOPs, and the episodes of its file that share the outer two."""
+        track, frames = found.video.track, found.frames
+        if track.gop == 1 or not frames:
+            return None
+        start = max(0, frames.start - KEPT_FRAMES)
+        entries = track.packet_entry[track.frame_packet[start : frames.stop + KEPT_FRAMES]]
+        before, own, after = np.split(entries, [frames.start - start, frames.stop - start])
+        bounds = np.flatnonzero(np.diff(own, prepend=-1, append=-1))
+        if track.gop <= _SHORT_GOP:
+            return Gops(bounds)
+        rows_per_frame = self.episodes.length[episode_slot] / len(frames)
+
+        def neighbours(step: int, shared_frames: int) -> Iterator[int]:
+            slot, rows = episode_slot + step, shared_frames * rows_per_frame
+            with suppress(DataError):  # A faulty entry does not say where its episode is.
+                while rows > 0 and 0 <= slot < len(self.episodes.length):
+                    if self.episodes.length[slot]:
+                        if self.video_place(slot, key).name != found.place.name:
+                            return
+                        yield slot
+                    slot, rows = slot + step, rows - self.episodes.length[slot]
+
+        earlier = neighbours(-1, np.count_nonzero(before == own[0]))
+        later = neighbours(1, np.count_nonzero(after == own[-1]))
+        return Gops(bounds, tuple(earlier), tuple(later))
 
     def clips(self, files: FileCache, episode_slot: int, key: str, frames: Ints) -> Pictures:
         """Implements `pictures` for a video: reads only the packets that the frames need."""

@@ -3,7 +3,7 @@
 import importlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from ingest.errors import DataError, SetupError
 from ingest.plan.plan import Samples
 from ingest.samples.cameras.canvas import Canvases
 from ingest.samples.cameras.scaler import scales_frames
+from ingest.samples.cameras.schedule import BlockDecoding
 from ingest.samples.cameras.threads import BlockCancelled, BlockThreads
 from ingest.samples.columns import assemble, paraphrase
 from ingest.samples.decode_lock import DecodeLock
@@ -22,7 +23,7 @@ from ingest.samples.mapping import MapSample, map_samples
 from ingest.samples.numbers.steps import NumberSteps, require_finite_pixels
 from ingest.samples.numbers.transforms import Values, ValueTransforms
 from ingest.samples.read.frame_cache import FrameCache
-from ingest.samples.read.reader import CameraPictures, EpisodeSlice, Reader
+from ingest.samples.read.reader import EpisodeSlice, Reader
 from ingest.samples.report import Report, SkipCounter, Skipped, skip_cap
 from ingest.samples.sample_transforms import SampleTransforms
 
@@ -64,6 +65,7 @@ class BlockMaker:
         self._wants_frame_cache = uses_caches and loader.frame_cache_gb != 0
         self._frame_cache: FrameCache | None = None
         self._cache_lock = threading.Lock()
+        self._damaged_gops: set[tuple[int, ...]] = set()
         self._skips = SkipCounter(skip_cap(catalog))
         self._local = threading.local()
         self.decode_lock = DecodeLock()
@@ -99,7 +101,7 @@ class BlockMaker:
 
         1. `read/reader.py` gathers rows, takes what the frame cache has, and reads the pictures of
            the other frames.
-        2. `cameras/decoding.py` decodes those, and `cameras/fit.py` fits them to their size.
+        2. `cameras/schedule.py` has those decoded, fitted to their size and cached.
         3. `numbers/steps.py` runs `numbers/transforms.py` on the numbers and checks them, and
            `columns.py` runs the user's hook.
         4. `sample_transforms.py` runs `sample.transforms` on the whole block.
@@ -115,12 +117,10 @@ class BlockMaker:
         cache = self._open_frame_cache(decoder, report) if decoder else None
         with report.timing("read"):
             cameras = self._canvases.take(len(samples))
-            episode_slices = self.reader.read(samples, cache, cameras)
+            episode_slices = self.reader.read(samples, cache, cameras, keeps_gops)
         self._raise_on_faults(episode_slices)
         report.decoder = decoder.name if decoder else None
-        report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
-        misses = sum(len(request.frames) for s in episode_slices for request in s.requests)
-        report.frames = report.cached_frames + misses
+        report.frames = sum(request.count for s in episode_slices for request in s.requests)
         with self.decode_lock.hold(len(samples)):
             if not is_wanted():
                 raise BlockCancelled
@@ -155,32 +155,18 @@ class BlockMaker:
         is_wanted: Callable[[], bool],
     ) -> None:
         """Decodes the slices into the block and caches their frames, or sets their `error`."""
-
-        def parts() -> Iterator[tuple[EpisodeSlice, CameraPictures]]:
-            for episode_slice in episode_slices:
-                for part in (part for found in episode_slice.pictures for part in found.parts()):
-                    if not is_wanted():
-                        raise BlockCancelled
-                    if not episode_slice.error:
-                        yield episode_slice, part
-
-        def draw(item: tuple[EpisodeSlice, CameraPictures]) -> None:
-            try:
-                self._decoder().draw(item[1], cameras)
-            except DataError as error:
-                item[0].error = item[0].error or error
-
+        decoding = BlockDecoding(cameras, self._decoder, self._frame_cache, self._damaged_gops)
         with report.timing("decode"):
-            self._threads.for_each(draw, parts())
+            decoding.run(episode_slices, self._threads, is_wanted)
+        if writing_s := decoding.writing_s / self._threads.count:
+            report.seconds["decode"] -= writing_s
+            report.seconds["cache"] = report.seconds.get("cache", 0.0) + writing_s
+        report.cached_frames = sum(episode_slice.cached_frames for episode_slice in episode_slices)
         for episode_slice in (s for s in episode_slices if not s.error):
             try:
                 require_finite_pixels(self._catalog.streams, episode_slice, cameras)
             except DataError as error:
                 episode_slice.error = error
-                continue
-            if self._frame_cache:  # This comes before any hook, which may change the frames.
-                with report.timing("cache"):
-                    self._frame_cache.store(episode_slice.requests)
 
     def _without_skipped(
         self, columns: Values, episode_slices: list[EpisodeSlice], samples: Samples, report: Report

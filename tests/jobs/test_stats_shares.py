@@ -159,7 +159,7 @@ def test_the_last_steps_count_for_a_trainer(tmp_path, monkeypatch, override, dec
     decoded, draw = [], CameraDecoder.draw
 
     def counting(self, found, *others):
-        decoded.extend(found.targets)
+        decoded.extend(found.outputs)
         draw(self, found, *others)
 
     monkeypatch.setattr(CameraDecoder, "draw", counting)

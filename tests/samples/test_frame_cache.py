@@ -45,12 +45,13 @@ class Run:
         )
         self._next = 0
 
-    def next_pass(self):
+    def next_pass(self, keeps_gops=True):
         """The samples in stored order. `cached` is then the share that came from the cache."""
         plan, blocks, reports = self._pipeline.plan, [], []
         for start in range(self._next, stop := self._next + plan.frames, 64):
             reports.append(Report())
-            blocks.append(self._maker.make(plan.samples(start, min(start + 64, stop)), reports[-1]))
+            block = plan.samples(start, min(start + 64, stop))
+            blocks.append(self._maker.make(block, reports[-1], keeps_gops=keeps_gops))
         self._next, found = stop, joined(blocks)
         self.cached = sum(r.cached_frames for r in reports) / sum(r.frames for r in reports)
         order = np.argsort(found["index"])
@@ -130,7 +131,7 @@ def test_other_settings_do_not_share_frames(small, override):
     config = config_for(small, {"small": {"source": TOP, "size": [20, 20]}})
     Run(config).next_pass()
     run = Run(other := ingest.parse_config(config, [override]))
-    np.testing.assert_equal(run.next_pass(), decoded(other))
+    np.testing.assert_equal(run.next_pass(keeps_gops=False), decoded(other))
     assert run.cached == 0
 
 

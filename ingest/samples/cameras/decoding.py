@@ -1,7 +1,7 @@
 """Decodes an episode slice's frames, at their streams' sizes, into a block's camera arrays."""
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import PIL
@@ -11,7 +11,9 @@ from ingest.config import LoaderConfig
 from ingest.errors import DataError, SetupError
 from ingest.samples.cameras import pixels
 from ingest.samples.cameras.fit import fit_into
-from ingest.samples.read.reader import CameraPictures, Cameras, EpisodeSlice
+from ingest.samples.read.frame_cache import Cameras
+from ingest.samples.read.reader import EpisodeSlice
+from ingest.samples.read.tasks import DecodeTask, Output
 from ingest.video.clips import Clip
 from ingest.video.decoder import Pixels, library_for
 from ingest.video.packets import ClipDecoder
@@ -35,43 +37,59 @@ class CameraDecoder:
         self._depth = ClipDecoder(library, "cpu")
 
     def decode_into(self, episode_slice: EpisodeSlice, cameras: Cameras) -> None:
-        """Draws a slice's pictures on `cameras`, which are zeroed arrays of [samples, *shape]."""
-        for found in episode_slice.pictures:
-            self.draw(found, cameras)
+        """Draws a slice's pictures on `cameras`, which are arrays of [samples, *shape]."""
+        for task in episode_slice.tasks:
+            self.draw(task, cameras)
 
-    def draw(self, found: CameraPictures, cameras: Cameras) -> None:
-        """Draws some pictures of one camera on `cameras`."""
-        canvas = {name: array.reshape(-1, *array.shape[-3:]) for name, array in cameras.items()}
-        for frame, indices, label in self._decode(found):
-            # A frame is resized once for each stream, and copied to its other targets.
-            drawn: dict[str, np.ndarray] = {}
-            for name, destination in (t for index in indices for t in found.targets[index]):
-                out, config = canvas[name][destination], self._streams[name].config
-                if name in drawn:
-                    out[...] = drawn[name]
-                elif config.size is None and frame.shape != out.shape:
-                    raise DataError(
-                        f"{label} is declared with shape {list(out.shape)}, but is stored with "
-                        f"shape {list(frame.shape)}. Correct {found.camera.declared_in}, or "
-                        f"give {name!r} a size."
-                    ).with_fix({"size": list(frame.shape[1:])})
-                else:
+    def draw(
+        self,
+        task: DecodeTask,
+        cameras: Cameras,
+        keep: Callable[[Output, np.ndarray], None] | None = None,
+    ) -> None:
+        """Draws a task's frames on `cameras`, and holds only one of them at a time.
+
+        `keep` is called with each frame that belongs in the cache. The frames are valid only if
+        this returns without an error.
+        """
+        canvases: dict[str, np.ndarray] = {}
+        for frame, key, label in self._decode(task):
+            # A frame is resized once for each size, and copied to its other destinations.
+            drawn: dict[object, np.ndarray] = {}
+            for output in task.outputs[key]:
+                name, config = output.stream, self._streams[output.stream].config
+                if name not in canvases:
+                    canvases[name] = cameras[name].reshape(-1, *cameras[name].shape[-3:])
+                canvas, copies = canvases[name], output.destinations
+                if (out := drawn.get(form := (canvas.shape[1:], config.size, config.fit))) is None:
+                    out = drawn[form] = canvas[copies[0]] if copies else np.empty_like(canvas[0])
+                    copies = copies[1:]
+                    if config.size is None and frame.shape != out.shape:
+                        raise DataError(
+                            f"{label} is declared with shape {list(out.shape)}, but is stored with "
+                            f"shape {list(frame.shape)}. Correct {task.camera.declared_in}, or "
+                            f"give {name!r} a size."
+                        ).with_fix({"size": list(frame.shape[1:])})
                     fit_into(out, frame, config.fit)
-                    drawn[name] = out
+                    may_fail = task.camera.kind == "depth_image" and not config.allow_nonfinite
+                    if keep and output.file and (not may_fail or np.isfinite(out).all()):
+                        keep(output, out)
+                for destination in copies:
+                    canvas[destination] = out
 
-    def _decode(self, found: CameraPictures) -> Iterator[tuple[Pixels, list[int], str]]:
-        """Yields each frame as [C, H, W], with its indices in `found.targets` and its label."""
-        camera, label = found.camera, f"an image of {found.camera.key!r}"
+    def _decode(self, task: DecodeTask) -> Iterator[tuple[Pixels, int, str]]:
+        """Yields each frame as [C, H, W], with its key in `task.outputs` and its label."""
+        camera, pictures = task.camera, task.pictures
         is_colour = camera.kind in ("video", "image")
+        if isinstance(pictures, Clip):
+            convert = pixels.rgb_frame if is_colour else pixels.one_channel_frame
+            for raw in (self._colour if is_colour else self._depth).frames(pictures):
+                yield convert(raw, camera, pictures), raw.pts, pictures.label
+            return
         decode_image = pixels.rgb_image if is_colour else pixels.one_channel_image
-        decoder = self._colour if is_colour else self._depth
-        convert = pixels.rgb_frame if is_colour else pixels.one_channel_frame
-        for at, picture in enumerate(found.pictures):
-            if not isinstance(picture, Clip):
-                yield decode_image(picture, camera, label), [at], label
-                continue
-            for raw in decoder.frames(picture):
-                yield convert(raw, camera, picture), picture.wanted[raw.pts], picture.label
+        label = f"an image of {camera.key!r}"
+        for frame in task.outputs:
+            yield decode_image(pictures[frame], camera, label), frame, label
 
 
 def _sees_gpu() -> bool:

@@ -2,71 +2,89 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ingest.arrays import Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.config.secrets import scrubbed
 from ingest.datasets.pictures import Footage
 from ingest.samples.cameras.scaler import scaler_identity
+from ingest.samples.read.tasks import DecodeTask, Output, Outputs
 from ingest.storage.cache import paths
-from ingest.storage.cache.node_cache import CacheNamespace, NodeCache
+from ingest.storage.cache.node_cache import CacheNamespace, NodeCache, file_name
 from ingest.storage.cache.slots import SlotFile
+from ingest.video.clips import Clip
 
 # One cache file holds about so many neighbouring frames, in whole GOPs. It is admitted or refused
 # whole, since a GOP with one missing frame has to be decoded much as if all were missing.
 _FRAMES_PER_FILE, _MAX_FRAMES_PER_FILE = 256, 1024
+_PAUSE_S = 30.0  # For so long after the disk refused a write, nothing is decoded just to be kept.
+
+Cameras = Mapping[str, NDArray[Any]]  # A block's arrays of [samples, *shape], by stream.
+Destinations = dict[int, list[int]]  # By frame: indices among a stream's frames in the block.
 
 
-@dataclass(frozen=True)
-class Lookup:
-    """The frames that a block needs from one cache file."""
+class CachedFootage:
+    """The cache files of one camera stream's frames of one episode, for the time of one block."""
 
-    file: SlotFile
-    frames: NDArray[Any]  # The block's array for the stream, with a row of values for each frame.
-    # For each slot of the file, the rows of `frames` that it goes to. Windows may overlap.
-    targets: dict[int, list[int]]
+    def __init__(
+        self, cache: NodeCache, path: Callable[[int], Path], footage: Footage, frame_bytes: int
+    ) -> None:
+        self._cache, self._path, self._footage, self._frame_bytes = (
+            cache,
+            path,
+            footage,
+            frame_bytes,
+        )
+        gops = max(1, round(_FRAMES_PER_FILE / footage.gop))
+        self._per_file = min(gops * footage.gop, _MAX_FRAMES_PER_FILE)
+        self._files: dict[int, SlotFile] = {}
+        self._admitted: dict[int, SlotFile | None] = {}
 
-    def load(self) -> list[int]:
-        """Reads the cached frames, and returns their rows. The misses stay in `targets`."""
-        filled = []
-        for slot in self.file.read_into(self.contents()):
-            original, *copies = rows = self.targets.pop(slot)
-            for copy in copies:
-                self.frames[copy] = self.frames[original]
-            filled += rows
+    def read_ahead(self, frames: Iterable[int]) -> None:
+        """Lets the disk start reading those frames that are cached."""
+        for part, slots in self._by_file(frames).items():
+            self._file(part).read_ahead(slots)
+
+    def load(self, wanted: Destinations, rows: NDArray[Any]) -> int:
+        """Moves the cached frames from `wanted` into `rows`. Returns how many rows that filled."""
+        filled = 0
+        for part, slots in self._by_file(wanted).items():
+            first = part * self._per_file
+            for slot in _load(self._file(part), [(s, wanted[first + s]) for s in slots], rows):
+                filled += len(wanted.pop(first + slot))
         return filled
 
-    def contents(self) -> list[tuple[int, NDArray[Any]]]:
-        """Returns each slot in `targets`, with the block's memory for it."""
-        return [(slot, self.frames[rows[0]]) for slot, rows in sorted(self.targets.items())]
+    def reserve(self, frame: int) -> tuple[SlotFile | None, int]:
+        """Returns a frame's file and slot. The file is None if the cache has no room for it."""
+        part, slot = divmod(frame, self._per_file)
+        if part not in self._admitted:
+            file = self._file(part)
+            has_room = self._cache.admit(file) and self._cache.has_free_disk()
+            self._admitted[part] = file if has_room else None
+        return self._admitted[part], slot
 
+    def _by_file(self, frames: Iterable[int]) -> dict[int, list[int]]:
+        slots: dict[int, list[int]] = {}
+        for frame in sorted(frames):
+            slots.setdefault(frame // self._per_file, []).append(frame % self._per_file)
+        return slots
 
-@dataclass
-class FrameRequest:
-    """The frames that one camera stream needs of an episode."""
-
-    stream: str
-    frames: Ints  # They count from the episode's first frame, and may repeat.
-    destinations: Ints  # For each, its index among the stream's frames in the block.
-    lookups: list[Lookup] = dataclasses.field(default_factory=list)
-
-    def pairs(self) -> Iterator[tuple[int, int]]:
-        """Yields each frame with its destination."""
-        return zip(self.frames.tolist(), self.destinations.tolist(), strict=True)
-
-    def load_cached(self) -> int:
-        """Moves the cached frames from this request into the block. Returns their number."""
-        if filled := {at for lookup in self.lookups for at in lookup.load()}:
-            is_missing = np.array([at not in filled for at in self.destinations.tolist()])
-            self.frames, self.destinations = self.frames[is_missing], self.destinations[is_missing]
-        return len(filled)
+    def _file(self, part: int) -> SlotFile:
+        if part not in self._files:
+            first, footage = part * self._per_file, self._footage
+            version, slots = (
+                f"{footage.version}|{footage.count}",
+                min(self._per_file, footage.count - first),
+            )
+            self._files[part] = SlotFile(self._path(first), version, slots, self._frame_bytes)
+        return self._files[part]
 
 
 class FrameCache:
@@ -83,6 +101,12 @@ class FrameCache:
             for name, binding in dataset.bindings.items()
             if binding.feature.is_camera
         }
+        self._frame_bytes = {
+            name: math.prod(stream.step_shape) * np.dtype(stream.dtype).itemsize
+            for name, stream in catalog.streams.items()
+            if stream.is_camera
+        }
+        self._refused_at = -math.inf
         folder = paths.cache_folder(self._loader.cache_dir) / paths.FRAMES
         limit = partial(paths.frames_limit, self._loader)
         self.node_cache = NodeCache(folder, limit, self.namespaces.values())
@@ -105,51 +129,90 @@ class FrameCache:
             "none."
         )
 
-    def store(self, requests: list[FrameRequest]) -> None:
-        """Caches the frames that were missing and have now been decoded, if there is room."""
-        misses = [lookup for request in requests for lookup in request.lookups if lookup.targets]
-        admitted = [lookup for lookup in misses if self.node_cache.admit(lookup.file)]
-        if admitted and self.node_cache.has_free_disk():
-            for lookup in admitted:
-                lookup.file.write(lookup.contents())
+    @property
+    def accepts_writes(self) -> bool:
+        """Whether it is worth decoding a frame just to keep it."""
+        return time.monotonic() - self._refused_at > _PAUSE_S
 
-    def prefetch(
-        self, dataset: int, footage: Footage, request: FrameRequest, camera: NDArray[Any]
-    ) -> None:
-        """Starts reading the requested frames, and sets the request's `lookups`.
+    def note_refused_write(self) -> None:
+        self._refused_at = time.monotonic()
 
-        Args:
-            dataset: The dataset's number.
-            footage: The episode's frames of that camera.
-            request: Some of those frames.
-            camera: The block's array for the stream.
+    def footage(self, dataset: int, stream: str, footage: Footage) -> CachedFootage:
+        """Returns the files of an episode's `footage`, for a stream of a dataset's number."""
+        path = partial(self.node_cache.path, self.namespaces[dataset, stream], footage.identity)
+        return CachedFootage(self.node_cache, path, footage, self._frame_bytes[stream])
+
+    def rows(self, camera: NDArray[Any]) -> NDArray[Any]:
+        """Returns a view of camera frames [..., C, H, W], with a contiguous row for each."""
+        if self.is_channels_last:
+            camera = np.moveaxis(camera, -3, -1)
+        if not camera.flags.c_contiguous:  # Reshaping would copy it, and the frames would be lost.
+            raise AssertionError("A camera array is not laid out as the frame cache expects.")
+        return camera.reshape(-1, math.prod(camera.shape[-3:]))
+
+    def claims(self, dataset: int, footage: Footage, task: DecodeTask) -> tuple[int, ...]:
+        """Returns a number for each of a task's GOPs or images, which any worker would agree on."""
+        streams = {o.stream for outputs in task.outputs.values() for o in outputs if o.file}
+        if isinstance(clip := task.pictures, Clip):
+            name: object = clip.label
+            numbers = [pts for _, pts, is_key in clip.packets if is_key]
+        else:
+            name, numbers = footage.identity, list(task.outputs)
+        bases = {
+            int(file_name((self.namespaces[dataset, stream].name, name)), 16) for stream in streams
+        }
+        return tuple(sorted((base + number) % 2**62 for base in bases for number in numbers))
+
+    def load_new(self, task: DecodeTask, cameras: Cameras) -> tuple[DecodeTask | None, int]:
+        """Takes what has been cached since a task was read.
+
+        Returns:
+            The rest of the task, or None if the block needs no more of it. And how many of the
+            block's frames were filled.
         """
-        array = _in_memory_order(camera, self.is_channels_last)
-        namespace = self.namespaces[dataset, request.stream]
-        gops = max(1, round(_FRAMES_PER_FILE / footage.gop))
-        per_file = min(gops * footage.gop, _MAX_FRAMES_PER_FILE)
-        by_file: dict[int, dict[int, list[int]]] = {}
-        for frame, destination in request.pairs():
-            part, slot = divmod(frame, per_file)
-            by_file.setdefault(part * per_file, {}).setdefault(slot, []).append(destination)
-        for first, targets in by_file.items():
-            file = SlotFile(
-                self.node_cache.path(namespace, footage.identity, first),
-                f"{footage.version}|{footage.count}",
-                min(per_file, footage.count - first),
-                array[0].nbytes,
-            )
-            file.read_ahead(targets)
-            request.lookups.append(Lookup(file, array, targets))
+        by_file: dict[tuple[str, SlotFile], dict[int, Sequence[int]]] = {}
+        for outputs in task.outputs.values():
+            for stream, destinations, file, slot in outputs:
+                if file:
+                    by_file.setdefault((stream, file), {})[slot] = destinations
+        done: dict[tuple[str, SlotFile | None], tuple[Container[int], Container[int]]] = {}
+        filled, is_stale = 0, False
+        for (stream, file), slots in by_file.items():
+            if written := file.written(slots):
+                needed = [(slot, slots[slot]) for slot in sorted(written) if slots[slot]]
+                loaded = _load(file, needed, self.rows(cameras[stream]))
+                filled += sum(len(slots[slot]) for slot in loaded)
+                is_stale |= len(loaded) < len(needed)
+                done[stream, file] = loaded, written
+        if not done:
+            return task, 0
+
+        def is_left(output: Output) -> bool:
+            loaded, written = done.get((output.stream, output.file), ((), ()))
+            if output.destinations:
+                return output.slot not in loaded
+            # Frames that are only kept are not read. One invalid slot casts doubt on them all.
+            return is_stale or output.slot not in written
+
+        left: Outputs = {
+            key: found
+            for key, outputs in task.outputs.items()
+            if (found := [*filter(is_left, outputs)])
+        }
+        is_needed = any(output.destinations for outputs in left.values() for output in outputs)
+        return task.with_outputs(left) if is_needed else None, filled
 
 
-def _in_memory_order(camera: NDArray[Any], is_channels_last: bool) -> NDArray[Any]:
-    """Returns a view of a block's camera array, with a contiguous row for each frame."""
-    if is_channels_last:
-        camera = np.moveaxis(camera, -3, -1)
-    if not camera.flags.c_contiguous:  # Reshaping would copy it, and the frames would be lost.
-        raise AssertionError("A camera array is not laid out as the frame cache expects.")
-    return camera.reshape(-1, math.prod(camera.shape[-3:]))
+def _load(
+    file: SlotFile, wanted: Sequence[tuple[int, Sequence[int]]], rows: NDArray[Any]
+) -> set[int]:
+    """Reads each slot once, and copies it to its other rows. Returns the slots that were valid."""
+    found = file.read_into((slot, rows[destinations[0]]) for slot, destinations in wanted)
+    for slot, destinations in wanted:
+        if len(destinations) > 1 and slot in found:
+            for copy in destinations[1:]:
+                rows[copy] = rows[destinations[0]]
+    return found
 
 
 def _namespace(

@@ -8,6 +8,6 @@ decided by the users of this package, such as the frame cache and `storage/cache
     slots         The checksummed file that an entry is.
     tables        Caches of Arrow tables and indexes, in memory and on disk.
     copies        Whole copies of remote folders.
-    locks         Exclusion between processes, by file locks and leases.
+    locks         Exclusion between processes, by file locks, claims and leases.
     usage         Shows and clears the cache.
 """

@@ -1,4 +1,4 @@
-"""Exclusion between a node's processes and threads: file locks, and a lease.
+"""Exclusion between a node's processes and threads: file locks, claims, and a lease.
 
 The kernel frees a lock if its holder dies. filelock cannot replace these. It polls, so a lock that
 every worker takes for each new entry starves some of them. It also truncates the locked file, and
@@ -8,13 +8,17 @@ for both kinds of lock.
 
 import fcntl
 import os
+import struct
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _HEARTBEAT_S, _EXPIRY_S = 0.1, 3.0
+_F_OFD_SETLK = 37  # Pythons that were built against an old C library lack the name.
+_RANGE = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length and pid.
 
 
 @contextmanager
@@ -45,6 +49,40 @@ def is_held(path: Path) -> bool:
             return True
         fcntl.flock(file, fcntl.LOCK_UN)
     return False
+
+
+@contextmanager
+def claim(path: Path, keys: Iterable[int]) -> Iterator[bool]:
+    """Tries to lock all `keys`, without waiting. Yields False if another holds one of them.
+
+    Each key, from 0 to 2**62, is one byte of an empty file. A claim only saves duplicate work, so
+    it counts as granted where the file cannot be locked. One that is refused holds nothing.
+    """
+    descriptor, is_granted = None, True
+    try:
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                for key in keys:
+                    _lock_range(descriptor, fcntl.F_WRLCK, key, 1)
+            except (BlockingIOError, PermissionError):
+                is_granted = False
+                _lock_range(descriptor, fcntl.F_UNLCK, 0, 0)
+        yield is_granted
+    finally:
+        if descriptor is not None:
+            with suppress(OSError):  # A process that was forked meanwhile shares the locks.
+                _lock_range(descriptor, fcntl.F_UNLCK, 0, 0)
+            os.close(descriptor)
+
+
+def _lock_range(descriptor: int, kind: int, start: int, length: int) -> None:
+    """Locks or unlocks bytes of a file. Only Linux's locks also exclude a process's own threads."""
+    if sys.platform == "linux":
+        fcntl.fcntl(descriptor, _F_OFD_SETLK, _RANGE.pack(kind, os.SEEK_SET, start, length, 0))
+    else:
+        operation = fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB
+        fcntl.lockf(descriptor, operation, length, start)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ a shuffled pass would evict most frames before it came back to them, and pay for
 
     FOLDER/count            The bytes in use. It is a hint that saves listing the files.
     FOLDER/lock             Held by whoever changes the count.
+    FOLDER/claims           Empty. A lock on one of its bytes marks work that is under way.
     FOLDER/users/NAME       Lists a run's namespaces. Its processes hold a shared lock on it.
     FOLDER/NAMESPACE/about  The namespace's description, for `ingest cache`.
     FOLDER/NAMESPACE/NAME   An entry: a `SlotFile`, or a folder of copies.py.
@@ -17,8 +18,8 @@ import shutil
 import struct
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -67,6 +68,7 @@ class NodeCache:
         `limit` turns the folder's `capacity` into its size limit, both in bytes.
         """
         self.folder, self._limit_for = folder, limit
+        self._claims = folder / "claims"
         self._namespaces = {namespace.name: namespace for namespace in namespaces}
         self._user_file = folder / _USERS / file_name(sorted(self._namespaces))
         self._release: Callable[[], object] = lambda: None
@@ -88,6 +90,10 @@ class NodeCache:
 
     def path(self, namespace: CacheNamespace, *key: object) -> Path:
         return self.folder / namespace.name / file_name(key)
+
+    def claim(self, keys: Iterable[int]) -> AbstractContextManager[bool]:
+        """Tries to claim work for a `with` block, which gets False if another is doing it."""
+        return locks.claim(self._claims, keys)
 
     def admit(self, file: SlotFile, headroom: float = 0) -> bool:
         """Creates the file, with empty slots, if there is room. Returns whether it now exists.

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _EMPTY = bytes(_DIGEST_BYTES)
 _PAGE_BYTES = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SlotFile:
     """A cache entry of `slots` slots of `slot_bytes` each. Slots of another `version` are empty."""
 
@@ -32,7 +33,7 @@ class SlotFile:
 
     @property
     def size(self) -> int:
-        return self._offset(self.slots)
+        return self.offset(self.slots)
 
     def read_ahead(self, slots: Iterable[int]) -> None:
         """Asks the kernel to prefetch slots, since a disk is faster at many reads than at one."""
@@ -44,8 +45,19 @@ class SlotFile:
             digests = file.read(self.slots * _DIGEST_BYTES)
             for slot in slots:
                 if digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES] != _EMPTY:
-                    start = self._offset(slot)
+                    start = self.offset(slot)
                     os.posix_fadvise(descriptor, start, self.slot_bytes, os.POSIX_FADV_WILLNEED)
+
+    def written(self, slots: Iterable[int]) -> set[int]:
+        """Returns those of `slots` that have a digest. Only a read shows if they are valid."""
+        with suppress(OSError), open(self.path, "rb", buffering=0) as file:
+            digests = file.read(self.slots * _DIGEST_BYTES)
+            return {
+                slot
+                for slot in slots
+                if digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES] != _EMPTY
+            }
+        return set()
 
     def read_into(self, wanted: Iterable[tuple[int, Buffer]]) -> set[int]:
         """Fills each buffer from the slot with its number, and returns the numbers it could fill.
@@ -54,38 +66,92 @@ class SlotFile:
         """
         found: set[int] = set()
         with suppress(OSError), open(self.path, "rb", buffering=0) as file:
-            digests = file.read(self.slots * _DIGEST_BYTES)
+            descriptor, digests = file.fileno(), file.read(self.slots * _DIGEST_BYTES)
             for slot, buffer in wanted:
                 digest = digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES]
                 if digest == _EMPTY:
                     continue
-                view = memoryview(buffer).cast("B")
-                with suppress(OSError):
-                    os.preadv(file.fileno(), [view], self._offset(slot))
-                if self._digest(slot, view) == digest:
+                try:
+                    os.preadv(descriptor, [buffer], self.offset(slot))
+                    is_valid = self.digest(slot, buffer) == digest
+                except OSError:
+                    is_valid = False
+                if is_valid:
                     found.add(slot)
                 else:
+                    view = memoryview(buffer).cast("B")
                     view[:] = bytes(len(view))
         return found
 
     def write(self, contents: Iterable[tuple[int, Buffer]]) -> None:
         """Fills slots of a file that exists. If the disk refuses, they stay empty."""
-        with suppress(OSError), open(self.path, "r+b", buffering=0) as file:
+        with SlotWriter() as writer:
             for slot, buffer in contents:
-                os.pwrite(file.fileno(), buffer, self._offset(slot))
-                os.pwrite(file.fileno(), self._digest(slot, buffer), slot * _DIGEST_BYTES)
+                writer.write(self, slot, buffer)
 
-    def _digest(self, slot: int, content: Buffer) -> bytes:
-        name = f"{self.path.parent.name}/{self.path.name}|{self.version}|{slot}"
-        return xxhash.xxh3_128_digest(content, xxhash.xxh3_64_intdigest(os.fsencode(name)))
+    def digest(self, slot: int, content: Buffer) -> bytes:
+        return xxhash.xxh3_128_digest(
+            content, xxhash.xxh3_64_intdigest(b"%b%d" % (self._name, slot))
+        )
 
-    def _offset(self, slot: int) -> int:
-        """Returns where a slot starts.
+    def offset(self, slot: int) -> int:
+        """Returns where a slot starts."""
+        first, step = self._layout
+        return first + slot * step
+
+    @cached_property
+    def _name(self) -> bytes:
+        return os.fsencode(f"{self.path.parent.name}/{self.path.name}|{self.version}|")
+
+    @cached_property
+    def _layout(self) -> tuple[int, int]:
+        """Where the first slot starts, and how far apart the slots are.
 
         Large slots are aligned to pages, or writing one would first read its neighbours' pages.
         """
         unit = _PAGE_BYTES if self.slot_bytes >= 16 * _PAGE_BYTES else 1
-        return _round_up(self.slots * _DIGEST_BYTES, unit) + slot * _round_up(self.slot_bytes, unit)
+        return _round_up(self.slots * _DIGEST_BYTES, unit), _round_up(self.slot_bytes, unit)
+
+
+class SlotWriter:
+    """Fills slots that become readable only when its `with` block ends without an exception.
+
+    Their bytes go to the disk at once, and only their digests are held back.
+    """
+
+    def __init__(self) -> None:
+        self._descriptors: dict[Path, int] = {}
+        self._digests: list[tuple[int, bytes, int]] = []  # Each with its descriptor and offset.
+        self.was_refused = False  # Whether the disk failed a write. Later ones are not tried.
+
+    def write(self, file: SlotFile, slot: int, content: Buffer) -> None:
+        """Writes a slot of a file that exists."""
+        if self.was_refused:
+            return
+        try:
+            if (descriptor := self._descriptors.get(file.path)) is None:
+                descriptor = self._descriptors[file.path] = os.open(file.path, os.O_WRONLY)
+            os.pwrite(descriptor, content, file.offset(slot))
+        except FileNotFoundError:  # The cache was cleared.
+            return
+        except OSError:
+            self.was_refused = True
+            return
+        self._digests.append((descriptor, file.digest(slot, content), slot * _DIGEST_BYTES))
+
+    def __enter__(self) -> "SlotWriter":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        try:
+            for descriptor, digest, offset in () if error_type else self._digests:
+                os.pwrite(descriptor, digest, offset)
+        except OSError:
+            self.was_refused = True
+        finally:
+            for descriptor in self._descriptors.values():
+                with suppress(OSError):
+                    os.close(descriptor)
 
 
 def _round_up(number: int, unit: int) -> int:

@@ -1,0 +1,90 @@
+"""An episode that has been read and checked, and the rows and frames that its samples see."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ingest.arrays import Ints
+from ingest.catalog import DatasetEntry
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.pictures import Footage
+from ingest.datasets.rows import Rows
+from ingest.samples.read.pairing import pair_frames, uneven_steps
+
+
+@dataclass(frozen=True)
+class Episode:
+    """An episode that passed its checks."""
+
+    rows: Rows
+    footage: dict[str, Footage]  # By camera. Its `times` are dropped, to save memory.
+    frames: dict[str, Ints]  # Each row's frame, for the cameras whose frames have times.
+    warning: str | None
+
+    @property
+    def nbytes(self) -> int:
+        gops = [footage.gops.bounds for footage in self.footage.values() if footage.gops]
+        return self.rows.nbytes + sum(array.nbytes for array in (*self.frames.values(), *gops))
+
+    def window(
+        self, dataset: DatasetEntry, stream: str, anchors: Ints
+    ) -> tuple[Ints, NDArray[np.bool_] | None]:
+        """Returns the rows of a stream's samples at `anchors`, and which of them are padding."""
+        binding, last = dataset.bindings[stream], len(self.rows.seconds) - 1
+        offsets, lag = binding.offsets, dataset.camera_lag.get(binding.feature.key, 0)
+        if offsets is None and not lag:
+            return anchors, None
+        window = anchors if offsets is None else anchors[:, None] + offsets
+        # A late camera shows row n where it should have shown row n + lag.
+        rows = np.minimum(np.maximum(window, max(0, -lag)), last - max(0, lag))
+        return rows + lag, None if offsets is None else rows != window
+
+    def frames_at(self, camera: str, rows: Ints) -> Ints:
+        """Returns a camera's frame for each row, flattened."""
+        return (self.frames[camera][rows] if camera in self.frames else rows).ravel()
+
+
+def read_episode(files: FileCache, dataset: DatasetEntry, episode_slot: int) -> Episode:
+    """Returns an episode's rows, paired with its frames. They stay cached in memory."""
+
+    def load() -> Episode:
+        rows = dataset.rows(files, episode_slot)
+        footage = {
+            key: dataset.source.footage(files, episode_slot, camera)
+            for key, camera in dataset.cameras.items()
+        }
+        warnings = [*(f.warning for f in footage.values()), uneven_steps(dataset, rows.seconds)]
+        return Episode(
+            rows=rows,
+            footage={key: replace(found, times=None) for key, found in footage.items()},
+            frames=pair_frames(dataset, rows.seconds, footage),
+            warning=next(filter(None, warnings), None),
+        )
+
+    return files.memory.get((dataset.number, episode_slot, *dataset.features), load)
+
+
+def selected_rows(dataset: DatasetEntry, episode_slot: int) -> list[range]:
+    """Returns the rows of an episode that become samples."""
+    selection = dataset.selection
+    ranges = slice(*np.searchsorted(selection.episode_slot, [episode_slot, episode_slot + 1]))
+    found = zip(selection.start[ranges].tolist(), selection.length[ranges].tolist(), strict=True)
+    return [range(start, start + length) for start, length in found]
+
+
+def visible_frames(
+    files: FileCache, dataset: DatasetEntry, episode_slot: int, stream: str
+) -> NDArray[np.bool_]:
+    """Returns whether any selected sample shows each of an episode's frames in a camera stream."""
+
+    def find() -> NDArray[np.bool_]:
+        episode = read_episode(files, dataset, episode_slot)
+        camera = dataset.bindings[stream].feature.key
+        is_visible = np.zeros(episode.footage[camera].count, bool)
+        for rows in selected_rows(dataset, episode_slot):
+            window, _ = episode.window(dataset, stream, np.arange(rows.start, rows.stop))
+            is_visible[episode.frames_at(camera, window)] = True
+        return is_visible
+
+    return files.memory.get(("visible", dataset.number, episode_slot, stream), find)
