@@ -9,6 +9,8 @@ is a dict of NumPy columns. `maker.py` runs these steps in order:
 4. `columns.py` assembles the block and runs `sample.hook`.
 5. `sample_transforms.py` runs `sample.transforms`.
 
+`recycling.py` reuses the memory of blocks and batches.
+
 `indexed.py` and `describe.py` are `ingest.dataset` and `ingest.describe`. `serving/` repeats the
 steps for a live robot, and inverts them for its actions.
 """

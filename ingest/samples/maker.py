@@ -13,7 +13,7 @@ from ingest.catalog import Catalog
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import DataError, SetupError
 from ingest.plan.plan import Samples
-from ingest.samples.cameras.canvas import Canvases
+from ingest.samples.cameras.canvas import Canvases, zero_uncached
 from ingest.samples.cameras.scaler import scales_frames
 from ingest.samples.cameras.schedule import BlockDecoding
 from ingest.samples.cameras.threads import BlockCancelled, BlockThreads
@@ -118,6 +118,7 @@ class BlockMaker:
         with report.timing("read"):
             cameras = self._canvases.take(len(samples))
             episode_slices = self.reader.read(samples, cache, cameras, keeps_gops)
+            zero_uncached(cameras, episode_slices)
         self._raise_on_faults(episode_slices)
         report.decoder = decoder.name if decoder else None
         report.frames = sum(request.count for s in episode_slices for request in s.requests)

@@ -1,23 +1,21 @@
-"""The zeroed arrays that a block's camera frames are drawn on."""
+"""The arrays that a block's camera frames are drawn on."""
 
 import math
-import weakref
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
 from ingest.catalog import Column
 from ingest.samples.numbers.transforms import Values
+from ingest.samples.read.reader import EpisodeSlice
+from ingest.samples.recycling import Recycler
 
 _SPARES = 2  # For each camera: as many as a worker has blocks in flight.
 
 
 class Canvases:
-    """A pool of camera arrays. Thread-safe.
-
-    A block's frames are tens or hundreds of MB, which the system is slow to allocate. So an array's
-    memory is reused, once nothing refers to that array or to any view of it.
+    """A pool of camera arrays, whose memory is reused once nothing refers to it. Thread-safe.
 
     With `is_channels_last`, each pixel's channels lie together in memory, as decoders produce them
     and Pillow takes them. For a function that gets full-size frames, transposing them twice would
@@ -26,32 +24,36 @@ class Canvases:
 
     def __init__(self, columns: Mapping[str, Column], is_channels_last: bool) -> None:
         self._columns, self.is_channels_last = columns, is_channels_last
-        self._spare = {name: deque[np.ndarray](maxlen=_SPARES) for name in columns}
+        self._recyclers = {name: Recycler(_SPARES) for name in columns}
 
     def take(self, count: int) -> Values:
-        """Returns zeros of [count, ..., C, H, W] for each camera."""
+        """Returns an array of [count, ..., C, H, W] for each camera.
+
+        They may hold an earlier block's frames, until `zero_uncached` has run.
+        """
         cameras = {}
         for name, column in self._columns.items():
-            flat = self._zeros(name, count * math.prod(column.shape), column.dtype)
             *steps, channels, height, width = column.shape
+            empty = self._recyclers[name].empty
             if self.is_channels_last:
-                frames = flat.reshape(count, *steps, height, width, channels)
+                frames = empty((count, *steps, height, width, channels), column.dtype)
                 cameras[name] = np.moveaxis(frames, -1, -3)
             else:
-                cameras[name] = flat.reshape(count, *column.shape)
+                cameras[name] = empty((count, *column.shape), column.dtype)
         return cameras
 
-    def _zeros(self, name: str, size: int, dtype: str) -> np.ndarray:
-        spare = self._spare[name]
-        try:
-            memory = spare.pop()
-        except IndexError:
-            memory = None
-        if memory is not None and memory.size == size:
-            memory.fill(0)
-        else:
-            memory = np.zeros(size, dtype)
-        # A plain view would not do: views of it would refer straight to `memory`, and outlive it.
-        lent = np.frombuffer(memory.data, dtype)
-        weakref.finalize(lent, spare.append, memory)
-        return lent
+
+def zero_uncached(cameras: Values, episode_slices: Sequence[EpisodeSlice]) -> None:
+    """Zeroes every frame that the cache has not filled, between reading and decoding.
+
+    A camera that a dataset lacks stays that way, and no sample can show an earlier block's frame.
+    """
+    for name, camera in cameras.items():
+        is_blank = np.ones((len(camera), math.prod(camera.shape[1:-3])), bool)
+        for episode_slice in episode_slices:
+            for request in episode_slice.requests:
+                if request.stream == name and not episode_slice.error:
+                    is_blank[episode_slice.block_rows] = False
+                    is_blank.flat[[*chain.from_iterable(request.missing.values())]] = True
+        for index in np.argwhere(is_blank.reshape(camera.shape[:-3])).tolist():
+            camera[tuple(index)].fill(0)
