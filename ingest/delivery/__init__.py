@@ -5,8 +5,10 @@ so nothing here imports Ray. A *position* is a sample's number in the plan, and 
 the set of positions that have been delivered, from which a run resumes.
 
     BlockSource --> batching.py --> collate.py --> prefetch.py --> reader.py --> the trainer
-                    slices blocks   copies to the  keeps a few     counts stats
-                    into batches    device         batches ready   and skips
+                    slices blocks   joins the      keeps a few     counts stats
+                    into batches    slices         batches ready   and skips
+
+transfer.py does the copies to the device, for only the next batch in the queue.
 
 The steps up to the prefetch queue run in a background thread. A position counts as delivered only
 when the trainer takes its batch (progress.py). Two public classes drive a `BatchReader`:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.delivery.collate import Batch, Collate
+from ingest.delivery.collate import Batch, Collate, Collator
 from ingest.plan.shards import RankShard
 from ingest.samples.block import Block
 from ingest.samples.numbers.transforms import Values
@@ -75,11 +75,11 @@ def make_batches(
     Blocks arrive in any order. One of a later epoch is held back until its epoch begins, and one of
     an earlier, abandoned epoch is dropped. `may_skip` says whether workers may skip samples.
     """
-    incoming = iter(blocks)
+    incoming, collator = iter(blocks), collate()
     early: defaultdict[int, deque[Block]] = defaultdict(deque)
     for epoch in epochs:
         held = early.pop(epoch.number, deque())
-        batcher = _Batcher(epoch, batch_size, collate, may_skip)
+        batcher = _Batcher(epoch, batch_size, collator, may_skip)
         while not (batcher.has_all_samples or epoch.is_abandoned):
             block = held.popleft() if held else next(incoming, None)
             if block is None:
@@ -110,7 +110,7 @@ class _Batcher:
 
     epoch: Epoch
     batch_size: int
-    collate: Collate
+    collate: Collator
     may_skip: bool
     buffer: deque[Values] = field(default_factory=deque)  # Blocks, or what is left of them.
     reports: list[Report] = field(default_factory=list)

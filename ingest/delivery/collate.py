@@ -1,5 +1,8 @@
-"""Copies slices of blocks into a batch that the trainer owns, and sends it to its device."""
+"""Copies slices of blocks into a batch that the trainer owns."""
 
+import functools
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -7,87 +10,85 @@ import numpy as np
 
 from ingest.errors import ConfigError
 from ingest.samples.numbers.transforms import Values
+from ingest.samples.recycling import Recycler
 
 if TYPE_CHECKING:
     import torch
 
+    from ingest.delivery.transfer import Link
+
 Device: TypeAlias = "torch.device | str | int | None"
 Batch = dict[str, Any]
 Format = Literal["torch", "numpy"]
-# Takes slices of blocks, in the prefetch thread, and starts to copy them into a batch. It returns a
-# function that the trainer's thread calls to get that batch.
-Collate = Callable[[list[Values]], Callable[[], Batch]]
+# Takes slices of blocks, in the prefetch thread, and copies them into a batch. It returns a
+# function that the trainer's thread calls, once, to get that batch.
+Collator = Callable[[list[Values]], Callable[[], Batch]]
+# Makes a collator for one run of batches. What that holds in reserve is freed with it.
+Collate = Callable[[], Collator]
+
+SPARE_BATCHES = 2  # The memory of so many batches that the trainer has dropped is kept for reuse.
+_MIN_RECYCLED_BYTES = 1 << 20  # The allocator reuses smaller arrays by itself.
 
 
 def make_collate(format: Format, device: Device) -> Collate:
-    """Returns the collate function for a format and device. Raises if they do not go together."""
+    """Returns the `Collate` for a format and device. Raises if they do not go together."""
     if format == "torch":
-        return _TorchCollate(device)
+        # Imported late, so that JAX users need not load torch.
+        from ingest.delivery.transfer import link_to
+
+        return functools.partial(_TorchCollator, link_to(device))
     if format != "numpy" or device is not None:
         raise ConfigError(f"format is {format!r}. Use 'torch', or 'numpy' without a device.")
-    return _collate_numpy
+    return _NumpyCollator
 
 
-def _collate_numpy(parts: list[Values]) -> Callable[[], Batch]:
-    """Joins the slices into NumPy arrays, and returns a getter of that batch."""
-    batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return lambda: batch
+class _NumpyCollator:
+    """A `Collator` that makes NumPy arrays."""
 
-
-class _TorchCollate:
-    """A `Collate` that makes tensors. For CUDA it pins them, and copies them asynchronously."""
-
-    def __init__(self, device: Device) -> None:
-        import torch  # Imported late, so that JAX users need not load it.
-
-        self._torch = torch
-        self._device = torch.device("cpu" if device is None else device)
-        self._stream = None
-        if self._device.type == "cuda":
-            self._stream = torch.cuda.Stream(self._device)
-            self._device = self._stream.device
+    def __init__(self) -> None:
+        self._recyclers = defaultdict[str, Recycler](lambda: Recycler(SPARE_BATCHES))
 
     def __call__(self, parts: list[Values]) -> Callable[[], Batch]:
-        """Joins the slices and starts their copy to the device. Returns a getter of the batch.
+        batch = {name: self.join(name, [part[name] for part in parts]) for name in parts[0]}
+        return lambda: batch
 
-        The getter makes the caller's CUDA stream wait for that copy, without blocking the CPU.
-        """
-        torch, stream = self._torch, self._stream
-        if stream:  # A new thread starts on GPU 0, and would open a context there.
-            torch.cuda.set_device(self._device)
-        batch = {name: self._concatenate([part[name] for part in parts]) for name in parts[0]}
-        if self._device.type == "cpu":
-            return lambda: batch
-        # A separate CUDA stream lets this copy overlap with the trainer's previous step.
-        with torch.cuda.stream(stream):
-            moved = {
-                name: value.to(self._device, non_blocking=stream is not None)
-                for name, value in batch.items()
-                if isinstance(value, torch.Tensor)
-            }
-            copied = stream and stream.record_event()
+    def join(self, name: str, arrays: list[np.ndarray]) -> np.ndarray:
+        """Joins one column's slices into an array that nothing else refers to."""
+        if arrays[0].dtype.kind not in "biuf":
+            return np.concatenate(arrays)
+        shape, dtype = _joined_layout(arrays)
+        if dtype.hasobject or math.prod(shape) * dtype.itemsize < _MIN_RECYCLED_BYTES:
+            return np.concatenate(arrays)
+        return np.concatenate(arrays, out=self._recyclers[name].empty(shape, dtype))
 
-        def get_batch() -> Batch:
-            if copied:
-                current = torch.cuda.current_stream(self._device)
-                current.wait_event(copied)
-                for tensor in moved.values():
-                    tensor.record_stream(current)
-            return batch | moved
 
-        return get_batch
+class _TorchCollator:
+    """A `Collator` that makes tensors, and lists of text. Without a `link` they stay on the CPU."""
 
-    def _concatenate(self, arrays: list[np.ndarray]) -> Any:
-        """Joins one column's slices into a CPU tensor, pinned for CUDA, or into a list if it is
-        text.
-        """
-        torch, first = self._torch, arrays[0]
-        if first.dtype.kind in "OU":
+    def __init__(self, link: "Link | None") -> None:
+        import torch
+
+        from ingest.delivery.transfer import TransferQueue
+
+        self._torch, self._numpy, self._link = torch, _NumpyCollator(), link
+        self._transfers = TransferQueue(link) if link else None
+
+    def __call__(self, parts: list[Values]) -> Callable[[], Batch]:
+        batch = {name: self._join(name, [part[name] for part in parts]) for name in parts[0]}
+        return self._transfers.add(batch) if self._transfers else lambda: batch
+
+    def _join(self, name: str, arrays: list[np.ndarray]) -> Any:
+        """Joins one column's slices into a CPU tensor, pinned for CUDA, or into a list of text."""
+        if arrays[0].dtype.kind in "OU":
             rows = np.concatenate(arrays).tolist()
             return [row.tolist() for row in rows] if isinstance(rows[0], np.ndarray) else rows
-        if self._stream is None:
-            return torch.from_numpy(np.concatenate(arrays))
-        shape = (sum(map(len, arrays)), *first.shape[1:])
-        pinned = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=True)
-        np.concatenate(arrays, out=pinned.numpy())
-        return pinned
+        if self._link and (pinned := self._link.pinned(*_joined_layout(arrays))) is not None:
+            np.concatenate(arrays, out=pinned.numpy())
+            return pinned
+        return self._torch.from_numpy(self._numpy.join(name, arrays))
+
+
+def _joined_layout(arrays: list[np.ndarray]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Returns the shape and the type that concatenating the arrays gives."""
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    return shape, np.result_type(*{array.dtype for array in arrays})

@@ -58,6 +58,7 @@ class EpochProgress:
         if self._pending is first:  # Otherwise another iterator has committed it meanwhile.
             self._loop_start, self.peeks = self.steps, 0
             self._commit(first)
+        del first  # It would stay on the trainer's device for the whole epoch.
         self._open_loops += 1
         try:
             while not self.has_ended and (ready := self._pending or next_batch()):
