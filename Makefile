@@ -8,7 +8,7 @@ export RAY_USAGE_STATS_ENABLED := 0
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.venv/tools/bin
 
-.PHONY: demo test quick test-oldest-ray test-trainers trainers docs notebooks lint bench bench-all install ffmpeg
+.PHONY: demo test quick test-oldest-ray test-trainers test-gpu trainers docs notebooks lint bench bench-all install ffmpeg
 
 demo: install
 	$(BIN)/ingest demo
@@ -33,6 +33,10 @@ test-oldest-ray: install .venv/oldest-ray/installed
 
 test-trainers: trainers
 	$(BIN)/pytest -m trainers tests/trainers $(ARGS)
+
+# It needs neither Ray nor FFmpeg's binary, and skips without a GPU.
+test-gpu: .venv/installed
+	$(BIN)/pytest -rs tests/gpu $(ARGS)
 
 trainers: .venv/trainers/installed
 
