@@ -18,6 +18,7 @@ from tests.support import (
 )
 
 WHOLE, IN_PROCESS = "sample.whole_windows=true", "loader.decode_workers=0"
+FUTURE_FRAMES = f"sample.streams.top={{source: {TOP}, horizon: 3}}"
 CLIPS = {
     "top": {"source": TOP, "history": 2, "stride": 2},
     "actions": {"source": "action", "horizon": 3},
@@ -101,6 +102,7 @@ def test_each_dataset_drops_what_its_rate_requires(fast, slow):
         ([WHOLE, "mixture.datasets.0.frame_ranges={0: [[0, 4], [12, 16]]}"], [2, 3, 12, 13]),
         ([WHOLE, f"mixture.datasets.0.camera_lag={{{TOP}: -1}}"], range(3, 14)),
         ([WHOLE, f"mixture.datasets.0.camera_lag={{{TOP}: 1}}"], range(2, 14)),
+        ([WHOLE, f"mixture.datasets.0.camera_lag={{{TOP}: 1}}", FUTURE_FRAMES], range(13)),
         ([WHOLE, "sample.streams.actions={source: action, offsets: [5]}"], range(2, 11)),
         ([WHOLE, "sample.streams.task={whole_windows: true}"], range(2, 14)),
     ],

@@ -101,12 +101,13 @@ def draw_config(seed, robots, scratch):
     sample["streams"]["actions"] |= draw.maybe(0.3, allow_delta_jumps=True)
     sample["streams"]["state"] |= draw.maybe(0.3, allow_name_mismatch=True)
     mixture |= draw.maybe(0.3, skip_timestamp_check="warn")
-    return _with_clips(draw, {"mixture": mixture, "sample": sample, "loader": loader})
+    config = {"mixture": mixture, "sample": sample, "loader": loader}
+    return _with_clips(draw, config, is_whole=seed % 2 == 1)  # The other half tests the padding.
 
 
-def _with_clips(draw, config):
+def _with_clips(draw, config, is_whole):
     """Adds strides, histories, late cameras and whole windows that leave each dataset frames."""
-    for _ in range(20):
+    for _ in range(50):
         changed = copy.deepcopy(config)
         entries, streams = changed["mixture"]["datasets"], changed["sample"]["streams"]
         for name, stream in streams.items():
@@ -115,10 +116,10 @@ def _with_clips(draw, config):
                 stream[draw.choice(["history", "horizon"])] = draw.choice([1, 2, 3])
             if stream.keys() & {"history", "horizon"}:
                 stream |= draw.maybe(0.5, stride=draw.choice([1, 2, 2, 3]))
-            stream |= draw.maybe(0.2, whole_windows=draw.random() < 0.6)
+            stream |= draw.maybe(0.3 * is_whole, whole_windows=draw.random() < 0.5)
         for entry in (entry for entry in entries if entry["name"] != "blind"):
             entry |= draw.maybe(0.4, camera_lag={TOP: draw.choice([-1, 1, 2])})
-        changed["sample"] |= draw.maybe(0.6, whole_windows=True)
+        changed["sample"] |= draw.maybe(0.8 * is_whole, whole_windows=True)
         # Episode 0 is never held out, and the young robots have it too.
         kept = (reference.frame_weights(changed, n, TWINS) for n in range(len(entries)))
         if all(sum(episode == 0 for episode, _ in frames) >= 2 for frames in kept):

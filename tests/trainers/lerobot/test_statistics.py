@@ -11,6 +11,7 @@ import pytest
 import ingest
 from ingest.trainers.lerobot import data as lerobot_data
 from ingest.trainers.lerobot import statistics as lerobot_statistics
+from ingest.trainers.lerobot.adapter import _for_stock_split
 from ingest.trainers.lerobot.batches import make_loader
 from ingest.trainers.options import Options
 from tests.support import TOP, config_for, data_file, edit_json, saved
@@ -104,6 +105,13 @@ def test_whole_windows_cut_lerobots_splits_but_not_its_statistics(cfg, tmp_path)
     config = lerobot_data.config_for_policy(train.config, cfg, train.meta, options)
     assert train.num_frames == held_out.num_frames == len(ingest.dataset(config)) == 13
     assert train.statistics["action"]["mean"] == [9.5]
+
+
+def test_lerobots_own_validation_indices_count_every_frame(marked):
+    config = config_for({"path": marked, "drop_last": 3}, {"action": {"horizon": 4}})
+    assert len(ingest.dataset(_for_stock_split(config))) == 300
+    with pytest.raises(ingest.ConfigError, match="cannot honour whole_windows"):
+        _for_stock_split(config.replace({"sample.whole_windows": True}))
 
 
 def test_lerobot_neither_counts_nor_learns_padding(open_in_lerobot, unlike):
