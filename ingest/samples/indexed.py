@@ -17,6 +17,10 @@ from ingest.samples.mapping import Sample
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
 
+# Whoever looks at a few samples wants each soon, so only their own frames are decoded. After so
+# many it is a training loop, which will want the rest of each GOP too.
+_BROWSED_SAMPLES = 128
+
 
 def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
     """Returns the config's samples by index, without Ray, for notebooks and plain DataLoaders.
@@ -48,7 +52,7 @@ class IndexedDataset:
         self._pipeline = pipeline
         self._makers: dict[int, BlockMaker] = {}  # By process id.
         self._warned: set[str] = set()
-        self._epoch = 0
+        self._epoch = self._made = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Reseeds the augmentations and paraphrases. Call it before DataLoader workers start.
@@ -99,7 +103,8 @@ class IndexedDataset:
         samples = self._pipeline.plan.indexed(0, wanted, seed)
         samples.position[:] = wanted  # For hooks and augmentations, which are seeded by it.
         report = Report()
-        columns = self._maker().make(samples, report, keeps_gops=False)
+        columns = self._maker().make(samples, report, keeps_gops=self._made >= _BROWSED_SAMPLES)
+        self._made += len(wanted)
         if report.skipped:
             raise DataError(f"{report.skipped[0].reason} Add the episode to exclude_episodes.")
         columns["position"] = np.full(len(wanted), -1)

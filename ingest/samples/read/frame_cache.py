@@ -1,10 +1,10 @@
 """The frame cache: camera frames as they are after decoding and resizing, on the node's disk."""
 
 import dataclasses
+import functools
 import math
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,28 +34,31 @@ class CachedFootage:
     """The cache files of one camera stream's frames of one episode, for the time of one block."""
 
     def __init__(
-        self, cache: NodeCache, path: Callable[[int], Path], footage: Footage, frame_bytes: int
+        self, cache: NodeCache, namespace: CacheNamespace, footage: Footage, frame_bytes: int
     ) -> None:
-        self._cache, self._path, self._footage, self._frame_bytes = (
-            cache,
-            path,
-            footage,
-            frame_bytes,
-        )
+        self._cache, self._namespace = cache, namespace
+        self._footage, self._frame_bytes = footage, frame_bytes
         gops = max(1, round(_FRAMES_PER_FILE / footage.gop))
         self._per_file = min(gops * footage.gop, _MAX_FRAMES_PER_FILE)
+        # These three are by a file's number in the episode.
         self._files: dict[int, SlotFile] = {}
+        self._prefetched: dict[int, list[int]] = {}
         self._admitted: dict[int, SlotFile | None] = {}
 
-    def read_ahead(self, frames: Iterable[int]) -> None:
-        """Lets the disk start reading those frames that are cached."""
-        for part, slots in self._by_file(frames).items():
-            self._file(part).read_ahead(slots)
+    def prefetch(self, frames: Iterable[int]) -> None:
+        """Lets the disk start reading those of `frames` that are cached."""
+        by_file: dict[int, list[int]] = {}
+        for frame in sorted(frames):
+            by_file.setdefault(frame // self._per_file, []).append(frame % self._per_file)
+        for part, slots in by_file.items():
+            if written := self._file(part).written(slots, reads_ahead=True):
+                self._prefetched[part] = written
 
     def load(self, wanted: Destinations, rows: NDArray[Any]) -> int:
-        """Moves the cached frames from `wanted` into `rows`. Returns how many rows that filled."""
+        """Moves the prefetched frames from `wanted` into `rows`. Returns the number of rows."""
         filled = 0
-        for part, slots in self._by_file(wanted).items():
+        while self._prefetched:
+            part, slots = self._prefetched.popitem()
             first = part * self._per_file
             for slot in _load(self._file(part), [(s, wanted[first + s]) for s in slots], rows):
                 filled += len(wanted.pop(first + slot))
@@ -70,21 +73,22 @@ class CachedFootage:
             self._admitted[part] = file if has_room else None
         return self._admitted[part], slot
 
-    def _by_file(self, frames: Iterable[int]) -> dict[int, list[int]]:
-        slots: dict[int, list[int]] = {}
-        for frame in sorted(frames):
-            slots.setdefault(frame // self._per_file, []).append(frame % self._per_file)
-        return slots
-
     def _file(self, part: int) -> SlotFile:
         if part not in self._files:
             first, footage = part * self._per_file, self._footage
-            version, slots = (
+            self._files[part] = _slot_file(
+                self._cache.folder,
+                f"{self._namespace.name}/{file_name((footage.identity, first))}",
                 f"{footage.version}|{footage.count}",
                 min(self._per_file, footage.count - first),
+                self._frame_bytes,
             )
-            self._files[part] = SlotFile(self._path(first), version, slots, self._frame_bytes)
         return self._files[part]
+
+
+@functools.lru_cache(maxsize=4096)  # Making its path takes about as long as reading a frame.
+def _slot_file(folder: Path, name: str, version: str, slots: int, frame_bytes: int) -> SlotFile:
+    return SlotFile(folder / name, version, slots, frame_bytes)
 
 
 class FrameCache:
@@ -108,7 +112,7 @@ class FrameCache:
         }
         self._refused_at = -math.inf
         folder = paths.cache_folder(self._loader.cache_dir) / paths.FRAMES
-        limit = partial(paths.frames_limit, self._loader)
+        limit = functools.partial(paths.frames_limit, self._loader)
         self.node_cache = NodeCache(folder, limit, self.namespaces.values())
 
     @property
@@ -139,8 +143,8 @@ class FrameCache:
 
     def footage(self, dataset: int, stream: str, footage: Footage) -> CachedFootage:
         """Returns the files of an episode's `footage`, for a stream of a dataset's number."""
-        path = partial(self.node_cache.path, self.namespaces[dataset, stream], footage.identity)
-        return CachedFootage(self.node_cache, path, footage, self._frame_bytes[stream])
+        namespace = self.namespaces[dataset, stream]
+        return CachedFootage(self.node_cache, namespace, footage, self._frame_bytes[stream])
 
     def rows(self, camera: NDArray[Any]) -> NDArray[Any]:
         """Returns a view of camera frames [..., C, H, W], with a contiguous row for each."""
@@ -183,7 +187,7 @@ class FrameCache:
                 loaded = _load(file, needed, self.rows(cameras[stream]))
                 filled += sum(len(slots[slot]) for slot in loaded)
                 is_stale |= len(loaded) < len(needed)
-                done[stream, file] = loaded, written
+                done[stream, file] = loaded, set(written)
         if not done:
             return task, 0
 

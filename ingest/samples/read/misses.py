@@ -68,15 +68,15 @@ class MissReader:
         if gops is None or not cache.accepts_writes:
             yield from self.needed(needed)
             return
-        frames = sorted(needed)
-        after = np.searchsorted(gops.bounds, frames, "right")
-        stops = np.minimum(gops.bounds[after], np.add(frames, KEPT_FRAMES))
-        spans = dict(zip(gops.bounds[after - 1].tolist(), stops.tolist(), strict=True))
+        frames, spans = sorted(needed), dict[int, int]()  # Each GOP's start, and where to stop.
+        for frame, after in zip(frames, gops.bounds.searchsorted(frames, "right"), strict=True):
+            start, stop = gops.bounds[after - 1 : after + 1].tolist()
+            spans[start] = min(stop, frame + KEPT_FRAMES)
         kept = self._kept([range(*span) for span in spans.items()], needed, footage, cache)
         shared: list[DecodeTask] = []
         for slot in gops.earlier if 0 in spans else ():
             shared += self._shared_gop(slot, -1, cache)
-        for slot in gops.later if stops[-1] == footage.count else ():
+        for slot in gops.later if footage.count in spans.values() else ():
             shared += self._shared_gop(slot, 0, cache)
         outputs = needed | {frame: needed.get(frame, []) + more for frame, more in kept.items()}
         for alone, own in self._read(outputs):

@@ -105,7 +105,7 @@ class Reader:
                 for request in requests:
                     footage = episode.footage[dataset.bindings[request.stream].feature.key]
                     request.cached = cache.footage(dataset.number, request.stream, footage)
-                    request.cached.read_ahead(request.missing)
+                    request.cached.prefetch(request.missing)
             episode_slice.requests = requests
 
         def read_pictures(episode_slice: EpisodeSlice) -> None:

@@ -20,6 +20,7 @@ Buffer = Any
 _DIGEST_BYTES = 16
 _EMPTY = bytes(_DIGEST_BYTES)
 _PAGE_BYTES = 4096
+_CAN_ADVISE = hasattr(os, "posix_fadvise")  # macOS lacks it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,29 +36,27 @@ class SlotFile:
     def size(self) -> int:
         return self.offset(self.slots)
 
-    def read_ahead(self, slots: Iterable[int]) -> None:
-        """Asks the kernel to prefetch slots, since a disk is faster at many reads than at one."""
-        if not hasattr(os, "posix_fadvise"):  # macOS lacks it.
-            return
-        with suppress(OSError), open(self.path, "rb", buffering=0) as file:
-            descriptor = file.fileno()
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            digests = file.read(self.slots * _DIGEST_BYTES)
-            for slot in slots:
-                if digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES] != _EMPTY:
-                    start = self.offset(slot)
-                    os.posix_fadvise(descriptor, start, self.slot_bytes, os.POSIX_FADV_WILLNEED)
+    def written(self, slots: Iterable[int], *, reads_ahead: bool = False) -> list[int]:
+        """Returns those of `slots` that have a digest. Only a read shows if they are valid.
 
-    def written(self, slots: Iterable[int]) -> set[int]:
-        """Returns those of `slots` that have a digest. Only a read shows if they are valid."""
-        with suppress(OSError), open(self.path, "rb", buffering=0) as file:
-            digests = file.read(self.slots * _DIGEST_BYTES)
-            return {
-                slot
-                for slot in slots
-                if digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES] != _EMPTY
-            }
-        return set()
+        With `reads_ahead` the kernel prefetches them, since a disk is faster at many reads than at
+        one.
+        """
+        try:
+            descriptor, digests = self._open(is_random=True)
+        except OSError:
+            return []
+        try:
+            found = [slot for slot in slots if _entry(digests, slot) != _EMPTY]
+            for slot in found if reads_ahead and _CAN_ADVISE else ():
+                os.posix_fadvise(
+                    descriptor, self.offset(slot), self.slot_bytes, os.POSIX_FADV_WILLNEED
+                )
+            return found
+        except OSError:
+            return []
+        finally:
+            os.close(descriptor)
 
     def read_into(self, wanted: Iterable[tuple[int, Buffer]]) -> set[int]:
         """Fills each buffer from the slot with its number, and returns the numbers it could fill.
@@ -65,11 +64,13 @@ class SlotFile:
         The buffers of the other slots are either untouched, or set to zeros.
         """
         found: set[int] = set()
-        with suppress(OSError), open(self.path, "rb", buffering=0) as file:
-            descriptor, digests = file.fileno(), file.read(self.slots * _DIGEST_BYTES)
+        try:
+            descriptor, digests = self._open()
+        except OSError:
+            return found
+        try:
             for slot, buffer in wanted:
-                digest = digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES]
-                if digest == _EMPTY:
+                if (digest := _entry(digests, slot)) == _EMPTY:
                     continue
                 try:
                     os.preadv(descriptor, [buffer], self.offset(slot))
@@ -81,6 +82,8 @@ class SlotFile:
                 else:
                     view = memoryview(buffer).cast("B")
                     view[:] = bytes(len(view))
+        finally:
+            os.close(descriptor)
         return found
 
     def write(self, contents: Iterable[tuple[int, Buffer]]) -> None:
@@ -98,6 +101,17 @@ class SlotFile:
         """Returns where a slot starts."""
         first, step = self._layout
         return first + slot * step
+
+    def _open(self, is_random: bool = False) -> tuple[int, bytes]:
+        """Opens the file for reading. Returns its descriptor and its digests."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            if is_random and _CAN_ADVISE:  # Or the kernel would read on into unwanted slots.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            return descriptor, os.pread(descriptor, self.slots * _DIGEST_BYTES, 0)
+        except OSError:
+            os.close(descriptor)
+            raise
 
     @cached_property
     def _name(self) -> bytes:
@@ -120,7 +134,7 @@ class SlotWriter:
     """
 
     def __init__(self) -> None:
-        self._descriptors: dict[Path, int] = {}
+        self._descriptors: dict[SlotFile, int] = {}
         self._digests: list[tuple[int, bytes, int]] = []  # Each with its descriptor and offset.
         self.was_refused = False  # Whether the disk failed a write. Later ones are not tried.
 
@@ -129,8 +143,8 @@ class SlotWriter:
         if self.was_refused:
             return
         try:
-            if (descriptor := self._descriptors.get(file.path)) is None:
-                descriptor = self._descriptors[file.path] = os.open(file.path, os.O_WRONLY)
+            if (descriptor := self._descriptors.get(file)) is None:
+                descriptor = self._descriptors[file] = os.open(file.path, os.O_WRONLY)
             os.pwrite(descriptor, content, file.offset(slot))
         except FileNotFoundError:  # The cache was cleared.
             return
@@ -152,6 +166,10 @@ class SlotWriter:
             for descriptor in self._descriptors.values():
                 with suppress(OSError):
                     os.close(descriptor)
+
+
+def _entry(digests: bytes, slot: int) -> bytes:
+    return digests[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES]
 
 
 def _round_up(number: int, unit: int) -> int:
