@@ -114,12 +114,15 @@ def _with_clips(draw, config, is_whole):
             if name in ("state", "top") and draw.random() < 0.5:
                 stream.pop("offsets", None)
                 stream[draw.choice(["history", "horizon"])] = draw.choice([1, 2, 3])
+            if is_whole and stream.get("horizon", 0) > 2:  # At 10 Hz, few longer windows fit.
+                stream |= draw.maybe(0.5, horizon=2)
             if stream.keys() & {"history", "horizon"}:
                 stream |= draw.maybe(0.5, stride=draw.choice([1, 2, 2, 3]))
-            stream |= draw.maybe(0.3 * is_whole, whole_windows=draw.random() < 0.5)
+            stream |= draw.maybe(0.15, whole_windows=not is_whole)
         for entry in (entry for entry in entries if entry["name"] != "blind"):
             entry |= draw.maybe(0.4, camera_lag={TOP: draw.choice([-1, 1, 2])})
-        changed["sample"] |= draw.maybe(0.8 * is_whole, whole_windows=True)
+        if is_whole:
+            changed["sample"]["whole_windows"] = True
         # Episode 0 is never held out, and the young robots have it too.
         kept = (reference.frame_weights(changed, n, TWINS) for n in range(len(entries)))
         if all(sum(episode == 0 for episode, _ in frames) >= 2 for frames in kept):
