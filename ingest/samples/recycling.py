@@ -7,6 +7,11 @@ from collections import deque
 import numpy as np
 from numpy.typing import DTypeLike
 
+# Large arrays from malloc start 16 bytes into a page. Some AMD processors copy several times slower
+# to a destination that is so few bytes past its source's place in a page, as the kernel would when
+# it reads frames from the cache.
+_ALIGNMENT = 4096
+
 
 class Recycler:
     """A source of uninitialised arrays of about one size. Thread-safe.
@@ -23,11 +28,11 @@ class Recycler:
         self._spare = deque[np.ndarray](maxlen=spares)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """Returns a contiguous array, which may still hold the values of an earlier one."""
+        """Returns a page-aligned array, which may still hold the values of an earlier one."""
         count = math.prod(shape)
-        memory = self._memory(count * np.dtype(dtype).itemsize)
+        memory = self._memory(count * np.dtype(dtype).itemsize + _ALIGNMENT)
         # A plain view would not do: views of it would refer straight to `memory`, and outlive it.
-        lent = np.frombuffer(memory.data, dtype, count)
+        lent = np.frombuffer(memory.data, dtype, count, -memory.ctypes.data % _ALIGNMENT)
         # An array that is still alive when Python exits may still be in use.
         weakref.finalize(lent, _give_back, weakref.ref(self._spare), memory).atexit = False
         return lent.reshape(shape)

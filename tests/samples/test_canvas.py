@@ -17,7 +17,7 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     del first
     assert canvases.take(2)["top"].ctypes.data != address and (view == 7).all()
     del view
-    assert canvases.take(2)["top"].ctypes.data == address
+    assert canvases.take(2)["top"].ctypes.data == address and address % 4096 == 0
 
 
 @pytest.mark.parametrize("window", [{}, {"horizon": 3}])
