@@ -81,3 +81,20 @@ def model_of_the_highest_state(description):
             return batch["state"][:, 0].max() + 0 * (self.weight + self.bias).sum()
 
     return Model(1, 1)
+
+
+def model_that_crashes_once(description, run_dir):
+    """Its process dies in the first step after a checkpoint has appeared, but not again."""
+    from ingest.training.policy import ChunkPolicy
+
+    def crash(*_):
+        if any(Path(run_dir).glob("checkpoints/*/state.json")):
+            Path(run_dir, "crashed").touch()
+            os._exit(9)
+
+    model = ChunkPolicy(description, width=8)
+    if Path(run_dir, "crashed").exists():
+        Path(run_dir, "restarted").touch()
+    else:
+        model.register_forward_hook(crash)
+    return model

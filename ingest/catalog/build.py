@@ -27,6 +27,11 @@ def open_catalog(config: Config, split: Split = "train") -> Catalog:
         raise ConfigError(f"split is {split!r}. Use 'train', 'validation' or 'all'.")
     names = config.mixture.names()
     datasets = for_each_dataset(config, lambda n: open_dataset(config, n, names[n], split))
+    return join_split(config, datasets, split)
+
+
+def join_split(config: Config, datasets: Sequence[DatasetEntry], split: Split) -> Catalog:
+    """Builds the catalog of one split, from datasets with that split's frames selected."""
     if not any(dataset.selection.frames for dataset in datasets):
         if any(dataset.selection.last_rule == "whole_windows" for dataset in datasets):
             raise ConfigError(
@@ -141,11 +146,13 @@ def open_dataset(
     *,
     applies_rules: bool = True,
     as_float32: bool = False,
+    holds_out: bool = False,
 ) -> DatasetEntry:
     """Opens dataset `number` of the mixture, binds its streams and selects its frames.
 
     Without `applies_rules`, no data file is read, and no frame is left out for its content. With
-    `as_float32`, the rules see float64 columns rounded to float32.
+    `as_float32`, the rules see float64 columns rounded to float32. With `holds_out`, it also
+    selects the validation split, as the entry's `held_out`.
     """
     mixture, dataset = config.mixture, config.mixture.datasets[number]
     with naming_dataset(name):
@@ -188,6 +195,9 @@ def open_dataset(
                 dataset.skip_timestamp_check, mixture.skip_timestamp_check
             ),
         )
+        if holds_out:
+            held_out = select(episodes, dataset, mixture, "validation", *margins, results)
+            entry = replace(entry, held_out=held_out)
         for task in dataset.prompts:
             if task not in entry.tasks:
                 raise ConfigError(

@@ -43,6 +43,7 @@ class DatasetEntry:
     camera_lag: dict[str, int]  # In frames, by stored key. Only used cameras with a lag are here.
     window_margins: Margins  # The frames of each episode that `whole_windows` leaves out.
     table_warnings: list[str]
+    held_out: Selection | None = None  # The validation split, if both were asked for at once.
 
     @property
     def store(self) -> Store:

@@ -91,9 +91,13 @@ def demo(
 ) -> None:
     """Generate a small dataset and train a policy on it."""
     config = ingest.write_demo(out)
-    print(f"The dataset and its config are in {out}. Starting Ray.", file=sys.stderr)
+    print(f"The dataset and its config are in {out}.", file=sys.stderr)
     run_dir = tempfile.mkdtemp(prefix="run-", dir=out.resolve())
-    train(str(config), [f"train.run_dir={json.dumps(run_dir)}", *(overrides or ())], as_json)
+    # One thread keeps up with frames this small, and the run is over before Ray would have started.
+    settings = [f"train.run_dir={json.dumps(run_dir)}", "loader.decode_workers=0"]
+    if not any("train.model=" in override for override in overrides or ()):
+        settings.append("train.model_args.width=1536")  # As in real runs, a step outlasts a batch.
+    train(str(config), [*settings, *(overrides or ())], as_json)
 
 
 @command

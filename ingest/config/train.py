@@ -28,7 +28,8 @@ class TrainConfig(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """The precision of the forward pass. `auto` uses bf16 on a GPU, and otherwise fp32."""
     cpus_per_worker: Annotated[Positive, Field(ge=0.01)] = 1.0
-    """The CPUs that each training process reserves. The loader uses the rest."""
+    """The CPUs that each training process reserves, and so the number of torch's threads. The
+    loader uses the rest."""
     use_gpu: bool | None = None
     """Whether to train on GPUs. Null does so if the cluster has any, or `accelerator_type` is
     set."""

@@ -19,6 +19,7 @@ A *token* is a numbered row that causes one worker task. One block travels like 
 The other modules:
 
     loader.py, stream.py, batches.py, data_config.py   The public functions of those names.
+    open_mixture.py `OpenMixture`, which does the same for datasets that are opened only once.
     build.py        Builds the Ray dataset.
     origin.py       Records in a dataset which graph it was built from.
     tracker.py      The coordinator's record of queued, in-flight and finished blocks.

@@ -42,6 +42,12 @@ def stream(
     """
     pipeline = Pipeline(config, split, state)
     pipeline.catalog.warn(has_sampler=sampler is not None)
+    return build_stream(pipeline, sampler)
+
+
+def build_stream(pipeline: Pipeline, sampler: Sampler | None = None) -> Dataset:
+    """Does the work of `stream`, for datasets that are open and planned."""
+    config = pipeline.catalog.config
     work: Work
     if sampler is not None:
         work = SamplerWork(pipeline.run_sampler(sampler))

@@ -43,7 +43,11 @@ def describe(
         ConfigError: The config asks for what the datasets lack.
         DataError: A dataset's metadata is damaged.
     """
-    catalog = open_catalog(config, split)
+    return describe_catalog(open_catalog(config, split), samples)
+
+
+def describe_catalog(catalog: Catalog, samples: int | None = None) -> dict[str, Any]:
+    """Does the work of `describe`, for datasets that are open."""
     frames = [dataset.selection.frames for dataset in catalog.datasets]
     datasets: list[dict[str, Any]] = [
         {
@@ -72,7 +76,7 @@ def describe(
         for dataset, summary in zip(catalog.datasets, summarize_datasets(catalog), strict=True)
     ]
     if samples is not None:
-        if passes := config.loader.passes:
+        if passes := catalog.config.loader.passes:
             samples = min(samples, passes * sum(frames))
         for dataset, summary in zip(catalog.datasets, datasets, strict=True):
             summary["times_seen"] = _times_seen(catalog, dataset, samples * summary["share"])

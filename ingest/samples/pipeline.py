@@ -4,7 +4,7 @@ import copy
 import functools
 import hashlib
 
-from ingest.catalog import Split, open_catalog
+from ingest.catalog import Catalog, Split, open_catalog
 from ingest.catalog.probe import probe_gops
 from ingest.config import Config
 from ingest.config.imports import SearchPath
@@ -38,12 +38,18 @@ class Pipeline:
         split: Split = "train",
         state: SavedState | None = None,
         epoch: int = 0,
+        *,
+        catalog: Catalog | None = None,
+        gops: list[int] | None = None,
     ) -> None:
-        """Opens the datasets, and plans epoch `epoch` without the samples done in `state`."""
+        """Opens the datasets, and plans epoch `epoch` without the samples done in `state`.
+
+        A caller that has their `catalog` or `gops` already may pass those, to save reading them.
+        """
         self._search_path = SearchPath()  # The first attribute, so that it is unpickled first.
         saved = None if state is None else read_state(state)
         config = config_for_resuming(config, saved)
-        self.catalog = open_catalog(config.with_absolute_paths(), split)
+        self.catalog = catalog or open_catalog(config.with_absolute_paths(), split)
         self.transforms = retrying(config.loader.retry_s)(build_transforms, self.catalog)
         self.statistics = {
             dataset.name: _normaliser_digests(self.transforms[dataset.number])
@@ -51,7 +57,7 @@ class Pipeline:
             if self.transforms[dataset.number].normalisers
         }
         self.epoch, self._is_resumed = epoch, saved is not None
-        self.gops = probe_gops(self.catalog)
+        self.gops = gops or probe_gops(self.catalog)
         self.plan = Plan(self.catalog, self.gops, saved, epoch, self.statistics)
 
     def plan_for_epoch(self, epoch: int) -> Plan:

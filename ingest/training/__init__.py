@@ -1,12 +1,15 @@
-"""The built-in trainer, on Ray Train: a config comes in, and checkpoints and metrics go out.
+"""The built-in trainer: a config comes in, and checkpoints and metrics go out.
 
 It uses only the public names of `ingest`, so it can be copied as the start of another trainer.
 
-- `launch.py` runs in the driver, with `resources.py` and `progress.py`.
-- `loop.py` runs in each worker, with `model.py` and `validation.py`.
-- `policy.py` is the default model.
-- `checkpoints.py`, `metrics.py` and `summary.py` write the run's files, through `run_dir.py` and
-  `uploads.py`. `preemption.py` turns a SIGTERM into a last checkpoint.
+- `launch.py` runs in the driver, with `progress.py`, and hands a `job.py` to the trainers.
+- `ray_train.py` starts them under Ray Train, with `resources.py`. `local.py` starts a single one
+  without Ray Train, in a `child.py` process.
+- `loop.py` runs in each trainer, with `model.py` and `validation.py`. `policy.py` is the default
+  model.
+- `saver.py`, `metrics.py` and `summary.py` write the run's files, through `run_dir.py` and
+  `uploads.py`. `checkpoints.py` finds one to resume from, and `advice.py` explains the waits.
+- `preemption.py` and `stop_request.py` turn a SIGTERM into a last checkpoint.
 """
 
 import time

@@ -1,16 +1,9 @@
-"""Saves and finds checkpoints. checkpoints/step-N/ has weights.pt, and lastly state.json."""
+"""Finds and reads checkpoints. checkpoints/step-N/ has weights.pt, and lastly state.json."""
 
-import copy
 import json
 import re
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 import ingest
 from ingest.training.run_dir import RunDir
@@ -25,11 +18,13 @@ class Checkpoint:
     data: dict[str, Any]  # The data state, for `ingest.stream(state=…)`.
 
     def load_weights(self, run_dir: RunDir) -> dict[str, Any]:
+        import torch  # Imported late, since a driver that only finds checkpoints needs no torch.
+
         with run_dir.open(f"{self.folder}/weights.pt") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _folders(run_dir: RunDir) -> list[str]:
+def list_folders(run_dir: RunDir) -> list[str]:
     """Returns the checkpoint folders, newest first, whether complete or not."""
     names = [name for name in run_dir.names_in("checkpoints") if re.fullmatch(r"step-\d+", name)]
     return [f"checkpoints/{name}" for name in sorted(names, key=lambda name: -int(name[5:]))]
@@ -38,7 +33,7 @@ def _folders(run_dir: RunDir) -> list[str]:
 def latest(run_dir: RunDir) -> Checkpoint | None:
     """Returns the newest complete checkpoint, or None if there is none."""
     with run_dir.storage_errors("read"):
-        folder = next((f for f in _folders(run_dir) if run_dir.exists(f"{f}/state.json")), None)
+        folder = next((f for f in list_folders(run_dir) if run_dir.exists(f"{f}/state.json")), None)
         if folder is None:
             return None
         content, where = run_dir.read(f"{folder}/state.json"), f"{run_dir.location}/{folder}"
@@ -55,82 +50,3 @@ def latest(run_dir: RunDir) -> Checkpoint | None:
         f"{where} has format version {state['version']}, and this release reads version "
         f"{VERSION}. Upgrade ingest."
     )
-
-
-class Saver:
-    """A background writer of checkpoints, so that no step waits for the storage.
-
-    While one is being written, only the newest of those that follow is queued. `skipped` counts the
-    others.
-    """
-
-    def __init__(self, run_dir: RunDir, keep: int) -> None:
-        self._run_dir, self._keep = run_dir, keep
-        self._thread = ThreadPoolExecutor(1)
-        self._writes: deque[Future[None]] = deque()
-        self._next: deque[Callable[[], None]] = deque()
-        self.skipped = 0
-
-    def save(
-        self, step: int, weights: dict[str, Any], data: dict[str, Any], before: Callable[[], None]
-    ) -> None:
-        """Copies `weights`, and queues the checkpoint. `before` runs just before it is written.
-
-        Raises the error of an earlier write that failed.
-        """
-        while self._writes and self._writes[0].done():
-            self._writes.popleft().result()
-        with suppress(IndexError):
-            self._next.pop()
-            self.skipped += 1
-        weights = _snapshot(weights)
-        copied = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
-
-        def write() -> None:
-            if copied:
-                copied.synchronize()
-            before()
-            self._write(step, weights, data)
-
-        self._next.append(write)
-        self._writes.append(self._thread.submit(self._write_next))
-
-    def wait(self) -> None:
-        """Blocks until all queued checkpoints are written."""
-        while self._writes:
-            self._writes.popleft().result()
-
-    def _write_next(self) -> None:
-        try:
-            write = self._next.pop()
-        except IndexError:  # It was skipped, and its replacement has been written already.
-            return
-        self._run_dir.with_retries(write)
-
-    def _write(self, step: int, weights: dict[str, Any], data: dict[str, Any]) -> None:
-        """Writes one checkpoint, and deletes the older ones beyond `keep`."""
-        run_dir, folder = self._run_dir, f"checkpoints/step-{step:08d}"
-        with run_dir.create(f"{folder}/weights.pt") as file:
-            try:
-                torch.save(weights, file)
-            except RuntimeError as error:  # In closing its archive, torch hides a failed write.
-                raise error.__context__ or error from None
-        run_dir.write_json(f"{folder}/state.json", {"version": VERSION, "step": step, "data": data})
-        folders = _folders(run_dir)
-        kept = [name for name in folders if run_dir.exists(f"{name}/state.json")][: self._keep]
-        for name in folders:
-            if name not in kept:
-                with suppress(OSError):  # The next checkpoint tries again.
-                    run_dir.filesystem.delete_dir(run_dir.path(name))
-
-
-def _snapshot(value: Any) -> Any:
-    """Copies a state dict to the CPU, so that training can go on while it is written."""
-    if isinstance(value, torch.Tensor):
-        # From a GPU this goes to pinned memory, and is queued before the next step's kernels.
-        return value.detach().to("cpu", copy=True, non_blocking=value.is_cuda)
-    if isinstance(value, dict):
-        clone = copy.copy(value)  # Keeps the versions that a state dict carries as an attribute.
-        clone.update({key: _snapshot(item) for key, item in value.items()})
-        return clone
-    return type(value)(map(_snapshot, value)) if type(value) in (list, tuple) else value

@@ -1,67 +1,83 @@
-"""The training loop that each Ray Train worker runs."""
+"""The training loop, which each trainer runs: under Ray Train, or alone on this machine."""
 
 import os
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
-import ray.train
-import ray.train.torch
-import ray.util
 import torch
 import torch.distributed as dist
 
 import ingest
-from ingest.training import checkpoints
-from ingest.training.metrics import STATUS, MetricsWriter, Recorder
+from ingest.training.advice import Setup
+from ingest.training.checkpoints import Checkpoint
+from ingest.training.metrics import MetricsWriter, Recorder
 from ingest.training.model import build, restore
-from ingest.training.preemption import StopRequest
-from ingest.training.run_dir import RunDir
-from ingest.training.validation import Batch, read_held_out, validate
+from ingest.training.run_dir import STATUS, RunDir
+from ingest.training.saver import Saver
+from ingest.training.stop_request import StopRequest
+from ingest.training.validation import Batch, HeldOut, reading_held_out, validate
 
-CONFIG = "config.json"
-RESUMED_FROM = "train.resumed_from"  # The dataset's context holds its checkpoint under this key.
 _GATHER_EVERY = 10  # Steps between writes to metrics.jsonl.
 
 
-def train_loop(arguments: dict[str, Any]) -> None:
-    """Trains until `train.steps`, the end of the data, or a stop request."""
-    config: ingest.Config = arguments["config"]
-    description, settings = arguments["description"], config.train
-    run_dir, device = RunDir(config), ray.train.torch.get_device()
-    if not run_dir.exists(CONFIG):
-        raise ingest.SetupError(
-            f"A trainer's node cannot see {run_dir.location}. Put train.run_dir on a disk that "
-            "all nodes share, or on object storage."
-        )
-    shard = ray.train.get_dataset_shard("train")
-    held_out = None
-    if config.mixture.has_validation:
-        _set_stage("Reading the validation samples", run_dir)
-        held_out = read_held_out(config, device)
-    _set_stage("Starting the decode workers", run_dir)
-    batches = ingest.batches(shard, config, device=device)
+@dataclass(frozen=True)
+class Trainer:
+    """What the loop needs of whatever started it, beside an initialised process group."""
 
+    device: torch.device
+    cpus: float  # Of the cluster or the machine, for all trainers and decode workers together.
+    saved: Checkpoint | None  # The checkpoint from which the training batches resume.
+    start_training: Callable[[], ingest.Batches]
+    start_validation: Callable[[], ingest.Batches]
+    distribute: Callable[[torch.nn.Module], torch.nn.Module]  # Wraps the model, as DDP does.
+
+
+def train_loop(config: ingest.Config, description: dict[str, Any], trainer: Trainer) -> None:
+    """Trains until `train.steps`, the end of the data, or a stop request."""
+    with ExitStack() as stack:
+        # Both splits are read in the background, while the model is built.
+        batches, held_out = stack.enter_context(trainer.start_training()), None
+        if config.mixture.has_validation:
+            reading = reading_held_out(trainer.start_validation(), config.train.validation_batches)
+            held_out = stack.enter_context(reading)
+        _train(config, description, trainer, batches, held_out)
+
+
+def _train(
+    config: ingest.Config,
+    description: dict[str, Any],
+    trainer: Trainer,
+    batches: ingest.Batches,
+    held_out: Future[HeldOut] | None,
+) -> None:
+    settings, run_dir, device = config.train, RunDir(config), trainer.device
+    _set_stage("Building the model", run_dir)
     torch.manual_seed(config.loader.seed)
     model, optimizer = build(settings, description, device)
     step = 0
-    if saved := shard.get_context().get_config(RESUMED_FROM):
+    if trainer.saved:
         with run_dir.storage_errors("read"):
-            restore(model, optimizer, run_dir, saved)
-        step = saved.step
+            restore(model, optimizer, run_dir, trainer.saved)
+        step = trainer.saved.step
     torch.manual_seed(hash((config.loader.seed, step, dist.get_rank())) % 2**63)
-    ddp_model = ray.train.torch.prepare_model(model, move_to_device=False)
+    ddp_model = trainer.distribute(model)
+    _set_stage("Waiting for the first batch", run_dir)
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and device.type == "cuda")
     precision = torch.autocast(device.type, torch.bfloat16, enabled=bf16)
 
-    bind_gloo_to(ray.util.get_node_ip_address())
     # Bookkeeping has a separate Gloo group, so that it never waits for the GPU.
     cpu_group: Any = dist.new_group(backend="gloo")
     names = [dataset["name"] for dataset in description["datasets"]]
     recorder = Recorder(batches, names, settings.log_samples)
-    writer = MetricsWriter(run_dir, step) if dist.get_rank() == 0 else None
-    saver, saved_step = checkpoints.Saver(run_dir, settings.keep_checkpoints), step
+    threads = torch.get_num_threads() if device.type == "cpu" else 1
+    setup = Setup.of(config, description, trainer.cpus - threads * dist.get_world_size())
+    writer = MetricsWriter(run_dir, step, setup) if dist.get_rank() == 0 else None
+    saver, saved_step = Saver(run_dir, settings.keep_checkpoints), step
 
     def flush(checkpoint: bool) -> None:
         """Writes all ranks' metrics, and optionally a checkpoint. All ranks must call it."""
@@ -90,8 +106,10 @@ def train_loop(arguments: dict[str, Any]) -> None:
             optimizer.step()
             optimizer.zero_grad()
             extra, is_due = {}, step % settings.validate_every == 0 or step == settings.steps
-            if held_out is not None and is_due:
-                extra = validate(model, held_out, names, precision, cpu_group)
+            if held_out and held_out.done():
+                held_out.result()  # A fault in that split need not wait for the first validation.
+            if held_out and is_due:
+                extra = validate(model, held_out.result(), names, precision, cpu_group)
             if batch:
                 recorder.record(step, loss, batch, **extra)
             if step % settings.checkpoint_every == 0:

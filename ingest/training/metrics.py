@@ -16,11 +16,10 @@ import torch.distributed as dist
 from tensorboardX import SummaryWriter
 
 import ingest
-from ingest.training.run_dir import RunDir
+from ingest.training.advice import Setup
+from ingest.training.run_dir import METRICS, STATUS, SUMMARY, RunDir
 from ingest.training.summary import Line, SummaryBuilder
 from ingest.training.uploads import IncrementalUpload
-
-METRICS, STATUS, SUMMARY = "metrics.jsonl", "status.json", "summary.json"
 
 
 class Recorder:
@@ -29,7 +28,7 @@ class Recorder:
     def __init__(self, batches: ingest.Batches, names: list[str], log_samples: bool) -> None:
         self._stats, self._names, self._log_samples = batches.stats, names, log_samples
         self._lines: list[Line] = []
-        self._warning_count = 0
+        self._warning_count = self._frames = self._cached_frames = 0
         self._wait_s, self._skipped, self._stage_s = 0.0, 0, dict[str, float]()
         self._clock = time.perf_counter()
 
@@ -51,13 +50,15 @@ class Recorder:
             },
             "datasets": batch["dataset_index"],
             "skipped": skipped - self._skipped,
+            "frames": stats.frames - self._frames,
+            "cached_frames": stats.cached_frames - self._cached_frames,
             **extra,
         }
         if len(stats.warnings) > self._warning_count:
             line["warnings"], self._warning_count = dict(stats.warnings), len(stats.warnings)
         self._lines.append(line | ({"positions": batch["position"]} if self._log_samples else {}))
         self._wait_s, self._skipped, self._stage_s = stats.wait_s, skipped, dict(stats.stage_s)
-        self._clock = now
+        self._frames, self._cached_frames, self._clock = stats.frames, stats.cached_frames, now
 
     def gather(self, group: Any) -> list[Line]:
         """Returns all ranks' new lines on rank 0, and none elsewhere. All ranks must call it."""
@@ -80,7 +81,7 @@ class MetricsWriter:
     Object storage cannot append, so for it the growing files are kept locally and uploaded.
     """
 
-    def __init__(self, run_dir: RunDir, resumed_step: int) -> None:
+    def __init__(self, run_dir: RunDir, resumed_step: int, setup: Setup) -> None:
         self._run_dir = run_dir
         self._scratch = None if run_dir.is_local else tempfile.TemporaryDirectory()
         self._folder = Path(self._scratch.name if self._scratch else run_dir.root)
@@ -95,7 +96,7 @@ class MetricsWriter:
         self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=resumed_step + 1)
         self._event_files = 1
         self._appending = threading.Lock()
-        self._summary = SummaryBuilder(resumed_step)
+        self._summary = SummaryBuilder(resumed_step, setup)
         self._appender, self._thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._appended = self._appender.submit(lambda: None)
         self._status: Future[None] | None = None

@@ -1,7 +1,6 @@
 """Turns a SIGTERM to the driver into a last checkpoint.
 
-The driver writes a file into the run's folder. Rank 0 watches for it, and tells the other ranks, so
-that all leave the loop after the same step.
+The driver writes a file into the run's folder. `stop_request.py` is the trainers' side.
 """
 
 import logging
@@ -10,17 +9,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
-
-import torch
-import torch.distributed as dist
 
 from ingest.training import checkpoints
-from ingest.training.run_dir import RunDir
+from ingest.training.run_dir import STOP_REQUEST, RunDir
 
 logger = logging.getLogger("ingest")
-_REQUEST = "stop-requested"
-_POLL_S = 0.5
 
 
 class Terminated(BaseException):
@@ -47,7 +40,7 @@ def checkpoint_on_sigterm(run_dir: RunDir, is_training: Callable[[], bool]) -> I
         was_signalled = True
         if not is_training():
             raise Terminated
-        run_dir.with_retries(run_dir.write_json, _REQUEST, {})
+        run_dir.with_retries(run_dir.write_json, STOP_REQUEST, {})
 
     previous = signal.signal(signal.SIGTERM, request_stop)
     try:
@@ -68,37 +61,4 @@ def checkpoint_on_sigterm(run_dir: RunDir, is_training: Callable[[], bool]) -> I
 
 def _clear_request(run_dir: RunDir) -> None:
     with suppress(OSError):
-        run_dir.filesystem.delete_file(run_dir.path(_REQUEST))
-
-
-class StopRequest:
-    """A trainer's view of the driver's stop request, which all ranks see at the same step."""
-
-    def __init__(self, run_dir: RunDir, group: Any) -> None:
-        self._group, self._flag = group, torch.zeros(1)
-        self._exchange: dist.Work | None = None
-        self._is_seen, self._is_closed = threading.Event(), threading.Event()
-        if dist.get_rank() == 0:
-            threading.Thread(target=self._watch, args=[run_dir], daemon=True).start()
-
-    def is_requested(self) -> bool:
-        """Returns whether to stop. All ranks must call it once in each step.
-
-        It reads the previous step's broadcast, so that no rank waits.
-        """
-        if self._exchange is not None:
-            self._exchange.wait()
-            if self._flag.item():
-                return True
-        self._flag.fill_(self._is_seen.is_set())
-        self._exchange = dist.broadcast(self._flag, 0, self._group, async_op=True)
-        return False
-
-    def close(self) -> None:
-        self._is_closed.set()
-
-    def _watch(self, run_dir: RunDir) -> None:
-        while not (self._is_closed.wait(_POLL_S) or self._is_seen.is_set()):
-            with suppress(OSError):  # The checkpoints report a storage that fails.
-                if run_dir.exists(_REQUEST):
-                    self._is_seen.set()
+        run_dir.filesystem.delete_file(run_dir.path(STOP_REQUEST))

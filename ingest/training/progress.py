@@ -9,8 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ingest.training.metrics import STATUS
-from ingest.training.run_dir import RunDir
+from ingest.training.run_dir import STATUS, RunDir
 
 
 @contextmanager

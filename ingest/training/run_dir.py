@@ -10,6 +10,9 @@ import pyarrow.fs as pafs
 
 import ingest
 
+CONFIG, METRICS, STATUS, SUMMARY = "config.json", "metrics.jsonl", "status.json", "summary.json"
+STOP_REQUEST = "stop-requested"
+
 
 class RunDir:
     """The folder `train.run_dir`. With `warn`, it warns if the folder is temporary."""

@@ -4,31 +4,61 @@ import statistics
 from collections import Counter, defaultdict, deque
 from typing import Any
 
+from ingest.training.advice import DATA_BOUND, Period, Setup, diagnose
+
 Line = dict[str, Any]
-_DATA_BOUND = 0.05  # A run that waits for data for more of its time is limited by the loader.
-_ADVICE = {
-    "decode": "Run `ingest prepare` once, or add CPUs with loader.decode_workers unset.",
-    "read": "Raise loader.read_threads or loader.cache_mb, or move the data nearer.",
-    "values": "Speed up sample.hook and the datasets' transforms, or add CPU nodes.",
-}
-_KEEPS_UP = "The loader keeps up. For more speed, raise train.workers or loader.batch_size."
+_MAX_WINDOWS = 64
+
+
+class _Totals:
+    """Sums of the lines of some steps."""
+
+    def __init__(self) -> None:
+        self.by_rank: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self.stage_s: Counter[str] = Counter()
+        self.pool_can_grow = False
+
+    def add(self, line: Line, is_first: bool) -> None:
+        """Adds a line. A run's first step includes the start, so its times do not count."""
+        keys = ["frames", "cached_frames", *(() if is_first else ("samples", "step_s", "wait_s"))]
+        self.by_rank[line["rank"]].update({key: line[key] for key in keys})
+        self.stage_s.update(line["stage_s"])
+
+    @classmethod
+    def join(cls, parts: list["_Totals"]) -> "_Totals":
+        joined = cls()
+        for part in parts:
+            for rank, sums in part.by_rank.items():
+                joined.by_rank[rank].update(sums)
+            joined.stage_s.update(part.stage_s)
+            joined.pool_can_grow = part.pool_can_grow
+        return joined
+
+    def period(self) -> Period:
+        ranks = list(self.by_rank.values())
+        samples, frames, cached = (
+            sum(rank[key] for rank in ranks) for key in ("samples", "frames", "cached_frames")
+        )
+        waiting = max((r["wait_s"] / r["step_s"] for r in ranks if r["step_s"]), default=0.0)
+        share = cached / frames if frames else None
+        return Period(waiting, samples, self.stage_s, share, self.pool_can_grow)
 
 
 class SummaryBuilder:
     """Running totals of the lines of metrics.jsonl, from the step at which the run resumed."""
 
-    def __init__(self, resumed_step: int) -> None:
-        self._resumed_step = resumed_step
+    def __init__(self, resumed_step: int, setup: Setup) -> None:
+        self._resumed_step, self._setup = resumed_step, setup
         self._latest: Line = {"step": resumed_step}  # Each key's last value.
         self._first_losses: list[float] = []
         self._last_losses: deque[float] = deque(maxlen=20)
         self._datasets: Counter[str] = Counter()
-        self._stage_s: Counter[str] = Counter()
         self._skipped = 0
         self._warnings: dict[str, str] = {}
         self._first_wait_s = self._longest_wait_s = 0.0
-        # Each rank's samples, step_s and wait_s, without the first step, which includes start-up.
-        self._steady: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        # The totals of consecutive windows of steps, which widen so that their number is bounded.
+        self._windows: list[_Totals] = []
+        self._window_steps = 1
 
     def add(self, lines: list[Line]) -> None:
         for line in lines:
@@ -37,14 +67,24 @@ class SummaryBuilder:
                 self._first_losses.append(line["loss"])
             self._last_losses.append(line["loss"])
             self._datasets.update(line["datasets"])
-            self._stage_s.update(line["stage_s"])
             self._skipped += line["skipped"]
             self._warnings |= line.get("warnings", {})
-            if line["step"] == self._resumed_step + 1:
+            steps_before = line["step"] - self._resumed_step - 1
+            self._window(steps_before).add(line, is_first=not steps_before)
+            if steps_before:
+                self._longest_wait_s = max(self._longest_wait_s, line["wait_s"])
+            else:
                 self._first_wait_s = max(self._first_wait_s, line["wait_s"])
-                continue
-            self._longest_wait_s = max(self._longest_wait_s, line["wait_s"])
-            self._steady[line["rank"]].update({k: line[k] for k in ("samples", "step_s", "wait_s")})
+
+    def _window(self, steps_before: int) -> _Totals:
+        """Returns the window of a step. When there are too many, it first joins them in pairs."""
+        while steps_before >= _MAX_WINDOWS * self._window_steps:
+            old = self._windows
+            self._windows = [_Totals.join(old[at : at + 2]) for at in range(0, len(old), 2)]
+            self._window_steps *= 2
+        index = steps_before // self._window_steps
+        self._windows += [_Totals() for _ in range(len(self._windows), index + 1)]
+        return self._windows[index]
 
     def summary(self, skipped_checkpoints: int = 0) -> dict[str, Any]:
         samples, step = self._datasets.total(), self._latest["step"]
@@ -52,10 +92,9 @@ class SummaryBuilder:
         summary["checkpoints_passed_over"] = skipped_checkpoints
         if not samples:
             return summary
-        ranks = self._steady.values()
-        waiting = max((rank["wait_s"] / rank["step_s"] for rank in ranks), default=0.0)
-        slowest = max(_ADVICE, key=lambda stage: self._stage_s[stage])
-        limit = "data" if waiting > _DATA_BOUND else "compute"
+        totals, late = (_Totals.join(self._windows[at:]) for at in (0, len(self._windows) // 2))
+        whole, ranks = totals.period(), [r for r in totals.by_rank.values() if r["step_s"]]
+        cause, advice = diagnose(self._setup, whole, late.period())
         return summary | {
             "first_loss": statistics.fmean(self._first_losses),
             "last_loss": statistics.fmean(self._last_losses),
@@ -64,13 +103,14 @@ class SummaryBuilder:
             "samples_per_s": sum(rank["samples"] / rank["step_s"] for rank in ranks),
             "first_batch_s": self._first_wait_s,
             "longest_wait_s": self._longest_wait_s,
-            "waiting": waiting,
-            "stage_s": dict(self._stage_s),
+            "waiting": whole.waiting,
+            "stage_s": dict(whole.stage_s),
             "shares": {name: count / samples for name, count in self._datasets.most_common()},
             "skipped": self._skipped,
             "warnings": list(self._warnings.values()),
-            "limit": limit,
-            "advice": _ADVICE[slowest] if limit == "data" else _KEEPS_UP,
+            "limit": "data" if whole.waiting > DATA_BOUND else "compute",
+            "cause": cause,
+            "advice": advice,
         }
 
 

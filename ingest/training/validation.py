@@ -1,26 +1,35 @@
 """Computes the loss on held-out episodes, overall and for each dataset."""
 
 import itertools
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import ray.train
 import torch
 import torch.distributed as dist
 
 import ingest
 
 Batch = dict[str, Any]
+HeldOut = list[tuple[int, Batch]]  # Batches of one dataset each, with that dataset's number.
 
 
-def read_held_out(config: ingest.Config, device: torch.device) -> list[tuple[int, Batch]]:
-    """Reads the validation batches, split by dataset, each with its dataset's number.
+@contextmanager
+def reading_held_out(batches: ingest.Batches, count: int) -> Iterator[Future[HeldOut]]:
+    """Reads `count` validation batches in the background, until the context ends.
 
-    They are read once and kept, so that losses are comparable and validation never waits for data.
+    They are read once and kept, so that losses are comparable and validation never waits for data
+    again.
     """
-    shard, held_out = ray.train.get_dataset_shard("validation"), []
-    with ingest.batches(shard, config, device=device) as batches:
-        for batch in itertools.islice(batches, config.train.validation_batches):
+    with ThreadPoolExecutor(1) as thread, batches:  # Closing the batches ends the thread.
+        yield thread.submit(_read, batches, count)
+
+
+def _read(batches: ingest.Batches, count: int) -> HeldOut:
+    held_out = []
+    with batches:
+        for batch in itertools.islice(batches, count):
             for number in batch["dataset_index"].unique().tolist():
                 rows = (batch["dataset_index"] == number).nonzero().flatten().tolist()
                 held_out.append((number, {key: _take(v, rows) for key, v in batch.items()}))
@@ -29,7 +38,7 @@ def read_held_out(config: ingest.Config, device: torch.device) -> list[tuple[int
 
 def validate(
     model: torch.nn.Module,
-    held_out: list[tuple[int, Batch]],
+    held_out: HeldOut,
     names: list[str],
     precision: AbstractContextManager[Any],
     group: Any,

@@ -19,8 +19,8 @@ from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
-from ingest.training.checkpoints import Saver
 from ingest.training.run_dir import RunDir
+from ingest.training.saver import Saver
 from tests.bench import processes, workloads
 from tests.bench.contenders import CORES, Task
 from tests.bench.tables import markdown

@@ -13,7 +13,7 @@ def blocks(page, language):
 
 def needs_ray(code):
     """Returns whether `code` calls something that starts Ray even without decode workers."""
-    return bool(re.search(r"ingest\.(stream|connect|training\.run)\(|\bimport ray\b", code))
+    return bool(re.search(r"ingest\.(stream|connect)\(|\bimport ray\b", code))
 
 
 def default_to_no_workers(setattr=setattr):

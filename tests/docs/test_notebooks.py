@@ -54,4 +54,5 @@ def test_a_notebook_runs_and_leaves_no_actor(path, tmp_path, cluster):
 @pytest.mark.slow
 @notebooks(with_ray=False)
 def test_a_notebook_runs_without_ray(path, tmp_path):
-    run(path, tmp_path, NO_RAY)
+    trains = "training.run" in path.read_text()  # That imports Ray, to look for a cluster.
+    run(path, tmp_path, "assert not ingest.has_cluster()" if trains else NO_RAY)

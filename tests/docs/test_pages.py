@@ -71,7 +71,8 @@ def test_the_configs_load(page):
         assert ingest.parse_config(tree).mixture.datasets
 
 
-def test_the_tutorial_leads_to_a_checkpoint(tmp_path, cluster):
+@pytest.mark.slow
+def test_the_tutorial_leads_to_a_checkpoint(tmp_path):
     """Its blocks run in order: Python as a script, YAML as run.yaml, and shell lines by bash."""
     text, printed = (ROOT / "docs/tutorial.md").read_text(), ""
     for language, block in re.findall(r"^```(python|yaml|sh)\n(.*?)^```", text, re.M | re.S):

@@ -94,7 +94,7 @@ def test_two_trainers_finish_a_finite_stream_validate_and_show_no_secret(server,
     assert summary["validation_loss_by_dataset"] == {"marked": summary["validation_loss"]}
     assert "'one' is too small" in summary["warnings"][0] and "'one' is too small" in result.stderr
     assert lines[0]["step_s"] < summary["first_batch_s"] < time.monotonic() - began
-    for stage in ("Starting Ray", "Starting the trainers", "Reading the validation", "Training"):
+    for stage in ("Planning", "Starting the trainers", "Training"):
         assert stage in result.stderr
     assert list((server.root / "bucket/run/tensorboard").iterdir())
     assert SECRET not in result.stdout + result.stderr

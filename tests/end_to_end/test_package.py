@@ -1,5 +1,6 @@
-"""The demo as a new user meets it: from the wheel, at its defaults, with a Ray of its own."""
+"""The demo as a new user meets it: from the wheel, at its defaults and with a Ray of its own."""
 
+import json
 import os
 import shutil
 import signal
@@ -39,16 +40,22 @@ def test_the_demo_trains_outside_the_checkout_and_ctrl_c_leaves_no_process(tmp_p
         bytes(site)
     )
 
-    def steps():
-        return sum(len(metrics(run_dir)) for run_dir in tmp_path.glob("runs/demo/run-*"))
+    summary = json.loads(
+        subprocess.check_output([site / "bin/ingest", "demo", "--json"], **outside)
+    )
+    assert summary["steps"] == 200 and summary["last_loss"] < summary["first_loss"] / 5
 
-    line = [site / "bin/ingest", "demo", "train.steps=100000"]
+    def has_workers_and_trains():
+        steps = sum(len(metrics(run_dir)) for run_dir in tmp_path.glob("more/run-*"))
+        return steps >= 20 and len(demo.children(recursive=True)) > 5
+
+    line = [site / "bin/ingest", "demo", "--out=more", "train.steps=100000"]
+    line.append("loader.decode_workers=1")
     demo, children = psutil.Popen(line, start_new_session=True, **outside), []
     try:
-        wait_until(lambda: steps() >= 20 or demo.poll() is not None)
+        wait_until(lambda: has_workers_and_trains() or demo.poll() is not None)
         assert demo.poll() is None
         children = demo.children(recursive=True)
-        assert len(children) > 5
         os.killpg(demo.pid, signal.SIGINT)
         assert demo.wait(90) == 130
         wait_until(lambda: not any(map(is_running, children)), 30)

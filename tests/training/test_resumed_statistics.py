@@ -41,13 +41,17 @@ def test_a_loader_does_not_resume_with_other_statistics(tmp_path):
     assert (ingest.dataset(anew)[0]["state"] != before).any()
 
 
-def test_a_resumed_run_trains_and_serves_on_its_first_scale(tmp_path, cluster):
+def test_a_resumed_run_trains_and_serves_on_its_first_scale(tmp_path, cluster, monkeypatch):
+    """It begins without Ray Train, and is resumed under it."""
+
     def served():
         serving = ingest.Preprocessor(ingest.load_config(tmp_path / "run/config.json"))
         return serving.actions(np.zeros((4, 3)))
 
     model = "train.model=tests.plugins:model_of_the_highest_state", "loader.batch_size=64"
-    ingest.training.run(collected(tmp_path, 2, *model, "train.steps=1"))
+    with monkeypatch.context() as patch:
+        patch.setattr(ingest, "has_cluster", lambda: False)
+        ingest.training.run(collected(tmp_path, 2, *model, "train.steps=1"))
     before = served()
     ingest.training.run(collected(tmp_path, 9, *model, "train.steps=2"))
     np.testing.assert_array_equal(served(), before)

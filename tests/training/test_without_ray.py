@@ -11,12 +11,15 @@ import torch
 import ingest
 from ingest.storage.files import Store
 from ingest.training import checkpoints
+from ingest.training.advice import Setup
 from ingest.training.loop import bind_gloo_to
 from ingest.training.metrics import MetricsWriter
 from ingest.training.policy import ChunkPolicy
 from ingest.training.run_dir import RunDir
-from ingest.training.summary import SummaryBuilder, format_summary
+from ingest.training.saver import Saver
 from tests.support import NUMBERS, TOP, config_for, metrics, samples, wait_until
+
+SETUP = Setup(frames=100, spare_cpus=1)
 
 
 @pytest.fixture
@@ -38,6 +41,8 @@ def line(step, wait_s=0.0):
         "samples": 4,
         "datasets": {"a": 4},
         "skipped": 0,
+        "frames": 0,
+        "cached_frames": 0,
     } | timing
 
 
@@ -58,7 +63,7 @@ def test_the_policy_sees_its_cameras_and_ignores_padding(marked):
 
 
 def test_only_finished_checkpoints_count_and_old_ones_are_deleted(run_dir, tmp_path):
-    saver, weight = checkpoints.Saver(run_dir, keep=2), torch.zeros(1)
+    saver, weight = Saver(run_dir, keep=2), torch.zeros(1)
     for step in (1, 2, 3):
         saver.save(step, {"model": weight}, {"n": step}, before=lambda: None)
         weight += 1  # Training goes on while the file is written.
@@ -74,7 +79,7 @@ def test_only_finished_checkpoints_count_and_old_ones_are_deleted(run_dir, tmp_p
 
 
 def test_slow_storage_blocks_no_step_and_gets_the_newest_checkpoint(run_dir):
-    saver = checkpoints.Saver(run_dir, keep=9)
+    saver = Saver(run_dir, keep=9)
     writing, gate = threading.Event(), threading.Event()
     saver.save(1, {}, {}, before=lambda: (writing.set(), gate.wait(60)))
     assert writing.wait(60)
@@ -100,7 +105,7 @@ def test_a_checkpoint_survives_an_outage_of_object_storage(s3):
         if failures:
             raise failures.pop()
 
-    saver = checkpoints.Saver(run_dir, keep=1)
+    saver = Saver(run_dir, keep=1)
     saver.save(5, {"model": torch.ones(1)}, {}, before=upload_metrics)
     saver.wait()
     assert checkpoints.latest(run_dir).load_weights(run_dir)["model"].item() == 1
@@ -108,7 +113,7 @@ def test_a_checkpoint_survives_an_outage_of_object_storage(s3):
 
 def test_a_checkpoint_that_cannot_be_written_is_a_storage_error(run_dir, tmp_path):
     (tmp_path / "checkpoints").write_text("in the way")
-    saver = checkpoints.Saver(run_dir, keep=1)
+    saver = Saver(run_dir, keep=1)
     saver.save(1, {}, {}, before=lambda: None)
     with pytest.raises(ingest.StorageError, match=r"Cannot write to .* Check its room"):
         saver.wait()
@@ -116,7 +121,7 @@ def test_a_checkpoint_that_cannot_be_written_is_a_storage_error(run_dir, tmp_pat
 
 def test_a_disk_that_fills_in_mid_write_is_a_storage_error(run_dir, monkeypatch):
     monkeypatch.setattr(run_dir, "create", lambda name: open("/dev/full", "wb"))  # noqa: SIM115
-    saver = checkpoints.Saver(run_dir, keep=1)
+    saver = Saver(run_dir, keep=1)
     saver.save(1, {"model": torch.ones(100_000)}, {}, before=lambda: None)
     with pytest.raises(ingest.StorageError, match="No space left"):
         saver.wait()
@@ -139,7 +144,7 @@ def test_an_upload_that_fails_is_retried(run_dir, monkeypatch):
 
     monkeypatch.setattr(run_dir, "create", flaky)
     monkeypatch.setattr(run_dir, "_retry_s", 60)
-    saver = checkpoints.Saver(run_dir, keep=1)
+    saver = Saver(run_dir, keep=1)
     saver.save(1, {"model": torch.ones(100_000)}, {}, before=lambda: None)
     saver.wait()
     assert not failures
@@ -153,7 +158,7 @@ def test_a_run_dir_that_cannot_be_read_is_a_storage_error(run_dir, tmp_path):
 
 
 def test_a_stalled_disk_blocks_no_line_of_metrics(run_dir, tmp_path, monkeypatch):
-    writer, gate = MetricsWriter(run_dir, 0), threading.Event()
+    writer, gate = MetricsWriter(run_dir, 0, SETUP), threading.Event()
     write = writer._file.write
     monkeypatch.setattr(writer._file, "write", lambda data: gate.wait(60) and write(data))
     for step in (1, 2):
@@ -169,25 +174,10 @@ def test_resuming_rewrites_the_steps_after_the_checkpoint(run_dir, tmp_path):
     (tmp_path / "metrics.jsonl").write_text(
         "".join(f"{json.dumps(line(s))}\n" for s in (1, 2, 3)) + '{"st'
     )
-    writer = MetricsWriter(run_dir, 2)
+    writer = MetricsWriter(run_dir, 2, SETUP)
     writer.write([line(3, 0.5)])
     writer.close()
     assert metrics(tmp_path) == [line(1), line(2), line(3, 0.5)]
-
-
-@pytest.mark.parametrize(
-    ("wait_s", "words"), [(0.0, "compute"), (0.4, "data. Raise loader.read_threads")]
-)
-def test_the_summary_names_the_limit(wait_s, words):
-    builder = SummaryBuilder(0)
-    builder.add([line(1, 9.0), line(2, wait_s), line(3, wait_s)])
-    summary = builder.summary()
-    assert (summary["samples_per_s"], summary["longest_wait_s"], summary["first_batch_s"]) == (
-        4,
-        wait_s,
-        9,
-    )
-    assert f"limit    {words}" in format_summary(summary | {"run_dir": "r"})
 
 
 def test_metrics_go_to_object_storage_once_and_survive_a_crash(s3, monkeypatch):
@@ -204,7 +194,7 @@ def test_metrics_go_to_object_storage_once_and_survive_a_crash(s3, monkeypatch):
             sent[name[:7]] += stream.tell()
 
     monkeypatch.setattr(run_dir, "create", counting)
-    writer = MetricsWriter(run_dir, 0)
+    writer = MetricsWriter(run_dir, 0, SETUP)
     for step in range(1, 31):
         writer.write([line(step)])
         writer.persist()
@@ -212,7 +202,7 @@ def test_metrics_go_to_object_storage_once_and_survive_a_crash(s3, monkeypatch):
     assert sent["tensorb"] == sum(
         p.stat().st_size for p in s3.root.glob("metrics/run/tensorboard/*")
     )
-    writer = MetricsWriter(run_dir, 28)  # The first one was never closed.
+    writer = MetricsWriter(run_dir, 28, SETUP)  # The first one was never closed.
     writer.write([line(29, 0.5)])
     writer.close()
     assert metrics(s3.root / "metrics/run") == [*map(line, range(1, 29)), line(29, 0.5)]

@@ -300,7 +300,8 @@ train:
   learning_rate: 0.001
   # The precision of the forward pass. auto uses bf16 on a GPU, and otherwise fp32.
   precision: auto
-  # The CPUs that each training process reserves. The loader uses the rest.
+  # The CPUs that each training process reserves, and so the number of torch's threads. The loader
+  # uses the rest.
   cpus_per_worker: 1.0
   # Whether to train on GPUs. Null does so if the cluster has any, or accelerator_type is set.
   use_gpu: null

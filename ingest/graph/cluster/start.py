@@ -84,6 +84,16 @@ def is_managed_ray() -> bool:
     return _managed_job == _current_job()
 
 
+def has_cluster() -> bool:
+    """Checks whether there is a Ray to use, without connecting to it.
+
+    Returns:
+        True if this process is connected or `connect` would join a cluster, and False if `connect`
+        would start a private Ray on this machine.
+    """
+    return bool(ray.is_initialized() or cluster_to_join())
+
+
 def cluster_to_join() -> str | None:
     """Returns the address in `RAY_ADDRESS`, or that of this user's `ray start`, or else None."""
     address = os.environ.get("RAY_ADDRESS") or _ray_start_address()

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import sys
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,6 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pyarrow as pa
-import torch
 from numpy.typing import NDArray
 
 from ingest.config import limits
@@ -79,7 +79,8 @@ def _to_array(value: Any) -> NDArray[Any]:
         return np.array(str.__str__(value) if isinstance(value, str) else bytes(value), object)
     if isinstance(value, Mapping):
         raise DataError("holds a dict. Give each of its entries as a feature of its own.")
-    if isinstance(value, torch.Tensor):
+    torch = sys.modules.get("torch")  # It is slow to import, and without it there is no tensor.
+    if torch and isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if isinstance(value, PIL.Image.Image) and value.mode not in ("RGB", "RGBA", *_GRAY_MODES):
         raise DataError(f"holds an image of the mode {value.mode}. Convert it to RGB.")
