@@ -8,8 +8,9 @@ import ray
 from ray.actor import ActorHandle
 from ray.data import ActorPoolStrategy, DataContext, Dataset
 
-from ingest.graph.cluster.logs import hide_restart_warning, hide_tracebacks_of_our_errors
 from ingest.graph.cluster.pool import Pool, remote_options
+from ingest.graph.cluster.ray_internals import mark_as_our_graph
+from ingest.graph.cluster.session import prepare_ray_data
 from ingest.graph.messages import ExecutionKey, StartBarrier
 from ingest.graph.source import TokenSource
 from ingest.graph.stats_leak import trim_statistics
@@ -50,8 +51,7 @@ def build_dataset(
     The source runs on the node with the id `node`, by default this one. That should be the
     consumer's node, so that the loss of any other node leaves the source running.
     """
-    hide_tracebacks_of_our_errors()
-    hide_restart_warning()
+    prepare_ray_data()
     pool = graph.pool
     options = remote_options(pool, graph.pipeline.catalog.config.loader)
     context = context.copy()
@@ -96,6 +96,7 @@ def _configure(context: DataContext, graph: Graph, key: ExecutionKey) -> None:
         context.autoscaling_config, actor_pool_util_upscaling_threshold=0.9
     )
     if key.is_run_by_ingest:
+        mark_as_our_graph(context)
         # Without a limit, Ray fills half of its object store with blocks that nobody needs yet.
         blocks = _BLOCKS_PER_WORKER * graph.pool.max_size + _SPARE_BLOCKS
         limit = max(_MIN_LIMIT_BYTES, blocks * graph.block_size * catalog.sample_bytes)

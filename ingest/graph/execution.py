@@ -18,7 +18,7 @@ from ray.exceptions import RayActorError, RayError
 from ingest.delivery.rank import find_rank
 from ingest.errors import LostWorkerError
 from ingest.graph.build import Graph, build_dataset
-from ingest.graph.cluster import health
+from ingest.graph.cluster import health, interpreter_exit, ray_internals
 from ingest.graph.cluster.failures import unwrap_error
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import snapshot_cluster
@@ -151,6 +151,13 @@ class Execution:
         if self._thread is not threading.current_thread():
             self._thread.join(_SHUTDOWN_TIMEOUT_S)
 
+    def _interrupt(self) -> None:
+        """Wakes both threads at the interpreter's exit, without waiting for a worker's answer."""
+        self._stopped = True
+        self._block_slot.release()
+        self._inbox.put(_STOPPED)
+        ray_internals.interrupt_executors()
+
     def _on_ray_failure(self, error: LostWorkerError) -> None:
         """Wakes the consumer with `error`. It is called when Ray's GCS or raylet has died."""
         self._ray_failure = error
@@ -165,7 +172,10 @@ class Execution:
             batches = iterator.iter_batches(
                 batch_size=None, prefetch_batches=0, batch_format="pyarrow"
             )
-            with closing(iter(batches)) as tables:
+            with (
+                interpreter_exit.delayed(self._interrupt, _SHUTDOWN_TIMEOUT_S),
+                closing(iter(batches)) as tables,
+            ):
                 for table in tables:
                     self._block_slot.acquire()
                     if self._stopped:

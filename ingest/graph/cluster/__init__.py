@@ -1,7 +1,9 @@
 """Starts or joins Ray. The loader's settings come in, and a connection and a pool's size go out.
 
 start.py            Decides whether to join a cluster or to start a private Ray on loopback.
-session.py          Calls `ray.init`, and leaves the process's signal handlers alone.
+session.py          Calls `ray.init`, and leaves the process's signals and environment alone.
+spawn.py            Starts Ray's processes without forking the trainer.
+interpreter_exit.py Makes the process's exit wait for threads that are starting or calling Ray.
 shared_ray.py       Lets the ranks of one node share a Ray, which head_process.py runs.
 health.py           Detects that Ray has died, and keeps the trainer alive to save a checkpoint.
 cleanup_process.py  Kills what is left of a private Ray when the trainer exits.

@@ -11,8 +11,11 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from ingest.graph.cluster.spawn import popen_in_group
+
 # The last `read` returns when the trainer's process exits, which closes the pipe.
 _SCRIPT = """trap '' HUP INT TERM PIPE TTOU
+echo
 read -r logs; read -r message; read -r _
 grep -qs 'connection to the plasma store is failed' "$logs"/python-core-driver-*_"$1".log &&
 printf '%s\\n' "$message" >&2
@@ -23,13 +26,15 @@ class CleanupProcess:
     """Starts the shell process. `group` is the id of the process group that it will kill."""
 
     def __init__(self) -> None:
-        self._process = subprocess.Popen(
+        self._process = popen_in_group(
             ["/bin/sh", "-c", _SCRIPT, "ingest-cleanup", str(os.getpid())],
+            group=0,  # Not a new session, since only a group of the same session can be joined.
             bufsize=0,
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            preexec_fn=os.setpgrp,  # Only a group of the same session can be joined.
+            stdout=subprocess.PIPE,
         )
+        assert self._process.stdout is not None
+        self._process.stdout.readline()  # The group exists once the script has begun.
         self.group, self._parent = self._process.pid, os.getpid()
 
     def explain_silent_exit(self, logs: Path, message: str) -> None:

@@ -12,8 +12,8 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 import ray
@@ -158,22 +158,11 @@ def on_failure(method: Callable[[LostWorkerError], None]) -> None:
             method(_as_error(current.failure))
 
 
-@contextmanager
-def without_core_exit() -> Iterator[None]:
-    """Keeps the C++ core of a `ray.init` in this context from exiting when Ray dies."""
+def against_core_exit() -> dict[str, str]:
+    """Returns the environment that keeps this process's C++ core from exiting when Ray dies."""
     # The core exits if the GCS is away for so many seconds, or if it thinks that the raylet has
     # died. It is given our own pid as the raylet's, or it would judge by our parent process.
-    variables = {_RECONNECT_VARIABLE: str(10**6), "RAY_RAYLET_PID": str(os.getpid())}
-    for name, value in variables.items():
-        os.putenv(name, value)  # Bypasses os.environ, which Ray copies to its child processes.
-    try:
-        yield
-    finally:
-        for name in variables:
-            if name in os.environ:
-                os.putenv(name, os.environ[name])
-            else:
-                os.unsetenv(name)
+    return {_RECONNECT_VARIABLE: str(10**6), "RAY_RAYLET_PID": str(os.getpid())}
 
 
 def _as_error(message: str) -> LostWorkerError:

@@ -25,6 +25,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from ingest.errors import SetupError
+from ingest.graph.cluster.spawn import popen
 from ingest.node_limits import cpu_affinity
 
 # These variables are the same for all ranks of one run, and distinguish it from other runs.
@@ -111,7 +112,7 @@ def _start_head_process(folder: Path) -> None:
     package_folder = str(Path(__file__).parents[3])
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_folder]))
     with tempfile.TemporaryFile("a+", errors="replace") as log:
-        head = subprocess.Popen(
+        head = popen(
             [sys.executable, "-c", program, str(folder), *map(str, cores)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -7,7 +7,7 @@ import shutil
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ import tenacity
 
 from ingest import node_limits
 from ingest.errors import SetupError
-from ingest.graph.cluster import health, ray_internals, shared_ray
-from ingest.graph.cluster.session import open_session
+from ingest.graph.cluster import health, interpreter_exit, ray_internals, shared_ray
+from ingest.graph.cluster.session import open_session, wait_for_opening
 
 logger = logging.getLogger("ingest")
 _HEAD_TIMEOUT_S = 20.0
@@ -41,7 +41,7 @@ def connect(**options: Any) -> None:
     Raises:
         SetupError: The cluster does not answer, or this machine cannot hold one.
     """
-    with _connecting, _disconnect_if_dead():
+    with _alone():
         if not ray.is_initialized():
             _start_or_join(options)
 
@@ -51,8 +51,6 @@ def _start_or_join(options: dict[str, Any]) -> None:
     address = options.get("address") or cluster_to_join()
     if address in (None, "local"):
         start_local(**options)
-        if "num_cpus" not in options:
-            _mark_as_managed()
         return
     try:
         _require_reachable(address)
@@ -68,11 +66,11 @@ def connect_rank(world_size: int) -> None:
     """Connects one rank of a script. If there is no cluster to join, a node's ranks share a Ray."""
     shares_node = node_limits.ranks_on_node(os.environ, world_size) > 1
     after_failure = health.failure() is not None
-    with _connecting, _disconnect_if_dead():
+    with _alone():
         if shares_node and not (ray.is_initialized() or cluster_to_join()):
-            address, auth_token = shared_ray.join(after_failure)
-            open_session({"address": address}, auth_token)
-            _mark_as_managed()
+            with interpreter_exit.delayed():  # The other ranks may be waiting for this start.
+                address, auth_token = shared_ray.join(after_failure)
+            open_session({"address": address}, auth_token, _mark_as_managed)
         connect()
 
 
@@ -120,6 +118,7 @@ def start_local(**options: Any) -> str:
 
     `options` are arguments for `ray.init`.
     """
+    on_open = (lambda: None) if "num_cpus" in options else _mark_as_managed
     if "SLURM_JOB_ID" in os.environ:  # Ray would count all the cores of a node that jobs share.
         cores = len(node_limits.cpu_affinity(psutil.Process()))
         granted = os.environ.get("SLURM_CPUS_ON_NODE", "")  # SLURM may bind no process to cores.
@@ -138,7 +137,7 @@ def start_local(**options: Any) -> str:
             options["object_store_memory"] = min(options["object_store_memory"], int(0.9 * shared))
     auth_token = secrets.token_hex(32)
     try:
-        open_session(options | {"address": "local"}, auth_token)
+        open_session(options | {"address": "local"}, auth_token, on_open)
     except (OSError, ValueError) as error:
         raise SetupError(
             f"Cannot start Ray on this machine: {str(error).rstrip('.')}. It needs about 2 GB of "
@@ -148,13 +147,17 @@ def start_local(**options: Any) -> str:
 
 
 @contextmanager
-def _disconnect_if_dead() -> Iterator[None]:
-    """Disconnects if Ray has died. Within the context, no other thread can auto-start a new Ray."""
-    if not health.failure():
-        yield
-        return
-    with ray_internals.without_auto_init():
-        ray.shutdown()
+def _alone() -> Iterator[None]:
+    """Waits for any other start to end, and then disconnects if Ray has died.
+
+    Within the context, no other thread can connect, or auto-start a Ray in place of a dead one.
+    """
+    with _connecting, ExitStack() as stack:
+        wait_for_opening()
+        if health.failure():
+            stack.enter_context(ray_internals.without_auto_init())
+            with interpreter_exit.delayed():
+                ray.shutdown()
         yield
 
 
