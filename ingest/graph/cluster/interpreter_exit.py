@@ -6,7 +6,9 @@ Ray, so that it can guard that import too.
 """
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  (Ray needs it, and it refuses to load at exit.)
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -48,21 +50,33 @@ def delayed(interrupt: _Interrupt = None, limit_s: float = 30.0) -> Iterator[Non
         _delays.pop(key, None)
 
 
+def keep_interrupt_status() -> None:
+    """Makes a script that Ctrl-C has ended die of SIGINT, as it would without Ray.
+
+    CPython forgets the interrupt whenever it executes a string, as imports during the exit do, and
+    then exits with 1. A string that raises the interrupt sets its flag again.
+    """
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
 def _wait() -> None:
     """Blocks until every `delayed` context has ended or reached its limit, or until Ctrl-C."""
     global _began_at
-    if has_begun():
-        return
-    _began_at = time.monotonic()
-    with suppress(KeyboardInterrupt):
+    _began_at = _began_at or time.monotonic()
+    try:
         while True:
             waited_s = time.monotonic() - _began_at
             pending = [interrupt for interrupt, s in _delays.copy().values() if waited_s < s]
             if not pending:
-                return
+                break
             for interrupt in filter(None, pending):
                 interrupt()
             time.sleep(_POLL_S)
+    except KeyboardInterrupt:
+        _delays.clear()
+    keep_interrupt_status()
 
 
 atexit.register(_wait)

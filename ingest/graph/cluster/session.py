@@ -79,7 +79,9 @@ class _Session:
     def _close(self) -> None:
         """Undoes our set-up, after a shutdown or a failed start, and lets the thread end."""
         self._may_drop_helpers = False
-        if not interpreter_exit.has_begun():  # The script may go on to call `ray.init` itself.
+        if interpreter_exit.has_begun():
+            interpreter_exit.keep_interrupt_status()
+        else:  # The script may go on to call `ray.init` itself.
             logs.own_logging(False)
         self._on_close.close()
 
