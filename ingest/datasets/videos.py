@@ -162,8 +162,8 @@ class VideoFileSource(DatasetSource):
                         yield slot
                     slot, rows = slot + step, rows - self.episodes.length[slot]
 
-        earlier = neighbours(-1, np.count_nonzero(before == own[0]))
-        later = neighbours(1, np.count_nonzero(after == own[-1]))
+        earlier = neighbours(-1, int((before == own[0]).sum()))
+        later = neighbours(1, int((after == own[-1]).sum()))
         return Gops(bounds, tuple(earlier), tuple(later))
 
     def clips(self, files: FileCache, episode_slot: int, key: str, frames: Ints) -> Pictures:
