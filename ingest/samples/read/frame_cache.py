@@ -226,6 +226,8 @@ def _namespace(
     column, config = catalog.columns[name], catalog.streams[name].config
     feature = dataclasses.replace(dataset.bindings[name].feature, declared={})
     *_, height, width = column.shape
+    # A declared size may be wrong, so any stream with a `size` counts as scaled.
+    uses_torch = config.size or catalog.config.loader.decode_device == "cuda"
     return CacheNamespace.of(
         f"{scrubbed(dataset.store.location)}, {feature.key} at {height}×{width}",
         dataset.source.identity,
@@ -233,6 +235,5 @@ def _namespace(
         (column.shape[-3:], column.dtype, is_channels_last),
         (config.size, config.fit),
         decoder,
-        # A declared size may be wrong, so any stream with a `size` counts as scaled.
-        config.size and scaler_identity(),
+        scaler_identity() if uses_torch else None,
     )
