@@ -25,9 +25,9 @@ from .errors import SetupError as SetupError
 from .errors import StorageError as StorageError
 from .errors import cause_of as cause_of
 from .graph.batches import batches as batches
+from .graph.cluster.address import has_cluster as has_cluster
 from .graph.cluster.logs import keep_quiet as keep_quiet
 from .graph.cluster.start import connect as connect
-from .graph.cluster.start import has_cluster as has_cluster
 from .graph.data_config import data_config as data_config
 from .graph.loader import loader as loader
 from .graph.open_mixture import OpenMixture as OpenMixture

@@ -40,6 +40,14 @@ class SetupError(IngestError):
 class LostWorkerError(SetupError):
     """A worker was lost, or a block never came. Resuming from the data state may well succeed."""
 
+    @classmethod
+    def for_hung_block(cls, timeout_s: float) -> Self:
+        """Returns the error for a block that has taken longer than `loader.stall_timeout_s`."""
+        return cls(
+            f"A worker has been making one block for over {timeout_s:g} s. Look for a transform, a "
+            "hook or a read that hangs, or raise loader.stall_timeout_s."
+        )
+
 
 class GraphExhaustedError(LostWorkerError):
     """A graph has made as many blocks as one can. A loader then starts another by itself."""

@@ -118,6 +118,14 @@ def commands_join_the_cluster(request, monkeypatch):
             monkeypatch.setenv(name, value)
 
 
+@pytest.fixture
+def workers_only(monkeypatch):
+    """Makes the graph's workers make every block, even the first."""
+    from tests.support import leave_all_to_workers
+
+    leave_all_to_workers(monkeypatch.setattr)
+
+
 @pytest.fixture(scope="session")
 def marked(tmp_path_factory):
     """A v3.0 dataset of 300 marked frames. It is shared, so a test must not change it."""

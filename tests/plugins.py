@@ -39,9 +39,7 @@ def scale_action(sample):
 
 
 def note_worker(sample):
-    import ray
-
-    return sample | {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
+    return sample | {"pid": os.getpid(), "raylet": os.environ.get("RAY_RAYLET_PID", "")}
 
 
 def note_environment(sample):

@@ -1,5 +1,6 @@
 """Writes datasets whose frames encode their own indices, and reads and damages them."""
 
+import importlib
 import io
 import itertools
 import json
@@ -28,7 +29,7 @@ from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import make_collate
 from ingest.plan.plan import Plan
-from ingest.plan.work import PlannedWork
+from ingest.plan.work import PlannedWork, Tasks
 from ingest.samples.block import Block
 from ingest.samples.in_process import InProcessBlocks
 from ingest.samples.maker import BlockMaker
@@ -236,6 +237,13 @@ def wait_until(condition, seconds=180):
     return result
 
 
+def leave_all_to_workers(set_attribute=setattr):
+    """Keeps loaders from making their first blocks here. Small datasets would need no worker."""
+    set_attribute(
+        importlib.import_module("ingest.graph.loader"), "can_start_locally", lambda *_: False
+    )
+
+
 class LocalBlocks(InProcessBlocks):
     """The in-process source, made to behave like a pool of workers.
 
@@ -244,7 +252,7 @@ class LocalBlocks(InProcessBlocks):
 
     started = 0
 
-    def __init__(self, pipeline, work, block_size=None, world_size=1, *, is_persistent=False):
+    def __init__(self, pipeline, work, world_size=1, *, is_persistent=False):
         LocalBlocks.started += 1
         self._queued, self._random = queue.SimpleQueue(), np.random.default_rng(0)
         super().__init__(pipeline, self._reordered(work), is_persistent, prefetches=True)
@@ -295,17 +303,21 @@ def local_batches(config, state=None, rank=0, world_size=1, edit=None):
     source, epoch = LocalBlocks(pipeline, PlannedWork(shard)), Epoch.for_shard(shard, size)
     if edit:
         edited = _Edited(source, edit)
-        source, epoch = AuditedSource(edited, pipeline, shard.block_size), None
+        source, epoch = (
+            AuditedSource(edited, pipeline, Tasks(PlannedWork(shard), shard.block_size)),
+            None,
+        )
     return ingest.Batches(
         source, size, make_collate("numpy", None), pipeline, shard, epoch, world_size
     )
 
 
 class _Edited:
-    workers, prefetches = 0, True
+    workers, max_workers, prefetches = 0, 0, True
 
     def __init__(self, source, edit):
         self._source, self._edit, self.stop = source, edit, source.stop
+        self.demand = source.demand
 
     def __iter__(self):
         return (Block(self._edit(block.columns), block.report) for block in self._source)

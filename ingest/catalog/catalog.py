@@ -1,12 +1,9 @@
 """An opened mixture: its datasets with their selected frames, and the streams of a sample."""
 
 import logging
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-
-import numpy as np
 
 from ingest.catalog.bindings import Binding
 from ingest.catalog.margins import Margins
@@ -130,12 +127,8 @@ class Catalog:
 
     @property
     def sample_bytes(self) -> int:
-        """The size of one sample in memory, counting 64 bytes for each string."""
-        return sum(
-            math.prod(column.shape)
-            * (64 if column.dtype == "str" else np.dtype(column.dtype).itemsize)
-            for column in self.columns.values()
-        )
+        """The size of one sample in memory."""
+        return sum(column.nbytes for column in self.columns.values())
 
     @property
     def weights(self) -> list[float]:

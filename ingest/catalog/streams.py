@@ -1,8 +1,11 @@
 """Gives each stream one shape and type across a mixture, and lists the columns of a sample."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
+
+import numpy as np
 
 from ingest.catalog.bindings import Binding, common_dtype
 from ingest.config import StreamConfig, limits
@@ -19,6 +22,13 @@ class Column:
 
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        """Its size in memory, counting 64 bytes for each string."""
+        return math.prod(self.shape) * (
+            64 if self.dtype == "str" else np.dtype(self.dtype).itemsize
+        )
 
 
 STANDARD_COLUMNS = {

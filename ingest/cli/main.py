@@ -109,7 +109,7 @@ def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = Fa
     """
     loaded = _load(config, overrides)
     samples = ingest.training.samples_in_run(loaded)
-    job = partial(ingest.describe, loaded, samples=samples)
+    job = partial(ingest.describe, loaded, samples=samples, memory=True)
     _run(lambda: job() | {"samples": samples}, as_json, text.describe, uses_ray=False)
 
 

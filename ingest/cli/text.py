@@ -3,6 +3,8 @@
 import shlex
 from typing import Any
 
+from tqdm import tqdm
+
 Result = dict[str, Any]
 
 
@@ -20,6 +22,8 @@ def bench(result: Result) -> str:
             f"Shuffle      {result['episodes_per_batch']:.1f} distinct episodes per batch",
             f"Decoder      {result['decoder'] or 'none, as there are no cameras'}",
             f"Frame cache  gave {result['cached_share']:.0%} of the frames",
+            f"Workers      {result['workers'] or 'none, as this process makes the samples'}",
+            f"Memory       {_memory(result['memory'], '             ')}",
             "Stages       seconds in the workers, and ms per sample",
             *(
                 f"  {stage:<8} {seconds:8.2f} s {1000 * seconds / samples:8.3f} ms"
@@ -53,7 +57,19 @@ def describe(result: Result) -> str:
     )
     for name, shape in result["shapes"].items():
         lines.append(f"  {name}: {result['dtypes'][name]}{f' {list(shape)}' if shape else ''}")
-    return "\n".join(lines)
+    return "\n".join([*lines, f"\nMemory: {_memory(result['memory'])}"])
+
+
+def _memory(memory: Result, indent: str = "") -> str:
+    sample, block, worker, batches, budget = (
+        tqdm.format_sizeof(memory[f"{name}_bytes"], "B", 1024)
+        for name in ("sample", "block", "worker", "batches", "budget")
+    )
+    return (
+        f"{sample} per sample, {block} per block of {memory['block_size']:,}, {worker} per worker."
+        f"\n{indent}The budget of {budget} holds {batches} of batches and up to "
+        f"{memory['max_workers']:,} workers."
+    )
 
 
 def prepare(result: Result) -> str:

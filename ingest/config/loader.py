@@ -26,11 +26,15 @@ class LoaderConfig(Section):
     """How many frames are drawn from one GOP at a time, so that they share its decoding. 1 is an
     exactly uniform shuffle. Null chooses by the GOP's length."""
     block_size: Count | None = None
-    """The number of samples that a worker makes in one task. Null chooses by the size of a sample
-    and the number of trainers."""
+    """The number of consecutive samples that go to one rank. A worker makes them in one task, if
+    memory allows. Null chooses by the size of a sample and the number of trainers."""
     decode_workers: Index | None = None
-    """The number of Ray workers. 0 works in the calling process, without Ray. Null starts one per
-    free CPU, and more as nodes join."""
+    """The number of Ray workers. 0 works in the calling process, without Ray. Null starts two,
+    and adds more while the trainer waits, up to one per free CPU."""
+    memory_gb: Positive | None = None
+    """The memory in GB that each rank's loader may use: for its batches, its workers and their
+    blocks. Null uses 75% of what the job, the container or the machine allows, divided among the
+    node's ranks."""
     decoder: Literal["auto", "torchcodec", "pyav"] = "auto"
     """The video decoding library. `auto` uses PyAV, or torchcodec with `decode_device: cuda`."""
     decode_device: Literal["cpu", "cuda"] = "cpu"

@@ -11,6 +11,7 @@ import numpy as np
 
 from ingest.arrays import Ints
 from ingest.plan.ranges import Ranges
+from ingest.plan.work import Tasks
 from ingest.samples.block import Block, BlockSource
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.pipeline import Pipeline
@@ -22,9 +23,10 @@ _ID_COLUMNS = ("dataset_index", "episode_index")
 class AuditedSource:
     """Wraps a `BlockSource`, and checks each block. It sets `problem`, and never raises."""
 
-    def __init__(self, source: BlockSource, pipeline: Pipeline, block_size: int) -> None:
-        self._source, self._pipeline, self._block_size = source, pipeline, block_size
-        self.workers, self.prefetches = source.workers, source.prefetches
+    def __init__(self, source: BlockSource, pipeline: Pipeline, tasks: Tasks) -> None:
+        self._source, self._pipeline, self._tasks = source, pipeline, tasks
+        self.workers, self.max_workers = source.workers, source.max_workers
+        self.prefetches, self.demand = source.prefetches, source.demand
         self._first_position = pipeline.plan.state.first_position
         # Both count positions from `_first_position`.
         self._seen = Ranges(pipeline.plan.state.done)  # Delivered or skipped.
@@ -64,7 +66,8 @@ class AuditedSource:
             return "given rows other positions than the plan's, as union does"
         self._seen |= Ranges.of(offsets)
         # Blocks arrive in any order, so only a position that is missing within one is a gap.
-        in_one_block = np.diff(offsets // self._block_size) == 0
+        block, row = np.divmod(offsets, self._tasks.work.block_size)
+        in_one_block = (np.diff(block) == 0) & (np.diff(row // self._tasks.max_size) == 0)
         gaps = Ranges(np.stack([offsets[:-1] + 1, offsets[1:]], 1)[in_one_block])
         # A skipped episode leaves gaps too, and its report may come later, or to another rank. So
         # where there can be skips, only a great many gaps prove that rows are being dropped. Until

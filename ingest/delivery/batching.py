@@ -61,6 +61,7 @@ class BatchItem:
     positions: Ints = field(default_factory=lambda: _EMPTY)
     dataset_indices: Ints = field(default_factory=lambda: _EMPTY)
     is_last: bool = False  # Whether it ends its epoch.
+    nbytes: int = 0
 
 
 def make_batches(
@@ -169,8 +170,9 @@ class _Batcher:
         positions, datasets = (_int_column(slices, name) for name in ("position", "dataset_index"))
         self.has_ended = self.has_all_samples and not self.buffered
         reports, get_batch = self._pop_reports(), self.collate(slices)
+        nbytes = sum(column.nbytes for part in slices for column in part.values())
         return BatchItem(
-            self.epoch.number, reports, get_batch, size, positions, datasets, self.has_ended
+            self.epoch.number, reports, get_batch, size, positions, datasets, self.has_ended, nbytes
         )
 
     def _pop_reports(self) -> list[Report]:

@@ -86,7 +86,10 @@ class Loader:
 
     @property
     def workers(self) -> int | None:
-        """The number of decode workers that it started with. None while it is not running."""
+        """The number of decode workers that make its batches now. None while it is not running.
+
+        It is 0 until the workers have taken over from this process, and may then grow.
+        """
         return self._epochs.reader.workers if self._epochs.reader else None
 
     @property
@@ -111,7 +114,7 @@ class Loader:
 
         Without a sampler, it continues where the last iterator stopped, and begins the next epoch
         once one has ended. With a sampler, each call begins a new epoch. An error stops the
-        workers.
+        workers. Interrupting the wait for a batch, as in a notebook, leaves them up.
 
         Raises:
             IngestError: The first error in a worker, or a lost worker.
@@ -125,8 +128,10 @@ class Loader:
                 yield from epochs.run_epoch(self.sampler)
         except GeneratorExit:
             raise
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            is_interrupt = isinstance(error, KeyboardInterrupt)
+            if not (is_interrupt and epochs.reader and epochs.reader.can_continue):
+                self.close()
             raise
 
     def __len__(self) -> int:

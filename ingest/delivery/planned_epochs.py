@@ -207,7 +207,7 @@ class PlannedEpochs:
         plan = self.pipeline.plan_for_epoch(number).without(remaining.done)
         pipeline = self.pipeline.with_plan(number, plan)
         work = PlannedWork(remaining, number, later_shard)
-        reader.start(self._start_blocks(pipeline, work, shard.block_size, shard.world_size), epochs)
+        reader.start(self._start_blocks(pipeline, work, shard.world_size), epochs)
 
     def _check_against_other_ranks(self) -> None:
         """Adopts the Hub commits that the first rank found. Raises if the ranks' frames differ."""

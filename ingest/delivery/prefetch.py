@@ -1,11 +1,12 @@
 """Runs a generator a few items ahead of its consumer, in a thread."""
 
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Generic, TypeVar
+
+from ingest.samples.demand import Demand
 
 T = TypeVar("T")
 
@@ -14,6 +15,7 @@ class OnDemand(Generic[T]):
     """A stand-in for `Prefetcher` with no thread: it makes each item when that is asked for."""
 
     depth = 0
+    was_interrupted = False  # An interrupt ends the generator, so nothing can continue after it.
 
     def __init__(self, items: Iterator[T], interrupt: Callable[[], None]) -> None:
         self._items, self._interrupt = items, interrupt
@@ -32,22 +34,23 @@ class Prefetcher(Generic[T]):
     def __init__(
         self,
         items: Generator[T, None, None],
-        max_depth: int,
+        has_room: Callable[[Sequence[T]], bool],
         interrupt: Callable[[], None],
-        warm_up_s: float,
+        demand: Demand,
     ) -> None:
         """Starts the thread.
 
         Args:
-            max_depth: The thread pauses while more items than this are ready.
+            has_room: Takes the items that are ready, and returns whether to make another.
             interrupt: Called by `close`, to wake `items` if it is blocked.
-            warm_up_s: The first item is held back until the queue is full, for at most this long.
+            demand: Records when the consumer waits.
         """
-        self._max_depth, self._interrupt, self._warm_up_s = max_depth, interrupt, warm_up_s
+        self._has_room, self._interrupt, self._demand = has_room, interrupt, demand
         self._changed = threading.Condition()
         self._ready: deque[T] = deque()
-        self._first_at: float | None = None  # When the first item came.
-        self._is_warm = self._closed = False
+        self._closed = False
+        # Whether a KeyboardInterrupt ended the last `next` while it waited, so no item was lost.
+        self.was_interrupted = False
         self._end: BaseException | None = None  # What to raise after the last item.
         self._thread = threading.Thread(target=self._produce, args=[items], daemon=True)
         self._thread.start()
@@ -58,13 +61,11 @@ class Prefetcher(Generic[T]):
         return len(self._ready)
 
     def __next__(self) -> T:
-        """Blocks until an item is ready, and returns it. The first call waits for the warm-up."""
+        """Blocks until an item is ready, and returns it."""
         with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._end)
-            if not self._is_warm and self._first_at is not None:
-                left_s = self._first_at + self._warm_up_s - time.monotonic()
-                self._changed.wait_for(lambda: self.depth > self._max_depth or self._end, left_s)
-                self._is_warm = True
+            self.was_interrupted = False
+            if not (self._ready or self._end):
+                self._wait()
             if self._ready:
                 self._changed.notify_all()
                 return self._ready.popleft()
@@ -82,6 +83,17 @@ class Prefetcher(Generic[T]):
         if self._thread is not threading.current_thread():
             self._thread.join(timeout=5)
 
+    def _wait(self) -> None:
+        """Waits, with the lock held, for an item or the end."""
+        try:
+            self._demand.start_waiting()
+            self._changed.wait_for(lambda: self._ready or self._end)
+        except KeyboardInterrupt:
+            self.was_interrupted = True
+            raise
+        finally:
+            self._demand.stop_waiting()
+
     def _produce(self, items: Generator[T, None, None]) -> None:
         """Fills the queue, in the thread, until the items end or fail, or `close` is called."""
         end: BaseException = StopIteration()
@@ -91,9 +103,12 @@ class Prefetcher(Generic[T]):
                     with self._changed:
                         if not self._closed:
                             self._ready.append(item)
-                        self._first_at = self._first_at or time.monotonic()
+                        del item  # Or it would stay in memory while the next one is made.
+                        # This is recorded before the consumer wakes, so that the source never takes
+                        # it for waiting when an item is ready.
+                        self._demand.stop_waiting()
                         self._changed.notify_all()
-                        self._changed.wait_for(lambda: self.depth <= self._max_depth)
+                        self._changed.wait_for(lambda: self._has_room(self._ready))
                     if self._closed:
                         return
         except BaseException as error:

@@ -1,30 +1,30 @@
 """Reads batches from a source of blocks: prefetches them, and counts each when it is taken."""
 
 import atexit
+import functools
 import logging
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ingest.arrays import Ints
 from ingest.catalog import Catalog
+from ingest.config import LoaderConfig
 from ingest.delivery.batching import BatchItem, Epoch, make_batches
 from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.prefetch import OnDemand, Prefetcher
 from ingest.delivery.progress import ProgressTracker
+from ingest.delivery.rank import find_rank
 from ingest.delivery.stats import Stats
 from ingest.samples.block import BlockSource
+from ingest.samples.memory import MAX_QUEUED_BATCHES, queue_bytes
 from ingest.samples.report import SkipCounter, skip_cap
 
 logger = logging.getLogger("ingest")
-_PREFETCH_BATCHES = 4
-# The first batch waits up to this long for the queue to fill. Workers come up about a second apart,
-# and the first one alone could not keep up with a trainer.
-_WARM_UP_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,21 @@ class BatchReader:
         self.stats = Stats()
         self._batch_size, self._collate = batch_size, collate
         self._dataset_names = dict(enumerate(catalog.names if catalog else ()))
-        self._max_skips = skip_cap(catalog) if catalog else 0
-        self._skips = SkipCounter(self._max_skips)
+        self._may_skip = catalog is not None and catalog.config.mixture.on_error == "skip"
+        self._skips = SkipCounter(skip_cap(catalog) if catalog else 0)
         self._warned_datasets: set[str] = set()
+        loader = catalog.config.loader if catalog else LoaderConfig()
+        self._has_room = functools.partial(_has_room, queue_bytes(loader, find_rank().world_size))
+
+    @property
+    def workers(self) -> int:
+        """The number of worker processes that make its blocks now."""
+        return self._source.workers
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether an interrupt came while `next_batch` only waited, so that no batch was lost."""
+        return self._items.was_interrupted
 
     def start(
         self, source: BlockSource, epochs: Iterable[Epoch], stop: Callable[[], None] | None = None
@@ -56,10 +68,10 @@ class BatchReader:
         A closed reader can be started again, and keeps its statistics. `close` will call `stop`,
         by default the source's, which has to wake a thread that waits for a block or an epoch.
         """
-        self.workers, stop = source.workers, stop or source.stop
-        items = make_batches(source, epochs, self._batch_size, self._collate, self._max_skips > 0)
+        self._source, stop = source, stop or source.stop
+        items = make_batches(source, epochs, self._batch_size, self._collate, self._may_skip)
         self._items: Prefetcher[BatchItem] | OnDemand[BatchItem] = (
-            Prefetcher(items, _PREFETCH_BATCHES, stop, _WARM_UP_S)
+            Prefetcher(items, self._has_room, stop, source.demand)
             if source.prefetches
             else OnDemand(items, stop)
         )
@@ -80,6 +92,7 @@ class BatchReader:
         """
         start = time.perf_counter()
         self.stats.queue_depth = self._items.depth
+        self.stats.workers, self.stats.max_workers = self.workers, self._source.max_workers
         try:
             while item := next(self._items, None):
                 if item.epoch != epoch:  # It is left over from an epoch that was abandoned.
@@ -115,3 +128,11 @@ class BatchReader:
         for index, count in Counter(item.dataset_indices.tolist()).items():
             if index in self._dataset_names:
                 self.stats.datasets[self._dataset_names[index]] += count
+
+
+def _has_room(max_bytes: int, ready: Sequence[BatchItem]) -> bool:
+    """Returns whether the queue can take another batch like the last. An empty one always can."""
+    if not ready:
+        return True
+    total = sum(item.nbytes for item in ready) + ready[-1].nbytes
+    return len(ready) < MAX_QUEUED_BATCHES and total <= max_bytes

@@ -79,9 +79,7 @@ class SampledEpochs:
     def _start_workers(self, work: SamplerWork) -> BatchReader:
         """Starts a persistent source on `work`, and a reader of the epochs in `_epoch_queue`."""
         ranks = max(self._identity.world_size, work.indices.replicas)
-        source = self._source = self._start_blocks(
-            self.pipeline, work, work.indices.block_size, ranks, is_persistent=True
-        )
+        source = self._source = self._start_blocks(self.pipeline, work, ranks, is_persistent=True)
         epochs = self._epoch_queue = queue.SimpleQueue[Epoch | None]()
 
         def stop() -> None:

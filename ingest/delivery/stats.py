@@ -17,6 +17,8 @@ class Stats:
     datasets: Counter[str] = field(default_factory=Counter)  # Samples delivered, by dataset.
     skipped: Counter[str] = field(default_factory=Counter)  # Samples skipped, by dataset.
     warnings: dict[str, str] = field(default_factory=dict)  # The first of each dataset.
+    workers: int = 0  # Decode workers now. It is 0 until they take over from this process.
+    max_workers: int = 0  # How many the cores and the memory budget allow, once Ray is up.
     decoder: str | None = None  # The library that the workers decode with.
     frames: int = 0  # Camera frames in the blocks so far.
     cached_frames: int = 0  # How many of those came from the frame cache.

@@ -16,11 +16,16 @@ A *token* is a numbered row that causes one worker task. One block travels like 
 3. The consumer (`execution.py`) takes the table from Ray, and passes the block to `delivery/`. It
    also polls the coordinator for skipped samples, errors and stalls.
 
+The trainer does not wait for all that to start. Its own process makes the first blocks, and the
+graph takes over once its workers are up (`takeover.py`).
+
 The other modules:
 
     loader.py, stream.py, batches.py, data_config.py   The public functions of those names.
     open_mixture.py `OpenMixture`, which does the same for datasets that are opened only once.
     build.py        Builds the Ray dataset.
+    owned.py        Starts and controls a graph that only this process reads.
+    growth.py       Decides when the pool grows, which pool_internals.py makes Ray do.
     origin.py       Records in a dataset which graph it was built from.
     tracker.py      The coordinator's record of queued, in-flight and finished blocks.
     read_tasks.py   How many tokens each read task of the source emits.

@@ -1,5 +1,6 @@
 """`ingest.batches`: reads a Ray dataset, or a Ray Train shard of one, as batches."""
 
+import functools
 import sys
 
 import ray
@@ -12,13 +13,13 @@ from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.rank import find_rank
 from ingest.errors import ConfigError
-from ingest.graph import execution
+from ingest.graph import execution, owned
 from ingest.graph.build import Graph
+from ingest.graph.loader import start_blocks
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, without_origin
 from ingest.plan.shards import RankShard
 from ingest.plan.work import PlannedWork, SamplerWork
-from ingest.samples.block import BlockSource
-from ingest.samples.in_process import InProcessBlocks
+from ingest.samples.block import Block, BlockSource
 
 
 def batches(
@@ -37,7 +38,7 @@ def batches(
         device: Where the tensors go. For a CUDA device they are pinned, and copied ahead of time.
 
     Returns:
-        An iterator of dicts. The graph starts at once, and stops when the iterator is closed.
+        An iterator of dicts. It starts to load at once, and stops when it is closed.
 
     Raises:
         ConfigError: Several ranks would each get the whole dataset, or Ray Train has sharded it
@@ -61,18 +62,23 @@ def batches(
     if origin.is_rank_shard:  # `data_config` has sized a graph for this rank.
         rank_shard = work.first if isinstance(work, PlannedWork) else work.shard
         epoch, world_size = Epoch.for_shard(rank_shard, loader.batch_size), rank_shard.world_size
-        if pipeline.catalog.config.loader.decode_workers == 0:
-            source = InProcessBlocks(pipeline, work, prefetches=True)
-        else:
-            source = execution.run(graph, without_origin(context))
+        start = functools.partial(_start_as_planned, graph, without_origin(context))
+        source = start_blocks(pipeline, work, world_size, start_graph=start, prefetches=True)
     elif isinstance(dataset, StreamDataset):
         source, shard = _start_resized(graph, without_origin(context))
     else:  # The user has added operators or split the dataset, so it has to run as it is.
         timeout_s = loader.stall_timeout_s
         source = execution.Execution(iterator, graph.coordinator, origin.key, timeout_s)
-        source = AuditedSource(source, pipeline, graph.block_size) if shard else source
+        source = AuditedSource(source, pipeline, graph.tasks(work)) if shard else source
         world_size = iterator.world_size() if hasattr(iterator, "world_size") else 1
     return Batches(source, loader.batch_size, collate, pipeline, shard, epoch, world_size)
+
+
+def _start_as_planned(
+    graph: Graph, context: DataContext, *_: object, is_persistent: bool, first_block: Block | None
+) -> owned.OwnedExecution:
+    """Stands in for `owned.start` where `data_config` has already sized the rank's graph."""
+    return owned.run(graph, context, is_persistent=is_persistent, first_block=first_block)
 
 
 def _start_resized(graph: Graph, context: DataContext) -> tuple[BlockSource, RankShard | None]:
@@ -82,17 +88,16 @@ def _start_resized(graph: Graph, context: DataContext) -> tuple[BlockSource, Ran
     """
     pipeline, work = graph.pipeline, graph.work
     if isinstance(work, SamplerWork):
-        shard, block_size, ranks = None, graph.block_size, work.indices.replicas
+        shard, ranks = None, work.indices.replicas
     else:
         shard = pipeline.shard(pipeline.plan)
-        work, block_size, ranks = PlannedWork(shard), shard.block_size, 1
-    if pipeline.catalog.config.loader.decode_workers == 0:
-        return InProcessBlocks(pipeline, work, prefetches=True), shard
+        work, ranks = PlannedWork(shard), 1
     # A persistent graph reports the end of a sampler without a length at once. Any other graph
     # would first have to run all of its remaining read tasks.
     is_persistent = shard is None and work.max_blocks is None
-    source = execution.start(
-        pipeline, work, block_size, ranks, is_persistent=is_persistent, context=context
+    start = functools.partial(owned.start, context=context)
+    source = start_blocks(
+        pipeline, work, ranks, is_persistent=is_persistent, start_graph=start, prefetches=True
     )
     return source, shard
 

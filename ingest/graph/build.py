@@ -11,11 +11,13 @@ from ray.data import ActorPoolStrategy, DataContext, Dataset
 from ingest.graph.cluster.pool import Pool, remote_options
 from ingest.graph.cluster.ray_internals import mark_as_our_graph
 from ingest.graph.cluster.session import prepare_ray_data
-from ingest.graph.messages import ExecutionKey, StartBarrier
+from ingest.graph.messages import ExecutionKey
+from ingest.graph.pool_internals import follow_demand
 from ingest.graph.source import TokenSource
 from ingest.graph.stats_leak import trim_statistics
 from ingest.graph.worker import ReadAndDecode
-from ingest.plan.work import SamplerWork, Work
+from ingest.plan.work import SamplerWork, Tasks, Work
+from ingest.samples.memory import STORE_BLOCKS_PER_WORKER, STORE_SPARE_BLOCKS, MemoryPlan
 from ingest.samples.pipeline import Pipeline
 
 # If Ray Data fetches a block's metadata in a thread, each task takes two scheduler steps to finish,
@@ -24,9 +26,6 @@ from ingest.samples.pipeline import Pipeline
 # the dataset, and only unpickles it.
 os.environ.setdefault("RAY_DATA_METADATA_PREFETCH_ON_THREAD", "0")
 
-# The object store limit, in blocks. Undocumented in Ray: it counts each task in flight as about two
-# blocks, and reserves a quarter of the limit for the source.
-_BLOCKS_PER_WORKER, _SPARE_BLOCKS = 8, 8
 _MIN_LIMIT_BYTES = 1 << 20
 
 
@@ -36,11 +35,15 @@ class Graph:
 
     pipeline: Pipeline
     work: Work  # The blocks to make.
-    block_size: int  # In samples.
+    memory: MemoryPlan
     pool: Pool
     coordinator: ActorHandle
     cores: list[int] | None = None  # The CPU affinity of the workers, if they are on this machine.
-    barrier: StartBarrier | None = None
+    will_decode: bool = False  # Whether the workers should import the decoder before any block.
+
+    def tasks(self, work: Work) -> Tasks:
+        """Returns the blocks of `work`, split to the size that the workers have memory for."""
+        return Tasks(work, self.memory.block_size)
 
 
 def build_dataset(
@@ -57,16 +60,23 @@ def build_dataset(
     context = context.copy()
     _configure(context, graph, key)
     is_ordered = context.execution_options.preserve_order
-    source = TokenSource(graph.coordinator, key, graph.work, pool.max_size, graph.barrier)
+    source = TokenSource(graph.coordinator, key, graph.tasks(graph.work), pool.max_size)
     with DataContext.current(context):
         tokens = source.to_dataset(node or ray.get_runtime_context().get_node_id())
     return tokens.map_batches(
         ReadAndDecode,
-        fn_constructor_args=[graph.pipeline, graph.coordinator, key, graph.cores, is_ordered],
+        fn_constructor_args=[
+            graph.pipeline,
+            graph.coordinator,
+            key,
+            graph.cores,
+            is_ordered,
+            graph.will_decode,
+        ],
         batch_size=1,
         batch_format="pyarrow",
         compute=ActorPoolStrategy(
-            min_size=pool.size,
+            min_size=pool.initial_size,
             max_size=pool.max_size,
             # A worker runs both of its tasks at once, so neither queues behind a slow one.
             max_tasks_in_flight_per_actor=2,
@@ -91,17 +101,19 @@ def _configure(context: DataContext, graph: Graph, key: ExecutionKey) -> None:
     context.raise_original_map_exception = True
     context.enable_progress_bars = False
     context.print_on_execution_start = False
-    # By default Ray adds workers only when tasks queue up inside them, and ours never do.
+    # By default Ray adds workers only when tasks queue up inside them, and ours never do. This
+    # matters where `follow_demand` is not in effect, as in a union with another dataset.
     context.autoscaling_config = dataclasses.replace(
         context.autoscaling_config, actor_pool_util_upscaling_threshold=0.9
     )
+    per_worker = 0
     if key.is_run_by_ingest:
         mark_as_our_graph(context)
         # Without a limit, Ray fills half of its object store with blocks that nobody needs yet.
-        blocks = _BLOCKS_PER_WORKER * graph.pool.max_size + _SPARE_BLOCKS
-        limit = max(_MIN_LIMIT_BYTES, blocks * graph.block_size * catalog.sample_bytes)
-        limits = options.resource_limits
-        options.resource_limits = limits.copy(
-            object_store_memory=min(limit, limits.object_store_memory)
-        )
+        block, limits = graph.memory.block, options.resource_limits
+        limit = (STORE_BLOCKS_PER_WORKER * graph.pool.initial_size + STORE_SPARE_BLOCKS) * block
+        if (limit := max(limit, _MIN_LIMIT_BYTES)) < limits.object_store_memory:
+            options.resource_limits = limits.copy(object_store_memory=limit)
+            per_worker = STORE_BLOCKS_PER_WORKER * block
+    follow_demand(context, graph.pool, key.execution, per_worker)
     trim_statistics(context)

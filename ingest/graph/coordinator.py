@@ -7,9 +7,8 @@ also carries what a block cannot: skipped samples, errors, and the request to st
 """
 
 import asyncio
-import math
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,14 +19,14 @@ from ray.actor import ActorHandle
 from ray.exceptions import GetTimeoutError, RayError
 
 from ingest.errors import IngestError
-from ingest.graph.messages import Event, ExecutionKey, StartBarrier, Status
+from ingest.graph.messages import Event, ExecutionKey, Status
 from ingest.graph.tracker import HEARTBEAT_S, BlockTracker
-from ingest.plan.work import BlockSpec, Work
+from ingest.plan.work import BlockSpec, Tasks
 
 # Every long poll has a timeout, so that a caller that dies leaves no waiting call behind.
 _TOKENS_TIMEOUT_S, _POLL_TIMEOUT_S = 120.0, 5.0
 _EXPIRY_S = 3600.0  # The state of an execution that is inactive for this long is deleted.
-_PING_TIMEOUT_S = 0.5
+_PING_TIMEOUT_S, _LATE_WORKERS_S = 0.5, 10.0
 _MAX_EVENTS = 10_000  # Bounds the queue of a dataset that nobody polls.
 _coordinators: dict[str, ActorHandle] = {}  # By node and Ray job.
 
@@ -40,7 +39,8 @@ class _Channel:
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=_MAX_EVENTS))
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     ignored: set[str] = field(default_factory=set)  # Executions from before `subscribe`.
-    barrier: asyncio.Future[None] | None = None  # Done once the graphs of all ranks have started.
+    ready_workers: int = 0  # Of a held graph.
+    is_released: bool = False
     stopped_at: float | None = None
     last_active: float = field(default_factory=time.monotonic)
 
@@ -70,31 +70,16 @@ class Coordinator:
 
     def __init__(self) -> None:
         self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
-        self._barrier_arrivals: Counter[str] = Counter()
 
     async def ping(self) -> None:
         """Returns at once, to show that the actor is alive."""
 
-    async def barrier(self, name: str, world_size: int) -> None:
-        """Blocks until all ranks have called it with this name. The name can be used again."""
-        arrivals, channel = self._barrier_arrivals, self._channels[name]
-        arrivals[name] += 1
-        target = world_size * math.ceil(arrivals[name] / world_size)
-        if arrivals[name] == target:
-            channel.notify_all()
-        await channel.wait_for(lambda: arrivals[name] >= target, _EXPIRY_S)
-
     # Called by the source.
 
     async def register(
-        self,
-        key: ExecutionKey,
-        work: Work,
-        min_tokens: int,
-        is_ordered: bool,
-        barrier: StartBarrier | None = None,
+        self, key: ExecutionKey, work: Tasks, min_tokens: int, is_ordered: bool
     ) -> None:
-        """Starts to track an execution, and enters `barrier` on its behalf.
+        """Starts to track an execution.
 
         The source's first read task calls it. A second call, as when Ray retries that task, does
         nothing. `min_tokens` and `is_ordered` are arguments of `BlockTracker`.
@@ -103,10 +88,6 @@ class Coordinator:
         channel = self._channels[key.channel]
         if key.execution not in channel.trackers:
             channel.trackers[key.execution] = BlockTracker(work, min_tokens, is_ordered)
-            if barrier:
-                passed = barrier.coordinator.barrier.remote(barrier.name, barrier.world_size)
-                channel.barrier = asyncio.ensure_future(passed)
-                channel.barrier.add_done_callback(lambda _: channel.notify_all())
             channel.notify_all()
 
     async def get_tokens(self, key: ExecutionKey, task: int) -> range | None:
@@ -129,7 +110,7 @@ class Coordinator:
                 return task < len(tracker.token_ranges)
             if tracker.remaining is None:  # A persistent graph saves the task for the next epoch.
                 return not key.is_persistent
-            return tracker.needs_tokens and (channel.barrier is None or channel.barrier.done())
+            return tracker.needs_tokens and (channel.is_released or not key.is_held)
 
         await channel.wait_for(can_answer, _TOKENS_TIMEOUT_S)
         if channel.stopped_at:  # Any token yields a row that wakes the consumer to end the graph.
@@ -146,6 +127,12 @@ class Coordinator:
         return self._channels[key.channel].trackers[key.execution].remaining is not None
 
     # Called by the workers. `worker` is a name that is unique to the calling actor.
+
+    async def worker_ready(self, key: ExecutionKey) -> None:
+        """Records that a worker of a held graph has started, and has imported what it needs."""
+        channel = self._channels[key.channel]
+        channel.ready_workers += 1
+        channel.notify_all()
 
     async def start_block(
         self, key: ExecutionKey, token: int, worker: str
@@ -194,7 +181,31 @@ class Coordinator:
 
     # Called by the consumer.
 
-    async def start_epoch(self, key: ExecutionKey, work: Work) -> bool:
+    async def wait_for_workers(self, key: ExecutionKey, count: int) -> bool:
+        """Returns True once a held graph's source and `count` workers are up, or it has stopped.
+
+        If only some workers come, it waits a little for the others. False means: ask again.
+        """
+        channel = self._channels[key.channel]
+
+        def has(workers: int) -> bool:
+            is_up = key.execution in channel.trackers and channel.ready_workers >= workers
+            return is_up or channel.stopped_at is not None
+
+        await channel.wait_for(lambda: has(1), _TOKENS_TIMEOUT_S)
+        if has(1):
+            await channel.wait_for(lambda: has(count), _LATE_WORKERS_S)
+        return has(1)
+
+    async def release(self, key: ExecutionKey, work: Tasks) -> None:
+        """Lets a held graph make `work`, which is what its consumer has left of the original."""
+        channel = self._channels[key.channel]
+        if tracker := channel.trackers.get(key.execution):
+            tracker.replace_work(work)
+        channel.is_released = True
+        channel.notify_all()
+
+    async def start_epoch(self, key: ExecutionKey, work: Tasks) -> bool:
         """Gives a persistent graph a sampler's next epoch, in place of what is left of the last.
 
         Returns False if the caller has to start a new graph instead, because this one has not
@@ -263,7 +274,7 @@ class Coordinator:
             channel.notify_all()
         if tracker.epoch == epoch:
             tracker.enqueue(specs)
-            if key.is_persistent and tracker.remaining is None:
+            if key.is_persistent and tracker.remaining is None and tracker.is_size_unknown:
                 channel.add_event(Event(epoch, epoch_size=tracker.epoch_size))
 
     def _delete_expired(self) -> None:

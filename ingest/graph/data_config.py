@@ -1,6 +1,5 @@
 """`ingest.data_config`: shards a dataset for Ray Train by giving each rank a graph of its own."""
 
-import uuid
 from typing import Any
 
 import ray
@@ -13,9 +12,8 @@ from ingest.graph.build import Graph
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.coordinator import get_coordinator
-from ingest.graph.messages import StartBarrier
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, build_with_origin
-from ingest.plan.work import PlannedWork, SamplerWork, Work
+from ingest.plan.work import PlannedWork, SamplerWork, Tasks, Work
 
 
 def data_config(config: Config) -> DataConfig:
@@ -89,11 +87,11 @@ class _StreamDataConfig(DataConfig):
         works: list[Work]
         if isinstance(whole.work, SamplerWork):
             works = [SamplerWork(whole.work.indices, 0, r, world_size) for r in range(world_size)]
-            block_size = whole.block_size
         else:
             pipeline = pipeline.rebalanced(world_size)  # A resumed plan may be left uneven.
             shards = [pipeline.shard(pipeline.plan, rank, world_size) for rank in range(world_size)]
-            works, block_size = [PlannedWork(shard) for shard in shards], shards[0].block_size
+            works = [PlannedWork(shard) for shard in shards]
+        memory = pipeline.plan_memory(works[0], world_size)
         # All datasets are sharded before any starts, so they all see the same CPUs free. Only one
         # may reserve those: the first that is called "train" or is endless.
         reserves = not self._has_reserved_cpus and (name == "train" or works[0].max_blocks is None)
@@ -103,17 +101,14 @@ class _StreamDataConfig(DataConfig):
             pipeline.catalog.config.loader,
             ranks=world_size,
             may_reserve=reserves,
-            max_blocks=works[0].max_blocks,
+            max_blocks=Tasks(works[0], memory.block_size).max_blocks,
+            memory=memory,
+            is_validation=pipeline.catalog.split == "validation",
         )
-        # A pool that grew before a slower rank had started its own would take that rank's CPUs.
-        # So no graph gets tokens until all have started.
-        barrier = None
-        if pool.max_size > pool.size:
-            barrier = StartBarrier(whole.coordinator, uuid.uuid4().hex, world_size)
         # One coordinator could not keep up with hundreds of ranks, so each node gets its own.
         # The ranks on rank 0's node use the one that `stream` made.
         coordinators = [whole.coordinator if n == nodes[0] else get_coordinator(n) for n in nodes]
         return [
-            Graph(pipeline, work, block_size, pool, coordinator, barrier=barrier)
+            Graph(pipeline, work, memory, pool, coordinator)
             for work, coordinator in zip(works, coordinators, strict=True)
         ]

@@ -1,84 +1,28 @@
-"""The consumer's side of a running graph: starts it, and yields its blocks to `delivery/`."""
+"""The consumer's side of a running graph, which yields its blocks to `delivery/`."""
 
 import queue
 import threading
 import time
-import uuid
-import weakref
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-import psutil
 import ray
 from ray.actor import ActorHandle
-from ray.data import DataContext, DataIterator
+from ray.data import DataIterator
 from ray.exceptions import RayActorError, RayError
 
-from ingest.delivery.rank import find_rank
 from ingest.errors import LostWorkerError
-from ingest.graph.build import Graph, build_dataset
 from ingest.graph.cluster import health, interpreter_exit, ray_internals
 from ingest.graph.cluster.failures import unwrap_error
-from ingest.graph.cluster.pool import plan_pool
-from ingest.graph.cluster.resources import snapshot_cluster
-from ingest.graph.cluster.start import connect_rank, is_managed_ray
-from ingest.graph.coordinator import get_coordinator
 from ingest.graph.messages import Event, ExecutionKey, Status
 from ingest.graph.tables import to_block
-from ingest.node_limits import cpu_affinity
-from ingest.plan.work import Work
 from ingest.samples.block import Block
-from ingest.samples.pipeline import Pipeline
+from ingest.samples.demand import Demand
 from ingest.samples.report import Report
 
 _END_OF_DATA, _STOPPED = object(), object()
 _SHUTDOWN_TIMEOUT_S = 5.0
-# The executions in this process whose workers have reserved CPUs, or are about to.
-_reserving_cpus: "weakref.WeakSet[Execution]" = weakref.WeakSet()
-
-
-def start(
-    pipeline: Pipeline,
-    work: Work,
-    block_size: int,
-    world_size: int = 1,
-    *,
-    is_persistent: bool = False,
-    context: DataContext | None = None,
-) -> "Execution":
-    """Connects to Ray, sizes a pool for one of `world_size` ranks, and starts a graph for `work`.
-
-    Ranks that start at different moments would race for the free CPUs. So with several ranks the
-    workers reserve none: each rank then sees the same CPUs free, and gets an equal pool.
-    With `is_persistent`, the graph waits for `Execution.start_epoch` when `work` is done.
-    """
-    # A loader that one rank reads alone still shares the machine with the other ranks.
-    world_size = max(world_size, find_rank().world_size)
-    connect_rank(world_size)
-    pool = plan_pool(
-        snapshot_cluster(world_size),
-        pipeline.catalog.config.loader,
-        ranks=1 if is_managed_ray() else world_size,  # There, the snapshot has a limit per rank.
-        may_reserve=world_size == 1 and not _reserving_cpus,
-        max_blocks=None if is_persistent else work.max_blocks,
-    )
-    cores = cpu_affinity(psutil.Process()) if is_managed_ray() else None
-    graph = Graph(pipeline, work, block_size, pool, get_coordinator(), cores)
-    return run(graph, context or DataContext.get_current(), is_persistent=is_persistent)
-
-
-def run(graph: Graph, context: DataContext, *, is_persistent: bool = False) -> "Execution":
-    """Builds and starts a graph that only this process will read, with no operators added."""
-    name = uuid.uuid4().hex
-    key = ExecutionKey(name, name, is_persistent)
-    iterator = build_dataset(graph, key, context).iterator()
-    timeout_s = graph.pipeline.catalog.config.loader.stall_timeout_s
-    execution = Execution(iterator, graph.coordinator, key, timeout_s)
-    execution.workers = graph.pool.size
-    if graph.pool.cpus:
-        _reserving_cpus.add(execution)
-    return execution
 
 
 class Execution:
@@ -88,7 +32,6 @@ class Execution:
     the dataset, the coordinator's answers to polls, errors, and markers for the end.
     """
 
-    workers = 0  # The pool's initial size. It stays 0 for a dataset that the user built.
     prefetches = True
 
     def __init__(
@@ -103,13 +46,27 @@ class Execution:
         self._is_run_by_ingest = key is not None and key.is_run_by_ingest
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._block_slot = threading.Semaphore(1)  # The inbox holds one block at most.
-        self._stopped = False
+        self._stopped, self.demand = False, Demand()
         self._ray_failure: LostWorkerError | None = None  # Once set, no actor may be called.
         health.on_failure(self._on_ray_failure)
         if key and not self._is_run_by_ingest:
             ray.get(coordinator.subscribe.remote(key.channel))
         self._thread = threading.Thread(target=self._receive_blocks, args=[iterator], daemon=True)
         self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the graph still has its workers."""
+        return not self._stopped and self._thread.is_alive()
+
+    @property
+    def workers(self) -> int:
+        """0, since the pool of a dataset that the user built may be in another process."""
+        return 0
+
+    @property
+    def max_workers(self) -> int:
+        return 0
 
     def __iter__(self) -> Iterator[Block]:
         """Yields the blocks. An `IngestError` that Ray has wrapped is raised unwrapped."""
@@ -127,13 +84,6 @@ class Execution:
                 ) from error
             raise
 
-    def start_epoch(self, work: Work) -> bool:
-        """Gives the running graph its next epoch. Returns False if a new graph is needed for it."""
-        with suppress(RayActorError):
-            if not self._ray_failure:
-                return bool(ray.get(self._coordinator.start_epoch.remote(self._key, work)))
-        return False
-
     def stop(self) -> None:
         """Ends the iteration and frees the workers. Thread-safe.
 
@@ -142,7 +92,6 @@ class Execution:
         if self._stopped:
             return
         self._stopped = True
-        _reserving_cpus.discard(self)
         self._block_slot.release()
         self._inbox.put(_STOPPED)
         if self._key and self._is_run_by_ingest and ray.is_initialized() and not self._ray_failure:
@@ -184,8 +133,6 @@ class Execution:
             self._inbox.put(_END_OF_DATA)
         except BaseException as error:
             self._inbox.put(error)
-        finally:
-            _reserving_cpus.discard(self)
 
     def _read_inbox(self) -> Iterator[Block]:
         """Yields the workers' blocks, and the coordinator's events as blocks without samples.

@@ -1,16 +1,22 @@
 """`ingest.loader`: connects a `Loader` to the graph, or to this process if it has no workers."""
 
 import functools
+from collections.abc import Callable
 
 from ingest.catalog import Split
 from ingest.config import Config
 from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.loader import Loader
+from ingest.delivery.rank import find_rank
+from ingest.graph.cluster import interpreter_exit
+from ingest.graph.cluster.address import has_cluster
+from ingest.graph.takeover import HeldGraph, Takeover, can_start_locally
 from ingest.plan.samplers import Sampler
 from ingest.plan.work import Work
-from ingest.samples.block import PersistentSource
+from ingest.samples.block import Block, PersistentSource
 from ingest.samples.in_process import InProcessBlocks
 from ingest.samples.mapping import MapSample
+from ingest.samples.memory import require_room
 from ingest.samples.pipeline import Pipeline
 
 
@@ -27,6 +33,7 @@ def loader(
 ) -> Loader:
     """Returns a loader of this rank's batches. It starts or joins Ray when iteration begins.
 
+    The first batches do not wait for that: this process makes them, until the workers are up.
     With `loader.decode_workers: 0` there is no Ray: the iterating thread makes the samples itself.
 
     Args:
@@ -57,19 +64,51 @@ def loader(
 def start_blocks(
     pipeline: Pipeline,
     work: Work,
-    block_size: int,
     world_size: int = 1,
     *,
     is_persistent: bool = False,
     map_sample: MapSample | None = None,
+    start_graph: Callable[..., HeldGraph] | None = None,
+    prefetches: bool = False,
 ) -> PersistentSource:
-    """Starts making the blocks of `work`: on Ray, or in this process if `decode_workers` is 0.
+    """Starts making the blocks of `work`: first in this process if it can, and then on Ray.
 
-    `StartBlocks` describes the arguments. `map_sample` is as for `loader`.
+    `StartBlocks` describes the first arguments, and `loader` describes `map_sample`.
+
+    Args:
+        start_graph: Starts the graph in place of `owned.start`.
+        prefetches: Whether a thread makes the blocks ahead of time if `decode_workers` is 0.
+
+    Raises:
+        SetupError: The batches do not fit in the memory budget.
     """
     pipeline = pipeline.with_map_sample(map_sample)
-    if pipeline.catalog.config.loader.decode_workers == 0:
-        return InProcessBlocks(pipeline, work, is_persistent)
-    from ingest.graph import execution  # Imported late, because it imports Ray.
+    settings = pipeline.catalog.config.loader
+    # A loader that one rank reads alone still shares the machine with the other ranks.
+    world_size = max(world_size, find_rank().world_size)
+    memory = pipeline.plan_memory(work, world_size)
+    # The workers are checked later if they may be on other nodes, which takes Ray to find out.
+    is_local = settings.memory_gb or not has_cluster()
+    workers = 1 if settings.decode_workers is None else settings.decode_workers
+    require_room(memory, settings, workers if is_local else 0, world_size)
+    if settings.decode_workers == 0:
+        return InProcessBlocks(pipeline, work, is_persistent, prefetches, memory.block_size)
 
-    return execution.start(pipeline, work, block_size, world_size, is_persistent=is_persistent)
+    def start(first_block: Block | None) -> HeldGraph:
+        with interpreter_exit.delayed():
+            from ingest.graph import owned  # Imported late, because it imports Ray.
+
+        delivered_bytes = first_block.nbytes // len(first_block) if first_block else 0
+        measured = pipeline.plan_memory(work, world_size, delivered_bytes)
+        return (start_graph or owned.start)(
+            pipeline,
+            work,
+            measured,
+            world_size,
+            is_persistent=is_persistent,
+            first_block=first_block,
+        )
+
+    if can_start_locally(pipeline, work):
+        return Takeover(pipeline, work, memory.block_size, world_size, start, is_persistent)
+    return start(None)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from ray.actor import ActorHandle
-
 from ingest.errors import IngestError
 
 
@@ -18,23 +16,15 @@ class ExecutionKey:
     channel: str
     execution: str  # Empty in a dataset that may run many times. The source then picks a name.
     is_persistent: bool = False  # Whether the graph waits for another epoch when its work is done.
+    is_held: bool = False  # Whether its source emits nothing until the consumer releases it.
 
     @property
     def is_run_by_ingest(self) -> bool:
-        """Whether `execution.run` started this execution, for one consumer and with no operators.
+        """Whether `owned.run` started this execution, for one consumer and with no operators.
 
         Otherwise the user holds the dataset, and may have added operators or split it.
         """
         return self.channel == self.execution
-
-
-@dataclass(frozen=True)
-class StartBarrier:
-    """A barrier at which the graphs of all ranks wait before they emit their first token."""
-
-    coordinator: ActorHandle  # The one that counts the arrivals.
-    name: str
-    world_size: int
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,7 @@ from ingest.plan.commits import config_for_resuming
 from ingest.plan.state import SavedState
 from ingest.plan.state_io import read_state
 from ingest.plan.work import PlannedWork
-from ingest.samples.block import BlockSource
 from ingest.samples.describe import describe_catalog
-from ingest.samples.in_process import InProcessBlocks
 from ingest.samples.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -138,11 +136,7 @@ class OpenMixture:
             )
         pipeline, collate = self._plan(split, state), make_collate(format, device)
         shard = pipeline.shard(pipeline.plan)
-        source: BlockSource
-        if self.config.loader.decode_workers == 0:
-            source = InProcessBlocks(pipeline, PlannedWork(shard), prefetches=True)
-        else:
-            source = start_blocks(pipeline, PlannedWork(shard), shard.block_size)
+        source = start_blocks(pipeline, PlannedWork(shard), prefetches=True)
         epoch = Epoch.for_shard(shard, shard.batch_size)
         return Batches(source, shard.batch_size, collate, pipeline, shard, epoch)
 

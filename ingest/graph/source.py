@@ -15,10 +15,10 @@ from ray.data.block import BlockMetadata
 
 from ingest.errors import GraphExhaustedError
 from ingest.graph import read_tasks
-from ingest.graph.messages import ExecutionKey, StartBarrier
+from ingest.graph.messages import ExecutionKey
 
 if TYPE_CHECKING:  # The source's process starts sooner without the plan's imports.
-    from ingest.plan.work import Work
+    from ingest.plan.work import Tasks
 
 
 class TokenSource(Datasource):
@@ -28,12 +28,11 @@ class TokenSource(Datasource):
         self,
         coordinator: ActorHandle,
         key: ExecutionKey,
-        work: "Work",
+        work: "Tasks",
         max_workers: int,
-        barrier: StartBarrier | None,
     ) -> None:
         super().__init__()
-        self._coordinator, self._key, self._barrier = coordinator, key, barrier
+        self._coordinator, self._key = coordinator, key
         self._work, self._min_tokens = ray.put(work), max(64, 2 * max_workers)
         self._max_blocks = None if key.is_persistent else work.max_blocks
         self._num_tasks = read_tasks.count_read_tasks(self._max_blocks, self._min_tokens)
@@ -73,7 +72,7 @@ class TokenSource(Datasource):
         """Returns the read tasks of one execution. Ray calls it each time the dataset is run."""
         key = dataclasses.replace(self._key, execution=self._key.execution or uuid.uuid4().hex)
         is_ordered = data_context is not None and data_context.execution_options.preserve_order
-        registration = self._work, self._min_tokens, is_ordered, self._barrier
+        registration = self._work, self._min_tokens, is_ordered
         read = functools.partial(_read_tokens, self._coordinator, key)
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
         last = read_tasks.MAX_READ_TASKS - 1

@@ -1,5 +1,7 @@
 """`ingest.stream`: returns the graph as a `ray.data.Dataset`."""
 
+from dataclasses import replace
+
 import ray
 from ray.data import DataContext, Dataset
 
@@ -13,7 +15,7 @@ from ingest.graph.coordinator import get_coordinator
 from ingest.graph.origin import StreamDataset, build_with_origin
 from ingest.plan.samplers import Sampler
 from ingest.plan.state import SavedState
-from ingest.plan.work import PlannedWork, SamplerWork, Work
+from ingest.plan.work import PlannedWork, SamplerWork, Tasks, Work
 from ingest.samples.pipeline import Pipeline
 
 
@@ -51,18 +53,24 @@ def build_stream(pipeline: Pipeline, sampler: Sampler | None = None) -> Dataset:
     work: Work
     if sampler is not None:
         work = SamplerWork(pipeline.run_sampler(sampler))
-        block_size = work.indices.block_size
     connect()
     if sampler is None:
         # The user may split this one graph among all the cluster's GPUs. In strict order the
         # blocks decide the batches, so there they must not depend on the cluster.
         gpus = 1 if config.loader.strict_batch_order else ray.cluster_resources().get("GPU", 1)
         work = PlannedWork(pipeline.shard(pipeline.plan, consumers=gpus))
-        block_size = work.first.block_size
+    memory = pipeline.plan_memory(work, 1)
+    if config.loader.strict_batch_order:  # Nor on this machine's memory.
+        memory = replace(memory, block_size=work.block_size)
     # The workers reserve no CPUs, which leaves room for trainers and for the user's own operators.
-    cluster = snapshot_cluster()
-    pool = plan_pool(cluster, config.loader, may_reserve=False, max_blocks=work.max_blocks)
-    graph = Graph(pipeline, work, block_size, pool, get_coordinator())
+    pool = plan_pool(
+        snapshot_cluster(),
+        config.loader,
+        may_reserve=False,
+        max_blocks=Tasks(work, memory.block_size).max_blocks,
+        memory=memory,
+    )
+    graph = Graph(pipeline, work, memory, pool, get_coordinator())
     dataset = build_with_origin(graph, DataContext.get_current())
     dataset.__class__ = StreamDataset  # Ray has no public way to build a subclass of Dataset.
     return dataset

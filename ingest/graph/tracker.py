@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ingest.errors import LostWorkerError
 from ingest.graph import read_tasks
-from ingest.plan.work import BlockSpec, Work
+from ingest.plan.work import BlockSpec, Tasks
 
 HEARTBEAT_S = 5.0
 _WORKER_LOST_S = 45.0  # A worker without a heartbeat for this long counts as lost.
@@ -26,7 +26,7 @@ class BlockTracker:
     interleaved, so each gets the oldest queued block. A retried token gets the same block again.
     """
 
-    def __init__(self, work: Work, min_tokens: int, is_ordered: bool) -> None:
+    def __init__(self, work: Tasks, min_tokens: int, is_ordered: bool) -> None:
         """Starts to track `work`. A read task gets at least `min_tokens`, unless the work ends."""
         self.token_ranges: list[range] = []  # The tokens issued so far, by read task.
         self.is_fetching = False  # Whether a thread is iterating the result of `next_specs`.
@@ -44,9 +44,10 @@ class BlockTracker:
         self._heartbeats: dict[str, float] = {}  # The time of each worker's latest.
         self.replace_work(work)
 
-    def replace_work(self, work: Work) -> None:
+    def replace_work(self, work: Tasks) -> None:
         """Switches to the blocks of `work`, and abandons what is left of earlier epochs."""
         self.epoch, self.epoch_size = work.epoch, 0  # The size counts the samples queued so far.
+        self.is_size_unknown = work.max_blocks is None  # To the consumer, until it is told.
         # The blocks that have no token yet. It becomes None when there are no more.
         self.remaining: Iterator[BlockSpec] | None = iter(work)
         # An abandoned epoch may have left thousands of tokens, and discarding each costs a task. So
@@ -57,7 +58,7 @@ class BlockTracker:
                 self._queued[number] = spec
                 self.epoch_size += spec.stop - spec.start
 
-    def has_read_tasks_for(self, work: Work) -> bool:
+    def has_read_tasks_for(self, work: Tasks) -> bool:
         """Returns whether the source has enough unused read tasks to emit all of `work`'s tokens.
 
         A graph has `MAX_READ_TASKS` for its whole life, of which two are kept spare. An epoch
@@ -160,10 +161,7 @@ class BlockTracker:
         for worker, started_at in self._in_flight.values():
             silence_s = now - (self._heartbeats[worker] if worker else started_at)
             if worker and silence_s < 2 * HEARTBEAT_S and now - started_at > stall_timeout_s:
-                return LostWorkerError(
-                    f"A worker has been making one block for over {stall_timeout_s:g} s. Look for "
-                    "a transform, a hook or a read that hangs, or raise loader.stall_timeout_s."
-                )
+                return LostWorkerError.for_hung_block(stall_timeout_s)
             silences_s.append(silence_s)
         lost_s = min(_WORKER_LOST_S, max(stall_timeout_s, 2 * HEARTBEAT_S))
         if max(silences_s, default=0) > lost_s:

@@ -36,6 +36,7 @@ class ReadAndDecode:
         key: ExecutionKey,
         cores: list[int] | None,
         is_ordered: bool,
+        will_decode: bool,
     ) -> None:
         if cores:
             set_cpu_affinity(cores)
@@ -43,12 +44,14 @@ class ReadAndDecode:
         self._maker = BlockMaker(
             pipeline.catalog, pipeline.transforms, pipeline.map_sample, uses_caches=True
         )
-        _warm_up(self._maker, will_decode=pipeline.catalog.config.loader.frame_cache_gb == 0)
+        _warm_up(self._maker, will_decode or pipeline.catalog.config.loader.frame_cache_gb == 0)
         self._is_ordered = is_ordered
         self._consumer_epoch = 0  # Blocks of earlier epochs are cancelled.
         self._name = uuid.uuid4().hex
         self._first_call = threading.Lock()  # Never released, so only one call acquires it.
         self._warned_datasets: set[str] = set()
+        if key.is_held:
+            coordinator.worker_ready.remote(key)
 
     def __call__(self, row: pa.Table) -> pa.Table:
         """Takes a table of one token, and returns its block as a table of one row per sample."""

@@ -11,6 +11,7 @@ from ingest.delivery.batches import Batches
 from ingest.delivery.collate import make_collate
 from ingest.graph.loader import start_blocks
 from ingest.plan.work import PlannedWork
+from ingest.samples.block import BlockSource
 from ingest.samples.pipeline import Pipeline
 
 # A wait this long means that the consumer had caught up with the workers.
@@ -20,6 +21,7 @@ _DRAINED_S = 0.02
 def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
     """Measures the loader's speed, with a consumer that does nothing.
 
+    The rate is that of the workers alone, with as many as the pool may grow to.
     Blocks arrive in bursts, so the rate is the slope of a line fitted to all arrival times.
 
     Args:
@@ -28,7 +30,8 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
 
     Returns:
         What `ingest bench --json` prints: samples per second, the time to the first batch, waits,
-        the decoder, seconds by stage, and the fraction of frames from the frame cache.
+        the decoder, seconds by stage, the fraction of frames from the frame cache, and
+        `memory` as in `describe`.
 
     Raises:
         IngestError: The config, a dataset or the cluster cannot be used, as with `loader`.
@@ -36,17 +39,22 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
     start = time.perf_counter()
     pipeline = Pipeline(config, "train", None)
     pipeline.catalog.warn()
-    planning_s = time.perf_counter() - start
+    shard, collate = pipeline.shard(pipeline.plan), make_collate("numpy", None)
+    work = PlannedWork(shard)
+    memory = pipeline.plan_memory(work, 1)
     if config.loader.decode_workers != 0:
-        from ingest.graph.cluster.start import connect  # This imports Ray.
+        with Batches(start_blocks(pipeline, work), shard.batch_size, collate, pipeline) as first:
+            next(first, None)
+        first_batch_s = time.perf_counter() - start
+        from ingest.graph import owned  # This imports Ray.
 
-        connect()
-    start = time.perf_counter()
+        # A consumer that does nothing would make the pool grow to its limit, so it starts there.
+        blocks: BlockSource = owned.start(pipeline, work, memory, 1, starts_full=True)
+    else:
+        first_batch_s, blocks = None, start_blocks(pipeline, work)
+    opened_s, start = time.perf_counter() - start, time.perf_counter()
     arrivals, counts, episodes = [], [], []
     bar = tqdm(total=seconds, desc="Measuring", bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s")
-    shard = pipeline.shard(pipeline.plan)
-    blocks = start_blocks(pipeline, PlannedWork(shard), shard.block_size)
-    collate = make_collate("numpy", None)
     with Batches(blocks, shard.batch_size, collate, pipeline, shard) as batches, bar:
         for batch in batches:
             arrivals.append(time.perf_counter())
@@ -68,7 +76,9 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
         "samples": stats.samples,
         "samples_per_s": float(rate),
         "includes_start_up": includes_start_up,
-        "first_batch_s": planning_s + (arrivals[0] - start if arrivals else elapsed),
+        "first_batch_s": first_batch_s or opened_s + (times[0] if arrivals else elapsed),
+        "workers": stats.workers,
+        "memory": memory.summary(),
         "wait_s": {
             "mean": float(waits.mean()),
             "p99": float(np.quantile(waits, 0.99)),

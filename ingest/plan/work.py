@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ingest.arrays import Ints
 from ingest.plan.ranges import Ranges
@@ -24,6 +25,13 @@ class BlockSpec:
     start: int
     stop: int
     indices: Ints | None = None  # A sampler's indices, used in place of the plan.
+    is_urgent: bool = False  # Whether the trainer has nothing else, so no work is done ahead.
+
+    def part(self, start: int, stop: int) -> "BlockSpec":
+        """Returns the block of positions start..stop-1, which are among this one's."""
+        rows = slice(start - self.start, stop - self.start)
+        indices = None if self.indices is None else self.indices[rows]
+        return BlockSpec(self.epoch, start, stop, indices)
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,11 @@ class PlannedWork:
     first: RankShard
     epoch: int = 0
     later: RankShard | None = None
+    is_repeatable = True  # Whether iterating it again, in any process, gives the same blocks.
+
+    @property
+    def block_size(self) -> int:
+        return max(self.first.block_size, self.later.block_size if self.later else 0)
 
     @property
     def max_blocks(self) -> int | None:
@@ -59,6 +72,15 @@ class SamplerWork:
     epoch: int = 0
     rank: int = 0
     world_size: int = 1
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the indices are known. A sampler without a length may give others each time."""
+        return self.indices.total is not None
+
+    @property
+    def block_size(self) -> int:
+        return self.indices.block_size
 
     @property
     def shard(self) -> RankShard:
@@ -101,3 +123,53 @@ class SamplerWork:
 
 
 Work = PlannedWork | SamplerWork  # Either is pickled, and iterated in another process.
+
+
+class Start(NamedTuple):
+    """A place in a rank's work: all earlier epochs and positions are taken care of."""
+
+    epoch: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """A rank's blocks as they are made: in parts of up to `max_size` samples, from `start` on.
+
+    Each part is a block to whatever makes or receives it. Splitting changes neither the samples nor
+    their order, so each rank may choose for itself.
+    """
+
+    work: Work
+    max_size: int
+    start: tuple[int, int] = (0, 0)  # As in `Start`.
+    first_size: int | None = None  # So many samples at the start are urgent, and split off.
+
+    @property
+    def epoch(self) -> int:
+        return self.work.epoch
+
+    @property
+    def max_blocks(self) -> int | None:
+        """An upper bound on the number of blocks, or None if that is unknown or endless."""
+        if (whole := self.work.max_blocks) is None:
+            return None
+        return whole * math.ceil(self.work.block_size / self.max_size) + bool(self.first_size)
+
+    def __iter__(self) -> Iterator[BlockSpec]:
+        urgent = self.first_size or 0
+        for spec in self._parts():
+            middle = min(spec.start + urgent, spec.stop)
+            urgent -= middle - spec.start
+            if middle > spec.start:
+                yield replace(spec.part(spec.start, middle), is_urgent=True)
+            if middle < spec.stop:
+                yield spec.part(middle, spec.stop)
+
+    def _parts(self) -> Iterator[BlockSpec]:
+        """Yields each block's parts, less whatever lies before `start`."""
+        for spec in self.work:
+            for low in range(spec.start, spec.stop, self.max_size):
+                high = min(low + self.max_size, spec.stop)
+                if (spec.epoch, high) > self.start:
+                    yield spec.part(max((spec.epoch, low), self.start)[1], high)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ingest.plan.work import Work
+from ingest.samples.demand import Demand
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
@@ -22,12 +23,24 @@ class Block:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns.values())
+
 
 class BlockSource(Protocol):
-    """An iterable of blocks, in the order they finish: the Ray graph, or `InProcessBlocks`."""
+    """An iterable of blocks, in the order they finish: from the Ray graph, or this process."""
 
-    workers: int  # How many worker processes it started with.
     prefetches: bool  # Whether a background thread should iterate it, ahead of the trainer.
+    demand: Demand  # Its reader records here when the trainer waits.
+
+    @property
+    def workers(self) -> int:
+        """How many worker processes make its blocks now."""
+
+    @property
+    def max_workers(self) -> int:
+        """How many it may grow to, as far as that is known yet."""
 
     def __iter__(self) -> Iterator[Block]: ...
 
@@ -49,13 +62,12 @@ class StartBlocks(Protocol):
         self,
         pipeline: Pipeline,
         work: Work,
-        block_size: int,
         world_size: int,
         *,
         is_persistent: bool = False,
     ) -> PersistentSource:
-        """Starts making the blocks of `work`, which have up to `block_size` samples each.
+        """Starts making the blocks of `work`.
 
-        `world_size` ranks share the CPUs. With `is_persistent`, the source reports the size of each
-        epoch that it finishes, and accepts another through `start_epoch`.
+        `world_size` ranks share the CPUs. With `is_persistent`, the source accepts further epochs
+        through `start_epoch`, and reports the size of each whose sampler has no length.
         """

@@ -8,11 +8,14 @@ import numpy as np
 
 from ingest.catalog import Catalog, Column, DatasetEntry, Split, open_catalog
 from ingest.catalog.dimension_order import delivered_names
+from ingest.catalog.probe import probe_gops
 from ingest.config import Config
 from ingest.errors import DataError
+from ingest.plan import sizes
 from ingest.plan.plan import Samples
 from ingest.samples.columns import column_of
 from ingest.samples.maker import BlockMaker
+from ingest.samples.memory import plan_memory
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.report import Report
 
@@ -20,7 +23,7 @@ _TRIED_EPISODES = 8
 
 
 def describe(
-    config: Config, *, split: Split = "train", samples: int | None = None
+    config: Config, *, split: Split = "train", samples: int | None = None, memory: bool = False
 ) -> dict[str, Any]:
     """Describes what a config would deliver. It does not start Ray.
 
@@ -31,6 +34,8 @@ def describe(
         split: "train", "validation" or "all".
         samples: The length of a run. Each dataset then has `times_seen`: how often a frame comes
             on average, and how often its lightest and its heaviest do.
+        memory: Adds `memory`: the bytes of a sample, a block, a worker, the trainer's batches and
+            the budget, on this machine. It reads the index of one video per camera and dataset.
 
     Returns:
         Frames, episodes, rates and tasks, in all and by dataset, and a sample's shapes and types.
@@ -43,7 +48,8 @@ def describe(
         ConfigError: The config asks for what the datasets lack.
         DataError: A dataset's metadata is damaged.
     """
-    return describe_catalog(open_catalog(config, split), samples)
+    description = describe_catalog(catalog := open_catalog(config, split), samples)
+    return description | ({"memory": _memory(catalog, description)} if memory else {})
 
 
 def describe_catalog(catalog: Catalog, samples: int | None = None) -> dict[str, Any]:
@@ -122,6 +128,22 @@ def _times_seen(catalog: Catalog, dataset: DatasetEntry, samples: float) -> dict
         return {"mean": mean, "least": mean, "most": mean}
     least, most = mean * np.array([weights.min(), weights.max()]) / weights.mean()
     return {"mean": mean, "least": float(least), "most": float(most)}
+
+
+def _memory(catalog: Catalog, description: dict[str, Any]) -> dict[str, int]:
+    """Returns the memory plan of a single rank on this machine."""
+    try:
+        gops = probe_gops(catalog)
+    except DataError:  # A run will report it.
+        gops = [1] * len(catalog.datasets)
+    depth = max(runs.length for runs in sizes.gop_runs(catalog, gops))
+    grid_size = sizes.lanes(catalog, depth) * depth if depth > 1 else 1
+    passes = catalog.config.loader.passes
+    total = passes and passes * sum(dataset.selection.frames for dataset in catalog.datasets)
+    block_size = sizes.block_size(catalog, grid_size, total)
+    shapes, dtypes = description["shapes"], description["dtypes"]
+    delivered = sum(Column(shapes[name], dtypes[name]).nbytes for name in shapes)
+    return plan_memory(catalog, block_size, delivered_bytes=delivered).summary()
 
 
 def _columns(catalog: Catalog) -> dict[str, Column]:

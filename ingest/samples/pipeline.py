@@ -17,8 +17,9 @@ from ingest.plan.samplers import Sampler, SamplerIndices
 from ingest.plan.shards import RankShard
 from ingest.plan.state import SavedState
 from ingest.plan.state_io import read_state
-from ingest.plan.work import BlockSpec
+from ingest.plan.work import BlockSpec, Tasks, Work
 from ingest.samples.mapping import MapSample
+from ingest.samples.memory import MemoryPlan, plan_memory
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.transforms import ValueTransforms
 from ingest.storage.retries import retrying
@@ -104,6 +105,26 @@ class Pipeline:
         size = sizes.block_size(self.catalog, plan.grid_size, plan.total, world_size, consumers)
         batch_size = self.catalog.config.loader.batch_size
         return RankShard(size, plan.total, Ranges(plan.state.done), batch_size, rank, world_size)
+
+    def urgent_tasks(self, work: Work, max_size: int) -> Tasks:
+        """Returns the blocks of `work` in parts, of which the first gives just one batch."""
+        config = self.catalog.config
+        # Where samples may be skipped, a batch is held back until one more sample has come.
+        first_size = config.loader.batch_size + (config.mixture.on_error == "skip")
+        return Tasks(work, max_size, first_size=first_size)
+
+    def plan_memory(self, work: Work, world_size: int, delivered_bytes: int = 0) -> MemoryPlan:
+        """Returns the memory plan of one of `world_size` ranks, which is to make `work`.
+
+        `delivered_bytes` is the size of a finished sample, if one has been made.
+        """
+        return plan_memory(
+            self.catalog,
+            work.block_size,
+            world_size,
+            has_map_sample=self.map_sample is not None,
+            delivered_bytes=delivered_bytes,
+        )
 
     def run_sampler(self, sampler: Sampler) -> SamplerIndices:
         """Starts one epoch of a sampler, and returns its indices with a block size chosen."""

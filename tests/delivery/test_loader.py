@@ -78,7 +78,6 @@ def test_a_source_that_runs_out_of_blocks_is_replaced_in_mid_epoch(marked, world
 
 
 def test_a_source_that_takes_no_more_epochs_is_replaced(config, monkeypatch):
-    monkeypatch.setattr("ingest.delivery.reader._WARM_UP_S", 0)  # Five batches never come.
     before, loader = LocalBlocks.started, short_lived_loader(config, sampler=range(40))
     assert [indices(loader) for _ in range(5)] == [list(range(40))] * 5
     assert LocalBlocks.started == before + 3
@@ -191,7 +190,6 @@ class Unsized:
     ],
 )
 def test_other_kinds_of_sampler(config, sampler, expected, monkeypatch):
-    monkeypatch.setattr("ingest.delivery.reader._WARM_UP_S", 0)  # Five batches never come.
     loader = local_loader(config, sampler=sampler)
     assert indices(loader) == indices(loader) == expected
     assert isinstance(sampler, Unsized) or len(loader) == len(list(loader))

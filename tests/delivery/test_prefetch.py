@@ -1,47 +1,37 @@
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
 import pytest
 
 from ingest.delivery.prefetch import Prefetcher
+from ingest.samples.demand import Demand
+from tests.support import wait_until
 
-FOR_EVER = 600
+
+def prefetch(items, interrupt=lambda: None, demand=None):
+    return Prefetcher(items, lambda ready: len(ready) < 4, interrupt, demand or Demand())
 
 
-def pausing(before, warm_up_s):
-    """Counts to 10 at a depth of 4, and pauses after `before` items until the event is set."""
-    resume = threading.Event()
+def test_only_a_wait_on_an_empty_queue_counts_as_demand():
+    demand = Demand()
 
     def items():
-        yield from range(before)
-        resume.wait()
-        yield from range(before, 10)
+        assert demand.next_waiter() is threading.main_thread()
+        yield from range(3)
 
-    return Prefetcher(items(), 4, resume.set, warm_up_s), resume
-
-
-def test_the_first_item_waits_for_a_full_queue_behind_it():
-    prefetcher, resume = pausing(4, FOR_EVER)
-    first = ThreadPoolExecutor(1).submit(next, prefetcher)
-    assert not wait([first], timeout=0.2).done
-    resume.set()
-    assert [first.result(30), *(next(prefetcher) for _ in range(9))] == list(range(10))
-    prefetcher.close()
+    prefetcher = prefetch(items(), demand=demand)
+    assert next(prefetcher) == 0
+    wait_until(lambda: prefetcher.depth == 2)
+    waited_s = demand.wait_s
+    assert [next(prefetcher), next(prefetcher)] == [1, 2] and demand.wait_s == waited_s > 0
 
 
-@pytest.mark.parametrize(("before", "warm_up_s"), [(5, FOR_EVER), (2, 0.01)])
-def test_the_warm_up_ends_when_the_queue_is_full_or_its_time_is_up(before, warm_up_s):
-    prefetcher, _ = pausing(before, warm_up_s)
-    assert [next(prefetcher) for _ in range(before)] == list(range(before))
-    prefetcher.close()
-
-
-def test_an_early_error_comes_after_its_items_with_no_warm_up():
+def test_an_error_comes_after_its_items():
     def items():
         yield 0
         raise OSError("gone")
 
-    prefetcher = Prefetcher(items(), 4, lambda: None, FOR_EVER)
+    prefetcher = prefetch(items())
     assert next(prefetcher) == 0
     with pytest.raises(OSError, match="gone"):
         next(prefetcher)
@@ -55,7 +45,7 @@ def test_closing_wakes_a_consumer_in_another_thread():
         resume.wait()
         yield 1
 
-    prefetcher = Prefetcher(items(), 4, resume.set, 0)
+    prefetcher = prefetch(items(), resume.set)
     assert next(prefetcher) == 0
     waiting = Future()
     threading.Thread(

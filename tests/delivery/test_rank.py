@@ -91,16 +91,15 @@ def test_a_loader_for_one_rank_alone_joins_the_ray_of_the_other_ranks(config, mo
     def connect_rank(world_size):
         raise ingest.SetupError(f"One of {world_size} ranks")
 
-    monkeypatch.setattr("ingest.graph.execution.connect_rank", connect_rank)
+    monkeypatch.setattr("ingest.graph.owned.connect_rank", connect_rank)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "8")
     loader = ingest.loader(config, rank=0, world_size=1)
     with pytest.raises(ingest.SetupError, match="One of 8 ranks"):
-        next(iter(loader))
+        list(loader.replace(config.replace({"loader.passes": None})))
 
 
 def test_one_sampler_on_two_ranks_is_refused(config, join, monkeypatch):
-    monkeypatch.setattr("ingest.delivery.reader._WARM_UP_S", 0)  # Five batches never come.
     join(0)
     assert len(list(local_loader(config, sampler=range(64)))) == 2
     join(1)

@@ -11,7 +11,14 @@ import ray
 
 import ingest
 from ingest.graph import coordinator
-from tests.support import NUMBERS, TOP, assert_shows_its_row, config_for, joined
+from tests.support import (
+    NUMBERS,
+    TOP,
+    assert_shows_its_row,
+    config_for,
+    joined,
+    leave_all_to_workers,
+)
 
 
 class ImpatientCoordinator(coordinator.Coordinator):
@@ -68,6 +75,7 @@ def kill_the_worker_and_read_on(dataset, folder):
 
 if __name__ == "__main__":
     coordinator.Coordinator = ImpatientCoordinator
+    leave_all_to_workers()
     ingest.connect()
     check_that_each_node_has_a_coordinator_and_the_ranks_share_one_pass(sys.argv[1])
     check_that_a_worker_gets_a_gpu_and_decodes_on_it(sys.argv[1])

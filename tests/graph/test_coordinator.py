@@ -7,12 +7,12 @@ import pytest
 
 from ingest.graph import coordinator, read_tasks, tracker
 from ingest.graph.coordinator import Coordinator
-from ingest.graph.messages import Event, ExecutionKey, StartBarrier
+from ingest.graph.messages import Event, ExecutionKey
 from ingest.graph.tracker import BlockTracker
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import SamplerIndices
 from ingest.plan.shards import RankShard
-from ingest.plan.work import PlannedWork, SamplerWork
+from ingest.plan.work import PlannedWork, SamplerWork, Tasks
 
 ENDLESS = PlannedWork(RankShard(10, None, Ranges()))
 KEY = ExecutionKey("run", "run")
@@ -56,23 +56,23 @@ def test_the_source_waits_until_the_workers_run_short(monkeypatch):
     asyncio.run(run())
 
 
-def test_ranks_on_two_coordinators_start_together_at_each_iteration(monkeypatch):
-    monkeypatch.setattr(coordinator, "_TOKENS_TIMEOUT_S", 0.01)
+def test_a_held_graph_reports_its_workers_and_then_makes_what_it_is_released_on(monkeypatch):
+    monkeypatch.setattr(coordinator, "_TOKENS_TIMEOUT_S", 0)
+    key = ExecutionKey("run", "run", is_held=True)
 
     async def run():
-        first, second = Coordinator(), Coordinator()
-        handle = SimpleNamespace(barrier=SimpleNamespace(remote=first.barrier))
-        barrier = StartBarrier(handle, "all", 2)
-        for iteration in "ab":
-            key = ExecutionKey("rank", iteration)
-            await second.register(key, ENDLESS, 4, False, barrier)
-            await second.register(key, ENDLESS, 4, False, barrier)  # As when Ray retries the task.
-            assert await second.get_tokens(key, 0) is None
-            await first.register(key, ENDLESS, 4, False, barrier)
-            for actor in (first, second):
-                while (tokens := await actor.get_tokens(key, 0)) is None:
-                    pass
-                assert tokens == range(4)
+        actor = Coordinator()
+        await actor.worker_ready(key)
+        assert not await actor.wait_for_workers(key, 1)  # The source is not up yet.
+        await actor.register(key, ENDLESS, 4, False)
+        waiting = asyncio.create_task(actor.wait_for_workers(key, 2))
+        await asyncio.sleep(0.01)
+        assert not waiting.done() and await actor.get_tokens(key, 0) is None
+        await actor.worker_ready(key)
+        assert await waiting
+        await actor.release(key, Tasks(ENDLESS, 6, (0, 23)))
+        specs = [await actor.start_block(key, n, "worker") for n in await actor.get_tokens(key, 0)]
+        assert [(s.start, s.stop) for s in specs] == [(23, 26), (26, 30), (30, 36), (36, 40)]
 
     asyncio.run(run())
 

@@ -1,8 +1,10 @@
 """`ingest.loader` on a real Ray."""
 
+import itertools
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -46,7 +48,9 @@ def config_with_pids(marked, **loader):
     return config_for(marked, NUMBERS, hook, passes=1, decode_workers=1, **loader)
 
 
-def test_one_pool_serves_all_epochs_until_its_graph_runs_out_of_blocks(marked, monkeypatch):
+def test_one_pool_serves_all_epochs_until_its_graph_runs_out_of_blocks(
+    marked, workers_only, monkeypatch
+):
     monkeypatch.setattr("ingest.graph.read_tasks.MAX_READ_TASKS", 6)
     epochs, pids = [], set()
     with ingest.loader(config_with_pids(marked, block_size=32), format="numpy") as loader:
@@ -60,15 +64,50 @@ def test_one_pool_serves_all_epochs_until_its_graph_runs_out_of_blocks(marked, m
     wait_until(lambda: not any(map(psutil.pid_exists, pids)), 30)
 
 
-def test_one_pool_serves_all_epochs_of_a_sampler(marked):
-    sampler, pids = DistributedSampler(range(300), num_replicas=1, rank=0), set()
+def test_one_pool_takes_over_a_sampler_and_serves_all_later_epochs(marked):
+    sampler, pids = DistributedSampler(range(300), num_replicas=1, rank=0), []
     with ingest.loader(config_with_pids(marked), sampler=sampler, format="numpy") as loader:
-        for epoch in range(3):
+        for epoch in itertools.count():
             sampler.set_epoch(epoch)
             next(iter(loader))  # This epoch is abandoned.
             found = joined(loader)
             assert found["index"].tolist() == list(sampler)
-            pids.update(found["pid"].tolist())
-        assert loader.workers == 1
-    (worker,) = pids
+            pids.append(set(found["pid"].tolist()))
+            if sum(os.getpid() not in each for each in pids) == 3:
+                break
+            time.sleep(0.1)
+        assert loader.workers == 1 and pids[0] == {os.getpid()}
+    (worker,) = set.union(*pids[-3:])
     wait_until(lambda: not psutil.pid_exists(worker), 30)
+
+
+def test_the_pool_takes_over_without_a_gap_and_grows_only_while_the_trainer_waits(
+    marked, monkeypatch
+):
+    monkeypatch.setattr("ingest.graph.cluster.pool._INITIAL_SIZE", 1)
+    monkeypatch.setattr("ingest.graph.growth._WINDOW_S", 0.5)
+    monkeypatch.setattr("ingest.node_limits.workers_for_rank", lambda *_: 2)
+
+    def slow(sample):
+        time.sleep(0.004)
+        return {"pid": os.getpid()}
+
+    config = config_for(marked, NUMBERS, block_size=32, strict_batch_order=True)
+    with ingest.loader(config, format="numpy", map_sample=slow) as loader:
+        batches, found = iter(loader), []
+
+        def train(step_s, is_done):
+            deadline = time.monotonic() + 120
+            while not is_done():
+                assert time.monotonic() < deadline
+                found.append(next(batches))
+                time.sleep(step_s)
+
+        train(0.4, lambda: loader.workers)
+        taken_over = len(found)
+        train(0.4, lambda: len(found) > taken_over + 8)
+        assert loader.workers == 1
+        train(0, lambda: len(set(joined(found)["pid"])) == 3)
+        assert (loader.stats.workers, loader.stats.max_workers) == (2, 2)
+    assert found[0]["pid"][0] == os.getpid()
+    assert joined(found)["position"].tolist() == list(range(32 * len(found)))

@@ -1,6 +1,7 @@
 """A user's own TorchTrainer, on a real Ray."""
 
 import json
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +12,15 @@ from torch.utils.data import DistributedSampler
 import ingest
 from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
-from tests.support import NUMBERS, TOP, assert_shows_its_row, config_for, samples, wait_until
+from tests.support import (
+    NUMBERS,
+    TOP,
+    assert_shows_its_row,
+    config_for,
+    leave_all_to_workers,
+    samples,
+    wait_until,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -26,6 +35,8 @@ def fit(config, datasets, folder):
             found[name] = []
             if name == "train" and ray.train.get_context().get_world_rank() == 1:
                 wait_until((folder / "ahead").exists)  # Rank 0 runs far ahead, and never stalls.
+            if name == "given":  # The trainers would make so few samples themselves.
+                leave_all_to_workers()
             for batch in ingest.batches(ray.train.get_dataset_shard(name), config):
                 if TOP in batch:
                     assert_shows_its_row(batch)
@@ -112,7 +123,9 @@ def single_trainer(marked, tmp_path_factory, cluster):
     def loop():
         train, other, default = map(ray.train.get_dataset_shard, ("train", "other", "default"))
         with ingest.batches(train, config) as batches:
-            next(batches)
+            while not batches.stats.workers:
+                next(batches)
+                time.sleep(0.01)
             (folder / "count").write_text(str(len(list(ingest.batches(other, config)))))
         try:
             ingest.batches(default, config)

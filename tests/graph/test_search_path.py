@@ -20,7 +20,9 @@ class Add:
 """
 
 
-def test_workers_import_what_the_trainer_added_to_its_path(cluster, marked, tmp_path, monkeypatch):
+def test_workers_import_what_the_trainer_added_to_its_path(
+    cluster, workers_only, marked, tmp_path, monkeypatch
+):
     for folder, name in (("first", "wave"), ("last", "added_last"), ("last", "added_later")):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / f"{name}.py").write_text(MODULE)

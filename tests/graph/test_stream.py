@@ -36,7 +36,7 @@ from tests.support import (
     with_entry,
 )
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("cluster", "workers_only")
 
 
 def take(batches, count):

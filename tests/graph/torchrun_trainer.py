@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 import ingest
 from tests.graph.cluster.preempted_trainer import assert_private_ray
-from tests.support import wait_until
+from tests.support import leave_all_to_workers, wait_until
 
+leave_all_to_workers()
 folder, seen = Path(sys.argv[2]), []
 rank = int(os.environ.pop("RANK"))  # As under Lightning, which builds the loader first.
 config = ingest.load_config(sys.argv[1])
@@ -34,7 +35,8 @@ for step, batch in enumerate(loader, 1):
     if step == 30:
         (folder / "ahead").touch()
         break
-(folder / f"node-{rank}").write_text(batch["node"][0])
+assert batch["raylet"][0]
+(folder / f"node-{rank}").write_text(batch["raylet"][0])
 for child in psutil.Process().children():
     if "ingest.graph.cluster.head_process" in " ".join(child.cmdline()):
         (folder / "head").write_text(str(child.pid))

@@ -252,12 +252,16 @@ loader:
   # How many frames are drawn from one GOP at a time, so that they share its decoding. 1 is an
   # exactly uniform shuffle. Null chooses by the GOP's length.
   run_length: null
-  # The number of samples that a worker makes in one task. Null chooses by the size of a sample and
-  # the number of trainers.
+  # The number of consecutive samples that go to one rank. A worker makes them in one task, if
+  # memory allows. Null chooses by the size of a sample and the number of trainers.
   block_size: null
-  # The number of Ray workers. 0 works in the calling process, without Ray. Null starts one per free
-  # CPU, and more as nodes join.
+  # The number of Ray workers. 0 works in the calling process, without Ray. Null starts two, and
+  # adds more while the trainer waits, up to one per free CPU.
   decode_workers: null
+  # The memory in GB that each rank's loader may use: for its batches, its workers and their blocks.
+  # Null uses 75% of what the job, the container or the machine allows, divided among the node's
+  # ranks.
+  memory_gb: null
   # The video decoding library. auto uses PyAV, or torchcodec with decode_device: cuda.
   decoder: auto
   # Where video is decoded. cuda uses NVDEC, through torchcodec.

@@ -1,5 +1,6 @@
 """Starts or joins Ray. The loader's settings come in, and a connection and a pool's size go out.
 
+address.py          Finds the address of a cluster to join.
 start.py            Decides whether to join a cluster or to start a private Ray on loopback.
 session.py          Calls `ray.init`, and leaves the process's signals and environment alone.
 spawn.py            Starts Ray's processes without forking the trainer.

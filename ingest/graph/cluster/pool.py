@@ -1,5 +1,7 @@
 """Sizes and places a pool of workers, as a pure function of a snapshot of the cluster."""
 
+import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,21 +9,33 @@ from ray.runtime_env import RuntimeEnv
 
 from ingest.config import LoaderConfig
 from ingest.config.secrets import scrubbed
+from ingest.delivery.rank import find_rank
 from ingest.errors import ConfigError, SetupError
 from ingest.graph.cluster.resources import Cluster, Node
+from ingest.samples.memory import DEFAULT_SHARE, MemoryPlan, budget_bytes
 
 _MAX_OVERSUBSCRIBED = 8  # The most workers in a pool when no CPU is free.
+_INITIAL_SIZE = 2
+_JOB_WORKER_BYTES = 3 << 29  # A worker of a one-off job, with torch loaded and a few episodes.
 
 
 @dataclass(frozen=True)
 class Pool:
     """The size, resources and placement of one graph's workers."""
 
-    size: int  # The initial number of workers.
-    max_size: int  # It may grow to this, as nodes join.
+    size: int  # The most workers that this rank may have in the cluster as it is.
+    max_size: int  # The same, once nodes have joined.
     cpus: int  # Reserved for each worker: 1, or 0.
     gpus: float = 0  # Reserved for each worker.
     nodes: tuple[str, ...] = ()  # The ids of the nodes to run on. Empty for any.
+    initial_size: int = 1  # It grows from this while the trainer waits.
+    cluster_cpus: float = 0  # All the CPUs of the cluster, when this pool was planned.
+    ranks: int = 1  # How many such pools divide the CPUs that join.
+
+    def size_with(self, cluster_cpus: float) -> int:
+        """Returns the most workers that this rank may have, if the cluster now has so many CPUs."""
+        joined = math.ceil(max(0, cluster_cpus - self.cluster_cpus) / self.ranks)
+        return min(self.max_size, self.size + joined)
 
 
 def plan_pool(
@@ -31,6 +45,8 @@ def plan_pool(
     ranks: int = 1,
     may_reserve: bool = True,
     max_blocks: int | None = None,
+    memory: MemoryPlan | None = None,
+    is_validation: bool = False,
 ) -> Pool:
     """Returns one rank's pool. All its workers fit, so that it never waits for resources.
 
@@ -40,6 +56,8 @@ def plan_pool(
             take them first, the workers reserve none, since a worker that cannot get its CPU
             would wait for ever.
         max_blocks: The number of blocks, if it is finite. More workers than that would only idle.
+        memory: The loader's memory plan. It is None for a one-off job.
+        is_validation: Whether the pool is for a validation loader, which starts with one worker.
 
     Raises:
         SetupError: The cluster has fewer CPUs than `decode_workers`, or no GPU to decode on.
@@ -52,9 +70,10 @@ def plan_pool(
             f"{cluster.cpus:g}. Lower loader.decode_workers, or add CPU nodes."
         )
     free_cpus = int(cluster.free_cpus) // ranks
-    # By default each free CPU gets a worker. If none is free, a few workers share the busy ones.
+    # By default each free CPU may get a worker. If none is free, a few workers share the busy ones.
     size = free_cpus or min(int(cluster.cpus) // ranks, _MAX_OVERSUBSCRIBED)
-    size = requested or min(size, cluster.workers_per_rank or size)
+    fitting = _workers_in_memory(cluster, loader, memory, ranks)
+    size = requested or min(size, cluster.workers_per_rank or size, fitting)
     size = max(1, size if max_blocks is None else min(size, max_blocks))
     gpus = loader.decode_gpu_share if loader.decode_device == "cuda" else 0
     if gpus:
@@ -66,10 +85,29 @@ def plan_pool(
             )
     reserves = may_reserve and size <= free_cpus
     grows = reserves and not (requested or gpus or cluster.workers_per_rank)
-    max_size = 2 * size + 8 if grows else size  # Room for the CPUs that an autoscaler adds.
+    # There is room for the CPUs that an autoscaler adds. Those come with memory of their own.
+    max_size = 2 * size + 8 if grows and size < fitting else size
+    if memory and loader.memory_gb:
+        max_size = max(size, min(max_size, memory.max_workers))
     max_size = max_size if max_blocks is None else max(size, min(max_size, max_blocks))
     nodes = () if gpus or grows else _nodes_for(cluster, size * ranks, reserves)
-    return Pool(size, max_size, int(reserves), gpus, tuple(node.id for node in nodes))
+    initial_size = size if requested else min(size, 1 if is_validation else _INITIAL_SIZE)
+    ids = tuple(node.id for node in nodes)
+    return Pool(size, max_size, int(reserves), gpus, ids, initial_size, cluster.cpus, ranks)
+
+
+def _workers_in_memory(
+    cluster: Cluster, loader: LoaderConfig, memory: MemoryPlan | None, ranks: int
+) -> int:
+    """Returns how many of one rank's workers fit in its budget, or by default in several nodes."""
+    if memory and (len(cluster.nodes) <= 1 or loader.memory_gb):
+        return memory.max_workers
+    if len(cluster.nodes) <= 1:
+        return budget_bytes(loader, max(ranks, find_rank().world_size)) // _JOB_WORKER_BYTES
+    # Ray spreads workers by CPUs, so the node with the least memory for each CPU decides.
+    total = DEFAULT_SHARE * cluster.cpus * min(node.memory / node.cpus for node in cluster.nodes)
+    worker = memory.worker if memory else _JOB_WORKER_BYTES
+    return int(min(total / ranks / worker, sys.maxsize))
 
 
 def _nodes_for(cluster: Cluster, workers: int, reserves: bool) -> tuple[Node, ...]:

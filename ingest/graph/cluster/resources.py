@@ -1,8 +1,10 @@
 """Takes a snapshot of a cluster's nodes, and of its free CPUs and GPUs."""
 
+import math
 import os
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 
@@ -18,6 +20,7 @@ class Node:
     id: str
     cpus: float
     has_accelerator: bool = False
+    memory: float = math.inf  # In bytes, including its object store.
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,23 @@ class Cluster:
 def snapshot_cluster(world_size: int = 1) -> Cluster:
     """Returns the connected cluster's resources, as one of `world_size` ranks may use them."""
     nodes = tuple(
-        Node(node["NodeID"], node["Resources"]["CPU"], ACCELERATOR_LABEL in node["Labels"])
-        for node in ray.nodes()
-        if node["Alive"] and node["Resources"].get("CPU")
+        _as_node(node) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
     )
     total = ray.cluster_resources()
     free_cpus, free_gpus = _settled_free_resources(_cpus_and_gpus(total))
     workers = None
     if is_managed_ray():
-        machine = node_limits.this_machine(total.get("CPU", 0), total.get("memory", 0))
+        machine = node_limits.this_machine(total.get("CPU", 0))
         workers = node_limits.workers_for_rank(machine, world_size)
         # Ray does not know that the ranks hold these GPUs, so they are divided equally.
         free_gpus = total.get("GPU", 0) / node_limits.ranks_on_node(os.environ, world_size)
     return Cluster(nodes, free_cpus, free_gpus, workers)
+
+
+def _as_node(node: dict[str, Any]) -> Node:
+    resources = node["Resources"]
+    memory = resources.get("memory", 0) + resources.get("object_store_memory", 0)
+    return Node(node["NodeID"], resources["CPU"], ACCELERATOR_LABEL in node["Labels"], memory)
 
 
 def _settled_free_resources(total: tuple[float, float]) -> tuple[float, float]:

@@ -7,8 +7,7 @@ import shutil
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -18,11 +17,11 @@ import tenacity
 from ingest import node_limits
 from ingest.errors import SetupError
 from ingest.graph.cluster import health, interpreter_exit, ray_internals, shared_ray
+from ingest.graph.cluster.address import cluster_to_join
 from ingest.graph.cluster.session import open_session, wait_for_opening
 
 logger = logging.getLogger("ingest")
 _HEAD_TIMEOUT_S = 20.0
-_ADDRESS_FILE = "ray/ray_current_cluster"  # Where `ray start` leaves it, below RAY_TMPDIR.
 _STORE_FRACTION = 0.3  # Of the memory, for Ray's object store. It is Ray's own default.
 _SMALL_SHARED_MEMORY = 1 << 30
 _managed_job: str | None = None  # The Ray job for which `is_managed_ray` is true.
@@ -80,37 +79,6 @@ def is_managed_ray() -> bool:
     Pools are then sized by the rank's limits on this machine, which Ray knows nothing of.
     """
     return _managed_job == _current_job()
-
-
-def has_cluster() -> bool:
-    """Checks whether there is a Ray to use, without connecting to it.
-
-    Returns:
-        True if this process is connected or `connect` would join a cluster, and False if `connect`
-        would start a private Ray on this machine.
-    """
-    return bool(ray.is_initialized() or cluster_to_join())
-
-
-def cluster_to_join() -> str | None:
-    """Returns the address in `RAY_ADDRESS`, or that of this user's `ray start`, or else None."""
-    address = os.environ.get("RAY_ADDRESS") or _ray_start_address()
-    return None if address == "local" else address
-
-
-def _ray_start_address() -> str | None:
-    """Returns the address that this user's `ray start` has left in Ray's temporary folder.
-
-    All users can write to that folder, so a file that another user owns or could change is ignored.
-    Ray does not document the file. If it moves, `RAY_ADDRESS` has to be set.
-    """
-    temporary = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-    file = Path(temporary, _ADDRESS_FILE)
-    with suppress(OSError):
-        status = file.lstat()
-        if status.st_uid == os.geteuid() and not status.st_mode & 0o002:
-            return file.read_text().strip() or None
-    return None
 
 
 def start_local(**options: Any) -> str:

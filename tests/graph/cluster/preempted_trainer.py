@@ -65,7 +65,12 @@ def main():
         for batch in itertools.islice(batches, steps):
             seen.extend(batch["position"].tolist())
 
-    train(1)
+    def train_until_the_workers_take_over():
+        while not loader.workers:
+            train(1)
+            time.sleep(0.01)
+
+    train_until_the_workers_take_over()
     assert handlers() == before and os.environ["RAY_AUTH_MODE"] == "disabled"
     assert not {"RAY_AUTH_TOKEN", "RAY_BACKEND_LOG_LEVEL"} & set(os.environ)
     assert_private_ray(family())
@@ -90,7 +95,7 @@ def main():
         batches = iter(loader)
         print(f"Resuming without {name}", file=sys.stderr, flush=True)
         with ThreadPoolExecutor() as thread:  # Ray has to outlast the thread that started it.
-            thread.submit(train, 1).result()
+            thread.submit(train_until_the_workers_take_over).result()
         train(20)
     assert handlers() == before and len(seen) == len(set(seen))
     assert_private_ray(family())

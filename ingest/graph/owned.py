@@ -1,0 +1,164 @@
+"""Starts a graph that this process alone reads, and so may hold, resize and give new epochs."""
+
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+import ray
+from ray.data import DataContext, DataIterator
+from ray.exceptions import RayActorError
+
+from ingest.graph import pool_internals
+from ingest.graph.build import Graph, build_dataset
+from ingest.graph.cluster import interpreter_exit
+from ingest.graph.cluster.pool import plan_pool
+from ingest.graph.cluster.resources import snapshot_cluster
+from ingest.graph.cluster.start import connect_rank, is_managed_ray
+from ingest.graph.coordinator import get_coordinator
+from ingest.graph.execution import Execution
+from ingest.graph.growth import PoolSizer
+from ingest.graph.messages import ExecutionKey
+from ingest.node_limits import cpu_affinity
+from ingest.plan.work import Start, Tasks, Work
+from ingest.samples.block import Block
+from ingest.samples.memory import MemoryPlan, require_room
+from ingest.samples.pipeline import Pipeline
+
+# The executions in this process whose workers reserve CPUs while they run.
+_reserving_cpus: "weakref.WeakSet[Execution]" = weakref.WeakSet()
+
+
+def start(
+    pipeline: Pipeline,
+    work: Work,
+    memory: MemoryPlan,
+    world_size: int,
+    *,
+    is_persistent: bool = False,
+    context: DataContext | None = None,
+    first_block: Block | None = None,
+    starts_full: bool = False,
+) -> "OwnedExecution":
+    """Connects to Ray, sizes a pool for one of `world_size` ranks, and starts a graph for `work`.
+
+    Ranks that start at different moments would race for the free CPUs. So with several ranks the
+    workers reserve none: each rank then sees the same CPUs free, and gets an equal pool.
+
+    Args:
+        is_persistent: Makes the graph wait for `start_epoch` when `work` is done.
+        first_block: As for `run`.
+        starts_full: Starts all the workers that the pool may have, whatever the demand.
+    """
+    connect_rank(world_size)
+    with interpreter_exit.delayed():
+        cluster, loader = snapshot_cluster(world_size), pipeline.catalog.config.loader
+        pool = plan_pool(
+            cluster,
+            loader,
+            ranks=1
+            if is_managed_ray()
+            else world_size,  # There, the snapshot has a limit per rank.
+            may_reserve=world_size == 1 and not any(other.is_running for other in _reserving_cpus),
+            max_blocks=None if is_persistent else Tasks(work, memory.block_size).max_blocks,
+            memory=memory,
+            is_validation=pipeline.catalog.split == "validation",
+        )
+        if len(cluster.nodes) == 1 or loader.memory_gb:  # Or the workers use other nodes' memory.
+            require_room(memory, loader, pool.initial_size, world_size)
+        pool = replace(pool, initial_size=pool.size) if starts_full else pool
+        cores = cpu_affinity(psutil.Process()) if is_managed_ray() else None
+        graph = Graph(pipeline, work, memory, pool, get_coordinator(), cores)
+    context = context or DataContext.get_current()
+    return run(graph, context, is_persistent=is_persistent, first_block=first_block)
+
+
+def run(
+    graph: Graph,
+    context: DataContext,
+    *,
+    is_persistent: bool = False,
+    first_block: Block | None = None,
+) -> "OwnedExecution":
+    """Builds and starts a graph that only this process will read, with no operators added.
+
+    `first_block` is given if this process has begun the work itself. The graph is then on hold.
+    """
+    name, sizer = uuid.uuid4().hex, PoolSizer(graph.pool.initial_size)
+    key = ExecutionKey(name, name, is_persistent, is_held=first_block is not None)
+    if first_block is not None:
+        report = first_block.report
+        graph = replace(graph, will_decode=report.cached_frames < report.frames)
+    pool_internals.sizers[name] = sizer
+    with interpreter_exit.delayed():
+        iterator = build_dataset(graph, key, context).iterator()
+        timeout_s = graph.pipeline.catalog.config.loader.stall_timeout_s
+        execution = OwnedExecution(iterator, graph, key, timeout_s, sizer)
+    if graph.pool.cpus:
+        _reserving_cpus.add(execution)
+    return execution
+
+
+class OwnedExecution(Execution):
+    """A graph that `run` started. It is a `PersistentSource`, and may be a `HeldGraph`."""
+
+    def __init__(
+        self,
+        iterator: DataIterator,
+        graph: Graph,
+        key: ExecutionKey,
+        stall_timeout_s: float,
+        sizer: PoolSizer,
+    ) -> None:
+        super().__init__(iterator, graph.coordinator, key, stall_timeout_s)
+        self._graph, self._sizer = graph, sizer
+        self._workers_up: Future[bool] | None = None
+        self._released: ray.ObjectRef | None = None
+
+    @property
+    def workers(self) -> int:
+        return self._sizer.size
+
+    @property
+    def max_workers(self) -> int:
+        return max(self.workers, int(min(self._graph.pool.size, self._sizer.limit())))
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the workers of a held graph are up, or it has failed. It does not block."""
+        if not self._inbox.empty():  # While it is held, that can only be an error.
+            return True
+        if (answer := self._workers_up) is not None:
+            if not answer.done():
+                return False
+            if answer.exception() or answer.result():
+                return True
+        wait = self._coordinator.wait_for_workers.remote(self._key, self.workers)
+        self._workers_up = wait.future()
+        return False
+
+    def __iter__(self) -> Iterator[Block]:
+        self._sizer.demand = self.demand  # Until now, the trainer has not waited for this pool.
+        return super().__iter__()
+
+    def limit_workers(self, limit: Callable[[], float]) -> None:
+        self._sizer.limit = limit
+
+    def release(self, work: Work, start: Start) -> None:
+        """Lets a held graph make the blocks of `work` from `start` on. It does not block."""
+        if not self._ray_failure:
+            tasks = replace(self._graph.tasks(work), start=start)
+            self._released = self._coordinator.release.remote(self._key, tasks)
+
+    def start_epoch(self, work: Work) -> bool:
+        """Gives the running graph its next epoch. Returns False if a new graph is needed for it."""
+        with suppress(RayActorError):
+            if not self._ray_failure:
+                if self._released is not None:  # An async actor may reorder calls.
+                    ray.get(self._released)
+                tasks = self._graph.tasks(work)
+                return bool(ray.get(self._coordinator.start_epoch.remote(self._key, tasks)))
+        return False
