@@ -44,7 +44,8 @@ class Period:
     samples: int
     stage_s: Mapping[str, float]
     cached: float | None  # The share of camera frames that came from the cache, if there are any.
-    pool_can_grow: bool = False  # At its end.
+    workers: int  # All ranks' decode workers at its end.
+    max_workers: int  # How many the cores and the memory budget allow.
 
 
 def diagnose(setup: Setup, whole: Period, late: Period) -> tuple[str, str]:
@@ -58,7 +59,7 @@ def diagnose(setup: Setup, whole: Period, late: Period) -> tuple[str, str]:
     if late.waiting <= DATA_BOUND:
         if is_cached and (whole.cached or 0) < (late.cached or 0):
             return "first_pass", "The waits ended once the first pass had filled the cache."
-        return "start", "The waits ended once the loader had started. A longer run waits no more."
+        return "start", "The waits ended once the loader had started. A longer run waits less."
     stage = max(("decode", "read", "values", "cache"), key=lambda name: late.stage_s.get(name, 0))
     is_first_pass = whole.samples - late.samples < setup.frames  # When `late` began.
     if stage == "read" and setup.is_remote and not is_cached:
@@ -68,6 +69,11 @@ def diagnose(setup: Setup, whole: Period, late: Period) -> tuple[str, str]:
         return "cores", (
             "The trainers' own threads leave no core for loading. Lower train.cpus_per_worker or "
             "train.workers, or add CPUs."
+        )
+    if not late.workers and setup.decode_workers != 0:
+        return (
+            "start",
+            "The run ended before its decode workers had started. A longer one waits less.",
         )
     pool = _pool_advice(setup, late)
     if stage == "decode" and not is_cached:
@@ -101,6 +107,6 @@ def _pool_advice(setup: Setup, late: Period) -> str:
             f"loader.decode_workers is {setup.decode_workers}. Unset it, and the pool grows while "
             "the trainer waits."
         )
-    if late.pool_can_grow:
+    if late.workers < late.max_workers:
         return "The pool of workers was still growing, so a longer run will wait less."
-    return "The pool of workers is at its limit, so more need more CPUs or memory."
+    return f"The pool is at its limit of {late.workers}. Add CPUs, or raise loader.memory_gb."

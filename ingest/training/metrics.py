@@ -52,6 +52,8 @@ class Recorder:
             "skipped": skipped - self._skipped,
             "frames": stats.frames - self._frames,
             "cached_frames": stats.cached_frames - self._cached_frames,
+            "workers": stats.workers,
+            "max_workers": stats.max_workers,
             **extra,
         }
         if len(stats.warnings) > self._warning_count:

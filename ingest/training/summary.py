@@ -16,13 +16,14 @@ class _Totals:
     def __init__(self) -> None:
         self.by_rank: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self.stage_s: Counter[str] = Counter()
-        self.pool_can_grow = False
+        self.pools: dict[int, tuple[int, int]] = {}  # Each rank's latest size, and its limit.
 
     def add(self, line: Line, is_first: bool) -> None:
         """Adds a line. A run's first step includes the start, so its times do not count."""
         keys = ["frames", "cached_frames", *(() if is_first else ("samples", "step_s", "wait_s"))]
         self.by_rank[line["rank"]].update({key: line[key] for key in keys})
         self.stage_s.update(line["stage_s"])
+        self.pools[line["rank"]] = line["workers"], line["max_workers"]
 
     @classmethod
     def join(cls, parts: list["_Totals"]) -> "_Totals":
@@ -31,7 +32,7 @@ class _Totals:
             for rank, sums in part.by_rank.items():
                 joined.by_rank[rank].update(sums)
             joined.stage_s.update(part.stage_s)
-            joined.pool_can_grow = part.pool_can_grow
+            joined.pools |= part.pools
         return joined
 
     def period(self) -> Period:
@@ -41,7 +42,8 @@ class _Totals:
         )
         waiting = max((r["wait_s"] / r["step_s"] for r in ranks if r["step_s"]), default=0.0)
         share = cached / frames if frames else None
-        return Period(waiting, samples, self.stage_s, share, self.pool_can_grow)
+        workers, limit = map(sum, zip(*self.pools.values(), strict=True))
+        return Period(waiting, samples, self.stage_s, share, workers, limit)
 
 
 class SummaryBuilder:

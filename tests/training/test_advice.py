@@ -12,10 +12,10 @@ SETUP = Setup(frames=1000, spare_cpus=8)
 FIRST_PASS = {"frames": 10**6}
 
 
-def waiting_for(stage, cached, **others):
+def waiting_for(stage, cached, workers=8):
     """Returns the whole and the second half of a run that waits throughout."""
     stage_s = dict.fromkeys(("read", "decode", "values", "cache"), 1.0) | {stage: 9.0}
-    late = Period(0.4, 5000, stage_s, cached, **others)
+    late = Period(0.4, 5000, stage_s, cached, workers, max_workers=8)
     return replace(late, samples=10_000), late
 
 
@@ -44,12 +44,18 @@ def test_a_run_that_waits_to_its_end(setup, stage, cached, cause, words):
 
 
 @pytest.mark.parametrize(
-    ("workers", "can_grow", "words"),
-    [(None, True, "still growing"), (None, False, "at its limit"), (0, False, "is 0. Unset it")],
+    ("setting", "workers", "words"),
+    [
+        (None, 0, "before its decode workers had started"),
+        (None, 4, "still growing"),
+        (None, 8, "at its limit of 8"),
+        (0, 0, "is 0. Unset it"),
+        (2, 2, "is 2. Unset it"),
+    ],
 )
-def test_the_pool(workers, can_grow, words):
-    periods = waiting_for("decode", 0, pool_can_grow=can_grow)
-    assert words in diagnose(replace(SETUP, decode_workers=workers), *periods)[1]
+def test_the_pool(setting, workers, words):
+    periods = waiting_for("decode", 0, workers)
+    assert words in diagnose(replace(SETUP, decode_workers=setting), *periods)[1]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +83,7 @@ def test_waits_that_have_ended_are_told_from_those_that_last(
     assert (summary["samples_per_s"], summary["first_batch_s"]) == (8, 9)
     assert summary["waiting"] == pytest.approx(0.5 * max(waits_until - 1, 0) / 499)
     assert summary["longest_wait_s"] == 0.5 * bool(waits_until)
+    assert ("at its limit of 4" in summary["advice"]) == (cause == "cache")
     assert summary["stage_s"] == {"read": 2000, "decode": 1000}
     assert f"{limit}. {summary['advice']}" in format_summary(summary | {"run_dir": "r"})
 

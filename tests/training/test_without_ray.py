@@ -43,6 +43,8 @@ def line(step, wait_s=0.0):
         "skipped": 0,
         "frames": 0,
         "cached_frames": 0,
+        "workers": 0,
+        "max_workers": 0,
     } | timing
 
 
