@@ -7,9 +7,8 @@ from collections import deque
 import numpy as np
 from numpy.typing import DTypeLike
 
-# Large arrays from malloc start 16 bytes into a page. Some AMD processors copy several times slower
-# to a destination that is so few bytes past its source's place in a page, as the kernel would when
-# it reads frames from the cache.
+# Large arrays from malloc start 16 bytes into a page. On some AMD processors, the kernel reads
+# cached frames into such memory much more slowly than into aligned memory.
 _ALIGNMENT = 4096
 
 
