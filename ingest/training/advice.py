@@ -88,10 +88,13 @@ def diagnose(setup: Setup, whole: Period, late: Period) -> tuple[str, str]:
         )
     if stage == "values" and setup.has_user_code:
         return "user_code", f"Your hook or transforms take the most time. Speed them up. {pool}"
-    if stage == "cache" or (stage == "read" and is_cached):
+    if stage == "read" and is_cached:
         return "cache", (
-            f"The frame cache takes the most time. Keep loader.cache_dir on a fast disk. {pool}"
+            f"The frames are cached, but the model takes them faster than they are copied. {pool} "
+            "A cache that is larger than the memory also needs a fast disk."
         )
+    if stage == "cache":
+        return "cache", "Writing the frame cache is slow. Put loader.cache_dir on a fast disk."
     if stage == "read":
         return "local_reads", (
             "Reading the files takes the most time. Raise loader.cache_mb, and on a network disk "
@@ -109,4 +112,7 @@ def _pool_advice(setup: Setup, late: Period) -> str:
         )
     if late.workers < late.max_workers:
         return "The pool of workers was still growing, so a longer run will wait less."
-    return f"The pool is at its limit of {late.workers}. Add CPUs, or raise loader.memory_gb."
+    remedy = (
+        "Add CPUs" if late.workers >= setup.spare_cpus else "Raise loader.memory_gb, or free CPUs"
+    )
+    return f"The pool is at its limit of {late.workers}. {remedy}."

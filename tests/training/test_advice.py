@@ -48,7 +48,7 @@ def test_a_run_that_waits_to_its_end(setup, stage, cached, cause, words):
     [
         (None, 0, "before its decode workers had started"),
         (None, 4, "still growing"),
-        (None, 8, "at its limit of 8"),
+        (None, 8, "at its limit of 8. Add CPUs"),
         (0, 0, "is 0. Unset it"),
         (2, 2, "is 2. Unset it"),
     ],
@@ -83,7 +83,7 @@ def test_waits_that_have_ended_are_told_from_those_that_last(
     assert (summary["samples_per_s"], summary["first_batch_s"]) == (8, 9)
     assert summary["waiting"] == pytest.approx(0.5 * max(waits_until - 1, 0) / 499)
     assert summary["longest_wait_s"] == 0.5 * bool(waits_until)
-    assert ("at its limit of 4" in summary["advice"]) == (cause == "cache")
+    assert ("limit of 4. Raise loader.memory_gb" in summary["advice"]) == (cause == "cache")
     assert summary["stage_s"] == {"read": 2000, "decode": 1000}
     assert f"{limit}. {summary['advice']}" in format_summary(summary | {"run_dir": "r"})
 
