@@ -55,7 +55,7 @@ def temporary_home(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_keep_quiet():
-    """Disables `keep_quiet`, which would silence pytest's log handlers for good."""
+    """Disables `keep_quiet`, whose effect would outlast the test that calls it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ingest.keep_quiet", lambda: None)
         yield

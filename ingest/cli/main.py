@@ -52,18 +52,10 @@ def _load(target: str, overrides: list[str] | None) -> "ingest.Config":
     return ingest.parse_config({"mixture": {"datasets": [{"path": target}]}}, overrides or ())
 
 
-def _uses_ray(config: "ingest.Config") -> bool:
-    return config.loader.decode_workers != 0
-
-
-def _run(
-    job: Callable[[], Any], as_json: bool, as_text: Callable[[Any], str], uses_ray: bool
-) -> Any:
+def _run(job: Callable[[], Any], as_json: bool, as_text: Callable[[Any], str]) -> Any:
     """Runs a job, and prints its result. Nothing else reaches standard output."""
     stdout = sys.stdout
-    with redirect_stdout(sys.stderr):  # Ray prints some of its warnings there.
-        if uses_ray:
-            ingest.keep_quiet()
+    with redirect_stdout(sys.stderr):  # The user's hooks may print there, and so may Ray.
         result = job()
         print(json.dumps(result) if as_json else as_text(result), file=stdout)
     return result
@@ -78,7 +70,7 @@ def train(config: ConfigPath, overrides: Overrides = None, as_json: Json = False
     """
     started_at = psutil.Process().create_time()
     job = partial(ingest.training.run, _load(config, overrides), started_at=started_at)
-    _run(job, as_json, format_summary, uses_ray=True)
+    _run(job, as_json, format_summary)
 
 
 @command
@@ -110,7 +102,7 @@ def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = Fa
     loaded = _load(config, overrides)
     samples = ingest.training.samples_in_run(loaded)
     job = partial(ingest.describe, loaded, samples=samples, memory=True)
-    _run(lambda: job() | {"samples": samples}, as_json, text.describe, uses_ray=False)
+    _run(lambda: job() | {"samples": samples}, as_json, text.describe)
 
 
 @command
@@ -127,7 +119,7 @@ def bench(
     It reports samples per second, the time to the first batch, waits, and the time in each stage.
     """
     loaded = _load(config, overrides)
-    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench, _uses_ray(loaded))
+    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench)
 
 
 @command
@@ -145,7 +137,7 @@ def prepare(
     """
     loaded = _load(config, overrides)
     job = partial(ingest.prepare, loaded, out, min_psnr=min_psnr)
-    _run(job, as_json, text.prepare, _uses_ray(loaded))
+    _run(job, as_json, text.prepare)
 
 
 @command
@@ -188,7 +180,7 @@ def check(
         result = found.to_dict()
         return result | next_step(result, target, overrides or [], _is_config(target), refusal)
 
-    result = _run(job, as_json, text.check, _uses_ray(config))
+    result = _run(job, as_json, text.check)
     has_warnings = any(dataset["warnings"] for dataset in result["datasets"])
     raise typer.Exit(0 if result["usable"] and not (strict and has_warnings) else 1)
 
@@ -208,7 +200,7 @@ def stats(
     decoded.
     """
     loaded = _load(config, overrides)
-    _run(lambda: ingest.stats(loaded, out), as_json, text.stats, _uses_ray(loaded))
+    _run(lambda: ingest.stats(loaded, out), as_json, text.stats)
 
 
 @command

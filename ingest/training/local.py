@@ -76,7 +76,6 @@ def _train(job: Job) -> None:
 
     from ingest.training.loop import Trainer, bind_gloo_to, train_loop
 
-    ingest.keep_quiet()
     config, device = job.config, torch.device("cpu")
     if config.train.use_gpu is not False and torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", 0))

@@ -32,6 +32,7 @@ class RayTrainers:
     """
 
     def __init__(self, settings: ingest.TrainConfig) -> None:
+        ingest.keep_quiet()  # Each trainer would print its traceback before we report the error.
         self._settings, self._threads = settings, ThreadPoolExecutor(2)
         self._connected = self._threads.submit(ingest.connect)
         self._imported = self._threads.submit(importlib.import_module, "torch")

@@ -134,7 +134,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=PARTS)
     if part := parser.parse_args().part:
-        ingest.keep_quiet()
         print(part, json.dumps(PARTS[part](), indent=1))
     else:  # Each in a process of its own, so that memory and Ray start afresh.
         for part in PARTS:

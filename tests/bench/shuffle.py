@@ -88,7 +88,6 @@ def validation_loss(settings, train, held_out, indices):
 
 
 if __name__ == "__main__":
-    ingest.keep_quiet()
     torch.set_num_threads(1)
     print("| Dataset | Order | Validation loss by seed | Mean ± std |\n|---|---|---|--:|")
     for name in CAMERAS:

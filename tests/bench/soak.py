@@ -68,5 +68,4 @@ if __name__ == "__main__":
     parser.add_argument("--blocks", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, default=1200)
     arguments = parser.parse_args()
-    ingest.keep_quiet()
     print(json.dumps(soak(arguments.blocks, arguments.seconds), indent=1))

@@ -141,7 +141,6 @@ if __name__ == "__main__":
     for part in parts:
         if part not in ROWS or not pythons[ROWS[part][1]]:
             parser.error(f"For {part}, give its environment's Python. Or name the parts to run.")
-    ingest.keep_quiet()
     if parts:
         print(HEADER, flush=True)
     for part in parts:

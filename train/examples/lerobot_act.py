@@ -29,7 +29,6 @@ config = ingest.parse_config(
         "loader": {"batch_size": 8},
     }
 )
-ingest.keep_quiet()
 ingest.stats(config)
 
 shapes = ingest.describe(config)["shapes"]

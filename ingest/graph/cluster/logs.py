@@ -1,8 +1,8 @@
-"""Decides which of Ray's lines reach the terminal. Its log files get them all regardless.
+"""Decides which of Ray's lines reach the terminal. Its log files are written regardless.
 
 If ingest started or joined Ray, none does. If the script called `ray.init`, only the lines of our
 own graph are hidden. What the user's code prints in a worker is shown in both cases. Ray is
-imported late, because the commands call `keep_quiet` whether or not they will need it.
+imported late, so that a call of `keep_quiet` does not load it.
 """
 
 import functools
@@ -27,6 +27,10 @@ _RAY_LINES = re.compile(
     r"\[\d{4}-\d\d-\d\d [\d:,]+ [IWE] \d+ \d+\]|\[Gloo\] Rank|Setting up process group for"
     "|Moving model to device|Wrapping provided model in|Reporting training result"
 )
+# Stopping a graph kills its actors in mid-task, which Ray reports as a failure.
+_OUR_GRAPH_STOPPED = re.compile(
+    r"Task MapWorker\(\S*(TokenSource|ReadAndDecode)\S* failed.*ray\.kill"
+)
 
 _hides_everything = False
 _owns_logging = False
@@ -37,8 +41,8 @@ _muted_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 def keep_quiet() -> None:
     """Hides the workers' prints too, and Ray's log lines even if the script called `ray.init`.
 
-    It lasts for the rest of the process. The lines stay in Ray's log folder, and INGEST_VERBOSE=1
-    shows them again.
+    It lasts for the rest of the process. After the script's own `ray.init`, the workers' prints
+    follow its `log_to_driver`. INGEST_VERBOSE=1 shows everything again.
     """
     global _hides_everything
     _hides_everything = True
@@ -99,8 +103,10 @@ def _is_quiet() -> bool:
 
 
 def _shows_record(record: logging.LogRecord) -> bool:
-    """Returns whether a record of one of Ray's loggers, made in this thread, is to be printed."""
+    """Returns whether Ray's handler is to print a record that this thread has made."""
     global _has_seen_our_error
+    if record.name.partition(".")[0] != "ray":  # Ray Train puts its handler on the root logger too.
+        return True
     if record.exc_info and cause_of(record.exc_info[1]):  # Ray Data logs it, and then raises it.
         _has_seen_our_error = True
         return False
@@ -124,7 +130,8 @@ def _works_for_our_graph() -> bool:
 def _lines_to_show(output: dict[str, Any]) -> list[str] | None:
     """Returns the lines to print of another process's output, or None to leave that to Ray."""
     if not _is_quiet():
-        return None
+        is_ours = not is_verbose() and all(map(_OUR_GRAPH_STOPPED.match, output["lines"]))
+        return [] if is_ours else None
     is_worker = str(output.get("pid")).isdigit()  # The others have names, such as "raylet".
     is_rays = output["is_err"] and _RAY_ACTORS.match(output.get("actor_name") or "")
     if _hides_everything or is_rays or not is_worker:

@@ -33,6 +33,7 @@ def connect(**options: Any) -> None:
 
     It does nothing if Ray is running already. Loaders and jobs call it themselves. A local cluster
     listens on loopback only, and has an auth token of its own. No signal handler is changed.
+    Ray's log lines stay off the terminal, unless `options` has `logging_level` or `logging_config`.
 
     Args:
         **options: Arguments for `ray.init`.
@@ -149,7 +150,10 @@ def _require_reachable(address: str) -> None:
     if "://" in host or not port.isdigit():
         raise ConnectionError("that is not host:port, and a dashboard's URL serves only `ray job`")
     retrying = tenacity.Retrying(  # The head may be starting.
-        wait=tenacity.wait_fixed(0.5), stop=tenacity.stop_after_delay(_HEAD_TIMEOUT_S), reraise=True
+        wait=tenacity.wait_fixed(0.5),
+        stop=tenacity.stop_after_delay(_HEAD_TIMEOUT_S),
+        before_sleep=lambda _: interpreter_exit.raise_if_begun(),
+        reraise=True,
     )
     try:
         retrying(socket.create_connection, (host.strip("[]"), int(port)), _HEAD_TIMEOUT_S).close()

@@ -32,7 +32,6 @@ def run(options: Options) -> None:
     setup = import_seam("gr00t.model.gr00t_n1d7.setup", _DATASET_SEAM, TESTED)
     stock_run = experiment.run
     require_names(stock_run, ["Gr00tTrainer"], TESTED)
-    ingest.keep_quiet()
 
     def run_config(config: Any) -> None:
         is_single = not options.config and len(config.data.datasets[0].dataset_paths) == 1

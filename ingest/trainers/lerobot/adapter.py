@@ -73,7 +73,6 @@ class Adapter:
         @parser.wrap()
         def train(cfg: TrainPipelineConfig) -> None:
             refuse({"--job.target": cfg.job.is_remote}, "Run this command on that machine.")
-            ingest.keep_quiet()
             with remedies_as_flags(lambda: not self._options.config):
                 if self._options.verify:
                     self._verify(cfg)

@@ -42,7 +42,6 @@ def run(options: Options) -> None:
     normalize = import_seam("openpi.shared.normalize", _NORMALIZE_SEAM, TESTED)
     remedy = f"An openpi checkpoint is not made for one dataset. Remove it, or give {NO_SERVING}."
     refuse_robot_choice(options, remedy)
-    ingest.keep_quiet()
     adapter = Adapter(options)
     script = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1].endswith(".py") else None
     script = script or _default_script(Path(str(stock.__file__)))

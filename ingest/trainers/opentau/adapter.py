@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-import ingest
 from ingest.trainers.bench import StockLoader, bench
 from ingest.trainers.launcher import import_seam, require_names
 from ingest.trainers.opentau.internals import TESTED, check_seam, members_of
@@ -35,7 +34,6 @@ def run(options: Options) -> None:
         command = [sys.executable, "-m", "accelerate.commands.launch", *config]
         os.execv(sys.executable, [*command, "-m", "ingest.trainers.opentau", *options.command_line])
     check_seam()
-    ingest.keep_quiet()
     if options.verify or options.bench:
         _verify_or_bench(options)
     script = import_seam("opentau.scripts.train", _MAKE | {"train": ["cfg"]}, TESTED)

@@ -7,6 +7,8 @@ import faulthandler
 import ipaddress
 import itertools
 import os
+import random
+import re
 import signal
 import sys
 import time
@@ -59,7 +61,7 @@ def main():
     config, signals, seen = ingest.load_config(sys.argv[1]), [], []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     before, loader = handlers(), ingest.loader(config, format="numpy")
-    batches = iter(loader)
+    generator, excepthook, batches = random.getstate(), sys.excepthook, iter(loader)
 
     def train(steps):
         for batch in itertools.islice(batches, steps):
@@ -72,7 +74,12 @@ def main():
 
     train_until_the_workers_take_over()
     assert handlers() == before and os.environ["RAY_AUTH_MODE"] == "disabled"
-    assert not {"RAY_AUTH_TOKEN", "RAY_BACKEND_LOG_LEVEL"} & set(os.environ)
+    assert not {"RAY_AUTH_TOKEN", "RAY_BACKEND_LOG_LEVEL", "PYTHONBREAKPOINT"} & set(os.environ)
+    assert random.getstate() == generator and sys.excepthook is excepthook
+    unneeded = "dashboard.py|DashboardAgent|/monitor.py|StatsActor|AutoscalingCoordinator"
+    for process in family():
+        with suppress(psutil.NoSuchProcess):
+            assert not re.search(unneeded, " ".join(process.cmdline()[:3]))
     assert_private_ray(family())
     assert os.getpgid(0) == os.getpid()
     os.killpg(os.getpid(), signal.SIGTERM)

@@ -32,7 +32,7 @@ def test_a_script_keeps_its_signals_and_outlives_its_private_ray(marked, tmp_pat
     )
     assert result.returncode == -signal.SIGKILL, result.stderr
     healthy, _, afterwards = result.stderr.partition("Resuming without ray::Coordinator")
-    assert "log level" not in result.stderr and "max_restarts" not in healthy
+    assert not healthy and "log level" not in result.stderr and result.stdout.count("\n") == 1
     assert "raylet on this node has died" in afterwards and "Traceback" not in afterwards
 
     def is_running(pid):
