@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from ingest.samples.demand import Demand
 
-_WINDOW_S = 2.0
+# The consumer has to wait in every window for this long. One wait, as at the start of a sampler's
+# epoch, is no reason to grow.
+_WINDOW_S, _SUSTAINED_S = 1.5, 4.5
 _WAITING = 0.01  # A consumer that waits for less than this fraction of the time has enough.
 _HEADROOM, _MAX_FACTOR = 1.25, 4
 # If the rate is within these factors of the rate before the last growth, that growth did not help.
@@ -22,44 +24,50 @@ class Reading:
     wait_s: float  # How long the consumer has waited for it so far.
     blocks: int  # How many it has made so far.
 
+    def waiting_since(self, earlier: "Reading") -> float:
+        """Returns the fraction of the time since `earlier` for which the consumer has waited."""
+        return (self.wait_s - earlier.wait_s) / (self.time - earlier.time)
+
 
 class PoolSizer:
     """Grows a pool while its consumer waits. It never shrinks one.
 
-    It measures over windows in which every worker makes a block. A window counts only once all the
-    workers are up and have made their first block, since the consumer's wait until then says
-    nothing about the pool's size.
+    It measures over windows in which every worker makes a block. The first window after all the
+    workers are up does not count, since the wait for their first blocks says nothing about the
+    pool's size.
 
     Attributes:
         size: The number of workers that the pool should have now.
+        running: How many it had at the last reading.
         demand: The trainer's waits. It is None until the trainer depends on this pool.
         limit: Returns a further limit on the size, which may change.
     """
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size = self.running = size
         self.demand: Demand | None = None
         self.limit: Callable[[], float] = lambda: math.inf
         self._start: Reading | None = None
-        self._is_warm = False
+        self._calm_at: Reading | None = None  # The end of the last window without a wait.
         self._rate_before_growth: float | None = None
 
     def update(self, now: Reading, running: int, max_size: Callable[[], int]) -> None:
         """Takes a reading of a pool with `running` workers, and may raise `size` to `max_size`."""
-        start = self._start
+        start, self.running = self._start, running
         if running < self.size or start is None:
-            self._start, self._is_warm = now, False
+            self._start, self._calm_at = now, None
             return
-        elapsed_s, blocks = now.time - start.time, now.blocks - start.blocks
-        if blocks < self.size or (self._is_warm and elapsed_s < _WINDOW_S):
+        if now.blocks - start.blocks < self.size or now.time - start.time < _WINDOW_S:
             return
-        self._start, was_warm, self._is_warm = now, self._is_warm, True
-        if not was_warm:
+        self._start, since = now, self._calm_at
+        if since is None or now.waiting_since(start) < _WAITING:
+            self._calm_at = now
+            self._rate_before_growth = self._rate_before_growth if since is None else None
             return
-        waiting, rate = (now.wait_s - start.wait_s) / elapsed_s, blocks / elapsed_s
-        if waiting < _WAITING:
-            self._rate_before_growth = None
+        if (elapsed_s := now.time - since.time) < _SUSTAINED_S:
             return
+        self._calm_at = now
+        waiting, rate = now.waiting_since(since), (now.blocks - since.blocks) / elapsed_s
         before = self._rate_before_growth
         if before and _SAME_RATE[0] < rate / before < _SAME_RATE[1]:
             return

@@ -120,7 +120,7 @@ class OwnedExecution(Execution):
 
     @property
     def workers(self) -> int:
-        return self._sizer.size
+        return max(1, self._sizer.running)
 
     @property
     def max_workers(self) -> int:
@@ -136,7 +136,7 @@ class OwnedExecution(Execution):
                 return False
             if answer.exception() or answer.result():
                 return True
-        wait = self._coordinator.wait_for_workers.remote(self._key, self.workers)
+        wait = self._coordinator.wait_for_workers.remote(self._key, self._sizer.size)
         self._workers_up = wait.future()
         return False
 

@@ -39,7 +39,8 @@ class _ResizePools(ExecutionCallback):
         """Updates the size of each pool of ours. Ray calls it after every scheduler step."""
         settings: _Settings = executor._data_context.get_config(_KEY)
         for operator, state in executor._topology.items():
-            if _OPERATOR in operator.name:
+            # A union is named after its inputs too, but has no pool.
+            if _OPERATOR in operator.name and operator.get_autoscaling_actor_pools():
                 self._resize(executor, operator, state, settings)
 
     def _resize(self, executor: Any, operator: Any, state: Any, settings: _Settings) -> None:
@@ -47,6 +48,7 @@ class _ResizePools(ExecutionCallback):
         if operator not in self._unread:
             self._unread[operator] = _UnreadBlocks(actors.min_size(), actors.max_size())
         unread = self._unread[operator]
+        wait_s: float | None
         if (sizer := sizers.get(settings.execution)) is None:
             sizer, wait_s = unread.sizer, unread.wait_s(now, state.output_queue.num_blocks)
         else:
@@ -54,7 +56,9 @@ class _ResizePools(ExecutionCallback):
 
         def max_size() -> int:
             cpus = ray.cluster_resources().get("CPU", 0)
-            return min(unread.max_size, settings.pool.size_with(cpus))
+            # On a full cluster, one worker that waits for a CPU makes an autoscaler add a node.
+            is_full = ray.available_resources().get("CPU", 0) < 1
+            return min(unread.max_size, settings.pool.size_with(cpus) + is_full)
 
         if wait_s is not None:
             reading = Reading(now, wait_s, operator.metrics.num_tasks_finished)

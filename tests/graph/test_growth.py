@@ -49,3 +49,11 @@ def test_it_grows_later_if_the_trainer_speeds_up():
 
 def test_it_stops_when_more_workers_do_not_help():
     assert final_size(1000, ceiling=1.5) == 8
+
+
+def test_a_wait_at_the_start_of_each_epoch_is_no_reason_to_grow():
+    sizer = PoolSizer(2)
+    for step in range(10_000):
+        epochs, within = divmod(step * STEP_S, 20.3)
+        sizer.update(Reading(step * STEP_S, epochs + min(within, 1), step), 2, lambda: 191)
+    assert sizer.size == 2

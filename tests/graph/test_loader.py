@@ -86,6 +86,7 @@ def test_the_pool_takes_over_without_a_gap_and_grows_only_while_the_trainer_wait
 ):
     monkeypatch.setattr("ingest.graph.cluster.pool._INITIAL_SIZE", 1)
     monkeypatch.setattr("ingest.graph.growth._WINDOW_S", 0.5)
+    monkeypatch.setattr("ingest.graph.growth._SUSTAINED_S", 1.5)
     monkeypatch.setattr("ingest.node_limits.workers_for_rank", lambda *_: 2)
 
     def slow(sample):
@@ -108,6 +109,6 @@ def test_the_pool_takes_over_without_a_gap_and_grows_only_while_the_trainer_wait
         train(0.4, lambda: len(found) > taken_over + 8)
         assert loader.workers == 1
         train(0, lambda: len(set(joined(found)["pid"])) == 3)
-        assert (loader.stats.workers, loader.stats.max_workers) == (2, 2)
+        assert (loader.workers, loader.stats.max_workers) == (2, 2)
     assert found[0]["pid"][0] == os.getpid()
     assert joined(found)["position"].tolist() == list(range(32 * len(found)))
