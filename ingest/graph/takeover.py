@@ -177,6 +177,7 @@ class Takeover:
                 pipeline.map_sample,
                 uses_caches=True,
                 threads=self._threads,
+                logs_skips=False,
             )
             # A thread that is inside a decoder when the interpreter exits can abort the process.
             with closing(maker), interpreter_exit.delayed(self._end_threads, _SHUTDOWN_TIMEOUT_S):

@@ -42,7 +42,11 @@ class ReadAndDecode:
             set_cpu_affinity(cores)
         self._pipeline, self._coordinator, self._key = pipeline, coordinator, key
         self._maker = BlockMaker(
-            pipeline.catalog, pipeline.transforms, pipeline.map_sample, uses_caches=True
+            pipeline.catalog,
+            pipeline.transforms,
+            pipeline.map_sample,
+            uses_caches=True,
+            logs_skips=not key.is_run_by_ingest,
         )
         _warm_up(self._maker, will_decode or pipeline.catalog.config.loader.frame_cache_gb == 0)
         self._is_ordered = is_ordered

@@ -48,7 +48,11 @@ class InProcessBlocks:
     def __iter__(self) -> Iterator[Block]:
         pipeline = self._pipeline
         maker = BlockMaker(
-            pipeline.catalog, pipeline.transforms, pipeline.map_sample, uses_caches=True
+            pipeline.catalog,
+            pipeline.transforms,
+            pipeline.map_sample,
+            uses_caches=True,
+            logs_skips=False,
         )
         while self._next_work:
             work, size = self._next_work.pop(), 0

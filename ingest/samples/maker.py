@@ -40,7 +40,8 @@ class BlockMaker:
 
     `uses_caches` turns on the node's caches of frames and of remote files. A job that reads
     everything once has no use for them. With several `threads`, they share the decoding and the
-    cache reads of each block, and `close` ends them.
+    cache reads of each block, and `close` ends them. `logs_skips` is off where a consumer logs the
+    skips of all its blocks' reports.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class BlockMaker:
         *,
         uses_caches: bool = False,
         threads: int = 1,
+        logs_skips: bool = True,
     ) -> None:
         self._catalog, self._map_sample = catalog, map_sample
         self._numbers = NumberSteps(catalog, transforms)
@@ -66,7 +68,7 @@ class BlockMaker:
         self._frame_cache: FrameCache | None = None
         self._cache_lock = threading.Lock()
         self._damaged_gops: set[tuple[int, ...]] = set()
-        self._skips = SkipCounter(skip_cap(catalog))
+        self._skips, self._logs_skips = SkipCounter(skip_cap(catalog)), logs_skips
         self._local = threading.local()
         self.decode_lock = DecodeLock()
         cameras = [name for name, stream in catalog.streams.items() if stream.is_camera]
@@ -183,7 +185,7 @@ class BlockMaker:
                     reason=f"{episode_slice.label}: {episode_slice.error}",
                     positions=samples.position[episode_slice.block_rows].tolist(),
                 )
-                if self._skips.add(skipped):
+                if self._skips.add(skipped) and self._logs_skips:
                     logger.warning("Skipping: %s", skipped.reason)
                 report.skipped.append(skipped)
         return columns if kept.all() else {name: column[kept] for name, column in columns.items()}

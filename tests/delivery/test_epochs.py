@@ -48,7 +48,7 @@ def test_a_state_of_an_epochs_last_batch_resumes_with_a_whole_epoch(config, is_m
     assert len(resumed) == 10 and indices(resumed) == indices(loader)
 
 
-def test_an_epoch_whose_last_block_is_skipped_ends_on_its_last_batch(tmp_path):
+def test_an_epoch_whose_last_block_is_skipped_ends_on_its_last_batch(tmp_path, caplog):
     root = write_marked(tmp_path / "a", [8, 8, 8], cameras=())
     edit_column(data_file(root), "timestamp", with_entry(20, 9.0))
     settings = {"passes": 1, "shuffle": False, "batch_size": 8, "block_size": 8}
@@ -56,6 +56,7 @@ def test_an_epoch_whose_last_block_is_skipped_ends_on_its_last_batch(tmp_path):
         config_for(root, NUMBERS, "mixture.on_error=skip", decode_workers=0, **settings)
     )
     assert [indices(itertools.islice(loader, 2)) for _ in range(2)] == [list(range(16))] * 2
+    assert caplog.text.count("Skipping: ") == 1
 
 
 @pytest.mark.parametrize("peeks", [1, 3])
