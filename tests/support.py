@@ -239,9 +239,7 @@ def wait_until(condition, seconds=180):
 
 def leave_all_to_workers(set_attribute=setattr):
     """Keeps loaders from making their first blocks here. Small datasets would need no worker."""
-    set_attribute(
-        importlib.import_module("ingest.graph.loader"), "can_start_locally", lambda *_: False
-    )
+    set_attribute(importlib.import_module("ingest.graph.loader"), "local_pipeline", lambda *_: None)
 
 
 class LocalBlocks(InProcessBlocks):

@@ -1,9 +1,12 @@
 """Decides how many workers a pool should have, from how long its consumer waits."""
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
+from ingest.catalog import Catalog
 from ingest.samples.demand import Demand
 
 # The consumer has to wait in every window for this long. One wait, as at the start of a sampler's
@@ -14,6 +17,26 @@ _HEADROOM, _MAX_FACTOR = 1.25, 4
 # If the rate is within these factors of the rate before the last growth, that growth did not help.
 # The limit is then elsewhere, such as in the storage or in the consumer's own process.
 _SAME_RATE = 0.7, 1.1
+_TRAINING_PER_VALIDATION_WORKER = 4
+
+
+class _Source(Protocol):
+    @property
+    def workers(self) -> int: ...
+
+    @property
+    def is_running(self) -> bool: ...
+
+
+training_sources: "weakref.WeakSet[_Source]" = weakref.WeakSet()  # Those of this process.
+
+
+def worker_limit(catalog: Catalog) -> float:
+    """Returns how many workers a loader may have beside this process's training loaders."""
+    if catalog.split != "validation" or catalog.config.loader.decode_workers is not None:
+        return math.inf
+    training = [source.workers for source in training_sources.copy() if source.is_running]
+    return max(training) // _TRAINING_PER_VALIDATION_WORKER if training else math.inf
 
 
 @dataclass(frozen=True)
@@ -43,10 +66,10 @@ class PoolSizer:
         limit: Returns a further limit on the size, which may change.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, limit: Callable[[], float] = lambda: math.inf) -> None:
         self.size = self.running = size
         self.demand: Demand | None = None
-        self.limit: Callable[[], float] = lambda: math.inf
+        self.limit = limit
         self._start: Reading | None = None
         self._calm_at: Reading | None = None  # The end of the last window without a wait.
         self._rate_before_growth: float | None = None

@@ -10,7 +10,8 @@ from ingest.delivery.loader import Loader
 from ingest.delivery.rank import find_rank
 from ingest.graph.cluster import interpreter_exit
 from ingest.graph.cluster.address import has_cluster
-from ingest.graph.takeover import HeldGraph, Takeover, can_start_locally
+from ingest.graph.growth import training_sources
+from ingest.graph.takeover import HeldGraph, Takeover, local_pipeline
 from ingest.plan.samplers import Sampler
 from ingest.plan.work import Work
 from ingest.samples.block import Block, PersistentSource
@@ -109,6 +110,11 @@ def start_blocks(
             first_block=first_block,
         )
 
-    if can_start_locally(pipeline, work):
-        return Takeover(pipeline, work, memory.block_size, world_size, start, is_persistent)
-    return start(None)
+    source: Takeover | HeldGraph
+    if local := local_pipeline(pipeline, work):
+        source = Takeover(local, work, memory.block_size, world_size, start, is_persistent)
+    else:
+        source = start(None)
+    if pipeline.catalog.split != "validation":
+        training_sources.add(source)
+    return source

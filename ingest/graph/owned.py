@@ -1,8 +1,9 @@
 """Starts a graph that this process alone reads, and so may hold, resize and give new epochs."""
 
+import functools
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.cluster.start import connect_rank, is_managed_ray
 from ingest.graph.coordinator import get_coordinator
 from ingest.graph.execution import Execution
-from ingest.graph.growth import PoolSizer
+from ingest.graph.growth import PoolSizer, worker_limit
 from ingest.graph.messages import ExecutionKey
 from ingest.node_limits import cpu_affinity
 from ingest.plan.work import Start, Tasks, Work
@@ -87,7 +88,8 @@ def run(
 
     `first_block` is given if this process has begun the work itself. The graph is then on hold.
     """
-    name, sizer = uuid.uuid4().hex, PoolSizer(graph.pool.initial_size)
+    name, limit = uuid.uuid4().hex, functools.partial(worker_limit, graph.pipeline.catalog)
+    sizer = PoolSizer(graph.pool.initial_size, limit)
     key = ExecutionKey(name, name, is_persistent, is_held=first_block is not None)
     if first_block is not None:
         report = first_block.report
@@ -143,9 +145,6 @@ class OwnedExecution(Execution):
     def __iter__(self) -> Iterator[Block]:
         self._sizer.demand = self.demand  # Until now, the trainer has not waited for this pool.
         return super().__iter__()
-
-    def limit_workers(self, limit: Callable[[], float]) -> None:
-        self._sizer.limit = limit
 
     def release(self, work: Work, start: Start) -> None:
         """Lets a held graph make the blocks of `work` from `start` on. It does not block."""

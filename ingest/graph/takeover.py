@@ -11,12 +11,12 @@ releases the graph on all the blocks after those:
 Nothing here imports Ray.
 """
 
+import functools
 import itertools
 import logging
 import queue
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
@@ -25,20 +25,19 @@ from typing import Protocol
 from ingest import node_limits
 from ingest.errors import LostWorkerError
 from ingest.graph.cluster import interpreter_exit
+from ingest.graph.growth import worker_limit
 from ingest.plan.work import BlockSpec, Start, Work
 from ingest.samples.block import Block, PersistentSource
 from ingest.samples.demand import Demand
 from ingest.samples.in_process import make_block
 from ingest.samples.maker import BlockCancelled, BlockMaker
 from ingest.samples.pipeline import Pipeline
-from ingest.samples.user_code import has_user_code, separate_generators
+from ingest.samples.user_code import has_user_code, private_copy, separate_generators
 
 logger = logging.getLogger("ingest")
 _MAX_THREADS = 4  # More would mostly wait for the GIL, and take it from the trainer.
 _RELEASE_S = 1.0  # About how long Ray takes to move the first tokens and blocks through a graph.
 _POLL_S, _SHUTDOWN_TIMEOUT_S = 0.05, 5.0
-_TRAINING_PER_VALIDATION_WORKER = 4
-_training: "weakref.WeakSet[Takeover]" = weakref.WeakSet()  # This process's running loaders.
 
 
 class HeldGraph(PersistentSource, Protocol):
@@ -48,8 +47,9 @@ class HeldGraph(PersistentSource, Protocol):
     def is_ready(self) -> bool:
         """Whether its workers are up, or it has failed."""
 
-    def limit_workers(self, limit: Callable[[], float]) -> None:
-        """Keeps the pool from growing past `limit()`."""
+    @property
+    def is_running(self) -> bool:
+        """Whether it has not been stopped."""
 
     def release(self, work: Work, start: Start) -> None:
         """Lets the workers make the blocks of `work` from `start` on."""
@@ -59,10 +59,15 @@ class HeldGraph(PersistentSource, Protocol):
 StartGraph = Callable[[Block], HeldGraph]
 
 
-def can_start_locally(pipeline: Pipeline, work: Work) -> bool:
-    """Returns whether this process can make the same blocks as the workers would."""
+def local_pipeline(pipeline: Pipeline, work: Work) -> Pipeline | None:
+    """Returns a copy for this process, or None if that could not make the workers' blocks."""
     loader = pipeline.catalog.config.loader
-    return not loader.runtime_env and loader.decode_device == "cpu" and work.is_repeatable
+    if loader.runtime_env or loader.decode_device != "cpu" or not work.is_repeatable:
+        return None
+    try:
+        return private_copy(pipeline)
+    except Exception:  # Ray may have a serializer for it, and otherwise explains what is wrong.
+        return None
 
 
 class Takeover:
@@ -85,7 +90,7 @@ class Takeover:
         self._start_graph, self._is_persistent = start_graph, is_persistent
         self._has_user_code = has_user_code(pipeline)
         self._threads = min(_MAX_THREADS, node_limits.cores_for_rank(world_size))
-        self._is_validation = pipeline.catalog.split == "validation"
+        self._worker_limit = functools.partial(worker_limit, pipeline.catalog)
         # The fields below are guarded by this condition.
         self._changed = threading.Condition()
         self._work = work
@@ -100,8 +105,10 @@ class Takeover:
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._make_blocks, name="ingest-first", daemon=True)
         self._thread.start()
-        if not self._is_validation:
-            _training.add(self)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._is_stopped
 
     @property
     def workers(self) -> int:
@@ -135,7 +142,6 @@ class Takeover:
     def stop(self) -> None:
         """Ends the iteration, and stops the graph even if it is still starting. Thread-safe."""
         self._end_threads()
-        _training.discard(self)
         if self._graph:
             self._graph.stop()
         if self._thread is not threading.current_thread():
@@ -244,13 +250,6 @@ class Takeover:
         if self._worker_limit() >= 1:
             self._start_graph_once(block)
 
-    def _worker_limit(self) -> float:
-        """Returns how many workers this loader may have beside this process's training loaders."""
-        training = [source.workers for source in _training]
-        if self._is_validation and training and self._loader.decode_workers is None:
-            return max(training) // _TRAINING_PER_VALIDATION_WORKER
-        return float("inf")
-
     def _start_graph_once(self, block: Block) -> None:
         if not self._is_starting:
             self._is_starting = True
@@ -263,7 +262,6 @@ class Takeover:
         """Starts the graph, in a thread, and releases it once its workers are ready."""
         try:
             graph = self._start_graph(first_block.pop())
-            graph.limit_workers(self._worker_limit)
             with self._changed:
                 self._graph = graph
             with interpreter_exit.delayed(self._end_threads):

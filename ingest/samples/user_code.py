@@ -1,26 +1,63 @@
 """Keeps the user's code from affecting the trainer, where it runs in the trainer's process."""
 
+import io
+import pickle
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import cloudpickle
 import numpy as np
 
-from ingest.config.curation import transform_name
+from ingest.config.curation import TransformCall, transform_name
+from ingest.config.imports import SearchPath
+from ingest.plan.plan import Plan
 from ingest.samples.pipeline import Pipeline
 
-_BUILT_IN = "ingest.augment"  # These transforms draw only from the generators that they are given.
+# These draw only from the generators that they are given, and keep no state.
+_BUILT_IN = {"ingest.aloha", "ingest.augment"}
 
 
 def has_user_code(pipeline: Pipeline) -> bool:
     """Returns whether making a block runs code that may use the global random generators."""
     sample = pipeline.catalog.config.sample
-    modules = (
-        transform.__module__ if callable(transform) else transform_name(transform).partition(":")[0]
-        for transform in sample.transforms
-    )
-    return bool(sample.hook or pipeline.map_sample) or any(name != _BUILT_IN for name in modules)
+    steps = [sample.hook, pipeline.map_sample, *sample.transforms]
+    steps += [dataset.config.transform for dataset in pipeline.catalog.datasets]
+    return any(_module_of(step) not in _BUILT_IN for step in steps if step is not None)
+
+
+def _module_of(step: object) -> str:
+    """Returns the module of a function, of a callable object, or of an import path."""
+    if isinstance(step, str | TransformCall):
+        return transform_name(step).partition(":")[0]
+    return getattr(step, "__module__", "")
+
+
+def private_copy(pipeline: Pipeline) -> Pipeline:
+    """Returns a copy of the pipeline and of the user's code in it, as a worker would get them.
+
+    Code often opens a file or a tokenizer at its first call, and can no longer be pickled then. So
+    this process runs a copy, and the workers are sent the original. Raises if pickling fails.
+    """
+    shared: list[object] = []
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, value: object) -> int | None:
+            # Unpickling a script's class in its own process would replace that class's methods.
+            if not isinstance(value, type | Plan | SearchPath):
+                return None
+            shared.append(value)
+            return len(shared) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> object:
+            return shared[number]
+
+    Pickler(data := io.BytesIO()).dump(pipeline)
+    data.seek(0)
+    copy: Pipeline = Unpickler(data).load()
+    return copy
 
 
 @contextmanager

@@ -107,8 +107,7 @@ def _show_progress(loader: ingest.Loader, done: threading.Event) -> None:
     started_at, due_s = time.perf_counter(), _FIRST_LINE_S
     with tqdm(bar_format=form, leave=False, disable=None) as bar:
         while not done.wait(_TICK_S):
-            if loader.workers is not None:  # The pool is sized once Ray is up.
-                print_opening()
+            print_opening()
             bar.refresh()
             if bar.disable and (waited_s := time.perf_counter() - started_at) >= due_s:
                 report(f"Waiting for the first batch, {waited_s:.0f} s so far.")
@@ -127,8 +126,11 @@ def opening_lines(loader: ingest.Loader) -> list[str]:
         for text, names in by_cameras.items()
     ]
     ranks = f" on each of {world_size} ranks" if world_size > 1 else ""
-    workers = loader.config.loader.decode_workers if loader.workers is None else loader.workers
-    pool = {None: "not started", 0: "none: the trainer's process makes the samples"}
+    workers = loader.config.loader.decode_workers
+    pool = {
+        None: "added while the trainer waits for data",
+        0: "none: the trainer's process makes the samples",
+    }
     return [
         f"Loading batches of {loader.batch_size}{ranks}.",
         *_label_rows("Datasets", [dataset_line(dataset) for dataset in datasets]),

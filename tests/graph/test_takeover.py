@@ -6,7 +6,9 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -14,10 +16,13 @@ import torch
 import ingest
 from ingest.delivery.collate import make_collate
 from ingest.graph import takeover
+from ingest.graph.growth import worker_limit
 from ingest.graph.loader import start_blocks
 from ingest.plan.work import Tasks
 from ingest.samples import memory
 from ingest.samples.demand import Demand
+from ingest.samples.pipeline import Pipeline
+from ingest.samples.user_code import has_user_code
 from tests.support import NUMBERS, TOP, LocalBlocks, config_for, joined, samples, wait_until
 
 
@@ -34,8 +39,9 @@ class FakeGraph:
         if first_block is None:
             self.release(work, (0, 0))
 
-    def limit_workers(self, limit):
-        self.limit = limit
+    @property
+    def is_running(self):
+        return not self.is_stopped
 
     def release(self, work, start):
         tasks = Tasks(work, self.plan.block_size, start)
@@ -82,6 +88,22 @@ def loaders(monkeypatch):
     monkeypatch.setattr(takeover, "_RELEASE_S", 0)  # These datasets are read within that time.
     monkeypatch.setattr(takeover, "_POLL_S", 0.001)
     return Loaders()
+
+
+shared = SimpleNamespace()  # A closure would be copied with the function that a loader is given.
+
+
+def reseed(sample):
+    shared.overlaps.append(shared.is_training)
+    noise = np.random.random()
+    random.seed(0), torch.manual_seed(0)
+    return {"noise": noise}
+
+
+def pause(sample):
+    if sample["position"] == shared.pause_at:
+        shared.resume.wait()
+    return sample
 
 
 def unchanged(sample):
@@ -148,13 +170,7 @@ def test_the_first_block_is_one_batch_and_no_graph_is_needed_to_finish(marked, l
 def test_the_users_code_runs_only_while_the_trainer_waits_and_leaves_its_generators(
     marked, loaders
 ):
-    is_training, overlaps = False, []
-
-    def reseed(sample):
-        overlaps.append(is_training)
-        noise = np.random.random()
-        random.seed(0), torch.manual_seed(0)
-        return {"noise": noise}
+    shared.is_training, shared.overlaps = False, []
 
     def seed():
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
@@ -167,12 +183,12 @@ def test_the_users_code_runs_only_while_the_trainer_waits_and_leaves_its_generat
     with loaders(config_for(marked, NUMBERS, block_size=64), map_sample=reseed) as loader:
         seed()
         for batch in itertools.islice(loader, 10):
-            is_training = True
+            shared.is_training = True
             drawn.append(draw())
             noise += batch["noise"].tolist()
             time.sleep(0.01)
-            is_training = False
-    assert drawn == expected and not any(overlaps) and len(set(noise)) == 320
+            shared.is_training = False
+    assert drawn == expected and not any(shared.overlaps) and len(set(noise)) == 320
 
 
 def test_the_users_code_is_left_to_the_workers_if_another_thread_iterates(marked, loaders):
@@ -182,6 +198,40 @@ def test_the_users_code_is_left_to_the_workers_if_another_thread_iterates(marked
         assert not first.done()
         loaders.bring_up()
         assert first.result(30)["position"].tolist() == list(range(32)) and loader.workers == 2
+
+
+def test_code_that_opens_something_at_its_first_call_still_reaches_the_workers(marked, loaders):
+    handles = {}
+
+    class Lazy:
+        def __call__(self, sample):
+            self.lock = threading.Lock()
+            return sample
+
+    def lazy(sample):
+        handles["lock"] = threading.Lock()
+        return sample
+
+    method = Lazy.__call__
+    for function in (Lazy(), lazy):
+        with loaders(config_for(marked, NUMBERS), map_sample=function) as loader:
+            next(iter(loader))
+            assert loader.workers == 0 and cloudpickle.dumps(function)
+    assert Lazy.__call__ is method and not handles
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("sample.transforms=[]", False),
+        ("sample.transforms=['ingest.augment:ColorJitter']", False),
+        ("sample.transforms=[tests.plugins:darken]", True),
+        ("sample.hook=tests.plugins:note_width", True),
+        ("mixture.datasets.0.transform=tests.plugins:double_state", True),
+    ],
+)
+def test_what_counts_as_the_users_code(marked, override, expected):
+    assert has_user_code(Pipeline(config_for(marked, NUMBERS, override))) == expected
 
 
 class Unsized:
@@ -211,23 +261,18 @@ def test_a_graph_that_cannot_start_ends_the_iteration_with_its_error(marked, loa
 
 def test_a_first_block_that_hangs_is_reported(marked, loaders, monkeypatch):
     monkeypatch.setattr(takeover, "_SHUTDOWN_TIMEOUT_S", 0)
-    release = threading.Event()
+    shared.pause_at, shared.resume = 0, threading.Event()
     config = config_for(marked, NUMBERS, stall_timeout_s=0.1)
     with pytest.raises(ingest.LostWorkerError, match="making one block for over"):
-        next(iter(loaders(config, map_sample=lambda sample: release.wait() and sample)))
-    release.set()
+        next(iter(loaders(config, map_sample=pause)))
+    shared.resume.set()
 
 
 def test_an_interrupt_leaves_the_workers_up_and_loses_nothing(marked, loaders, request):
     # A shell ignores SIGINT in its background jobs.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
-    resume = threading.Event()
-
-    def pause(sample):
-        if sample["position"] == 200:
-            resume.wait()
-        return sample
+    shared.pause_at, shared.resume = 200, threading.Event()
 
     def interrupt_when_waiting():
         loaders.graphs[0].demand.next_waiter()
@@ -243,7 +288,7 @@ def test_an_interrupt_leaves_the_workers_up_and_loses_nothing(marked, loaders, r
                 if len(found) == 6:
                     threading.Thread(target=interrupt_when_waiting).start()
         assert loader.workers == 2 and not loaders.graphs[0].is_stopped
-        resume.set()
+        shared.resume.set()
         assert joined([*found, *loader])["position"].tolist() == list(range(300))
     assert len(loaders.graphs) == 1
 
@@ -260,5 +305,6 @@ def test_a_validation_loader_gets_a_quarter_of_the_training_workers(marked, load
         assert len(loaders.graphs) == 1
         loaders.graphs[0].workers = 9
         wait_until(lambda: next(held_out) and len(loaders.graphs) == 2)
-        loaders.bring_up(1)
-        assert loaders.graphs[1].limit() == 2
+        assert worker_limit(loaders.graphs[1]._pipeline.catalog) == 2
+        training.close()
+        assert worker_limit(loaders.graphs[1]._pipeline.catalog) > 1000
