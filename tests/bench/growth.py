@@ -20,7 +20,7 @@ from ingest.jobs.write.meta import Entry, video_feature, write_meta
 from ingest.plan.plan import Plan
 from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
-from ingest.plan.work import PlannedWork
+from ingest.plan.work import PlannedWork, Tasks
 from ingest.storage.files import Store
 from tests.bench import processes, workloads
 from tests.bench.takeover import skip_to_takeover
@@ -94,7 +94,7 @@ def executor(workers=6, seconds=8):
     settings.append(f"loader.decode_workers={workers}")
     config = workloads.config(workloads.build("no_cameras"), 0, *settings)
     loader = ingest.loader(config, format="numpy")
-    with mock.patch("ingest.graph.build.ReadAndDecode", IdleWorker), loader:
+    with mock.patch("ingest.graph.build.ReadAndDecode", IdleReadAndDecode), loader:
         skip_to_takeover(loader, found := iter(loader))
         for _ in range(300):
             next(found)
@@ -104,7 +104,9 @@ def executor(workers=6, seconds=8):
         return {"blocks_per_s": blocks / seconds, "workers": loader.workers}
 
 
-class IdleWorker(ReadAndDecode):
+class IdleReadAndDecode(ReadAndDecode):
+    """A worker that does no work. The graph finds its pool by "ReadAndDecode" in this name."""
+
     def _make_block(self, spec):
         return pa.table({"position": [spec.start]}), None
 
@@ -114,7 +116,7 @@ def coordinator(ranks=512, seconds=8):
     import ray
 
     ingest.connect()
-    actor, work = get_coordinator(), PlannedWork(RankShard(128, None, Ranges()))
+    actor, work = get_coordinator(), Tasks(PlannedWork(RankShard(128, None, Ranges())), 128)
     keys = [ExecutionKey(str(rank), str(rank)) for rank in range(ranks)]
     ray.get([actor.register.remote(key, work, 64, False) for key in keys])
     ray.get([actor.get_tokens.remote(key, 0) for key in keys])
