@@ -3,12 +3,14 @@ from . import augment as augment
 from . import plots as plots
 from . import training as training
 from .config import Config as Config
+from .config import ConfigLike as ConfigLike
 from .config import DatasetConfig as DatasetConfig
 from .config import LoaderConfig as LoaderConfig
 from .config import MixtureConfig as MixtureConfig
 from .config import SampleConfig as SampleConfig
 from .config import StreamConfig as StreamConfig
 from .config import TrainConfig as TrainConfig
+from .config import as_config as as_config
 from .config import load_config as load_config
 from .config import parse_config as parse_config
 from .config import save_config as save_config
@@ -36,7 +38,9 @@ from .jobs.bench import bench as bench
 from .jobs.check.report import CheckReport as CheckReport
 from .jobs.check.run import check as check
 from .jobs.demo import write_demo as write_demo
+from .jobs.init.run import init as init
 from .jobs.prepare.run import prepare as prepare
+from .jobs.show.run import show as show
 from .jobs.stats.files import stats as stats
 from .jobs.stats.pooled import pooled_statistics as pooled_statistics
 from .jobs.write.dataset import write_dataset as write_dataset

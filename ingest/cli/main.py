@@ -4,17 +4,16 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import psutil
 import typer
 
 import ingest
-from ingest.cli import text
+from ingest.cli import check, init, show, text
+from ingest.cli.common import ConfigPath, Json, Overrides, load, run_job
 from ingest.training.summary import format_summary
 
 app = typer.Typer(
@@ -25,40 +24,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 command = app.command(context_settings={"ignore_unknown_options": True})
-
-ConfigPath = Annotated[
-    str,
-    typer.Argument(metavar="CONFIG", help="A YAML or JSON config, or a dataset's folder or URL."),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(help="Settings that override the config's, such as loader.batch_size=64."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def _is_config(target: str) -> bool:
-    """Returns whether a command's argument names a config file, and not a dataset."""
-    path = Path(target).expanduser()
-    if "://" in target or path.is_dir():
-        return False
-    return path.suffix.lower() in (".yaml", ".yml", ".json") or path.exists()
-
-
-def _load(target: str, overrides: list[str] | None) -> "ingest.Config":
-    """Loads a config. A dataset's folder or URL stands for the default config of that dataset."""
-    if _is_config(target):
-        return ingest.load_config(target, overrides or ())
-    return ingest.parse_config({"mixture": {"datasets": [{"path": target}]}}, overrides or ())
-
-
-def _run(job: Callable[[], Any], as_json: bool, as_text: Callable[[Any], str]) -> Any:
-    """Runs a job, and prints its result. Nothing else reaches standard output."""
-    stdout = sys.stdout
-    with redirect_stdout(sys.stderr):  # The user's hooks may print there, and so may Ray.
-        result = job()
-        print(json.dumps(result) if as_json else as_text(result), file=stdout)
-    return result
+command(init.init)
+command(check.check)
+command(show.show)
 
 
 @command
@@ -69,8 +37,8 @@ def train(config: ConfigPath, overrides: Overrides = None, as_json: Json = False
     newest checkpoint.
     """
     started_at = psutil.Process().create_time()
-    job = partial(ingest.training.run, _load(config, overrides), started_at=started_at)
-    _run(job, as_json, format_summary)
+    job = partial(ingest.training.run, load(config, overrides), started_at=started_at)
+    run_job(job, as_json, format_summary)
 
 
 @command
@@ -99,10 +67,10 @@ def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = Fa
     For each dataset, it lists the frames that each rule drops, and how often a frame is seen in
     train.steps. No video is decoded.
     """
-    loaded = _load(config, overrides)
+    loaded = load(config, overrides)
     samples = ingest.training.samples_in_run(loaded)
     job = partial(ingest.describe, loaded, samples=samples, memory=True)
-    _run(lambda: job() | {"samples": samples}, as_json, text.describe)
+    run_job(lambda: job() | {"samples": samples}, as_json, text.describe)
 
 
 @command
@@ -118,8 +86,8 @@ def bench(
 
     It reports samples per second, the time to the first batch, waits, and the time in each stage.
     """
-    loaded = _load(config, overrides)
-    _run(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench)
+    loaded = load(config, overrides)
+    run_job(lambda: ingest.bench(loaded, seconds=seconds), as_json, text.bench)
 
 
 @command
@@ -135,54 +103,9 @@ def prepare(
     Only the features that the streams use are copied, and the source is not changed. Run the same
     command again to resume an interrupted job.
     """
-    loaded = _load(config, overrides)
+    loaded = load(config, overrides)
     job = partial(ingest.prepare, loaded, out, min_psnr=min_psnr)
-    _run(job, as_json, text.prepare)
-
-
-@command
-def check(
-    target: ConfigPath,
-    overrides: Overrides = None,
-    deep: Annotated[
-        bool, typer.Option("--deep", help="Decode every frame of every episode.")
-    ] = False,
-    sync: Annotated[
-        bool,
-        typer.Option(
-            "--sync",
-            help="Run the picture checks, which find late, frozen, black and swapped cameras. "
-            "They use a sample of the episodes, or all with --deep.",
-        ),
-    ] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML report to this file.")] = None,
-    as_json: Json = False,
-) -> None:
-    """List the faults of datasets, and settings that fix them.
-
-    The exit status is 0 if the data is usable as configured, and 1 if it is not.
-    """
-    config = _load(target, overrides)
-
-    def job() -> dict[str, Any]:
-        from ingest.cli.next_step import next_step
-
-        found = ingest.check(config, deep=deep, sync=sync)
-        refusal = ingest.training.refusal(config) if found.usable else None
-        # A config without that section may be for another trainer.
-        if refusal and "train" in config.model_fields_set:
-            found.mixture_faults.append(refusal)
-        if report:
-            from ingest.storage.files import Store
-
-            Store(str(report.parent)).write(report.name, found.to_html().encode(errors="replace"))
-        result = found.to_dict()
-        return result | next_step(result, target, overrides or [], _is_config(target), refusal)
-
-    result = _run(job, as_json, text.check)
-    has_warnings = any(dataset["warnings"] for dataset in result["datasets"])
-    raise typer.Exit(0 if result["usable"] and not (strict and has_warnings) else 1)
+    run_job(job, as_json, text.prepare)
 
 
 @command
@@ -199,8 +122,8 @@ def stats(
     It writes one norm_stats.json for each statistics group, from the training split. No video is
     decoded.
     """
-    loaded = _load(config, overrides)
-    _run(lambda: ingest.stats(loaded, out), as_json, text.stats)
+    loaded = load(config, overrides)
+    run_job(lambda: ingest.stats(loaded, out), as_json, text.stats)
 
 
 @command
@@ -223,7 +146,7 @@ def cache(
     """
     first, *rest = arguments or [""]
     has_config = bool(first) and ("=" not in first or Path(first).exists())
-    config = _load(first, rest) if has_config else _load(".", arguments)
+    config = load(first, rest) if has_config else load(".", arguments)
     freed = {"freed_bytes": ingest.clear_cache(config)} if clear else {}
     result = ingest.cache_usage(config) | freed
     print(json.dumps(result) if as_json else text.cache(result))

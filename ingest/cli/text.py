@@ -1,11 +1,10 @@
 """Formats each command's result as text. The functions are named after the commands."""
 
 import shlex
-from typing import Any
 
 from tqdm import tqdm
 
-Result = dict[str, Any]
+from ingest.cli.common import Result
 
 
 def bench(result: Result) -> str:
@@ -88,44 +87,6 @@ def prepare(result: Result) -> str:
             "give them as overrides or in the environment."
         )
     return "\n".join([*lines, f"Train on it with: ingest train {shlex.quote(result['config'])}"])
-
-
-def check(result: Result) -> str:
-    lines = []
-    for d in result["datasets"]:
-        count = len(d["faults"])
-        found = f"{count} fault{'s' * (count > 1)}" if count else "no faults"
-        size = f"{d['episodes']:,} episodes, {d['frames']:,} frames, " if d["episodes"] else ""
-        lines.append(f"{d['name']}: {size}{found}")
-        lines += _lags(d)
-        for prefix, findings in (("", d["faults"]), ("warning: ", d["warnings"])):
-            for finding in findings:
-                where = "" if finding["episode"] is None else f"episode {finding['episode']}, "
-                lines.append(f"  {prefix}{where}{finding['kind']}: {finding['message']}")
-        if d["advice"]:
-            lines.append(f"  {d['advice']}")
-    lines += [f"Together: {fault}" for fault in result["mixture_faults"]]
-    lines.append("\nUsable as configured." if result["usable"] else "\nNot usable as configured.")
-    if result["suggestion"]:
-        lines.append(f"Merge these lines into the config:\n\n{result['suggestion'].rstrip()}\n")
-    return "\n".join([*lines, result["before_next"], result["next"]])
-
-
-def _lags(dataset: Result) -> list[str]:
-    lines, analysed = [], dataset["watched_episodes"]
-    if 0 < analysed < dataset["episodes"]:
-        lines.append(f"  The picture checks used {analysed:,} episodes. --deep uses all.")
-    for key, lag in dataset["camera_lag"].items():
-        if lag["frames"] is None:
-            lines.append(f"  lag of {key}: cannot tell, as {lag['reason']}")
-            continue
-        estimated = sum(episode["frames"] is not None for episode in lag["episodes"])
-        lines.append(
-            f"  lag of {key}: {lag['frames']} frame{'s' * (abs(lag['frames']) != 1)} "
-            f"({lag['ms']:.0f} ms), confidence {lag['confidence']:.2f}; {estimated} of {analysed} "
-            "episodes give an estimate alone"
-        )
-    return lines
 
 
 def stats(result: Result) -> str:

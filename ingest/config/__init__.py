@@ -19,7 +19,7 @@ to train/configs/reference.yaml.
 """
 
 from ingest.config.fields import Fit, Pixels
-from ingest.config.load import load_config, parse_config, save_config
+from ingest.config.load import ConfigLike, as_config, load_config, parse_config, save_config
 from ingest.config.loader import LoaderConfig
 from ingest.config.mixture import DatasetConfig, MixtureConfig
 from ingest.config.sample import SampleConfig, Source, StreamConfig
@@ -28,6 +28,7 @@ from ingest.config.train import TrainConfig
 
 __all__ = [
     "Config",
+    "ConfigLike",
     "DatasetConfig",
     "Fit",
     "LoaderConfig",
@@ -37,6 +38,7 @@ __all__ = [
     "Source",
     "StreamConfig",
     "TrainConfig",
+    "as_config",
     "load_config",
     "parse_config",
     "save_config",

@@ -22,6 +22,7 @@ from ingest.config.yaml_text import parse_yaml, redact_syntax_error, to_yaml
 from ingest.errors import ConfigError
 from ingest.text import decode_text
 
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]  # What `as_config` takes.
 RUN_STATS = "run_norm_stats"  # The subfolder of a run that holds the copy of its statistics.
 _QUOTED_SQL = "\nPut an expression that starts with a quoted column in parentheses."
 
@@ -72,6 +73,42 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         if (statistics := file.absolute().with_name(RUN_STATS)).is_dir():
             tree = _with_run_statistics(tree, statistics)
     return parse_config({} if tree is None else tree, overrides)
+
+
+def as_config(target: ConfigLike, overrides: Iterable[str] = ()) -> Config:
+    """Returns the config that a command's argument, or a function's first one, stands for.
+
+    Args:
+        target: A config, nested dicts, a YAML or JSON file, or a dataset's folder or URL. A dataset
+            stands for the default config of that dataset alone.
+        overrides: As for `load_config`.
+
+    Returns:
+        The validated config.
+
+    Raises:
+        ConfigError: The file cannot be read, or there is an unknown key or a wrong value.
+    """
+    if isinstance(target, Config) and not overrides:
+        return target
+    if isinstance(target, Config | Mapping):
+        return parse_config(target, overrides)
+    if not isinstance(target, str | os.PathLike):
+        raise ConfigError(
+            f"A config cannot be a {type(target).__name__}. Give a dict, a YAML or JSON file, or "
+            "one dataset's folder or URL. Several datasets go into mixture.datasets."
+        )
+    if is_config_file(target):
+        return load_config(target, overrides)
+    return parse_config({"mixture": {"datasets": [{"path": os.fspath(target)}]}}, overrides)
+
+
+def is_config_file(target: str | os.PathLike[str]) -> bool:
+    """Returns whether a path names a config file, and not a dataset."""
+    path = Path(target).expanduser()
+    if "://" in os.fspath(target) or path.is_dir():
+        return False
+    return path.suffix.lower() in (".yaml", ".yml", ".json") or path.exists()
 
 
 def _with_run_statistics(tree: Any, folder: Path) -> Any:

@@ -15,6 +15,7 @@ from ingest.errors import ConfigError
 from ingest.plan.ranges import Ranges
 from ingest.plan.shards import RankShard
 from ingest.samples.block import BlockSource
+from ingest.samples.describe import summary_line
 from ingest.samples.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -43,6 +44,9 @@ class Batches(Iterator[Batch]):
         self._tracker = ProgressTracker(pipeline.plan.state, shard) if pipeline and shard else None
         self._audit = source if isinstance(source, AuditedSource) else None
         self._world_size, self._has_ended = world_size, False
+        self._about = f"batches of {batch_size}"
+        if pipeline:
+            self._about += f"; {summary_line(pipeline.catalog)}"
 
     @property
     def stats(self) -> Stats:
@@ -63,6 +67,9 @@ class Batches(Iterator[Batch]):
             tracker.add(ready.positions)
         self._has_ended = ready.is_last
         return ready.batch
+
+    def __repr__(self) -> str:
+        return f"<Batches: {self.stats.samples:,} samples so far, in {self._about}>"
 
     def close(self) -> None:
         """Stops the workers, and ends the iteration. `stats` and `state_dict` still work."""

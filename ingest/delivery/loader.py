@@ -7,7 +7,7 @@ from typing import Any
 from typing_extensions import Self
 
 from ingest.catalog import Split
-from ingest.config import Config
+from ingest.config import Config, ConfigLike, as_config
 from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.planned_epochs import PlannedEpochs
 from ingest.delivery.rank import RankIdentity
@@ -17,7 +17,7 @@ from ingest.errors import ConfigError
 from ingest.plan.samplers import Sampler
 from ingest.plan.state import SavedState
 from ingest.samples.block import StartBlocks
-from ingest.samples.describe import summarize_datasets
+from ingest.samples.describe import summarize_datasets, summary_line
 
 
 class Loader:
@@ -53,7 +53,7 @@ class Loader:
         if warns:
             self._epochs.pipeline.catalog.warn(has_sampler=sampler is not None)
 
-    def replace(self, config: Config, *, sampler: Sampler | None = None) -> "Loader":
+    def replace(self, config: ConfigLike, *, sampler: Sampler | None = None) -> "Loader":
         """Returns a new loader with another config, and this one's other arguments.
 
         Args:
@@ -67,7 +67,7 @@ class Loader:
             IngestError: As for `ingest.loader`.
         """
         return self._make_similar(
-            config, sampler=self.sampler if sampler is None else sampler, warns=False
+            as_config(config), sampler=self.sampler if sampler is None else sampler, warns=False
         )
 
     @property
@@ -144,6 +144,15 @@ class Loader:
         if isinstance(self._epochs, PlannedEpochs):
             return len(self._epochs)
         return self._epochs.count_batches(self.sampler if self.sampler is not None else ())
+
+    def __repr__(self) -> str:
+        passes = self.config.loader.passes
+        length = "endless" if passes is None else f"{passes} pass{'es' * (passes > 1)} per epoch"
+        return (
+            f"<Loader: batches of {self.batch_size}, "
+            f"{length if self.sampler is None else 'by a sampler'}; "
+            f"{summary_line(self._epochs.pipeline.catalog)}>"
+        )
 
     def __bool__(self) -> bool:
         return True  # Otherwise Python would call `__len__`, which may raise.

@@ -6,7 +6,7 @@ import sys
 import ray
 from ray.data import DataContext, DataIterator, Dataset
 
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.delivery.audit import AuditedSource
 from ingest.delivery.batches import Batches
 from ingest.delivery.batching import Epoch
@@ -24,7 +24,7 @@ from ingest.samples.block import Block, BlockSource
 
 def batches(
     dataset: Dataset | DataIterator,
-    config: Config,
+    config: ConfigLike,
     *,
     format: Format = "torch",
     device: Device = None,
@@ -45,6 +45,7 @@ def batches(
             without `data_config`.
         IngestError: While iterating: the first error in a worker, or a lost worker.
     """
+    config = as_config(config)
     collate, loader = make_collate(format, device), config.loader
     iterator = dataset.iterator() if isinstance(dataset, Dataset) else dataset
     context = iterator.get_context()

@@ -6,7 +6,7 @@ import ray
 from ray.data import DataIterator, Dataset
 from ray.train import DataConfig
 
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.errors import ConfigError
 from ingest.graph.build import Graph
 from ingest.graph.cluster.pool import plan_pool
@@ -16,7 +16,7 @@ from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, b
 from ingest.plan.work import PlannedWork, SamplerWork, Tasks, Work
 
 
-def data_config(config: Config) -> DataConfig:
+def data_config(config: ConfigLike) -> DataConfig:
     """Returns the `dataset_config` for a Ray Train trainer that reads from `stream`.
 
     Ray's default would drop the tail of a finite dataset and forget its order. With this one, each
@@ -28,6 +28,7 @@ def data_config(config: Config) -> DataConfig:
     Returns:
         A `ray.train.DataConfig`. It leaves datasets that are not from `stream` to Ray's default.
     """
+    config = as_config(config)
     return _StreamDataConfig(config.loader.strict_batch_order)
 
 

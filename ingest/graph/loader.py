@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from ingest.catalog import Split
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.loader import Loader
 from ingest.delivery.rank import find_rank
@@ -22,7 +22,7 @@ from ingest.samples.pipeline import Pipeline
 
 
 def loader(
-    config: Config,
+    config: ConfigLike,
     *,
     rank: int | None = None,
     world_size: int | None = None,
@@ -58,6 +58,7 @@ def loader(
         ConfigError: The config asks for what the datasets lack, or the rank is out of range.
         DataError: A dataset's metadata is damaged.
     """
+    config = as_config(config)
     start = functools.partial(start_blocks, map_sample=map_sample)
     return Loader(config, rank, world_size, sampler, split, make_collate(format, device), start)
 

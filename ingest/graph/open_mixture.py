@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ingest.catalog import Split
 from ingest.catalog.reuse import OpenDatasets
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.config.imports import SearchPath
 from ingest.delivery.batches import Batches
 from ingest.delivery.batching import Epoch
@@ -16,7 +16,7 @@ from ingest.plan.commits import config_for_resuming
 from ingest.plan.state import SavedState
 from ingest.plan.state_io import read_state
 from ingest.plan.work import PlannedWork
-from ingest.samples.describe import describe_catalog
+from ingest.samples.describe import describe_catalog, summary_line
 from ingest.samples.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -40,13 +40,16 @@ class OpenMixture:
         DataError: A dataset's metadata is damaged.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ConfigLike) -> None:
         self._search_path = SearchPath()  # The first attribute, so that it is unpickled first.
-        self.config = config.with_absolute_paths()
+        self.config = as_config(config).with_absolute_paths()
         self._datasets = OpenDatasets(self.config)
         self._gops: dict[Split, list[int]] = {}
 
-    def with_config(self, config: Config) -> "OpenMixture":
+    def __repr__(self) -> str:
+        return f"<OpenMixture: {summary_line(self._datasets.catalog(self.config, 'train'))}>"
+
+    def with_config(self, config: ConfigLike) -> "OpenMixture":
         """Returns the mixture of another config, which is opened only if that is necessary.
 
         Args:
@@ -56,7 +59,7 @@ class OpenMixture:
         Returns:
             A new mixture. This one is unchanged.
         """
-        config = config.with_absolute_paths()
+        config = as_config(config).with_absolute_paths()
         if not self._datasets.fits(config):
             return OpenMixture(config)
         mixture = copy.copy(self)

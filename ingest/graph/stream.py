@@ -6,7 +6,7 @@ import ray
 from ray.data import DataContext, Dataset
 
 from ingest.catalog import Split
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.graph.build import Graph
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import snapshot_cluster
@@ -20,7 +20,7 @@ from ingest.samples.pipeline import Pipeline
 
 
 def stream(
-    config: Config,
+    config: ConfigLike,
     *,
     sampler: Sampler | None = None,
     split: Split = "train",
@@ -42,6 +42,7 @@ def stream(
         DataError: A dataset's metadata is damaged.
         SetupError: The cluster has too few CPUs, or cannot be reached.
     """
+    config = as_config(config)
     pipeline = Pipeline(config, split, state)
     pipeline.catalog.warn(has_sampler=sampler is not None)
     return build_stream(pipeline, sampler)

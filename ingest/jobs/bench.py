@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.delivery.batches import Batches
 from ingest.delivery.collate import make_collate
 from ingest.graph.loader import start_blocks
@@ -18,7 +18,7 @@ from ingest.samples.pipeline import Pipeline
 _DRAINED_S = 0.02
 
 
-def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
+def bench(config: ConfigLike, *, seconds: float = 20.0) -> dict[str, Any]:
     """Measures the loader's speed, with a consumer that does nothing.
 
     The rate is that of the workers alone, with as many as the pool may grow to.
@@ -36,6 +36,7 @@ def bench(config: Config, *, seconds: float = 20.0) -> dict[str, Any]:
     Raises:
         IngestError: The config, a dataset or the cluster cannot be used, as with `loader`.
     """
+    config = as_config(config)
     start = time.perf_counter()
     pipeline = Pipeline(config, "train", None)
     pipeline.catalog.warn()

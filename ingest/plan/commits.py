@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from ingest.catalog.parallel import for_each_dataset, naming_dataset
-from ingest.config import Config
+from ingest.config import Config, ConfigLike, as_config
 from ingest.datasets.choose import open_store
 from ingest.plan.migration import with_saved_split
 from ingest.plan.state import DataState, HubCommit, SavedState
 from ingest.plan.state_io import read_state
 
 
-def pin_commits(config: Config, state: SavedState | None = None) -> Config:
+def pin_commits(config: ConfigLike, state: SavedState | None = None) -> Config:
     """Pins each hf:// dataset to a commit, so that all uses of the config see the same files.
 
     Args:
@@ -24,6 +24,7 @@ def pin_commits(config: Config, state: SavedState | None = None) -> Config:
     Raises:
         ConfigError: The Hub has no such dataset, revision or commit.
     """
+    config = as_config(config)
     config = config_for_resuming(config, None if state is None else read_state(state), warn=False)
     names = config.mixture.names()
 

@@ -9,7 +9,7 @@ import numpy as np
 from ingest.catalog import Catalog, Column, DatasetEntry, Split, open_catalog
 from ingest.catalog.dimension_order import delivered_names
 from ingest.catalog.probe import probe_gops
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.errors import DataError
 from ingest.plan import sizes
 from ingest.plan.plan import Samples
@@ -23,7 +23,7 @@ _TRIED_EPISODES = 8
 
 
 def describe(
-    config: Config, *, split: Split = "train", samples: int | None = None, memory: bool = False
+    config: ConfigLike, *, split: Split = "train", samples: int | None = None, memory: bool = False
 ) -> dict[str, Any]:
     """Describes what a config would deliver. It does not start Ray.
 
@@ -48,6 +48,7 @@ def describe(
         ConfigError: The config asks for what the datasets lack.
         DataError: A dataset's metadata is damaged.
     """
+    config = as_config(config)
     description = describe_catalog(catalog := open_catalog(config, split), samples)
     return description | ({"memory": _memory(catalog, description)} if memory else {})
 
@@ -98,6 +99,18 @@ def describe_catalog(catalog: Catalog, samples: int | None = None) -> dict[str, 
         "shapes": {name: column.shape for name, column in columns.items()},
         "dtypes": {name: column.dtype for name, column in columns.items()},
     }
+
+
+def summary_line(catalog: Catalog) -> str:
+    """Returns a few words on the frames and streams, for a `repr`. It shows no path or secret."""
+    frames = sum(dataset.selection.frames for dataset in catalog.datasets)
+    names = _first_few([dataset.name for dataset in catalog.datasets])
+    shapes = [f"{name} {list(catalog.columns[name].shape)}" for name in catalog.streams]
+    return f"{frames:,} {catalog.split} frames of {names}; {_first_few(shapes)}"
+
+
+def _first_few(items: list[str], limit: int = 6) -> str:
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit:,} more" * (len(items) > limit))
 
 
 def summarize_datasets(catalog: Catalog) -> list[dict[str, Any]]:

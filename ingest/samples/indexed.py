@@ -9,9 +9,10 @@ import numpy as np
 
 from ingest.arrays import Floats
 from ingest.catalog import Split
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.errors import DataError
 from ingest.plan.plan import epoch_seed
+from ingest.samples.describe import summary_line
 from ingest.samples.maker import BlockMaker
 from ingest.samples.mapping import Sample
 from ingest.samples.pipeline import Pipeline
@@ -22,7 +23,7 @@ from ingest.samples.report import Report
 _BROWSED_SAMPLES = 128
 
 
-def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
+def dataset(config: ConfigLike, *, split: Split = "train") -> "IndexedDataset":
     """Returns the config's samples by index, without Ray, for notebooks and plain DataLoaders.
 
     Args:
@@ -37,6 +38,7 @@ def dataset(config: Config, *, split: Split = "train") -> "IndexedDataset":
         ConfigError: The config asks for what the datasets lack.
         DataError: A dataset's metadata is damaged.
     """
+    config = as_config(config)
     pipeline = Pipeline(config, split)
     pipeline.catalog.warn()
     return IndexedDataset(pipeline)
@@ -110,6 +112,9 @@ class IndexedDataset:
         columns["position"] = np.full(len(wanted), -1)
         report.log_new_warnings(self._warned)
         return [{name: column[at] for name, column in columns.items()} for at in range(len(wanted))]
+
+    def __repr__(self) -> str:
+        return f"<IndexedDataset: {summary_line(self._pipeline.catalog)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_makers": {}}

@@ -4,7 +4,7 @@ import logging
 import posixpath
 from collections.abc import Collection
 
-from ingest.config import Config, limits
+from ingest.config import Config, ConfigLike, as_config, limits
 from ingest.config.load import RUN_STATS
 from ingest.statistics.norm_stats import STATS_FILE, StatsFiles, group_folder, group_of
 from ingest.storage.files import Store
@@ -12,7 +12,7 @@ from ingest.storage.files import Store
 logger = logging.getLogger("ingest")
 
 
-def copy_statistics(config: Config, folder: str, *, replace: Collection[str] = ()) -> Config:
+def copy_statistics(config: ConfigLike, folder: str, *, replace: Collection[str] = ()) -> Config:
     """Copies the statistics that a config normalises with, so that they stay with a checkpoint.
 
     A copy that is there already is kept, since a policy may have been trained on it.
@@ -26,6 +26,7 @@ def copy_statistics(config: Config, folder: str, *, replace: Collection[str] = (
         The config, pointing at the copies. If it is saved as `config.json` in the same folder,
         `load_config` finds them even after the folder has moved.
     """
+    config = as_config(config)
     if not any(stream.normalize for stream in (config.sample.streams or {}).values()):
         return config
     options, files = config.mixture.storage_options, StatsFiles(config)

@@ -20,7 +20,7 @@ import ingest
 __all__ = ["refusal", "run", "samples_in_run"]
 
 
-def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str, Any]:
+def run(config: "ingest.ConfigLike", *, started_at: float | None = None) -> dict[str, Any]:
     """Trains to `train.steps`, from the newest checkpoint in `train.run_dir` if there is one.
 
     Args:
@@ -35,6 +35,7 @@ def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str
         SystemExit: The process got a SIGTERM. The last step's checkpoint has been saved.
     """
     started_at = started_at or time.time()
+    config = ingest.as_config(config)
     # Imported late, so that --help and a malformed config need no torch or Ray.
     from tqdm.auto import tqdm
 
@@ -44,7 +45,7 @@ def run(config: "ingest.Config", *, started_at: float | None = None) -> dict[str
         return launch.run(config, bar, started_at)
 
 
-def refusal(config: "ingest.Config") -> str | None:
+def refusal(config: "ingest.ConfigLike") -> str | None:
     """Checks that `train.model` can be trained on the config's samples, without starting a run.
 
     Args:
@@ -53,6 +54,7 @@ def refusal(config: "ingest.Config") -> str | None:
     Returns:
         The message of the error that `run` would raise, or None.
     """
+    config = ingest.as_config(config)
     from ingest.training.model import validate_model
 
     try:
@@ -62,7 +64,7 @@ def refusal(config: "ingest.Config") -> str | None:
     return None
 
 
-def samples_in_run(config: "ingest.Config") -> int:
+def samples_in_run(config: "ingest.ConfigLike") -> int:
     """Counts the samples of a whole run.
 
     Args:
@@ -71,4 +73,5 @@ def samples_in_run(config: "ingest.Config") -> int:
     Returns:
         The number of samples that all trainers together take in `train.steps`.
     """
+    config = ingest.as_config(config)
     return config.train.steps * config.train.workers * config.loader.batch_size

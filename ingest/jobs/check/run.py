@@ -1,10 +1,8 @@
 """The `check` job: finds the faults of a mixture, and tests the fixes before it suggests them."""
 
-import os
-
 from ingest.catalog import DatasetEntry, open_catalog
 from ingest.catalog.build import join_datasets
-from ingest.config import Config, parse_config
+from ingest.config import Config, ConfigLike, as_config
 from ingest.errors import IngestError
 from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
 from ingest.jobs.check.fix_search import FixSearch
@@ -18,9 +16,7 @@ _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it.
 _CHOOSE = "This dataset can be read in two ways. Choose one of the settings that its faults name."
 
 
-def check(
-    target: Config | str | os.PathLike[str], *, deep: bool = False, sync: bool = False
-) -> CheckReport:
+def check(target: ConfigLike, *, deep: bool = False, sync: bool = False) -> CheckReport:
     """Lists all faults of some datasets, and the settings that would make them usable.
 
     Args:
@@ -36,8 +32,7 @@ def check(
         SetupError: Ray or a decoder cannot be started.
         StorageError: Reads kept failing.
     """
-    bare = {"mixture": {"datasets": [{"path": target}]}}
-    given = target if isinstance(target, Config) else parse_config(bare)
+    given = as_config(target)
     # A feature that is proposed for a missing stream may prove unreadable. It is then rejected, and
     # the check starts again.
     rejected: dict[int, set[str]] = {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.probe import probe_gops
-from ingest.config import Config, limits
+from ingest.config import ConfigLike, as_config, limits
 from ingest.config.fields import absolute
 from ingest.config.load import given_settings
 from ingest.config.yaml_text import to_yaml
@@ -35,7 +35,7 @@ Record = dict[str, Any]  # What `write_part` stores about a finished part.
 
 
 def prepare(
-    config: Config, out: str | os.PathLike[str], *, min_psnr: float = 40.0
+    config: ConfigLike, out: str | os.PathLike[str], *, min_psnr: float = 40.0
 ) -> dict[str, Any]:
     """Rewrites the needed streams at training size. It resumes after an interruption.
 
@@ -51,7 +51,7 @@ def prepare(
         ConfigError: `out` holds something else, or lies inside a dataset.
         DataError: An episode is faulty.
     """
-    config = config.with_absolute_paths()
+    config = as_config(config).with_absolute_paths()
     root = Store(absolute(os.fspath(out)), config.mixture.storage_options)
     root.warn_if_temporary()
     catalog = open_catalog(config, "all")

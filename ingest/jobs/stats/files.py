@@ -8,7 +8,7 @@ from typing import Any
 
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.parallel import io_map
-from ingest.config import Config, limits
+from ingest.config import Config, ConfigLike, as_config, limits
 from ingest.config.fields import absolute
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.json_files import parse_json
@@ -24,7 +24,7 @@ logger = logging.getLogger("ingest")
 _GROUPS_PER_SCAN = 64  # Bounds the histograms that the driver holds.
 
 
-def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def stats(config: ConfigLike, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Computes the statistics for normalising, over the training split. It opens no video.
 
     Each frame counts as often as training delivers it: by its dataset's `weight` and its own
@@ -43,6 +43,7 @@ def stats(config: Config, out: str | os.PathLike[str] | None = None) -> dict[str
             datasets of one group have unlike units.
         DataError: An episode is faulty, or holds a NaN.
     """
+    config = as_config(config)
     location = absolute(os.fspath(out or config.sample.norm_stats or "norm_stats"))
     pooled = location.endswith(".json")
     folder, file = posixpath.split(location)

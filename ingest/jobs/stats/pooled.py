@@ -9,7 +9,7 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.catalog import Catalog, open_catalog
 from ingest.catalog.selection import Selection
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.errors import ConfigError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.hashing import permute, text_key
@@ -27,7 +27,7 @@ _SMALL_FRAME = (16, 16)
 
 
 def pooled_statistics(
-    config: Config,
+    config: ConfigLike,
     quantiles: Mapping[str, float] = LEVELS,
     *,
     map_sample: MapSample | None = None,
@@ -54,6 +54,7 @@ def pooled_statistics(
         ConfigError: No stream holds numbers, or the datasets have unlike units in one.
         DataError: An episode is faulty, or holds a NaN.
     """
+    config = as_config(config)
     catalog = open_catalog(config.with_absolute_paths())
     frames = sum(dataset.selection.frames for dataset in catalog.datasets)
     catalog = replace(catalog, config=catalog.config.replace({"loader.decode_device": "cpu"}))

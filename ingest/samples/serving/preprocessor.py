@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ingest.catalog.streams import STANDARD_COLUMNS
-from ingest.config import Config
+from ingest.config import ConfigLike, as_config
 from ingest.errors import ConfigError, did_you_mean
 from ingest.samples.numbers.transforms import Values, call_user, padded
 from ingest.samples.sample_transforms import SampleTransforms
@@ -45,12 +45,13 @@ class Preprocessor:
 
     def __init__(
         self,
-        config: Config,
+        config: ConfigLike,
         dataset: str | None = None,
         undo_transform: bool | None = None,
         *,
         predicted: Collection[str] | None = None,
     ) -> None:
+        config = as_config(config)
         names = config.mixture.names()
         if dataset is None and len(names) == 1:
             dataset = names[0]

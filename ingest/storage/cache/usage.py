@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from ingest.config import Config, LoaderConfig
+from ingest.config import ConfigLike, LoaderConfig, as_config
 from ingest.errors import SetupError
 from ingest.storage.cache import node_cache, paths
 
 
-def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
+def cache_usage(config: ConfigLike | LoaderConfig | None = None) -> dict[str, Any]:
     """Reports what the cache folder of this machine holds.
 
     Args:
@@ -19,7 +19,8 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
         `tables`. The first two list their `contents`. Bytes count from when they are reserved.
         Where the default folder cannot be used, `folder` is None and `problem` says why.
     """
-    loader = config.loader if isinstance(config, Config) else config or LoaderConfig()
+    given = LoaderConfig() if config is None else config
+    loader = given if isinstance(given, LoaderConfig) else as_config(given).loader
     folder = paths.cache_folder(loader.cache_dir)
     if folder == paths.NO_FOLDER:
         nothing = {"bytes": 0, "limit_bytes": 0}
@@ -36,7 +37,7 @@ def cache_usage(config: Config | LoaderConfig | None = None) -> dict[str, Any]:
     }
 
 
-def clear_cache(config: Config | LoaderConfig | None = None) -> int:
+def clear_cache(config: ConfigLike | LoaderConfig | None = None) -> int:
     """Empties the cache of this machine. Runs that are using it go on, and fill it again.
 
     Args:

@@ -1,0 +1,5 @@
+"""The `init` job."""
+
+
+def init() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""The `show` job."""
+
+
+def show() -> None:
+    raise NotImplementedError
