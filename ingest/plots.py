@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import textwrap
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ from matplotlib.figure import Figure
 
 from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets, unprocessed_catalog
-from ingest.config import Config
+from ingest.config import Config, ConfigLike, SampleConfig, StreamConfig, as_config
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, DataError, did_you_mean
 from ingest.plan.plan import Samples
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 _EPISODES = 12
+_FRAME_SIDE = 320  # Sample frames are shown at their stored size, up to so many pixels.
 
 
 def _open_dataset(config: Config, dataset: str | None) -> DatasetEntry:
@@ -53,7 +56,7 @@ def _spread(episode_slots: np.ndarray, count: int) -> list[int]:
     ].tolist()
 
 
-def timestamps(config: Config, dataset: str | None = None) -> Figure:
+def timestamps(config: ConfigLike, dataset: str | None = None) -> Figure:
     """Plots each step's distance from 1/fps, and the drift from row/fps, for 12 episodes.
 
     Args:
@@ -67,6 +70,7 @@ def timestamps(config: Config, dataset: str | None = None) -> Figure:
         ConfigError: There is no such dataset.
         DataError: None of those episodes can be read.
     """
+    config = as_config(config)
     return timestamps_of(config, _open_dataset(config, dataset))
 
 
@@ -90,11 +94,14 @@ def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = 
     steps.axhspan(-limit, limit, color="green", alpha=0.12)
     steps.set(xlabel="row", ylabel="ms", title="Step less 1/fps (green: tolerance)")
     drift.set(xlabel="row", ylabel="ms", title="Timestamp less row/fps")
+    for axes in (steps, drift):  # Otherwise the rounding of exact timestamps fills the plot.
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, -1), max(high, 1))
     figure.legend(title="episode", loc="outside right center", fontsize=7, title_fontsize=8)
     return figure
 
 
-def lengths(config: Config, dataset: str | None = None) -> Figure:
+def lengths(config: ConfigLike, dataset: str | None = None) -> Figure:
     """Plots a histogram of the episodes' lengths.
 
     Args:
@@ -107,7 +114,7 @@ def lengths(config: Config, dataset: str | None = None) -> Figure:
     Raises:
         ConfigError: There is no such dataset.
     """
-    return lengths_of(_open_dataset(config, dataset))
+    return lengths_of(_open_dataset(as_config(config), dataset))
 
 
 def lengths_of(dataset: DatasetEntry) -> Figure:
@@ -119,7 +126,7 @@ def lengths_of(dataset: DatasetEntry) -> Figure:
     return figure
 
 
-def frames(config: Config, dataset: str | None = None) -> Figure:
+def frames(config: ConfigLike, dataset: str | None = None) -> Figure:
     """Shows the middle frame of four episodes, from each camera.
 
     Args:
@@ -133,6 +140,7 @@ def frames(config: Config, dataset: str | None = None) -> Figure:
         ConfigError: There is no such dataset.
         DataError: None of those frames can be read.
     """
+    config = as_config(config)
     return frames_of(config, _open_dataset(config, dataset))
 
 
@@ -140,11 +148,16 @@ def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
     """Shows `frames` of an open dataset."""
     from ingest.samples.cameras.decoding import CameraDecoder
 
-    catalog, grid = join_datasets(config, [dataset], partial=True), dict[str, list[Any]]()
+    grid = dict[str, list[Any]]()
     for name in (name for name, b in dataset.bindings.items() if b.feature.is_camera):
-        alone = unprocessed_catalog(catalog, dataset.with_streams([name]))
+        camera, one = dataset.bindings[name].feature, dataset.with_streams([name])
+        shrink = min(1, _FRAME_SIDE / max(camera.shape[-2:]))
+        height, width = (max(1, round(side * shrink)) for side in camera.shape[-2:])
+        sample = SampleConfig(streams={name: StreamConfig(size=(height, width))})
+        alone = unprocessed_catalog(
+            join_datasets(config.model_copy(update={"sample": sample}), [one]), one
+        )
         reader, decoder = Reader(alone), CameraDecoder(alone.streams, alone.config.loader)
-        camera = dataset.bindings[name].feature
         for episode_slot in _spread(dataset.selection.episode_slots, 4):
             with suppress(DataError):
                 count = dataset.source.footage(reader.files, episode_slot, camera).count
@@ -156,7 +169,7 @@ def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
     return frame_grid(list(grid.values()), 4)
 
 
-def curation(config: Config, dataset: str | None = None, episode: int | None = None) -> Figure:
+def curation(config: ConfigLike, dataset: str | None = None, episode: int | None = None) -> Figure:
     """Plots which frames of an episode are kept, and their weights, under six of its frames.
 
     Args:
@@ -170,6 +183,7 @@ def curation(config: Config, dataset: str | None = None, episode: int | None = N
     Raises:
         ConfigError: There is no such dataset or episode.
     """
+    config = as_config(config)
     entry = _open_dataset(config, dataset)
     index, selection = entry.episodes.index, entry.selection
     episode = int(index[selection.episode_slot[0]]) if episode is None else episode
@@ -215,34 +229,66 @@ def frames_at(
     return maker.make(Samples.of_episode(dataset.number, episode_slot, rows), Report())[stream]
 
 
-def images(batch: Mapping[str, Any], stream: str, count: int = 6) -> Figure:
+def images(
+    batch: Mapping[str, Any], stream: str, count: int = 6, *, config: ConfigLike | None = None
+) -> Figure:
     """Shows a camera of a batch: a column per sample, and a row per step of its window.
 
     Args:
         batch: A batch of arrays or tensors.
         stream: The camera's stream.
         count: How many of the first samples to show.
+        config: The batch's config, for the datasets' names. Without it, captions number them.
 
     Returns:
         A matplotlib figure.
     """
     windows = batch[stream][:count]
     windows = windows if windows.ndim == 5 else windows[:, None]
-    ids = zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
-    titles = [f"episode {episode}, frame {frame}" for episode, frame in ids]
-    steps = range(windows.shape[1])
-    return frame_grid(
-        [list(zip(windows[:, t], titles, strict=False)) for t in steps], max(len(windows), 4)
-    )
+    columns = max(len(windows), 4)
+    titles = _captions(batch, len(windows), config, 150 // columns)
+    rows = [
+        [
+            (window[step], "" if step else title)
+            for window, title in zip(windows, titles, strict=True)
+        ]
+        for step in range(windows.shape[1])
+    ]
+    return frame_grid(rows, columns)
 
 
-def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
+def _captions(
+    batch: Mapping[str, Any], count: int, config: ConfigLike | None, width: int
+) -> list[str]:
+    """Returns the captions of a batch's first samples."""
+    names = None if config is None else as_config(config).mixture.names()
+    captions = []
+    for at in range(count):
+        number = int(batch["dataset_index"][at]) if "dataset_index" in batch else None
+        dataset = "" if number is None else names[number] if names else f"dataset {number}"
+        place = int(batch["episode_index"][at]), int(batch["frame_index"][at])
+        task = str(batch["task"][at]) if "task" in batch else ""
+        captions.append(caption(dataset, *place, task, width))
+    return captions
+
+
+def caption(dataset: str, episode: int, frame: int, task: str, width: int = 30) -> str:
+    """Returns a sample's caption. Its dataset and task are cut to `width` characters a line."""
+    name = dataset if len(dataset) <= width else f"…{dataset[1 - width :]}"
+    lines = textwrap.wrap(task, max(width, 2), max_lines=2, placeholder="…")
+    return "\n".join(filter(None, [name, f"episode {episode}, frame {frame}", *lines]))
+
+
+def chunks(
+    batch: Mapping[str, Any], stream: str, count: int = 3, *, config: ConfigLike | None = None
+) -> Figure:
     """Plots the windows of a batch, with a line per dimension. Padded steps are grey.
 
     Args:
         batch: A batch of arrays or tensors.
         stream: A stream of numbers.
         count: How many of the first samples to plot.
+        config: The batch's config, for the datasets' names. Without it, captions number them.
 
     Returns:
         A matplotlib figure.
@@ -252,16 +298,17 @@ def chunks(batch: Mapping[str, Any], stream: str, count: int = 3) -> Figure:
     """
     if f"{stream}_is_pad" not in batch:
         raise ConfigError(f"The stream {stream!r} has no window. Give it a horizon or a history.")
-    figure, (line,) = axes_grid(1, count, 2.6)
-    for i, axes in zip(range(len(batch[stream])), line, strict=False):
+    figure, (line,) = axes_grid(1, count, 2.9)
+    titles = _captions(batch, min(count, len(batch[stream])), config, 120 // count)
+    for i, (axes, title) in enumerate(zip(line, titles, strict=False)):
         values = np.array(batch[stream][i].tolist())
         if (mask := batch.get(f"{stream}_dim_mask")) is not None:
             values = values[..., np.array(mask[i].tolist())]
         axes.plot(values.reshape(len(values), -1), linewidth=0.9)
         for step in np.flatnonzero(batch[f"{stream}_is_pad"][i].tolist()):
             axes.axvspan(step - 0.5, step + 0.5, color="0.85", linewidth=0, zorder=0)
-        title = f"episode {int(batch['episode_index'][i])}, frame {int(batch['frame_index'][i])}"
-        axes.set(xlabel="step", title=title)
+        axes.set_xlabel("step")
+        axes.set_title(plain_text(title), fontsize=8)
     return figure
 
 
@@ -334,6 +381,12 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
+def data_url(figure: Figure, kind: str = "png") -> str:
+    """Returns a figure as a `png` or `jpeg` URL, for a self-contained page."""
+    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=110)
+    return f"data:image/{kind};base64,{b64encode(buffer.getvalue()).decode()}"
+
+
 def axes_grid(rows: int, columns: int, height: float) -> tuple[Figure, Any]:
     """Returns a figure of `height` inches, and its 2-D array of axes."""
     figure = NotebookFigure(figsize=(9, height), layout="constrained")
@@ -354,7 +407,10 @@ def show_frame(axes: Any, frame: Any, title: str) -> None:
 
 def frame_grid(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:
     """Draws a grid of frames. Each of `rows` lists frames with their titles."""
-    figure, grid = axes_grid(len(rows), columns, len(rows) * (0.35 + 7 / columns))
+    lines = sum(max(len(title.splitlines()) for _, title in row) for row in rows)
+    aspects = sum(min(row[0][0].shape[-2] / row[0][0].shape[-1], 1) for row in rows)
+    height = 0.13 * lines + 0.12 * len(rows) + 8.6 / columns * aspects
+    figure, grid = axes_grid(len(rows), columns, height)
     for axes in grid.flat:
         axes.set_axis_off()
     for line, pictures in zip(grid, rows, strict=True):

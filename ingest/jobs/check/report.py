@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ingest.catalog import DatasetEntry
 from ingest.config import Config
 from ingest.config.yaml_text import to_yaml
-from ingest.jobs.check.dataset_report import DatasetReport
+from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
 
 if TYPE_CHECKING:
     from ingest.jobs.check.pictures.run import PictureResult
@@ -51,6 +51,15 @@ class CheckReport:
     def usable(self) -> bool:
         """Whether the config works as it is. Warnings do not count."""
         return not self.mixture_faults and not any(dataset.faults for dataset in self.datasets)
+
+    def fixed_config(self) -> Config:
+        """Applies the suggested settings.
+
+        Returns:
+            The checked config, with the fixes of all datasets that can be fixed.
+        """
+        fixable = {number: d for number, d in enumerate(self.datasets) if d.fixable}
+        return with_fixes(self.config, self.sample_fix, fixable)
 
     def suggestion(self) -> str:
         """Formats the suggested settings.

@@ -33,6 +33,21 @@ def check(target: ConfigLike, *, deep: bool = False, sync: bool = False) -> Chec
         StorageError: Reads kept failing.
     """
     given = as_config(target)
+    mismatches, search, reports = search_fixes(given, deep)
+    result = CheckReport(given, reports, mismatches.faults, search.entries, search.sample_fix)
+    config = with_fixes(given, search.sample_fix, dict(enumerate(reports)))
+    if sync:
+        from ingest.jobs.check.pictures.run import check_pictures  # SciPy is slow to import.
+
+        result.pictures = check_pictures(search.fixed_datasets(), reports, config, deep)
+    _dry_run(config, search.datasets(), result)
+    return result
+
+
+def search_fixes(
+    given: Config, deep: bool = False
+) -> tuple[MismatchSearch, FixSearch, list[DatasetReport]]:
+    """Finds the faults and their fixes. Returns the two finished searches, and the reports."""
     # A feature that is proposed for a missing stream may prove unreadable. It is then rejected, and
     # the check starts again.
     rejected: dict[int, set[str]] = {}
@@ -58,14 +73,7 @@ def check(target: ConfigLike, *, deep: bool = False, sync: bool = False) -> Chec
         if not (report.fixable or report.advice):
             needs_choice = any(fault.needs_choice for fault in report.faults)
             report.advice = _CHOOSE if needs_choice else _REPAIR
-    result = CheckReport(given, reports, mismatches.faults, search.entries, search.sample_fix)
-    config = with_fixes(given, search.sample_fix, dict(enumerate(reports)))
-    if sync:
-        from ingest.jobs.check.pictures.run import check_pictures  # SciPy is slow to import.
-
-        result.pictures = check_pictures(search.fixed_datasets(), reports, config, deep)
-    _dry_run(config, search.datasets(), result)
-    return result
+    return mismatches, search, reports
 
 
 def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) -> None:
