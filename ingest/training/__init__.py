@@ -3,6 +3,7 @@
 It uses only the public names of `ingest`, so it can be copied as the start of another trainer.
 
 - `launch.py` runs in the driver, with `progress.py`, and hands a `job.py` to the trainers.
+  Before that, `statistics.py` computes the statistics that do not exist yet.
 - `ray_train.py` starts them under Ray Train, with `resources.py`. `local.py` starts a single one
   without Ray Train, in a `child.py` process.
 - `loop.py` runs in each trainer, with `model.py` and `validation.py`. `policy.py` is the default
@@ -22,6 +23,8 @@ __all__ = ["refusal", "run", "samples_in_run"]
 
 def run(config: "ingest.ConfigLike", *, started_at: float | None = None) -> dict[str, Any]:
     """Trains to `train.steps`, from the newest checkpoint in `train.run_dir` if there is one.
+
+    It first computes any statistics that `normalize` needs and that do not exist yet.
 
     Args:
         config: The data, and in `train` the model and the trainers.

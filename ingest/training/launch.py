@@ -2,14 +2,14 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
 from tqdm.auto import tqdm
 
 import ingest
-from ingest.training import checkpoints
+from ingest.training import checkpoints, statistics
 from ingest.training.job import Job
 from ingest.training.local import LocalTrainer
 from ingest.training.preemption import checkpoint_on_sigterm
@@ -42,12 +42,21 @@ def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
     with closing(_start_trainers(settings)) as trainers:
         mixture = ingest.OpenMixture(ingest.pin_commits(config, state))
         description, warnings = mixture.describe(), _validation_warnings(mixture)
+        trained_on = state["datasets"] if state else {}
+        if absent := statistics.absent_groups(mixture.config, description, trained_on):
+            bar.set_description("Starting the trainers")
+            trainers.prepare(description)  # A bad model is refused before the long scan.
+            bar.set_description("Computing statistics")
+            mixture = mixture.with_config(statistics.with_location(mixture.config))
+            # That may start Ray, which then serves the loader too.
+            call = trainers.call if isinstance(trainers, LocalTrainer) else _call_here
+            call(statistics.compute, mixture.config, absent)
         bar.set_description("Planning")
         if not saved:  # Before the statistics are copied, so that an error names the user's files.
             mixture.validate()
         bar.set_description("Starting the trainers")
-        trainers.prepare(description)
-        trained_on = state["datasets"] if state else {}
+        if not absent:
+            trainers.prepare(description)
         untrained = [name for name in config.mixture.names() if name not in trained_on]
         with _writing_to(run_dir):
             config = ingest.copy_statistics(mixture.config, run_dir.location, replace=untrained)
@@ -62,12 +71,24 @@ def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
             checkpoint_on_sigterm(run_dir, lambda: "first_batch_at" in status),
         ):
             trainers.fit(Job(mixture, description))
-    summary = json.loads(run_dir.read(SUMMARY))
+            summary = _finish_summary(run_dir, warnings, started_at)
+    return summary | {"run_dir": settings.run_dir}
+
+
+def _call_here(function: Callable[..., None], *arguments: Any) -> None:
+    function(*arguments)
+
+
+def _finish_summary(run_dir: RunDir, warnings: list[str], started_at: float) -> dict[str, Any]:
+    """Adds to summary.json what only the driver knows, and returns it."""
+    with run_dir.storage_errors("read"):
+        summary, status = (json.loads(run_dir.read(name)) for name in (SUMMARY, STATUS))
     if summary["samples"]:
         summary["warnings"] += warnings
         if "first_batch_at" in status:
             summary["first_batch_s"] = status["first_batch_at"] - started_at
-    return summary | {"run_dir": settings.run_dir}
+        run_dir.with_retries(run_dir.write_json, SUMMARY, summary)
+    return summary
 
 
 def _start_trainers(settings: ingest.TrainConfig) -> Trainers:

@@ -8,6 +8,7 @@ that process is not the driver, it can be restarted after a crash or a CUDA erro
 import logging
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -30,6 +31,10 @@ class LocalTrainer:
 
     def prepare(self, description: dict[str, Any]) -> None:
         self._child.call(_validate, self._settings, description)
+
+    def call(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Runs a function in the trainer's process."""
+        self._child.call(function, *arguments)
 
     def fit(self, job: Job) -> None:
         for restarts_left in range(self._settings.max_failures, -1, -1):

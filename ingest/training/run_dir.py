@@ -12,6 +12,7 @@ import ingest
 
 CONFIG, METRICS, STATUS, SUMMARY = "config.json", "metrics.jsonl", "status.json", "summary.json"
 STOP_REQUEST = "stop-requested"
+STATISTICS = "run_norm_stats"  # The folder that `ingest.copy_statistics` fills.
 
 
 class RunDir:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -17,25 +16,6 @@ from ingest.training import local
 from ingest.training.child import Child, ChildError
 from tests import plugins
 from tests.support import NUMBERS, TOP, config_for, is_running, metrics, saved, wait_until
-
-
-class NoChild:
-    """Runs the child's calls in this process, on copies of their arguments."""
-
-    def __init__(self, *_):
-        pass
-
-    def call(self, function, *arguments):
-        function(*pickle.loads(pickle.dumps(arguments)))
-
-    def close(self):
-        pass
-
-
-@pytest.fixture
-def no_child(monkeypatch):
-    monkeypatch.setattr(ingest, "has_cluster", lambda: False)  # Other tests may have started Ray.
-    monkeypatch.setattr(local, "Child", NoChild)
 
 
 def test_a_run_opens_and_probes_its_datasets_once(marked, tmp_path, monkeypatch, no_child):
