@@ -61,6 +61,7 @@ def compute(config: ingest.Config, groups: list[str]) -> None:
     listed = ", ".join(groups[:6]) + f" and {len(groups) - 6:,} more" * (len(groups) > 6)
     logger.warning("Computing the missing statistics of %s, into %s.", listed, location)
     filesystem, root = ingest.filesystem(location, config.mixture.storage_options)
+    retry_s = 0 if isinstance(filesystem, pafs.LocalFileSystem) else config.loader.retry_s
 
     def write(path: str, source: Path) -> None:
         with ingest.atomic_write(path, filesystem) as file:
@@ -75,7 +76,7 @@ def compute(config: ingest.Config, groups: list[str]) -> None:
             files = {posixpath.join(root, path.parent.name, _FILE): path for path in paths}
         try:
             for path, source in files.items():
-                ingest.retrying(config.loader.retry_s)(write, path, source)
+                ingest.retrying(retry_s)(write, path, source)
         except OSError as error:
             raise ingest.SetupError(
                 f"Cannot write statistics to {location}: {error}. Choose another "
@@ -96,10 +97,8 @@ def _stored_groups(config: ingest.Config, location: str, groups: set[str]) -> se
         else:  # A group's folder has its name, percent-encoded.
             folders = filesystem.get_file_info(pafs.FileSelector(root, allow_not_found=True))
             paths = {unquote(f.base_name): posixpath.join(f.path, _FILE) for f in folders}
-        wanted = list({paths[group] for group in groups & paths.keys()})
-        found = {
-            f.path for f in filesystem.get_file_info(wanted) if f.type != pafs.FileType.NotFound
-        }
+        files = filesystem.get_file_info(list({paths[group] for group in groups & paths.keys()}))
+        found = {file.path for file in files if file.type != pafs.FileType.NotFound}
     except OSError as error:
         raise ingest.StorageError(
             f"Cannot read the statistics in {location}: {error}. Check that it is a folder or a "

@@ -38,10 +38,8 @@ def computing(caplog):
 
 @pytest.mark.parametrize("location", [None, "stats", "pooled.json"])
 def test_they_are_those_of_ingest_stats_and_a_resume_keeps_them(sets, tmp_path, caplog, location):
-    run, where = (
-        tmp_path / "run",
-        f"sample.norm_stats={tmp_path / location if location else 'null'}",
-    )
+    run = tmp_path / "run"
+    where = f"sample.norm_stats={tmp_path / location if location else 'null'}"
     datasets = [sets[0], {"path": sets[1], "name": "lab/b"}]
     config, summary = train(datasets, run, 1, where)
     assert len(computing(caplog)) == 1
@@ -60,7 +58,7 @@ def test_they_are_those_of_ingest_stats_and_a_resume_keeps_them(sets, tmp_path, 
 def test_only_a_new_datasets_group_is_added(sets, tmp_path, caplog):
     run, stats = tmp_path / "run", tmp_path / "stats"
     (stats / "a").mkdir(parents=True)
-    theirs = json.dumps({"norm_stats": dict.fromkeys(STREAMS, {"mean": [1] * 3, "std": [2] * 3})})
+    theirs = json.dumps({"norm_stats": {k: {"mean": [1] * 3, "std": [2] * 3} for k in STREAMS}})
     (stats / "a/norm_stats.json").write_text(theirs)
     train(sets[:1], run, 1, f"sample.norm_stats={stats}")
     assert not computing(caplog)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.bindings import Binding, Part
-from ingest.catalog.parallel import io_map
+from ingest.catalog.parallel import for_each_dataset
 from ingest.catalog.stream_layout import Layouts, read_layouts
 from ingest.config import Source
 from ingest.datasets.features import Feature, Kind
@@ -21,7 +21,6 @@ from ingest.errors import ConfigError, DataError
 from ingest.statistics.norm_stats import StatsFiles
 from ingest.statistics.normalise import Normaliser, load_normalisers
 from ingest.statistics.provenance import transformed_examples
-from ingest.storage.retries import retrying
 
 _TRIED_EPISODES = 8
 
@@ -110,9 +109,7 @@ def describe_robots(catalog: Catalog) -> dict[str, Any]:
     def describe(number: int) -> dict[str, Any]:
         dataset = catalog.datasets[number]
         layouts = _layouts(few, dataset, files)
-        made, again = (
-            transformed_examples(config, dataset.config, layouts) or {} for _ in range(2)
-        )
+        made, again = (transformed_examples(config, dataset.config, layouts) for _ in range(2))
         present = list(dataset.bindings)
         normalisers = load_normalisers(config, dataset.number, dataset.name, present, statistics)
         robot = Robot(
@@ -131,16 +128,11 @@ def describe_robots(catalog: Catalog) -> dict[str, Any]:
                 for name, n in normalisers.items()
             },
             camera_lag=dataset.camera_lag,
-            transformed={
-                name: values for name, values in made.items() if again.get(name) == values
-            },
+            transformed={k: v for k, v in (made or {}).items() if (again or {}).get(k) == v},
         )
         return robot.model_dump(mode="json")
 
-    robots = io_map(config)(
-        lambda d: retrying(config.loader.retry_s)(describe, d), catalog.datasets
-    )
-    return dict(zip(catalog.names, robots, strict=True))
+    return dict(zip(catalog.names, for_each_dataset(config, describe), strict=True))
 
 
 def _bound_stream(binding: Binding) -> BoundStream:
