@@ -19,6 +19,7 @@ from .datasets.episode_source import EpisodeSource as EpisodeSource
 from .datasets.source import DatasetSource as DatasetSource
 from .delivery.batches import Batches as Batches
 from .delivery.loader import Loader as Loader
+from .delivery.sample_log.log import SampleLog as SampleLog
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
 from .errors import IngestError as IngestError
@@ -40,6 +41,7 @@ from .jobs.check.run import check as check
 from .jobs.demo import write_demo as write_demo
 from .jobs.init.run import init as init
 from .jobs.prepare.run import prepare as prepare
+from .jobs.show.report import ShowReport as ShowReport
 from .jobs.show.run import show as show
 from .jobs.stats.files import stats as stats
 from .jobs.stats.pooled import pooled_statistics as pooled_statistics

@@ -50,4 +50,5 @@ class TrainConfig(Section):
     """The number of validation batches per training process. They are read once, and kept on its
     device."""
     log_samples: bool = False
-    """True adds the positions of each step's samples to metrics.jsonl."""
+    """True adds the positions of each step's samples to metrics.jsonl. `ingest show` does not need
+    this: every run has a sample log."""

@@ -20,4 +20,6 @@ when the trainer takes its batch (progress.py). Two public classes drive a `Batc
 
 For a loader on several ranks, rank.py finds this process's rank, progress_store.py shares each
 rank's progress, and consistency.py checks that all ranks have opened the same data.
+
+sample_log/ records which batches each step had, from the receipts that receipts.py keeps.
 """

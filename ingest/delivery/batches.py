@@ -1,5 +1,6 @@
 """`Batches`, the iterator that `ingest.batches` returns."""
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.reader import BatchReader
+from ingest.delivery.receipts import Origin, Receipts
+from ingest.delivery.sample_log.log import SampleLog
 from ingest.delivery.stats import Stats
 from ingest.errors import ConfigError
 from ingest.plan.ranges import Ranges
@@ -39,10 +42,16 @@ class Batches(Iterator[Batch]):
         world_size: int = 1,
     ) -> None:
         """Starts to read `source`. Without a `shard` of the plan, there is no data state."""
-        self._reader = BatchReader(batch_size, collate, pipeline.catalog if pipeline else None)
+        self._audit = source if isinstance(source, AuditedSource) else None
+        # Samples cannot be rebuilt without the plan, or after a user's operators.
+        self._receipts = Receipts(is_wanted=bool(pipeline and shard and not self._audit))
+        self._log: SampleLog | None = None
+        if pipeline and shard and not self._audit:
+            self._receipts.start(Origin(pipeline, shard.rank, shard.world_size))
+        catalog = pipeline.catalog if pipeline else None
+        self._reader = BatchReader(batch_size, collate, catalog, self._receipts)
         self._reader.start(source, [epoch or Epoch()])
         self._tracker = ProgressTracker(pipeline.plan.state, shard) if pipeline and shard else None
-        self._audit = source if isinstance(source, AuditedSource) else None
         self._world_size, self._has_ended = world_size, False
         self._about = f"batches of {batch_size}"
         if pipeline:
@@ -65,6 +74,7 @@ class Batches(Iterator[Batch]):
             raise StopIteration
         if tracker:
             tracker.add(ready.positions)
+        self._receipts.add(ready.receipt)
         self._has_ended = ready.is_last
         return ready.batch
 
@@ -74,12 +84,41 @@ class Batches(Iterator[Batch]):
     def close(self) -> None:
         """Stops the workers, and ends the iteration. `stats` and `state_dict` still work."""
         self._reader.close()
+        if self._log:
+            self._log.flush()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def log_samples(self, run_dir: str | os.PathLike[str], *, note: str | None = None) -> SampleLog:
+        """Starts a log of each step's samples, from which `ingest show RUN_DIR` rebuilds them.
+
+        Call this on every rank before the training loop, and the log's `record` after each step.
+
+        Args:
+            run_dir: The run's folder or URL, the same on all ranks and after a resume. The log goes
+                into its `sample_log`.
+            note: Text for the page, such as what the trainer does to a batch after the loader.
+
+        Returns:
+            This rank's log.
+
+        Raises:
+            ConfigError: Training has begun, or the dataset is of the validation split, or has a
+                sampler or operators of your own.
+        """
+        if (origin := self._receipts.origin) is None:
+            raise ConfigError(
+                "Samples can be logged only from `stream` as it is, with no sampler, operator or "
+                "split of your own. Move such code to sample.transforms, or use ingest.loader."
+            )
+        if not self._receipts.is_wanted:
+            raise ConfigError("Call log_samples before the training loop.")
+        self._log = SampleLog(run_dir, origin.pipeline.catalog, self._receipts, note, None)
+        return self._log
 
     def state_dict(self, *, all_ranks: "bool | ProcessGroup" = False) -> dict[str, Any]:
         """Returns the data state: which samples `next` has returned so far.
@@ -98,6 +137,8 @@ class Batches(Iterator[Batch]):
         """
         if self._tracker is None:
             raise ConfigError("Only a stream without a sampler has a data state.")
+        if self._log:  # A resumed run will not record the steps up to here again.
+            self._log.flush(wait=False)
         problem = self._audit.problem if self._audit else None
         by_rank = [(self._tracker.shard.rank, self._tracker.progress, problem)]
         if all_ranks is not False:

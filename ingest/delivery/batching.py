@@ -10,13 +10,16 @@ import numpy as np
 
 from ingest.arrays import Ints
 from ingest.delivery.collate import Batch, Collate, Collator
+from ingest.delivery.receipts import Receipt
 from ingest.plan.shards import RankShard
 from ingest.samples.block import Block
+from ingest.samples.checksums import BEFORE_MAP, sample_checksums
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.report import Report
 
 logger = logging.getLogger("ingest")
 _EMPTY = np.empty(0, np.int64)
+_CHECKSUMS = "ingest.delivered"  # Like `BEFORE_MAP`, this column is in no batch.
 
 
 @dataclass
@@ -62,6 +65,7 @@ class BatchItem:
     dataset_indices: Ints = field(default_factory=lambda: _EMPTY)
     is_last: bool = False  # Whether it ends its epoch.
     nbytes: int = 0
+    receipt: Receipt | None = None  # Only if its checksums were wanted.
 
 
 def make_batches(
@@ -70,6 +74,7 @@ def make_batches(
     batch_size: int,
     collate: Collate,
     may_skip: bool = False,
+    wants_checksums: Callable[[], bool] = lambda: False,
 ) -> Generator[BatchItem, None, None]:
     """Yields the batches of each epoch in turn. An epoch's last item, maybe empty, has `is_last`.
 
@@ -80,7 +85,7 @@ def make_batches(
     early: defaultdict[int, deque[Block]] = defaultdict(deque)
     for epoch in epochs:
         held = early.pop(epoch.number, deque())
-        batcher = _Batcher(epoch, batch_size, collator, may_skip)
+        batcher = _Batcher(epoch, batch_size, collator, may_skip, wants_checksums)
         while not (batcher.has_all_samples or epoch.is_abandoned):
             block = held.popleft() if held else next(incoming, None)
             if block is None:
@@ -113,6 +118,7 @@ class _Batcher:
     batch_size: int
     collate: Collator
     may_skip: bool
+    wants_checksums: Callable[[], bool]
     buffer: deque[Values] = field(default_factory=deque)  # Blocks, or what is left of them.
     reports: list[Report] = field(default_factory=list)
     buffered: int = 0  # The samples in `buffer`.
@@ -132,7 +138,10 @@ class _Batcher:
         self.reports.append(block.report)
         self.received += len(block) + sum(len(skip.positions) for skip in block.report.skipped)
         if len(block):
-            self.buffer.append(block.columns)
+            checksums = (
+                {_CHECKSUMS: sample_checksums(block.columns)} if self.wants_checksums() else {}
+            )
+            self.buffer.append(block.columns | checksums)
             self.buffered += len(block)
         # If all later samples may yet be skipped, a batch could turn out to be the last. So it is
         # held back until one more sample has arrived.
@@ -168,11 +177,16 @@ class _Batcher:
             missing -= min(count, missing)
         self.buffered, self.batches = self.buffered - size, self.batches + 1
         positions, datasets = (_int_column(slices, name) for name in ("position", "dataset_index"))
-        self.has_ended = self.has_all_samples and not self.buffered
-        reports, get_batch = self._pop_reports(), self.collate(slices)
+        checksums, before_map = (_int_column(slices, name) for name in (_CHECKSUMS, BEFORE_MAP))
+        for part in slices:
+            part.pop(_CHECKSUMS, None)
+            part.pop(BEFORE_MAP, None)
+        epoch, is_last = self.epoch.number, self.has_all_samples and not self.buffered
+        receipt = Receipt(epoch, positions, checksums, before_map) if len(checksums) else None
+        self.has_ended, reports, get_batch = is_last, self._pop_reports(), self.collate(slices)
         nbytes = sum(column.nbytes for part in slices for column in part.values())
         return BatchItem(
-            self.epoch.number, reports, get_batch, size, positions, datasets, self.has_ended, nbytes
+            epoch, reports, get_batch, size, positions, datasets, is_last, nbytes, receipt
         )
 
     def _pop_reports(self) -> list[Report]:

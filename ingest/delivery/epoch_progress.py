@@ -15,6 +15,7 @@ from ingest.delivery.collate import Batch
 from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.progress_store import ProgressRecord, ProgressStore
 from ingest.delivery.reader import ReadyBatch
+from ingest.delivery.receipts import Receipts
 
 # A script that peeks more often in a row trains on `next(iter(loader))`, and needs new batches.
 _MAX_PEEKS = 3
@@ -40,7 +41,9 @@ class EpochProgress:
         shard = tracker.shard
         self.store = ProgressStore(name, shard.rank, shard.world_size, self._record(False))
 
-    def batches(self, next_batch: Callable[[], ReadyBatch | None]) -> Iterator[Batch]:
+    def batches(
+        self, next_batch: Callable[[], ReadyBatch | None], receipts: Receipts
+    ) -> Iterator[Batch]:
         """Yields the rest of the epoch from `next_batch`, which returns None at the end.
 
         Each batch is committed as it is yielded, except the first, which may be only a peek.
@@ -50,9 +53,11 @@ class EpochProgress:
             return
         self._peeking.add(iterator_id := object())
         self.publish()
+        receipts.add(first.receipt)
         try:
             yield copy.deepcopy(first.batch)  # A peek may change it in place.
         except GeneratorExit:
+            receipts.mark_peeked(first.receipt)
             self._end_peek(iterator_id)
             raise
         if self._pending is first:  # Otherwise another iterator has committed it meanwhile.
@@ -64,6 +69,7 @@ class EpochProgress:
             while not self.has_ended and (ready := self._pending or next_batch()):
                 self.peeks = 0
                 self._commit(ready)
+                receipts.add(ready.receipt)
                 yield ready.batch
         finally:
             self._open_loops -= 1

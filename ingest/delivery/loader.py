@@ -1,7 +1,8 @@
 """`Loader`, the stand-in for torch's DataLoader that `ingest.loader` returns."""
 
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from typing_extensions import Self
@@ -11,6 +12,7 @@ from ingest.config import Config, ConfigLike, as_config
 from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.planned_epochs import PlannedEpochs
 from ingest.delivery.rank import RankIdentity
+from ingest.delivery.sample_log.log import SampleLog
 from ingest.delivery.sampled_epochs import SampledEpochs
 from ingest.delivery.stats import Stats
 from ingest.errors import ConfigError
@@ -50,6 +52,7 @@ class Loader:
         self._identity = RankIdentity(rank, world_size)
         epochs_class = PlannedEpochs if sampler is None else SampledEpochs
         self._epochs = epochs_class(config, split, self._identity, collate, start)
+        self._log: SampleLog | None = None
         if warns:
             self._epochs.pipeline.catalog.warn(has_sampler=sampler is not None)
 
@@ -157,6 +160,43 @@ class Loader:
     def __bool__(self) -> bool:
         return True  # Otherwise Python would call `__len__`, which may raise.
 
+    def log_samples(
+        self,
+        run_dir: str | os.PathLike[str],
+        *,
+        note: str | None = None,
+        replay: Mapping[str, Any] | None = None,
+    ) -> SampleLog:
+        """Starts a log of each step's samples, from which `ingest show RUN_DIR` rebuilds them.
+
+        Call this on every rank before the training loop, and the log's `record` after each step.
+
+        Args:
+            run_dir: The run's folder or URL, the same on all ranks and after a resume. The log goes
+                into its `sample_log`.
+            note: Text for the page, such as what the trainer does to a batch after the loader.
+            replay: `{"call": "package.module:function", "args": {…}}`, as JSON data. The function
+                gets the config and the `args`, and returns this loader's `map_sample`. With it,
+                the page shows that function's results, and otherwise what it was given.
+
+        Returns:
+            This rank's log.
+
+        Raises:
+            ConfigError: The loader is in mid-training, is of the validation split, or has a sampler
+                without a length.
+        """
+        epochs = self._epochs
+        if not isinstance(self.sampler, Sized | Iterator | None):
+            raise ConfigError(
+                "A sampler without a length runs in the workers, so its samples cannot be logged. "
+                "Give it a __len__."
+            )
+        if epochs.reader and not epochs.receipts.is_wanted:
+            raise ConfigError("Call log_samples before the training loop, or after close().")
+        self._log = SampleLog(run_dir, epochs.pipeline.catalog, epochs.receipts, note, replay)
+        return self._log
+
     def state_dict(self) -> dict[str, Any]:
         """Returns the data state: which samples have been delivered so far.
 
@@ -168,6 +208,8 @@ class Loader:
         Raises:
             ConfigError: The loader has a sampler.
         """
+        if self._log:  # A resumed run will not record the steps up to here again.
+            self._log.flush(wait=False)
         return self._require_no_sampler().state_dict()
 
     def load_state_dict(self, state: SavedState) -> None:
@@ -184,6 +226,8 @@ class Loader:
     def close(self) -> None:
         """Stops the workers. Iterating again starts new ones, and continues where it stopped."""
         self._epochs.close()
+        if self._log:
+            self._log.flush()
 
     def __enter__(self) -> Self:
         return self

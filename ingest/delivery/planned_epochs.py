@@ -17,6 +17,7 @@ from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.progress_store import shared_key
 from ingest.delivery.rank import RankIdentity
 from ingest.delivery.reader import BatchReader, ReadyBatch
+from ingest.delivery.receipts import Origin, Receipts
 from ingest.delivery.stats import Stats
 from ingest.errors import ConfigError, GraphExhaustedError
 from ingest.plan.commits import with_commits
@@ -48,6 +49,7 @@ class PlannedEpochs:
     ) -> None:
         self.pipeline = Pipeline(config, split)
         self.reader: BatchReader | None = None  # None while no workers are running.
+        self.receipts = Receipts()
         self._config, self._split, self._identity = config, split, identity
         self._collate, self._start_blocks = collate, start_blocks
         self._loaded_state: SavedState | None = None
@@ -77,7 +79,7 @@ class PlannedEpochs:
         epoch = self._loader_state.epoch
         if self.reader is None:
             batch_size = self._config.loader.batch_size
-            reader = BatchReader(batch_size, self._collate, self.pipeline.catalog)
+            reader = BatchReader(batch_size, self._collate, self.pipeline.catalog, self.receipts)
             self._start_workers(reader, current)
             self.reader = reader
         reader = self.reader
@@ -93,7 +95,8 @@ class PlannedEpochs:
                 current.mark_ended()
             return ready
 
-        return current.batches(next_batch)
+        self.receipts.start(Origin(self.pipeline, self._identity.rank, self._identity.world_size))
+        return current.batches(next_batch, self.receipts)
 
     def close(self) -> None:
         """Stops the workers. The progress is kept, so that iterating again continues from it."""

@@ -19,6 +19,7 @@ from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.prefetch import OnDemand, Prefetcher
 from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.rank import find_rank
+from ingest.delivery.receipts import Receipt, Receipts
 from ingest.delivery.stats import Stats
 from ingest.samples.block import BlockSource
 from ingest.samples.memory import MAX_QUEUED_BATCHES, queue_bytes
@@ -34,15 +35,18 @@ class ReadyBatch:
     batch: Batch
     positions: Ints  # Of its samples, in the plan.
     is_last: bool  # Whether it ends its epoch.
+    receipt: Receipt | None
 
 
 class BatchReader:
     """The one path from blocks to a trainer. Closing or dropping it stops its source."""
 
-    def __init__(self, batch_size: int, collate: Collate, catalog: Catalog | None) -> None:
+    def __init__(
+        self, batch_size: int, collate: Collate, catalog: Catalog | None, receipts: Receipts
+    ) -> None:
         """Prepares to `start`. `catalog` is None for a Ray dataset that is not from `stream`."""
         self.stats = Stats()
-        self._batch_size, self._collate = batch_size, collate
+        self._batch_size, self._collate, self._receipts = batch_size, collate, receipts
         self._dataset_names = dict(enumerate(catalog.names if catalog else ()))
         self._may_skip = catalog is not None and catalog.config.mixture.on_error == "skip"
         self._skips = SkipCounter(skip_cap(catalog) if catalog else 0)
@@ -69,7 +73,15 @@ class BatchReader:
         by default the source's, which has to wake a thread that waits for a block or an epoch.
         """
         self._source, stop = source, stop or source.stop
-        items = make_batches(source, epochs, self._batch_size, self._collate, self._may_skip)
+        receipts = self._receipts  # The thread must not refer to this reader.
+        items = make_batches(
+            source,
+            epochs,
+            self._batch_size,
+            self._collate,
+            self._may_skip,
+            lambda: receipts.is_wanted,
+        )
         self._items: Prefetcher[BatchItem] | OnDemand[BatchItem] = (
             Prefetcher(items, self._has_room, stop, source.demand)
             if source.prefetches
@@ -101,7 +113,7 @@ class BatchReader:
                 if item.get_batch:
                     batch = item.get_batch()
                     self._count_samples(item)
-                    return ReadyBatch(batch, item.positions, item.is_last)
+                    return ReadyBatch(batch, item.positions, item.is_last, item.receipt)
                 if item.is_last:
                     break
             return None

@@ -11,6 +11,7 @@ from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.consistency import require_distinct_samplers
 from ingest.delivery.rank import RankIdentity
 from ingest.delivery.reader import BatchReader
+from ingest.delivery.receipts import Origin, Receipts
 from ingest.delivery.stats import Stats
 from ingest.plan.samplers import Sampler
 from ingest.plan.work import SamplerWork
@@ -33,6 +34,7 @@ class SampledEpochs:
     ) -> None:
         self.pipeline = Pipeline(config, split)
         self.reader: BatchReader | None = None  # None while no workers are running.
+        self.receipts = Receipts()
         self._identity, self._collate, self._start_blocks = identity, collate, start_blocks
         self._batch_size = config.loader.batch_size
         self._epoch = Epoch(-1)
@@ -61,8 +63,18 @@ class SampledEpochs:
         self._epoch_queue.put(epoch)
         reader = self.reader
         reader.stats = Stats()
+        self.receipts.start(Origin(self.pipeline, self._identity.rank, self._identity.world_size))
+        by_position = None if indices.total is None else next(indices.chunks(indices.total))
         while not epoch.is_abandoned and (ready := reader.next_batch(epoch.number, None)):
-            yield ready.batch
+            if ready.receipt and by_position is not None:
+                ready.receipt.indices = by_position[ready.positions]
+            self.receipts.add(ready.receipt)
+            try:
+                yield ready.batch
+            except GeneratorExit:
+                if reader.stats.samples == len(ready.positions):  # It was the epoch's first batch.
+                    self.receipts.mark_peeked(ready.receipt)
+                raise
             if ready.is_last:
                 return
 
@@ -86,6 +98,6 @@ class SampledEpochs:
             epochs.put(None)
             source.stop()
 
-        reader = BatchReader(self._batch_size, self._collate, self.pipeline.catalog)
+        reader = BatchReader(self._batch_size, self._collate, self.pipeline.catalog, self.receipts)
         reader.start(source, iter(epochs.get, None), stop)
         return reader

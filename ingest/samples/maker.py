@@ -17,6 +17,7 @@ from ingest.samples.cameras.canvas import Canvases, zero_uncached
 from ingest.samples.cameras.scaler import scales_frames
 from ingest.samples.cameras.schedule import BlockDecoding
 from ingest.samples.cameras.threads import BlockCancelled, BlockThreads
+from ingest.samples.checksums import BEFORE_MAP, sample_checksums
 from ingest.samples.columns import assemble, paraphrase
 from ingest.samples.decode_lock import DecodeLock
 from ingest.samples.mapping import MapSample, map_samples
@@ -143,7 +144,8 @@ class BlockMaker:
                     is_kept = np.isin(samples.position, columns["position"])
                     columns = self._sample_transforms(columns, samples.keys()[is_kept])
                 if self._map_sample:
-                    columns = map_samples(self._map_sample, columns)
+                    given = {BEFORE_MAP: sample_checksums(columns)} if self._is_training else {}
+                    columns = map_samples(self._map_sample, columns) | given
         for episode_slice in valid:
             if text := episode_slice.warning:
                 warning = f"{episode_slice.label}: {text} `ingest check` lists all such episodes."

@@ -74,10 +74,17 @@ def _train(
     cpu_group: Any = dist.new_group(backend="gloo")
     names = [dataset["name"] for dataset in description["datasets"]]
     recorder = Recorder(batches, names, settings.log_samples)
+    log = batches.log_samples(settings.run_dir)
     threads = torch.get_num_threads() if device.type == "cpu" else 1
     setup = Setup.of(config, description, trainer.cpus - threads * dist.get_world_size())
     writer = MetricsWriter(run_dir, step, setup) if dist.get_rank() == 0 else None
     saver, saved_step = Saver(run_dir, settings.keep_checkpoints), step
+
+    def persist() -> None:
+        """Stores what a run that resumes from the next checkpoint will not write again."""
+        log.flush()
+        if writer:
+            writer.persist()
 
     def flush(checkpoint: bool) -> None:
         """Writes all ranks' metrics, and optionally a checkpoint. All ranks must call it."""
@@ -87,7 +94,7 @@ def _train(
             writer.write(lines)
             if data:
                 weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                saver.save(step, weights, data, before=writer.persist)
+                saver.save(step, weights, data, before=persist)
 
     last_batch = None
     with batches, closing(StopRequest(run_dir, cpu_group)) as stop:
@@ -110,6 +117,7 @@ def _train(
                 held_out.result()  # A fault in that split need not wait for the first validation.
             if held_out and is_due:
                 extra = validate(model, held_out.result(), names, precision, cpu_group)
+            log.record(step, loss if batch else None)
             if batch:
                 recorder.record(step, loss, batch, **extra)
             if step % settings.checkpoint_every == 0:
