@@ -13,6 +13,7 @@ are used here.
     distributed  Shards a validation set, and shares a result of rank 0.
     serving      Refuses settings that a served checkpoint could not reproduce.
     record       Writes the mixture into a checkpoint.
+    sample_logs  Starts the log from which `ingest show` rebuilds a step.
     summary      Prints the opening and closing summaries.
     bench        `--ingest.bench`.
     verify       `--ingest.verify`.

@@ -46,6 +46,17 @@ class SampleMapper:
             packed[name] = value.numpy() if isinstance(value, torch.Tensor) else value
         return packed
 
+    @staticmethod
+    def readable(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Gives `ingest show` a block of results by plain names, with bfloat16 as float32."""
+        found = {}
+        for name, column in columns.items():
+            if name.endswith(_BFLOAT16):
+                column = torch.from_numpy(column).view(torch.bfloat16).float().numpy()
+            if name.startswith("["):
+                found["/".join(json.loads(name.removesuffix(_BFLOAT16)))] = column
+        return found
+
 
 def unpack(batch: Batch) -> Batch:
     """Restores the nesting and the dtypes that `SampleMapper` flattened."""

@@ -31,6 +31,8 @@ class Summary:
         self._has_started = False
         self._first_batch_s: float | None = None
         self._wait_s = 0.0  # In all, for the batches after the first.
+        self._later_s = 0.0  # From the first batch until the last wait ended.
+        self._first_batch_at = 0.0
         self._stats: list[Any] = []  # One for each start of the loader, which drops it on closing.
 
     def track(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -39,7 +41,8 @@ class Summary:
             self._has_started, started_at = True, time.perf_counter()
             at_exit.callback(self._print_closing, started_at)
             first = _wait_for_first(self._loader, batches)
-            self._first_batch_s = time.perf_counter() - started_at
+            self._first_batch_at = time.perf_counter()
+            self._first_batch_s = self._first_batch_at - started_at
             report(f"First batch after {_duration(self._first_batch_s)}.")
             self._collect_stats()
             while first:  # A loop over the list would keep the batch in memory.
@@ -51,7 +54,9 @@ class Summary:
             except StopIteration:
                 return
             finally:  # A wait that ends in an error or Ctrl-C counts too.
-                self._wait_s += time.perf_counter() - requested_at
+                now = time.perf_counter()
+                self._wait_s += now - requested_at
+                self._later_s = now - self._first_batch_at
             self._collect_stats()
             yield batch
 
@@ -59,7 +64,10 @@ class Summary:
         elapsed_s = time.perf_counter() - started_at
         if self._first_batch_s is None:
             return report(f"Stopped after {_duration(elapsed_s)}, before the first batch.")
-        later_s = elapsed_s - self._first_batch_s
+        later = ""  # The last checkpoint and a push to the Hub are no part of this time.
+        if self._later_s:
+            share = self._wait_s / self._later_s
+            later = f", then {_duration(self._wait_s)} in all ({share:.1%} of the time)"
         samples, frames, cached = (
             sum(getattr(stats, name) for stats in self._stats)
             for name in ("samples", "frames", "cached_frames")
@@ -68,8 +76,7 @@ class Summary:
         lines = [
             f"Delivered {_count(samples, 'sample')} in {_duration(elapsed_s)}"
             f"{f' to rank 0 of {world_size}' if world_size > 1 else ''}.",
-            f"Waited   {_duration(self._first_batch_s)} for the first batch, then "
-            f"{_duration(self._wait_s)} in all ({self._wait_s / later_s:.1%} of the time)",
+            f"Waited   {_duration(self._first_batch_s)} for the first batch{later}",
         ]
         if frames:
             lines.append(f"Cache    gave {cached / frames:.1%} of {_count(frames, 'camera frame')}")

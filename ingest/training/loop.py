@@ -116,7 +116,9 @@ def _train(
             if held_out and held_out.done():
                 held_out.result()  # A fault in that split need not wait for the first validation.
             if held_out and is_due:
+                started_at = time.perf_counter()
                 extra = validate(model, held_out.result(), names, precision, cpu_group)
+                extra["validation_s"] = round(time.perf_counter() - started_at, 6)
             log.record(step, loss if batch else None)
             if batch:
                 recorder.record(step, loss, batch, **extra)

@@ -30,7 +30,7 @@ def test_a_checksum_is_fixed_and_depends_on_its_sample_alone():
         "frame_index": np.arange(3),
     }
     found = sample_checksums(columns)
-    assert Checksum.of(found) == ("GOLD1", "GOLD2")  # Logs store these.
+    assert Checksum.of(found) == ("6936e457", "f9c21f3b")  # Logs store these.
     channels_last = np.moveaxis(np.ascontiguousarray(np.moveaxis(pixels, 2, 4)), 4, 2)
     others = {
         name: column[1:] for name, column in reversed((columns | {"top": channels_last}).items())
@@ -114,6 +114,8 @@ def test_what_cannot_be_logged_is_refused_at_once(marked, tmp_path):
         local_loader(config).log_samples(tmp_path).record(1)
     with pytest.raises(ingest.ConfigError, match="without a length"):
         local_loader(config, sampler=Endless()).log_samples(tmp_path)
-    with local_batches(config, edit=dict) as edited:
-        with pytest.raises(ingest.ConfigError, match="no sampler, operator"):
-            edited.log_samples(tmp_path)
+    with (
+        local_batches(config, edit=dict) as edited,
+        pytest.raises(ingest.ConfigError, match="no sampler, operator"),
+    ):
+        edited.log_samples(tmp_path)

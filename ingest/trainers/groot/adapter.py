@@ -24,6 +24,11 @@ from ingest.trainers.verify import run_checks
 _SEAM = {"run": ["config"], "Gr00tTrainer.get_train_dataloader": ["self"]}
 _DATASET_SEAM = {"DatasetFactory.build": ["self", "processor"]}
 _MODEL_SEAM = {"Gr00tN1d7Pipeline._create_model": ["self"]}
+_NOT_SHOWN = (
+    "These are the samples that GR00T's processor got. It crops, resizes and recolours the "
+    "pictures at random, makes actions relative, normalises and pads. That is not shown, and nor "
+    "is a paraphrase of any text but the task."
+)
 
 
 def run(options: Options) -> None:
@@ -89,8 +94,20 @@ class Job:
         if trainer.args.should_save:
             record(output)
 
+        log, losses = loader.log_samples(output, note=_NOT_SHOWN), list[Any]()
+        stock_step = trainer.training_step
+
+        def training_step(*arguments: Any, **others: Any) -> Any:
+            """Keeps one batch's loss, which is already divided by the batches of a step."""
+            losses.append(stock_step(*arguments, **others))
+            return losses[-1]
+
+        trainer.training_step = training_step
+
         class SaveDataState(TrainerCallback):
             def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+                log.record(state.global_step, sum(losses))
+                losses.clear()
                 # This runs before the weights are saved, so every complete checkpoint has it.
                 if control.should_save and args.should_save:
                     folder = output / f"checkpoint-{state.global_step}"

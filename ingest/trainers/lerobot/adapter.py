@@ -23,17 +23,23 @@ from ingest.trainers.bench import StockLoader, bench
 from ingest.trainers.distributed import equal_shard
 from ingest.trainers.launcher import import_seam, incompatible_release, refuse, require_names
 from ingest.trainers.lerobot import data, releases, serving, statistics
-from ingest.trainers.lerobot.batches import make_loader
+from ingest.trainers.lerobot.batches import make_loader, replay_of
 from ingest.trainers.lerobot.data import Mixture
 from ingest.trainers.lerobot.verify import dataset_checks, mixture_checks, required_cameras
 from ingest.trainers.options import STATE_FILE, Options, remedies_as_flags
 from ingest.trainers.record import record_mixture
+from ingest.trainers.sample_logs import free_output, log_to_output
 from ingest.trainers.verify import run_checks
 
 TESTED = "lerobot 0.4.4 to 0.7.1"
 _SCRIPT = "lerobot.scripts.lerobot_train"
 _MAKE_DATALOADERS = ["cfg", "dataset", "eval_dataset", "step", "parallel_dims"]
 _STATE = Path("training_state", STATE_FILE)
+_NOT_SHOWN = (
+    "After the loader, LeRobot's preprocessor normalises the batch and tokenises the task, and the "
+    "policy may resize or crop the pictures. That is not shown."
+)
+_DEVICE_AUGMENTATION = " Nor are this run's image transforms, which LeRobot applied on the device."
 
 
 def run(options: Options) -> None:
@@ -54,6 +60,7 @@ class Adapter:
         self._script, self._options = script, options
         self._stock = dict(vars(script))
         self._train: TrainerLoader | None = None
+        self._log: ingest.SampleLog | None = None
         self._datasets: tuple[Any, Any] = None, None
         self._steps: tuple[serving.AddedSteps, ...] = ()
 
@@ -64,7 +71,7 @@ class Adapter:
         seam = {"make_train_eval_datasets" if has_split else "make_dataset": ["cfg"]}
         seam |= {} if has_inline_loaders else {"make_dataloaders": _MAKE_DATALOADERS}
         import_seam(_SCRIPT, seam, TESTED)
-        replaced = [*seam, "save_checkpoint", "make_pre_post_processors"]
+        replaced = [*seam, "save_checkpoint", "make_pre_post_processors", "update_policy"]
         require_names(self._script.train, [*replaced, "prepare"], TESTED)
 
         from lerobot.configs import parser
@@ -73,6 +80,7 @@ class Adapter:
         @parser.wrap()
         def train(cfg: TrainPipelineConfig) -> None:
             refuse({"--job.target": cfg.job.is_remote}, "Run this command on that machine.")
+            free_output(cfg, trains=not (self._options.verify or self._options.bench))
             with remedies_as_flags(lambda: not self._options.config):
                 if self._options.verify:
                     self._verify(cfg)
@@ -113,6 +121,13 @@ class Adapter:
         for index, processor in enumerate(processors):
             processor.save_pretrained = functools.partial(self._save_processor, processor, index)
         return processors
+
+    def update_policy(self, *arguments: Any, **others: Any) -> Any:
+        """Logs the step. LeRobot counts batches from 1, also under gradient accumulation."""
+        assert self._log is not None
+        metrics, outputs = self._stock["update_policy"](*arguments, **others)
+        self._log.record(metrics.steps + 1, metrics.loss.val)
+        return metrics, outputs
 
     def save_checkpoint(self, checkpoint_dir: Path, **others: Any) -> None:
         assert self._train is not None
@@ -195,6 +210,9 @@ class Adapter:
         if rank == 0:  # No other rank saves the processors.
             self._steps = serving.make_steps(cfg, config, self._options)
         self._train.use_for_training(self._options.state)
+        replay = replay_of(config, dataset, augmentation := cfg.dataset.image_transforms)
+        note = _NOT_SHOWN + _DEVICE_AUGMENTATION * (augmentation.enable and not replay)
+        self._log = log_to_output(self._train.loader, cfg, note=note, replay=replay)
         if eval_dataset is None:
             return self._train, None
         config = self._config(cfg, eval_dataset, drops_frames=False)

@@ -1,7 +1,7 @@
 """Makes a loader whose batches are those that LeRobot's stock loader would return."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,44 @@ from ingest.trainers.lerobot.statistics import padding_values
 
 def make_loader(config: ingest.Config, dataset: Any, **arguments: Any) -> TrainerLoader:
     """Makes the loader of a `LeRobotDataset` or a `Mixture`. `ingest.loader` gets `arguments`."""
+    meta, is_mixture = dataset.meta, isinstance(dataset, Mixture)
+    convert, colour = _stock_format(config, dataset)
+    if (transforms := dataset.image_transforms) is not None:
+        arguments["map_sample"] = _augmenter(config, convert, colour, transforms)
+    loader = ingest.loader(config, **arguments)
+    batches = TrainerLoader(loader, convert if transforms is None else unpack)
+    if is_mixture:
+        return batches.map(functools.partial(_index_tasks, meta.tasks["task_index"].to_dict()))
+    if meta.has_language_columns:
+        keys = [key for key, feature in meta.features.items() if feature["dtype"] == "language"]
+        table, rows = dataset.hf_dataset.select_columns(keys), dataset.absolute_to_relative_idx
+        return batches.map(functools.partial(_add_columns, table, rows))
+    return batches
+
+
+def replay_of(config: ingest.Config, dataset: Any, augmentation: Any) -> dict[str, Any] | None:
+    """Returns the `replay` of a sample log, if LeRobot's `augmentation` runs in the workers."""
+    if dataset.image_transforms is None:
+        return None
+    convert, colour = _stock_format(config, dataset)
+    arguments = {"convert": asdict(convert), "cameras": colour, "settings": asdict(augmentation)}
+    return {"call": f"{__name__}:{replay.__name__}", "args": arguments}
+
+
+def replay(
+    config: ingest.Config, convert: dict[str, Any], cameras: list[str], settings: dict[str, Any]
+) -> SampleMapper:
+    """Makes a run's `map_sample` again. Sample logs store this import path and these arguments."""
+    import draccus
+    from lerobot.configs.default import ImageTransformsConfig
+    from lerobot.datasets.factory import ImageTransforms
+
+    transforms = ImageTransforms(draccus.decode(ImageTransformsConfig, settings))
+    return _augmenter(config, _StockFormat(**convert), cameras, transforms)
+
+
+def _stock_format(config: ingest.Config, dataset: Any) -> tuple["_StockFormat", list[str]]:
+    """Returns the conversion to LeRobot's batches, and the colour cameras."""
     meta, streams = dataset.meta, config.sample.streams or {}
     cameras = [key for key in meta.camera_keys if key in streams]
     colour = [key for key in cameras if key not in meta.depth_keys]
@@ -37,18 +75,14 @@ def make_loader(config: ingest.Config, dataset: Any, **arguments: Any) -> Traine
             if key in streams and streams[key].pad_to == len(statistics["mean"])
         },
     )
-    if (transforms := dataset.image_transforms) is not None:
-        augment = functools.partial(_augment, replace(convert, batch_axes=0), colour, transforms)
-        arguments["map_sample"] = SampleMapper(augment, config.loader.seed)
-    loader = ingest.loader(config, **arguments)
-    batches = TrainerLoader(loader, convert if transforms is None else unpack)
-    if is_mixture:
-        return batches.map(functools.partial(_index_tasks, meta.tasks["task_index"].to_dict()))
-    if meta.has_language_columns:
-        keys = [key for key, feature in meta.features.items() if feature["dtype"] == "language"]
-        table, rows = dataset.hf_dataset.select_columns(keys), dataset.absolute_to_relative_idx
-        return batches.map(functools.partial(_add_columns, table, rows))
-    return batches
+    return convert, colour
+
+
+def _augmenter(
+    config: ingest.Config, convert: "_StockFormat", cameras: list[str], transforms: Any
+) -> SampleMapper:
+    augment = functools.partial(_augment, replace(convert, batch_axes=0), cameras, transforms)
+    return SampleMapper(augment, config.loader.seed)
 
 
 @dataclass(frozen=True)

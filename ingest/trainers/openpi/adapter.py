@@ -34,6 +34,11 @@ _LOADER_SEAM = {
     "transform_dataset": ["dataset", "data_config", "skip_norm_stats"],
 }
 _NORMALIZE_SEAM = {"save": ["directory", "norm_stats"]}
+_NOT_SHOWN = (
+    "These are the samples that openpi's transforms got. Those convert and normalise the numbers, "
+    "resize the pictures and tokenise the prompt, and the model then crops, rotates and recolours "
+    "the pictures at random. That is not shown."
+)
 
 
 def run(options: Options) -> None:
@@ -140,12 +145,12 @@ class StepCounter:
     """Counts the delivered batches, and knows after which of them the script saves a checkpoint."""
 
     def __init__(self, config: Any, is_jax: bool) -> None:
-        self._config, self._folder = config, Path(config.checkpoint_dir)
+        self._config, self.folder = config, Path(config.checkpoint_dir)
         # JAX's script names a checkpoint after the last step's number, which counts from 0.
         self._name_offset = int(is_jax)
-        names = [int(p.name) for p in self._folder.glob("*") if p.name.isdecimal()]
+        names = [int(p.name) for p in self.folder.glob("*") if p.name.isdecimal()]
         newest = max(names, default=0) if config.resume else 0
-        self.checkpoint = self._folder / str(newest) if newest else None  # The one to resume.
+        self.checkpoint = self.folder / str(newest) if newest else None  # The one to resume.
         self.delivered = newest + self._name_offset if newest else 0
 
     def checkpoint_is_due(self) -> bool:
@@ -155,7 +160,7 @@ class StepCounter:
         return bool(is_last or (name and name % self._config.save_interval == 0))
 
     def state_file(self) -> Path:
-        return self._folder / "ingest" / f"after-{self.delivered}-batches.json"
+        return self.folder / "ingest" / f"after-{self.delivered}-batches.json"
 
 
 @dataclasses.dataclass(eq=False)
@@ -196,7 +201,11 @@ class TrainingLoader(DataLoader):
 
     def _endless(self) -> Iterator[tuple[Any, Any]]:
         loader = self.batches.loader
+        log = loader.log_samples(self.steps.folder, note=_NOT_SHOWN)
         for batch in self.batches:
+            # Both scripts count steps from 0, and take one batch more than they train on.
+            if self.steps.delivered < self.data.train_config.num_train_steps:
+                log.record(self.steps.delivered)
             self.steps.delivered += 1
             if self.steps.checkpoint_is_due() and loader.rank == 0:
                 self.data.options.save(loader.state_dict(), self.steps.state_file())

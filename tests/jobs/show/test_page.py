@@ -1,6 +1,5 @@
 """Finding a spike, the page at any size, and the command."""
 
-import json
 import math
 
 import numpy as np
@@ -12,8 +11,7 @@ from ingest.jobs.show import page, run
 from ingest.jobs.show.outliers import find_outliers
 from ingest.jobs.show.spikes import choose_step
 from tests.jobs.show.support import pictures_in, small, train, with_camera
-from tests.support import NUMBERS, TOP, command_here, marked_episode, saved
-from tests.training.test_one_trainer import no_child  # noqa: F401
+from tests.support import NUMBERS, TOP, command_here, saved
 
 FALLING = [9 / step for step in range(1, 41)]
 
@@ -54,30 +52,6 @@ def test_padding_and_absent_streams_are_no_outliers():
     (found,) = find_outliers([{"a": values, "a_dim_mask": real, "a_mask": present, "r": reward}])
     assert [row for row, o in enumerate(found) if o and o.score > 4] == [5, 7]
     assert str(found[5]).startswith("a[1] reaches 130, 1") and str(found[7]) == "a[0] reaches nan"
-
-
-@pytest.mark.slow
-def test_the_command_leads_from_a_spike_to_its_episode(tmp_path, monkeypatch, no_child):  # noqa: F811
-    episodes = [marked_episode(number, 40, cameras=()) for number in range(6)]
-    for episode in episodes:
-        episode["action"] = episode["observation.state"] = episode["action"][:, 2:].repeat(2, 1)
-    episodes[4]["action"] = episodes[4]["action"].copy()
-    episodes[4]["action"][20, 1] = 1e9
-    ingest.write_dataset(tmp_path / "robot", episodes, 30)
-    settings = ["train.steps=20", f"train.run_dir={tmp_path}/run", "train.log_samples=true"]
-    config = saved(small(tmp_path / "robot", *settings, batch_size=12, seed=1), tmp_path)
-    ingest.training.run(config)
-    monkeypatch.chdir(tmp_path)
-    found = json.loads(command_here("show", "run", "--json").stdout)
-    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
-    assert found["loss"] == pytest.approx(lines[found["step"] - 1]["loss"], 1e-5)
-    assert found["samples"][0].keys() == {"rank", "dataset", "episode_index", "frame_index"}
-    assert found["outliers"][0]["episode_index"] == 4 and not list(tmp_path.glob("*.html"))
-    text = command_here("show", config, "--step", found["step"]).stdout
-    assert (
-        "actions[1] reaches 1e+09" in text and "'mixture.datasets.0.exclude_episodes=[4]'" in text
-    )
-    assert "robot · episode 4" in (tmp_path / f"step-{found['step']}.html").read_text()
 
 
 def test_a_fresh_batch_needs_no_statistics_and_keeps_text_as_text(marked, tmp_path):

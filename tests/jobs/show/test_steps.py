@@ -53,7 +53,9 @@ def test_a_step_has_its_last_version_after_crashes_and_changes(
     mixed = small([{"path": marked, "episodes": [0, 3]}, other], passes=passes, batch_size=5)
     third, states = train(mixed, tmp_path, range(4, 7), 2, states[3])
     assert third[5][0]["position"].tolist() != second[5][0]["position"].tolist()
-    with pytest.raises(ingest.ConfigError, match="has no step 7. Its sample log has steps 1 to 6"):
+    with pytest.raises(
+        ingest.ConfigError, match=r"has no step 7\. Its sample log has steps 1 to 6"
+    ):
         ingest.show(tmp_path, 7)
     last, _ = train(mixed, tmp_path, range(7, 17), 4, states[6])
     for step, batches in (first | third | last).items():

@@ -1,0 +1,33 @@
+"""From a loss spike of the built-in trainer to its episode."""
+
+import json
+
+import pytest
+
+import ingest
+from tests.jobs.show.support import small
+from tests.support import command_here, marked_episode, metrics, saved
+
+
+@pytest.mark.slow
+def test_the_command_leads_from_a_spike_to_its_episode(tmp_path, monkeypatch, no_child):
+    episodes = [marked_episode(number, 40, cameras=()) for number in range(6)]
+    for episode in episodes:
+        episode["action"] = episode["observation.state"] = episode["action"][:, 2:].repeat(2, 1)
+    episodes[4]["action"] = episodes[4]["action"].copy()
+    episodes[4]["action"][20, 1] = 1e9
+    ingest.write_dataset(tmp_path / "robot", episodes, 30)
+    settings = ["train.steps=20", f"train.run_dir={tmp_path}/run"]
+    config = saved(small(tmp_path / "robot", *settings, batch_size=12, seed=1), tmp_path)
+    ingest.training.run(config)
+    monkeypatch.chdir(tmp_path)
+    found = json.loads(command_here("show", "run", "--json").stdout)
+    lines = metrics(tmp_path / "run")
+    assert found["loss"] == pytest.approx(lines[found["step"] - 1]["loss"], 1e-5)
+    assert found["samples"][0].keys() == {"rank", "dataset", "episode_index", "frame_index"}
+    assert found["outliers"][0]["episode_index"] == 4 and not list(tmp_path.glob("*.html"))
+    text = command_here("show", config, "--step", found["step"]).stdout
+    assert (
+        "actions[1] reaches 1e+09" in text and "'mixture.datasets.0.exclude_episodes=[4]'" in text
+    )
+    assert "robot · episode 4" in (tmp_path / f"step-{found['step']}.html").read_text()
