@@ -116,8 +116,9 @@ class Writer:
             content = bytearray(header.model_dump_json().encode() + b"\n")
             self._parts.append(part := _OpenPart(stretch, step.number, content, step.number))
         loss, part.last_step = step.loss(), step.number
-        for receipt in step.receipts or [None]:
-            part.content += layout.entry_line(step.number, loss, receipt)
+        lines = [layout.entry_line(step.number, loss, receipt) for receipt in step.receipts]
+        for line in lines or [layout.entry_line(step.number, loss, None)]:
+            part.content += line
             part.lines += 1
 
     def _store(self, part: _OpenPart) -> None:

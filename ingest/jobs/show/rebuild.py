@@ -98,8 +98,8 @@ class Rebuilder:
         plan = pipeline.plan_for_epoch(entry.epoch)
         ascending, order = np.unique(positions, return_inverse=True)
         found = plan.at(ascending - plan.state.first_position)
-        columns = found.position, found.dataset, found.episode_slot, found.frame
-        return Samples(*(column[order] for column in columns), seed=found.seed)  # type: ignore[misc]
+        slots, frames = found.episode_slot[order], found.frame[order]
+        return Samples(positions, found.dataset[order], slots, frames, found.seed)
 
     def _mapped(self, entry: Entry, samples: Samples) -> Values | None:
         """Returns the batch after its `map_sample`, if that can be run again to the same result."""
