@@ -32,11 +32,11 @@ def below(keys: Keys, bound: ArrayLike) -> Ints:
     return (keys % np.asarray(bound).astype(_U)).astype(np.int64)
 
 
-def permute(index: Ints, size: Ints, key: Keys) -> Ints:
+def permute(index: Ints, size: Ints, key: Keys, *, inverse: bool = False) -> Ints:
     """Returns where a random permutation of 0..size-1, chosen by `key`, sends `index`.
 
     It is elementwise: a Feistel network on a square just larger than `size`, repeated until the
-    result lands inside (cycle walking).
+    result lands inside (cycle walking). With `inverse`, it returns what is sent to `index`.
     """
     side = np.maximum(np.sqrt(size).astype(np.int64) + 1, 5)
     result = index.copy()
@@ -45,7 +45,11 @@ def permute(index: Ints, size: Ints, key: Keys) -> Ints:
         sides, keys = side[todo], key[todo]
         left, right = np.divmod(result[todo], sides)
         for step in range(8):
-            left, right = right, (left + below(hash64(keys + _U(step), right), sides)) % sides
+            if inverse:
+                mixed = below(hash64(keys + _U(7 - step), left), sides)
+                left, right = (right - mixed) % sides, left
+            else:
+                left, right = right, (left + below(hash64(keys + _U(step), right), sides)) % sides
         result[todo] = left * sides + right
         todo = todo[result[todo] >= size[todo]]
     return result

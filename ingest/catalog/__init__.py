@@ -9,6 +9,7 @@ for whatever cannot work, before any worker starts.
     dimension_order   Refuses dimensions that are in different orders, by their `dimension_names`.
     poses             Pairs a stream's poses with those of its `delta`.
     selection         Selects frames, with the validation `split` and the rules of `curation`.
+    reselect          Selects the frames that earlier settings did, for a run that resumes.
     margins           Counts the frames that `camera_lag` and `whole_windows` leave out.
     probe             Checks that the files are there, and measures their GOPs.
     stream_layout     Records the streams' shapes for serving.

@@ -12,6 +12,7 @@ from ingest.catalog.margins import lag_margins, window_margins
 from ingest.catalog.parallel import for_each_dataset, naming_dataset
 from ingest.catalog.resolver import FeatureResolver, MissingSourceError
 from ingest.catalog.selection import Split, episodes_to_use, require_frames, select
+from ingest.catalog.split import held_out
 from ingest.catalog.streams import STANDARD_COLUMNS, unify_stream
 from ingest.config import Config, DatasetConfig, SampleConfig, StreamConfig, limits
 from ingest.datasets.choose import open_extras, open_source
@@ -172,9 +173,10 @@ def open_dataset(
         whole = [bindings[key] for key in config.sample.whole_streams() if key in bindings]
         windows = window_margins(whole, lags)
         margins = lag_margins(lags.values()), windows
-        selection = training = select(episodes, dataset, mixture, split, *margins, results)
+        is_held = held_out(episodes, dataset, mixture)
+        selection = training = select(episodes, dataset, is_held, split, *margins, results)
         if split != "train":
-            training = select(episodes, dataset, mixture, "train", *margins, results)
+            training = select(episodes, dataset, is_held, "train", *margins, results)
         if split != "validation":
             require_frames(selection, episodes, windows)
         entry = DatasetEntry(
@@ -183,12 +185,14 @@ def open_dataset(
             config=dataset,
             source=source,
             episodes=episodes,
+            is_held_out=is_held,
             selection=selection,
             training_frames=training.frames,
             bindings=bindings,
             left_out=left_out,
             camera_lag=lags,
             window_margins=windows,
+            table_digests={name: table.digest for name, table in extras.opened.items()},
             table_warnings=extras.warnings(slots),
             tolerance_s=_inherit(dataset.tolerance_s, mixture.tolerance_s),
             skip_timestamp_check=_inherit(
@@ -196,8 +200,8 @@ def open_dataset(
             ),
         )
         if holds_out:
-            held_out = select(episodes, dataset, mixture, "validation", *margins, results)
-            entry = replace(entry, held_out=held_out)
+            validation = select(episodes, dataset, is_held, "validation", *margins, results)
+            entry = replace(entry, held_out=validation)
         for task in dataset.prompts:
             if task not in entry.tasks:
                 raise ConfigError(

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ingest.arrays import Flags
 from ingest.catalog.bindings import Binding
 from ingest.catalog.margins import Margins
 from ingest.catalog.selection import Selection, Split
@@ -31,6 +32,7 @@ class DatasetEntry:
     config: DatasetConfig
     source: DatasetSource
     episodes: EpisodeTable
+    is_held_out: Flags  # By episode slot, whether or not the episode is in use.
     selection: Selection
     training_frames: int  # The size of the training split, even if `selection` is of another.
     bindings: dict[str, Binding]  # By stream. An optional stream that is missing has none.
@@ -39,6 +41,7 @@ class DatasetEntry:
     left_out: dict[str, str]  # Features that the default streams omit, each with the reason.
     camera_lag: dict[str, int]  # In frames, by stored key. Only used cameras with a lag are here.
     window_margins: Margins  # The frames of each episode that `whole_windows` leaves out.
+    table_digests: dict[str, str]  # Of the side tables that are in use, by name.
     table_warnings: list[str]
     held_out: Selection | None = None  # The validation split, if both were asked for at once.
 

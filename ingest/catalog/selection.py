@@ -1,7 +1,7 @@
 """Selects the frames of a dataset that become samples. Windows still reach the other frames."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -10,8 +10,7 @@ from ingest.arrays import Flags, Floats, Ints
 from ingest.catalog.curation.idle import covered, true_ranges
 from ingest.catalog.curation.scope import Columns
 from ingest.catalog.margins import Margins
-from ingest.catalog.split import held_out
-from ingest.config import DatasetConfig, MixtureConfig
+from ingest.config import DatasetConfig
 from ingest.datasets.episodes import EpisodeTable
 from ingest.errors import ConfigError, DataError
 
@@ -69,6 +68,9 @@ class Selection:
         is_early = np.cumsum(self.length) <= frames
         return self.subset(is_early), self.subset(~is_early)
 
+    def without_weights(self) -> "Selection":
+        return replace(self, weights=None)
+
     def fingerprint(self, episodes: EpisodeTable) -> str:
         """Returns a digest of the frames and their weights, which a data state records."""
         arrays = [
@@ -106,7 +108,7 @@ def episodes_to_use(episodes: EpisodeTable, dataset: DatasetConfig) -> Ints:
 def select(
     episodes: EpisodeTable,
     dataset: DatasetConfig,
-    mixture: MixtureConfig,
+    is_held_out: Flags,
     split: Split,
     lags: Margins,
     windows: Margins,
@@ -114,8 +116,8 @@ def select(
 ) -> Selection:
     """Selects one split's frames. The result may be empty.
 
-    `lags` and `windows` are what `camera_lag` and `whole_windows` leave out. `results` has each
-    rule's flag or weight for every frame of `episodes_to_use`.
+    `is_held_out` is by episode slot. `lags` and `windows` are what `camera_lag` and `whole_windows`
+    leave out. `results` has each rule's flag or weight for every frame of `episodes_to_use`.
     """
     dropped, left = {}, int(episodes.length.sum())
 
@@ -127,7 +129,7 @@ def select(
     slots = used = episodes_to_use(episodes, dataset)
     count("episodes", episodes.length[slots])
     if split != "all":
-        slots = slots[held_out(episodes, dataset, mixture)[slots] == (split == "validation")]
+        slots = slots[is_held_out[slots] == (split == "validation")]
         count("validation" if split == "train" else "training", episodes.length[slots])
     episode_slot, start, stop = _frame_ranges(episodes, slots, dataset)
     count("frame_ranges", stop - start)

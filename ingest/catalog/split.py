@@ -45,10 +45,11 @@ def _held_out_by_entry(
         return np.isin(episodes.index, dataset.validation_episodes or ())
     if dataset.grew_at:
         return _by_rank_in_rounds(episodes, dataset, mixture)
-    return _by_number(episodes.index, mixture.validation_fraction, mixture.validation_seed)
+    return by_number(episodes.index, mixture.validation_fraction, mixture.validation_seed)
 
 
-def _by_number(numbers: Ints, fraction: float, seed: int) -> Flags:
+def by_number(numbers: Ints, fraction: float, seed: int) -> Flags:
+    """Returns whether the fraction and the seed hold out each of these episode numbers."""
     parts = min(max(round(fraction * _PRECISION), 1), _PRECISION - 1)
     stratum = numbers.astype(object) * parts // _PRECISION  # Python's integers cannot overflow.
     first, stop = (-(-edge * _PRECISION // parts) for edge in (stratum, stratum + 1))

@@ -1,19 +1,16 @@
-"""Matches a dataset with its saved progress, even if it has grown since.
+"""Divides a dataset's frames into cohorts.
 
 The episodes that were added between two starts of a run form a *cohort*, which is mixed as if it
 were a separate dataset. So the earlier episodes keep their order and their progress.
 """
 
-import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ingest.catalog import Catalog, DatasetEntry
+from ingest.catalog import DatasetEntry
 from ingest.catalog.selection import Selection
-from ingest.errors import ConfigError
 from ingest.plan.state import DatasetState, DataState, GopRuns
-
-logger = logging.getLogger("ingest")
 
 
 @dataclass(frozen=True)
@@ -22,55 +19,57 @@ class Cohort:
     dataset: int  # The dataset's number in the config.
     selection: Selection
     state: DatasetState
+    start: int = 0  # Episodes below this number belong to an earlier cohort.
 
 
-def split_into_cohorts(
-    catalog: Catalog, dataset: DatasetEntry, gop_runs: GopRuns, saved: DataState | None
-) -> list[Cohort]:
-    """Returns a dataset's cohorts, and raises if the frames of a saved one have changed.
-
-    `gop_runs` applies to a new cohort. A saved one keeps its own, which determine its order.
-    """
-    rules = rules_of(catalog, dataset)
-    cohorts, added = match_saved_cohorts(dataset, saved) if saved else ([], dataset.selection)
-    for cohort in cohorts:
-        if cohort.selection.fingerprint(dataset.episodes) != cohort.state.fingerprint:
-            raise _mismatch_error(catalog, dataset, cohort.state.rules, rules)
-    if cohorts and added.frames:
-        if cohorts[-1].state.rules != rules:  # The new frames may come from a looser rule.
-            raise _mismatch_error(catalog, dataset, cohorts[-1].state.rules, rules)
-        count = len(added.episode_slots)
-        logger.info("Dataset %r has grown by %d episodes, which join the mix.", dataset.name, count)
-    if added.frames or not cohorts:
-        state = DatasetState(
-            fingerprint=added.fingerprint(dataset.episodes),
-            gop_runs=gop_runs,
-            rules=rules,
-            gop_offset=_gop_offset(dataset, gop_runs.gop),
-        )
-        cohorts.append(Cohort(_cohort_name(dataset, len(cohorts)), dataset.number, added, state))
-    return cohorts
+def new_cohort(
+    dataset: DatasetEntry, number: int, selection: Selection, gop_runs: GopRuns
+) -> Cohort:
+    state = DatasetState(
+        fingerprint=selection.fingerprint(dataset.episodes),
+        gop_runs=gop_runs,
+        gop_offset=_gop_offset(dataset, gop_runs.gop),
+        end=end_of(dataset, selection),
+    )
+    return Cohort(_cohort_name(dataset, number), dataset.number, selection, state)
 
 
-def match_saved_cohorts(dataset: DatasetEntry, saved: DataState) -> tuple[list[Cohort], Selection]:
+def split_as_saved(
+    dataset: DatasetEntry, selection: Selection, saved: DataState
+) -> tuple[list[Cohort], Selection]:
     """Gives each saved cohort as many frames as it had. Returns them, and the frames left over."""
     cohorts: list[Cohort] = []
-    rest = dataset.selection
     while (name := _cohort_name(dataset, len(cohorts))) in saved.datasets:
         frames = saved.frames_of(name)
-        selection, rest = rest.split_after(rest.frames if frames is None else frames)
-        cohorts.append(Cohort(name, dataset.number, selection, saved.datasets[name]))
-    return cohorts, rest
+        own, selection = selection.split_after(selection.frames if frames is None else frames)
+        state = saved.datasets[name]
+        if state.end is None:
+            state = state.model_copy(update={"end": end_of(dataset, own)})
+        start = cohorts[-1].state.end or 0 if cohorts else 0
+        cohorts.append(Cohort(name, dataset.number, own, state, start))
+    return cohorts, selection
 
 
-def rules_of(catalog: Catalog, dataset: DatasetEntry) -> dict[str, str]:
-    """Returns the settings that `DatasetState.rules` records."""
-    rules = catalog.config.mixture.rules(dataset.config)
-    if dataset.camera_lag:
-        rules["camera_lag"] = str(dict(sorted(dataset.camera_lag.items())))
-    if any(margins := dataset.window_margins):
-        rules["whole_windows"] = f"{margins.first} frames back and {margins.last} ahead"
-    return rules
+def split_by_episode(
+    dataset: DatasetEntry, selection: Selection, cohorts: Sequence[Cohort]
+) -> tuple[list[Selection], Selection]:
+    """Returns the frames that lie in each cohort's episodes, and those of later episodes."""
+    parts = []
+    for cohort in cohorts:
+        is_own = dataset.episodes.index[selection.episode_slot] < (cohort.state.end or 0)
+        parts.append(selection.subset(is_own))
+        selection = selection.subset(~is_own)
+    return parts, selection
+
+
+def are_as_saved(dataset: DatasetEntry, cohorts: Sequence[Cohort]) -> bool:
+    """Tells whether each cohort has the frames and weights that its state was saved with."""
+    return all(c.selection.fingerprint(dataset.episodes) == c.state.fingerprint for c in cohorts)
+
+
+def end_of(dataset: DatasetEntry, selection: Selection) -> int:
+    """Returns one more than the number of the last selected episode."""
+    return int(dataset.episodes.index[selection.episode_slot[-1]]) + 1 if selection.frames else 0
 
 
 def _cohort_name(dataset: DatasetEntry, number: int) -> str:
@@ -82,25 +81,3 @@ def _gop_offset(dataset: DatasetEntry, gop: int) -> int:
     videos = [key for key, camera in dataset.cameras.items() if camera.is_video]
     offsets = Counter(dataset.camera_lag.get(key, 0) % gop for key in videos)
     return max(sorted(offsets), key=offsets.__getitem__, default=0)
-
-
-def _mismatch_error(
-    catalog: Catalog, dataset: DatasetEntry, then: dict[str, str], now: dict[str, str]
-) -> ConfigError:
-    """Returns the error for a dataset that has changed, given its saved and current rules."""
-    changes = [
-        f"its {rule} was {then.get(rule, 'not set')}, and is now {now.get(rule, 'not set')}"
-        for rule in sorted(then.keys() | now.keys())
-        if then.get(rule) != now.get(rule)
-    ]
-    cause = "its selected episodes or their lengths differ"
-    if by_content := catalog.config.mixture.rules(dataset.config):
-        cause += f", or the values that {' and '.join(by_content)} go by"
-    advice = "To pass over faulty episodes, use mixture.on_error: skip."
-    if catalog.config.mixture.validation_fraction and dataset.config.grew_at:
-        advice += " If it has only grown, set its grew_at to [the first new episode's number]."
-    return ConfigError(
-        f"Dataset {dataset.name!r} has changed since the data state was saved: "
-        f"{'; '.join(changes) or cause}. Restore it, or give it a new name to start it afresh "
-        f"while the others carry on. {'' if changes else advice}".rstrip()
-    )

@@ -1,13 +1,16 @@
 """Converts the data states that older releases saved. No other module knows how they differ.
 
 upgrade_keys           They had no `epoch` outside a loader's section.
+possible_records       They did not record how a dataset's frames were selected.
 last_round             They dealt a finite plan's last round in whole batches.
 upgrade_fingerprints   They rounded float64 columns to float32 before `frame_weight` saw them.
 with_saved_split       They chose the validation split in another way, which such a run keeps.
 """
 
+import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,18 +19,23 @@ from ingest.catalog import Catalog, DatasetEntry, open_dataset
 from ingest.catalog.selection import Selection
 from ingest.config import Config
 from ingest.errors import ConfigError
-from ingest.plan.cohorts import match_saved_cohorts, rules_of
-from ingest.plan.state import DataState
+from ingest.plan.cohorts import split_as_saved
+from ingest.plan.records import record_selection
+from ingest.plan.state import VERSION, DataState, SelectionRecord
 
 logger = logging.getLogger("ingest")
+_MAX_GUESSES, _MAX_GUESSES_WITH_RULES = 256, 16  # Each guess with rules evaluates them.
 
 
 def upgrade_keys(saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Adds the keys that a state of release 0.1 lacks. Such a state has no top-level `epoch`."""
-    if "epoch" in saved:
+    """Converts a state of version 1. One of release 0.1 has no top-level `epoch`."""
+    if saved.get("version", 1) != 1:
         return saved
+    if "epoch" in saved:
+        return {**saved, "version": VERSION}
     return {
         **saved,
+        "version": VERSION,
         "epoch": (saved.get("loader") or {}).get("epoch", 0),
         "grew_at": {name: [0] for name in saved.get("datasets", ())} | saved.get("grew_at", {}),
     }
@@ -50,13 +58,57 @@ def last_round(
     return tuple(min(total - size + count * batch_size, total) for count in batches_before)
 
 
+def rules_of(catalog: Catalog, dataset: DatasetEntry) -> dict[str, str]:
+    """Returns what `DatasetState.rules` would have recorded of the current settings."""
+    rules = catalog.config.mixture.rules(dataset.config)
+    if dataset.camera_lag:
+        rules["camera_lag"] = str(dict(sorted(dataset.camera_lag.items())))
+    if any(margins := dataset.window_margins):
+        rules["whole_windows"] = f"{margins.first} frames back and {margins.last} ahead"
+    return rules
+
+
+def possible_records(
+    catalog: Catalog, dataset: DatasetEntry, rules: dict[str, str]
+) -> Iterator[SelectionRecord]:
+    """Yields guesses at the settings of a state that has only their `rules` and a fingerprint.
+
+    They undo what users most often add: left-out episodes, and margins. A wrong guess does no harm,
+    since its frames do not have the fingerprint.
+    """
+    rules = {key: rules[key] for key in ("drop_idle", "where", "frame_weight") if key in rules}
+    now, excluded = dataset.config, dataset.config.exclude_episodes
+    exclusions = itertools.chain(
+        [excluded, ()],
+        (excluded[:count] for count in range(len(excluded) - 1, 0, -1)[:4]),
+        itertools.chain.from_iterable(
+            itertools.combinations(excluded, count) for count in range(len(excluded) - 1, 0, -1)
+        ),
+    )
+    others = itertools.product(
+        dict.fromkeys([now.episodes, None]),
+        dict.fromkeys([now.drop_first, 0]),
+        dict.fromkeys([now.drop_last, 0]),
+    )
+    keys, variants = ("episodes", "drop_first", "drop_last"), list(others)
+    guesses = (
+        dict(zip(keys, variant, strict=True), exclude_episodes=exclusion)
+        for exclusion in exclusions
+        for variant in variants
+    )
+    for guess in itertools.islice(guesses, _MAX_GUESSES_WITH_RULES if rules else _MAX_GUESSES):
+        entry = replace(dataset, config=now.model_copy(update=guess))
+        record = record_selection(catalog, entry, None)
+        yield record.model_copy(update={"rules": rules, "unweighted": None})
+
+
 def upgrade_fingerprints(catalog: Catalog, saved: DataState) -> DataState:
     """Replaces each fingerprint that differs from today's only by the rounding of its weights."""
     datasets = dict(saved.datasets)
     for dataset in catalog.datasets:
-        if dataset.selection.weights is None:
+        if dataset.selection.weights is None or dataset.name in saved.selections:
             continue
-        for cohort in match_saved_cohorts(dataset, saved)[0]:
+        for cohort in split_as_saved(dataset, dataset.selection, saved)[0]:
             state, current = cohort.state, cohort.selection.fingerprint(dataset.episodes)
             if (
                 state.fingerprint != current

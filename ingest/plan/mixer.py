@@ -36,6 +36,7 @@ class MixSpec:
     seed: int
     lanes: int
     depth: int
+    changes: int = 0  # How often datasets have selected other frames, which renumbers their draws.
 
 
 class Mixer:

@@ -23,6 +23,8 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.hashing import below, hash64, permute, text_key
 from ingest.plan.cohorts import Cohort
+from ingest.plan.frame_sets import address, place
+from ingest.plan.ranges import Ranges
 
 
 def _stride(size: int) -> int:
@@ -62,6 +64,11 @@ class _RangeIndex:
         at = self._base[dataset] + entry
         range_number = np.searchsorted(self._starts, at, "right") - 1
         return range_number, at - self._starts[range_number]
+
+    def entry(self, dataset: int, range_number: Ints, offset: Ints) -> Ints:
+        """The inverse of `locate`."""
+        entry: Ints = self._starts[range_number] + offset - self._base[dataset]
+        return entry
 
 
 class FrameOrder:
@@ -115,3 +122,44 @@ class FrameOrder:
         first = self._start[range_number] + gop_start
         rotation = below(hash64(key, episode_slot, first), size)
         return episode_slot, first + (self._stride[size] * (step % gop) + rotation) % size
+
+    def draws_of(self, frames: Ranges, pass_number: int, shuffle: bool) -> Ranges:
+        """Returns the draws, counted from the start of a pass, that give these frames.
+
+        It inverts `shuffled` or `stored` for an order of one cohort, which must have the frames.
+        """
+        firsts, found = address(self._episode_slot, self._start), []
+        for chunk in frames.chunks():
+            range_number = np.searchsorted(firsts, chunk, "right") - 1
+            step = place(chunk)[1] - self._start[range_number]
+            if shuffle:
+                found.append(Ranges.of(self._unshuffled(range_number, step, pass_number)))
+            else:
+                found.append(Ranges.of(self._all.entry(0, range_number, step)))
+        return Ranges.union(found)
+
+    def _unshuffled(self, range_number: Ints, offset: Ints, pass_number: int) -> Ints:
+        """Undoes the steps of `shuffled`, from the last to the first."""
+        frames, run, gop = (
+            int(each[0]) for each in (self._all.totals, self._run_length, self._gop)
+        )
+        key, gop_start = hash64(self._key[0], pass_number), offset - offset % gop
+        size = np.minimum(gop, self._length[range_number] - gop_start)
+        first = self._start[range_number] + gop_start
+        rotation = below(hash64(key, self._episode_slot[range_number], first), size)
+        inverse = np.array([pow(int(s), -1, max(n, 1)) for n, s in enumerate(self._stride)])
+        step = gop_start + (offset % gop - rotation) * inverse[size] % size
+
+        entry, past = self._whole.entry(0, range_number, step), step - self._in_runs[range_number]
+        if (in_pool := past >= 0).any():
+            pool = self._leftover.totals[0]
+            rotated = self._leftover.entry(0, range_number[in_pool], past[in_pool])
+            entry[in_pool] = self._whole.totals[0] + (rotated - below(key, pool)) % pool
+
+        run_number, within = np.divmod(entry, run)
+        whole = run_number < frames // run
+        runs, which = np.unique(run_number[whole], return_inverse=True)
+        sizes, keys = np.full(len(runs), frames // run), key.repeat(len(runs))
+        run_number[whole] = permute(runs, sizes, keys, inverse=True)[which]
+        draws: Ints = (run_number * run + within + (-pass_number * frames) % run) % frames
+        return draws

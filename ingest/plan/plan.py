@@ -2,20 +2,27 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ingest.arrays import Ints
 from ingest.catalog import Catalog
+from ingest.catalog.parallel import for_each_dataset
 from ingest.errors import ConfigError
 from ingest.hashing import Keys, hash64
 from ingest.plan import migration, sizes
-from ingest.plan.cohorts import Cohort, split_into_cohorts
+from ingest.plan.changes import Changes
+from ingest.plan.cohorts import Cohort
+from ingest.plan.frame_sets import place
+from ingest.plan.matching import Match, match
 from ingest.plan.mixer import MixSpec
+from ingest.plan.notice import describe_changes
 from ingest.plan.order import FrameOrder
 from ingest.plan.ranges import Ranges
-from ingest.plan.state import DataState, Digests, HubCommit
+from ingest.plan.records import record_selections
+from ingest.plan.remainder import Remainder
+from ingest.plan.state import VERSION, DataState, Digests, HubCommit, SelectionRecord
 from ingest.plan.weighted import WeightedOrder
 
 
@@ -54,6 +61,7 @@ class Plan:
         epoch: int = 0,
         statistics: Digests | None = None,
         new_phase: bool = False,
+        selections: dict[str, SelectionRecord] | None = None,
     ) -> None:
         """Plans `epoch` from its start, or the rest of the epoch that was `saved`.
 
@@ -61,13 +69,20 @@ class Plan:
             gops: For each dataset, how many consecutive frames are cheap to read together.
             statistics: Digests of the normalisation statistics, for the data state.
             new_phase: Renumbers the remaining samples, even if the mixture has not changed.
+            selections: Those of another state that was planned from this catalog.
         """
         if saved:
             epoch, saved = saved.epoch, migration.upgrade_fingerprints(catalog, saved)
         seed = epoch_seed(catalog, epoch)
-        cohorts = _cohorts(catalog, gops, saved, seed)
-        state = _fresh_state(catalog, cohorts, epoch, statistics or {})
-        self.state = state = _resumed_state(state, saved, new_phase) if saved else state
+        matches = _match_datasets(catalog, gops, saved, seed)
+        cohorts = [cohort for found in matches for cohort in found.cohorts]
+        selections = selections or record_selections(catalog, saved.selections if saved else {})
+        state = _fresh_state(catalog, cohorts, epoch, statistics or {}, selections)
+        self._remainders: dict[int, list[Remainder]] = {}
+        if saved:
+            state, self._remainders = _resume(catalog, matches, state, saved, new_phase)
+        self.state = state
+        self.notice = describe_changes(catalog, matches, selections)  # For the user.
         self._mixer = state.mixer()
         self._done = Ranges(state.done)
         self._dataset_of_cohort = np.array([cohort.dataset for cohort in cohorts])
@@ -98,6 +113,11 @@ class Plan:
             episode_slot[is_weighted], frame[is_weighted] = self._order.stored(
                 cohort[is_weighted], frames
             )
+        for number in self._remainders.keys() & set(cohort.tolist()) if self._remainders else ():
+            for rest in self._remainders[number]:
+                is_in = (cohort == number) & (rest.start <= draw) & (draw < rest.stop)
+                if is_in.any():
+                    episode_slot[is_in], frame[is_in] = place(rest.frames(draw[is_in]))
         position, dataset = offsets + self.state.first_position, self._dataset_of_cohort[cohort]
         return Samples(position, dataset, episode_slot, frame, self.state.mix.seed)
 
@@ -125,12 +145,14 @@ def epoch_seed(catalog: Catalog, epoch: int) -> int:
     return int(hash64(seed, epoch)[0] >> np.uint64(1)) if epoch else seed
 
 
-def _cohorts(
+def _match_datasets(
     catalog: Catalog, gops: Sequence[int], saved: DataState | None, seed: int
-) -> list[Cohort]:
-    """Returns all datasets' cohorts, and raises if the saved state has another order."""
-    loader = catalog.config.loader
-    if saved and (saved.mix.seed, saved.mix.shuffle) != (seed, loader.shuffle):
+) -> list[Match]:
+    """Returns each dataset's cohorts, and raises if the saved state has another order."""
+    loader, runs = catalog.config.loader, list(sizes.gop_runs(catalog, gops))
+    if saved is None:
+        return [match(catalog, *each, None) for each in zip(catalog.datasets, runs, strict=True)]
+    if (saved.mix.seed, saved.mix.shuffle) != (seed, loader.shuffle):
         # A later epoch's seed is a hash of the setting, so the old setting cannot be shown.
         seed_then = "another loader.seed" if saved.epoch else f"loader.seed: {saved.mix.seed}"
         shuffle_then = f"loader.shuffle: {str(saved.mix.shuffle).lower()}"
@@ -138,14 +160,17 @@ def _cohorts(
             f"The saved data state has {shuffle_then if saved.mix.seed == seed else seed_then}. "
             "Set it back to resume, or start a new run."
         )
-    cohorts = []
-    for dataset, runs in zip(catalog.datasets, sizes.gop_runs(catalog, gops), strict=True):
-        cohorts += split_into_cohorts(catalog, dataset, runs, saved)
-    return cohorts
+    return for_each_dataset(
+        catalog.config, lambda n: match(catalog, catalog.datasets[n], runs[n], saved)
+    )
 
 
 def _fresh_state(
-    catalog: Catalog, cohorts: list[Cohort], epoch: int, statistics: Digests
+    catalog: Catalog,
+    cohorts: list[Cohort],
+    epoch: int,
+    statistics: Digests,
+    selections: dict[str, SelectionRecord],
 ) -> DataState:
     """Returns the state of an epoch in which nothing has been delivered."""
     loader, datasets = catalog.config.loader, {cohort.name: cohort.state for cohort in cohorts}
@@ -169,6 +194,8 @@ def _fresh_state(
         if dataset.store.commit
     }
     return DataState(
+        version=VERSION,
+        selections=selections,
         datasets=datasets,
         names=list(datasets),
         mix=spec,
@@ -179,18 +206,50 @@ def _fresh_state(
     )
 
 
-def _resumed_state(fresh: DataState, saved: DataState, new_phase: bool) -> DataState:
-    """Continues the saved phase if the mixture is unchanged, and otherwise starts a new one."""
-    merged = {
+def _resume(
+    catalog: Catalog, matches: list[Match], fresh: DataState, saved: DataState, new_phase: bool
+) -> tuple[DataState, dict[int, list[Remainder]]]:
+    """Continues the saved phase if the mixture is unchanged, and otherwise starts a new one.
+
+    Returns the state, and by cohort the remainders of the passes in which its frames have changed.
+    """
+    mix = replace(fresh.mix, changes=saved.mix.changes + any(found.before for found in matches))
+    is_same_phase = (saved.names, saved.mix) == (fresh.names, mix) and not new_phase
+    has_changes = any(state.changes for state in fresh.datasets.values())
+    ended = saved.end_phase() if has_changes or not is_same_phase else saved.datasets
+    changes, remainders = Changes(catalog, mix.seed), {}
+    followed_weights = saved.mix.passes is None and mix.shuffle and catalog.split != "validation"
+
+    def with_progress(cohort: Cohort) -> Cohort:
+        consumed = ended.get(cohort.name, cohort.state).consumed
+        return replace(cohort, state=cohort.state.model_copy(update={"consumed": consumed}))
+
+    datasets = dict(saved.datasets if is_same_phase else ended)
+    for number, (found, cohort) in enumerate((m, c) for m in matches for c in m.cohorts):
+        if before := found.before.get(cohort.name):
+            assert found.record is not None
+            unweighted = before.selection.without_weights()
+            episodes = catalog.datasets[cohort.dataset].episodes
+            has_weights = unweighted.fingerprint(episodes) != before.state.fingerprint
+            cohort, remainders[number] = changes.carry_over(
+                with_progress(before), followed_weights and has_weights, found.record, cohort
+            )
+        else:
+            if cohort.state.changes:
+                remainders[number] = changes.remainders(with_progress(cohort))
+            if not is_same_phase:  # Within a phase, ranks with unlike progress must agree.
+                cohort = changes.without_finished(with_progress(cohort))
+        datasets[cohort.name] = cohort.state.model_copy(update={"rules": {}, "frames": None})
+    update = {
+        "datasets": datasets,
+        "mix": mix,
+        "first_position": saved.first_position + (0 if is_same_phase else Ranges(saved.done).end),
+        "done": saved.done if is_same_phase else [],
         "commits": saved.commits | fresh.commits,
         "grew_at": saved.grew_at | fresh.grew_at,
         "statistics": _merge_statistics(saved.statistics, fresh.statistics),
     }
-    if (saved.names, saved.mix) == (fresh.names, fresh.mix) and not new_phase:
-        return saved.model_copy(update=merged)
-    datasets = fresh.datasets | saved.end_phase()
-    first = saved.first_position + Ranges(saved.done).end
-    return fresh.model_copy(update=merged | {"datasets": datasets, "first_position": first})
+    return fresh.model_copy(update=update), {n: rest for n, rest in remainders.items() if rest}
 
 
 def _merge_statistics(saved: Digests, now: Digests) -> Digests:

@@ -1,6 +1,6 @@
 """A set of integers, stored as ranges."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from ingest.arrays import Ints
 
 Pairs = list[tuple[int, int]]  # `Ranges` in the form that JSON holds.
+_CHUNK = 1 << 16
 
 
 class Ranges:
@@ -32,6 +33,15 @@ class Ranges:
 
     def __or__(self, other: "Ranges") -> "Ranges":
         return Ranges.union([self, other])
+
+    def __and__(self, other: "Ranges") -> "Ranges":
+        return self - other._complement()
+
+    def __sub__(self, other: "Ranges") -> "Ranges":
+        return (self._complement() | other)._complement()
+
+    def __xor__(self, other: "Ranges") -> "Ranges":
+        return Ranges(np.setxor1d(self.pairs.ravel(), other.pairs.ravel(), assume_unique=True))
 
     def __len__(self) -> int:
         return int(np.diff(self.pairs).sum())
@@ -63,6 +73,26 @@ class Ranges:
         """Returns the n-th numbers from 0 up that are not in the set."""
         skipped = np.append(0, np.cumsum(np.diff(self.pairs)))
         return n + skipped[np.searchsorted(self.pairs[:, 0] - skipped[:-1], n, "right")]
+
+    def by_rank(self, ranks: "Ranges") -> "Ranges":
+        """Returns the members whose rank, counting from 0, is in `ranks`."""
+        ends = ranks.within(0, len(self)).pairs - np.arange(2)
+        return self & Ranges(self._nth(ends) + np.arange(2))
+
+    def chunks(self) -> Iterator[Ints]:
+        """Yields the members in order, a limited number at a time."""
+        before = np.append(0, np.cumsum(np.diff(self.pairs)))
+        for start in range(0, before[-1], _CHUNK):
+            yield self._nth(np.arange(start, min(start + _CHUNK, before[-1])), before)
+
+    def _nth(self, n: Ints, before: Ints | None = None) -> Ints:
+        """Returns the n-th members. `before` counts the members before each pair."""
+        before = np.append(0, np.cumsum(np.diff(self.pairs))) if before is None else before
+        pair = np.searchsorted(before, n, "right") - 1
+        return self.pairs[pair, 0] + n - before[pair]
+
+    def _complement(self) -> "Ranges":
+        return Ranges(np.concatenate([[0], self.pairs.ravel(), [np.iinfo(np.int64).max]]))
 
 
 def as_pairs(ranges: Ranges) -> Pairs:

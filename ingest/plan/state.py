@@ -2,12 +2,12 @@
 
 A *phase* is a stretch of the run with one mixture. Within it, progress is the set of positions that
 were delivered. When the mixture changes, those positions are converted to each dataset's consumed
-draws, and a new phase begins.
+draws, and a new phase begins. That includes a change to the frames that a dataset selects.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -17,6 +17,7 @@ from ingest.plan.ranges import Pairs, Ranges, as_pairs
 # One saved data state, or a list with each rank's.
 SavedState = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Digests = dict[str, dict[str, str]]  # By dataset name, then by stream.
+VERSION: Final = 2
 _JSON_KEYS = {"gop_runs": "runs", "consumed": "spent", "gop_offset": "phase"}
 
 
@@ -28,6 +29,36 @@ class GopRuns:
     length: int  # The frames in a GOP run.
 
 
+class SelectionRecord(BaseModel):
+    """What it takes to select a dataset's frames again, after its settings have changed.
+
+    `records` writes and reads it.
+    """
+
+    model_config = ConfigDict(frozen=True)
+    end: int  # One more than the highest episode number.
+    split: tuple[float, int] | None = None  # The validation fraction and seed.
+    episodes: str = ""  # Those that are not in use, or not on the side that `split` says. Packed.
+    margins: tuple[int, int] = (0, 0)  # The frames left out at each episode's start and end.
+    rules: dict[str, str] = {}  # From `MixtureConfig.rules`.
+    inputs: str = ""  # A digest of what is too large to keep: side tables and `frame_ranges`.
+    frames: str | None = None  # The selected frames, packed, if they depend on files and are few.
+    unweighted: str | None = None  # The fingerprint without the weights, if there are any.
+
+
+class Change(BaseModel):
+    """A cohort as it was before its frames changed, in the middle of some passes. See `changes`."""
+
+    model_config = ConfigDict(frozen=True)
+    # Either the frames that then left or joined, packed, or how to select the frames before that.
+    before: str | SelectionRecord
+    fingerprint: str  # Of the frames before, with their weights if those were followed.
+    consumed: Pairs  # The draws that were delivered, in the order of the frames before.
+    passes: list[int]  # Those that were under way.
+    is_endless: bool  # Whether the stream was, afterwards.
+    is_weighted: bool = False
+
+
 class DatasetState(BaseModel):
     """The progress through one cohort of a dataset, and what determines its order."""
 
@@ -37,9 +68,11 @@ class DatasetState(BaseModel):
     fingerprint: str  # A digest of the selected frames and their weights.
     gop_runs: GopRuns
     consumed: Pairs = []  # The draws that were delivered in earlier phases.
-    rules: dict[str, str] = {}  # Kept only so that an error can say which rule has changed.
+    rules: dict[str, str] = {}  # Only in version 1, which has no `SelectionRecord`.
     gop_offset: int = 0  # How many frames into its GOP the picture of row 0 is.
     frames: int | None = None  # Kept after the dataset leaves the mixture. See `frames_of`.
+    end: int | None = None  # Episodes from this number on belong to a later cohort.
+    changes: list[Change] = []  # Oldest first. They are kept until their passes are over.
 
 
 class HubCommit(BaseModel):
@@ -54,7 +87,7 @@ class DataState(BaseModel):
     """All that is needed to resume the stream exactly."""
 
     model_config = ConfigDict(frozen=True)
-    version: Literal[1] = 1
+    version: Literal[2]
     datasets: dict[str, DatasetState]  # Includes those that have left the mixture.
     names: list[str]  # This phase's datasets, in the order of `mix`.
     mix: MixSpec
@@ -64,6 +97,7 @@ class DataState(BaseModel):
     epoch: int = 0  # Counts up if `loader.passes` is set. Each epoch has a different seed.
     statistics: Digests = {}  # Of the statistics that each stream is normalised with.
     grew_at: dict[str, list[int]] = {}  # Only `migration` reads and computes this.
+    selections: dict[str, SelectionRecord] = {}  # By dataset name.
 
     @property
     def is_finished(self) -> bool:
@@ -97,7 +131,12 @@ class DataState(BaseModel):
         return datasets
 
     def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True)
+        """Returns the JSON form. Each dataset's defaults are left out, to keep it small."""
+        many = {"datasets", "selections"}
+        whole = self.model_dump(mode="json", by_alias=True, exclude=many)
+        return whole | self.model_dump(
+            mode="json", by_alias=True, include=many, exclude_defaults=True
+        )
 
 
 @dataclass(frozen=True)

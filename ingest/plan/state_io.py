@@ -6,7 +6,7 @@ from typing import Any
 from ingest.errors import ConfigError
 from ingest.plan import migration
 from ingest.plan.ranges import Ranges
-from ingest.plan.state import DataState, LoaderState, SavedState
+from ingest.plan.state import VERSION, DataState, LoaderState, SavedState
 
 
 def read_state(saved: SavedState) -> DataState:
@@ -17,10 +17,10 @@ def read_state(saved: SavedState) -> DataState:
         )
     except (AttributeError, TypeError, ValueError) as error:
         version = saved.get("version") if isinstance(saved, Mapping) else None
-        if version not in (None, 1):
+        if version not in (None, *range(1, VERSION + 1)):
             raise ConfigError(
-                f"The data state has format version {version}, and this release reads version 1. "
-                "Upgrade ingest."
+                f"The data state has format version {version}, and this release reads up to "
+                f"version {VERSION}. Upgrade ingest."
             ) from None
         raise ConfigError(
             f"This is not a saved data state. Pass what state_dict() returned. ({error})"

@@ -3,6 +3,8 @@
 import copy
 import functools
 import hashlib
+import logging
+from dataclasses import replace
 
 from ingest.catalog import Catalog, Split, open_catalog
 from ingest.catalog.probe import probe_gops
@@ -11,6 +13,7 @@ from ingest.config.imports import SearchPath
 from ingest.errors import ConfigError
 from ingest.plan import sizes
 from ingest.plan.commits import config_for_resuming
+from ingest.plan.matching import saved_selection
 from ingest.plan.plan import Plan, Samples, epoch_seed
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import Sampler, SamplerIndices
@@ -23,6 +26,8 @@ from ingest.samples.memory import MemoryPlan, plan_memory
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.transforms import ValueTransforms
 from ingest.storage.retries import retrying
+
+logger = logging.getLogger("ingest")
 
 
 class Pipeline:
@@ -46,12 +51,14 @@ class Pipeline:
         """Opens the datasets, and plans epoch `epoch` without the samples done in `state`.
 
         A caller that has their `catalog` or `gops` already may pass those, to save reading them.
+        With a `catalog`, it is for the caller to call `log_changes`.
         """
         self._search_path = SearchPath()  # The first attribute, so that it is unpickled first.
         saved = None if state is None else read_state(state)
         config = config_for_resuming(config, saved)
         self.catalog = catalog or open_catalog(config.with_absolute_paths(), split)
-        self.transforms = retrying(config.loader.retry_s)(build_transforms, self.catalog)
+        build = functools.partial(build_transforms, resumed=saved.statistics if saved else ())
+        self.transforms = retrying(config.loader.retry_s)(build, self.catalog)
         self.statistics = {
             dataset.name: _normaliser_digests(self.transforms[dataset.number])
             for dataset in self.catalog.datasets
@@ -60,6 +67,31 @@ class Pipeline:
         self.epoch, self._is_resumed = epoch, saved is not None
         self.gops = gops or probe_gops(self.catalog)
         self.plan = Plan(self.catalog, self.gops, saved, epoch, self.statistics)
+        if catalog is None:
+            self.log_changes()
+
+    @classmethod
+    def as_saved(
+        cls, config: Config, split: Split, state: SavedState, epoch: int = 0
+    ) -> "Pipeline":
+        """Plans the samples of a state that was planned from `config`, with the frames it had then.
+
+        So it gives the same samples after a side table was edited or a dataset has grown, or raises
+        a `ConfigError`.
+        """
+        saved = read_state(state)
+        config = config_for_resuming(config, saved, warn=False)
+        catalog = open_catalog(config.with_absolute_paths(), split)
+        datasets = [
+            replace(d, selection=saved_selection(catalog, d, saved)) for d in catalog.datasets
+        ]
+        catalog = replace(catalog, datasets=tuple(datasets))
+        return cls(config, split, state, epoch, catalog=catalog)
+
+    def log_changes(self) -> None:
+        """Tells the user which frames have changed since the state was saved, if any have."""
+        if self.plan.notice:
+            logger.warning("%s", self.plan.notice)
 
     def plan_for_epoch(self, epoch: int) -> Plan:
         """Returns an epoch's plan. Only the first is resumed, and each has a seed of its own."""
@@ -77,7 +109,8 @@ class Pipeline:
         counts = [shard.samples_left(rank) for rank in range(world_size)]
         if min(counts) * shard.batch_size >= max(counts):
             return self
-        plan = Plan(self.catalog, self.gops, self.plan.state, 0, self.statistics, new_phase=True)
+        state = self.plan.state
+        plan = Plan(self.catalog, self.gops, state, 0, self.statistics, True, state.selections)
         return self.with_plan(self.epoch, plan)
 
     def with_plan(self, epoch: int, plan: Plan) -> "Pipeline":
@@ -138,7 +171,10 @@ class Pipeline:
 
 @functools.lru_cache(maxsize=4)  # Blocks of neighbouring epochs are in flight together.
 def _fresh_plan(pipeline: Pipeline, epoch: int) -> Plan:
-    return Plan(pipeline.catalog, pipeline.gops, None, epoch, pipeline.statistics)
+    selections = pipeline.plan.state.selections
+    return Plan(
+        pipeline.catalog, pipeline.gops, None, epoch, pipeline.statistics, selections=selections
+    )
 
 
 def _normaliser_digests(transforms: ValueTransforms) -> dict[str, str]:

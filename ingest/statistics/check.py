@@ -47,11 +47,14 @@ class StatsTarget:
         return [name for name in names if self.dataset is None or name in self.dataset.bindings]
 
 
-def validate_statistics(file: StatsFile, target: StatsTarget) -> DatasetRecord | None:
+def validate_statistics(
+    file: StatsFile, target: StatsTarget, *, warn: bool = True
+) -> DatasetRecord | None:
     """Returns the record of this dataset, as configured, or raises a `ConfigError` if it has none.
 
     A dataset that names a file in its `norm_stats` borrows it on purpose, so only the
-    windows and deltas have to agree. A file without a record fits anything. Both give None.
+    windows and deltas have to agree. A file without a record fits anything. Both give None. With
+    `warn`, changes that leave the statistics usable are logged.
     """
     if file.record is None:
         return None
@@ -65,7 +68,7 @@ def validate_statistics(file: StatsFile, target: StatsTarget) -> DatasetRecord |
         for record in same_path + same_name or records:
             problem = _changed_setting(record, target) or _changed_dataset(record, target)
             if not (problem := problem or _changed_transform(record, target)):
-                for change in _tolerated_changes(records, record, target):
+                for change in _tolerated_changes(records, record, target) if warn else ():
                     logger.warning(
                         "Warning: %s when the statistics in %s were computed. Unless a policy "
                         "depends on those, run `ingest stats CONFIG`.",
@@ -134,8 +137,7 @@ def _changed_transform(record: DatasetRecord, target: StatsTarget) -> str | None
 
 def _changed_dataset(record: DatasetRecord, target: StatsTarget) -> str | None:
     is_same_path = record.path == target.path
-    selection = provenance.selection_digest(target.settings)
-    if is_same_path and record.selection not in (None, selection):
+    if is_same_path and _is_of_other_entry(record, target):
         return f"from another selection of the frames of {record.path}"
     is_same = _has_recorded_values(record, target)
     if is_same is None:  # No values can be compared, so names are all there is to go by.
@@ -147,6 +149,18 @@ def _changed_dataset(record: DatasetRecord, target: StatsTarget) -> str | None:
     if is_same_path:
         return f"from other values than {record.path} holds now"
     return f"from {record.path}, but this dataset is {target.path}"
+
+
+def _is_of_other_entry(record: DatasetRecord, target: StatsTarget) -> bool:
+    """Tells whether unnamed entries of one path have changed places, or one has taken another's.
+
+    An entry that keeps its place may select other frames, as when a run leaves an episode out.
+    """
+    if record.selection in (None, provenance.selection_digest(target.settings)):
+        return False
+    entries = [d for d in target.config.mixture.datasets if absolute(d.path) == target.path]
+    digests = [provenance.selection_digest(entry) for entry in entries]
+    return record.name != target.name or len(entries) < 2 or record.selection in digests
 
 
 def _has_recorded_values(record: DatasetRecord, target: StatsTarget) -> bool | None:

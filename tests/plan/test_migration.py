@@ -55,5 +55,5 @@ def test_all_ranks_states_are_dealt_again_evenly(marked, stored):
 def test_stored_keys_are_written_as_they_were_read():
     saved = json.loads((STORED / "split-1/progress.json").read_text())["state"]
     written = read_state(saved).to_dict()["datasets"]["grown"]
-    assert written == saved["datasets"]["grown"] | {"rules": {}, "phase": 0}
+    assert written == saved["datasets"]["grown"]
     assert read_loader_state(saved, 8).to_dict() == saved["loader"]

@@ -163,11 +163,11 @@ def test_each_dataset_keeps_its_progress_when_the_mixture_changes(roots, gop):
 def test_states_that_cannot_be_resumed_are_named(roots):
     state = stopped(plan([roots["a"], roots["b"]], [2, 2]), range(9))
     with pytest.raises(ingest.ConfigError, match="Dataset 'b' has changed"):
-        plan([roots["a"], {"path": roots["b"], "episodes": [0, 1]}], [2, 2], state)
+        plan([roots["a"], {"path": roots["c"], "name": "b"}], [2, 2], state)
     with pytest.raises(ingest.ConfigError, match=r"loader\.seed: 0"):
         plan([roots["a"], roots["b"]], [2, 2], state, seed=1)
-    with pytest.raises(ingest.ConfigError, match="format version 2"):
-        read_state(state.to_dict() | {"version": 2})
+    with pytest.raises(ingest.ConfigError, match="format version 3"):
+        read_state(state.to_dict() | {"version": 3})
 
 
 def test_restoring_costs_no_replay(roots):

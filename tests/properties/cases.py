@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ import ingest
 from tests.properties import reference_loader as reference
 from tests.support import TOP, marked_frames
 
+SEED_COUNT = int(os.getenv("INGEST_TEST_SEEDS", "20"))  # Set it higher for a longer search.
 LENGTHS = {
     "arm": [14, 9, 1, 12, 16, 7, 11, 13],
     "servo": [10, 15, 8, 12, 9, 6],

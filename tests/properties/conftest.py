@@ -1,14 +1,11 @@
-import os
-
 import pytest
 
-from tests.properties.cases import write_robots
+from tests.properties.cases import SEED_COUNT, write_robots
 from tests.properties.checks import Case
 
-# `make quick` runs the first two. For a longer search, set INGEST_TEST_SEEDS to a larger number.
+# `make quick` runs the first two.
 SEEDS = [
-    pytest.param(seed, marks=pytest.mark.slow if seed >= 2 else ())
-    for seed in range(int(os.getenv("INGEST_TEST_SEEDS", "20")))
+    pytest.param(seed, marks=pytest.mark.slow if seed >= 2 else ()) for seed in range(SEED_COUNT)
 ]
 
 

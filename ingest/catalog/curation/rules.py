@@ -22,6 +22,7 @@ from ingest.catalog.curation.scope import Columns, Scope
 from ingest.catalog.parallel import io_map, raise_if_cancelled
 from ingest.catalog.resolver import FeatureResolver
 from ingest.config import Config, StreamConfig
+from ingest.config.curation import DropIdle
 from ingest.datasets.features import ID_COLUMNS
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.rows import Rows, read_many_rows, read_rows
@@ -40,7 +41,8 @@ _REVISION = 4
 class Scan:
     """One pass of a dataset's rules over the episodes in `slots`.
 
-    With `as_float32`, expressions see float64 columns rounded to float32.
+    With `as_float32`, expressions see float64 columns rounded to float32. `rules`, in the form of
+    `MixtureConfig.rules`, take the place of the config's.
     """
 
     def __init__(
@@ -50,12 +52,15 @@ class Scan:
         resolver: FeatureResolver,
         slots: Ints,
         as_float32: bool,
+        rules: dict[str, str] | None = None,
     ) -> None:
         self._config, self._source, self._extras = config, source, resolver.extras
         self._slots, self._as_float32, self._map = slots, as_float32, io_map(config)
-        self._rules, self._disk = config.mixture.rules(source.config), resolver.extras.files.disk
+        self._rules = config.mixture.rules(source.config) if rules is None else rules
+        self._disk, idle = resolver.extras.files.disk, self._rules.get(IDLE)
+        self._idle_rule = DropIdle.model_validate_json(idle) if idle else None
         self._expressions = [self._parse(name) for name in self._rules if name != IDLE]
-        self._idle = _idle_binding(config, source, resolver)
+        self._idle = _idle_binding(config, self._idle_rule, resolver)
         self._scope = Scope(source, resolver, self._expressions)
         idle_parts = self._idle.parts if self._idle else ()
         self._features = {p.feature.key: p.feature for p in idle_parts} | self._scope.features
@@ -181,7 +186,7 @@ class Scan:
     def _rule_inputs(self, rows: Rows, lengths: Ints) -> Columns:
         """Extracts the rules' columns from the rows of episodes with these `lengths`."""
         values: Columns = {}
-        if self._idle and (rule := self._source.config.drop_idle):
+        if self._idle and (rule := self._idle_rule):
             every = np.arange(len(rows.seconds))
             for part in self._idle.parts:
                 rows.require_values(part.feature.key, every)
@@ -227,10 +232,10 @@ def _concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _idle_binding(
-    config: Config, source: DatasetSource, resolver: FeatureResolver
+    config: Config, rule: DropIdle | None, resolver: FeatureResolver
 ) -> Binding | None:
     """Binds the stream that `drop_idle` watches, or else the stored feature of that name."""
-    if (rule := source.config.drop_idle) is None:
+    if rule is None:
         return None
     stream = (config.sample.streams or {}).get(rule.stream, StreamConfig())
     try:

@@ -1,5 +1,6 @@
 """Builds each dataset's value transforms, and refuses those that cannot work."""
 
+from collections.abc import Container
 from contextlib import suppress
 
 import numpy as np
@@ -14,10 +15,13 @@ from ingest.statistics.check import StatsTarget, validate_statistics
 from ingest.statistics.norm_stats import StatsFiles
 
 
-def build_transforms(catalog: Catalog, *, statistics: bool = True) -> dict[int, ValueTransforms]:
+def build_transforms(
+    catalog: Catalog, *, statistics: bool = True, resumed: Container[str] = ()
+) -> dict[int, ValueTransforms]:
     """Returns each dataset's steps, by its number, after a trial run on zeros.
 
-    Without `statistics`, they do not normalise.
+    Without `statistics`, they do not normalise. `resumed` names the datasets whose statistics a run
+    has trained with, and has to keep even if they are stale.
     """
     config = catalog.config
     if not config.loader.runtime_env:  # Otherwise the workers may have modules that we lack.
@@ -44,7 +48,8 @@ def build_transforms(catalog: Catalog, *, statistics: bool = True) -> dict[int, 
     def check_statistics(dataset: DatasetEntry) -> None:
         number, name = dataset.number, dataset.name
         if transforms[number].normalisers and (file := files.find(number, name)):
-            validate_statistics(file, StatsTarget(config, number, name, dataset))
+            target = StatsTarget(config, number, name, dataset)
+            validate_statistics(file, target, warn=name not in resumed)
 
     list(io_map(config)(check_statistics, catalog.datasets))
     return transforms

@@ -38,15 +38,19 @@ def test_a_weighted_and_augmented_run_resumes_exactly(labelled):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"where": "frame_index > 3"}, "its where was frame_index > 2, and is now frame_index > 3"),
-        ({"where": None}, "its where was frame_index > 2, and is now not set"),
-        ({"frame_weight": "frame_index"}, "its frame_weight was not set, and is now frame_index"),
+        ({"where": "frame_index > 3"}, "without 4 frames: where is now frame_index > 3."),
+        ({"where": None}, "with 12 more frames: where is now not set."),
+        ({"frame_weight": "frame_index"}, "with new weights: frame_weight is now frame_index."),
+        ({"exclude_episodes": [0]}, "without 37 frames: episode 0 is left out."),
+        ({"drop_last": 1}, "without 4 frames: episodes now lose their first 0 and last 1 frames."),
     ],
 )
-def test_a_changed_expression_is_named(labelled, change, words):
+def test_a_change_is_named_once(labelled, change, words, caplog):
     _, state = taken(config_with(labelled, where="frame_index > 2"), 1)
-    with pytest.raises(ingest.ConfigError, match=f"Dataset 'labelled' has changed.*{words}"):
-        taken(config_with(labelled, **{"where": "frame_index > 2"} | change), 1, state)
+    for _ in range(2):
+        _, state = taken(config_with(labelled, **{"where": "frame_index > 2"} | change), 1, state)
+    (line,) = caplog.messages
+    assert line.startswith(f"Dataset 'labelled' resumes {words}")
 
 
 def test_a_dataset_that_grew_twice_gives_each_frame_once(tmp_path):

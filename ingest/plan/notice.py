@@ -1,0 +1,83 @@
+"""Tells the user, in one line, which frames have changed since a data state was saved."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ingest.catalog import Catalog, DatasetEntry
+from ingest.plan.changes import keeps_weights
+from ingest.plan.frame_sets import frame_set
+from ingest.plan.matching import Match
+from ingest.plan.records import read_episodes
+from ingest.plan.state import SelectionRecord
+
+_MAX_DATASETS, _MAX_EPISODES = 3, 5
+
+
+def describe_changes(
+    catalog: Catalog, matches: Sequence[Match], records: Mapping[str, SelectionRecord]
+) -> str | None:
+    """Returns the line, or None if nothing has changed. `records` are of the frames now."""
+    pairs = zip(catalog.datasets, matches, strict=True)
+    changed = [(dataset, found) for dataset, found in pairs if found.before or found.added_episodes]
+    sentences = [
+        f"Dataset {dataset.name!r} resumes {' and '.join(_effects(catalog, found))}: "
+        f"{'; '.join(_causes(dataset, found, records[dataset.name]))}."
+        for dataset, found in changed[:_MAX_DATASETS]
+    ]
+    if more := len(changed[_MAX_DATASETS:]):
+        sentences.append(f"The frames of {_count(more, 'more dataset')} have changed too.")
+    if changed and not any(_is_reweighted(catalog, found) for _, found in changed):
+        sentences.append("The other frames keep their progress.")
+    return " ".join(sentences) or None
+
+
+def _effects(catalog: Catalog, found: Match) -> list[str]:
+    left, joined = 0, found.cohorts[-1].selection.frames if found.added_episodes else 0
+    for cohort in found.cohorts:
+        if before := found.before.get(cohort.name):
+            then, now = frame_set(before.selection), frame_set(cohort.selection)
+            left, joined = left + len(then - now), joined + len(now - then)
+    effects = [f"without {_count(left, 'frame')}"] if left else []
+    effects += [f"with {_count(joined, 'more frame')}"] if joined else []
+    is_reweighted = not effects or (not joined and _is_reweighted(catalog, found))
+    return [*effects, "with new weights"] if is_reweighted else effects
+
+
+def _is_reweighted(catalog: Catalog, found: Match) -> bool:
+    return catalog.follows_frame_weights and any(
+        (before.selection.is_weighted or after.selection.is_weighted)
+        and after.selection.frames
+        and not keeps_weights(before, after)
+        for after in found.cohorts
+        if (before := found.before.get(after.name))
+    )
+
+
+def _causes(dataset: DatasetEntry, found: Match, now: SelectionRecord) -> Iterator[str]:
+    if found.added_episodes:
+        yield f"it has grown by {_count(found.added_episodes, 'episode')}"
+    if not (found.before and (then := found.record)):
+        return
+    index, was_used = dataset.episodes.index, read_episodes(then, dataset).is_used
+    is_used = dataset.episodes.requested(dataset.config) & (index < then.end)
+    for flags, verb in ((was_used & ~is_used, "left out"), (is_used & ~was_used, "taken in")):
+        if len(numbers := index[np.flatnonzero(flags)]):
+            listed = ", ".join(map(str, numbers[:_MAX_EPISODES]))
+            listed += f" and {more:,} more" if (more := len(numbers[_MAX_EPISODES:])) else ""
+            yield (
+                f"episodes {listed} are {verb}"
+                if numbers[1:].size
+                else f"episode {listed} is {verb}"
+            )
+    for rule in sorted(then.rules.keys() | now.rules.keys()):
+        if then.rules.get(rule) != now.rules.get(rule):
+            yield f"{rule} is now {' '.join(now.rules.get(rule, 'not set').split())}"
+    if then.margins != now.margins:
+        yield "episodes now lose their first {} and last {} frames".format(*now.margins)
+    if then.inputs != now.inputs and then.rules == now.rules:
+        yield "its side tables, frame_ranges or unreadable episodes differ"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
