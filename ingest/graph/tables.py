@@ -24,9 +24,8 @@ def to_table(columns: Values) -> pa.Table:
 
 def with_metadata(table: pa.Table, epoch: int, report: Report) -> pa.Table:
     """Returns the table with its block's epoch and costs in the schema's metadata."""
-    return table.replace_schema_metadata(
-        {_METADATA_KEY: json.dumps([epoch, report.model_dump(include=COST_FIELDS)])}
-    )
+    costs = report.model_dump(include=COST_FIELDS) | {"samples": table.num_rows}
+    return table.replace_schema_metadata({_METADATA_KEY: json.dumps([epoch, costs])})
 
 
 def to_block(table: pa.Table) -> Block:
@@ -34,7 +33,10 @@ def to_block(table: pa.Table) -> Block:
     metadata = (table.schema.metadata or {}).get(_METADATA_KEY)
     epoch, costs = json.loads(metadata) if metadata else (0, {})
     columns = BlockAccessor.for_block(table).to_numpy() if table.num_rows else {}
-    return Block(columns, Report(**costs), epoch)
+    report = Report(**costs)
+    if report.samples:  # Ray may have cut the table up, and each piece keeps all of the metadata.
+        report = report.part(table.num_rows)
+    return Block(columns, report, epoch)
 
 
 def _to_arrow(column: np.ndarray) -> pa.Array:

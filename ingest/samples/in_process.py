@@ -23,6 +23,7 @@ def make_block(
     with report.timing("plan"):
         samples = pipeline.samples(spec)
     columns = maker.make(samples, report, is_wanted, keeps_gops=not spec.is_urgent)
+    report.samples = len(columns.get("position", ()))
     return Block(columns, report, spec.epoch)
 
 

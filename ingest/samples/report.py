@@ -27,6 +27,7 @@ class Skipped(BaseModel):
 class Report(BaseModel):
     """A worker's timings, warnings and skipped samples for one block."""
 
+    samples: int = 0  # In the block, without those that were skipped.
     seconds: dict[str, float] = {}  # By stage.
     decoder: str | None = None  # The library, if the block has cameras.
     frames: int = 0  # Camera frames in the block.
@@ -34,6 +35,17 @@ class Report(BaseModel):
     announcement: str | None = None  # The frame cache's status line, in a worker's first block.
     skipped: list[Skipped] = []
     warnings: dict[str, str] = {}  # At most one for each dataset, by its name.
+
+    def part(self, samples: int) -> "Report":
+        """Returns a copy with the time and the frames that so many of its samples account for."""
+        share = samples / self.samples if self.samples else 0.0
+        costs = {
+            "samples": samples,
+            "seconds": {stage: seconds * share for stage, seconds in self.seconds.items()},
+            "frames": round(self.frames * share),
+            "cached_frames": round(self.cached_frames * share),
+        }
+        return self.model_copy(update=costs)
 
     def log_new_warnings(self, warned: set[str]) -> None:
         """Logs the warnings of datasets that are not yet in `warned`, and adds those to it."""
