@@ -8,6 +8,7 @@ import ingest
 
 DATA_BOUND = 0.05  # A run that waits for data for more of its time is limited by the loader.
 _CACHED = 0.9  # Above this share of cached frames, the video files hardly matter.
+_MIN_STEPS = 10  # Fewer may all have been prefetched while the model was built.
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ class Period:
     max_workers: int  # How many the cores and the memory budget allow.
 
 
-def diagnose(setup: Setup, whole: Period, late: Period) -> tuple[str, str]:
+def diagnose(setup: Setup, whole: Period, late: Period, steps: int) -> tuple[str, str]:
     """Returns the name of what limited a run, and the advice. `late` is the run's second half."""
+    if whole.waiting <= DATA_BOUND and steps < _MIN_STEPS:
+        return "short", "The run was too short to tell whether the loader keeps up."
     if whole.waiting <= DATA_BOUND:
         return (
             "model",

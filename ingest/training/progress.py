@@ -1,6 +1,7 @@
 """Shows the trainers' progress in the driver."""
 
 import json
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ingest.training.run_dir import STATUS, RunDir
+
+_LOGGED_EVERY_S = 30.0  # In a log file, every redraw is kept.
 
 
 @contextmanager
@@ -21,20 +24,28 @@ def follow_status(bar: tqdm, run_dir: RunDir, step: int) -> Iterator[dict[str, A
     status: dict[str, Any] = {"stage": "Starting the trainers", "step": step}
     bar.n = bar.last_print_n = bar.initial = step
     closed = threading.Event()
+    if not sys.stderr.isatty() and not hasattr(bar, "container"):  # A notebook's widget has that.
+        bar.mininterval = bar.maxinterval = _LOGGED_EVERY_S
+
+    def show(new: dict[str, Any]) -> None:
+        stage, is_first = status["stage"], "first_batch_at" in new.keys() - status.keys()
+        status.update(new)
+        if "loss" in status:
+            bar.set_postfix(loss=f"{status['loss']:.4f}", refresh=False)
+        if is_first:  # The rate counts from here, without the start or the steps so far.
+            bar.start_t = bar.last_print_t = time.time()
+            bar.n = bar.last_print_n = bar.initial = status["step"]
+        is_ticking = status["stage"] != "Training" and bar.mininterval < _LOGGED_EVERY_S
+        bar.set_description(status["stage"], refresh=is_ticking or status["stage"] != stage)
+        if status["step"] != bar.n:
+            bar.update(status["step"] - bar.n)
 
     def poll() -> None:
         finished = False
         while not finished:
             finished = closed.wait(0.5)
             with suppress(OSError, ValueError):  # The bar is not worth failing a run for.
-                new = json.loads(run_dir.read(STATUS))
-                if "first_batch_at" in new.keys() - status.keys():
-                    bar.start_t = bar.last_print_t = time.time()  # The rate leaves out start-up.
-                status.update(new)
-                bar.set_description(status["stage"], refresh=status["stage"] != "Training")
-                if status["step"] != bar.n:
-                    bar.set_postfix(loss=f"{status['loss']:.4f}", refresh=False)
-                    bar.update(status["step"] - bar.n)
+                show(json.loads(run_dir.read(STATUS)))
 
     thread = threading.Thread(target=poll, daemon=True)
     thread.start()
@@ -43,3 +54,5 @@ def follow_status(bar: tqdm, run_dir: RunDir, step: int) -> Iterator[dict[str, A
     finally:
         closed.set()
         thread.join()
+        # Its closing rate would include the shutdown. The summary has the right one.
+        bar.bar_format = "{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}"

@@ -1,13 +1,13 @@
 """Builds and formats a run's summary: how fast it went, and what limited it."""
 
-import statistics
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from typing import Any
 
 from ingest.training.advice import DATA_BOUND, Period, Setup, diagnose
 
 Line = dict[str, Any]
 _MAX_WINDOWS = 64
+_LOSS_STEPS = 20  # The first and the last loss are means over at most so many steps.
 
 
 class _Totals:
@@ -20,9 +20,12 @@ class _Totals:
 
     def add(self, line: Line, is_first: bool) -> None:
         """Adds a line. A run's first step includes the start, so its times do not count."""
-        keys = ["frames", "cached_frames", *(() if is_first else ("samples", "step_s", "wait_s"))]
-        self.by_rank[line["rank"]].update({key: line[key] for key in keys})
-        self.stage_s.update(line["stage_s"])
+        sums = self.by_rank[line["rank"]]
+        sums.update({key: line[key] for key in ("frames", "cached_frames")})
+        if not is_first:
+            step_s = line["step_s"] - line.get("validation_s", 0.0)
+            sums.update({"samples": line["samples"], "step_s": step_s, "wait_s": line["wait_s"]})
+            self.stage_s.update(line["stage_s"])
         self.pools[line["rank"]] = line["workers"], line["max_workers"]
 
     @classmethod
@@ -52,8 +55,10 @@ class SummaryBuilder:
     def __init__(self, resumed_step: int, setup: Setup) -> None:
         self._resumed_step, self._setup = resumed_step, setup
         self._latest: Line = {"step": resumed_step}  # Each key's last value.
-        self._first_losses: list[float] = []
-        self._last_losses: deque[float] = deque(maxlen=20)
+        # For the first and the latest steps, each rank's loss and samples.
+        self._losses: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
+        self._stage_s: Counter[str] = Counter()
+        self._validated_at: int | None = None
         self._datasets: Counter[str] = Counter()
         self._skipped = 0
         self._warnings: dict[str, str] = {}
@@ -65,9 +70,12 @@ class SummaryBuilder:
     def add(self, lines: list[Line]) -> None:
         for line in lines:
             self._latest |= line
-            if len(self._first_losses) < 20:
-                self._first_losses.append(line["loss"])
-            self._last_losses.append(line["loss"])
+            self._losses[line["step"]].append((line["loss"], line["samples"]))
+            if (old := line["step"] - _LOSS_STEPS) > self._resumed_step + _LOSS_STEPS:
+                self._losses.pop(old, None)
+            if "validation_loss" in line:
+                self._validated_at = line["step"]
+            self._stage_s.update(line["stage_s"])
             self._datasets.update(line["datasets"])
             self._skipped += line["skipped"]
             self._warnings |= line.get("warnings", {})
@@ -95,25 +103,43 @@ class SummaryBuilder:
         if not samples:
             return summary
         totals, late = (_Totals.join(self._windows[at:]) for at in (0, len(self._windows) // 2))
-        whole, ranks = totals.period(), [r for r in totals.by_rank.values() if r["step_s"]]
-        cause, advice = diagnose(self._setup, whole, late.period())
+        whole, steps = totals.period(), step - self._resumed_step
+        seconds = max(rank["step_s"] for rank in totals.by_rank.values())
+        cause, advice = diagnose(self._setup, whole, late.period(), steps)
+        limit = "data" if whole.waiting > DATA_BOUND else "compute"
+        by_step, loss_steps = list(self._losses.values()), min(max(steps // 2, 1), _LOSS_STEPS)
         return summary | {
-            "first_loss": statistics.fmean(self._first_losses),
-            "last_loss": statistics.fmean(self._last_losses),
+            "first_loss": _mean_loss(by_step[:loss_steps]),
+            "last_loss": _mean_loss(by_step[-loss_steps:]),
+            "loss_steps": loss_steps,
             "validation_loss": self._latest.get("validation_loss"),
             "validation_loss_by_dataset": self._latest.get("validation_loss_by_dataset", {}),
-            "samples_per_s": sum(rank["samples"] / rank["step_s"] for rank in ranks),
+            "validation_step": self._validated_at,
             "first_batch_s": self._first_wait_s,
-            "longest_wait_s": self._longest_wait_s,
-            "waiting": whole.waiting,
-            "stage_s": dict(whole.stage_s),
+            # A run of one step has nothing but its start, so these are unknown.
+            "samples_per_s": whole.samples / seconds if seconds else None,
+            "longest_wait_s": self._longest_wait_s if seconds else None,
+            "waiting": whole.waiting if seconds else None,
+            "stage_ms": {stage: 1000 * s / whole.samples for stage, s in whole.stage_s.items()},
+            "stage_s": dict(self._stage_s),
             "shares": {name: count / samples for name, count in self._datasets.most_common()},
             "skipped": self._skipped,
             "warnings": list(self._warnings.values()),
-            "limit": "data" if whole.waiting > DATA_BOUND else "compute",
+            "limit": "unknown" if cause == "short" else limit,
             "cause": cause,
             "advice": advice,
         }
+
+
+def _mean_loss(steps: list[list[tuple[float, int]]]) -> float:
+    """Averages the ranks' losses in some steps, each by its number of samples."""
+    pairs = [pair for ranks in steps for pair in ranks]
+    return sum(loss * samples for loss, samples in pairs) / sum(samples for _, samples in pairs)
+
+
+def first_few(items: list[str], limit: int = 8) -> str:
+    """Joins the first items of a list, and counts the others."""
+    return ", ".join(items[:limit]) + f" and {len(items) - limit:,} more" * (len(items) > limit)
 
 
 def format_summary(summary: dict[str, Any]) -> str:
@@ -125,12 +151,7 @@ def format_summary(summary: dict[str, Any]) -> str:
             "train.steps (and loader.passes, if set); to start afresh, change train.run_dir."
         )
     resumed = f", resumed from step {s['resumed_from']}" if s["resumed_from"] else ""
-    validation = "" if s["validation_loss"] is None else f", validation {s['validation_loss']:.4f}"
-    if len(by_dataset := s["validation_loss_by_dataset"]) > 1:
-        each = ", ".join(f"{name} {loss:.4f}" for name, loss in list(by_dataset.items())[:8])
-        validation += f" ({each})"
-    shares = ", ".join(f"{name} {share:.0%}" for name, share in list(s["shares"].items())[:8])
-    stages = ", ".join(f"{k} {1000 * v / s['samples']:.2f}" for k, v in s["stage_s"].items())
+    shares = first_few([f"{name} {share:.1%}" for name, share in s["shares"].items()])
     behind = ""
     if count := s["checkpoints_passed_over"]:
         behind = (
@@ -140,14 +161,37 @@ def format_summary(summary: dict[str, Any]) -> str:
     return "\n".join(
         [
             f"Trained to step {s['steps']}{resumed}, on {s['samples']:,} samples",
-            f"  loss     {s['first_loss']:.4f} -> {s['last_loss']:.4f}{validation}",
-            f"  speed    {s['samples_per_s']:,.0f} samples/s, "
-            f"first batch after {s['first_batch_s']:.1f} s",
-            f"  waits    {s['waiting']:.1%} of the time, longest {s['longest_wait_s']:.3f} s",
-            f"  stages   {stages} (ms per sample)",
+            f"  loss     {_format_losses(s)}",
+            *_format_times(s),
             f"  data     {shares}; {s['skipped']:,} samples skipped",
             f"  limit    {s['limit']}. {s['advice']}",
             f"  files    {s['run_dir']}{behind}",
             *(f"  warning  {warning}" for warning in s["warnings"]),
         ]
     )
+
+
+def _format_losses(s: dict[str, Any]) -> str:
+    text = f"{s['last_loss']:.4g}"
+    if s["steps"] - s["resumed_from"] > 1:
+        means = f" (means of {s['loss_steps']} steps)" if s["loss_steps"] > 1 else ""
+        text = f"{s['first_loss']:.4g} -> {text}{means}"
+    if s["validation_loss"] is not None:
+        text += f", validation {s['validation_loss']:.4g}"
+        if s["validation_step"] != s["steps"]:
+            text += f" at step {s['validation_step']}"
+    if len(by_dataset := s["validation_loss_by_dataset"]) > 1:
+        text += f" ({first_few([f'{name} {loss:.4g}' for name, loss in by_dataset.items()])})"
+    return text
+
+
+def _format_times(s: dict[str, Any]) -> list[str]:
+    first_batch = f"first batch after {s['first_batch_s']:.1f} s"
+    if s["samples_per_s"] is None:
+        return [f"  speed    {first_batch}"]
+    stages = ", ".join(f"{stage} {ms:.3f}" for stage, ms in s["stage_ms"].items())
+    return [
+        f"  speed    {s['samples_per_s']:,.1f} samples/s, {first_batch}",
+        f"  waits    {s['waiting']:.1%} of the time, longest {s['longest_wait_s']:.3f} s",
+        f"  stages   {stages} (ms per sample)",
+    ]

@@ -38,7 +38,7 @@ def waiting_for(stage, cached, workers=8):
     ],
 )
 def test_a_run_that_waits_to_its_end(setup, stage, cached, cause, words):
-    found, advice = diagnose(replace(SETUP, **setup), *waiting_for(stage, cached))
+    found, advice = diagnose(replace(SETUP, **setup), *waiting_for(stage, cached), steps=100)
     assert found == cause and words in advice
     assert ("nearer" in advice) == (words == "nearer")
 
@@ -55,7 +55,7 @@ def test_a_run_that_waits_to_its_end(setup, stage, cached, cause, words):
 )
 def test_the_pool(setting, workers, words):
     periods = waiting_for("decode", 0, workers)
-    assert words in diagnose(replace(SETUP, decode_workers=setting), *periods)[1]
+    assert words in diagnose(replace(SETUP, decode_workers=setting), *periods, steps=100)[1]
 
 
 @pytest.mark.parametrize(
