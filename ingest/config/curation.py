@@ -123,7 +123,7 @@ class TransformCall(Section):
 
     call: str
     """The `package.module:name` of a class, or of a function that returns a transform."""
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default={}, repr=False)
     """The keyword arguments that it is called with."""
 
 

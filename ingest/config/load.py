@@ -24,6 +24,8 @@ from ingest.text import decode_text
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]  # What `as_config` takes.
 RUN_STATS = "run_norm_stats"  # The subfolder of a run that holds the copy of its statistics.
+_NO_PATH = re.compile(r'[\n\0]|^\s*\{"|(?:^|/)[^/]{256}')
+_FORMS = "Give a dict, a YAML or JSON file, or one dataset's folder or URL."
 _QUOTED_SQL = "\nPut an expression that starts with a quoted column in parentheses."
 
 
@@ -94,21 +96,23 @@ def as_config(target: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     if isinstance(target, Config | Mapping):
         return parse_config(target, overrides)
     if not isinstance(target, str | os.PathLike):
-        raise ConfigError(
-            f"A config cannot be a {type(target).__name__}. Give a dict, a YAML or JSON file, or "
-            "one dataset's folder or URL. Several datasets go into mixture.datasets."
-        )
+        kind = "None" if target is None else f"a {type(target).__name__}"
+        raise ConfigError(f"A config cannot be {kind}. {_FORMS} Several go into mixture.datasets.")
+    if not (path := os.fspath(target)):
+        raise ConfigError(f"A config cannot be empty. {_FORMS}")
+    if _NO_PATH.search(path):  # It may be a config's text, with secrets, so it is not shown.
+        raise ConfigError(f"The config is text that is no path. {_FORMS}")
     if is_config_file(target):
         return load_config(target, overrides)
-    return parse_config({"mixture": {"datasets": [{"path": os.fspath(target)}]}}, overrides)
+    return parse_config({"mixture": {"datasets": [{"path": path}]}}, overrides)
 
 
 def is_config_file(target: str | os.PathLike[str]) -> bool:
     """Returns whether a path names a config file, and not a dataset."""
-    path = Path(target).expanduser()
-    if "://" in os.fspath(target) or path.is_dir():
+    path = os.path.expanduser(target)
+    if "://" in path or os.path.isdir(path):
         return False
-    return path.suffix.lower() in (".yaml", ".yml", ".json") or path.exists()
+    return path.lower().endswith((".yaml", ".yml", ".json")) or os.path.exists(path)
 
 
 def _with_run_statistics(tree: Any, folder: Path) -> Any:
@@ -144,7 +148,7 @@ def parse_config(tree: Mapping[str, Any] | Config, overrides: Iterable[str] = ()
     return validate(tree)
 
 
-def save_config(config: Config, path: str | os.PathLike[str]) -> None:
+def save_config(config: ConfigLike, path: str | os.PathLike[str]) -> None:
     """Writes the settings that were given, as YAML that `load_config` reads back.
 
     Args:
@@ -155,6 +159,7 @@ def save_config(config: Config, path: str | os.PathLike[str]) -> None:
     Raises:
         ConfigError: One of `sample.transforms` is an object that cannot be imported by a path.
     """
+    config = as_config(config)
     for transform in config.sample.transforms:
         if callable(transform) and not import_path(transform):
             raise ConfigError(
