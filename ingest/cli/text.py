@@ -1,31 +1,44 @@
 """Formats each command's result as text. The functions are named after the commands."""
 
+import math
 import shlex
+from collections.abc import Iterator
 
 from tqdm import tqdm
 
 from ingest.cli.common import Result
+from ingest.training.summary import first_few
+
+# The text lists the dimensions of so many datasets, and so many of each stream. The JSON has all.
+_MAX_DATASETS, _MAX_DIMENSIONS = 20, 128
 
 
 def bench(result: Result) -> str:
-    waits, samples = result["wait_s"], max(result["samples"], 1)
+    waits = result["wait_s"]
     note = " (start-up included: the stream ended early)" if result["includes_start_up"] else ""
-    shares = ", ".join(f"{name} {share:.1%}" for name, share in list(result["shares"].items())[:8])
+    shares = first_few([f"{name} {share:.1%}" for name, share in result["shares"].items()])
+    cache = [f"Frame cache  gave {result['cached_share']:.1%} of the frames"]
+    if result["cached_share"] and result["passes"] > 1:
+        cache[0] += (
+            f", in {result['passes']:,.1f} passes over the data. To time decoding, add "
+            "loader.frame_cache_gb=0."
+        )
     return "\n".join(
         [
-            f"Speed        {result['samples_per_s']:,.0f} samples/s{note}",
+            f"Speed        {result['samples_per_s']:,.1f} samples/s{note}",
             f"First batch  {result['first_batch_s']:.1f} s",
-            f"Waits        mean {waits['mean']:.3f} s, p99 {waits['p99']:.3f} s, "
-            f"longest {waits['max']:.3f} s",
-            f"Samples      {result['samples']:,} ({shares}); {result['skipped']:,} skipped",
+            f"Waits        mean {waits['mean']:.4f} s, p99 {waits['p99']:.4f} s, "
+            f"longest {waits['max']:.4f} s",
+            f"Samples      {result['samples']:,} in {result['seconds']:.2f} s ({shares}); "
+            f"{result['skipped']:,} skipped",
             f"Shuffle      {result['episodes_per_batch']:.1f} distinct episodes per batch",
             f"Decoder      {result['decoder'] or 'none, as there are no cameras'}",
-            f"Frame cache  gave {result['cached_share']:.0%} of the frames",
+            *(cache if result["decoder"] else ()),
             f"Workers      {result['workers'] or 'none, as this process makes the samples'}",
             f"Memory       {_memory(result['memory'], '             ')}",
             "Stages       seconds in the workers, and ms per sample",
             *(
-                f"  {stage:<8} {seconds:8.2f} s {1000 * seconds / samples:8.3f} ms"
+                f"  {stage:<8} {seconds:8.2f} s {result['stage_ms'][stage]:8.3f} ms"
                 for stage, seconds in result["stage_s"].items()
             ),
         ]
@@ -34,7 +47,7 @@ def bench(result: Result) -> str:
 
 def describe(result: Result) -> str:
     lines = []
-    for d in result["datasets"]:
+    for number, d in enumerate(result["datasets"]):
         stored, seen = d["stored_frames"], d["times_seen"]
         lines.append(f"{d['name']}: {stored:,} frames stored, {d['version']} at {d['fps']:g} fps")
         counts = {f"dropped by {rule}": count for rule, count in d["dropped"].items()}
@@ -50,6 +63,10 @@ def describe(result: Result) -> str:
             listed = ", ".join(map(str, short[:10])) + (", …" if len(short) > 10 else "")
             lines.append(f"  Episodes too short for a whole window: {len(short):,} ({listed}).")
         lines += [f"  Warning: {warning}" for warning in d["warnings"]]
+        if d.get("dimensions") and number < _MAX_DATASETS:
+            lines += _dimensions(d)
+        elif d.get("dimensions"):
+            lines.append("  --json lists its dimensions.")
     lines.append(
         f"\n{result['frames']:,} frames of {result['episodes']:,} episodes, for a run of "
         f"{result['samples']:,} samples. Each has:"
@@ -59,15 +76,48 @@ def describe(result: Result) -> str:
     return "\n".join([*lines, f"\nMemory: {_memory(result['memory'])}"])
 
 
+def _dimensions(dataset: Result) -> Iterator[str]:
+    """Yields a table of each dimension's index, name and range, and says what the range is of."""
+    read, episodes = dataset["ranges_of"], dataset["episodes"]
+    before = f", before its {' and '.join(read['before'])}" if read["before"] else ""
+    extent = "all kept frames"
+    if read["episodes"] < episodes:
+        extent = f"{read['episodes']:,} of its {episodes:,} episodes. Others may reach further"
+    yield f"  Dimensions, with their ranges as stored{before}, in {extent}:"
+    for stream, dimensions in dataset["dimensions"].items():
+        yield f"    {stream}"
+        shown = dimensions[:_MAX_DIMENSIONS]
+        width = max((len(dimension["name"] or "") for dimension in shown), default=0)
+        for index, dimension in enumerate(shown):
+            name = dimension["name"] or ""
+            yield f"    {index:>5}  {name:<{width}}  {_range(dimension['min'], dimension['max'])}"
+        if len(dimensions) > len(shown):
+            yield f"    --json lists {len(dimensions) - len(shown):,} more."
+
+
+def _range(low: float | None, high: float | None) -> str:
+    """Formats a range with about four digits of its width, however far it is from 0."""
+    if low is None or high is None:
+        return "no value was read"
+    size = max(abs(low), abs(high))
+    digits = (
+        4 + max(0, min(13, math.floor(math.log10(size) - math.log10(high - low))))
+        if low < high
+        else 7
+    )
+    first, last = (f"{x:,}" if isinstance(x, int) else f"{x:.{digits}g}" for x in (low, high))
+    return f"{first:>10} to {last}" if low < high else f"{first:>10}, constant"
+
+
 def _memory(memory: Result, indent: str = "") -> str:
     sample, block, worker, batches, budget = (
         tqdm.format_sizeof(memory[f"{name}_bytes"], "B", 1024)
         for name in ("sample", "block", "worker", "batches", "budget")
     )
     return (
-        f"{sample} per sample, {block} per block of {memory['block_size']:,}, {worker} per worker."
-        f"\n{indent}The budget of {budget} holds {batches} of batches and up to "
-        f"{memory['max_workers']:,} workers."
+        f"{sample} per sample, {block} per block of {memory['block_size']:,}, about {worker} per "
+        f"worker.\n{indent}With one rank on this machine, the budget of {budget} holds {batches} "
+        f"of batches and up to {memory['max_workers']:,} workers."
     )
 
 
@@ -95,11 +145,18 @@ def stats(result: Result) -> str:
         lines.append(f"{group}: {found['file']}")
         for name, s in found["norm_stats"].items():
             lines.append(
-                f"  {name}: {len(s['mean'])} wide, {s['count']:,} steps, "
-                f"from {min(s['min']):.4g} to {max(s['max']):.4g}"
+                f"  {name}: {len(s['mean'])} wide, {s['count']:,} steps of all samples, from "
+                f"{min(s['min']):.4g} to {max(s['max']):.4g} over all dimensions"
             )
-    use = f"Set sample.norm_stats to {result['out']}, and normalize on the streams that need it."
-    return "\n".join([*lines, use])
+    if not result["is_configured"]:
+        lines.append(f"To use these, set sample.norm_stats to {result['out']}.")
+    if not result["normalized"]:
+        lines.append("No stream has normalize yet. Set it on those that need it.")
+    elif result["is_configured"]:
+        lines.append(f"The config normalises {first_few(result['normalized'])} with these.")
+    if borrowing := result["borrowing"]:
+        lines.append(f"A dataset's own norm_stats takes precedence, in {first_few(borrowing)}.")
+    return "\n".join(lines)
 
 
 def cache(result: Result) -> str:

@@ -1,6 +1,7 @@
 """`ingest.loader`: connects a `Loader` to the graph, or to this process if it has no workers."""
 
 import functools
+import threading
 from collections.abc import Callable
 
 from ingest.catalog import Split
@@ -19,6 +20,7 @@ from ingest.samples.in_process import InProcessBlocks
 from ingest.samples.mapping import MapSample
 from ingest.samples.memory import require_room
 from ingest.samples.pipeline import Pipeline
+from ingest.samples.trial import try_user_code
 
 
 def loader(
@@ -59,7 +61,7 @@ def loader(
         DataError: A dataset's metadata is damaged.
     """
     config = as_config(config)
-    start = functools.partial(start_blocks, map_sample=map_sample)
+    start = functools.partial(start_blocks, map_sample=map_sample, trainer=threading.get_ident())
     return Loader(config, rank, world_size, sampler, split, make_collate(format, device), start)
 
 
@@ -72,6 +74,7 @@ def start_blocks(
     map_sample: MapSample | None = None,
     start_graph: Callable[..., HeldGraph] | None = None,
     prefetches: bool = False,
+    trainer: int | None = None,
 ) -> PersistentSource:
     """Starts making the blocks of `work`: first in this process if it can, and then on Ray.
 
@@ -80,6 +83,7 @@ def start_blocks(
     Args:
         start_graph: Starts the graph in place of `owned.start`.
         prefetches: Whether a thread makes the blocks ahead of time if `decode_workers` is 0.
+        trainer: The id of the trainer's thread, if the user's code has yet to be tried.
 
     Raises:
         SetupError: The batches do not fit in the memory budget.
@@ -93,6 +97,18 @@ def start_blocks(
     is_local = settings.memory_gb or not has_cluster()
     workers = 1 if settings.decode_workers is None else settings.decode_workers
     require_room(memory, settings, workers if is_local else 0, world_size)
+    local = None if settings.decode_workers == 0 else local_pipeline(pipeline, work)
+    is_main = threading.current_thread() is threading.main_thread()
+    # In a third thread, the trial could change the random numbers that the trainer draws.
+    if trainer and (is_main or trainer == threading.get_ident()):
+        try_user_code(
+            pipeline.catalog,
+            pipeline.transforms,
+            map_sample,
+            # If this process makes the first batch, that is the trial of the other functions.
+            only_transforms=settings.decode_workers == 0 or (is_main and local is not None),
+            workers_may_differ=has_cluster(),
+        )
     if settings.decode_workers == 0:
         return InProcessBlocks(pipeline, work, is_persistent, prefetches, memory.block_size)
 
@@ -112,7 +128,7 @@ def start_blocks(
         )
 
     source: Takeover | HeldGraph
-    if local := local_pipeline(pipeline, work):
+    if local:
         source = Takeover(local, work, memory.block_size, world_size, start, is_persistent)
     else:
         source = start(None)

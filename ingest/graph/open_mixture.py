@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any
 from ingest.catalog import Split
 from ingest.catalog.reuse import OpenDatasets
 from ingest.config import ConfigLike, as_config
+from ingest.config.curation import transform_name
 from ingest.config.imports import SearchPath
 from ingest.delivery.batches import Batches
 from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.rank import find_rank
 from ingest.errors import ConfigError
+from ingest.graph.cluster.address import has_cluster
 from ingest.plan.commits import config_for_resuming
 from ingest.plan.state import SavedState
 from ingest.plan.state_io import read_state
 from ingest.plan.work import PlannedWork
 from ingest.samples.describe import describe_catalog, summary_line
 from ingest.samples.pipeline import Pipeline
+from ingest.samples.serving.robot import describe_robots
+from ingest.samples.trial import try_user_code
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -45,6 +49,7 @@ class OpenMixture:
         self.config = as_config(config).with_absolute_paths()
         self._datasets = OpenDatasets(self.config)
         self._gops: dict[Split, list[int]] = {}
+        self._tried_code: list[str | None] = []  # Pickled too, so no trainer tries it again.
 
     def __repr__(self) -> str:
         return f"<OpenMixture: {summary_line(self._datasets.catalog(self.config, 'train'))}>"
@@ -77,8 +82,21 @@ class OpenMixture:
         """
         return describe_catalog(self._datasets.catalog(self.config, split))
 
+    def robots(self) -> dict[str, Any]:
+        """Describes each dataset for serving without it: its keys, rate, windows and statistics.
+
+        Returns:
+            JSON data by dataset name. An entry is the `robot` of `ingest.Preprocessor`.
+
+        Raises:
+            ConfigError: Statistics are missing.
+        """
+        return describe_robots(self._datasets.catalog(self.config, "train"))
+
     def validate(self, *, split: Split = "train", state: SavedState | None = None) -> None:
         """Plans a split without starting Ray, and logs the datasets' warnings.
+
+        The config's hook and transforms are tried on one sample, and raise their own errors.
 
         Args:
             split: "train" or "validation".
@@ -88,7 +106,9 @@ class OpenMixture:
             ConfigError: The statistics or `state` do not fit the config.
             DataError: A dataset's files are missing or damaged.
         """
-        self._plan(split, state).catalog.warn()
+        pipeline = self._plan(split, state)
+        pipeline.catalog.warn()
+        pipeline.log_changes()
 
     def stream(self, *, split: Split = "train", state: SavedState | None = None) -> "Dataset":
         """Returns a split's samples as a Ray dataset. It starts Ray if necessary.
@@ -147,9 +167,14 @@ class OpenMixture:
         """Plans what `state` leaves of a split. The state may pin other commits than the config."""
         saved = None if state is None else read_state(state)
         config = config_for_resuming(self.config, saved, warn=False)
-        if not self._datasets.fits(config):
-            return Pipeline(self.config, split, state)
-        catalog, gops = self._datasets.catalog(config, split), self._gops.get(split)
-        pipeline = Pipeline(self.config, split, state, catalog=catalog, gops=gops)
-        self._gops[split] = pipeline.gops
+        if self._datasets.fits(config):
+            catalog, gops = self._datasets.catalog(config, split), self._gops.get(split)
+            pipeline = Pipeline(self.config, split, state, catalog=catalog, gops=gops)
+            self._gops[split] = pipeline.gops
+        else:
+            pipeline = Pipeline(self.config, split, state)
+        code = [config.sample.hook, *map(transform_name, config.sample.transforms)]
+        if code != self._tried_code:
+            try_user_code(pipeline.catalog, pipeline.transforms, workers_may_differ=has_cluster())
+            self._tried_code = code
         return pipeline

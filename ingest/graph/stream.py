@@ -8,6 +8,7 @@ from ray.data import DataContext, Dataset
 from ingest.catalog import Split
 from ingest.config import ConfigLike, as_config
 from ingest.graph.build import Graph
+from ingest.graph.cluster.address import has_cluster
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.cluster.start import connect
@@ -17,6 +18,7 @@ from ingest.plan.samplers import Sampler
 from ingest.plan.state import SavedState
 from ingest.plan.work import PlannedWork, SamplerWork, Tasks, Work
 from ingest.samples.pipeline import Pipeline
+from ingest.samples.trial import try_user_code
 
 
 def stream(
@@ -27,6 +29,8 @@ def stream(
     state: SavedState | None = None,
 ) -> Dataset:
     """Returns the config's samples as a Ray dataset, one per row. It starts Ray if necessary.
+
+    The config's hook and transforms are tried on one sample first, and raise their own errors.
 
     Args:
         config: The mixture, its streams and the loader's settings.
@@ -45,6 +49,7 @@ def stream(
     config = as_config(config)
     pipeline = Pipeline(config, split, state)
     pipeline.catalog.warn(has_sampler=sampler is not None)
+    try_user_code(pipeline.catalog, pipeline.transforms, workers_may_differ=has_cluster())
     return build_stream(pipeline, sampler)
 
 

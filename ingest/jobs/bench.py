@@ -1,6 +1,9 @@
 """The `bench` job: measures the loader alone."""
 
+import copy
+import threading
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,86 +12,127 @@ from tqdm.auto import tqdm
 from ingest.config import ConfigLike, as_config
 from ingest.delivery.batches import Batches
 from ingest.delivery.collate import make_collate
+from ingest.delivery.stats import Stats
 from ingest.graph.loader import start_blocks
 from ingest.plan.work import PlannedWork
 from ingest.samples.block import BlockSource
 from ingest.samples.pipeline import Pipeline
 
-# A wait this long means that the consumer had caught up with the workers.
-_DRAINED_S = 0.02
+_BLOCKS_PER_WORKER = 2  # It reads one while it decodes the other.
+_MIN_STEADY_S = 2.0  # A stream that ends sooner after its first batch has no steady rate.
+_SETTLING = 3  # For so many times `seconds`, a change in the pool's size restarts the measurement.
 
 
 def bench(config: ConfigLike, *, seconds: float = 20.0) -> dict[str, Any]:
-    """Measures the loader's speed, with a consumer that does nothing.
+    """Measures one rank's loader, with all the workers it may have and an idle consumer.
 
-    The rate is that of the workers alone, with as many as the pool may grow to.
-    Blocks arrive in bursts, so the rate is the slope of a line fitted to all arrival times.
+    Blocks arrive in bursts, so it measures whole rounds, in which every worker makes equally many.
+    All figures but the time to the first batch are of those same rounds.
 
     Args:
         config: The mixture, streams and loader to measure.
-        seconds: About how long to measure for, after the first batch.
+        seconds: How long to measure for, after the first batch. The last round is then finished.
 
     Returns:
-        What `ingest bench --json` prints: samples per second, the time to the first batch, waits,
-        the decoder, seconds by stage, the fraction of frames from the frame cache, and
-        `memory` as in `describe`.
+        What `ingest bench --json` prints: `samples` in `seconds` and their rate, the time to the
+        first batch, waits, the decoder, the time by stage, the fraction of frames from the frame
+        cache, the `passes` over the data, and `memory` as in `describe`.
 
     Raises:
         IngestError: The config, a dataset or the cluster cannot be used, as with `loader`.
     """
     config = as_config(config)
-    start = time.perf_counter()
+    started_at = time.perf_counter()
     pipeline = Pipeline(config, "train", None)
     pipeline.catalog.warn()
     shard, collate = pipeline.shard(pipeline.plan), make_collate("numpy", None)
     work = PlannedWork(shard)
-    memory = pipeline.plan_memory(work, 1)
-    if config.loader.decode_workers != 0:
-        with Batches(start_blocks(pipeline, work), shard.batch_size, collate, pipeline) as first:
-            next(first, None)
-        first_batch_s = time.perf_counter() - start
+    source: BlockSource = start_blocks(pipeline, work, trainer=threading.get_ident())
+    with Batches(source, shard.batch_size, collate, pipeline) as batches:
+        first = next(batches)
+        first_batch_s = time.perf_counter() - started_at
+    sample_bytes = sum(column.nbytes for column in first.values()) // len(first["position"])
+    memory = pipeline.plan_memory(work, 1, sample_bytes)
+    if config.loader.decode_workers == 0:
+        source = start_blocks(pipeline, work)
+    else:
         from ingest.graph import owned  # This imports Ray.
 
         # A consumer that does nothing would make the pool grow to its limit, so it starts there.
-        blocks: BlockSource = owned.start(pipeline, work, memory, 1, starts_full=True)
-    else:
-        first_batch_s, blocks = None, start_blocks(pipeline, work)
-    opened_s, start = time.perf_counter() - start, time.perf_counter()
-    arrivals, counts, episodes = [], [], []
+        source = owned.start(pipeline, work, memory, 1, starts_full=True)
+    with Batches(source, shard.batch_size, collate, pipeline, shard) as batches:
+        result = measure(batches, memory.block_size, seconds)
+    frames = sum(dataset.selection.frames for dataset in pipeline.catalog.datasets)
+    return result | {
+        "first_batch_s": first_batch_s,
+        "passes": batches.stats.samples / frames,
+        "memory": memory.summary(),
+    }
+
+
+@dataclass(frozen=True)
+class _Mark:
+    """The loader's counters just after a batch arrived."""
+
+    batches: int  # How many had arrived by then.
+    time: float
+    stats: Stats
+
+
+def measure(batches: Batches, block_size: int, seconds: float) -> dict[str, Any]:
+    """Takes batches for `seconds` and to the end of a round, and returns their figures."""
+    stats, start = batches.stats, _Mark(0, time.perf_counter(), Stats())
+    arrivals, episodes = [start.time], list[int]()
+    marks: list[_Mark] = []  # The first batch of the first two rounds, and of the latest.
+    next_round = 0  # The count of samples at which it begins.
     bar = tqdm(total=seconds, desc="Measuring", bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s")
-    with Batches(blocks, shard.batch_size, collate, pipeline, shard) as batches, bar:
+    with bar:
         for batch in batches:
-            arrivals.append(time.perf_counter())
-            counts.append(batches.stats.samples)
+            arrivals.append(now := time.perf_counter())
             pairs = zip(batch["dataset_index"], batch["episode_index"], strict=True)
             episodes.append(len(set(pairs)))
-            bar.update(min(arrivals[-1] - arrivals[0], seconds) - bar.n)
-            # Ending on a wait, as the measurement began, leaves no block half counted.
-            caught_up = len(arrivals) > 1 and arrivals[-1] - arrivals[-2] > _DRAINED_S
-            if arrivals[-1] - arrivals[0] > seconds * (1 if caught_up else 3):
-                break
-    stats, times = batches.stats, np.array(arrivals) - start
-    waits = np.diff(times) if len(times) > 1 else np.zeros(1)
-    ended = stats.samples == pipeline.plan.total
-    includes_start_up = bool(len(times) < 2 or (ended and np.ptp(times) < min(seconds, 2)))
-    elapsed = times[-1] if arrivals else time.perf_counter() - start
-    rate = stats.samples / elapsed if includes_start_up else 1 / np.polyfit(counts, times, 1)[0]
-    return {
-        "samples": stats.samples,
-        "samples_per_s": float(rate),
+            is_resized = marks and stats.workers != marks[0].stats.workers
+            if is_resized and now - arrivals[1] < _SETTLING * seconds:
+                marks.clear()
+            count = stats.samples + stats.skipped.total()
+            if not marks or count >= next_round:
+                size = block_size * max(_BLOCKS_PER_WORKER * stats.workers, 1)
+                next_round = (next_round if marks else count) + size
+                marks[2:] = [_Mark(len(episodes), now, copy.deepcopy(stats))]
+                if now - marks[0].time >= seconds:
+                    break
+            bar.update(min(now - marks[0].time, seconds) - bar.n)
+    includes_start_up = not marks or marks[-1].time - marks[0].time < min(seconds, _MIN_STEADY_S)
+    if includes_start_up:
+        first, last = start, _Mark(len(episodes), arrivals[-1], stats)
+    else:  # The first round has the workers' imports, so it counts only if it is the only one.
+        first, last = marks[len(marks) > 2], marks[-1]
+    waits = np.diff(arrivals[first.batches : last.batches + 1])
+    return _gained(first, last) | {
         "includes_start_up": includes_start_up,
-        "first_batch_s": first_batch_s or opened_s + (times[0] if arrivals else elapsed),
-        "workers": stats.workers,
-        "memory": memory.summary(),
         "wait_s": {
             "mean": float(waits.mean()),
             "p99": float(np.quantile(waits, 0.99)),
             "max": float(waits.max()),
         },
-        "decoder": stats.decoder,
-        "cached_share": stats.cached_frames / max(stats.frames, 1),
-        "stage_s": stats.stage_s,
-        "episodes_per_batch": float(np.mean(episodes or [0])),
-        "shares": {name: count / stats.samples for name, count in stats.datasets.items()},
+        "episodes_per_batch": float(np.mean(episodes[first.batches : last.batches])),
         "skipped": stats.skipped.total(),
+    }
+
+
+def _gained(first: _Mark, last: _Mark) -> dict[str, Any]:
+    """Returns the figures of the batches after one mark, up to another."""
+    old, new, seconds = first.stats, last.stats, last.time - first.time
+    samples, frames = new.samples - old.samples, new.frames - old.frames
+    stage_s = {stage: s - old.stage_s.get(stage, 0.0) for stage, s in new.stage_s.items()}
+    return {
+        "samples": samples,
+        "seconds": seconds,
+        "samples_per_s": samples / seconds,
+        "workers": new.workers,
+        "decoder": new.decoder,
+        "cached_share": (new.cached_frames - old.cached_frames) / max(frames, 1),
+        "stage_s": stage_s,
+        "stage_ms": {stage: 1000 * s / samples for stage, s in stage_s.items()},
+        "shares": {name: n / samples for name, n in (new.datasets - old.datasets).most_common()},
     }

@@ -9,8 +9,9 @@ is a dict of NumPy columns. `maker.py` runs these steps in order:
 4. `columns.py` assembles the block and runs `sample.hook`.
 5. `sample_transforms.py` runs `sample.transforms`.
 
-`recycling.py` reuses the memory of blocks and batches.
+`recycling.py` reuses the memory of blocks and batches. `trial.py` tries the user's code on one
+sample before any worker starts, and `user_code.py` isolates it from the trainer.
 
-`indexed.py` and `describe.py` are `ingest.dataset` and `ingest.describe`. `serving/` repeats the
-steps for a live robot, and inverts them for its actions.
+`indexed.py` and `describe.py` are `ingest.dataset` and `ingest.describe`, with `ranges.py`.
+`serving/` repeats the steps for a live robot, and inverts them for its actions.
 """

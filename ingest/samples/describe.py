@@ -1,29 +1,30 @@
 """Describes what a config would deliver, from metadata."""
 
-import dataclasses
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ingest.arrays import Floats
 from ingest.catalog import Catalog, Column, DatasetEntry, Split, open_catalog
 from ingest.catalog.dimension_order import delivered_names
 from ingest.catalog.probe import probe_gops
 from ingest.config import ConfigLike, as_config
 from ingest.errors import DataError
 from ingest.plan import sizes
-from ingest.plan.plan import Samples
 from ingest.samples.columns import column_of
-from ingest.samples.maker import BlockMaker
 from ingest.samples.memory import plan_memory
 from ingest.samples.numbers.build import build_transforms
-from ingest.samples.report import Report
-
-_TRIED_EPISODES = 8
+from ingest.samples.ranges import measure_ranges
+from ingest.samples.trial import example_sample
 
 
 def describe(
-    config: ConfigLike, *, split: Split = "train", samples: int | None = None, memory: bool = False
+    config: ConfigLike,
+    *,
+    split: Split = "train",
+    samples: int | None = None,
+    memory: bool = False,
+    ranges: bool = False,
 ) -> dict[str, Any]:
     """Describes what a config would deliver. It does not start Ray.
 
@@ -33,9 +34,15 @@ def describe(
         config: The mixture and its streams.
         split: "train", "validation" or "all".
         samples: The length of a run. Each dataset then has `times_seen`: how often a frame comes
-            on average, and how often its lightest and its heaviest do.
+            on average, and how often its lightest and its heaviest do. The result's own
+            `samples` is that length, or less if `loader.passes` ends the run sooner.
         memory: Adds `memory`: the bytes of a sample, a block, a worker, the trainer's batches and
             the budget, on this machine. It reads the index of one video per camera and dataset.
+        ranges: Adds to each dataset `dimensions`: by stream, the `name`, `min` and `max` of each
+            entry of the last axis, as stored, over the finite values in the selected frames. It
+            reads episodes at random for about three seconds, and leaves out faulty ones.
+            `ranges_of` has the `episodes` and `frames` that were read, and in `before` the
+            dataset's settings that will yet change these values.
 
     Returns:
         Frames, episodes, rates and tasks, in all and by dataset, and a sample's shapes and types.
@@ -50,6 +57,9 @@ def describe(
     """
     config = as_config(config)
     description = describe_catalog(catalog := open_catalog(config, split), samples)
+    if ranges:
+        for dataset, found in zip(description["datasets"], measure_ranges(catalog), strict=True):
+            dataset |= found
     return description | ({"memory": _memory(catalog, description)} if memory else {})
 
 
@@ -83,10 +93,10 @@ def describe_catalog(catalog: Catalog, samples: int | None = None) -> dict[str, 
         for dataset, summary in zip(catalog.datasets, summarize_datasets(catalog), strict=True)
     ]
     if samples is not None:
-        if passes := catalog.config.loader.passes:
-            samples = min(samples, passes * sum(frames))
-        for dataset, summary in zip(catalog.datasets, datasets, strict=True):
-            summary["times_seen"] = _times_seen(catalog, dataset, samples * summary["share"])
+        counts = _samples_by_dataset(catalog, samples)
+        samples = round(counts.sum())
+        for dataset, summary, count in zip(catalog.datasets, datasets, counts, strict=True):
+            summary["times_seen"] = _times_seen(catalog, dataset, float(count))
     columns = _columns(catalog)
     rates = {summary["fps"] for summary in datasets}
     return {
@@ -98,7 +108,7 @@ def describe_catalog(catalog: Catalog, samples: int | None = None) -> dict[str, 
         "streams": {name: stream.kind for name, stream in catalog.streams.items()},
         "shapes": {name: column.shape for name, column in columns.items()},
         "dtypes": {name: column.dtype for name, column in columns.items()},
-    }
+    } | ({} if samples is None else {"samples": samples})
 
 
 def summary_line(catalog: Catalog) -> str:
@@ -106,7 +116,8 @@ def summary_line(catalog: Catalog) -> str:
     frames = sum(dataset.selection.frames for dataset in catalog.datasets)
     names = _first_few([dataset.name for dataset in catalog.datasets])
     shapes = [f"{name} {list(catalog.columns[name].shape)}" for name in catalog.streams]
-    return f"{frames:,} {catalog.split} frames of {names}; {_first_few(shapes)}"
+    split = {"train": "training ", "validation": "validation "}.get(catalog.split, "")
+    return f"{frames:,} {split}frames of {names}; {_first_few(shapes)}"
 
 
 def _first_few(items: list[str], limit: int = 6) -> str:
@@ -132,6 +143,19 @@ def _tasks(catalog: Catalog, dataset: DatasetEntry) -> list[str]:
     """Lists every instruction that a sample may have."""
     prompts = {} if catalog.split == "validation" else dataset.config.prompts
     return list(dict.fromkeys([*dataset.tasks, *(t for texts in prompts.values() for t in texts)]))
+
+
+def _samples_by_dataset(catalog: Catalog, samples: int) -> Floats:
+    """Divides a run's samples among the datasets. A finite stream may end before it has so many."""
+    loader, weights = catalog.config.loader, np.array(catalog.weights, float)
+    total = weights.sum() or 1.0
+    if loader.passes is not None:  # Each weight is then the dataset's frames in one pass.
+        samples = min(samples, loader.passes * int(weights.sum()))
+        if not loader.shuffle:  # One dataset follows another.
+            passes, rest = divmod(samples, total)
+            before = weights.cumsum() - weights
+            return np.asarray(passes * weights + np.clip(rest - before, 0, weights))
+    return np.asarray(samples * (weights / total))
 
 
 def _times_seen(catalog: Catalog, dataset: DatasetEntry, samples: float) -> dict[str, float]:
@@ -164,13 +188,5 @@ def _columns(catalog: Catalog) -> dict[str, Column]:
     config = catalog.config
     if not config.sample.transforms or config.loader.runtime_env:  # We may lack their modules.
         return catalog.columns
-    config = config.replace({"loader.decode_device": "cpu", "mixture.on_error": "fail"})
-    catalog = dataclasses.replace(catalog, config=config)
-    maker = BlockMaker(catalog, build_transforms(catalog, statistics=False))
-    for dataset in catalog.datasets:
-        slots, starts = dataset.selection.episode_slot[:_TRIED_EPISODES], dataset.selection.start
-        for slot, row in zip(slots, starts, strict=False):
-            with suppress(DataError):  # A run will report it, or skip it.
-                sample = Samples.of_episode(dataset.number, slot, np.array([row]))
-                return {k: column_of(array) for k, array in maker.make(sample, Report()).items()}
-    return catalog.columns
+    sample = example_sample(catalog, build_transforms(catalog, statistics=False))
+    return {name: column_of(array) for name, array in sample.items()} if sample else catalog.columns

@@ -17,6 +17,7 @@ from ingest.samples.maker import BlockMaker
 from ingest.samples.mapping import Sample
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
+from ingest.samples.trial import try_user_code
 
 # Whoever looks at a few samples wants each soon, so only their own frames are decoded. After so
 # many it is a training loop, which will want the rest of each GOP too.
@@ -25,6 +26,8 @@ _BROWSED_SAMPLES = 128
 
 def dataset(config: ConfigLike, *, split: Split = "train") -> "IndexedDataset":
     """Returns the config's samples by index, without Ray, for notebooks and plain DataLoaders.
+
+    The config's hook and transforms are tried on one sample first, and raise their own errors.
 
     Args:
         config: The mixture and its streams. Weights, `passes` and `shuffle` do not apply.
@@ -41,6 +44,7 @@ def dataset(config: ConfigLike, *, split: Split = "train") -> "IndexedDataset":
     config = as_config(config)
     pipeline = Pipeline(config, split)
     pipeline.catalog.warn()
+    try_user_code(pipeline.catalog, pipeline.transforms)
     return IndexedDataset(pipeline)
 
 

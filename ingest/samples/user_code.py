@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import cloudpickle
 import numpy as np
@@ -15,6 +16,7 @@ from ingest.config.imports import SearchPath
 from ingest.plan.plan import Plan
 from ingest.samples.pipeline import Pipeline
 
+T = TypeVar("T")
 # These draw only from the generators that they are given, and keep no state.
 _BUILT_IN = {"ingest.aloha", "ingest.augment"}
 
@@ -22,8 +24,12 @@ _BUILT_IN = {"ingest.aloha", "ingest.augment"}
 def has_user_code(pipeline: Pipeline) -> bool:
     """Returns whether making a block runs code that may use the global random generators."""
     sample = pipeline.catalog.config.sample
-    steps = [sample.hook, pipeline.map_sample, *sample.transforms]
-    steps += [dataset.config.transform for dataset in pipeline.catalog.datasets]
+    transforms = [dataset.config.transform for dataset in pipeline.catalog.datasets]
+    return is_user_code(sample.hook, pipeline.map_sample, *sample.transforms, *transforms)
+
+
+def is_user_code(*steps: object) -> bool:
+    """Returns whether any of these functions or import paths is given, and not built in."""
     return any(_module_of(step) not in _BUILT_IN for step in steps if step is not None)
 
 
@@ -34,8 +40,8 @@ def _module_of(step: object) -> str:
     return getattr(step, "__module__", "")
 
 
-def private_copy(pipeline: Pipeline) -> Pipeline:
-    """Returns a copy of the pipeline and of the user's code in it, as a worker would get them.
+def private_copy(holder: T) -> T:
+    """Returns a copy of an object and of the user's code in it, as a worker would get them.
 
     Code often opens a file or a tokenizer at its first call, and can no longer be pickled then. So
     this process runs a copy, and the workers are sent the original. Raises if pickling fails.
@@ -54,9 +60,9 @@ def private_copy(pipeline: Pipeline) -> Pipeline:
         def persistent_load(self, number: int) -> object:
             return shared[number]
 
-    Pickler(data := io.BytesIO()).dump(pipeline)
+    Pickler(data := io.BytesIO()).dump(holder)
     data.seek(0)
-    copy: Pipeline = Unpickler(data).load()
+    copy: T = Unpickler(data).load()
     return copy
 
 
@@ -72,7 +78,9 @@ def separate_generators() -> Iterator[None]:
         restore.callback(np.random.set_state, np.random.get_state())
         random.seed()
         np.random.seed()
-        if torch := sys.modules.get("torch"):
+        if "torch" in sys.modules:
+            import torch  # This waits, if another thread is still importing it.
+
             restore.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.seed()
             if torch.cuda.is_initialized():  # `torch.manual_seed` seeds every GPU too.

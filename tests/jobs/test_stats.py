@@ -94,3 +94,31 @@ def test_stats_leave_out_validation_and_skipped_episodes(damaged, tmp_path):
     )
     found = ingest.stats(config, tmp_path / "all.json")["groups"]["all"]["norm_stats"]
     assert found["state"]["count"] == len(in_order(config)["state"]) < 300 - 60 + 1
+
+
+@pytest.mark.parametrize("has_normalize", [False, True])
+@pytest.mark.parametrize("folder", [None, "stats", "./stats/", "elsewhere"])
+def test_stats_ask_only_for_missing_settings(marked, tmp_path, monkeypatch, folder, has_normalize):
+    monkeypatch.chdir(tmp_path)
+    streams = {"action": {"normalize": "zscore"} if has_normalize else {}}
+    config = config_for(marked, streams, f"sample.norm_stats={folder or 'null'}")
+    printed = command_here("stats", saved(config, tmp_path), "--out=stats").stdout
+    is_set = folder in ("stats", "./stats/")
+    assert (f"set sample.norm_stats to {tmp_path}/stats." in printed) != is_set
+    assert ("No stream has normalize" in printed) != has_normalize
+    assert ("normalises action with these" in printed) == (is_set and has_normalize)
+
+
+@pytest.mark.parametrize("on_error", ["fail", "skip"])
+def test_some_groups_get_the_same_files_without_reading_the_others(
+    marked, damaged, tmp_path, on_error
+):
+    entries = [{"path": damaged, "name": "old"}, {"path": marked, "name": "new", "drop_first": 5}]
+    config = config_for(entries, NUMBERS, f"mixture.on_error={on_error}")
+    ingest.stats(config, tmp_path / "all")
+    edit_column(data_file(damaged), "action", lambda rows: [None] * len(rows))
+    assert list(ingest.stats(config, tmp_path / "some", groups=["new"])["groups"]) == ["new"]
+    whole, some = ((tmp_path / f"{f}/new/norm_stats.json").read_text() for f in ("all", "some"))
+    assert whole == some
+    with pytest.raises(ingest.ConfigError, match="Did you mean 'new'"):
+        ingest.stats(config, tmp_path / "some", groups=["neww"])

@@ -58,7 +58,7 @@ def pooled_statistics(
     catalog = open_catalog(config.with_absolute_paths())
     frames = sum(dataset.selection.frames for dataset in catalog.datasets)
     catalog = replace(catalog, config=catalog.config.replace({"loader.decode_device": "cpu"}))
-    members = [replace(member, map_sample=map_sample) for member in weigh_datasets(catalog)]
+    members = weigh_datasets(catalog, map_sample)
     tasks = []
     for member in members:
         seconds = member.estimate_seconds(_PROBE_SAMPLES, _PROBE_SAMPLES)

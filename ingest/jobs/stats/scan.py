@@ -11,6 +11,7 @@ from ingest.arrays import Floats, Ints
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.errors import ConfigError, DataError
+from ingest.graph.cluster.address import has_cluster
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.faults import skip_faulty_episodes
 from ingest.jobs.partitions import count_frames, estimate_seconds, partition_episodes
@@ -20,6 +21,7 @@ from ingest.samples.mapping import MapSample
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.report import Report
+from ingest.samples.trial import try_user_code
 from ingest.statistics.moments import Moments
 from ingest.statistics.quantiles import Histogram, QuantileSearch
 from ingest.statistics.units import DatasetMoments
@@ -102,18 +104,26 @@ class _Part:
         self.searches: dict[str, QuantileSearch] = {}  # Empty during the first pass.
 
 
-def weigh_datasets(catalog: Catalog) -> list[WeightedDataset]:
-    """Weighs each dataset as the loader does, and leaves out its cameras and skipped episodes."""
+def weigh_datasets(catalog: Catalog, map_sample: MapSample | None = None) -> list[WeightedDataset]:
+    """Weighs each dataset as the loader does, and leaves out its cameras and skipped episodes.
+
+    It first tries the user's code, as `WeightedDataset.maker` will run it.
+    """
     streams = {name: stream for name, stream in catalog.streams.items() if not stream.is_camera}
     if not any(stream.kind == "number" for stream in streams.values()):
         raise ConfigError("No stream holds numbers. Add one to sample.streams.")
+    unaugmented = replace(catalog, split="validation")
+    transforms = build_transforms(catalog, statistics=False)
+    try_user_code(unaugmented, transforms, map_sample, workers_may_differ=has_cluster())
     datasets = tuple(dataset.with_streams(list(streams)) for dataset in catalog.datasets)
     if not catalog.follows_frame_weights:
         datasets = tuple(replace(d, selection=replace(d.selection, weights=None)) for d in datasets)
     tabular = replace(catalog, datasets=datasets, streams=streams)
     # The loader replaces no skipped sample, so the weights are divided among all selected frames.
     return [
-        WeightedDataset(replace(tabular, datasets=(kept,)), share / dataset.selection.total_weight)
+        WeightedDataset(
+            replace(tabular, datasets=(kept,)), share / dataset.selection.total_weight, map_sample
+        )
         for dataset, kept, share in zip(
             datasets, skip_faulty_episodes(tabular).datasets, catalog.weights, strict=True
         )
