@@ -5,6 +5,7 @@ and a camera's pictures by frame, as packets, image files or arrays. Nothing her
 
     source.py          The interface, which a new format implements in a folder of its own.
     choose.py          Opens a config's dataset as the source that its format needs.
+    discover.py        Finds the datasets below a folder.
     info.py, features.py, episodes.py, tasks.py
                        The metadata that every source provides.
     rows.py            Validates a source's rows, and converts them to arrays.

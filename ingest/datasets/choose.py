@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 from ingest.arrays import Ints
@@ -13,6 +14,7 @@ from ingest.datasets.episode_source import EpisodeSource
 from ingest.datasets.extras import Extras
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.inferred import with_stored_shapes
+from ingest.datasets.lerobot import diagnosis
 from ingest.datasets.lerobot.extras import LeRobotExtras
 from ingest.datasets.lerobot.lance import LanceSource
 from ingest.datasets.lerobot.meta import read_info, read_listing
@@ -40,6 +42,19 @@ def open_source(config: Config, number: int) -> DatasetSource:
         source = (LanceSource if info.is_lance else ParquetSource)(store, dataset, info)
     source.info = with_stored_shapes(source, FileCache(config.loader))
     return source
+
+
+def is_dataset(store: Store) -> bool:
+    """Returns whether a path holds a dataset in a built-in format."""
+    return store.exists(diagnosis.INFO)
+
+
+def resembles_dataset(names: Collection[str]) -> bool:
+    """Returns whether the entries of a folder that is no dataset suggest that it was meant as one.
+
+    `open_source` then explains what is wrong with it.
+    """
+    return diagnosis.suggests_recordings(names)
 
 
 def open_extras(source: DatasetSource, files: FileCache) -> Extras:

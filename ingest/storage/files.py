@@ -99,6 +99,13 @@ class Store:
     def exists(self, name: str) -> bool:
         return bool(self.info(name).type != pafs.FileType.NotFound)
 
+    def entries(self, folder: str = "") -> list[pafs.FileInfo]:
+        """Lists the files and subfolders directly in a folder, sorted, without hidden ones."""
+        selector = pafs.FileSelector(self.path(folder), allow_not_found=True)
+        found = self._query(folder, lambda: self.filesystem.get_file_info(selector))
+        visible = (entry for entry in found if not entry.base_name.startswith("."))
+        return sorted(visible, key=lambda entry: entry.base_name)
+
     def files_under(self, folder: str) -> list[str]:
         """Lists the files below `folder`, sorted, without hidden ones such as macOS's `._*`."""
         root = self.path(folder)

@@ -38,12 +38,17 @@ def no_dataset(store: Store) -> DataError:
     return DataError(f"{store.location} has no {INFO}. {advice}{job if store.is_job_copy else ''}")
 
 
+def suggests_recordings(names: Collection[str]) -> bool:
+    """Returns whether a folder with these entries seems to hold a damaged or foreign dataset."""
+    if {"meta", "meta_data"} & {*names} or {"data", "videos"} <= {*names}:
+        return True
+    return any(re.search(_OTHER_FORMATS, name) for name in names)
+
+
 def _what_is_there(store: Store) -> str | None:
     """Returns advice that fits what lies at a path which is no dataset, if there is any."""
     kind = store.info().type
-    names = (
-        [entry.base_name for entry in entries_in(store, "")] if kind != pafs.FileType.File else []
-    )
+    names = [entry.base_name for entry in store.entries()] if kind != pafs.FileType.File else []
     if "meta_data" in (*names, posixpath.basename(store.path())):
         return f"meta_data/ belongs to LeRobot's format v1, which is not read. {CONVERT_V1}."
     if "info.json" in names and posixpath.basename(store.path()) != "meta":
@@ -61,7 +66,7 @@ def _what_is_there(store: Store) -> str | None:
     if {*_TOP_FOLDERS} & {*names}:
         if elsewhere := _in_other_folder(store, INFO):
             return f"There is {elsewhere}"
-        near = [entry.base_name for entry in entries_in(store, "meta") if "info" in entry.base_name]
+        near = [entry.base_name for entry in store.entries("meta") if "info" in entry.base_name]
         if near:
             return f"It has meta/{near[0]}. Make that a plain JSON file named info.json."
         return (
@@ -90,7 +95,7 @@ def _datasets_below(store: Store, kind: pafs.FileType) -> Iterator[str]:
         elif folder.count("/") < _LEVELS - 1:
             folders.extend(
                 posixpath.join(folder, entry.base_name)
-                for entry in entries_in(store, folder)
+                for entry in store.entries(folder)
                 if entry.type == pafs.FileType.Directory
             )
 
@@ -144,7 +149,7 @@ def _in_other_folder(store: Store, name: str) -> str | None:
     top, _, rest = name.partition("/")
     if not rest or store.exists(top):
         return None
-    for entry in entries_in(store, "")[:_FOLDERS]:
+    for entry in store.entries()[:_FOLDERS]:
         entry_name = entry.base_name
         if entry_name.startswith(f"{top}.") and entry_name.endswith(_ARCHIVES):
             return f"{entry_name}. Unpack it."
@@ -168,12 +173,3 @@ def _strays(
     found = [name for name in store.files_under(folder) if not name.endswith(_PARTIAL)]
     patterns = [template.pattern(key) for template, key in templates]
     return [name for name in found if not any(p.fullmatch(name) for p in patterns)], len(found)
-
-
-def entries_in(store: Store, folder: str) -> list[pafs.FileInfo]:
-    """Lists the files and subfolders directly in a folder, less hidden ones."""
-    selector = pafs.FileSelector(store.path(folder), allow_not_found=True)
-    with store.translate_errors(folder):
-        entries = store.filesystem.get_file_info(selector)
-    visible = (entry for entry in entries if not entry.base_name.startswith("."))
-    return sorted(visible, key=lambda entry: entry.base_name)

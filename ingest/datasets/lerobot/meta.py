@@ -14,7 +14,7 @@ from ingest.config import Pixels, limits
 from ingest.datasets.episodes import TASKS, Columns, EpisodeTable, Listing, columns_of, facts_table
 from ingest.datasets.info import Info, parse_info, parsing
 from ingest.datasets.json_files import UnfinishedFileError, json_entries, parse_json
-from ingest.datasets.lerobot.diagnosis import CONVERT_V1, INFO, entries_in, no_dataset
+from ingest.datasets.lerobot.diagnosis import CONVERT_V1, INFO, no_dataset
 from ingest.datasets.parquet import ParquetFile
 from ingest.datasets.tasks import Texts, canonical_text, common_texts, listed_texts
 from ingest.datasets.templates import Template
@@ -234,7 +234,7 @@ def _find_table(store: Store, table: str, usual_form: str) -> list[str]:
         elif store.exists(stem + form):
             return [stem + form]
     starts = f"{stem}.", f"{stem.removesuffix('s')}."
-    beside = [f"meta/{entry.base_name}" for entry in entries_in(store, "meta")]
+    beside = [f"meta/{entry.base_name}" for entry in store.entries("meta")]
     if others := [n for n in beside if n.lower().startswith(starts)] + store.files_under(stem):
         raise DataError(
             f"{store.label(others[0])} is not in a form or under a name that is read. Store the "

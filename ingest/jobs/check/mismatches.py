@@ -4,20 +4,21 @@ Opening a mixture stops at the first mismatch. So `check` fixes them all from th
 and then scans the episodes of the fixed mixture.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ingest.catalog.build import stream_configs
-from ingest.catalog.dimension_order import BoundDataset, first_conflict
+from ingest.catalog.dimension_order import BoundDataset, Conflict, first_conflict
 from ingest.catalog.parallel import for_each_dataset
 from ingest.catalog.streams import stream_kind
-from ingest.config import Config, StreamConfig
-from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
+from ingest.config import Config, DatasetConfig, StreamConfig
+from ingest.errors import IngestError
+from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.check.missing_streams import Inventory, infer_kind, read_inventory
 
 _COMMON_SIZE = [224, 224]
-_STATS_FOLDER = "norm_stats"
 
 
 class MismatchSearch:
@@ -33,10 +34,13 @@ class MismatchSearch:
         self.sample_fix: dict[str, Any] = {}  # New values for keys of `sample`.
         # By dataset number and feature proposed for a missing stream: if it has an alternative.
         self.proposed: dict[tuple[int, str], bool] = {}
-        read = for_each_dataset(
-            config, lambda n: read_inventory(config, n, reports[n], rejected.get(n, ()))
-        )
-        self._config, self._datasets = config, [dataset for dataset in read if dataset]
+
+        def read(number: int) -> Inventory | None:
+            with suppress(IngestError):  # Opening the dataset later reports the error.
+                return read_inventory(config, number, reports[number], rejected.get(number, ()))
+            return None
+
+        self._config, self._datasets = config, list(filter(None, for_each_dataset(config, read)))
         self._streams_changed = False
         self._streams = dict(stream_configs(config) or self._default_streams())
 
@@ -47,14 +51,17 @@ class MismatchSearch:
         for dataset in self._datasets:
             dataset.bind(self._streams)
         kinds = {n: infer_kind(n, stream, self._datasets) for n, stream in self._streams.items()}
+        by_number = {dataset.number: dataset for dataset in self._datasets}
+        chosen = for_each_dataset(
+            self._config, lambda n: self._choose(by_number[n], kinds) if n in by_number else {}
+        )
         for dataset in self._datasets:
-            self._find_sources(dataset, kinds)
+            self._use_sources(dataset, kinds, chosen[dataset.number])
         for name, kind in kinds.items():
             self._match_shapes(name, kind)
         self._match_deltas()
         self._match_orders()
         self._match_rates()
-        self._require_statistics()
         if self._streams_changed:
             self.sample_fix["streams"] = {
                 name: stream.model_dump(mode="json", exclude_unset=True)
@@ -80,15 +87,21 @@ class MismatchSearch:
             )
         return dict.fromkeys(keys, StreamConfig())
 
-    def _find_sources(self, dataset: Inventory, kinds: dict[str, str]) -> None:
-        """Proposes a source for each stream that a dataset lacks, or makes the stream optional."""
+    def _choose(self, dataset: Inventory, kinds: dict[str, str]) -> dict[str, list[str]]:
+        """Chooses sources for the streams that a dataset lacks. This may read some episodes."""
         for name, binding in list(dataset.bindings.items()):
             if (kind := stream_kind(binding.feature)) != kinds[name]:
                 del dataset.bindings[name]
                 dataset.missing[name] = (
                     f"the stream {name!r} is {kind} here, but {kinds[name]} elsewhere."
                 )
-        chosen, bound = dataset.choose_sources(self._streams, kinds), dict(dataset.bindings)
+        return dataset.choose_sources(self._streams, kinds)
+
+    def _use_sources(
+        self, dataset: Inventory, kinds: dict[str, str], chosen: dict[str, list[str]]
+    ) -> None:
+        """Proposes the chosen sources, and makes each missing stream that has none optional."""
+        bound = dict(dataset.bindings)
         messages = {n: dataset.explain(n, kinds[n], chosen.get(n)) for n in dataset.missing}
         entry, report = dataset.entry, dataset.report
         sources = dict(given := report.setting(entry, "sources"))
@@ -168,35 +181,17 @@ class MismatchSearch:
         if len(shared) < len(dims) and not entry.transform:
             report.add_fault(
                 f"the delta of {name!r} ({width} wide) from {stream.delta!r} ({other} wide) "
-                f"reaches dimension {max(dims)}. The lines below keep those that both have."
+                f"reaches dimension {max(dims)}. Its delta_dims can only list {shared}."
             )
             report.fix["delta_dims"] = report.setting(entry, "delta_dims") | {name: shared}
 
     def _match_orders(self) -> None:
         """Reorders dimensions by name. Opening the mixture reports any conflict that is left."""
-        datasets = {dataset.name: dataset for dataset in self._datasets}
-        bound = {name: self._rebind(dataset) for name, dataset in datasets.items()}
-        tried = []
-        while conflict := first_conflict(self._streams, list(bound.values())):
-            if (fix := conflict.fix) is None or fix in tried:
-                return
-            tried.append(fix)
-            report = datasets[fix.dataset].report
-            report.add_fault(
-                f"{conflict.problem} The lines below reorder {fix.stream!r}. If the order is "
+        for dataset, conflict, stream in reorder(self._streams, self._datasets):
+            dataset.report.add_fault(
+                f"{conflict.problem} A sources entry can reorder {stream!r}. If the order is "
                 f"meant, set sample.streams.{conflict.stream}.allow_name_mismatch: true instead."
             )
-            given = bound[fix.dataset].config.model_dump(mode="json")["sources"]
-            report.fix["sources"] = given | {fix.stream: fix.source}
-            bound[fix.dataset] = self._rebind(datasets[fix.dataset])
-
-    def _rebind(self, dataset: Inventory) -> BoundDataset:
-        """Binds a dataset's streams again, with the settings that its report suggests so far."""
-        fixed = with_fixes(self._config, {}, {dataset.number: dataset.report})
-        entry = fixed.mixture.datasets[dataset.number]
-        again = replace(dataset, entry=entry, bindings={}, missing={})
-        again.bind(self._streams)
-        return BoundDataset(dataset.name, entry, again.bindings)
 
     def _match_rates(self) -> None:
         """Sets `sample.fps` if a window would span different times in different datasets."""
@@ -210,16 +205,6 @@ class MismatchSearch:
                 )
                 self.sample_fix["fps"] = "native"
                 return
-
-    def _require_statistics(self) -> None:
-        normalised = [name for name, stream in self._streams.items() if stream.normalize]
-        each_has_stats = all(entry.norm_stats for entry in self._config.mixture.datasets)
-        if normalised and not (self._config.sample.norm_stats or each_has_stats):
-            self.faults.append(
-                f"sample.streams.{normalised[0]}.normalize needs statistics, and sample.norm_stats "
-                "does not say where they are. `ingest stats` will write them there."
-            )
-            self.sample_fix["norm_stats"] = _STATS_FOLDER
 
     def _change(self, name: str, **settings: Any) -> None:
         given = self._streams[name].model_dump(exclude_unset=True)
@@ -238,6 +223,36 @@ class MismatchSearch:
             for key in ("sources", "delta_dims", "poses", "rescale"):
                 if name in (by_stream := dataset.report.setting(dataset.entry, key)):
                     dataset.report.fix[key] = {n: v for n, v in by_stream.items() if n != name}
+
+
+def reorder(
+    streams: Mapping[str, StreamConfig], datasets: list[Inventory]
+) -> Iterator[tuple[Inventory, Conflict, str]]:
+    """Adds `sources` to the datasets' fixes until their dimensions agree, or no order helps.
+
+    Yields each dataset that it changes, with the conflict and the stream that was reordered.
+    """
+    by_name = {dataset.name: dataset for dataset in datasets}
+    bound = {name: with_sources(dataset, streams) for name, dataset in by_name.items()}
+    tried = []
+    while conflict := first_conflict(streams, list(bound.values())):
+        if (fix := conflict.fix) is None or fix in tried:
+            return
+        tried.append(fix)
+        dataset = by_name[fix.dataset]
+        given = dataset.report.setting(dataset.entry, "sources")
+        dataset.report.fix["sources"] = given | {fix.stream: fix.source}
+        bound[fix.dataset] = with_sources(dataset, streams)
+        yield dataset, conflict, fix.stream
+
+
+def with_sources(dataset: Inventory, streams: Mapping[str, StreamConfig]) -> BoundDataset:
+    """Binds a dataset's streams again, with the settings that its report suggests so far."""
+    given = dataset.entry.model_dump(exclude_unset=True)
+    entry = DatasetConfig.model_validate(given | dataset.report.fix)
+    again = replace(dataset, entry=entry, bindings={}, missing={})
+    again.bind(streams)
+    return BoundDataset(dataset.name, entry, again.bindings)
 
 
 def _quote(names: Iterable[str], limit: int = 8) -> str:

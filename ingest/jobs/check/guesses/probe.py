@@ -1,0 +1,109 @@
+"""Reads a few episodes of a dataset, to learn what its features' names do not tell."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from ingest.arrays import Floats, Ints
+from ingest.config import LoaderConfig
+from ingest.datasets.features import Feature
+from ingest.datasets.file_cache import FileCache
+from ingest.datasets.rows import read_rows
+from ingest.datasets.source import DatasetSource
+from ingest.errors import AmbiguousDataError, DataError
+
+_EPISODES = 20  # So many are looked at, evenly spaced.
+_READ_EPISODES, _ROWS = 4, 64  # The numbers come from so many of those, and so many rows of each.
+# A camera that costs more than this share of the episodes is given up in place of them.
+_MAX_LOST = 0.1
+
+
+class Probe:
+    """Samples one dataset's episodes. A fault that a setting fixes is left for `check` to find.
+
+    It keeps its findings but no file cache, since a mixture may have thousands of probes.
+    """
+
+    def __init__(self, source: DatasetSource, loader: LoaderConfig) -> None:
+        self._source, self._loader = source, loader
+        self._footage: dict[str, set[int]] = {}
+        self._values: dict[str, Floats | None] = {}
+
+    def incomplete_cameras(self, cameras: Sequence[Feature]) -> set[str]:
+        """Returns the keys of the cameras that have no files, or far fewer than another camera."""
+        if not (cameras and self._readable):  # Without rows, the fault is not the cameras'.
+            return set()
+        for camera in cameras:
+            if camera.key not in self._footage:
+                self._footage[camera.key] = self._episodes_with(camera)
+        found = {camera.key: self._footage[camera.key] for camera in cameras}
+        best = max(found.values(), key=len)
+        return {
+            key for key, has in found.items() if not has or len(best - has) > _MAX_LOST * len(best)
+        }
+
+    def values(self, feature: Feature) -> Floats | None:
+        """Returns some of a column's rows as [rows, width], or None if only others can be read."""
+        if feature.key not in self._values:
+            self._values[feature.key] = self._read_values(feature)
+        return self._values[feature.key]
+
+    @cached_property
+    def _listed(self) -> DatasetSource | None:
+        return self._with_metadata([])
+
+    @cached_property
+    def _readable(self) -> list[int]:
+        """The slots of those of the sampled episodes whose rows can be read."""
+        if (source := self._listed) is None:
+            return []
+        episodes, files, readable = source.episodes, FileCache(self._loader), []
+        slots = np.flatnonzero((episodes.length > 0) & episodes.requested(source.config))
+        for slot in slots[_spaced(len(slots), _EPISODES)].tolist():
+            with suppress(DataError):
+                read_rows(files, source, {}, slot)
+                readable.append(slot)
+        return readable
+
+    def _with_metadata(self, cameras: list[Feature]) -> DatasetSource | None:
+        source = copy.copy(self._source)  # Its metadata depends on the cameras in use.
+        with suppress(DataError):
+            source.read_metadata(cameras)
+            return source
+        return None
+
+    def _read_values(self, feature: Feature) -> Floats | None:
+        if not (self._listed and self._readable):
+            return np.zeros((0, 1))
+        files, found = FileCache(self._loader), []
+        for at in _spaced(len(self._readable), _READ_EPISODES):
+            with suppress(DataError):
+                rows = read_rows(files, self._listed, {feature.key: feature}, self._readable[at])
+                values = rows.values[feature.key]
+                found.append(values.reshape(len(values), -1)[_spaced(len(values), _ROWS)])
+        return np.concatenate(found, dtype=np.float64) if found else None
+
+    def _episodes_with(self, camera: Feature) -> set[int]:
+        if (source := self._with_metadata([camera])) is None:
+            return set()
+        files, found = FileCache(self._loader), set(self._readable)
+        for slot in self._readable:
+            try:
+                source.footage(files, slot, camera)
+            except DataError as error:
+                if not (error.settings or isinstance(error, AmbiguousDataError)):
+                    found.remove(slot)
+        return found
+
+
+def _spaced(count: int, limit: int) -> Ints:
+    """Returns up to `limit` evenly spaced indices below `count`."""
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(np.int64)
+
+
+def never_changes(values: Floats) -> bool:
+    """Returns whether there are several rows, and all are the same."""
+    return len(values) > 1 and bool(((values == values[0]) | np.isnan(values)).all())

@@ -1,0 +1,187 @@
+"""Drafts a config and checks it, again and again, until every dataset that is left passes."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ingest.catalog.parallel import for_each_dataset
+from ingest.config import Config, DatasetConfig, parse_config
+from ingest.config.load import given_settings
+from ingest.errors import ConfigError, IngestError, StorageError, abridged
+from ingest.jobs.check.dataset_report import DatasetReport
+from ingest.jobs.check.missing_streams import read_inventory
+from ingest.jobs.check.run import check
+from ingest.jobs.faults import Fault
+from ingest.jobs.init.draft import Draft, inline
+from ingest.jobs.init.streams import draft_streams
+from ingest.jobs.init.survey import ACTIONS, STATE, Survey, survey
+
+_TIMING = "tolerance_s", "align", "skip_timestamp_check"
+
+
+class Trial:
+    """A search for a config that passes. `overrides` change the guessed `sample` section."""
+
+    def __init__(self, base: Config, overrides: Sequence[str]) -> None:
+        self._base, self._overrides, self._names = base, overrides, base.mixture.names()
+        self.left_out: dict[str, str] = {}  # By dataset name: the reason.
+        self.reports: dict[str, DatasetReport] = {}  # The last one of each dataset.
+        self._checked: dict[str, str] = {}  # By dataset name: how its report's trial read it.
+        self._stream_fixes: dict[str, dict[str, Any]] = {}
+        self._surveys: dict[str, Survey] = {}
+
+    def run(self) -> Draft:
+        """Returns the draft with the settings that `check` found necessary.
+
+        Raises:
+            ConfigError: No dataset is usable.
+        """
+        surveys = for_each_dataset(self._base, self._survey)
+        self._surveys = {found.name: found for found in surveys if found}
+        while True:
+            self._leave_out_other_shapes()
+            draft = self._draft()
+            self._check(draft.config)
+            failed = [n for n in self._surveys if not self._passed(self.reports[n])]
+            if not failed:
+                break
+            for name in failed:
+                self._give_up_features(draft.config, name)
+        draft.set_datasets({name: self.reports[name].fix for name in self._surveys})
+        for name in self._surveys:
+            _explain_fixes(draft, self.reports[name])
+        for stream in self._stream_fixes.keys() & (draft.config.sample.streams or {}).keys():
+            for key, value in self._stream_fixes[stream].items():
+                draft.config = draft.config.replace({("sample", "streams", stream, key): value})
+                draft.comments["streams", stream, key] = ["`ingest check` found this necessary."]
+        return draft
+
+    def _survey(self, number: int) -> Survey | None:
+        name, path = self._names[number], self._base.mixture.datasets[number].path
+        try:
+            return survey(read_inventory(self._base, number, DatasetReport(name, path)))
+        except StorageError:
+            raise
+        except IngestError as error:
+            self.left_out[name] = str(error)
+            return None
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self.left_out[name] = reason
+        del self._surveys[name]
+
+    def _leave_out_other_shapes(self) -> None:
+        """Leaves out the datasets whose numbers have other axes than most, as no padding helps."""
+        for stream in (ACTIONS, STATE):
+            shapes = {
+                name: found.inventory.binding_of(found.vectors[stream][0]).shape
+                for name, found in self._surveys.items()
+                if found.vectors[stream]
+            }
+            counts = Counter(shape[:-1] for shape in shapes.values())
+            for name, shape in shapes.items():
+                if shape[:-1] != counts.most_common(1)[0][0]:
+                    reason = f"Its {stream} stream has the shape {list(shape)}, which cannot be "
+                    self._leave_out(name, f"{reason}padded to the others'. Train on it separately.")
+
+    def _draft(self) -> Draft:
+        if not self._surveys:
+            reasons = [f"{n}: {self.left_out[n]}" for n in self._names]
+            more = [f"and {len(reasons) - 20:,} more."] if reasons[20:] else []
+            lead = "No dataset can be trained on, so no config was written."
+            raise ConfigError("\n  ".join([lead, *reasons[:20], *more]))
+        draft = draft_streams(self._base, list(self._surveys.values()))
+        guessed, draft.config = draft.config, parse_config(draft.config, self._overrides)
+        changed = _changes(guessed, draft.config)
+        for stream, settings in changed.items():
+            for key in settings:
+                draft.comments.pop(("streams", stream, key), None)
+        if guessed.sample.fps != draft.config.sample.fps:
+            draft.comments.pop(("sample", "fps"))
+            draft.comments.pop(("streams", ACTIONS, "horizon"), None)
+        return draft
+
+    def _check(self, config: Config) -> None:
+        """Checks the datasets that are read in another way than when they were last checked."""
+        readings = {d.name or "": _reading(config, d) for d in config.mixture.datasets}
+        names = {name for name in readings if self._checked.get(name) != readings[name]}
+        if not names:
+            return
+        entries = [entry for entry in config.mixture.datasets if entry.name in names]
+        tried = config.replace({"mixture.datasets": entries, "mixture.validation_fraction": 0})
+        found = check(tried)
+        self.reports |= {report.name: report for report in found.datasets}
+        self._checked |= readings
+        fixed = tried.replace({f"sample.{key}": value for key, value in found.sample_fix.items()})
+        for stream, settings in _changes(tried, fixed).items():
+            self._stream_fixes.setdefault(stream, {}).update(settings)
+
+    def _passed(self, report: DatasetReport) -> bool:
+        return report.fixable and not report.drop_streams
+
+    def _give_up_features(self, config: Config, name: str) -> None:
+        """Surveys a dataset again without the features that failed, or leaves it out."""
+        report, inventory = self.reports[name], self._surveys[name].inventory
+        entry = next(entry for entry in config.mixture.datasets if entry.name == name)
+        keys = [s.key for stream in report.drop_streams for s in config.sources_of(entry, stream)]
+        stored = {inventory.binding_of([key]).feature.key for key in keys}
+        failed = stored & {fault.key for fault in report.faults} - {*inventory.rejected}
+        try:
+            if failed:
+                rejected = {*inventory.rejected, *failed}
+                self._surveys[name] = survey(replace(inventory, rejected=rejected))
+                del self._checked[name]
+                return
+        except StorageError:
+            raise
+        except IngestError:
+            pass  # The fault that `check` found says more.
+        faults = [fault for fault in report.faults if not fault.settings] or report.faults
+        self._leave_out(name, _first_of(faults) if faults else report.advice or "")
+
+
+def _reading(config: Config, entry: DatasetConfig) -> str:
+    """Returns text for all that a dataset's faults depend on."""
+    streams = config.sample.streams or {}
+    used = {name: (repr(config.sources_of(entry, name)), s.window) for name, s in streams.items()}
+    return json.dumps([used, config.sample.fps, entry.rename])
+
+
+def _changes(before: Config, after: Config) -> dict[str, dict[str, Any]]:
+    """Returns, by stream, the settings that differ. One that was removed is None."""
+    old, new = (given_settings(config)["sample"]["streams"] or {} for config in (before, after))
+    return {
+        name: {
+            k: v for k in {*old[name], *new[name]} if (v := new[name].get(k)) != old[name].get(k)
+        }
+        for name in old
+        if name in new
+    }
+
+
+def _first_of(faults: Sequence[Fault]) -> str:
+    """Returns the first fault's message, and the number of the others."""
+    where = "" if faults[0].episode is None else f"In episode {faults[0].episode}, "
+    more = f" `ingest check` lists {len(faults) - 1:,} more." if faults[1:] else ""
+    return f"{where}{faults[0].message}{more}"
+
+
+def _explain_fixes(draft: Draft, report: DatasetReport) -> None:
+    """Comments on each setting that `check` added, with a fault that calls for it."""
+    if timing := [key for key in report.fix if key in _TIMING]:
+        settings = " and ".join(f"{key}: {inline(report.fix[key])}" for key in timing)
+        draft.notify(report.name, timing[0], f"Its timestamps need {settings}.")
+        if faults := [fault for fault in report.faults if fault.settings.keys() & {*timing}]:
+            draft.comment(("datasets", report.name, timing[0]), _first_of(faults[:1]))
+    for key in (key for key in report.fix if key not in _TIMING):
+        value, faults = report.fix[key], [f for f in report.faults if key in f.settings]
+        text = f"It needs {key}: {inline(value)}."
+        if key == "exclude_episodes":
+            faults = [fault for fault in report.faults if fault.episode == value[0]]
+            faults.sort(key=lambda fault: bool(fault.settings))
+            text = f"Left out as faulty: {len(value):,} of its episodes ({abridged(value, 8)})."
+        elif key in ("frame_ranges", "drop_first", "drop_last"):
+            faults, text = [f for f in report.faults if f.rows], f"{key} leaves out faulty frames."
+        draft.notify(report.name, key, f"{text} {_first_of(faults[:1])}" if faults else text)
