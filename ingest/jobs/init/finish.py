@@ -12,7 +12,7 @@ _FRACTION = 0.1
 
 
 def add_validation(draft: Draft, catalog: Catalog) -> None:
-    """Holds out a tenth of the episodes, but at least one of each dataset and never its only one."""
+    """Holds out a tenth of each dataset's episodes: at least one, but never its only one."""
     place, given = ("mixture", "validation_fraction"), draft.config.mixture
     if "validation_fraction" in given.model_fields_set:
         return
@@ -22,11 +22,8 @@ def add_validation(draft: Draft, catalog: Catalog) -> None:
         return
     draft.guess(place, "the share of each dataset's episodes to validate on.", ["0, for none"])
     draft.config, listed = draft.config.replace({place: _FRACTION}), {}
-    for dataset in catalog.datasets:
-        slots, entry = (
-            dataset.selection.episode_slots,
-            draft.config.mixture.datasets[dataset.number],
-        )
+    for dataset, entry in zip(catalog.datasets, draft.config.mixture.datasets, strict=True):
+        slots = dataset.selection.episode_slots
         is_held = held_out(dataset.episodes, entry, draft.config.mixture)[slots]
         if entry.validation_episodes is None and (is_held.all() or not is_held.any()):
             episodes = dataset.episodes.index[slots[1:][-1:]].tolist()

@@ -19,9 +19,7 @@ def align_dimensions(draft: Draft, datasets: Sequence[Inventory]) -> None:
             continue
         for family in _families(name, [(d, with_sources(d, {name: stream})) for d in datasets]):
             for dataset, _, _ in reorder({name: stream}, family):
-                text = (
-                    f"The dimensions of {name} are reordered by name, to match the other datasets."
-                )
+                text = f"The dimensions of {name} are reordered by name, to match the others."
                 draft.notify(dataset.name, "sources", text)
         bound = [with_sources(dataset, {name: stream}) for dataset in datasets]
         if conflict := first_conflict({name: stream}, bound):

@@ -107,9 +107,8 @@ def _place_sources(
             given = report.setting(entry, "sources")
             report.fix["sources"] = given | {stream: given.get(stream, as_source(holders[name]))}
         elif name not in holders and _has(survey, usual):
-            report.fix["rename"] = report.setting(entry, "rename") | {
-                usual[0]: f"{usual[0]}.unused"
-            }
+            hidden = {usual[0]: f"{usual[0]}.unused"}
+            report.fix["rename"] = report.setting(entry, "rename") | hidden
             text = f"This keeps the stream {stream} from reading {usual[0]}."
             draft.comment(("datasets", name, "rename"), text)
     return {"source": as_source(usual)}

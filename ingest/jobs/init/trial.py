@@ -1,6 +1,7 @@
 """Drafts a config and checks it, again and again, until every dataset that is left passes."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -152,20 +153,20 @@ def _reading(config: Config, entry: DatasetConfig) -> str:
 def _changes(before: Config, after: Config) -> dict[str, dict[str, Any]]:
     """Returns, by stream, the settings that differ. One that was removed is None."""
     old, new = (given_settings(config)["sample"]["streams"] or {} for config in (before, after))
-    return {
-        name: {
-            k: v for k in {*old[name], *new[name]} if (v := new[name].get(k)) != old[name].get(k)
-        }
-        for name in old
-        if name in new
-    }
+    changes = {}
+    for name in old.keys() & new.keys():
+        was, now = old[name], new[name]
+        changes[name] = {key: now.get(key) for key in was | now if now.get(key) != was.get(key)}
+    return changes
 
 
 def _first_of(faults: Sequence[Fault]) -> str:
     """Returns the first fault's message, and the number of the others."""
     where = "" if faults[0].episode is None else f"In episode {faults[0].episode}, "
     more = f" `ingest check` lists {len(faults) - 1:,} more." if faults[1:] else ""
-    return f"{where}{faults[0].message}{more}"
+    # The dataset's number in a trial need not be its number in the config.
+    message = re.sub(r" on mixture\.datasets\.\d+", "", faults[0].message)
+    return f"{where}{message}{more}"
 
 
 def _explain_fixes(draft: Draft, report: DatasetReport) -> None:
