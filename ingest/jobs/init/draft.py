@@ -1,11 +1,11 @@
 """A config in the making, with the comments that explain it."""
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.compat import StringIO
 
 from ingest.config import Config
 
@@ -47,10 +47,10 @@ class Draft:
 
 def inline(value: Any) -> str:
     """Returns JSON data as YAML on one line."""
-    yaml, text = YAML(), StringIO()
+    yaml, text = YAML(), io.StringIO()
     yaml.default_flow_style, yaml.width = True, 2**31
-    yaml.dump([value], text)
-    return str(text.getvalue().strip()[1:-1])
+    yaml.dump({"v": value}, text)
+    return text.getvalue().removeprefix("{v: ").removesuffix("}\n")
 
 
 def as_source(keys: Sequence[str]) -> str | list[str]:

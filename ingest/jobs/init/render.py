@@ -46,11 +46,13 @@ def _section(
             for stream, source in settings[key].items():
                 yield f"{' ' * indent}  {inline(stream)}: {inline(source)}"
         elif key in settings:
-            yield f"{' ' * indent}{key}: {inline(_plain(settings[key]))}"
+            yield f"{' ' * indent}{key}: {inline(_as_typed(key, settings[key]))}"
 
 
-def _plain(value: Any) -> Any:
-    """Writes whole floats as integers."""
+def _as_typed(key: str, value: Any) -> Any:
+    """Restores the integers that JSON data has as floats, or as keys in quotes."""
+    if key == "frame_ranges":
+        return {int(episode): ranges for episode, ranges in value.items()}
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
