@@ -100,6 +100,20 @@ def test_a_camera_without_files_is_not_read_under_the_others_name(tmp_path):
     assert (found["wrist_mask"] == (found["dataset_index"] == 0)).all()
 
 
+@pytest.mark.parametrize("damaged", [2, 4])
+def test_a_camera_that_does_not_decode_costs_no_episodes(tmp_path, damaged):
+    root = robot(tmp_path / "a", cameras="top wrist", episodes=4)
+    for file in sorted(root.glob("videos/*/*wrist/*.mp4"))[:damaged]:
+        content = bytearray(file.read_bytes())
+        start = content.index(b"mdat") + 4
+        size = int.from_bytes(content[start - 8 : start - 4], "big") - 8
+        content[start : start + size] = bytes(size)
+        file.write_bytes(content)
+    (summary,) = initialised("a")[0]["datasets"]
+    assert (summary["episodes"], list(summary["sources"])) == (4, ["scene", "state", "actions"])
+    assert ".mp4" in summary["notices"][0]
+
+
 def test_a_partial_download_keeps_its_cameras_and_loses_episodes(tmp_path):
     root = robot(tmp_path / "a", cameras="top wrist", episodes=4)
     for file in root.glob("videos/*/*/*[03].mp4"):

@@ -72,6 +72,15 @@ class Inventory:
         incomplete = self.probe.incomplete_cameras(features) if kind in _CAMERAS else set()
         return [f.key for f in features if f.key in incomplete or f.key in self.rejected]
 
+    def explain_unreadable(self, kind: str) -> str:
+        """Returns sentences on the features that `unreadable` lists, or "" if there are none."""
+        if not (keys := sorted(self.unreadable(kind))):
+            return ""
+        cause = next((self.probe.faults[key] for key in keys if key in self.probe.faults), "")
+        return (
+            f"Too few episodes of {' and '.join(keys)} can be read{': ' if cause else '.'}{cause}"
+        )
+
     def vector_options(self, role: Role) -> list[list[str]]:
         """Returns the sources that could be the state or the action, best first.
 
@@ -129,8 +138,8 @@ class Inventory:
     def explain(self, name: str, kind: str, chosen: list[str] | None) -> str:
         """Returns the message for a missing stream, with the features that could supply it."""
         unused, problem = self.unused(kind), self.missing[name]
-        if unreadable := sorted(self.unreadable(kind)):
-            problem += f" Too few episodes of {' and '.join(unreadable)} can be read."
+        if unreadable := self.explain_unreadable(kind):
+            problem += f" {unreadable}"
         if unused:
             problem += f" Its unused {_NOUNS[kind]}: {', '.join(unused)}."
         if chosen:

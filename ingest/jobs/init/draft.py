@@ -1,11 +1,13 @@
 """A config in the making, with the comments that explain it."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from ingest.config import Config
 
@@ -49,8 +51,18 @@ def inline(value: Any) -> str:
     """Returns JSON data as YAML on one line."""
     yaml, text = YAML(), io.StringIO()
     yaml.default_flow_style, yaml.width = True, 2**31
-    yaml.dump({"v": value}, text)
+    yaml.dump({"v": _quoted(value)}, text)
     return text.getvalue().removeprefix("{v: ").removesuffix("}\n")
+
+
+def _quoted(value: Any) -> Any:
+    """Puts unusual text in double quotes, the only style in which any text survives."""
+    if isinstance(value, dict):
+        return {_quoted(key): _quoted(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_quoted, value))
+    is_unusual = isinstance(value, str) and not re.fullmatch(r"(?:[\w./-]|:/)+", value)
+    return DoubleQuotedScalarString(value) if is_unusual else value
 
 
 def as_source(keys: Sequence[str]) -> str | list[str]:

@@ -156,9 +156,8 @@ def _vector_settings(
 def _explain_dataset(draft: Draft, survey: Survey, chosen: Chosen) -> None:
     """Comments on a dataset's guesses that have alternatives, and on the features it lacks."""
     inventory, place = survey.inventory, ("datasets", survey.name, "sources")
-    if lost := [*inventory.unreadable("rgb"), *inventory.unreadable("number")]:
-        text = f"Not used, since too few episodes can be read: {', '.join(lost)}."
-        draft.notify(survey.name, "sources", text)
+    for text in filter(None, map(inventory.explain_unreadable, ("rgb", "number"))):
+        draft.notify(survey.name, "sources", f"Not used. {text}")
     used = _used(chosen, survey.name)
     for cameras in (survey.scene, survey.wrist):
         for stream, holders in chosen.items() if cameras[1:] else ():

@@ -42,12 +42,8 @@ def survey(inventory: Inventory) -> Survey:
     if not vectors[ACTIONS]:
         raise DataError(f"No readable column is named like an action. {_hint(inventory, ACTIONS)}")
     if not (scene or wrist or vectors[STATE]):
-        lost = inventory.unreadable("rgb")
-        raise DataError(
-            "It has no readable colour camera or state to predict the action from. "
-            + (f"Too few episodes of {' and '.join(lost)} can be read. " if lost else "")
-            + _hint(inventory, STATE)
-        )
+        why = inventory.explain_unreadable("rgb") or _hint(inventory, STATE)
+        raise DataError(f"It has no readable colour camera or state to act on. {why}")
     return Survey(inventory, scene, wrist, vectors)
 
 

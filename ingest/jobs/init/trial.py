@@ -4,15 +4,18 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ingest.catalog.parallel import for_each_dataset
 from ingest.config import Config, DatasetConfig, parse_config
 from ingest.config.load import given_settings
-from ingest.errors import ConfigError, IngestError, StorageError, abridged
+from ingest.errors import ConfigError, DataError, IngestError, StorageError, abridged
 from ingest.jobs.check.dataset_report import DatasetReport
-from ingest.jobs.check.missing_streams import read_inventory
+from ingest.jobs.check.guesses.probe import costly_cameras
+from ingest.jobs.check.mismatches import with_sources
+from ingest.jobs.check.missing_streams import Inventory, read_inventory
 from ingest.jobs.check.run import check
 from ingest.jobs.faults import Fault
 from ingest.jobs.init.draft import Draft, inline
@@ -45,11 +48,9 @@ class Trial:
             self._leave_out_other_shapes()
             draft = self._draft()
             self._check(draft.config)
-            failed = [n for n in self._surveys if not self._passed(self.reports[n])]
-            if not failed:
+            passed = [self._judge(draft.config, name) for name in list(self._surveys)]
+            if all(passed):
                 break
-            for name in failed:
-                self._give_up_features(draft.config, name)
         draft.set_datasets({name: self.reports[name].fix for name in self._surveys})
         for name in self._surveys:
             _explain_fixes(draft, self.reports[name])
@@ -119,28 +120,44 @@ class Trial:
         for stream, settings in _changes(tried, fixed).items():
             self._stream_fixes.setdefault(stream, {}).update(settings)
 
-    def _passed(self, report: DatasetReport) -> bool:
-        return report.fixable and not report.drop_streams
-
-    def _give_up_features(self, config: Config, name: str) -> None:
-        """Surveys a dataset again without the features that failed, or leaves it out."""
+    def _judge(self, config: Config, name: str) -> bool:
+        """Returns whether a dataset passed. If not, it loses its faulty features or is left out."""
         report, inventory = self.reports[name], self._surveys[name].inventory
-        entry = next(entry for entry in config.mixture.datasets if entry.name == name)
-        keys = [s.key for stream in report.drop_streams for s in config.sources_of(entry, stream)]
-        stored = {inventory.binding_of([key]).feature.key for key in keys}
-        failed = stored & {fault.key for fault in report.faults} - {*inventory.rejected}
-        try:
-            if failed:
+        failed = _failed_features(config, report, inventory) - {*inventory.rejected}
+        if report.fixable and not (report.drop_streams or failed):
+            return True
+        faults = [fault for fault in report.faults if not fault.settings] or report.faults
+        if failed:
+            inventory.probe.faults |= {f.key: f.message for f in faults[::-1] if f.key in failed}
+            with suppress(DataError):  # The fault that `check` found says more.
                 rejected = {*inventory.rejected, *failed}
                 self._surveys[name] = survey(replace(inventory, rejected=rejected))
                 del self._checked[name]
-                return
-        except StorageError:
-            raise
-        except IngestError:
-            pass  # The fault that `check` found says more.
-        faults = [fault for fault in report.faults if not fault.settings] or report.faults
-        self._leave_out(name, _first_of(faults) if faults else report.advice or "")
+                return False
+        reason = _first_of(faults) if faults else report.advice or ""
+        if any(fault.needs_choice for fault in faults):
+            reason += f" `ingest init` takes it as mixture.datasets.{inventory.number}.KEY=VALUE."
+        self._leave_out(name, reason)
+        return False
+
+
+def _failed_features(config: Config, report: DatasetReport, inventory: Inventory) -> set[str]:
+    """Returns the stored features that fail in all episodes, and cameras that fail in too many."""
+    lost: dict[str, set[int]] = {}
+    for fault in report.faults:
+        if fault.key and fault.episode is not None and not (fault.settings or fault.needs_choice):
+            lost.setdefault(fault.key, set()).add(fault.episode)
+    if not lost:
+        return set()
+    bindings = with_sources(inventory, config.sample.streams or {}).bindings
+    dropped = [bindings[stream] for stream in report.drop_streams if stream in bindings]
+    failed = {part.feature.key for binding in dropped for part in binding.parts}
+    # Only their number matters, so the episodes without a fault get numbers of their own.
+    faulty = set[int]().union(*lost.values())
+    episodes = faulty | set(range(len(faulty) - report.episodes, 0))
+    cameras = [b.feature.key for b in bindings.values() if b.feature.is_camera]
+    failed |= costly_cameras({key: episodes - lost.get(key, set()) for key in cameras})
+    return failed & lost.keys()
 
 
 def _reading(config: Config, entry: DatasetConfig) -> str:

@@ -1,7 +1,7 @@
 """Reads a few episodes of a dataset, to learn what its features' names do not tell."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -29,6 +29,7 @@ class Probe:
 
     def __init__(self, source: DatasetSource, loader: LoaderConfig) -> None:
         self._source, self._loader = source, loader
+        self.faults: dict[str, str] = {}  # By stored key: the first reason why a read failed.
         self._footage: dict[str, set[int]] = {}
         self._values: dict[str, Floats | None] = {}
 
@@ -39,11 +40,7 @@ class Probe:
         for camera in cameras:
             if camera.key not in self._footage:
                 self._footage[camera.key] = self._episodes_with(camera)
-        found = {camera.key: self._footage[camera.key] for camera in cameras}
-        best = max(found.values(), key=len)
-        return {
-            key for key, has in found.items() if not has or len(best - has) > _MAX_LOST * len(best)
-        }
+        return costly_cameras({camera.key: self._footage[camera.key] for camera in cameras})
 
     def values(self, feature: Feature) -> Floats | None:
         """Returns some of a column's rows as [rows, width], or None if only others can be read."""
@@ -70,10 +67,12 @@ class Probe:
 
     def _with_metadata(self, cameras: list[Feature]) -> DatasetSource | None:
         source = copy.copy(self._source)  # Its metadata depends on the cameras in use.
-        with suppress(DataError):
+        try:
             source.read_metadata(cameras)
-            return source
-        return None
+        except DataError as error:
+            self.faults |= {camera.key: str(error) for camera in cameras}
+            return None
+        return source
 
     def _read_values(self, feature: Feature) -> Floats | None:
         if not (self._listed and self._readable):
@@ -96,7 +95,14 @@ class Probe:
             except DataError as error:
                 if not (error.settings or isinstance(error, AmbiguousDataError)):
                     found.remove(slot)
+                    self.faults.setdefault(camera.key, str(error))
         return found
+
+
+def costly_cameras(episodes: Mapping[str, set[int]]) -> set[str]:
+    """Returns the cameras that are not worth the episodes they cost, from those that each has."""
+    best = max(episodes.values(), key=len, default=set())
+    return {k for k, has in episodes.items() if not has or len(best - has) > _MAX_LOST * len(best)}
 
 
 def _spaced(count: int, limit: int) -> Ints:
