@@ -242,10 +242,13 @@ def test_the_error_for_a_parent_or_child_path_names_the_dataset(originals, tmp_p
         ("d.tar.gz", "d.tar.gz", "is an archive. Unpack it"),
         ("episode_0.hdf5", "", "not in LeRobot's format.*EpisodeSource"),
         (".hidden", "", "The folder is empty"),
-        (".hidden", "lerobot/pusht", "Nothing exists at that path.*hf://owner/name"),
+        (".hidden", "lerobot/pusht", "Nothing exists at that path.*hf://lerobot/pusht"),
+        ("lerobot", "lerobot/pusht", "hf://lerobot/pusht"),
+        ("run.yaml", "run.ymal", r"Did you mean .*run.yaml"),
     ],
 )
-def test_a_path_to_something_else(tmp_path, stored, given, message):
+def test_a_path_to_something_else(tmp_path, stored, given, message, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / stored).touch()
     with pytest.raises(ingest.DataError, match=message):
         ingest.describe(config_for(tmp_path / given))

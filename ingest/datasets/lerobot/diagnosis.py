@@ -3,7 +3,9 @@
 A file that is whole but in another form or place needs other advice than one that is lost.
 """
 
+import difflib
 import itertools
+import os
 import posixpath
 import re
 import threading
@@ -59,9 +61,7 @@ def _what_is_there(store: Store) -> str | None:
     if kind != pafs.FileType.NotFound and (above := _dataset_above(store)):
         return f"It lies inside a dataset. Set path to {above}."
     if kind == pafs.FileType.NotFound:
-        is_hub_name = not store.is_remote and not posixpath.exists(posixpath.dirname(store.path()))
-        hub = " For a dataset on the Hub, write hf://owner/name." if is_hub_name else ""
-        return f"Nothing exists at that path. Correct it.{hub}"
+        return f"Nothing exists at that path. Correct it.{_meant_path(store)}"
     held = names or [posixpath.basename(store.path())] * (kind == pafs.FileType.File)
     if {*_TOP_FOLDERS} & {*names}:
         if elsewhere := _in_other_folder(store, INFO):
@@ -84,6 +84,20 @@ def _what_is_there(store: Store) -> str | None:
     if not held:
         return "The folder is empty, so nothing has been recorded or copied there."
     return None
+
+
+def _meant_path(store: Store) -> str:
+    """Returns what a local path that does not exist may have been meant as, or nothing."""
+    if store.is_remote:
+        return ""
+    folder, name = posixpath.split(store.path())
+    hints = ""
+    with suppress(OSError):
+        if close := difflib.get_close_matches(name, os.listdir(folder), n=1, cutoff=0.8):
+            hints = f" Did you mean {posixpath.join(folder, close[0])}?"
+    if re.fullmatch(r"\w[\w.-]*/[\w.@-]+", given := os.path.relpath(store.path())):
+        hints += f" For a dataset on the Hub, write hf://{given}."
+    return hints
 
 
 def _datasets_below(store: Store, kind: pafs.FileType) -> Iterator[str]:
