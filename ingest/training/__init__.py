@@ -11,14 +11,22 @@ It uses only the public names of `ingest`, so it can be copied as the start of a
 - `saver.py`, `metrics.py` and `summary.py` write the run's files, through `run_dir.py` and
   `uploads.py`. `checkpoints.py` finds one to resume from, and `advice.py` explains the waits.
 - `preemption.py` and `stop_request.py` turn a SIGTERM into a last checkpoint.
+- `manifests.py` stores what serving needs. `loading.py` reads that for `serving.py`.
 """
 
+import os
 import time
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import ingest
 
-__all__ = ["refusal", "run", "samples_in_run"]
+if TYPE_CHECKING:
+    import torch
+
+    from ingest.training.serving import Policy
+
+__all__ = ["load_policy", "refusal", "run", "samples_in_run"]
 
 
 def run(config: "ingest.ConfigLike", *, started_at: float | None = None) -> dict[str, Any]:
@@ -46,6 +54,59 @@ def run(config: "ingest.ConfigLike", *, started_at: float | None = None) -> dict
 
     with tqdm(total=config.train.steps, desc="Reading metadata", unit="step") as bar:
         return launch.run(config, bar, started_at)
+
+
+def load_policy(
+    run: str | os.PathLike[str],
+    dataset: str | None = None,
+    *,
+    step: int | None = None,
+    device: "torch.device | str | int | None" = None,
+    task: str | None = None,
+    observation_fps: float | None = None,
+    undo_transform: bool = True,
+    hooks_undone: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    changes: Mapping[str, Any] | None = None,
+) -> "Policy":
+    """Loads a run's model for one robot. It needs neither the datasets nor Ray.
+
+    It imports the code that the run's config names, so load only runs that you trust.
+
+    Args:
+        run: The folder or URL that was `train.run_dir`, wherever it is now, or a checkpoint in it.
+        dataset: In a mixture, the dataset whose robot is served.
+        step: The checkpoint's step. By default, the newest.
+        device: Where the model runs. By default a GPU, if there is one.
+        task: The instruction. By default the dataset's, if it has only one.
+        observation_fps: The rate in Hz at which the robot observes. By default, the dataset's.
+        undo_transform: False leaves the actions in the units of the dataset's `transform`.
+        hooks_undone: Says that the model's `predict` undoes what `sample.hook` and
+            `sample.transforms` do to the actions.
+        storage_options: For a URL, as in a config. A run stores no credentials.
+        changes: Settings to replace, as for `Config.replace`, such as a module that has moved.
+
+    Returns:
+        A callable from an observation, with the robot's own keys and units, to a chunk of actions
+        in the robot's units. Its `fps` is the rate at which to play that.
+
+    Raises:
+        ConfigError: There is no such checkpoint or dataset, or the model cannot be served.
+        DataError: A file of the run is damaged.
+    """
+    from ingest.training import loading, serving  # Imported late, because they import torch.
+
+    device = loading.choose_device(device)
+    run_dir, saved, manifest = loading.open_run(run, step, storage_options or {}, changes or {})
+    names = manifest.config.mixture.names()
+    dataset = names[0] if dataset is None and len(names) == 1 else dataset or ""
+    robot = manifest.robots.get(dataset)
+    preprocessor = ingest.Preprocessor(manifest.config, dataset, undo_transform, robot=robot)
+    model = loading.load_model(run_dir, saved, manifest, device)
+    session = {"observation_fps": observation_fps, "hooks_undone": hooks_undone}
+    return serving.Policy(
+        model, manifest, dataset, saved.step, device, preprocessor, task, **session
+    )
 
 
 def refusal(config: "ingest.ConfigLike") -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from tqdm.auto import tqdm
 
 import ingest
-from ingest.training import checkpoints, statistics
+from ingest.training import checkpoints, manifests, statistics
 from ingest.training.job import Job
 from ingest.training.local import LocalTrainer
 from ingest.training.preemption import checkpoint_on_sigterm
@@ -63,7 +63,9 @@ def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
         mixture = mixture.with_config(config)
         if saved:
             mixture.validate(state=state)
+        manifest = manifests.Manifest(config, description, mixture.robots())
         with _writing_to(run_dir):
+            manifests.save(run_dir, step, manifest)
             run_dir.write_json(CONFIG, config.without_secrets().model_dump(mode="json"))
             run_dir.write_json(STATUS, {}, durable=False)
         with (

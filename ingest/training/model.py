@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import ingest
-from ingest.training.checkpoints import Checkpoint
+from ingest.training.checkpoints import UNREADABLE, Checkpoint
 from ingest.training.policy import ChunkPolicy
 from ingest.training.run_dir import RunDir
 
@@ -49,7 +49,7 @@ def restore(
         weights = saved.load_weights(run_dir)
         model.load_state_dict(weights["model"])
         optimizer.load_state_dict(weights["optimizer"])
-    except (RuntimeError, ValueError, EOFError, FileNotFoundError) as error:
+    except (*UNREADABLE, ValueError, FileNotFoundError) as error:
         raise ingest.ConfigError(
             f"Cannot resume from {run_dir.location}/{saved.folder}: {error}\nIf the model or the "
             "streams changed, start a new train.run_dir; if the file is damaged, move it away."

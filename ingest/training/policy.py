@@ -60,6 +60,16 @@ class ChunkPolicy(nn.Module):
             nn.Linear(width, math.prod(self.chunk_shape)),
         )
 
+    @property
+    def action_stream(self) -> str:
+        """The stream that `predict` returns, for `load_policy`."""
+        return self.action
+
+    @property
+    def input_streams(self) -> list[str]:
+        """The streams that `predict` reads, for `load_policy`."""
+        return [*self.cameras, *self.states]
+
     def predict(self, batch: dict[str, Any]) -> torch.Tensor:
         """Returns a batch's action chunks, in the units of the action stream."""
         return self._chunk(batch).sinh()
@@ -76,7 +86,7 @@ class ChunkPolicy(nn.Module):
         return (error * real).sum() / real.sum().clamp(min=1)
 
     def _chunk(self, batch: dict[str, Any]) -> torch.Tensor:
-        count = len(batch[[*self.cameras, *self.states][0]])
+        count = len(batch[self.input_streams[0]])
         inputs = [batch[name].float().asinh() for name in self.states]
         for name, kind in self.cameras.items():
             frames = batch[name].flatten(0, -4).float()

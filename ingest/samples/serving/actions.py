@@ -7,10 +7,8 @@ import numpy as np
 from ingest.errors import ConfigError
 from ingest.samples.numbers.transforms import Values, call_user
 from ingest.samples.serving.dataset import ServedDataset
-from ingest.samples.serving.placeholders import PlaceholderCall, Sample, are_equal
+from ingest.samples.serving.placeholders import PlaceholderCall, Sample, are_close, are_equal
 from ingest.samples.serving.streams import ServedStream
-
-_TOLERANCE = 1e-4  # Of a round trip, relative to a dimension's largest value.
 
 
 class Prediction:
@@ -68,8 +66,8 @@ class Prediction:
             raise ConfigError(
                 f"Dataset {self._dataset.name!r}: its transform {settings.transform!r} changes "
                 f"{name!r}, so the policy does not predict the robot's units. Either {remedy}"
-                "pass undo_transform=True to Preprocessor, or, if your program converts the "
-                "actions itself, pass undo_transform=False."
+                "pass undo_transform=True, or, if your program converts the actions itself, pass "
+                "undo_transform=False."
             )
         step = values.shape[1 + len(self._stream.time_axis) :]
         return values.reshape((*self._leading, *step))
@@ -188,16 +186,16 @@ class Prediction:
             return dataset.transform({key: value.copy() for key, value in raw.items()})
 
         has_examples = name in dataset.examples and self._stream.real_shape is not None
-        inverts_examples = has_examples and _are_close(
+        inverts_examples = has_examples and are_close(
             undo(forward(dataset.examples)), dataset.examples[name]
         )
 
         def verified(raw: Values) -> np.ndarray:
             stored = undo(forward(raw) | {name: values})
             again = forward(raw | {name: stored})
-            is_right = _are_close(again[name], values) and (inverts_examples or not has_examples)
+            is_right = are_close(again[name], values) and (inverts_examples or not has_examples)
             # A prediction may lie beside all that the transform can give, as near a rotation.
-            if not (is_right or (inverts_examples and _are_close(undo(again), stored))):
+            if not (is_right or (inverts_examples and are_close(undo(again), stored))):
                 raise ConfigError(
                     f"Dataset {dataset.name!r}: its inverse_transform {path!r} does not undo its "
                     f"transform {dataset.settings.transform!r} on {name!r}. Correct it, or pass "
@@ -206,13 +204,3 @@ class Prediction:
             return stored
 
         return self._with_observation(verified)
-
-
-def _are_close(found: np.ndarray, expected: np.ndarray) -> bool:
-    if found.shape != expected.shape:
-        return False
-    size = np.abs(expected.astype(np.float64))
-    of_dimension = size.max(axis=tuple(range(max(size.ndim - 1, 1))))
-    # The second term is for a value near 0 that went through a larger one, as with an offset.
-    limit = _TOLERANCE * of_dimension + 1e-5 * max(size.max(), 1)
-    return bool((np.abs(found - expected.astype(np.float64)) <= limit).all())

@@ -1,4 +1,4 @@
-"""Describes one dataset for serving, from its statistics or from a copy on the local disk."""
+"""Describes one dataset for serving, from a run's record, its statistics or a local copy."""
 
 import copy
 import dataclasses
@@ -6,35 +6,44 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
+
 from ingest.catalog import DatasetEntry, open_dataset
 from ingest.catalog.build import join_datasets, stream_configs
 from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts
 from ingest.config import Config, StreamConfig
 from ingest.config.fields import absolute
+from ingest.config.imports import import_callable
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, IngestError
 from ingest.samples.numbers.transforms import ValueTransforms
-from ingest.samples.serving.placeholders import Placeholder
+from ingest.samples.serving.placeholders import Placeholder, are_close
+from ingest.samples.serving.robot import Robot
 from ingest.samples.serving.streams import ServedStream
 from ingest.statistics.check import StatsTarget, validate_statistics
 from ingest.statistics.norm_stats import StatsFiles
+from ingest.statistics.provenance import transformed_examples
 
 
 class ServedDataset:
     """The streams and value transforms of the robot that is served.
 
-    It validates the statistics against the config, and never opens a remote dataset.
+    With a `robot`, it reads no file. Otherwise it validates the statistics against the config, and
+    never opens a remote dataset.
     """
 
-    def __init__(self, config: Config, name: str) -> None:
-        self.config, self.name = config, name
+    def __init__(self, config: Config, name: str, robot: Robot | None = None) -> None:
+        self.config, self.name, self.robot = config, name, robot
         self._names = config.mixture.names()
         self.number = self._names.index(name)
         self.settings = config.mixture.datasets[self.number]
         self._files = StatsFiles(config)
         self._steps: dict[frozenset[str], ValueTransforms] = {}
-        configs, layouts = stream_configs(config), self._recorded_layouts()
-        if not configs or configs.keys() - layouts.keys():
+        configs = stream_configs(config)
+        layouts = robot.layouts if robot else self._recorded_layouts()
+        if robot:
+            self._check_robot(robot, configs or {})
+        elif not configs or configs.keys() - layouts.keys():
             layouts |= self._local_layouts()
         configs = configs or dict.fromkeys(layouts, StreamConfig())
         if not configs:
@@ -57,9 +66,11 @@ class ServedDataset:
     def steps(self, streams: Iterable[str]) -> ValueTransforms:
         """Returns the dataset's steps, with the statistics of only these streams."""
         if (present := frozenset(streams)) not in self._steps:
-            self._steps[present] = ValueTransforms.of(
-                self.config, self.number, self.name, list(present), self._files
-            )
+            from_files = [] if self.robot else list(present)
+            steps = ValueTransforms.of(self.config, self.number, self.name, from_files, self._files)
+            if self.robot:
+                steps = dataclasses.replace(steps, normalisers=self.robot.normalisers())
+            self._steps[present] = steps
         return self._steps[present]
 
     def widening(self, stream: str) -> int:
@@ -76,6 +87,32 @@ class ServedDataset:
                 make = partial(stream.dummy_values, width, is_stored=is_stored)
                 placeholders.append(Placeholder(name, stream.keys, make, name in predicted))
         return placeholders
+
+    def _check_robot(self, robot: Robot, configs: dict[str, StreamConfig]) -> None:
+        """Raises if the streams, or what the transform does, have changed since training."""
+        for name, stream in configs.items():
+            layout, bound = robot.layouts.get(name), robot.streams.get(name)
+            is_same = layout and layout.sources == self.config.sources_of(self.settings, name)
+            if is_same and bound:
+                is_same = len(bound.offsets or ()) == len(stream.window or ())
+                is_same &= bool(stream.normalize) == (name in robot.scalings)
+            if not is_same:
+                raise ConfigError(
+                    f"The robot {self.name!r} was described with other settings for the stream "
+                    f"{name!r}. Serve with the config that the policy was trained with."
+                )
+        if not robot.transformed:
+            return
+        if self.settings.transform:
+            import_callable(self.settings.transform, f"the transform of {self.name!r}")
+        made = transformed_examples(self.config, self.settings, robot.layouts) or {}
+        for name, recorded in robot.transformed.items():
+            if not are_close(np.array(made.get(name, ())), np.array(recorded)):
+                raise ConfigError(
+                    f"Dataset {self.name!r}: its transform {self.settings.transform!r} gives other "
+                    f"values for {name!r} than in training. Restore the code that the policy was "
+                    "trained with."
+                )
 
     def _real_shapes(
         self, configs: dict[str, StreamConfig], layouts: Layouts

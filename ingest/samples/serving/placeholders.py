@@ -14,6 +14,7 @@ import numpy as np
 from ingest.errors import ConfigError
 
 Sample = dict[str, Any]
+_TOLERANCE = 1e-4  # Of a round trip, relative to a dimension's largest value.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,17 @@ def are_equal(one: Any, other: Any) -> bool:
     """Compares shapes and values, with NaN equal to itself."""
     one, other = np.asarray(one), np.asarray(other)
     return np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
+
+
+def are_close(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Compares two arrays, allowing for the rounding of another machine or of a round trip."""
+    if found.shape != expected.shape:
+        return False
+    size = np.abs(expected.astype(np.float64))
+    of_dimension = size.max(axis=tuple(range(max(size.ndim - 1, 1))))
+    # The second term is for a value near 0 that went through a larger one, as with an offset.
+    limit = _TOLERANCE * of_dimension + 1e-5 * max(size.max(), 1)
+    return bool((np.abs(found - expected.astype(np.float64)) <= limit).all())
 
 
 def _differing_keys(one: Sample, other: Sample) -> set[str]:

@@ -11,13 +11,16 @@ from numpy.typing import ArrayLike
 
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.config import ConfigLike, as_config
-from ingest.errors import ConfigError, did_you_mean
+from ingest.errors import ConfigError, abridged, did_you_mean
 from ingest.samples.numbers.transforms import Values, call_user, padded
 from ingest.samples.sample_transforms import SampleTransforms
 from ingest.samples.serving.actions import Prediction
+from ingest.samples.serving.chunk import ChunkLayout
 from ingest.samples.serving.dataset import ServedDataset
 from ingest.samples.serving.inputs import PolicyInputs, ProcessedValues
 from ingest.samples.serving.placeholders import Placeholder, PlaceholderCall, Sample, are_equal
+from ingest.samples.serving.robot import Robot
+from ingest.samples.serving.session import Session
 from ingest.samples.serving.streams import as_array, check_keys
 
 logger = logging.getLogger("ingest")
@@ -38,6 +41,8 @@ class Preprocessor:
         predicted: The streams that the policy does not take, which an observation may lack. By
             default, those whose name or source starts with `action` or `next.` (unless their
             window is in the past), and those whose window reaches into the future.
+        robot: The dataset's entry of `OpenMixture.robots()`, as of training. It takes the place of
+            the files of statistics, and `session` needs it.
 
     Raises:
         ConfigError: The statistics were computed from another dataset, or with other settings.
@@ -50,6 +55,7 @@ class Preprocessor:
         undo_transform: bool | None = None,
         *,
         predicted: Collection[str] | None = None,
+        robot: Mapping[str, Any] | None = None,
     ) -> None:
         config = as_config(config)
         names = config.mixture.names()
@@ -58,7 +64,9 @@ class Preprocessor:
         if dataset is None or dataset not in names:
             raise ConfigError(f"Name the dataset to serve as. {did_you_mean(dataset or '', names)}")
         self._sample, self._undo_transform = config.sample, undo_transform
-        self._dataset = ServedDataset(config, dataset)
+        self._dataset = ServedDataset(
+            config, dataset, None if robot is None else Robot.parse(robot, dataset)
+        )
         self._streams = self._dataset.streams
         self._transforms = SampleTransforms(config.sample.transforms, is_training=False)
         used = [f"sample.{key}" for key in ("hook", "transforms") if getattr(config.sample, key)]
@@ -72,6 +80,56 @@ class Preprocessor:
         self._predicted = {predicted} if isinstance(predicted, str) else set(predicted)
         for name in self._predicted:
             self._require_stream(name)
+
+    def __repr__(self) -> str:
+        taken = [name for name in self._streams if name not in self._predicted]
+        predicted = [name for name in self._streams if name in self._predicted]
+        return (
+            f"<Preprocessor for {self._dataset.name!r}: takes {abridged(taken, 8) or 'nothing'}; "
+            f"predicts {abridged(predicted, 8) or 'nothing'}>"
+        )
+
+    def session(
+        self,
+        stream: str = "actions",
+        *,
+        inputs: Collection[str] | None = None,
+        observation_fps: float | None = None,
+        hooks_undone: bool = False,
+    ) -> Session:
+        """Starts to serve tick by tick, with the robot's stored keys and a history for windows.
+
+        Args:
+            stream: The stream that the model predicts.
+            inputs: The streams that it takes. By default, all that are not `predicted`.
+            observation_fps: The rate of the robot's ticks. By default, the dataset's.
+            hooks_undone: As for `actions`.
+
+        Returns:
+            An object with `observe(observation)`, `inputs(observation)`, `actions(chunk)`,
+            `update(values)` and `reset()`.
+
+        Raises:
+            ConfigError: There is no `robot`, or no robot could observe an input.
+        """
+        dataset, fps = self._dataset, self._sample.fps
+        if (robot := dataset.robot) is None:
+            raise ConfigError("A session needs the robot's keys. Pass Preprocessor its `robot`.")
+        if inputs is None:
+            inputs = self._streams.keys() - self._predicted - {stream}
+        for name in (stream, *inputs):
+            self._require_stream(name)
+        if stream not in robot.streams:
+            raise ConfigError(f"Dataset {dataset.name!r} has no {stream!r}. Serve as another one.")
+        others, undo = self._streams.keys() - set(inputs), self._undo_transform
+        ours = Preprocessor(dataset.config, dataset.name, undo, predicted=others, robot=dict(robot))
+        window_fps = fps if isinstance(fps, int | float) else robot.fps
+        is_stored = undo is not False or not dataset.settings.transform
+        chunk = ChunkLayout.of(robot, self._streams[stream], window_fps, is_stored)
+        actions = functools.partial(ours.actions, stream=stream, hooks_undone=hooks_undone)
+        return Session(
+            dataset, robot, stream, inputs, chunk, observation_fps, ours.observation, actions
+        )
 
     def observation(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Runs all of training's steps on one observation, other than the random transforms.
