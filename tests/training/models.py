@@ -27,7 +27,7 @@ class Linear(torch.nn.Linear):
     """It has the weights of tests/stored/run-1, and reads the task."""
 
     def __init__(self, description):
-        super().__init__(2, 1)
+        super().__init__(2, 1, bias=False)
 
     def forward(self, batch):
         return self.weight.sum()

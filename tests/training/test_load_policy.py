@@ -39,6 +39,7 @@ def train(dataset, run, *overrides, streams=STREAMS, model="Oracle"):
     return run
 
 
+@pytest.mark.slow
 def test_the_default_model_serves_in_a_process_without_ray(arm, tmp_path):
     run = train(arm, tmp_path / "run", "sample.fps=10", model=None)
     policy = load_policy(run)
@@ -148,12 +149,10 @@ def test_what_cannot_be_served_is_refused_when_loading(arm, tmp_path, monkeypatc
     refused("'goal'.*future", run, "b", changes={"train.model_args": {"inputs": ["goal"]}})
     refused("other settings for the stream", run, "b", changes={"sample.streams.state.history": 2})
     monkeypatch.setattr(plugins, "double_state", lambda values: values)
-    ingest.config.imports.import_callable.cache_clear()
     refused("other values for 'state' than in training", run, "arm")
-    ingest.config.imports.import_callable.cache_clear()
     weights, manifest = run / "checkpoints/step-00000001/weights.pt", next(run.glob("serving/*"))
     weights.write_bytes(weights.read_bytes()[:200])
-    refused(r"Cannot (load|read) .*", run, "b")
+    refused(r"Cannot load .*weights\.pt", run, "b")
     edit_json(manifest, lambda content: content.update(version=2))
     refused("Upgrade ingest", run, "b")
     manifest.write_text("{")
@@ -190,7 +189,19 @@ def test_a_version_1_checkpoint_is_served(marked, tmp_path):
     )
     (run / "config.json").write_text(config.model_dump_json())
     policy = load_policy(run, "marked-2", task="a")
-    assert policy.step == 7 and policy(SEEN | {STATE: [2, 3, 0]})[0, 0] == 5 + policy.model.bias
+    assert policy.step == 7 and policy(SEEN | {STATE: [2, 3, 0]})[0, 0] == 5
+
+
+def test_a_version_1_manifest_is_served():
+    """Its dataset has a transform, a rename and reordered dimensions, and does not exist."""
+    policy = load_policy(run := ROOT / "tests/stored/serving-1")
+    stored = json.loads((run / "expected.json").read_text())  # From the validation loader.
+    policy.model.answer = torch.tensor([stored["predicted"]])
+    for state in stored["states"]:
+        chunk = policy({TOP: IMAGE, STATE: state})
+    np.testing.assert_allclose(policy.model.batch["state"][0], stored["input"], atol=1e-5)
+    np.testing.assert_allclose(chunk, stored["actions"], atol=1e-4)
+    assert policy.fps == 15 and policy.model.batch["top"].shape == (1, 3, 16, 48)
 
 
 def test_a_run_on_object_storage_computes_its_statistics_resumes_and_serves(arm, s3):

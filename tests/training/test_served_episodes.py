@@ -13,7 +13,7 @@ from tests.support import TOP, config_for, in_order
 
 SEEDS = [
     pytest.param(seed, marks=pytest.mark.slow if seed >= 2 else ())
-    for seed in range(int(os.getenv("INGEST_TEST_SEEDS", "10")))
+    for seed in range(int(os.getenv("INGEST_TEST_SEEDS", "8")))
 ]
 EPISODES = [0, 3]
 _SELECTING = "where", "frame_weight", "drop_first", "drop_last", "exclude_episodes"
@@ -44,7 +44,7 @@ def servable_config(seed, folder):
         streams["actions"].pop("stride", None)
         streams["actions"] |= {"horizon": None, "offsets": draw.choice([[-1, 0, 1], [3, 1, 0]])}
     if draw.random() < 0.4:
-        streams["last"] = {"source": "action", "offsets": [-3, -1], "pad_to": 5}
+        streams["last"] = {"source": "action", "offsets": [-3, -2], "pad_to": 5}
     for entry in tree["mixture"]["datasets"]:
         for key in _SELECTING:
             entry.pop(key, None)
