@@ -89,9 +89,11 @@ class Policy:
         except KeyError as error:
             if (key := next(iter(error.args), None)) not in self._sample_keys - batch.keys():
                 raise
-            remedy = "Pass it in the observation, or set `policy.task`."
-            if key != "task":
-                remedy = "If the robot observes it, list it in the model's `input_streams`."
+            remedy = "If the robot observes it, list it in the model's `input_streams`."
+            if key == "task" or str(key).endswith("index"):
+                remedy = "Pass it in the observation" + (
+                    ", or set `policy.task`." if key == "task" else "."
+                )
             raise ingest.ConfigError(
                 f"The model's `predict` reads {key!r}, which the batch lacks. {remedy}"
             ) from error

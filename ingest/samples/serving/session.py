@@ -86,7 +86,7 @@ class Session:
         windows = {name: self._offsets[name] for name in self._needed}
         self._keys.require(observation, [k for k, w in windows.items() if min(w) < max(w) == 0])
         self._append(observation, values)
-        self._unanswered = {k: observation[k] for k in self._keys.of(values)}
+        self._unanswered = {k: observation.get(k) for k in (*self._keys.of(values), "timestamp")}
 
     def update(self, values: Mapping[str, Any]) -> None:
         """Adds keys to the latest tick, such as the action that was then sent."""
