@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
@@ -44,13 +44,13 @@ def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
         description, warnings = mixture.describe(), _validation_warnings(mixture)
         trained_on = state["datasets"] if state else {}
         if absent := statistics.absent_groups(mixture.config, description, trained_on):
-            bar.set_description("Starting the trainers")
             trainers.prepare(description)  # A bad model is refused before the long scan.
             bar.set_description("Computing statistics")
             mixture = mixture.with_config(statistics.with_location(mixture.config))
-            # That may start Ray, which then serves the loader too.
-            call = trainers.call if isinstance(trainers, LocalTrainer) else _call_here
-            call(statistics.compute, mixture.config, absent)
+            if isinstance(trainers, LocalTrainer):  # If this starts Ray, the loader reuses it.
+                trainers.call(statistics.compute, mixture.config, absent)
+            else:
+                statistics.compute(mixture.config, absent)
         bar.set_description("Planning")
         if not saved:  # Before the statistics are copied, so that an error names the user's files.
             mixture.validate()
@@ -75,10 +75,6 @@ def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
             trainers.fit(Job(mixture, description))
             summary = _finish_summary(run_dir, warnings, started_at)
     return summary | {"run_dir": settings.run_dir}
-
-
-def _call_here(function: Callable[..., None], *arguments: Any) -> None:
-    function(*arguments)
 
 
 def _finish_summary(run_dir: RunDir, warnings: list[str], started_at: float) -> dict[str, Any]:

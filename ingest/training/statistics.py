@@ -3,8 +3,6 @@
 import logging
 import posixpath
 from collections.abc import Collection
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import unquote
 
@@ -57,31 +55,10 @@ def with_location(config: ingest.Config) -> ingest.Config:
 
 def compute(config: ingest.Config, groups: list[str]) -> None:
     """Writes the statistics of these groups, and of no others, to `sample.norm_stats`."""
-    location = str(config.sample.norm_stats)
+    location = config.sample.norm_stats
     listed = ", ".join(groups[:6]) + f" and {len(groups) - 6:,} more" * (len(groups) > 6)
     logger.warning("Computing the missing statistics of %s, into %s.", listed, location)
-    filesystem, root = ingest.filesystem(location, config.mixture.storage_options)
-    retry_s = 0 if isinstance(filesystem, pafs.LocalFileSystem) else config.loader.retry_s
-
-    def write(path: str, source: Path) -> None:
-        with ingest.atomic_write(path, filesystem) as file:
-            file.write(source.read_bytes())
-
-    with TemporaryDirectory() as scratch:
-        if location.endswith(".json"):
-            files = {root: Path(ingest.stats(config, Path(scratch, _FILE))["out"])}
-        else:
-            results = ingest.stats(config, scratch)["groups"]
-            paths = [Path(results[group]["file"]) for group in groups]
-            files = {posixpath.join(root, path.parent.name, _FILE): path for path in paths}
-        try:
-            for path, source in files.items():
-                ingest.retrying(retry_s)(write, path, source)
-        except OSError as error:
-            raise ingest.SetupError(
-                f"Cannot write statistics to {location}: {error}. Choose another "
-                "sample.norm_stats, or unset it to keep them in train.run_dir."
-            ) from None
+    ingest.stats(config, groups=groups)
 
 
 def _in_run(config: ingest.Config) -> str:
