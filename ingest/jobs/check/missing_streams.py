@@ -77,9 +77,8 @@ class Inventory:
         if not (keys := sorted(self.unreadable(kind))):
             return ""
         cause = next((self.probe.faults[key] for key in keys if key in self.probe.faults), "")
-        return (
-            f"Too few episodes of {' and '.join(keys)} can be read{': ' if cause else '.'}{cause}"
-        )
+        problem = f"Too few episodes of {' and '.join(keys)} can be read"
+        return f"{problem}: {cause}" if cause else f"{problem}."
 
     def vector_options(self, role: Role) -> list[list[str]]:
         """Returns the sources that could be the state or the action, best first.

@@ -9,7 +9,7 @@ from pathlib import Path
 from ingest.catalog.parallel import for_each_dataset, io_map
 from ingest.config import Config, parse_config
 from ingest.config.fields import absolute
-from ingest.datasets.choose import open_source, open_store
+from ingest.datasets.choose import is_dataset, open_source, open_store
 from ingest.datasets.discover import find_datasets, identity
 from ingest.errors import ConfigError
 
@@ -22,12 +22,14 @@ def find_mixture(paths: Sequence[str], overrides: Sequence[str]) -> Config:
         raise ConfigError("Give at least one dataset, or a folder of datasets.")
     storage = [text for text in overrides if text.lstrip("-").startswith(_STORAGE_OVERRIDES)]
     given = parse_config({"mixture": {"datasets": [{"path": path} for path in paths]}}, storage)
+    has_format = any(text.partition("=")[0].endswith(".format") for text in overrides)
 
     def search(number: int) -> list[str]:
         store = open_store(given, number)
+        if has_format:  # Only that format knows what its datasets look like.
+            return [store.location]
         found = find_datasets(store, io_map(given), given.loader.retry_s)
-        is_absent = found == [store.location] and not store.exists("")
-        if is_absent and not any(".format" in text for text in overrides):
+        if found == [store.location] and not (is_dataset(store) or store.exists("")):
             open_source(given, number)  # Its error explains a mistyped path.
         return found
 

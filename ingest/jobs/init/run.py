@@ -18,8 +18,9 @@ from ingest.storage.files import Store
 
 PathLike = str | os.PathLike[str]
 _HEADER = (
-    'Written by `ingest init`. It trains as it is, but each "Guess:" is worth a look. After a '
-    "change, run `ingest check` on this file. Every setting is in docs/reference/settings.md."
+    'Written by `ingest init`. It trains as it is, but each "Guess:" is worth a look. To give a '
+    "dataset another source, write `sources: {stream: source}` in its entry. After a change, run "
+    "`ingest check` on this file. Every setting is in docs/reference/settings.md."
 )
 
 
@@ -51,11 +52,11 @@ def init(
         DataError: Nothing exists at one of the paths.
         StorageError: Reads kept failing.
     """
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    given = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     out, overrides = os.fspath(out), list(overrides)
     file = config_file(out, force)
     of_sample = [text for text in overrides if text.lstrip("-").startswith("sample")]
-    base = find_mixture(list(map(os.fspath, given)), [t for t in overrides if t not in of_sample])
+    base = find_mixture(given, [text for text in overrides if text not in of_sample])
     trial = Trial(_with_defaults(base, file), of_sample)
     draft = trial.run()
     whole = draft.config.replace({"mixture.validation_fraction": 0})
@@ -107,7 +108,10 @@ def _explain_defaults(draft: Draft) -> None:
     if datasets[1:] and datasets[0].weight is None:
         reason = "each dataset's share of the samples follows its number of frames."
         draft.guess(("datasets",), reason, ["give every dataset a `weight`"])
-    text = "`ingest train` computes the statistics: for each `group`, or else for each dataset."
+    text = (
+        "`ingest train` computes the statistics, for each `group` or else for each dataset. Run "
+        "`ingest stats` for a loop of your own, or if you change a stream after the first run."
+    )
     draft.comment(("sample", "norm_stats"), text)
     draft.comment(("train", "run_dir"), "Training again with the same folder resumes the run.")
 

@@ -38,9 +38,9 @@ class Camera:
     @classmethod
     def named(cls, *names: str) -> "Camera":
         words = [word for name in names for word in words_of(name) if word not in _FILLERS]
-        mount = next((m for m, known in _MOUNTS.items() if known.intersection(words)), "scene")
+        mount = next((m for m, known in _MOUNTS.items() if known.intersection(words)), None)
         view = next((v for v, known in _SCENE_VIEWS.items() if known.intersection(words)), None)
-        return cls(mount, side_of(words), view or "unknown", frozenset(words))
+        return cls(mount or "scene", side_of(words), view or "unknown", frozenset(words))
 
     @property
     def rank(self) -> tuple[bool, int, bool]:
