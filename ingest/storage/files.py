@@ -103,7 +103,12 @@ class Store:
         """Lists the files and subfolders directly in a folder, sorted, without hidden ones."""
         selector = pafs.FileSelector(self.path(folder), allow_not_found=True)
         found = self._query(folder, lambda: self.filesystem.get_file_info(selector))
-        visible = (entry for entry in found if not entry.base_name.startswith("."))
+        try:
+            visible = [entry for entry in found if not entry.base_name.startswith(".")]
+        except UnicodeDecodeError as error:
+            raise DataError(
+                f"{self.label(folder)} holds {error.object!r}, a name that is not UTF-8. Rename it."
+            ) from None
         return sorted(visible, key=lambda entry: entry.base_name)
 
     def files_under(self, folder: str) -> list[str]:

@@ -1,6 +1,7 @@
 """`init` writes a config that `check` passes and that gives the right samples."""
 
 import json
+import os
 import shlex
 import shutil
 
@@ -197,6 +198,9 @@ def test_nothing_is_overwritten_or_resumed_unasked(tmp_path):
         ingest.init("a")
     with pytest.raises(ingest.DataError, match="Nothing exists"):
         ingest.init(["a", "typo"], force=True)
+    (tmp_path / "b" / os.fsdecode(b"\xff")).mkdir(parents=True)
+    with pytest.raises(ingest.DataError, match="not UTF-8"):
+        ingest.init(".", force=True)
     assert file.read_text() == "mine"
     result = json.loads(command_here("init", "a", "--force", "--json").stdout)
     assert ingest.load_config(file).train.run_dir == result["run_dir"] == f"{tmp_path}/runs/mix-2"

@@ -83,8 +83,9 @@ class Trial:
                 if found.vectors[stream]
             }
             counts = Counter(shape[:-1] for shape in shapes.values())
+            usual = max(sorted(counts), key=counts.__getitem__, default=())
             for name, shape in shapes.items():
-                if shape[:-1] != counts.most_common(1)[0][0]:
+                if shape[:-1] != usual:
                     reason = f"Its {stream} stream has the shape {list(shape)}, which cannot be "
                     self._leave_out(name, f"{reason}padded to the others'. Train on it separately.")
 
