@@ -54,11 +54,9 @@ def describe(result: Result) -> str:
         for title, count in (counts | {"kept": d["frames"]}).items():
             lines.append(f"  {title:<24}{count:>13,}{count / stored:>8.1%}")
         lines.append(f"  {'share of samples':<37}{d['share']:>8.1%}")
-        spread = f", from {seen['least']:,.2f} to {seen['most']:,.2f} by its weight"
-        lines.append(
-            f"  A frame is seen {seen['mean']:,.2f} times in train.steps"
-            f"{spread if seen['least'] < seen['most'] else ''}."
-        )
+        mean, least, most = (_times(seen[key]) for key in ("mean", "least", "most"))
+        spread = f", from {least} to {most} by its weight" if least != most else ""
+        lines.append(f"  A frame is seen {mean} times in train.steps{spread}.")
         if short := d["too_short"]:
             listed = ", ".join(map(str, short[:10])) + (", …" if len(short) > 10 else "")
             lines.append(f"  Episodes too short for a whole window: {len(short):,} ({listed}).")
@@ -74,6 +72,10 @@ def describe(result: Result) -> str:
     for name, shape in result["shapes"].items():
         lines.append(f"  {name}: {result['dtypes'][name]}{f' {list(shape)}' if shape else ''}")
     return "\n".join([*lines, f"\nMemory: {_memory(result['memory'])}"])
+
+
+def _times(count: float) -> str:
+    return f"{count:.2g}" if 0 < count < 0.1 else f"{count:,.2f}"
 
 
 def _dimensions(dataset: Result) -> Iterator[str]:

@@ -99,14 +99,14 @@ def measure(batches: Batches, block_size: int, seconds: float) -> dict[str, Any]
                 size = block_size * max(_BLOCKS_PER_WORKER * stats.workers, 1)
                 next_round = (next_round if marks else count) + size
                 marks[2:] = [_Mark(len(episodes), now, copy.deepcopy(stats))]
-                if now - marks[0].time >= seconds:
+                if now - _first_counted(marks).time >= seconds:
                     break
-            bar.update(min(now - marks[0].time, seconds) - bar.n)
+            bar.update(min(now - _first_counted(marks).time, seconds) - bar.n)
     includes_start_up = not marks or marks[-1].time - marks[0].time < min(seconds, _MIN_STEADY_S)
     if includes_start_up:
         first, last = start, _Mark(len(episodes), arrivals[-1], stats)
-    else:  # The first round has the workers' imports, so it counts only if it is the only one.
-        first, last = marks[len(marks) > 2], marks[-1]
+    else:
+        first, last = _first_counted(marks), marks[-1]
     waits = np.diff(arrivals[first.batches : last.batches + 1])
     return _gained(first, last) | {
         "includes_start_up": includes_start_up,
@@ -118,6 +118,11 @@ def measure(batches: Batches, block_size: int, seconds: float) -> dict[str, Any]
         "episodes_per_batch": float(np.mean(episodes[first.batches : last.batches])),
         "skipped": stats.skipped.total(),
     }
+
+
+def _first_counted(marks: list[_Mark]) -> _Mark:
+    """The first round has the workers' imports, so it counts only if it is the only one."""
+    return marks[1] if len(marks) > 2 else marks[0]
 
 
 def _gained(first: _Mark, last: _Mark) -> dict[str, Any]:

@@ -44,11 +44,11 @@ def measured(monkeypatch, pool, size, seconds):
 @pytest.mark.parametrize(("period_s", "lag_s"), [(0.5, 0), (9, 0), (9, 1.2), (100, 3)])
 @pytest.mark.parametrize("seconds", [1, 20])
 def test_bursts_and_slow_sources_give_the_true_rate(monkeypatch, workers, period_s, lag_s, seconds):
-    found = measured(monkeypatch, pool := Pool(workers, period_s, lag_s, 32), 32, seconds)
+    found = measured(monkeypatch, Pool(workers, period_s, lag_s, 32), 32, seconds)
     assert found["samples_per_s"] == pytest.approx(2 * 32 * workers / period_s)
     assert found["samples_per_s"] == pytest.approx(8 / found["wait_s"]["mean"])
     assert found["stage_ms"] == {"read": pytest.approx(10)}
-    assert not found["includes_start_up"] and pool.now - 30 < seconds + period_s
+    assert not found["includes_start_up"] and seconds <= found["seconds"] < seconds + period_s
 
 
 def test_a_stream_that_ends_in_its_first_burst_includes_the_start(monkeypatch):

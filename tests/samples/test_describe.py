@@ -75,7 +75,7 @@ def test_a_range_of_some_episodes_says_so(damaged, monkeypatch):
     entries = [{"path": damaged, "exclude_episodes": [1]}] * 70
     datasets, printed = described(config_for(entries, NUMBERS))
     assert {dataset["ranges_of"]["episodes"] for dataset in datasets} == {1}
-    assert printed.count("in 1 of its 6 episodes") == 20
+    assert printed.count("in 1 of its 6 episodes") == 20 and "seen 0.00054 times" in printed
 
 
 def test_no_rows_are_read_unless_ranges_are_asked_for(marked, monkeypatch):
