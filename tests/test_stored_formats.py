@@ -79,3 +79,28 @@ def test_a_version_1_state_in_a_trainers_checkpoint(marked):
     loader.load_state_dict(options.state)
     assert config.loader.seed == 4
     assert sorted(joined(loader)["position"]) == [*range(32, 128), *range(192, 300)]
+
+
+def test_a_version_2_state_whose_frames_changed_in_its_pass(marked):
+    """Episodes have left and come back, and a rule was set. It takes a further change too."""
+    stored = json.loads((STORED / "changes-2.json").read_text())
+    for key, excluded in ("next", []), ("next_without_episode_4", [4]):
+        entry = {"path": marked, "exclude_episodes": excluded} | stored["settings"]
+        config = config_for(entry, NUMBERS | {TOP: {}}, "mixture.validation_fraction=0.2")
+        found = plan_of(config, read_state(stored["state"])).samples(0, 128)
+        assert [found.episode_slot.tolist(), found.frame.tolist()] == stored[key]
+
+
+def test_a_version_1_checkpoint_takes_an_exclusion(marked):
+    state = read_state(json.loads((STORED / "trainer-1.json").read_text())["data"])
+    plans = [
+        plan_of(
+            config_for({"path": marked, "exclude_episodes": e}, NUMBERS, passes=1, seed=4), state
+        )
+        for e in ([], [3])
+    ]
+    before, after = (
+        sorted(zip(found.episode_slot, found.frame, strict=True))
+        for found in (plan.samples(0, 300) for plan in plans)
+    )
+    assert after == [frame for frame in before if frame[0] != 3] != before

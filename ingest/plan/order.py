@@ -15,6 +15,7 @@ A keyed permutation then orders the runs, say C A D B, so draws 0 to 3 are the f
 that are left over after an episode's whole runs are pooled, and come at the end of the pass.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -32,6 +33,14 @@ def _stride(size: int) -> int:
     golden = size * (math.sqrt(5) - 1) / 2
     steps = sorted(range(max(1, int(golden) - 8), int(golden) + 9), key=lambda s: abs(s - golden))
     return next((step for step in steps if math.gcd(step, size) == 1), 1)
+
+
+@functools.lru_cache(maxsize=16)
+def _strides(gop: int) -> tuple[Ints, Ints]:
+    """Returns the stride for each size up to `gop`, and its inverse modulo that size."""
+    strides = [_stride(size) for size in range(gop + 1)]
+    inverses = [pow(stride, -1, max(size, 1)) for size, stride in enumerate(strides)]
+    return np.array(strides), np.array(inverses)
 
 
 def _cut_at_gops(cohort: Cohort) -> Ints:
@@ -84,7 +93,7 @@ class FrameOrder:
         self._gop, self._run_length = np.array([[r.gop, r.length] for r in gop_runs]).T
         # The key is by name, so that adding or removing a dataset does not reorder the others.
         self._key = hash64(seed, np.array([text_key(cohort.name) for cohort in cohorts]))
-        self._stride = np.array([_stride(size) for size in range(self._gop.max() + 1)])
+        self._stride, self._inverse_stride = _strides(int(self._gop.max()))
         # The frames left after each range's whole GOP runs are pooled, so no run straddles a GOP.
         leftover = self._length % np.repeat(self._run_length, counts)
         self._in_runs = self._length - leftover
@@ -147,8 +156,7 @@ class FrameOrder:
         size = np.minimum(gop, self._length[range_number] - gop_start)
         first = self._start[range_number] + gop_start
         rotation = below(hash64(key, self._episode_slot[range_number], first), size)
-        inverse = np.array([pow(int(s), -1, max(n, 1)) for n, s in enumerate(self._stride)])
-        step = gop_start + (offset % gop - rotation) * inverse[size] % size
+        step = gop_start + (offset % gop - rotation) * self._inverse_stride[size] % size
 
         entry, past = self._whole.entry(0, range_number, step), step - self._in_runs[range_number]
         if (in_pool := past >= 0).any():

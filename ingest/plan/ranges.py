@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from ingest.arrays import Ints
 
 Pairs = list[tuple[int, int]]  # `Ranges` in the form that JSON holds.
-_CHUNK = 1 << 16
+_CHUNK, _LARGEST = 1 << 16, 2**63 - 1
 
 
 class Ranges:
@@ -35,13 +35,16 @@ class Ranges:
         return Ranges.union([self, other])
 
     def __and__(self, other: "Ranges") -> "Ranges":
-        return self - other._complement()
+        return self - other._complement() if self and other else Ranges()
 
     def __sub__(self, other: "Ranges") -> "Ranges":
-        return (self._complement() | other)._complement()
+        return (self._complement() | other)._complement() if self and other else self
 
     def __xor__(self, other: "Ranges") -> "Ranges":
         return Ranges(np.setxor1d(self.pairs.ravel(), other.pairs.ravel(), assume_unique=True))
+
+    def __bool__(self) -> bool:
+        return len(self.pairs) > 0
 
     def __len__(self) -> int:
         return int(np.diff(self.pairs).sum())
@@ -92,7 +95,7 @@ class Ranges:
         return self.pairs[pair, 0] + n - before[pair]
 
     def _complement(self) -> "Ranges":
-        return Ranges(np.concatenate([[0], self.pairs.ravel(), [np.iinfo(np.int64).max]]))
+        return Ranges(np.concatenate([[0], self.pairs.ravel(), [_LARGEST]]))
 
 
 def as_pairs(ranges: Ranges) -> Pairs:

@@ -50,7 +50,9 @@ class PassOrder:
 
     def draws_of(self, frames: Ranges) -> Ranges:
         """Returns the draws that give any of these frames, which must all be the cohort's."""
-        if not (self._weighted and len(frames)):
+        if not frames:
+            return frames
+        if not self._weighted:
             return self._order.draws_of(frames, self._number, self._shuffle)
         chunks = Ranges([0, self.size]).chunks()  # Weighted draws have no inverse.
         return Ranges.union(

@@ -75,3 +75,18 @@ def test_a_stored_runs_config_has_its_split_and_a_new_runs_has_the_new_one(store
     assert episodes(ingest.load_config(STORED / "config.json")) == saved["held_out"][:2]
     (file := tmp_path / "config.json").write_text(config.model_dump_json())
     assert episodes(ingest.load_config(file)) == episodes(config) != saved["held_out"][:2]
+
+
+def test_a_stored_run_keeps_its_split_when_episodes_are_left_out(stored):
+    config, saved = stored
+    without = config.replace({"mixture.datasets.0.exclude_episodes": [2, 3, 9]})
+    (loader := local_loader(without)).load_state_dict(saved["state"])
+    state, gone = loader.state_dict(), [2, 9, *saved["held_out"]]
+    expected = {index for index in range(144) if index // 9 not in gone} - set(saved["delivered"])
+    assert sorted(joined(loader)["index"]) == sorted(expected)
+    assert episodes(ingest.pin_commits(without, state)) == saved["held_out"][1:]
+    # That release chose the split among the listed episodes.
+    with pytest.raises(ingest.ConfigError, match=r"would move.*use exclude_episodes"):
+        local_loader(config.replace({"mixture.datasets.0.episodes": [0, 1, 4]})).load_state_dict(
+            state
+        )

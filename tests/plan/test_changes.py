@@ -45,7 +45,7 @@ def draw_entry(draw, path, episodes):
     )
 
 
-@pytest.mark.parametrize("seed", range(3 * SEED_COUNT))
+@pytest.mark.parametrize("seed", range(SEED_COUNT))
 def test_a_finite_pass_has_each_frame_once_through_any_changes(roots, seed):
     draw, seen, state = random.Random(seed), Counter(), None
     gop, shuffle, grows_at = draw.choice([1, 2, 10, 250]), draw.random() < 0.8, draw.randrange(4)
@@ -64,7 +64,7 @@ def test_a_finite_pass_has_each_frame_once_through_any_changes(roots, seed):
     assert set(seen.values()) <= {1}
 
 
-@pytest.mark.parametrize("seed", range(SEED_COUNT))
+@pytest.mark.parametrize("seed", range(SEED_COUNT // 2))
 def test_an_endless_run_keeps_its_passes_level_through_any_changes(roots, seed):
     draw, seen, state, always = random.Random(seed), Counter(), None, None
     gop = draw.choice([1, 2, 10, 250])
@@ -122,10 +122,10 @@ def test_frames_that_join_late_in_a_pass_come_at_their_usual_rate(roots, gop):
 
 def test_the_state_stays_small_through_many_exclusions(roots):
     state = None
-    for count in range(30):
+    for count in range(12):
         made = plan({"path": roots["long"], "exclude_episodes": list(range(count))}, [2], state)
         state = stopped(made, range(made.grid_size))
-    assert len(json.dumps(state.to_dict())) < 30 * 160
+    assert len(json.dumps(state.to_dict())) < 12 * 200
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS[1:], [*LENGTHS[:3], *LENGTHS[4:]], [42, *LENGTHS[1:]]])

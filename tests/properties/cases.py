@@ -31,7 +31,7 @@ FRAME_WEIGHT = {
     "CASE WHEN frame_index % 2 = 0 THEN 3 ELSE 0 END": lambda row: 3 * (1 - row["frame_index"] % 2),
     "least(exp(coalesce(score, 0)), 2)": lambda row: min(math.exp(np.nan_to_num(row["score"])), 2),
 }
-TWINS = WHERE | FRAME_WEIGHT
+TWINS = WHERE | FRAME_WEIGHT | {"labels.grade > 0": lambda row: row["grade"] > 0}
 PROMPTS = {"task 0": ["task 0", "do the first task"]}
 _CODE = "tests.properties.user_code"
 
@@ -125,11 +125,50 @@ def _with_clips(draw, config, is_whole):
             entry |= draw.maybe(0.4, camera_lag={TOP: draw.choice([-1, 1, 2])})
         if is_whole:
             changed["sample"]["whole_windows"] = True
-        # Episode 0 is never held out, and the young robots have it too.
-        kept = (reference.frame_weights(changed, n, TWINS) for n in range(len(entries)))
-        if all(sum(episode == 0 for episode, _ in frames) >= 2 for frames in kept):
+        if _has_frames(changed):
             return changed
     return config
+
+
+def with_other_frames(draw, config, scratch, missing=0):
+    """Returns the config with other episodes, margins or rules. It may edit a table in `scratch`.
+
+    It names none of the last `missing` episodes.
+    """
+    for _ in range(50):
+        changed = copy.deepcopy(config)
+        for entry in changed["mixture"]["datasets"]:
+            later = range(1, len(LENGTHS[entry["name"]]) - missing)
+            entry |= draw.maybe(0.5, exclude_episodes=draw.sample(later, draw.choice([0, 1, 2])))
+            entry |= draw.maybe(0.1, episodes=[0, *draw.sample(later, 2)])
+            entry |= draw.maybe(0.2, drop_last=draw.choice([0, 1, 3]))
+            entry |= draw.maybe(0.15, where=draw.choice(sorted(WHERE)))
+            entry |= draw.maybe(0.1, frame_weight=draw.choice(sorted(FRAME_WEIGHT)))
+            if draw.random() < 0.3:
+                table = _write_labels(draw, entry["name"], scratch)
+                entry |= {"tables": {"labels": str(table)}, "where": "labels.grade > 0"}
+        if _has_frames(changed):
+            return changed
+    return config
+
+
+def _write_labels(draw, name, scratch):
+    rows = [
+        f"{episode},{frame},{draw.randrange(4)}\n"
+        for episode, length in enumerate(LENGTHS[name])
+        for frame in range(length)
+    ]
+    (path := scratch / f"{name}.csv").write_text(
+        "episode_index,frame_index,grade\n" + "".join(rows)
+    )
+    return path
+
+
+def _has_frames(config):
+    """Episode 0 is never held out, and the young robots have it too."""
+    numbers = range(len(config["mixture"]["datasets"]))
+    kept = (reference.frame_weights(config, number, TWINS) for number in numbers)
+    return all(sum(episode == 0 for episode, _ in frames) >= 2 for frames in kept)
 
 
 def _dataset(draw, name, robots):

@@ -4,6 +4,7 @@ It uses pyarrow, PyAV and NumPy, and nothing of `ingest`. A config is a plain di
 a Python twin of each SQL expression, since nothing here speaks SQL.
 """
 
+import csv
 import functools
 import json
 import pkgutil
@@ -53,6 +54,12 @@ def read_dataset(path):
     return info["fps"], episodes
 
 
+def _side_table(path):
+    lines = csv.DictReader(Path(path).read_text().splitlines())
+    rows = [{key: int(cell) for key, cell in line.items()} for line in lines]
+    return {(row["episode_index"], row["frame_index"]): row for row in rows}
+
+
 def _json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -70,10 +77,14 @@ def _decode(path):
 def frame_weights(config, number, twins):
     """Returns the weight of each (episode, frame) that a dataset keeps, in either split."""
     entry, kept = config["mixture"]["datasets"][number], {}
+    labels = _side_table(entry["tables"]["labels"]) if "tables" in entry else {}
     for episode, rows in read_dataset(entry["path"])[1].items():
         if episode in entry.get("exclude_episodes", ()):
             continue
-        for frame, row in enumerate(rows):
+        if episode not in entry.get("episodes", [episode]):
+            continue
+        for frame, stored in enumerate(rows):
+            row = stored | labels.get((episode, frame), {})
             if not entry.get("drop_first", 0) <= frame < len(rows) - entry.get("drop_last", 0):
                 continue
             if not _starts_a_sample(config, number, episode, frame):

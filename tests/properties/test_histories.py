@@ -10,10 +10,23 @@ from collections import Counter
 import pytest
 
 import ingest
+from ingest.catalog import open_catalog
 from ingest.plan.state_io import read_state
-from tests.properties.cases import LENGTHS, Draw
+from ingest.samples import memory
+from tests.properties.cases import LENGTHS, Draw, with_other_frames
 from tests.properties.checks import Case, episodes_of
 from tests.support import local_loader
+
+
+@pytest.fixture(autouse=True)
+def small_blocks_can_be_split(monkeypatch):
+    monkeypatch.setattr(memory, "_MIN_BLOCK_BYTES", 0)
+
+
+def with_little_memory(config, samples):
+    """Leaves room for the trainer's batches and for blocks of so many samples."""
+    plan = memory.plan_memory(open_catalog(config), samples)
+    return config.replace({"loader.memory_gb": (plan.total(0) + 1) / memory.GB})
 
 
 class Job:
@@ -22,6 +35,8 @@ class Job:
     def __init__(self, draw, case, state):
         self._draw, self._case = draw, case
         world_size, config = draw.choice([1, 2, 3]), case.config
+        if draw.random() < 0.3:
+            config = with_little_memory(config, draw.choice([2, 5]))
         # The second kind gets its blocks out of order, as from a pool of workers.
         make = draw.choice([ingest.loader, local_loader])
         self.loaders = [
@@ -62,38 +77,47 @@ def changed(case, draw, young_robots=None):
     return dataclasses.replace(case, tree=tree)
 
 
-def test_a_run_that_is_stopped_and_changed_gives_each_frame_its_due(case, young_robots):
+def test_a_run_that_is_stopped_and_changed_gives_each_frame_its_due(case, young_robots, tmp_path):
+    """In two of three cases, each start also selects other frames."""
     draw, passes = Draw(case.seed), case.tree["loader"].get("passes")
-    frames, seen, state = case.frequencies(), Counter(), None
-    young = changed(case, draw, young_robots).frequencies()
-    starts_young = draw.randrange(3)
-    for start in range(3):
-        is_young = start < starts_young
-        job = Job(draw, changed(case, draw, young_robots if is_young else None), state)
-        steps = draw.randrange(2, 6)
-        if passes:  # A sample is to be left for each rank of the next start.
-            left = passes * len(young if is_young else frames) - seen.total()
+    seen, state, starts_young = Counter(), None, draw.randrange(3)
+    always, weighted = set(case.frequencies()), set()
+    for start in range(4):
+        is_young, now = start < starts_young, case
+        if case.seed % 3:
+            tree = with_other_frames(draw, case.tree, tmp_path, missing=int(is_young))
+            now = dataclasses.replace(case, tree=tree)
+        always &= now.frequencies().keys()
+        weighted |= {
+            n for n, e in enumerate(now.tree["mixture"]["datasets"]) if "frame_weight" in e
+        }
+        now = changed(now, draw, young_robots if is_young else None)
+        job, frames = Job(draw, now, state), now.frequencies()
+        steps = draw.randrange(2, 6) if start < 3 else 8
+        if passes:  # Half is left, so that each rank of the next start has some.
+            left = sum(passes - seen[place] for place in frames) // (2 * passes)
             steps = min(steps, (left - 3) // (job.loaders[0].batch_size * len(job.loaders)))
-        seen.update(job.train(steps) if steps > 1 else ())
+        places = job.train(None) if passes and start == 3 else job.train(steps) if steps > 1 else []
+        assert set(places) <= frames.keys()
+        seen.update(places)
         state = job.stop()
-    job = Job(draw, changed(case, draw), state)
-    seen.update(job.train(None if passes else 8))
-    state = job.stop()
-    if passes:
-        assert seen == dict.fromkeys(frames, passes)
+    if passes:  # A frame that joins in the second pass has missed the first.
+        assert {seen[place] for place in (frames if passes == 1 else always)} <= {passes}
+        assert frames.keys() <= seen.keys() and max(seen.values()) == passes
         return
     # Ending the run with the last pass that it has begun must fill every gap, and repeat nothing.
     parts = [part for part in read_state(state).end_phase().values() if part.consumed]
-    tree = copy.deepcopy(case.tree)
-    tree["loader"]["passes"] = most = max(part.consumed[-1][1] // part.frames + 2 for part in parts)
-    finite = dataclasses.replace(case, tree=tree)
-    seen.update(Job(draw, finite, state).train(None))
-    entries, is_shuffled = tree["mixture"]["datasets"], tree["loader"].get("shuffle", True)
-    assert seen.keys() == frames.keys() or any("frame_weight" in entry for entry in entries)
-    for number, entry in enumerate(entries):
-        counts = [seen[place] for place in frames if place[0] == number]
-        assert sum(counts) == most * len(counts)
-        assert set(counts) <= {most} or ("frame_weight" in entry and is_shuffled)
+    tree = copy.deepcopy(now.tree)
+    most = max(part.consumed[-1][1] // max(part.frames, 1) + 2 for part in parts)
+    tree["loader"]["passes"] = most
+    seen.update(Job(draw, dataclasses.replace(case, tree=tree), state).train(None))
+    assert frames.keys() <= seen.keys()
+    for number in range(len(tree["mixture"]["datasets"])):
+        counts = [seen[place] for place in always if place[0] == number]
+        assert sum(counts) == most * len(counts) or (case.seed % 3 and number in weighted)
+        if number not in weighted or not tree["loader"].get("shuffle", True):
+            assert set(counts) <= {most}
+            assert all(count <= most for place, count in seen.items() if place[0] == number)
 
 
 def test_epochs_that_are_stopped_by_length_are_whole(case):

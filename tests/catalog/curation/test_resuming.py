@@ -7,8 +7,21 @@ import numpy as np
 import pytest
 
 import ingest
-from tests.catalog.curation.support import LENGTHS, config_with, frames_where, pairs
-from tests.support import NUMBERS, TOP, in_order, joined, local_batches, write_marked
+from ingest.plan import changes, records
+from ingest.samples.pipeline import Pipeline
+from tests.catalog.curation.support import LENGTHS, config_with, frames_where, kept, pairs
+from tests.support import (
+    NUMBERS,
+    TOP,
+    config_for,
+    data_file,
+    edit_column,
+    in_order,
+    joined,
+    local_batches,
+    local_loader,
+    write_marked,
+)
 
 
 def taken(config, count=None, state=None):
@@ -92,3 +105,151 @@ def test_a_change_to_old_episodes_is_no_growth(tmp_path):
     grown(tmp_path / "a", [41, 59, 30])
     with pytest.raises(ingest.ConfigError, match="Dataset 'a' has changed"):
         taken(config, 1, state)
+
+
+def run_through(root, *starts, between=lambda: None):
+    """Takes two batches with each start's settings, and with the last the rest of one pass."""
+    seen, state = [], None
+    for settings in starts:
+        config = config_with(root, NUMBERS, "loader.passes=1", "loader.batch_size=8", **settings)
+        found, state = taken(config, None if settings is starts[-1] else 2, state)
+        seen += pairs(found)
+        between()
+    assert len(set(seen)) == len(seen)
+    return set(seen), set(pairs(found))
+
+
+def label(path, bad):
+    lines = [f"{episode},{int(episode != bad)},{1 + episode}\n" for episode in range(4)]
+    path.write_text("episode_index,ok,weight\n" + "".join(lines))
+    return {"tables": {"labels": str(path)}, "where": "labels.ok = 1"}
+
+
+@pytest.mark.parametrize("lists_frames", [True, False])
+def test_rules_that_change_twice_in_a_pass(labelled, monkeypatch, lists_frames):
+    """A quantile selects other frames of every episode when one is left out."""
+    if not lists_frames:  # As with a large dataset.
+        monkeypatch.setattr(records, "_SPARE_BYTES", 0)
+        monkeypatch.setattr(changes.Changes, "_shorter", lambda self, before, after, record: record)
+    idle = {"drop_idle": {"stream": "state", "dims": [2], "threshold": 0.5, "min_idle": 1}}
+    idle["drop_idle"] |= {"min_moving": 1, "trim_end": 0}
+    median = {"where": "index > quantile_cont(index, 0.3) OVER ()"}
+    last = median | {"exclude_episodes": [3]}
+    seen, rest = run_through(labelled, idle, median, last)
+    assert rest <= set(kept(labelled, **last)) <= seen
+
+
+def test_a_side_table_that_is_edited_and_then_deleted(labelled, tmp_path):
+    path = tmp_path / "labels.csv"
+    edits = iter([lambda: label(path, 2), path.unlink, lambda: None])
+    starts = label(path, 0), label(path, 0), {"exclude_episodes": [1]}
+    seen, rest = run_through(labelled, *starts, between=lambda: next(edits)())
+    assert rest <= set(frames_where(lambda episode, _: episode != 1)) <= seen
+
+
+def test_a_side_table_whose_frames_were_too_many_to_list(labelled, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_NEEDED_BYTES", 0)
+    first = label(tmp_path / "labels.csv", 0)
+    with pytest.raises(ingest.ConfigError, match=r"too many.*an additional table"):
+        run_through(labelled, first, dict(first), between=lambda: label(tmp_path / "labels.csv", 2))
+    first, more = label(tmp_path / "labels.csv", 0), label(tmp_path / "more.csv", 2)
+    tables = first["tables"] | {"more": more["tables"]["labels"]}
+    seen, rest = run_through(labelled, first, {"tables": tables, "where": "more.ok = 1"})
+    assert rest <= set(frames_where(lambda episode, _: episode != 2)) <= seen
+
+
+def test_an_episode_that_breaks_can_be_left_out(tmp_path):
+    root = write_marked(tmp_path / "a", LENGTHS, cameras=(), episodes_per_data_file=1)
+    rule = {"where": "action[3] > 0"}
+    last = rule | {"exclude_episodes": [1]}
+    seen, rest = run_through(root, rule, last, between=lambda: data_file(root, 1).write_text("cut"))
+    assert rest <= set(kept(root, **last)) <= seen
+
+
+@pytest.mark.parametrize("excluded", [[], [1]])
+def test_other_values_of_the_same_lengths_are_refused(tmp_path, excluded):
+    root, rule = grown(tmp_path / "a", LENGTHS), {"where": "action[3] > 0"}
+    _, state = taken(config_with(root, **rule), 1)
+    edit_column(data_file(root), "action", lambda values: values[::-1])
+    with pytest.raises(ingest.ConfigError, match="or the values that where go by"):
+        taken(config_with(root, **rule, exclude_episodes=excluded), 1, state)
+
+
+def planned(pipeline, count):
+    found = pipeline.plan.samples(0, count)
+    return list(zip(found.episode_slot.tolist(), found.frame.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("by_table", [False, True])
+def test_weighted_frames_keep_their_cycle_when_an_episode_leaves(labelled, tmp_path, by_table):
+    settings = label(tmp_path / "labels.csv", None) | {"frame_weight": "labels.weight"}
+    first = Pipeline(config_with(labelled, **settings))
+    state, cycle = first.plan.state.to_dict() | {"done": [[0, 60]]}, planned(first, 185)
+    settings |= label(tmp_path / "labels.csv", 3) if by_table else {"exclude_episodes": [3]}
+    rest = Counter(frame for frame in cycle[60:] if frame[0] != 3)
+    for _ in range(2):  # The second start builds the rest of the cycle from the state alone.
+        resumed = Pipeline(config_with(labelled, **settings), state=state)
+        assert Counter(planned(resumed, rest.total())) == rest
+        state = resumed.plan.state.to_dict()
+
+
+def test_new_weights_apply_at_once(labelled, tmp_path):
+    (path := tmp_path / "labels.csv").write_text("episode_index,w\n0,9\n1,1\n2,1\n3,1\n")
+    config = config_with(labelled, tables={"labels": str(path)}, frame_weight="labels.w")
+    _, state = taken(config, 1)
+    path.write_text("episode_index,w\n0,1\n1,1\n2,0\n3,2\n")
+    episodes = [episode for episode, _ in planned(Pipeline(config, state=state), 1024)]
+    assert np.bincount(episodes) / 1024 == pytest.approx([0.2, 0.3, 0, 0.5], abs=0.03)
+    with pytest.raises(ingest.ConfigError, match="other frame weights"):
+        Pipeline.as_saved(config, "train", state)
+
+
+def test_old_samples_are_found_again_after_a_table_was_edited_and_the_dataset_grew(tmp_path):
+    root, path = grown(tmp_path / "a", LENGTHS[:3]), tmp_path / "labels.csv"
+    config = config_with(root, **label(path, 0))
+    _, state = taken(config, 1)
+    label(path, 1)
+    second = Pipeline(config, state=state)
+    label(path, 2)
+    grown(root, LENGTHS)
+    again = Pipeline.as_saved(config, "train", second.plan.state.to_dict())
+    assert planned(again, 500) == planned(second, 500)
+
+
+def test_a_state_of_one_rank_cannot_take_a_change_of_equally_many_frames(tmp_path):
+    root = grown(tmp_path / "a", [30] * 4)
+    with local_loader(config_with(root, exclude_episodes=[0]), 0, 2) as loader:
+        list(itertools.islice(loader, 2))
+        state = loader.state_dict()
+    with pytest.raises(ingest.ConfigError, match="covers only the ranks"):
+        local_loader(config_with(root, exclude_episodes=[1]), 0, 2).load_state_dict(state)
+
+
+def test_an_exclusion_keeps_the_statistics_and_the_length_follows(tmp_path, caplog):
+    """The dataset is in the mixture twice, so its statistics record which frames each selects."""
+    root, streams = grown(tmp_path / "a", LENGTHS), {"action": {"normalize": "zscore"}}
+    entries = [{"path": root, "episodes": [0, 1]}, {"path": root, "episodes": [2, 3]}]
+    where = f"sample.norm_stats={tmp_path / 'stats'}"
+    config = config_for(entries, streams, where, passes=1, batch_size=5, strict_batch_order=True)
+    ingest.stats(config)
+    before, (first, state) = in_order(config), taken(config, 4)
+    config = config.replace({"mixture.datasets.0.exclude_episodes": [0]})
+    rest, _ = taken(config, None, state)
+    assert len(caplog.messages) == 1
+    np.testing.assert_array_equal(rest["action"], before["action"][rest["index"]])
+    assert sorted(rest["index"]) == sorted(set(range(40, 185)) - set(first["index"]))
+    with local_loader(config) as loader:
+        loader.load_state_dict(state)
+        assert sorted(joined(loader)["index"]) == sorted(rest["index"])
+        assert len(loader) == len(list(loader)) == 29
+
+
+def test_an_epoch_whose_remaining_frames_are_all_left_out_is_over(labelled):
+    settings = "loader.passes=1", "loader.shuffle=false", "loader.decode_workers=0"
+    with ingest.loader(config_with(labelled, NUMBERS, *settings), format="numpy") as loader:
+        list(itertools.islice(loader, 2))
+        state = loader.state_dict()
+    config = config_with(labelled, NUMBERS, *settings, episodes=[0])
+    with ingest.loader(config, format="numpy") as loader:
+        loader.load_state_dict(state)
+        assert not list(loader) and len(joined(loader)["index"]) == 40
