@@ -24,9 +24,9 @@ def open_run(
     storage_options: Mapping[str, Any],
     changes: Mapping[str, Any],
 ) -> tuple[RunDir, Checkpoint, Manifest]:
-    """Finds a checkpoint and its manifest. `run` may also be one checkpoint's folder."""
+    """Finds a checkpoint and its manifest. `run` may also be one checkpoint."""
     location = os.fspath(run).rstrip("/")
-    if match := re.fullmatch(r"(?:(.*)/)?checkpoints/step-(\d+)", location):
+    if match := re.fullmatch(r"(?:(.*)/)?checkpoints/step-(\d+)(/weights\.pt)?", location):
         location, step = match[1] or ".", int(match[2]) if step is None else step
     options = dict(storage_options)
     mixture = {"datasets": [{"path": location}], "storage_options": options}

@@ -126,6 +126,7 @@ def test_each_checkpoint_is_served_with_the_settings_that_trained_it(arm, tmp_pa
         train(arm, tmp_path, "train.steps=4", streams=NUMBERS, model="Linear")
     assert [answer(), answer(step=2)] == [(3, 0.5), (2, 1)]
     assert answer(run=tmp_path / "checkpoints/step-00000001") == (1, 1)
+    assert answer(run=f"{tmp_path}/checkpoints/step-00000002/weights.pt") == (2, 1)
     for step in (2, 3):
         shutil.rmtree(tmp_path / f"checkpoints/step-{step:08d}")
     train(arm, tmp_path, "train.steps=3", streams=NUMBERS)
