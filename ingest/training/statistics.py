@@ -4,7 +4,7 @@ import logging
 import posixpath
 from collections.abc import Collection
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow.fs as pafs
 
@@ -73,12 +73,15 @@ def _stored_groups(config: ingest.Config, location: str, groups: set[str]) -> se
             paths = dict.fromkeys(groups, root)
         else:  # A group's folder has its name, percent-encoded.
             folders = filesystem.get_file_info(pafs.FileSelector(root, allow_not_found=True))
-            paths = {unquote(f.base_name): posixpath.join(f.path, _FILE) for f in folders}
-        files = filesystem.get_file_info(list({paths[group] for group in groups & paths.keys()}))
+            listed = {unquote(folder.base_name): folder.base_name for folder in folders}
+            # A disk that ignores case may list a group's folder under another spelling.
+            names = {group: listed.get(group, quote(group, safe="")) for group in groups}
+            paths = {group: posixpath.join(root, name, _FILE) for group, name in names.items()}
+        files = filesystem.get_file_info(list(set(paths.values())))
         found = {file.path for file in files if file.type != pafs.FileType.NotFound}
     except OSError as error:
         raise ingest.StorageError(
             f"Cannot read the statistics in {location}: {error}. Check that it is a folder or a "
             ".json file, and its permissions and connection."
         ) from None
-    return {group for group in groups if paths.get(group) in found}
+    return {group for group in groups if paths[group] in found}
