@@ -68,7 +68,7 @@ install: ffmpeg .venv/installed
 
 .venv/created:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --disable-pip-version-check uv
+	$(BIN)/pip install --disable-pip-version-check 'uv>=0.11'
 	touch $@
 
 .venv/installed: pyproject.toml | .venv/created

@@ -35,7 +35,7 @@ ENVIRONMENTS = {
 
 
 def uv(*arguments):
-    line = [sys.executable, "-m", "uv", "--native-tls", "--quiet", *map(str, arguments)]
+    line = [sys.executable, "-m", "uv", "--system-certs", "--quiet", *map(str, arguments)]
     subprocess.run(line, check=True)
 
 
