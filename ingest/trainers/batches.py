@@ -106,6 +106,7 @@ class TrainerLoader:
         self.loader, self.convert, self.batch_size = loader, convert, loader.batch_size
         self._summary: Summary | None = None
         self._training: TrainerLoader | None = None
+        self._workers: int | None = None  # Those that a validation loader has been given.
 
     def map(self, function: Callable[[Any], Any]) -> "TrainerLoader":
         """Returns a wrapper of the same loader that applies `function` after `convert`."""
@@ -122,10 +123,14 @@ class TrainerLoader:
         self._training = training
 
     def __iter__(self) -> Iterator[Any]:
-        if self._training is not None:  # Its pool has no size until it has started.
-            changes = {"loader.decode_workers": _validation_workers(self._training.loader)}
-            self.loader = self.loader.replace(self.loader.config.replace(changes))
-            self._training = None
+        if self._training is not None:  # Its pool starts late, and may grow.
+            workers, config = _validation_workers(self._training.loader), self.loader.config
+            if self._workers is None or workers > self._workers:
+                self.loader.close()
+                self.loader = self.loader.replace(
+                    config.replace({"loader.decode_workers": workers})
+                )
+                self._workers = workers
         batches = map(self.convert, self.loader)
         return self._summary.track(batches) if self._summary else batches
 

@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,6 +121,17 @@ def test_validation_gets_a_quarter_of_the_workers(config, overrides, workers):
     validation.use_for_validation(batches_of(config))
     iter(validation)
     assert (validation.loader.config.loader.decode_workers, len(validation)) == (workers, 2)
+
+
+def test_validation_gets_workers_once_the_training_pool_has_grown(config):
+    config = config.replace({"loader.decode_workers": None})
+    training = SimpleNamespace(loader=SimpleNamespace(config=config, workers=0))
+    validation, given = batches_of(config, sampler=range(16)), []
+    validation.use_for_validation(training)
+    for training.loader.workers in (0, 2, 8, None, 16):
+        iter(validation)
+        given.append(validation.loader.config.loader.decode_workers)
+    assert given == [0, 0, 2, 2, 4]
 
 
 def test_a_checkpoint_holds_no_secret(config, tmp_path):
