@@ -17,7 +17,7 @@ from ingest.cli.common import ConfigPath, Json, Overrides, load, run_job
 from ingest.training.summary import format_summary
 
 app = typer.Typer(
-    help="Stream LeRobot datasets into training. Start with `ingest demo`.",
+    help="Stream LeRobot datasets into training. Start with `ingest init` or `ingest demo`.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -62,15 +62,15 @@ def demo(
 
 @command
 def describe(config: ConfigPath, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Show a mixture's frames, shares and sample shapes.
+    """Show a mixture's frames, shares, dimensions and sample shapes.
 
-    For each dataset, it lists the frames that each rule drops, and how often a frame is seen in
-    train.steps. No video is decoded.
+    For each dataset, it lists the frames that each rule drops, how often a frame is seen in
+    train.steps, and each dimension's name and range. No video is decoded.
     """
     loaded = load(config, overrides)
     samples = ingest.training.samples_in_run(loaded)
-    job = partial(ingest.describe, loaded, samples=samples, memory=True)
-    run_job(lambda: job() | {"samples": samples}, as_json, text.describe)
+    job = partial(ingest.describe, loaded, samples=samples, memory=True, ranges=True)
+    run_job(job, as_json, text.describe)
 
 
 @command

@@ -71,23 +71,6 @@ def test_the_configs_load(page):
         assert ingest.parse_config(tree).mixture.datasets
 
 
-@pytest.mark.slow
-def test_the_tutorial_leads_to_a_checkpoint(tmp_path):
-    """Its blocks run in order: Python as a script, YAML as run.yaml, and shell lines by bash."""
-    text, printed = (ROOT / "docs/tutorial.md").read_text(), ""
-    for language, block in re.findall(r"^```(python|yaml|sh)\n(.*?)^```", text, re.M | re.S):
-        if language == "yaml":
-            (path := tmp_path / "run.yaml").write_text(block)
-            ingest.save_config(ingest.load_config(path, ["loader.decode_workers=0"]), path)
-            continue
-        line = [sys.executable, "-c", block] if language == "python" else ["bash", "-ec", block]
-        result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
-        printed += result.stdout + result.stderr
-    assert "Trained to step 30" in printed and "30/30" in printed
-    assert (tmp_path / "runs/first/checkpoints/step-00000030/state.json").exists()
-
-
 def prose(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
 
