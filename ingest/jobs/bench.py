@@ -27,11 +27,11 @@ def bench(config: ConfigLike, *, seconds: float = 20.0) -> dict[str, Any]:
     """Measures one rank's loader, with all the workers it may have and an idle consumer.
 
     Blocks arrive in bursts, so it measures whole rounds, in which every worker makes equally many.
-    All figures but the time to the first batch are of those same rounds.
+    The rate, the waits, the stages and the shares are all of those same rounds.
 
     Args:
         config: The mixture, streams and loader to measure.
-        seconds: How long to measure for, after the first batch. The last round is then finished.
+        seconds: How long to measure for, after a first round. The last round is then finished.
 
     Returns:
         What `ingest bench --json` prints: `samples` in `seconds` and their rate, the time to the
@@ -91,6 +91,8 @@ def measure(batches: Batches, block_size: int, seconds: float) -> dict[str, Any]
             arrivals.append(now := time.perf_counter())
             pairs = zip(batch["dataset_index"], batch["episode_index"], strict=True)
             episodes.append(len(set(pairs)))
+            if len(episodes) == 1 and not stats.workers:
+                continue  # This process makes its first batch apart from the rest of that block.
             is_resized = marks and stats.workers != marks[0].stats.workers
             if is_resized and now - arrivals[1] < _SETTLING * seconds:
                 marks.clear()

@@ -57,6 +57,23 @@ def test_a_stream_that_ends_in_its_first_burst_includes_the_start(monkeypatch):
     assert found["samples_per_s"] == pytest.approx(8 / found["wait_s"]["mean"])
 
 
+clock = SimpleNamespace(now=0.0)
+
+
+def take_a_second(sample):
+    clock.now += 1
+    return sample
+
+
+@pytest.mark.parametrize("seconds", [1, 200])
+@pytest.mark.parametrize("batch_size", [4, 32, 64])
+def test_a_slow_source_in_this_process(marked, monkeypatch, batch_size, seconds):
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    settings = {"decode_workers": 0, "batch_size": batch_size, "block_size": 32}
+    config = config_for(marked, NUMBERS, f"sample.hook={__name__}:take_a_second", **settings)
+    assert ingest.bench(config, seconds=seconds)["samples_per_s"] == 1
+
+
 @pytest.mark.parametrize("passes", [None, 1])
 @pytest.mark.parametrize("streams", [NUMBERS, {TOP: {}}])
 def test_the_printed_figures_agree(marked, streams, passes):
