@@ -96,7 +96,7 @@ def timestamps_of(config: Config, dataset: DatasetEntry, first: Sequence[int] = 
     drift.set(xlabel="row", ylabel="ms", title="Timestamp less row/fps")
     for axes in (steps, drift):  # Otherwise the rounding of exact timestamps fills the plot.
         low, high = axes.get_ylim()
-        axes.set_ylim(min(low, -1), max(high, 1))
+        axes.set_ylim(min(1.05 * low, -1), max(1.05 * high, 1))
     figure.legend(title="episode", loc="outside right center", fontsize=7, title_fontsize=8)
     return figure
 
@@ -146,10 +146,19 @@ def frames(config: ConfigLike, dataset: str | None = None) -> Figure:
 
 def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
     """Shows `frames` of an open dataset."""
+    cameras = [name for name, binding in dataset.bindings.items() if binding.feature.is_camera]
+    places = [(slot, 0.5) for slot in _spread(dataset.selection.episode_slots, 4)]
+    return stored_frames(config, dataset, cameras, places)
+
+
+def stored_frames(
+    config: Config, dataset: DatasetEntry, cameras: list[str], places: list[tuple[int, float]]
+) -> Figure:
+    """Shows a row for each camera stream. A place is an episode slot and a fraction of it."""
     from ingest.samples.cameras.decoding import CameraDecoder
 
     grid = dict[str, list[Any]]()
-    for name in (name for name, b in dataset.bindings.items() if b.feature.is_camera):
+    for name in cameras:
         camera, one = dataset.bindings[name].feature, dataset.with_streams([name])
         shrink = min(1, _FRAME_SIDE / max(camera.shape[-2:]))
         height, width = (max(1, round(side * shrink)) for side in camera.shape[-2:])
@@ -158,12 +167,14 @@ def frames_of(config: Config, dataset: DatasetEntry) -> Figure:
             join_datasets(config.model_copy(update={"sample": sample}), [one]), one
         )
         reader, decoder = Reader(alone), CameraDecoder(alone.streams, alone.config.loader)
-        for episode_slot in _spread(dataset.selection.episode_slots, 4):
+        for episode_slot, fraction in places:
             with suppress(DataError):
                 count = dataset.source.footage(reader.files, episode_slot, camera).count
-                found = reader.read_frames(dataset, episode_slot, name, np.array([count // 2]))
+                number = min(int(count * fraction), count - 1)
+                found = reader.read_frames(dataset, episode_slot, name, np.array([number]))
                 decoder.decode_into(found, {name: (frame := blank(alone.columns[name], 1))})
-                grid.setdefault(name, []).append((frame[0], f"{name}\nepisode {found.episode}"))
+                title = f"{name}\nepisode {found.episode}, frame {number}"
+                grid.setdefault(name, []).append((frame[0], title))
     if not grid:
         raise DataError(f"Dataset {dataset.name!r} has no readable camera among the streams.")
     return frame_grid(list(grid.values()), 4)
@@ -345,8 +356,7 @@ def stages(result: Mapping[str, Any]) -> Figure:
         A matplotlib figure.
     """
     figure, ((axes,),) = axes_grid(1, 1, 2)
-    seconds = result["stage_s"]
-    axes.barh(list(seconds), [1000 * s / result["samples"] for s in seconds.values()])
+    axes.barh(list(result["stage_ms"]), list(result["stage_ms"].values()))
     axes.invert_yaxis()
     axes.set_xlabel("ms per sample")
     return figure

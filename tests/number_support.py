@@ -36,13 +36,8 @@ def robot(root, episodes, names=None):
 
 
 def with_lines(config, report):
-    """Merges a report's suggestion into the config, as a user would."""
-    tree = config.model_dump(mode="json", exclude_unset=True)
-    lines = YAML(typ="safe").load(report.suggestion())
-    for entry in lines.get("mixture", {}).get("datasets", ()):
-        next(d for d in tree["mixture"]["datasets"] if d["path"] == entry["path"]).update(entry)
-    tree["sample"] |= lines.get("sample", {})
-    return ingest.parse_config(tree)
+    """Pastes a report's suggestion over the config, as a user would."""
+    return ingest.parse_config(YAML(typ="safe").load(report.suggestion()) or config)
 
 
 def assert_check_agrees(config, episodes):

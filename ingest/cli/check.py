@@ -1,5 +1,9 @@
 """The `check` command, and its result as text."""
 
+import json
+import posixpath
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +11,8 @@ import typer
 
 import ingest
 from ingest.cli.common import ConfigPath, Json, Overrides, Result, load, run_job
+
+_LISTED_EPISODES = 5
 
 
 def check(
@@ -25,54 +31,135 @@ def check(
     ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
     report: Annotated[Path | None, typer.Option(help="Write an HTML report to this file.")] = None,
+    ranking: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Write each dataset's ranked episodes there, as a side table for `where`.",
+        ),
+    ] = None,
+    write: Annotated[
+        bool,
+        typer.Option("--write", help="Apply the fixes to the config file, and keep its comments."),
+    ] = False,
+    apply_lag: Annotated[
+        bool,
+        typer.Option("--apply-lag", help="With --sync and --write, also set camera_lag."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """List the faults of datasets, and settings that fix them.
+    """List the faults of datasets and settings that fix them, and rank the episodes.
 
-    The exit status is 0 if the data is usable as configured, and 1 if it is not.
+    The exit status is 0 if the data is usable as configured, or with --write as it is then
+    configured, and 1 if it is not.
     """
-    config = load(target, overrides)
+    if apply_lag and not (sync and write):
+        raise ingest.ConfigError(
+            "--apply-lag writes the lags that it measures. Add --sync --write."
+        )
+    config, overrides = load(target, overrides), overrides or []
 
     def job() -> dict[str, Any]:
         from ingest.cli.next_step import next_step
-        from ingest.config.load import is_config_file
+        from ingest.jobs.check import config_file
+        from ingest.jobs.check.numbers.ranking import table_files
 
+        # What cannot be written is refused before the data is read.
+        if write:
+            config_file.require_writable(target)
+            config_file.saved_config(target, config)
+        if ranking:
+            table_files(config, ranking)
         found = ingest.check(config, deep=deep, sync=sync)
-        refusal = ingest.training.refusal(config) if found.usable else None
+        fixed = found.fixed_config()
+        with suppress(ingest.ConfigError):  # Otherwise the suggestion includes the overrides.
+            saved = config_file.saved_config(target, config)
+            edited = config_file.with_changes(saved, found.changes())
+            config_file.require_effective(edited, overrides, fixed)
+            found.saved = saved
+        is_ready = found.usable or (write and found.fixable)
+        refusal = ingest.training.refusal(fixed if write else config) if is_ready else None
         # A config without that section may be for another trainer.
         if refusal and "train" in config.model_fields_set:
             found.mixture_faults.append(refusal)
+            found.unfixed.append(refusal)
         if report:
             from ingest.storage.files import Store
 
             Store(str(report.parent)).write(report.name, found.to_html().encode(errors="replace"))
         result = found.to_dict()
-        return result | next_step(result, target, overrides or [], is_config_file(target), refusal)
+        result["ranking_files"] = found.write_rankings(ranking) if ranking else {}
+        changes = found.write(target, overrides, camera_lag=apply_lag) if write else []
+        result["written"] = {"file": target, "changes": list(map(str, changes))} if write else None
+        result["applies_lag"] = apply_lag
+        return result | next_step(result, target, overrides, refusal, found.saved is not None)
 
     result = run_job(job, as_json, as_text)
-    has_warnings = any(dataset["warnings"] for dataset in result["datasets"])
-    raise typer.Exit(0 if result["usable"] and not (strict and has_warnings) else 1)
+    has_warnings = result["mixture_warnings"] or any(d["warnings"] for d in result["datasets"])
+    is_usable = result["fixable" if write else "usable"]
+    raise typer.Exit(0 if is_usable and not (strict and has_warnings) else 1)
 
 
 def as_text(result: Result) -> str:
-    lines = []
-    for d in result["datasets"]:
-        count = len(d["faults"])
-        found = f"{count} fault{'s' * (count > 1)}" if count else "no faults"
-        size = f"{d['episodes']:,} episodes, {d['frames']:,} frames, " if d["episodes"] else ""
-        lines.append(f"{d['name']}: {size}{found}")
-        lines += _lags(d)
-        for prefix, findings in (("", d["faults"]), ("warning: ", d["warnings"])):
-            for finding in findings:
-                where = "" if finding["episode"] is None else f"episode {finding['episode']}, "
-                lines.append(f"  {prefix}{where}{finding['kind']}: {finding['message']}")
-        if d["advice"]:
-            lines.append(f"  {d['advice']}")
+    lines = [line for dataset in result["datasets"] for line in _dataset(dataset)]
     lines += [f"Together: {fault}" for fault in result["mixture_faults"]]
-    lines.append("\nUsable as configured." if result["usable"] else "\nNot usable as configured.")
-    if result["suggestion"]:
-        lines.append(f"Merge these lines into the config:\n\n{result['suggestion'].rstrip()}\n")
+    lines += [f"Together: warning: {warning}" for warning in result["mixture_warnings"]]
+    lines += [*_ranking(result), "", *_outcome(result)]
     return "\n".join([*lines, result["before_next"], result["next"]])
+
+
+def _dataset(dataset: Result) -> list[str]:
+    from ingest.jobs.check.findings import counted
+
+    levels = Counter(finding["level"] for finding in dataset["findings"])
+    parts = [counted(count, level) for level, count in levels.items()] or ["no faults"]
+    if dataset["episodes"]:
+        parts[:0] = counted(dataset["episodes"], "episode"), counted(dataset["frames"], "frame")
+    details = [finding["line"] for finding in dataset["findings"]]
+    details += filter(None, [dataset["advice"], *dataset["notes"]])
+    return [f"{dataset['name']}: {', '.join(parts)}", *_lags(dataset), *(f"  {d}" for d in details)]
+
+
+def _ranking(result: Result) -> list[str]:
+    rows, lines = result["ranking"][:_LISTED_EPISODES], []
+    if rows:
+        width = max(len("dataset"), *(len(row["dataset"]) for row in rows))
+        lines += ["", "Most unusual episodes (a score of 1 or more is a warning):"]
+        lines.append(f"  {'dataset':{width}}  episode    score  reason       jerk  idle  length")
+        lines += [
+            f"  {r['dataset']:{width}}  {r['episode_index']:7}  {r['score']:7.3g}  {r['reason']:8}"
+            f"  {r['jerk_ratio']:6.3g}×  {r['idle_share']:4.0%}  {r['length_ratio']:5.3g}×"
+            for r in rows
+        ]
+    for name, file in list(result["ranking_files"].items())[:1]:
+        lines += [
+            f"Wrote every episode's rank to {posixpath.dirname(file)}. To leave out those with a "
+            f"warning, give {name!r} these lines, and other datasets their own file:",
+            f"  tables: {{ranking: {json.dumps(file, ensure_ascii=False)}}}",
+            "  where: ranking.score < 1",
+        ]
+    return lines
+
+
+def _outcome(result: Result) -> list[str]:
+    """Says whether the config is usable, and what has changed in it or should."""
+    written, lines = result["written"], [result["verdict"]]
+    if written and written["changes"]:
+        lines = [f"Changed {written['file']}:", *(f"  {line}" for line in written["changes"])]
+        lines.append("It is now usable." if result["fixable"] else "It is still not usable.")
+    elif written:
+        lines.append(f"{written['file']} is unchanged.")
+    elif result["suggestion"]:
+        lines += ["Suggested settings:"] * bool(result["changes"])
+        lines += [f"  {line}" for line in result["changes"]]
+        lines += ["The whole config with them:", "", result["suggestion"]]
+    is_offered = any("camera_lag" in d["sync_fix"] for d in result["datasets"] if d["fixable"])
+    if is_offered and not result["applies_lag"]:
+        lines.append(
+            "camera_lag is not applied, as the robot may have the same lag when it runs the "
+            "policy. If it will not, add --sync --write --apply-lag."
+        )
+    return lines
 
 
 def _lags(dataset: Result) -> list[str]:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ingest.arrays import Flags, Floats, Ints
 from ingest.catalog import Catalog, DatasetEntry, StreamSpec
 from ingest.catalog.build import unprocessed_catalog
 from ingest.config import LoaderConfig
 from ingest.datasets.pictures import Footage
 from ingest.datasets.rows import Rows
+from ingest.datasets.timestamps import worst_step
 from ingest.errors import AmbiguousDataError, ConfigError, DataError, IngestError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.partitions import count_frames, estimate_seconds, partition_episodes
@@ -20,7 +22,7 @@ from ingest.samples.columns import blank
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.checks import NumberChecks
 from ingest.samples.numbers.steps import require_finite_pixels
-from ingest.samples.read.pairing import pair_frames
+from ingest.samples.read.pairing import SyncError, pair_frames
 from ingest.samples.read.reader import Reader
 from ingest.samples.report import SkipCounter, Skipped, skip_cap
 
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ingest")
 _CHUNK_BYTES = 128 << 20
 _END_FRAMES = 8  # About so many frames are decoded to reach an episode's first and last.
+BLACK_LEVEL = 24  # A black picture has next to no brighter pixel, of 255.
+_PROBED_FRAMES = 8  # So many more frames are decoded if an episode's first or last one is black.
+_MIN_BLACK, _MIN_BLACK_OF_ALL = 2, 6  # A camera may start with a few black frames.
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Fault:
     """A fault or a warning. The fields are the keys that `ingest check --json` prints."""
 
     episode: int | None  # None for the dataset as a whole.
-    kind: str  # metadata, rows, values, video, timestamps or decode.
+    kind: str  # Such as metadata, rows, values, video, timestamps or decode.
     message: str
     key: str | None = None  # The stored feature, where one alone is at fault.
     settings: Mapping[str, Any] = field(default_factory=dict)  # Settings that would fix it.
@@ -45,6 +50,9 @@ class Fault:
     stream: str | None = None  # The stream, where one alone is at fault.
     # If only some of the episode's samples are faulty: their rows, as (start, stop) ranges.
     rows: list[tuple[int, int]] = field(default_factory=list)
+    # Faults of one kind and cause are reported as one. Without a cause, their wording decides.
+    cause: str | None = None
+    size: float = 0.0  # How large it is, in a unit that depends on its cause.
 
 
 @dataclass
@@ -151,12 +159,17 @@ class _Checker:
         if rows is None:
             return
         with self._recording("timestamps"):
-            pair_frames(dataset, rows.seconds, footage)
+            try:
+                pair_frames(dataset, rows.seconds, footage)
+            except SyncError as error:
+                cause, size = _timing_cause(rows.seconds, dataset.info.fps, dataset.tolerance_s)
+                fault = Fault(self._episode, "timestamps", str(error), settings=error.settings)
+                self.result.faults.append(replace(fault, cause=cause, size=size))
         for name, binding in dataset.bindings.items():
             key = binding.feature.key
             if key in footage:
                 with self._recording("decode", key, name):
-                    self._decode(name, episode_slot, footage[key].count)
+                    self._check_frames(name, episode_slot, footage[key].count)
 
     def _read_rows(self, episode_slot: int) -> Rows | None:
         """Reads the rows, stream by stream if they fail together, so one fault hides no other."""
@@ -196,8 +209,32 @@ class _Checker:
                 Fault(self._episode, kind, *details, stream=fault.stream, rows=bad)
             )
 
-    def _decode(self, name: str, episode_slot: int, count: int) -> None:
-        """Decodes a camera's first and last frame, or with `deep` all, ignoring timestamps."""
+    def _check_frames(self, name: str, episode_slot: int, count: int) -> None:
+        """Decodes a camera's first and last frame, or with `deep` all, and warns of black ones."""
+        key, deep = self._dataset.bindings[name].feature.key, self._target.deep
+        frames = np.arange(count) if deep else np.unique([0, count - 1])
+        is_black = self._decode(name, episode_slot, frames)
+        if not is_black.any() or "tactile" in key.lower():  # Such a sensor may be dark at rest.
+            return
+        if not deep:
+            frames = np.unique(np.linspace(0, count - 1, _PROBED_FRAMES + 2).astype(np.int64))
+            if not (is_black[-1] or self._decode(name, episode_slot, frames[1:2])[0]):
+                return
+            is_black = self._decode(name, episode_slot, frames)
+        black = frames[is_black]
+        if len(black) < max(_MIN_BLACK, min(_MIN_BLACK_OF_ALL, len(frames)) * deep):
+            return
+        message = (
+            f"{key!r} is black in {'all' if is_black.all() else f'{len(black):,} of the'} "
+            f"{len(frames):,} frames that were decoded, from frame {black[0]} to {black[-1]}."
+        )
+        size = float(is_black.mean())
+        warning = Fault(self._episode, "black", message, key, cause="black", size=size)
+        if warning not in self.result.warnings[-8:]:  # Several streams may show one camera.
+            self.result.warnings.append(warning)
+
+    def _decode(self, name: str, episode_slot: int, frames: Ints) -> Flags:
+        """Decodes a camera's frames, ignoring timestamps. Returns which of them are black."""
         if name not in self._cameras:
             from ingest.samples.cameras.decoding import CameraDecoder
 
@@ -206,13 +243,15 @@ class _Checker:
             decoder = CameraDecoder(catalog.streams, catalog.config.loader)
             self._cameras[name] = catalog, Reader(catalog, self._files), decoder
         catalog, reader, decoder = self._cameras[name]
-        frames = np.arange(count) if self._target.deep else np.unique([0, count - 1])
+        level, is_black = BLACK_LEVEL if catalog.streams[name].kind == "rgb" else 0, []
         step = max(1, _CHUNK_BYTES // catalog.sample_bytes)
         for chunk in np.split(frames, range(step, len(frames), step)):
             episode_slice = reader.read_frames(catalog.datasets[0], episode_slot, name, chunk)
             cameras = {name: blank(catalog.columns[name], len(chunk))}
             decoder.decode_into(episode_slice, cameras)
             require_finite_pixels(self._target.streams, episode_slice, cameras)
+            is_black.append((cameras[name][..., ::2, ::2] > level).mean(axis=(1, 2, 3)) < 1e-3)
+        return np.concatenate(is_black)
 
     @contextmanager
     def _recording(
@@ -226,6 +265,25 @@ class _Checker:
             fault = Fault(self._episode, kind, str(error), key, error.settings, is_choice, stream)
             if fault not in self.result.faults[-8:]:
                 self.result.faults.append(fault)
+
+
+def _timing_cause(seconds: Floats, fps: float, tolerance_s: float) -> tuple[str | None, float]:
+    """Returns why timestamps fail, and its size: the true fps for `rate`, and otherwise seconds."""
+    if not np.isfinite(seconds).all():
+        return None, 0.0
+    steps = np.diff(seconds)
+    if (steps <= 0).any():
+        return "order", float(-steps.min())
+    if len(steps):
+        # A pause, or a few dropped rows, are no change of rate.
+        is_gap = steps > 1.5 * np.median(steps)
+        regular = steps[~is_gap] if is_gap.sum() < max(3, 0.03 * len(steps)) else steps
+        error = abs(regular.mean() - 1 / fps)
+        if error > min(0.01 / fps, max(regular.std(), 5e-4 / fps)):
+            return "rate", float(1 / regular.mean())
+        if worst := worst_step(seconds, fps, tolerance_s):
+            return "uneven", worst.size
+    return ("start", float(seconds[0])) if abs(seconds[0]) > tolerance_s else (None, 0.0)
 
 
 def _with_one_stream(dataset: DatasetEntry, name: str) -> DatasetEntry:

@@ -13,7 +13,8 @@ def test_check_stats_and_prepare(tmp_path, cluster):
     ingest.write_dataset(root, [late(drawn_episode(seed), 2) for seed in range(5)], 30)
     edit_column(data_file(root), STATE, with_entry(4, [float("nan")] * 4))
     report = ingest.check(config_for(root, decode_workers=2), sync=True).to_dict()
-    assert report == ingest.check(root, sync=True).to_dict()
+    here = ingest.check(root, sync=True).to_dict()
+    assert report | {"suggestion": ""} == here | {"suggestion": ""}  # That is the whole config.
     (dataset,) = report["datasets"]
     assert dataset["fix"] == {"frame_ranges": {0: [[0, 4], [5, 160]]}}
     assert dataset["camera_lag"][TOP]["frames"] == 2

@@ -22,6 +22,11 @@ class DatasetReport:
     fixable: bool = True
     warnings: list[Fault] = field(default_factory=list)  # These do not make it unusable.
     advice: str | None = None  # What to do if it is not fixable.
+    # The checks of the numbers fill in the next three: by stream, the dimensions that never change
+    # and the largest normalised values, and then the most unusual episodes.
+    constant: dict[str, dict[str, Any]] = field(default_factory=dict)
+    largest_normalised: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    ranking: list[dict[str, Any]] = field(default_factory=list)
     # The picture checks fill in the rest: each camera's lag, overall and by episode, how many
     # episodes they analysed, and the optional settings that they suggest.
     camera_lag: dict[str, dict[str, Any]] = field(default_factory=dict)

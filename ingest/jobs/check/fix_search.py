@@ -1,6 +1,6 @@
 """Finds each dataset's faults, and tries fixes, round by round, until its episodes pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -62,13 +62,21 @@ class FixSearch:
         """Returns the datasets, each as it was last opened."""
         return [catalog.datasets[0] for catalog in self._catalogs.values()]
 
-    def fixed_datasets(self) -> Iterator[DatasetEntry]:
+    def fixed_datasets(self) -> list[DatasetEntry]:
         """Opens the datasets with all their fixes, leaving out those that still fail."""
-        for number in self._catalogs:
-            with suppress(IngestError):  # Its faults say why.
-                (dataset,) = self._open(number).datasets
-                dropped = self._reports[number].drop_streams
-                yield dataset.with_streams(dataset.bindings.keys() - dropped)
+
+        def reopen(number: int) -> DatasetEntry | None:
+            report = self._reports[number]
+            if number not in self._catalogs:
+                return None
+            try:
+                is_current = not (report.fix or self.sample_fix)
+                (dataset,) = (self._catalogs[number] if is_current else self._open(number)).datasets
+            except IngestError:  # Its faults say why.
+                return None
+            return dataset.with_streams(dataset.bindings.keys() - report.drop_streams)
+
+        return [dataset for dataset in for_each_dataset(self._config, reopen) if dataset]
 
     def _open(self, number: int) -> Catalog:
         """Opens one dataset alone, with the fixes so far."""
@@ -157,6 +165,11 @@ class FixSearch:
             # A fault that needs the user's choice stays, even if these settings hide it.
             choices = [f for f in old[number] if f.needs_choice and f.key in (None, *features)]
             left[number] = scan.faults + [f for f in choices if f not in scan.faults]
+            warnings = self._reports[number].warnings  # A fault may have hidden a black camera.
+            known = {(w.episode, w.key) for w in warnings if w.kind == "black"}
+            warnings += [
+                w for w in scan.warnings if w.kind == "black" and (w.episode, w.key) not in known
+            ]
             listed = {(f.episode, f.kind) for f in self._reports[number].faults}
             self._reports[number].faults += [
                 fault

@@ -1,23 +1,22 @@
 """The `check` job: finds the faults of a mixture, and tests the fixes before it suggests them."""
 
-from ingest.catalog import DatasetEntry, open_catalog
-from ingest.catalog.build import join_datasets
 from ingest.config import Config, ConfigLike, as_config
-from ingest.errors import IngestError
 from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
+from ingest.jobs.check.dry_run import dry_run
 from ingest.jobs.check.fix_search import FixSearch
 from ingest.jobs.check.mismatches import MismatchSearch
+from ingest.jobs.check.numbers.run import check_numbers
 from ingest.jobs.check.report import CheckReport
-from ingest.jobs.faults import Fault
-from ingest.jobs.stats.files import validate_units
-from ingest.samples.numbers.build import build_transforms
 
+_STATS_FOLDER = "norm_stats"
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
 _CHOOSE = "This dataset can be read in two ways. Choose one of the settings that its faults name."
 
 
 def check(target: ConfigLike, *, deep: bool = False, sync: bool = False) -> CheckReport:
     """Lists all faults of some datasets, and the settings that would make them usable.
+
+    It also warns of numbers that never change, jump or lie far out, and ranks the episodes.
 
     Args:
         target: A config, or one dataset's folder or URL.
@@ -36,11 +35,22 @@ def check(target: ConfigLike, *, deep: bool = False, sync: bool = False) -> Chec
     mismatches, search, reports = search_fixes(given, deep)
     result = CheckReport(given, reports, mismatches.faults, search.entries, search.sample_fix)
     config = with_fixes(given, search.sample_fix, dict(enumerate(reports)))
+    datasets = search.fixed_datasets()
     if sync:
         from ingest.jobs.check.pictures.run import check_pictures  # SciPy is slow to import.
 
-        result.pictures = check_pictures(search.fixed_datasets(), reports, config, deep)
-    _dry_run(config, search.datasets(), result)
+        result.pictures = check_pictures(datasets, reports, config, deep)
+    tried = dry_run(config, search.datasets(), reports)
+    numbers = check_numbers(datasets, reports, config, tried.normalisers)
+    result.rankings, result.mixture_warnings = numbers.rankings, numbers.warnings
+    result.unfixed = tried.faults + numbers.faults
+    result.mixture_faults += result.unfixed
+    # With unlike units `stats` would fail, so it is not the next step yet.
+    result.needs_statistics = tried.needs_statistics and not numbers.faults
+    has_location = config.sample.norm_stats or all(d.norm_stats for d in config.mixture.datasets)
+    if tried.needs_statistics and not has_location and result.changes():
+        # `ingest train` needs no folder, so this alone is no reason to change a config.
+        result.sample_fix["norm_stats"] = _STATS_FOLDER
     return result
 
 
@@ -74,37 +84,3 @@ def search_fixes(
             needs_choice = any(fault.needs_choice for fault in report.faults)
             report.advice = _CHOOSE if needs_choice else _REPAIR
     return mismatches, search, reports
-
-
-def _dry_run(config: Config, datasets: list[DatasetEntry], result: CheckReport) -> None:
-    """Does what a run does before its first batch, and adds any error to the mixture's faults."""
-    all_fixable = all(report.fixable for report in result.datasets)
-    try:
-        if all_fixable:
-            catalog = open_catalog(config.with_absolute_paths())
-        elif datasets:
-            catalog = join_datasets(config, datasets, partial=True)
-        else:
-            return
-        build_transforms(catalog, statistics=False)
-        if all_fixable and config.mixture.has_validation:
-            held_out = open_catalog(config, "validation").datasets
-            for dataset, report in zip(held_out, result.datasets, strict=True):
-                if not dataset.selection.frames and dataset.config.validation_episodes is None:
-                    message = "it holds no episode out for validation."
-                    report.warnings.append(Fault(None, "metadata", message))
-    except IngestError as error:
-        result.mixture_faults.append(str(error))
-        return
-    try:
-        build_transforms(catalog, statistics=all_fixable)
-    except IngestError as error:
-        result.needs_statistics = True
-        if "norm_stats" not in result.sample_fix:  # Otherwise it is reported already.
-            result.mixture_faults.append(str(error))
-    if result.needs_statistics and all_fixable and len(catalog.datasets) > 1:
-        try:
-            validate_units(config)
-        except IngestError as error:
-            result.mixture_faults.append(str(error))
-            result.needs_statistics = False  # `stats` would fail, so it is not the next step yet.

@@ -23,6 +23,7 @@ RECIPES = {
     "Weight interventions": lambda s: np.mean(s["intervention"][s["dataset_index"] == 0]) > 0.4,
     "Prefer high advantages": lambda s: s["advantage"].min() > 0.5 and s["advantage"].mean() > 1.3,
     "Drop idle frames": lambda s: set(s["frame_index"]) == set(range(41)),
+    "Drop unusual episodes": lambda s: set(s["episode_index"]) == {0},
     "Paraphrase instructions": lambda s: len(set(s["task"])) == 3,
     "Train on subtasks": lambda s: set(s["subtask"]) == {"lift"},
     "Augment": lambda s: s["top"].shape[2:] == (224, 224) and 0 < s["wrist_mask"].mean() < 1,
@@ -41,9 +42,11 @@ def cubes(tmp_path_factory):
     frames = np.full((60, 32, 32, 3), 128, np.uint8)
     episode = {f"observation.images.{name}": frames for name in ("top", "wrist")}
     episode |= {"observation.state": pose, "action": pose, "intervention": ROW < 12}
-    ingest.write_dataset(
-        root := folder / "data/cubes", [episode | {"task": "pick the cube"}] * 2, 30
-    )
+    episode["task"], spiked = "pick the cube", pose.copy()
+    spiked[5, 1] = 9
+    both = {"observation.state": spiked, "action": spiked}
+    ingest.write_dataset(root := folder / "data/cubes", [episode, episode | both], 30)
+    ingest.check(root).write_rankings(folder / "ranking")
     add_column(root, "subtask_index", pa.array([-1, 0] * 60), "int64")
     subtasks = pa.table({"subtask_index": [0], "subtask": ["lift"]})
     pq.write_table(subtasks, root / "meta/subtasks.parquet")

@@ -128,7 +128,7 @@ def test_the_command_and_its_page(faulty, marked, tmp_path):
     assert "Checking" in result.stderr
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "<img src=x" not in page and "&lt;script&gt;" in page
-    assert page.count('src="data:image/') == 3
+    assert page.count('src="data:image/') == 3 and "<h3>State and action of episode" in page
     result = command_here("check", marked, WITHOUT_RAY, "--json")
     assert result.exit_code == 0
     assert json.loads(result.stdout)["next"] == f"ingest train {marked} {WITHOUT_RAY}"

@@ -171,11 +171,18 @@ def test_the_last_line_leads_to_training(marked, tmp_path):
         config_for(marked, streams, f"sample.norm_stats={tmp_path}/s"),
         tmp_path / "config.yaml",
     )
-    status, text = run_check(config, tmp_path)
-    assert (status, text.splitlines()[-1]) == (1, f"ingest stats {file}")
+    for absent in (config, config.replace({"sample.norm_stats": None})):
+        status, text = run_check(absent, tmp_path)
+        assert (status, text.splitlines()[-1]) == (0, f"ingest train {file}")
+        assert "computes the absent statistics" in text and "Suggested" not in text
+    borrowed = config.replace({"mixture.datasets.0.norm_stats": f"{tmp_path}/other.json"})
+    assert not ingest.check(borrowed).usable
     ingest.stats(config)
     status, text = run_check(config, tmp_path)
     assert (status, text.splitlines()[-1]) == (0, f"ingest train {file}")
+    assert "statistics" not in text
+    status, text = run_check(config.replace({"sample.streams.state.source": "action"}), tmp_path)
+    assert (status, text.splitlines()[-1]) == (1, f"ingest stats {file}")
     status, text = run_check(config_for(marked, {TOP: {}}), tmp_path)
     assert (status, text.splitlines()[-1]) == (0, f"ingest bench {file}")
 

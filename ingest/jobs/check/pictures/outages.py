@@ -14,10 +14,10 @@ from scipy.optimize import nnls
 
 from ingest.arrays import Floats
 from ingest.jobs.check.pictures.motion import SIZE, Pictures
-from ingest.jobs.faults import row_ranges
+from ingest.jobs.faults import BLACK_LEVEL, row_ranges
 
 _MIN_SECONDS, _MIN_ROWS = 0.3, 6
-_BLACK = 24  # In grey levels, like the next three. A black picture has no brighter pixel.
+# The next three are in grey levels.
 _MIN_NOISE, _MAX_NOISE = 2.5, 8.0  # How much a codec changes a picture that is repeated.
 _SENSOR_NOISE = 0.1  # A mean change above this shows that a camera is live.
 _JUMP = 2.5  # A jump is so many times larger than the changes around it.
@@ -46,7 +46,7 @@ def find_outages(pictures: Pictures, joints: Floats, fps: float, lag: int) -> li
         inner = is_moving[start + 1 : stop - 2]
         return bool(inner.sum() >= min(len(inner) / 2, max(fps, 2 * _MIN_ROWS)))
 
-    is_black = small.max(axis=1) < _BLACK
+    is_black = small.max(axis=1) < BLACK_LEVEL
     black = row_ranges(is_black)
     found = [Outage("black", a, b) for a, b in black if b - a >= min_rows and robot_moves(a, b)]
 

@@ -20,6 +20,7 @@ from ingest.jobs.check.pictures.episodes import (
     state_keys,
 )
 from ingest.jobs.check.pictures.lag import Lag, estimate_lag, is_outlier, pool_scores
+from ingest.jobs.check.pictures.outages import Outage
 from ingest.jobs.check.pictures.swaps import find_swaps
 from ingest.jobs.faults import Fault
 from ingest.jobs.partitions import estimate_seconds
@@ -28,7 +29,7 @@ _MAX_TASKS = 2000  # For one dataset.
 
 
 @dataclass(frozen=True)
-class Finding:
+class PictureFinding:
     """A warning about one episode, with the cameras and rows that show the problem."""
 
     warning: Fault
@@ -77,7 +78,7 @@ class PictureResult:
     catalog: Catalog  # The dataset's `analysis_catalog`.
     episodes: list[EpisodeAnalysis] = field(default_factory=list)
     lags: dict[str, Lag] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[PictureFinding] = field(default_factory=list)
 
     def update_report(self) -> None:
         """Compares the analysed episodes, and adds lags, warnings and settings to the report."""
@@ -89,7 +90,11 @@ class PictureResult:
         self._find_swaps()
         self._suggest_lags()
         self.findings.sort(key=lambda finding: finding.warning.episode or 0)
-        report.warnings += [finding.warning for finding in self.findings]
+        found = [finding.warning for finding in self.findings]
+        # These say more than the scan's warnings of the same black cameras.
+        black = {(w.episode, w.kind, w.key) for w in found if w.kind == "black"}
+        report.warnings = [w for w in report.warnings if (w.episode, w.kind, w.key) not in black]
+        report.warnings += found
         self._suggest_exclusions()
 
     def unflagged(self, key: str | None = None) -> list[EpisodeAnalysis]:
@@ -101,7 +106,7 @@ class PictureResult:
         """Adds a finding about a whole episode, shown by four evenly spaced rows."""
         rows = np.linspace(episode.rows[0], episode.rows[-1], 6)[1:-1].astype(int).tolist()
         warning = Fault(episode.index, kind, message, keys[0])
-        self.findings.append(Finding(warning, list(keys), rows))
+        self.findings.append(PictureFinding(warning, list(keys), rows))
 
     def _find_outages(self) -> None:
         ranges = np.array([episode.joint_ranges for episode in self.episodes])
@@ -109,18 +114,24 @@ class PictureResult:
             # Within an episode, a parked robot's creeping looks like any other motion.
             if not (joint_ranges > 0.2 * np.median(ranges, axis=0)).any():
                 continue
-            rows = episode.rows
             for key, camera in episode.cameras.items():
-                for outage in camera.outages:
-                    first, last = rows[outage.start], rows[outage.stop - 1]
-                    seconds = (last + 1 - first) / self.dataset.info.fps
-                    message = (
-                        f"{key!r} is {outage.kind} from row {first} to row {last} "
-                        f"({seconds:.1f} s), while the robot moves."
-                    )
-                    around = np.clip([first - 3, first, last, last + 1], rows[0], rows[-1])
-                    warning = Fault(episode.index, outage.kind, message, key)
-                    self.findings.append(Finding(warning, [key], np.unique(around).tolist()))
+                for kind in dict.fromkeys(outage.kind for outage in camera.outages):
+                    self._add_outages(episode, key, [o for o in camera.outages if o.kind == kind])
+
+    def _add_outages(self, episode: EpisodeAnalysis, key: str, outages: list[Outage]) -> None:
+        """Adds one finding for a camera's outages of one kind, shown by the longest."""
+        longest = max(outages, key=lambda outage: outage.stop - outage.start)
+        rows, kind = episode.rows, longest.kind
+        first, last = rows[longest.start], rows[longest.stop - 1]
+        seconds = sum(outage.stop - outage.start for outage in outages) / self.dataset.info.fps
+        when = f"from row {first} to row {last} ({seconds:.1f} s)"
+        if len(outages) > 1:
+            when = f"{len(outages)} times ({seconds:.1f} s in all), "
+            when += f"longest from row {first} to row {last}"
+        message = f"{key!r} is {kind} {when}, while the robot moves."
+        around = np.clip([first - 3, first, last, last + 1], rows[0], rows[-1])
+        warning = Fault(episode.index, kind, message, key, cause=kind, size=seconds)
+        self.findings.append(PictureFinding(warning, [key], np.unique(around).tolist()))
 
     def _find_swaps(self) -> None:
         for first, second in itertools.combinations(camera_keys(self.dataset), 2):

@@ -19,7 +19,7 @@ from tests.jobs.check.pictures.planting import (
     with_joints_of,
 )
 from tests.jobs.support import WITHOUT_RAY, config_for
-from tests.support import TOP, command_here
+from tests.support import TOP, command_here, saved
 
 pytestmark = pytest.mark.slow
 
@@ -39,11 +39,13 @@ def lags(report):
 
 def suggested(report):
     """The dataset's entry, with the lines of its lag uncommented."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.allow_duplicate_keys = True
     as_printed, uncommented = (
-        YAML(typ="safe", pure=True).load(text)["mixture"]["datasets"][0]
+        yaml.load(text)["mixture"]["datasets"][0]
         for text in (report.suggestion(), re.sub("# (?=camera_lag|  )", "", report.suggestion()))
     )
-    assert "camera_lag" not in as_printed
+    assert as_printed.get("camera_lag", {}) == report.config.mixture.datasets[0].camera_lag
     return uncommented
 
 
@@ -65,7 +67,8 @@ def test_the_suggested_lag_fixes_the_finding(check):
 
 def test_a_wrong_correction_is_taken_back(check):
     report = check([drawn_episode(0)], rename={TOP: "above"}, camera_lag={"above": 2})
-    assert suggested(report)["camera_lag"] == {}
+    assert suggested(report) and "# camera_lag: {}" in report.suggestion()
+    assert report.fixed_config(camera_lag=True).mixture.datasets[0].camera_lag == {}
     assert "but its camera_lag is 2" in report.datasets[0].warnings[0].message
 
 
@@ -83,8 +86,28 @@ def test_each_faulty_episode_is_found_shown_and_excluded(check):
     assert lags(report) == {TOP: 1, WRIST: 0}
     assert suggested(report)["exclude_episodes"] == [1, 2, 3, 4, 5, 6, 9]
     page = report.to_html()
-    assert page.count("<h3>Episode ") == 6 + 1 and page.count("<h3>Motion and lag") == 2
+    assert page.count("<h3>Episode ") == 6 and page.count("<h3>Motion and lag") == 2
     assert "black from row 30 to row 59" in page and "<b>" not in page
+
+
+def test_a_camera_that_keeps_freezing_is_one_finding(check):
+    episodes = [drawn_episode(seed) for seed in (0, 2, 2)]
+    for start in range(15, 150, 30):
+        episodes[1:] = [frozen(episode, start, start + 12, WRIST) for episode in episodes[1:]]
+    report = check(episodes)
+    assert findings(report.datasets[0]) == [(1, "frozen"), (2, "frozen")]
+    (finding,) = report.findings(report.datasets[0])
+    assert finding.episodes == [1, 2] and re.search(r"is frozen [3-5] times", finding.line)
+    assert report.to_html().count("<h3>Episode ") == 1
+
+
+def test_the_lag_is_written_only_if_asked_for(tmp_path):
+    ingest.write_dataset(tmp_path / "d", [late(drawn_episode(0), 2)], 30)
+    text = (file := saved(config_for(tmp_path / "d"), tmp_path)).read_text()
+    assert "--apply-lag" in command_here("check", file, "--sync", "--write").stdout
+    assert file.read_text() == text
+    command_here("check", file, "--sync", "--write", "--apply-lag")
+    assert ingest.load_config(file).mixture.datasets[0].camera_lag == {TOP: 2}
 
 
 def test_wrists_that_look_alike_are_told_apart_by_their_joints(check):
@@ -119,7 +142,7 @@ WITHOUT_A_LAG = {
 @pytest.mark.parametrize("name", WITHOUT_A_LAG)
 def test_an_unclear_lag_gets_a_reason_and_no_estimate(check, name):
     report = check([WITHOUT_A_LAG[name]])
-    assert not report.datasets[0].warnings
+    assert [w.kind for w in report.datasets[0].warnings] == ["constant"] * (name == "still")
     for lag in report.datasets[0].camera_lag.values():
         assert lag["frames"] is lag["ms"] is None and lag["confidence"] < 0.5 and lag["reason"]
 
