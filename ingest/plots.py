@@ -419,7 +419,7 @@ def frame_grid(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:
     """Draws a grid of frames. Each of `rows` lists frames with their titles."""
     lines = sum(max(len(title.splitlines()) for _, title in row) for row in rows)
     aspects = sum(min(row[0][0].shape[-2] / row[0][0].shape[-1], 1) for row in rows)
-    height = 0.13 * lines + 0.12 * len(rows) + 8.6 / columns * aspects
+    height = 0.15 * lines + 0.2 * len(rows) + 8.6 / columns * aspects
     figure, grid = axes_grid(len(rows), columns, height)
     for axes in grid.flat:
         axes.set_axis_off()

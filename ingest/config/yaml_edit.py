@@ -89,6 +89,12 @@ class _Document:
         """Sets a value. The comments below its place belong to what follows, so they stay below."""
         keys = _own_keys(node)
         tail = _take_tail(node, key if key in keys else keys[-1]) if keys else ""
+        if tail and key not in keys and (column := node.lc.col) is not None:
+            # Comments that are indented like the mapping's keys are about its last entry.
+            inside = re.match(rf"(?: {{{column},}}#.*\n)*", tail)
+            if inside:
+                _add_tail(node, keys[-1], inside[0])
+                tail = tail[inside.end() :]
         if isinstance(node, CommentedMap) and key in node and key not in keys:
             node.insert(len(node), key, value)
         node[key] = value

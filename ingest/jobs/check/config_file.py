@@ -4,6 +4,7 @@ import json
 import os
 import re
 import stat
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ingest.storage.atomic import atomic_write
 from ingest.text import decode_text
 
 _ROUNDS = 4  # A change at an anchor reaches its aliases, which the next round changes back.
+_LINE_END = re.compile(r"\r\n?|\n")
 _BY_HAND = "It is unchanged. Run `ingest check` without --write, and paste what it prints."
 
 
@@ -74,7 +76,7 @@ def rewrite(target: str | os.PathLike[str], changes: Sequence[Change]) -> None:
     file = require_writable(target)
     content = file.read_bytes()
     original, is_json = decode_text(content), Path(target).suffix.lower() == ".json"
-    text = original.replace("\r\n", "\n")
+    text = _LINE_END.sub("\n", original)
     parse = json.loads if is_json else parse_yaml
     wanted = with_changes(parse_config(parse(text)), changes)
     values = _values(wanted)
@@ -91,8 +93,7 @@ def rewrite(target: str | os.PathLike[str], changes: Sequence[Change]) -> None:
     except (ConfigError, YAMLError) as error:
         reason = error if isinstance(error, ConfigError) else "its layout cannot be kept"
         raise ConfigError(f"Cannot edit {target}: {reason}. {_BY_HAND}") from None
-    if 2 * original.count("\r\n") > original.count("\n"):
-        text = text.replace("\n", "\r\n")
+    text = text.replace("\n", statistics.mode(_LINE_END.findall(original) or ["\n"]))
     try:
         with atomic_write(file) as new:
             # The mode is set first, since the file may hold secrets.

@@ -41,6 +41,11 @@ EDITS = {
         DATASETS + "    - path: a\n      sources: {x: y}\n      align: row\n\n    # b\n"
         "    - path: b\n",
     ),
+    "an alternative stays below its setting": (
+        DATASETS + "    - path: a\n      # Or: path: c\n    # b\n    - path: b\n",
+        {"mixture.datasets.0.align": "row"},
+        DATASETS + "    - path: a\n      # Or: path: c\n      align: row\n    # b\n    - path: b\n",
+    ),
     "spelling and a header": (
         "# top\n---\nmixture:\n    where:   ~\n    datasets:\n        - path: 2024-01-05\n"
         "loader: { shuffle: True, seed: 010 }",
@@ -136,7 +141,7 @@ def fixed(text=CONFIG):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]
 )
 def test_the_file_keeps_its_form_and_a_second_run_changes_nothing(file, encoding, newline):
     file.write_bytes(CONFIG.replace("\n", newline).encode(encoding))

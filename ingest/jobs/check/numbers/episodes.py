@@ -129,7 +129,7 @@ def _measure_samples(
             offsets = dataset.bindings[name].offsets
             rows = np.clip(chunk[:, None] + (0 if offsets is None else offsets), 0, last).ravel()
             steps = values.reshape(len(rows), -1, values.shape[-1])
-            counts = each.repeat(len(rows) // len(chunk))
+            counts: np.ndarray = each.repeat(len(rows) // len(chunk))
             if not (dataset.config.transform or member.catalog.streams[name].config.delta):
                 # A row has the same value in every window, so it is measured once.
                 rows, first, which = np.unique(rows, return_index=True, return_inverse=True)
