@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
@@ -20,6 +21,7 @@ from ingest.jobs.check.pictures.run import PictureFinding, PictureResult
 from ingest.jobs.faults import Fault
 
 _MAX_STRIPS, _MAX_STREAMS, _MAX_LINES = 6, 4, 64
+_MIN_HISTOGRAM = 8  # Episodes.
 _BLUE, _RED = "#1a66c2", "#b42318"
 
 
@@ -28,6 +30,7 @@ def illustrate(
     entry: DatasetEntry,
     report: DatasetReport,
     findings: list[Finding],
+    ranking: pa.Table | None,
     pictures: PictureResult | None,
 ) -> dict[str, str]:
     """Returns data URLs by title. A finding gets one figure, of its worst episode."""
@@ -59,16 +62,18 @@ def illustrate(
     if faulty := [e for f in findings if f.worst.kind == "timestamps" for e in f.episodes[:6]]:
         add("Timestamps", "png", plots.timestamps_of, config, entry, faulty)
     add("Sample frames", "jpeg", plots.frames_of, config, entry)
+    if ranking is not None and len(ranking) >= _MIN_HISTOGRAM:
+        add("All episodes", "png", _episode_traits, ranking)
     return images
 
 
-def episode_traits(columns: dict[str, np.ndarray]) -> Figure:
+def _episode_traits(ranking: pa.Table) -> Figure:
     """Plots each trait's distribution over a ranking's episodes."""
     labels = {"length_ratio": "length / median", "jerk_ratio": "jerk / median"}
     labels |= {"idle_share": "idle share", "score": "score"}
     figure, (line,) = plots.axes_grid(1, len(labels), 1.5)
     for axes, (column, label) in zip(line, labels.items(), strict=True):
-        values = np.minimum(columns[column], 10)
+        values = np.minimum(ranking[column].to_numpy(), 10)
         axes.hist(values, bins=24, range=(0, max(1, 1.05 * values.max())), color=_BLUE)
         axes.set_xlabel(label + ", up to 10" * bool(values.max() == 10), fontsize=8)
         axes.tick_params(labelsize=8)

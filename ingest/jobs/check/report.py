@@ -22,6 +22,7 @@ from ingest.jobs.check.numbers.run import LISTED_EPISODES
 if TYPE_CHECKING:
     from ingest.jobs.check.pictures.run import PictureResult
 
+_MAX_ILLUSTRATED = 24  # So many datasets get figures, the faulty ones first. All are listed.
 _REPR_LINES = 12
 _INDENT, _OFFER = " " * 6, "offered_camera_lag"
 _OFFER_LINES = re.compile(rf"^{_INDENT}{_OFFER}:.*\n(?:{_INDENT} .*\n)*", re.MULTILINE)
@@ -233,9 +234,18 @@ class CheckReport:
         return self._render(fragment=True)
 
     def _render(self, fragment: bool) -> str:
-        from ingest.jobs.check.page import render  # Matplotlib is slow to import.
+        from ingest.jobs.check.figures import illustrate  # Matplotlib is slow to import.
+        from ingest.jobs.check.page import render
 
-        return render(self, fragment)
+        datasets = sorted(self.datasets, key=lambda d: (not d.faults, not d.warnings))
+        findings, figures = {d.name: self.findings(d) for d in datasets}, {}
+        for dataset in [d for d in datasets if d.name in self.entries][:_MAX_ILLUSTRATED]:
+            name = dataset.name
+            results = findings[name], self.rankings.get(name), self.pictures.get(name)
+            figures[name] = illustrate(self.config, self.entries[name], dataset, *results)
+        return render(
+            report=self, datasets=datasets, findings=findings, figures=figures, fragment=fragment
+        )
 
     def _offered_lags(self) -> dict[int, dict[str, int]]:
         return {

@@ -93,6 +93,8 @@ def test_each_trait_ranks_its_episode(written, monkeypatch):
     reasons = {11: "jerk", 13: "idle", 15: "long", 17: "short"}
     assert {row["episode_index"]: row["reason"] for row in ranked[4:8]} == reasons
     assert ranked[0]["episode_index"] == 3
+    titles = re.findall("<h3>(.*)</h3>", report.to_html())
+    assert titles[0] == "State and action of episode 3: jump" and titles[3:] == ["All episodes"]
     assert [row["score"] >= 1 for row in ranked] == [True] * 4 + [False] * 20
 
 
