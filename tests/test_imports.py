@@ -40,6 +40,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_loader_reads_no_setting_of_the_built_in_trainer():
     uses = attribute_uses("storage", "video", "datasets", "catalog", "plan", "statistics")
     uses = [*uses, *attribute_uses("samples", "delivery", "graph", "jobs", "trainers")]
+    uses = [use for use in uses if use[0].parent.name != "init"]  # It writes that section.
     assert not [path for path, owner, name in uses if owner.endswith("config") and name == "train"]
 
 

@@ -3,8 +3,6 @@
 import ast
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 from ruamel.yaml import YAML

@@ -1,7 +1,6 @@
 # Four robots with idle frames dropped, weights from a side table, paraphrases and augmentation.
 # docs/how-to/curate.md explains each setting. From the project's folder, with the datasets in data/:
 #   ingest describe train/configs/curated.yaml
-#   ingest stats train/configs/curated.yaml
 #   ingest train train/configs/curated.yaml
 mixture:
   datasets:

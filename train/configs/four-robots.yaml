@@ -1,5 +1,5 @@
 # Four robots at four rates, in three format versions, as one normalised mixture on S3.
-# docs/how-to/mix-datasets.md goes through it. Run `ingest stats` on it once before training.
+# docs/how-to/mix-datasets.md goes through it.
 mixture:
   storage_options: {region: us-east-1}
   datasets:

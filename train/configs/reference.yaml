@@ -325,5 +325,6 @@ train:
   # The number of validation batches per training process. They are read once, and kept on its
   # device.
   validation_batches: 16
-  # True adds the positions of each step's samples to metrics.jsonl.
+  # True adds the positions of each step's samples to metrics.jsonl. ingest show does not need this:
+  # every run has a sample log.
   log_samples: false

@@ -200,6 +200,7 @@ def test_describe_prints_what_each_rule_drops(labelled, tmp_path):
     rules = {"where": "episode_index < 2", "frame_weight": "intervention", "drop_first": 1}
     path = saved(config_with(labelled, NUMBERS, "train.steps=10", **rules), tmp_path)
     (found,) = json.loads(command_here("describe", path, "--json").stdout)["datasets"]
+    assert found["ranges_of"]["frames"] == found["frames"]
     assert found["dropped"] == {"drop_first": 4, "where": 83, "frame_weight": 88}
     assert (found["frames"], found["share"], found["times_seen"]["mean"]) == (10, 1, 32)
     text = " ".join(command_here("describe", path).stdout.split())
