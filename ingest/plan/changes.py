@@ -50,10 +50,8 @@ class Changes:
         is_weighted, consumed = self.is_weighted(after), Ranges(before.state.consumed)
         old, new = _draws_per_pass(before, was_weighted), _draws_per_pass(after, is_weighted)
         unfinished = self._unfinished(before, consumed, was_weighted)
-        changes, passes = (
-            _needed(before.state.changes, unfinished),
-            _begun(consumed, old, unfinished),
-        )
+        changes = _needed(before.state.changes, unfinished)
+        passes = _begun(consumed, old, unfinished)
         can_carry = not (is_weighted or was_weighted) or (
             is_weighted == was_weighted
             and len(changes) < _MAX_WEIGHTED_CHANGES
@@ -72,9 +70,8 @@ class Changes:
             after = _with_state(after, changes=[*changes, change])
             if remainders := self._replay(after, passes, before):
                 starts, stops = consumed.pairs.T
-                begun = Ranges(np.stack([-(-starts // old), stops // old], 1)) | Ranges.of(
-                    change.passes
-                )
+                complete = Ranges(np.stack([-(-starts // old), stops // old], axis=1))
+                begun = complete | Ranges.of(change.passes)
                 # Without frames, the one draw that stands for a pass is still to come.
                 rest = [(r.start - (not after.selection.frames), r.stop) for r in remainders]
                 consumed = Ranges(begun.pairs * new) - Ranges(rest)

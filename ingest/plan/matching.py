@@ -114,6 +114,7 @@ def _mismatch_error(
     catalog: Catalog, dataset: DatasetEntry, record: SelectionRecord | None
 ) -> ConfigError:
     cause, advice = "its episodes or their lengths differ", ""
+    inputs = records.inputs_digest(catalog, dataset)
     if rules := record.rules if record else catalog.config.mixture.rules(dataset.config):
         cause += f", or the values that {' and '.join(rules)} go by"
     if record is None:
@@ -123,10 +124,7 @@ def _mismatch_error(
         )
         if catalog.config.mixture.validation_fraction and dataset.config.grew_at:
             advice += " If it has only grown, set its grew_at to [the first new episode's number]."
-    elif record.frames is None and record.inputs not in (
-        "",
-        records.inputs_digest(catalog, dataset),
-    ):
+    elif record.frames is None and record.inputs not in ("", inputs):
         return ConfigError(
             f"Dataset {dataset.name!r} has changed since the data state was saved: its side tables "
             "or frame_ranges differ, and the frames that they selected were too many for the state "

@@ -21,7 +21,8 @@ def build_transforms(
     """Returns each dataset's steps, by its number, after a trial run on zeros.
 
     Without `statistics`, they do not normalise. `resumed` names the datasets whose statistics a run
-    has trained with, and has to keep even if they are stale.
+    has trained with, and has to keep even if they are stale. So they get no warning, and nor does
+    the validation split, which follows training.
     """
     config = catalog.config
     if not config.loader.runtime_env:  # Otherwise the workers may have modules that we lack.
@@ -49,7 +50,8 @@ def build_transforms(
         number, name = dataset.number, dataset.name
         if transforms[number].normalisers and (file := files.find(number, name)):
             target = StatsTarget(config, number, name, dataset)
-            validate_statistics(file, target, warn=name not in resumed)
+            warn = name not in resumed and catalog.split != "validation"
+            validate_statistics(file, target, warn=warn)
 
     list(io_map(config)(check_statistics, catalog.datasets))
     return transforms

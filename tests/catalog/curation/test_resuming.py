@@ -235,6 +235,7 @@ def test_an_exclusion_keeps_the_statistics_and_the_length_follows(tmp_path, capl
     before, (first, state) = in_order(config), taken(config, 4)
     config = config.replace({"mixture.datasets.0.exclude_episodes": [0]})
     rest, _ = taken(config, None, state)
+    Pipeline(config.replace({"mixture.validation_fraction": 0.5}), "validation")
     assert len(caplog.messages) == 1
     np.testing.assert_array_equal(rest["action"], before["action"][rest["index"]])
     assert sorted(rest["index"]) == sorted(set(range(40, 185)) - set(first["index"]))
