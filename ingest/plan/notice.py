@@ -55,11 +55,14 @@ def _is_reweighted(catalog: Catalog, found: Match) -> bool:
 
 
 def _causes(dataset: DatasetEntry, found: Match, now: SelectionRecord) -> Iterator[str]:
-    if found.added_episodes:
-        yield f"it has grown by {_count(found.added_episodes, 'episode')}"
-    if not (found.before and (then := found.record)):
+    index, then, grown = dataset.episodes.index, found.record, found.added_episodes
+    if then:  # The newest cohort may have episodes that were there, but had no selected frames.
+        grown = int(np.count_nonzero(index[dataset.selection.episode_slots] >= then.end))
+    if grown:
+        yield f"it has grown by {_count(grown, 'episode')}"
+    if not then:
         return
-    index, was_used = dataset.episodes.index, read_episodes(then, dataset).is_used
+    was_used = read_episodes(then, dataset).is_used
     is_used = dataset.episodes.requested(dataset.config) & (index < then.end)
     for flags, verb in ((was_used & ~is_used, "left out"), (is_used & ~was_used, "taken in")):
         if len(numbers := index[np.flatnonzero(flags)]):

@@ -1,5 +1,6 @@
 """Strides, histories and whole windows. The property tests combine them with other settings."""
 
+import itertools
 import json
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.support import (
     command_here,
     config_for,
     in_order,
+    joined,
     read_marks,
     saved,
     stacked,
@@ -147,17 +149,18 @@ def test_a_sampler_counts_only_whole_windows(fast):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"sample.whole_windows": False}, "was 2 frames back and 2 ahead, and is now not set"),
-        ({"sample.streams.top.stride": 3}, "is now 3 frames back and 2 ahead"),
+        ({"sample.whole_windows": False}, "with 15 more frames: episodes now lose their first 0"),
+        ({"sample.streams.top.stride": 3}, "without 3 frames: episodes now lose their first 3"),
     ],
 )
-def test_resuming_with_other_whole_windows_is_refused(fast, change, words):
-    config = config_for(fast, CLIPS, WHOLE, IN_PROCESS, batch_size=2)
-    with ingest.loader(config) as loader:
-        state = loader.state_dict()
-    is_refused = pytest.raises(ingest.ConfigError, match=f"its whole_windows .*{words}")
-    with ingest.loader(config.replace(change)) as loader, is_refused:
+def test_resuming_with_other_whole_windows(fast, change, words, caplog):
+    config = config_for(fast, CLIPS, WHOLE, IN_PROCESS, batch_size=2, passes=1)
+    with ingest.loader(config, format="numpy") as loader:
+        seen, state = places(joined(itertools.islice(loader, 4))), loader.state_dict()
+    with ingest.loader(config.replace(change), format="numpy") as loader:
         loader.load_state_dict(state)
+        rest, every = places(joined(loader)), places(joined(loader))
+    assert sorted(rest) == sorted(set(every) - set(seen)) and words in caplog.text
 
 
 @pytest.mark.parametrize("rule", ["null", "frame_index % 2 = 0"])

@@ -26,7 +26,9 @@ def small_blocks_can_be_split(monkeypatch):
 def with_little_memory(config, samples):
     """Leaves room for the trainer's batches and for blocks of so many samples."""
     plan = memory.plan_memory(open_catalog(config), samples)
-    return config.replace({"loader.memory_gb": (plan.total(0) + 1) / memory.GB})
+    config = config.replace({"loader.memory_gb": (plan.total(0) + 1) / memory.GB})
+    assert memory.plan_memory(open_catalog(config), 12).block_size <= samples
+    return config
 
 
 class Job:
