@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pyarrow.parquet as pq
 
+import ingest
 from tests.support import data_file, with_images
 
 TOP, SIDE = CAMERAS = "observation.images.top", "observation.images.side"
@@ -33,6 +34,12 @@ def with_an_image_camera(root):
 def seen(folder, rank=0, trains=True):
     lines = map(json.loads, (folder / f"seen-{rank}.jsonl").read_text().splitlines())
     return [line for line in lines if line["trains"] == trains]
+
+
+def shown(run, step, *overrides):
+    """Returns `ingest.show` of a step, and its samples' dataset, episode and frame."""
+    report = ingest.show(run, step, overrides=overrides)
+    return report, [(s["dataset"], s["episode_index"], s["frame_index"]) for s in report.samples]
 
 
 def samples_in(lines):

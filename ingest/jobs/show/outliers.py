@@ -1,15 +1,16 @@
 """Scores how far each sample's numbers are from those of the other samples of its step."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ingest.arrays import Ints
 from ingest.samples.numbers.transforms import Values
 
 STANDS_OUT = 4.0  # From this score on, a sample is pointed out.
-_MIN_SAMPLES = 3  # Of two samples, neither is the odd one.
+_MIN_SAMPLES = 4  # Fewer have no usual value.
 _REFERENCE_SAMPLES = 2048  # The medians of a larger step come from so many.
 
 
@@ -53,19 +54,28 @@ def is_data(columns: Values, name: str) -> np.ndarray:
     return real
 
 
-def find_outliers(batches: Sequence[Values]) -> list[list[Outlier | None]]:
-    """Returns each sample's `Outlier`, by batch. It is None where no numbers can be compared."""
+def find_outliers(
+    batches: Sequence[Values], datasets: Ints, normalised: Collection[str]
+) -> list[list[Outlier | None]]:
+    """Returns each sample's `Outlier`, by batch. It is None where no numbers can be compared.
+
+    `datasets` has each sample's. Robots have their own units, so only the `normalised` streams are
+    compared across datasets.
+    """
     sizes = [len(next(iter(batch.values()))) for batch in batches]
     found: list[Outlier | None] = [None] * sum(sizes)
-    for name in number_columns(batches[0]) if sum(sizes) >= _MIN_SAMPLES else ():
+    by_dataset = [np.flatnonzero(datasets == number) for number in np.unique(datasets)]
+    for name in number_columns(batches[0]):
         if any(name not in b or b[name].shape[1:] != batches[0][name].shape[1:] for b in batches):
             continue
         real = np.concatenate([is_data(batch, name) for batch in batches])
         values = np.concatenate([batch[name] for batch in batches])
         values = values.reshape(len(real), -1, real.shape[1])
-        for row, outlier in enumerate(_outliers_of(name, values, real[:, None])):
-            if outlier and outlier.score > getattr(found[row], "score", 0):
-                found[row] = outlier
+        for rows in [np.arange(len(real))] if name in normalised else by_dataset:
+            outliers = _outliers_of(name, values[rows], real[rows, None])
+            for row, outlier in zip(rows.tolist(), outliers, strict=True):
+                if outlier and outlier.score > getattr(found[row], "score", 0):
+                    found[row] = outlier
     ends = np.cumsum(sizes).tolist()
     return [found[end - size : end] for size, end in zip(sizes, ends, strict=True)]
 
@@ -81,7 +91,7 @@ def _outliers_of(name: str, values: np.ndarray, real: np.ndarray) -> list[Outlie
     at, furthest = flat.argmax(axis=1), flat.max(axis=1)
     finite = furthest[real.any(axis=(1, 2)) & np.isfinite(furthest)]
     # A stream that is constant in most samples, such as a reward, has no usual distance.
-    usual = (float(np.median(finite)) if len(finite) else 0) or np.inf
+    usual = (float(np.median(finite)) if len(finite) >= _MIN_SAMPLES else 0) or np.inf
     extremes = values.reshape(len(values), -1)[np.arange(len(values)), at].tolist()
     return [
         Outlier(far / usual if far < np.inf else far, name, index % values.shape[2], value)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from ingest.catalog import Catalog
@@ -117,7 +118,7 @@ def _show_step(
             rebuilder = rebuilders[batch.source]
             numbers = rebuilder.numbers(batch.entry)
             made.append(_Made(batch.rank, batch.entry.loss, rebuilder.catalog, numbers))
-        outliers = find_outliers([batch.numbers for batch in made]) if made else []
+        outliers = _score(made, [batch.numbers for batch in made])
         chosen = _choose_batches(made, outliers)
         whole = {
             at: rebuilders[batches[at].source].whole(batches[at].entry)
@@ -137,8 +138,8 @@ def _show_step(
             f"The step is large, so only {len(whole)} of its {len(made):,} batches are decoded: "
             "those with the highest loss and the most unusual numbers. Choose others with --rank."
         )
-    elif made:  # The hook and the transforms may have made an outlier.
-        outliers = find_outliers([whole[at] for at in range(len(made))])
+    else:  # The hook and the transforms may have made an outlier.
+        outliers = _score(made, [whole[at] for at in range(len(made))])
     shown = [_as_shown(at, batch, outliers[at], whole.get(at)) for at, batch in enumerate(made)]
     return ShowReport(log.run.location, step, reason, shown, list(dict.fromkeys(notes)))
 
@@ -152,13 +153,21 @@ def _cannot_rebuild(step: int, error: IngestError) -> IngestError:
     )
 
 
+def _score(made: list[_Made], columns: list[Values]) -> list[list[Outlier | None]]:
+    """Finds the outliers among `columns`, which has the values of each batch of `made`."""
+    if not made:
+        return []
+    datasets = np.concatenate([batch.numbers["dataset_index"] for batch in made])
+    streams = made[0].catalog.streams
+    return find_outliers(columns, datasets, [k for k, s in streams.items() if s.config.normalize])
+
+
 def _choose_batches(made: list[_Made], outliers: list[list[Outlier | None]]) -> list[int]:
     """Returns the numbers of the batches to decode, in turn by loss and by their worst outlier."""
     losses = [math.inf if b.loss != b.loss else b.loss or 0 for b in made]  # NaN is the highest.
     scores = [max(outlier.score if outlier else 0 for outlier in found) for found in outliers]
-    orders = [sorted(range(len(made)), key=lambda at: -key[at]) for key in (scores, losses)]
-    if any(losses):
-        orders.reverse()
+    keys = [losses, scores] if any(losses) else [scores]
+    orders = [np.argsort(-np.array(key), kind="stable").tolist() for key in keys]
     chosen, used = list[int](), 0.0
     for at in dict.fromkeys(at for pair in zip(*orders, strict=True) for at in pair):
         catalog = made[at].catalog
@@ -193,5 +202,6 @@ def _show_fresh(config: Config) -> ShowReport:
     samples = pipeline.plan.samples(0, config.loader.batch_size)
     columns = BlockMaker(catalog, pipeline.transforms, logs_skips=False).make(samples, report)
     notes += [f"Skipped: {skipped.reason}" for skipped in report.skipped]
-    batch = _as_shown(0, _Made(0, None, catalog, columns), find_outliers([columns])[0], columns)
+    made = _Made(0, None, catalog, columns)
+    batch = _as_shown(0, made, _score([made], [columns])[0], columns)
     return ShowReport(abridged(names, 6), None, None, [batch], notes)

@@ -5,19 +5,27 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
+import ingest
 from ingest.trainers.bench import StockLoader, bench
 from ingest.trainers.launcher import import_seam, require_names
 from ingest.trainers.opentau.internals import TESTED, check_seam, members_of
-from ingest.trainers.opentau.loaders import make_loader
+from ingest.trainers.opentau.loaders import make_loader, replay_of
 from ingest.trainers.opentau.mixture import as_splits, open_mixtures
 from ingest.trainers.opentau.verify import verify_mixture
 from ingest.trainers.options import STATE_FILE, Options
 from ingest.trainers.record import record_mixture
+from ingest.trainers.sample_logs import free_output, log_to_output
 from ingest.trainers.serving import refuse_robot_choice, require_stock_serving
 
 _MAKE = {"make_dataset_mixture": ["cfg", "return_advantage_input"]}
+_CALLED = *_MAKE, "get_dataloader", "get_combined_val_dataloader", "update_policy"
+_NOT_SHOWN = (
+    "After the loader, OpenTau's policy normalises the numbers and tokenises the text. That is not "
+    "shown. The loss of rank 0 is OpenTau's mean over all ranks."
+)
 
 
 def run(options: Options) -> None:
@@ -37,13 +45,39 @@ def run(options: Options) -> None:
     if options.verify or options.bench:
         _verify_or_bench(options)
     script = import_seam("opentau.scripts.train", _MAKE | {"train": ["cfg"]}, TESTED)
-    require_names(script.train, [*_MAKE, "get_dataloader", "get_combined_val_dataloader"], TESTED)
-    vars(script)["make_dataset_mixture"] = lambda cfg: make_dataset_mixture(cfg, options)
-    script.train()
+    require_names(script.train, _CALLED, TESTED)
+    _train(script, options)
 
 
-def make_dataset_mixture(cfg: Any, options: Options) -> Any:
-    """Returns what OpenTau's function of this name does, but with our loaders."""
+def _train(script: ModuleType, options: Options) -> None:
+    """Runs the script with our loaders, and logs the samples of its steps."""
+    from opentau.configs import parser
+    from opentau.configs.train import TrainPipelineConfig
+
+    logs: list[ingest.SampleLog] = []
+    stock_update = script.update_policy
+
+    def update_policy(*arguments: Any, **others: Any) -> Any:
+        """Runs for each batch. OpenTau counts optimiser steps, from 1."""
+        metrics = stock_update(*arguments, **others)
+        logs[-1].record(metrics.steps + 1, metrics.loss.val if metrics.loss.count else None)
+        return metrics
+
+    @parser.wrap()
+    def train(cfg: TrainPipelineConfig) -> None:
+        free_output(cfg, trains=True)
+        script.train(cfg)
+
+    vars(script)["make_dataset_mixture"] = lambda cfg: make_dataset_mixture(cfg, options, logs)
+    vars(script)["update_policy"] = update_policy
+    train()
+
+
+def make_dataset_mixture(cfg: Any, options: Options, logs: list[ingest.SampleLog]) -> Any:
+    """Returns what OpenTau's function of this name does, but with our loaders.
+
+    It adds the training loader's sample log to `logs`.
+    """
     from opentau.utils.accelerate_utils import get_proc_accelerator
 
     accelerator = get_proc_accelerator()
@@ -55,6 +89,7 @@ def make_dataset_mixture(cfg: Any, options: Options) -> Any:
     refuse_robot_choice(options, remedy)
     require_stock_serving(batches.loader.config, options, {})
     batches.use_for_training(options.state)
+    logs.append(log_to_output(batches.loader, cfg, note=_NOT_SHOWN, replay=replay_of(cfg)))
 
     def save_data_state(models: object, weights: object, folder: str) -> None:
         if accelerator.is_main_process:

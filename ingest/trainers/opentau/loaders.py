@@ -2,13 +2,15 @@
 
 import functools
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import ingest
 from ingest.trainers import settings
 from ingest.trainers.batches import SampleMapper, TrainerLoader, unpack
 from ingest.trainers.distributed import equal_shard
-from ingest.trainers.opentau.internals import Member, Offsets, WorkerMember, make_sample
+from ingest.trainers.opentau.internals import Member, Offsets, WorkerMember, make_sample, members_of
+from ingest.trainers.opentau.mixture import reopen
 
 # OpenTau casts to float32 itself, and features that share a stream need not mean the same.
 _STREAM = {"optional": True, "float_dtype": "float32", "allow_name_mismatch": True}
@@ -26,8 +28,7 @@ def make_loader(
 
     `arguments` are for `ingest.loader`, and include the rank and the world size.
     """
-    offsets = [member.offsets() for member in members]
-    windowed, streams = _with_streams(config, members, offsets)
+    windowed, streams = _with_streams(config, members, [member.offsets() for member in members])
     if is_validation:
         windowed = settings.edit_datasets(windowed, prompts={}, weight=None)
         frames = range(ingest.describe(windowed)["frames"])
@@ -35,6 +36,33 @@ def make_loader(
         arguments |= {"split": "all", "sampler": shard}
     else:
         windowed = windowed.replace({"sample.transforms": config.sample.transforms})
+    mapper = _make_mapper(config, members, windowed, streams, caches_subgoals)
+    return TrainerLoader(ingest.loader(windowed, map_sample=mapper, **arguments), unpack)
+
+
+def replay_of(cfg: Any) -> dict[str, Any]:
+    """Returns the `replay` of a sample log, once `cfg` has the datasets that are trained on."""
+    import draccus
+
+    return {"call": f"{__name__}:{replay.__name__}", "args": {"tree": draccus.encode(cfg)}}
+
+
+def replay(config: ingest.Config, tree: dict[str, Any]) -> SampleMapper:
+    """Makes a run's `map_sample` again. Sample logs store this import path and these arguments."""
+    members = [replace(m, index=i) for i, m in enumerate(members_of(reopen(tree, config)))]
+    _, streams = _with_streams(config, members, [member.offsets() for member in members])
+    return _make_mapper(config, members, config, streams, caches_subgoals=False)
+
+
+def _make_mapper(
+    config: ingest.Config,
+    members: list[Member],
+    windowed: ingest.Config,
+    streams: list[dict[str, str]],
+    caches_subgoals: bool,
+) -> SampleMapper:
+    """Returns the `map_sample` that makes OpenTau's samples from those of `windowed`."""
+    offsets = [member.offsets() for member in members]
     # A subgoal is a frame up to a whole segment later, so it is fetched by index when it is drawn.
     cameras: list[Offsets] = [
         {key: (0,) for key in windows if key in member.dataset.meta.camera_keys}
@@ -49,8 +77,7 @@ def make_loader(
         for_workers.append(WorkerMember(member.worker_copy(), member.tags, *reads))
         start += len(member.dataset)
     transform = functools.partial(make_sample, for_workers, ingest.dataset(subgoals, split="all"))
-    mapper = SampleMapper(transform, windowed.loader.seed)
-    return TrainerLoader(ingest.loader(windowed, map_sample=mapper, **arguments), unpack)
+    return SampleMapper(transform, windowed.loader.seed)
 
 
 def _with_streams(

@@ -32,8 +32,6 @@ def open_mixtures(cfg: Any, options: Options) -> tuple[Any, Any, ingest.Config, 
         Its training mixture, its validation mixture or None, our config for the same datasets, and
         the options with those of the checkpoint that is resumed.
     """
-    from opentau.datasets import factory
-
     if cfg.resume:
         options = options.resumed(Path(cfg.checkpoint_path, STATE_FILE))
     mixture, batch_size = cfg.dataset_mixture, cfg.dataloader_batch_size
@@ -47,15 +45,34 @@ def open_mixtures(cfg: Any, options: Options) -> tuple[Any, Any, ingest.Config, 
     )
     if options.config:
         config = _replace_datasets(mixture, _base_config(options, None, batch_size, cfg.seed))
-    # OpenTau wants each video on the disk, but only the tables of a URL's dataset are copied there.
-    no_files: Any = patch.object(factory.LeRobotDataset, "get_episodes_file_paths", lambda _: [])
-    with no_files if options.config else nullcontext():
-        train, held_out = as_splits(factory.make_dataset_mixture(cfg))
+    train, held_out = _make_splits(cfg, needs_videos=not options.config)
     check_units(cfg, train.meta, options)
     if not options.config:
         entries = [member.config_entry() for member in members_of(train, with_empty=True)]
         config = _base_config(options, {"datasets": entries}, batch_size, cfg.seed)
     return train, held_out, config, options
+
+
+def reopen(tree: dict[str, Any], config: ingest.Config) -> Any:
+    """Opens the training mixture of an encoded OpenTau config, where `config` has its datasets."""
+    import draccus
+    from opentau.configs.train import TrainPipelineConfig
+
+    cfg = draccus.decode(TrainPipelineConfig, tree)
+    entries, datasets = cfg.dataset_mixture.datasets, config.mixture.datasets
+    if len(entries) == len(datasets):  # Ours lacks any that has no training frame.
+        for entry, dataset in zip(entries, datasets, strict=True):
+            entry.root = _copy_tables(dataset, config)
+    return _make_splits(cfg, needs_videos=False)[0]
+
+
+def _make_splits(cfg: Any, needs_videos: bool) -> tuple[Any, Any]:
+    from opentau.datasets import factory
+
+    # OpenTau wants each video on the disk, but only the tables of a URL's dataset are copied there.
+    no_files: Any = patch.object(factory.LeRobotDataset, "get_episodes_file_paths", lambda _: [])
+    with nullcontext() if needs_videos else no_files:
+        return as_splits(factory.make_dataset_mixture(cfg))
 
 
 def check_units(cfg: Any, meta: Any, options: Options) -> None:

@@ -49,9 +49,19 @@ def test_padding_and_absent_streams_are_no_outliers():
     real, present = np.ones((12, 3), bool), np.arange(12) != 1
     values[0, :, 2], real[0, 2], values[1], values[5, 3, 1], values[7, 0, 0] = 0, 0, 0, 130, np.nan
     reward = np.float32(np.arange(12) == 3)
-    (found,) = find_outliers([{"a": values, "a_dim_mask": real, "a_mask": present, "r": reward}])
+    batch = {"a": values, "a_dim_mask": real, "a_mask": present, "r": reward}
+    (found,) = find_outliers([batch], np.arange(12), ["a", "r"])
     assert [row for row, o in enumerate(found) if o and o.score > 4] == [5, 7]
     assert str(found[5]).startswith("a[1] reaches 130, 1") and str(found[7]) == "a[0] reaches nan"
+
+
+def test_a_robot_with_larger_units_is_no_outlier():
+    values = np.random.default_rng(0).normal(size=(20, 4, 3))
+    datasets = np.repeat([0, 1, 2], [13, 5, 2])
+    values[datasets > 0] *= 57
+    values[2, 0, 0] = 40
+    (found,) = find_outliers([{"a": values}], datasets, ())
+    assert [row for row, o in enumerate(found) if o and o.score > 4] == [2]
 
 
 def test_a_fresh_batch_needs_no_statistics_and_keeps_text_as_text(marked, tmp_path):

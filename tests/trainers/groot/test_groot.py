@@ -13,6 +13,7 @@ from ingest.trainers.groot.stock import StockData
 from ingest.trainers.options import Options
 from ingest.trainers.record import MIXTURE_FILE
 from tests.trainers.groot.stand_ins import TEXT, groot_config, with_modality
+from tests.trainers.support import shown
 
 IN_PROCESS = "loader.decode_workers=0"
 
@@ -40,6 +41,10 @@ def test_our_side_of_groot_under_its_pins(robot, run_inside, tmp_path):
     assert found["keeps_statistics"] and found["numpy"] == "1.26.4"
     recorded = ingest.load_config(tmp_path / "run/checkpoint-2" / MIXTURE_FILE)
     assert recorded.mixture.names() == ["one", "two"]
+    for step in (1, 3, 4):  # Each has two batches.
+        report, places = shown(tmp_path / "run", step)
+        assert [[e, f] for _, e, f in places] == found["whole"][8 * step - 8 : 8 * step]
+    assert report.loss is not None and "GR00T's processor" in report.notes[0]
     assert "ingest: Loading batches of 4" in result.stderr
 
 

@@ -21,6 +21,7 @@ from tests.trainers.support import (
     TOP,
     samples_in,
     seen,
+    shown,
     with_an_image_camera,
 )
 
@@ -68,8 +69,8 @@ def test_lerobot_gets_the_stock_loaders_batches(robot, in_turn, tmp_path):
     assert "DIFFERENT in 1 of" in planted[0] and f"keys\n  {TOP}" in planted[0]
 
 
-def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_path):
-    darker = {"b": {"type": "ColorJitter", "weight": 1, "kwargs": {"brightness": [0.5, 0.5]}}}
+def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_path, monkeypatch):
+    darker = {"b": {"type": "ColorJitter", "weight": 1, "kwargs": {"brightness": [0.3, 0.5]}}}
     flags = [
         *["--dataset.repo_id=x/one", f"--dataset.root={robot('one', 6)}", "--output_dir=run"],
         *["--dataset.eval_split=0.3", "--eval_steps=10", "--steps=10", "--save_freq=4"],
@@ -86,6 +87,7 @@ def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_pat
     killed = subprocess.run(line, capture_output=True, **options)
     assert killed.returncode == -signal.SIGKILL, killed.stderr[-6000:]
     checkpoint = "run/checkpoints/last/pretrained_model/train_config.json"
+    monkeypatch.setenv("SHOW", json.dumps(["run", 3, TOP]))
     resumed = run_inside(
         "lerobot", *script, f"--config_path={checkpoint}", "--resume=true", IN_PROCESS
     )
@@ -95,6 +97,12 @@ def test_lerobot_trains_is_killed_and_resumes(robot, inside, run_inside, tmp_pat
     held_out = seen(tmp_path, trains=False)
     assert samples_in(held_out) == [(0, index) for index in range(80, 120)]
     assert max(s["brightest"] for s in steps) < 130 and held_out[0]["brightest"] > 200
+    rebuilt = json.loads(resumed.stdout.splitlines()[-1])
+    assert rebuilt["pictures"] == [steps[2]["pictures"]] and len(rebuilt["notes"]) == 1
+    for step, line in (1, 0), (5, 6), (10, 11):  # Here, LeRobot is missing.
+        report, places = shown(tmp_path / "run", step)
+        assert [(0, 20 * e + f) for _, e, f in places] == samples_in([steps[line]])
+    assert report.loss > 0 and "in the trainer's environment" in report.notes[1]
     assert "eval_loss" in resumed.stderr
     assert action_mean(run_inside, tmp_path)[:2] == pytest.approx([250, 1050])
 
@@ -106,6 +114,7 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
     ]
     config = saved(config_for(datasets), tmp_path)
     sizes = [f"--ingest.sample.streams.{key}.size=[64,64]" for key in CAMERAS]
+    (tmp_path / "run/sample_log/rank-00000").mkdir(parents=True)  # An attempt saved nothing else.
     run_inside(
         "lerobot",
         *[*torchrun(), "-m", "tests.trainers.lerobot.watched"],
@@ -119,6 +128,11 @@ def test_lerobot_trains_two_ranks_on_a_mixture_of_formats(robot, run_inside, tmp
     both = samples_in(steps := seen(tmp_path, 0) + seen(tmp_path, 1))
     assert max(index % 20 for _, index in both) < 16 and max(s["brightest"] for s in steps) < 128
     assert len(set(both)) == 64 and sum(dataset for dataset, _ in both) == pytest.approx(16, abs=3)
+    report, places = shown(tmp_path / "run", 2)
+    assert [(int(d == "new"), 20 * e + f) for d, e, f in places] == samples_in(steps[1::4])
+    assert [batch.columns[TOP].max() for batch in report.batches] == [
+        step["brightest"] for step in steps[1::4]
+    ]
     saved_with = tmp_path / "run/checkpoints/last"
     state = json.loads((saved_with / "training_state/ingest_state.json").read_text())
     assert state["data"]["done"] == [[0, 64]]

@@ -8,6 +8,7 @@ from lerobot.scripts import lerobot_train
 
 from ingest.trainers.launcher import launch
 from ingest.trainers.lerobot.adapter import run
+from tests.trainers.showing import digest, show_if_asked
 
 preprocess = lerobot_train._preprocess_dataset_batch
 steps = 0
@@ -27,6 +28,7 @@ def watched(batch, *others):
         "samples": list(zip(datasets, batch["index"].tolist(), strict=True)),
         "keys": list(batch),
         "brightest": batch["observation.images.top"].max().item(),
+        "pictures": digest(batch["observation.images.top"].numpy()),
     }
     with open(f"seen-{os.environ.get('RANK', 0)}.jsonl", "a") as file:
         print(json.dumps(line), file=file)
@@ -36,3 +38,4 @@ def watched(batch, *others):
 if __name__ == "__main__":
     lerobot_train._preprocess_dataset_batch = watched
     launch(run)
+    show_if_asked()

@@ -19,6 +19,7 @@ from tests.servers import torchrun
 from tests.support import config_for, edit_json, saved
 from tests.trainers.openpi import stand_in as openpi
 from tests.trainers.openpi.stand_in import SIDE, STATE, TOP, Group, RepackTransform
+from tests.trainers.support import shown
 
 HERE = "tests.trainers.openpi.test_openpi"
 PADDED = {STATE: {"pad_to": 4}, "action": {"pad_to": 4}, SIDE: {"optional": True}, TOP: {}}
@@ -268,6 +269,13 @@ def test_two_ranks_compute_statistics_once_and_resume(robots, run_inside, tmp_pa
         assert resumed == first[2:] != first[:1]
         assert rank["serve"] == [None, "none"]
         assert not rank["has_ray"]
+    for step in range(3):  # The last was trained twice. The state alternates with the frame.
+        report, places = shown(tmp_path / "run", step)
+        states = [state for rank in ranks for state in rank["batches"][0][step][:4]]
+        assert [(name == "wide", frame % 2 == 1) for name, _, frame in places] == [
+            (state[2] != 0, state[0] > 0) for state in states
+        ]
+    assert "openpi's transforms" in report.notes[0]
     assert len(ranks[0]["unshuffled"]) == 2
     recorded = ingest.load_config(tmp_path / "record.yaml")
     assert recorded.mixture.names() == ["narrow", "wide"]

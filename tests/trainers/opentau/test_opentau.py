@@ -19,6 +19,7 @@ from tests.trainers.support import (
     TOP,
     samples_in,
     seen,
+    shown,
     with_an_image_camera,
 )
 
@@ -92,7 +93,9 @@ def test_opentau_gets_the_stock_loaders_batches(robot, in_turn, tmp_path):
     assert re.search(r"^stock .*\ningest, first pass .*\ningest, cached .* 100% ", texts[5], re.M)
 
 
-def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tmp_path, s3):
+def test_opentau_resumes_and_validates_on_an_ingest_config(
+    robot, run_inside, tmp_path, s3, monkeypatch
+):
     shutil.copytree(robot("far", version="v2.1"), s3.root / "opentau/far")
     datasets = [
         {"path": (far := "s3://opentau/far"), "storage_options": s3.options(), "weight": 1},
@@ -103,13 +106,21 @@ def test_opentau_resumes_and_validates_on_an_ingest_config(robot, run_inside, tm
     theirs = opentau_config(tmp_path, "a.json", [{}], val_split_ratio=0.1)
     script = ["-m", "accelerate.commands.launch", "--cpu", "-m", "tests.trainers.opentau.watched"]
     flags = [f"--ingest.config={ours}", IN_PROCESS, "--output_dir=run", "--val_freq=18"]
+    flags.append("--gradient_accumulation_steps=2")
     flags.append("--ingest.sample.transforms=[tests.plugins:darken_at_random]")
     run_inside("opentau", *script, theirs, *flags, "--steps=7")
     (checkpoint,) = tmp_path.glob("run/checkpoints/*7/train_config.json")
     recorded = ingest.load_config(checkpoint.with_name("ingest_mixture.yaml")).mixture
     assert (recorded.datasets[0].path, recorded.datasets[0].storage_options) == (far, None)
     resumed = [f"--config_path={checkpoint}", "--resume=true", "--steps=18"]
-    log = run_inside("opentau", *script, *resumed).stderr
+    secret = f"mixture.datasets.0.storage_options={json.dumps(s3.options())}"
+    monkeypatch.setenv("SHOW", json.dumps(["run", 6, "camera0", secret]))
+    result = run_inside("opentau", *script, *resumed)
+    log, rebuilt = result.stderr, json.loads(result.stdout.splitlines()[-1])
+    for key in "pictures", "prompts":
+        assert rebuilt[key] == [line[key] for line in seen(tmp_path)[10:12]], rebuilt["notes"]
+    report, places = shown(tmp_path / "run", 8, secret)
+    assert places == samples_in(seen(tmp_path)[14:16]) and report.loss > 0
     for line in ("Datasets far: 50.0%", "Workers  none", "Delivered 88 samples"):
         assert log.count(line) == 1
     trained, held_out = (samples_in(seen(tmp_path, trains=trains)) for trains in (True, False))

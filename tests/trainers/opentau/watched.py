@@ -8,6 +8,7 @@ from opentau.scripts import train
 
 from ingest.trainers.launcher import launch
 from ingest.trainers.opentau.adapter import run
+from tests.trainers.showing import digest, show_if_asked
 
 
 class Watcher(torch.nn.Linear):
@@ -30,6 +31,7 @@ class Watcher(torch.nn.Linear):
             "state_means": self.means,
             "prompts": batch["prompt"],
             "brightest": batch["camera0"].max().item(),
+            "pictures": digest(batch["camera0"].float().numpy()),
         }
         with open(f"seen-{os.environ.get('RANK', 0)}.jsonl", "a") as file:
             print(json.dumps(line), file=file)
@@ -40,3 +42,4 @@ class Watcher(torch.nn.Linear):
 if __name__ == "__main__":
     train.make_policy = Watcher
     launch(run)
+    show_if_asked()
