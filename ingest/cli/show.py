@@ -94,5 +94,6 @@ def as_text(result: Result) -> str:
             f"  {o['dataset']}, episode {o['episode_index']}, frame {o['frame_index']}: {o['why']}"
             for o in outliers
         ]
-        lines.append(f"To leave the first one's episode out: {shlex.quote(outliers[0]['exclude'])}")
+        if override := outliers[0]["exclude"]:
+            lines.append(f"To leave the first one's episode out: {shlex.quote(override)}")
     return "\n".join([*lines, f"Wrote {result['page']}."])

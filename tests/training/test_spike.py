@@ -30,4 +30,10 @@ def test_the_command_leads_from_a_spike_to_its_episode(tmp_path, monkeypatch, no
     assert (
         "actions[1] reaches 1e+09" in text and "'mixture.datasets.0.exclude_episodes=[4]'" in text
     )
+    excluded = ingest.load_config(config, [found["outliers"][0]["exclude"], "train.steps=30"])
+    assert ingest.training.run(excluded)["resumed_from"] == 20
+    again = ingest.show("run", found["step"]).to_dict()
+    assert again["samples"] == found["samples"] and again["outliers"][0]["exclude"] is None
+    later = [s for step in range(21, 31, 3) for s in ingest.show("run", step).samples]
+    assert {sample["episode_index"] for sample in later} == {0, 1, 2, 3, 5}
     assert "robot · episode 4" in (tmp_path / f"step-{found['step']}.html").read_text()

@@ -49,6 +49,10 @@ class LogReader:
         name = layout.source_name(key)
         return layout.parse(Source, self.run.read(name, limits.TABLE_BYTES), self.run.label(name))
 
+    def latest_source(self) -> Source:
+        """Returns the source of the run's last stretch."""
+        return self.source(self._read(layout.list_parts(self.run, 0)[0])[0].source)
+
     def step(self, step: int, ranks: Collection[int] = ()) -> LoggedStep:
         """Returns a step's batches on these ranks, or by default on all."""
         header, batches = self._step_of_rank(step, 0)

@@ -27,7 +27,6 @@ class Source(BaseModel):
     split: Split
     epoch: int
     state: dict[str, Any]  # The data state from which the plan continues.
-    last_episodes: list[int]  # By dataset, the highest number. Later ones were added since.
     note: str | None = None
     replay: dict[str, Any] | None = None
 
@@ -46,7 +45,6 @@ class Source(BaseModel):
             split=catalog.split,
             epoch=pipeline.epoch,
             state=pipeline.plan.state.to_dict(),
-            last_episodes=[int(dataset.episodes.index.max()) for dataset in catalog.datasets],
             note=note,
             replay=None if replay is None else dict(replay),
         )

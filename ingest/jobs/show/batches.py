@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ingest.catalog import DatasetEntry
 from ingest.jobs.show.outliers import Outlier
 from ingest.samples.numbers.transforms import Values
 
@@ -13,22 +12,12 @@ class ShownSample:
     """One sample of a step, and where it is in its batch."""
 
     rank: int
-    entry: DatasetEntry = field(repr=False)  # Its dataset.
+    dataset: str
     episode_index: int
     frame_index: int
     batch: int  # Its batch's number in `ShowReport.batches`.
     row: int
     outlier: Outlier | None
-
-    @property
-    def dataset(self) -> str:
-        return self.entry.name
-
-    @property
-    def exclusion(self) -> str:
-        """The override that leaves its episode out, beside those that were left out then."""
-        episodes = sorted({*self.entry.config.exclude_episodes, self.episode_index})
-        return f"mixture.datasets.{self.entry.number}.exclude_episodes={episodes}"
 
     @property
     def score(self) -> float:

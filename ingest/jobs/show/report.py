@@ -28,6 +28,8 @@ class ShowReport:
     reason: str | None
     batches: list[ShownBatch]
     notes: list[str]
+    # By dataset, its number and its `exclude_episodes` in the config that the run has by now.
+    _excluded: dict[str, tuple[int, list[int]]]
 
     @property
     def samples(self) -> list[dict[str, Any]]:
@@ -46,6 +48,21 @@ class ShowReport:
         found = (s for batch in self.batches for s in batch.samples if s.score >= STANDS_OUT)
         return sorted(found, key=lambda sample: -sample.score)[:_MAX_OUTLIERS]
 
+    def exclusion(self, sample: ShownSample) -> str | None:
+        """Spells the override that leaves a sample's episode out, beside those that are already.
+
+        Args:
+            sample: One of `outliers`, or of a batch's `samples`.
+
+        Returns:
+            The override, or None if the run no longer has the episode.
+        """
+        number, episodes = self._excluded.get(sample.dataset, (None, []))
+        if number is None or sample.episode_index in episodes:
+            return None
+        episodes = sorted([*episodes, sample.episode_index])
+        return f"mixture.datasets.{number}.exclude_episodes={episodes}"
+
     def to_dict(self) -> dict[str, Any]:
         """Converts the report to plain data.
 
@@ -59,7 +76,7 @@ class ShowReport:
             "loss": loss if loss is not None and math.isfinite(loss) else None,
             "samples": self.samples,
             "outliers": [
-                sample.identity() | {"why": str(sample.outlier), "exclude": sample.exclusion}
+                sample.identity() | {"why": str(sample.outlier), "exclude": self.exclusion(sample)}
                 for sample in self.outliers
             ],
             "notes": self.notes,

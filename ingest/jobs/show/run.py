@@ -141,14 +141,13 @@ def _show_step(
     else:  # The hook and the transforms may have made an outlier.
         outliers = _score(made, [whole[at] for at in range(len(made))])
     shown = [_as_shown(at, batch, outliers[at], whole.get(at)) for at, batch in enumerate(made)]
-    return ShowReport(log.run.location, step, reason, shown, list(dict.fromkeys(notes)))
+    excluded = _excluded(parse_config(log.latest_source().config))
+    return ShowReport(log.run.location, step, reason, shown, list(dict.fromkeys(notes)), excluded)
 
 
 def _cannot_rebuild(step: int, error: IngestError) -> IngestError:
-    """Returns the error with a remedy. One about resuming has another, which is left out."""
-    cause = str(error).partition(" Restore it, or give it a new name")[0]
     return type(error)(
-        f"Cannot rebuild step {step}. {cause}\nIt needs the datasets as they were. If one has "
+        f"Cannot rebuild step {step}. {error}\nIt needs the datasets as they were. If one has "
         "moved, or you have a copy from then, add mixture.datasets.N.path=PATH."
     )
 
@@ -186,7 +185,7 @@ def _as_shown(
     keys, samples = ("dataset_index", "episode_index", "frame_index"), []
     rows = zip(*(batch.numbers[key].tolist() for key in keys), outliers, strict=True)
     for row, (index, episode, frame, outlier) in enumerate(rows):
-        dataset = batch.catalog.datasets[index]
+        dataset = batch.catalog.datasets[index].name
         samples.append(ShownSample(batch.rank, dataset, episode, frame, number, row, outlier))
     return ShownBatch(batch.rank, batch.loss, samples, columns)
 
@@ -204,4 +203,9 @@ def _show_fresh(config: Config) -> ShowReport:
     notes += [f"Skipped: {skipped.reason}" for skipped in report.skipped]
     made = _Made(0, None, catalog, columns)
     batch = _as_shown(0, made, _score([made], [columns])[0], columns)
-    return ShowReport(abridged(names, 6), None, None, [batch], notes)
+    return ShowReport(abridged(names, 6), None, None, [batch], notes, _excluded(config))
+
+
+def _excluded(config: Config) -> dict[str, tuple[int, list[int]]]:
+    datasets = enumerate(zip(config.mixture.names(), config.mixture.datasets, strict=True))
+    return {name: (number, list(entry.exclude_episodes)) for number, (name, entry) in datasets}

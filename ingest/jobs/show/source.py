@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 
-from ingest.catalog import open_catalog
 from ingest.config import Config, parse_config
 from ingest.delivery.sample_log.source import Source
 from ingest.errors import DataError
@@ -27,25 +26,9 @@ def recorded_config(source: Source, folder: str, overrides: Iterable[str]) -> Co
 
 def open_pipeline(source: Source, config: Config) -> Pipeline:
     """Returns the pipeline that the source's positions refer to. Raises if it cannot be had."""
-    catalog, changes = open_catalog(config.with_absolute_paths(), source.split), {}
-    for dataset, last in zip(catalog.datasets, source.last_episodes, strict=False):
-        if added := dataset.episodes.index[dataset.episodes.index > last].tolist():
-            excluded = [*dataset.config.exclude_episodes, *added]
-            changes[f"mixture.datasets.{dataset.number}.exclude_episodes"] = excluded
-    if changes:  # These datasets have grown since.
-        config = config.replace(changes)
-        catalog = open_catalog(config.with_absolute_paths(), source.split)
-    saved = read_state(source.state)
-    for dataset in catalog.datasets:
-        if dataset.name not in saved.datasets:
-            raise DataError(f"The run had no dataset named {dataset.name!r} then.")
-    pipeline = Pipeline(config, source.split, source.state, source.epoch, catalog=catalog)
-    state = pipeline.plan.state
-    if (state.names, state.mix, state.first_position) != (
-        saved.names,
-        saved.mix,
-        saved.first_position,
-    ):
+    pipeline = Pipeline.as_saved(config, source.split, source.state, source.epoch)
+    now, then = pipeline.plan.state, read_state(source.state)
+    if (now.names, now.mix, now.first_position) != (then.names, then.mix, then.first_position):
         raise DataError("The mixture's frames or weights are no longer what they were.")
     return pipeline
 

@@ -63,6 +63,31 @@ def test_a_step_has_its_last_version_after_crashes_and_changes(
             assert_shows(tmp_path, step, batches)
 
 
+@pytest.mark.parametrize("passes", [None, 1])
+def test_steps_before_and_after_frames_were_left_out(marked, tmp_path, passes):
+    """Each resume changes the frames, and the last one edits a side table in place."""
+    table, run = tmp_path / "marks.csv", tmp_path / "run"
+    table.write_text("episode_index,good\n" + "".join(f"{e},1\n" for e in range(7)))
+    entry = {"path": marked, "episodes": [0, 1, 3], "tables": {"marks": {"path": str(table)}}}
+    seen, changes, state = {}, ["mixture.where=marks.good = 1"], None
+    for first, change in [
+        (1, "loader.seed=0"),
+        (5, "mixture.datasets.0.exclude_episodes=[1]"),
+        (9, "mixture.datasets.0.where=frame_index % 3 > 0"),
+        (13, "mixture.datasets.0.exclude_episodes=[]"),
+        (17, "loader.seed=0"),
+    ]:
+        if first == 17:
+            table.write_text(table.read_text().replace("3,1", "3,0"))
+        changes.append(change)
+        config = small(entry, *changes, passes=passes)
+        steps, states = train(config, run, range(first, first + 5), 2, state)
+        seen, state = seen | steps, states[first + 3]
+    assert 1 not in np.concatenate([b["episode_index"] for s in range(5, 13) for b in seen[s]])
+    for step in (4, 5, 8, 9, 12, 13, 16, 17, 21):
+        assert_shows(run, step, seen[step])
+
+
 def test_skipped_samples_are_in_no_step(damaged, tmp_path):
     edit_column(data_file(damaged), "timestamp", lambda times: [9.0, *times[1:]])
     config = small(damaged, "mixture.on_error=skip", "mixture.max_skipped_episodes=1")
