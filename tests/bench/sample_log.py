@@ -15,9 +15,11 @@ import torch
 
 import ingest
 from ingest.delivery import batching
+from ingest.delivery.sample_log import writer
 from ingest.training.policy import ChunkPolicy
 
-STEPS = 64
+STEPS = 128
+INTERVAL_S = writer._LOCAL_INTERVAL_S
 
 
 def measure(config, run):
@@ -41,7 +43,7 @@ def measure(config, run):
             log.record(step, 0.0)
         log.flush()
         checksum_s.clear()
-        size = log_bytes(run)
+        size, flushed_at = log_bytes(run), time.process_time()
         for step in range(warm_up, warm_up + STEPS):
             times = [time.process_time()]
             batch = next(batches)
@@ -51,8 +53,9 @@ def measure(config, run):
             optimizer.zero_grad()
             times.append(time.process_time())
             log.record(step, loss)
-            if step % 16 == 0:  # More often than its thread would, which is kept from running.
+            if times[0] - flushed_at > INTERVAL_S:  # As its thread would, if it were let.
                 log.flush()
+                flushed_at = times[0]
             times.append(time.process_time())
             rows.append([b - a for a, b in itertools.pairwise(times)])
     batching.sample_checksums = checksums
@@ -67,8 +70,6 @@ def log_bytes(run):
 
 
 if __name__ == "__main__":
-    from ingest.delivery.sample_log import writer
-
     writer._LOCAL_INTERVAL_S = 3600
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:

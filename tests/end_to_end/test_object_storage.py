@@ -88,6 +88,14 @@ def test_two_trainers_finish_a_finite_stream_validate_and_show_no_secret(server,
     total = 7 * ingest.describe(config)["frames"]
     assert sorted(p for line in lines for p in line["positions"]) == list(range(total))
     assert {line["rank"] for line in lines} == {0, 1}
+    credentials = [
+        f"mixture.{key}storage_options={json.dumps(server.options())}"
+        for key in ("", "datasets.*.")
+    ]
+    for step in (lines[-1]["step"] // 2, lines[-1]["step"]):
+        shown = ingest.show("s3://bucket/run", step, overrides=credentials).batches
+        positions = [line["positions"] for line in lines if line["step"] == step]
+        assert [batch.columns["position"].tolist() for batch in shown] == positions
     assert summary["samples"] == total and summary["last_loss"] < summary["first_loss"]
     losses = [line["validation_loss"] for line in lines if "validation_loss" in line]
     assert losses[-1] < losses[0]

@@ -13,6 +13,7 @@ A resume deletes nothing. A step is in the rank's newest part that does not begi
 step that was trained twice has its last version, and ranks need not agree on anything to write.
 """
 
+import itertools
 import json
 import re
 from typing import Any, NamedTuple, TypeVar
@@ -30,6 +31,7 @@ VERSION = 1
 FOLDER = "sample_log"
 PART_LINES = 4096  # Object storage cannot append, so it is sent the whole of the last part.
 _PART_NAME = re.compile(r"(\d+)-from-(\d+)\.jsonl")
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -99,7 +101,7 @@ def entry_line(step: int, loss: float | None, receipt: Receipt | None) -> bytes:
         if len(receipt.before_map):
             entry["mapped"], checksum = checksum.values, Checksum.of(receipt.before_map)
         entry["checksum"] = "".join(checksum)
-    return json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+    return _to_json(entry).encode() + b"\n"
 
 
 def parse(model: type[Model], content: bytes, label: str) -> Model:
@@ -122,8 +124,6 @@ def damaged(label: str) -> DataError:
 
 def _as_ranges(positions: Ints) -> list[list[int]]:
     """Returns [start, stop) of each run of consecutive positions, in their order."""
-    starts = [0, *((positions[1:] != positions[:-1] + 1).nonzero()[0] + 1).tolist()]
-    stops = [*starts[1:], len(positions)]
-    return [
-        [int(positions[a]), int(positions[b - 1]) + 1] for a, b in zip(starts, stops, strict=True)
-    ]
+    listed = positions.tolist()
+    starts = [0, *((positions[1:] - positions[:-1] != 1).nonzero()[0] + 1).tolist(), len(listed)]
+    return [[listed[first], listed[stop - 1] + 1] for first, stop in itertools.pairwise(starts)]

@@ -94,14 +94,12 @@ class SampleLog:
 
 def _read_later(loss: Any) -> Callable[[], float | None]:
     """Returns a getter of the loss for the writer's thread. It only starts a copy from a GPU."""
-    if hasattr(loss, "detach"):
-        loss = loss.detach().reshape(())
     if not getattr(loss, "is_cuda", False):
-        value = None if loss is None else float(loss)
+        value = None if loss is None else float(loss.item() if hasattr(loss, "item") else loss)
         return lambda: value
     import torch
 
-    on_host = loss.to("cpu", non_blocking=True)
+    on_host = loss.detach().reshape(()).to("cpu", non_blocking=True)
     copied = torch.cuda.current_stream(loss.device).record_event()
 
     def read() -> float:

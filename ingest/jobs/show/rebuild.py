@@ -1,6 +1,7 @@
 """Makes logged batches again, and proves by their checksums that they are what the run had."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -73,10 +74,10 @@ class Rebuilder:
         samples = self._samples(entry)
         if entry.mapped and (mapped := self._mapped(entry, samples)):
             return mapped
-        columns = _make(self._maker, samples)
-        checksum = _checksum(columns)
-        if checksum == entry.expected or self._lacks_transforms:
-            return columns
+        for columns in _attempts(self._maker, samples):
+            checksum = _checksum(columns)
+            if checksum == entry.expected or self._lacks_transforms:
+                return columns
         if has_user_code(self._pipeline) and _checksum(_make(self._maker, samples)) != checksum:
             self.notes[_RANDOM_NOTE] = None
             return _make(self._maker_of(self._with_settings(transforms=())), samples)
@@ -108,17 +109,15 @@ class Rebuilder:
                 self.notes[_MAPPED_NOTE.format("the run did not record that function")] = None
             return None
         try:
-            mapped = _make(self._maker_of(self.catalog, self._map_sample), samples)
+            for mapped in _attempts(self._maker_of(self.catalog, self._map_sample), samples):
+                if _checksum(mapped).values == entry.mapped:
+                    return Values(getattr(self._map_sample, "readable", dict)(mapped))
+            reason = "the trainer's code now gives other results than it did"
         except Exception as error:  # Another project's code may fail in any way.
             reason = (
                 f"the trainer's code for them cannot run here ({type(error).__name__}: {error}). "
                 "Run this command in the trainer's environment to see its results"
             )
-        else:
-            if _checksum(mapped).values == entry.mapped:
-                readable = getattr(self._map_sample, "readable", dict)
-                return Values(readable(mapped))
-            reason = "the trainer's code now gives other results than it did"
         self.notes[_MAPPED_NOTE.format(reason)] = None
         return None
 
@@ -153,6 +152,22 @@ def _make(maker: BlockMaker, samples: Samples) -> Values:
     if report.skipped:
         raise DataError(f"One of its samples can no longer be read. {report.skipped[0].reason}")
     return columns
+
+
+def _attempts(maker: BlockMaker, samples: Samples) -> Iterator[Values]:
+    """Yields the samples as a worker makes them, and then as the trainer's process would.
+
+    torch rounds a large sum, such as a picture's mean, by how many threads share it.
+    """
+    torch = sys.modules.get("torch")
+    if torch and (threads := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+        try:
+            columns = _make(maker, samples)
+        finally:
+            torch.set_num_threads(threads)
+        yield columns
+    yield _make(maker, samples)
 
 
 def _checksum(columns: Values) -> Checksum:

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import ingest
 from ingest.delivery.sample_log import layout
@@ -183,6 +184,25 @@ def test_a_built_in_transform_as_an_object_and_a_hook_are_repeated(marked, tmp_p
     (shown,) = ingest.show(tmp_path, 1).batches
     np.testing.assert_array_equal(shown.columns[TOP], seen[1][0][TOP])
     assert [s.episode_index + 100 for s in shown.samples] == seen[1][0]["episode_index"].tolist()
+
+
+def by_threads(values, rng):
+    return values | {"state": values["state"] + torch.get_num_threads()}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_result_that_depends_on_torchs_threads_is_repeated(marked, tmp_path, threads):
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        with ingest.loader(small(marked, f"sample.transforms=[{HERE}:by_threads]")) as loader:
+            log, batch = loader.log_samples(tmp_path), next(iter(loader))
+            log.record(1)
+        torch.set_num_threads(2)
+        assert_shows(tmp_path, 1, [batch])
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
 
 
 def scaler(config, factor):
