@@ -1,6 +1,8 @@
 """Writing the sample log. tests/jobs/show rebuilds steps from it."""
 
 import itertools
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -95,6 +97,18 @@ def test_a_torn_line_is_ignored_and_damage_or_a_later_version_is_named(marked, t
         part.write_bytes(whole.replace(old, new))
         with pytest.raises(ingest.IngestError, match=message):
             ingest.show(tmp_path)
+
+
+def test_the_last_steps_reach_object_storage_at_exit(marked, s3):
+    (s3.root / "exit").mkdir()
+    tree = {"mixture": {"datasets": [{"path": str(marked)}], "storage_options": s3.options()}}
+    tree |= {"sample": {"streams": NUMBERS}, "loader": {"decode_workers": 0, "block_size": 32}}
+    code = f"""import ingest
+log = (loader := ingest.loader({tree}, format="numpy")).log_samples("s3://exit/run")
+for step, _ in zip(range(3), loader):
+    log.record(step, 1.0)"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert list(steps_in(s3.root / "exit/run")) == [0, 1, 2]
 
 
 class Endless:

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat, SupportsIndex
 
@@ -38,7 +37,6 @@ class SampleLog:
         self._receipts, self._note, self._replay = receipts, note, replay
         self._writer = Writer(self._run)
         self._last: tuple[Origin, Stretch, int] | None = None  # Of the latest step.
-        weakref.finalize(self, self._writer.write)
         receipts.claim()
 
     def record(

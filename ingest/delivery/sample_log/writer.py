@@ -1,7 +1,9 @@
 """Writes one rank's part of a sample log, in a thread, so that no step waits for the storage."""
 
+import atexit
 import logging
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +18,14 @@ from ingest.storage.files import Store
 
 logger = logging.getLogger("ingest")
 _LOCAL_INTERVAL_S, _REMOTE_INTERVAL_S = 0.5, 15.0
+_writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()  # A busy one's thread keeps it alive.
+
+
+@atexit.register  # After pyarrow's own handler, so that it runs before S3 is shut down.
+def write_all() -> None:
+    """Stores the queued steps of all logs in this process."""
+    for writer in list(_writers):
+        writer.write()
 
 
 @dataclass
@@ -62,6 +72,7 @@ class Writer:
         self._writing, self._starting = threading.Lock(), threading.Lock()
         self._hurry = threading.Event()
         self._has_thread = self._is_failing = False
+        _writers.add(self)
 
     def add(self, step: Step) -> None:
         """Queues a step, for a thread that lasts as long as steps keep coming."""

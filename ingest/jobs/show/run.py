@@ -14,6 +14,7 @@ from ingest.config.fields import absolute
 from ingest.config.load import is_config_file
 from ingest.delivery.sample_log.layout import FOLDER
 from ingest.delivery.sample_log.reader import LogReader
+from ingest.delivery.sample_log.writer import write_all
 from ingest.errors import ConfigError, IngestError, abridged
 from ingest.jobs.show.batches import ShownBatch, ShownSample
 from ingest.jobs.show.outliers import Outlier, find_outliers
@@ -70,6 +71,7 @@ def show(
         DataError: The datasets have changed, so that the step's samples cannot be rebuilt.
     """
     overrides = list(overrides)
+    write_all()  # In a notebook, this process may have trained the step a moment ago.
     if run := _as_run(target, overrides):
         return _show_step(LogReader(run), step, overrides, ranks, exact)
     if step is not None or ranks:

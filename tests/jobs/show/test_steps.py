@@ -247,6 +247,7 @@ def test_peeks_accumulation_and_lookahead_do_not_shift_the_steps(marked, tmp_pat
         taken += [next(batches), next(batches)]
         log.record(3, batches=1)
         log.record(4, batches=1)
+        assert_shows(tmp_path, 4, taken[5:])  # Before the log's thread has written it.
     for step, batches in enumerate([taken[:2], taken[2:4], taken[4:5], taken[5:]], 1):
         assert_shows(tmp_path, step, batches)
 
