@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import ingest
 from ingest.delivery.sample_log import layout
@@ -61,6 +62,31 @@ def test_a_step_has_its_last_version_after_crashes_and_changes(
     for step, batches in (first | third | last).items():
         if step in (1, 3, 4, 6, 7, 8, 16):
             assert_shows(tmp_path, step, batches)
+
+
+@pytest.mark.parametrize("passes", [None, 1])
+def test_steps_before_and_after_frames_were_left_out(marked, tmp_path, passes):
+    """Each resume changes the frames, and the last one edits a side table in place."""
+    table, run = tmp_path / "marks.csv", tmp_path / "run"
+    table.write_text("episode_index,good\n" + "".join(f"{e},1\n" for e in range(7)))
+    entry = {"path": marked, "episodes": [0, 1, 3], "tables": {"marks": {"path": str(table)}}}
+    seen, changes, state = {}, ["mixture.where=marks.good = 1"], None
+    for first, change in [
+        (1, "loader.seed=0"),
+        (5, "mixture.datasets.0.exclude_episodes=[1]"),
+        (9, "mixture.datasets.0.where=frame_index % 3 > 0"),
+        (13, "mixture.datasets.0.exclude_episodes=[]"),
+        (17, "loader.seed=0"),
+    ]:
+        if first == 17:
+            table.write_text(table.read_text().replace("3,1", "3,0"))
+        changes.append(change)
+        config = small(entry, *changes, passes=passes)
+        steps, states = train(config, run, range(first, first + 5), 2, state)
+        seen, state = seen | steps, states[first + 3]
+    assert 1 not in np.concatenate([b["episode_index"] for s in range(5, 13) for b in seen[s]])
+    for step in (4, 5, 8, 9, 12, 13, 16, 17, 21):
+        assert_shows(run, step, seen[step])
 
 
 def test_skipped_samples_are_in_no_step(damaged, tmp_path):
@@ -160,6 +186,25 @@ def test_a_built_in_transform_as_an_object_and_a_hook_are_repeated(marked, tmp_p
     assert [s.episode_index + 100 for s in shown.samples] == seen[1][0]["episode_index"].tolist()
 
 
+def by_threads(values, rng):
+    return values | {"state": values["state"] + torch.get_num_threads()}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_result_that_depends_on_torchs_threads_is_repeated(marked, tmp_path, threads):
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        with ingest.loader(small(marked, f"sample.transforms=[{HERE}:by_threads]")) as loader:
+            log, batch = loader.log_samples(tmp_path), next(iter(loader))
+            log.record(1)
+        torch.set_num_threads(2)
+        assert_shows(tmp_path, 1, [batch])
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
 def scaler(config, factor):
     return lambda sample: {"scaled": sample["state"] * factor}
 
@@ -202,6 +247,7 @@ def test_peeks_accumulation_and_lookahead_do_not_shift_the_steps(marked, tmp_pat
         taken += [next(batches), next(batches)]
         log.record(3, batches=1)
         log.record(4, batches=1)
+        assert_shows(tmp_path, 4, taken[5:])  # Before the log's thread has written it.
     for step, batches in enumerate([taken[:2], taken[2:4], taken[4:5], taken[5:]], 1):
         assert_shows(tmp_path, step, batches)
 
