@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import threading
 from dataclasses import dataclass
 
 import ray
@@ -27,6 +28,9 @@ from ingest.samples.pipeline import Pipeline
 os.environ.setdefault("RAY_DATA_METADATA_PREFETCH_ON_THREAD", "0")
 
 _MIN_LIMIT_BYTES = 1 << 20
+# Each loader starts its graph in a thread of its own, but Ray's current `DataContext` is global. So
+# two graphs that were built at once could get each other's options, including `preserve_order`.
+build_lock = threading.RLock()
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +65,7 @@ def build_dataset(
     _configure(context, graph, key)
     is_ordered = context.execution_options.preserve_order
     source = TokenSource(graph.coordinator, key, graph.tasks(graph.work), pool.max_size)
-    with DataContext.current(context):
+    with build_lock, DataContext.current(context):
         tokens = source.to_dataset(node or ray.get_runtime_context().get_node_id())
     return tokens.map_batches(
         ReadAndDecode,

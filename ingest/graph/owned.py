@@ -14,7 +14,7 @@ from ray.data import DataContext, DataIterator
 from ray.exceptions import RayActorError
 
 from ingest.graph import pool_internals
-from ingest.graph.build import Graph, build_dataset
+from ingest.graph.build import Graph, build_dataset, build_lock
 from ingest.graph.cluster import interpreter_exit
 from ingest.graph.cluster.pool import plan_pool
 from ingest.graph.cluster.resources import snapshot_cluster
@@ -54,9 +54,12 @@ def start(
         first_block: As for `run`.
         starts_full: Starts all the workers that the pool may have, whatever the demand.
     """
+    loader = pipeline.catalog.config.loader
+    require_room(memory, loader, 0, world_size)  # Batches that are too large pile up meanwhile.
     connect_rank(world_size)
-    with interpreter_exit.delayed():
-        cluster, loader = snapshot_cluster(world_size), pipeline.catalog.config.loader
+    # Under the lock, only one of the loaders that have waited for Ray reserves the free CPUs.
+    with build_lock, interpreter_exit.delayed():
+        cluster = snapshot_cluster(world_size)
         pool = plan_pool(
             cluster,
             loader,
@@ -73,8 +76,8 @@ def start(
         pool = replace(pool, initial_size=pool.size) if starts_full else pool
         cores = cpu_affinity(psutil.Process()) if is_managed_ray() else None
         graph = Graph(pipeline, work, memory, pool, get_coordinator(), cores)
-    context = context or DataContext.get_current()
-    return run(graph, context, is_persistent=is_persistent, first_block=first_block)
+        context = context or DataContext.get_current()
+        return run(graph, context, is_persistent=is_persistent, first_block=first_block)
 
 
 def run(

@@ -103,6 +103,7 @@ class Takeover:
         self._inbox: queue.SimpleQueue[Block | BaseException | None] = queue.SimpleQueue()
         self._requests = threading.Semaphore(0 if self._has_user_code else 1)
         self._busy_since: float | None = None
+        self._needs_workers = False  # Whether this process will make no more blocks.
         self._thread = threading.Thread(target=self._make_blocks, name="ingest-first", daemon=True)
         self._thread.start()
 
@@ -207,8 +208,9 @@ class Takeover:
         self._requests.acquire()
         if not self._has_user_code or self._is_released:
             return not self._is_stopped
-        if self.demand.next_waiter() is threading.main_thread():
-            return True
+        if (waiter := self.demand.next_waiter()) in (None, threading.main_thread()):
+            return waiter is not None
+        self._needs_workers = True
         self._start_graph_once(Block({}))
         with self._changed:
             self._changed.wait_for(lambda: self._is_released or self._is_stopped)
@@ -275,18 +277,28 @@ class Takeover:
             self._inbox.put(error)
 
     def _wait_until_ready(self, graph: HeldGraph) -> None:
-        """Blocks until the workers are up or this source is stopped. Warns if that takes long."""
+        """Blocks until the workers are up or this source is stopped.
+
+        If that takes long it warns, or raises if no block can come without them.
+        """
         timeout_s = self._loader.stall_timeout_s
-        warn_at = time.monotonic() + timeout_s
+        deadline, has_warned = time.monotonic() + timeout_s, False
         while not (graph.is_ready or self._is_stopped):
-            time.sleep(_POLL_S)
-            if time.monotonic() > warn_at:
-                warn_at = float("inf")
+            is_late = time.monotonic() > deadline
+            if is_late and self._needs_workers:
+                raise LostWorkerError(
+                    f"No decode workers have started in {timeout_s:g} s. They may wait for CPUs, "
+                    "which `ray status` shows on a cluster. If they are only slow to start, raise "
+                    "loader.stall_timeout_s."
+                )
+            if is_late and not has_warned:
+                has_warned = True
                 logger.warning(
                     "Warning: No decode workers have started in %g s, so this process still makes "
                     "all samples. They may wait for CPUs, which `ray status` shows on a cluster.",
                     timeout_s,
                 )
+            time.sleep(_POLL_S)
 
     def _release(self, graph: HeldGraph) -> None:
         """Keeps the blocks that last until the graph has made some, and gives it all later ones."""

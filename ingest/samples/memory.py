@@ -100,11 +100,15 @@ def plan_memory(
         block_size: The samples in each of the rank's blocks. Workers may make those in parts.
         has_map_sample: Whether the workers run a trainer's code.
         delivered_bytes: The size of a finished sample, if one was measured. A transform may have
-            made it larger than the streams say.
+            made it larger or smaller than the streams say.
     """
     loader, sample = catalog.config.loader, max(catalog.sample_bytes, delivered_bytes)
     batch = loader.batch_size * (delivered_bytes or sample)
-    queued = min(MAX_QUEUED_BATCHES, max(1, queue_bytes(loader, world_size) // batch))
+    queue = queue_bytes(loader, world_size)
+    queued = min(MAX_QUEUED_BATCHES, max(1, queue // batch)) * (loader.decode_workers != 0)
+    batches = batch * (_BATCHES_IN_TRAINER + queued)
+    if has_map_sample and not delivered_bytes:  # It often gets full-size frames, and shrinks them.
+        batches = min(batches, queue)
     process = _CAMERA_WORKER_BYTES if catalog.has_cameras else _TABULAR_WORKER_BYTES
     process += has_map_sample * _TRAINER_CODE_BYTES + _cached_bytes(catalog)
     plan = MemoryPlan(
@@ -112,7 +116,7 @@ def plan_memory(
         sample=sample,
         block_size=block_size,
         process=process,
-        batches=batch * (_BATCHES_IN_TRAINER + queued * (loader.decode_workers != 0)),
+        batches=batches,
         ray=_RAY_BYTES // node_limits.ranks_on_node(os.environ, world_size),
     )
     workers = 2 if loader.decode_workers is None else loader.decode_workers

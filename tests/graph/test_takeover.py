@@ -23,7 +23,18 @@ from ingest.samples import memory
 from ingest.samples.demand import Demand
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.user_code import has_user_code
-from tests.support import NUMBERS, TOP, LocalBlocks, config_for, joined, samples, wait_until
+from tests.support import (
+    NUMBERS,
+    TOP,
+    LocalBlocks,
+    config_for,
+    data_file,
+    edit_column,
+    joined,
+    samples,
+    wait_until,
+    with_entry,
+)
 
 
 class FakeGraph:
@@ -198,6 +209,64 @@ def test_the_users_code_is_left_to_the_workers_if_another_thread_iterates(marked
         assert not first.done()
         loaders.bring_up()
         assert first.result(30)["position"].tolist() == list(range(32)) and loader.workers == 2
+
+
+def test_workers_that_never_start_are_an_error_if_only_they_can_make_blocks(marked, loaders):
+    with loaders(config_for(marked, NUMBERS, stall_timeout_s=0.1), map_sample=unchanged) as loader:
+        first = ThreadPoolExecutor(1).submit(next, iter(loader))
+        with pytest.raises(ingest.LostWorkerError, match="No decode workers have started"):
+            first.result(30)
+    assert loaders.graphs[0].is_stopped
+
+
+def test_closing_a_loader_that_has_no_graph_starts_none(marked, loaders, monkeypatch):
+    monkeypatch.setattr(takeover, "worker_limit", lambda _: 0)  # As beside a small training pool.
+    before = set(threading.enumerate())
+    with loaders(config_for(marked, NUMBERS), map_sample=unchanged) as loader:
+        next(iter(loader))
+    wait_until(lambda: before.issuperset(threading.enumerate()))
+    assert not loaders.graphs
+
+
+def test_no_block_is_lost_once_the_main_thread_has_ended(marked, loaders, monkeypatch):
+    config = config_for(marked, {TOP: {}}, passes=1)
+    expected = samples(config)
+    monkeypatch.setattr(takeover.node_limits, "cores_for_rank", lambda _: 2)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # Python sets it then.
+    with loaders(config) as loader:
+        # Lost blocks would make the iteration wait for ever.
+        (timer := threading.Timer(30, loader.close)).start()
+        found = list(loader)
+        timer.cancel()
+    np.testing.assert_equal(joined(found), expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_resuming_within_split_blocks_gives_the_same_samples(damaged, loaders, monkeypatch, seed):
+    choose = random.Random(seed).choice
+    edit_column(data_file(damaged), "action", with_entry(50, [float("nan")] * 3))
+    streams = NUMBERS | {TOP: {"history": 2, "stride": 3, "whole_windows": True}}
+    overrides = "mixture.on_error=skip", "sample.transforms=['ingest.augment:ColorJitter']"
+    config = config_for(damaged, streams, *overrides, passes=1, batch_size=8, block_size=64)
+    options = {"map_sample": [None, unchanged][seed % 2]}
+    expected = joined(loaders(config.replace({"loader.decode_workers": 0}), **options))
+    plan_memory = memory.plan_memory
+    monkeypatch.setattr(
+        "ingest.samples.pipeline.plan_memory",
+        lambda *given, **named: memory.replace(plan_memory(*given, **named), block_size=11),
+    )
+    found, state = [], None
+    for number, steps in enumerate([choose(range(2, 8)), choose(range(2, 8)), None]):
+        with loaders(config, **options) as loader:
+            if state:
+                loader.load_state_dict(state)
+            for step, batch in enumerate(itertools.islice(loader, steps)):
+                found.append(batch)
+                if step == 1:
+                    loaders.bring_up(number)
+            state = loader.state_dict()
+    assert 1 not in expected["episode_index"]
+    np.testing.assert_equal(joined(found), expected)
 
 
 def test_code_that_opens_something_at_its_first_call_still_reaches_the_workers(marked, loaders):

@@ -71,6 +71,16 @@ def test_what_cannot_fit_is_refused(marked, job_of_6_gb, monkeypatch, streams, s
         next(iter(ingest.loader(config)))
 
 
+def test_batches_that_map_sample_may_shrink_are_refused_only_once_measured(marked, job_of_6_gb):
+    config = config_for(marked, HD, batch_size=256)
+    pipeline = Pipeline(config).with_map_sample(dict)
+    work = PlannedWork(pipeline.shard(pipeline.plan))
+    for delivered_bytes in (0, 3 * 3 * 224 * 224):
+        require_room(pipeline.plan_memory(work, 1, delivered_bytes), config.loader, 1, 1)
+    with pytest.raises(ingest.SetupError, match=r"Lower loader\.batch_size"):
+        require_room(pipeline.plan_memory(work, 1, 3 * 3 * 720 * 1280), config.loader, 1, 1)
+
+
 def test_ranks_that_may_be_on_other_nodes_are_no_reason_to_refuse(marked, job_of_6_gb, monkeypatch):
     config = config_for(marked, HD)
     require_room(plan_of(config, 64), config.loader, 1, 64)

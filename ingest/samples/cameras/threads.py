@@ -21,12 +21,13 @@ class BlockThreads:
     def __init__(self, count: int) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(count, "ingest-decode") if count > 1 else None
+        self._is_closed = False
 
     def for_each(self, function: Callable[[T], object], items: Iterable[T]) -> None:
         """Calls `function` on each item. Only the calling thread iterates `items`.
 
         Raises:
-            BlockCancelled: The pool was closed, or Python is exiting.
+            BlockCancelled: The pool was closed.
         """
         if self._pool is None:
             for item in items:
@@ -44,7 +45,11 @@ class BlockThreads:
                 except RuntimeError as error:
                     if "shutdown" not in str(error):  # The system may be out of threads.
                         raise
-                    raise BlockCancelled from None
+                    if self._is_closed:
+                        raise BlockCancelled from None
+                    # All pools refuse work once the main thread has ended, though another thread
+                    # may go on training.
+                    function(item)
         finally:
             wait(running)
         for future in running:
@@ -52,5 +57,6 @@ class BlockThreads:
 
     def close(self) -> None:
         """Lets the threads end after their current calls, and does not wait for that."""
+        self._is_closed = True
         if self._pool:
             self._pool.shutdown(wait=False)
