@@ -25,6 +25,7 @@ from typing import Protocol
 from ingest import node_limits
 from ingest.errors import LostWorkerError
 from ingest.graph.cluster import interpreter_exit
+from ingest.graph.cluster.address import has_cluster
 from ingest.graph.growth import worker_limit
 from ingest.plan.work import BlockSpec, Start, Work
 from ingest.samples.block import Block, PersistentSource
@@ -208,9 +209,10 @@ class Takeover:
         self._requests.acquire()
         if not self._has_user_code or self._is_released:
             return not self._is_stopped
-        if (waiter := self.demand.next_waiter()) in (None, threading.main_thread()):
-            return waiter is not None
-        self._needs_workers = True
+        if not self._needs_workers:
+            if (waiter := self.demand.next_waiter()) in (None, threading.main_thread()):
+                return waiter is not None
+            self._needs_workers = True
         self._start_graph_once(Block({}))
         with self._changed:
             self._changed.wait_for(lambda: self._is_released or self._is_stopped)
@@ -230,7 +232,7 @@ class Takeover:
         return None
 
     def _make_block(self, maker: BlockMaker, spec: BlockSpec) -> Block | None:
-        """Returns the block, or None if its epoch was abandoned or the source was stopped."""
+        """Returns the block, or None if it is no longer wanted or is left to the workers."""
         self._busy_since = time.monotonic()
         try:
             with separate_generators() if self._has_user_code else nullcontext():
@@ -241,6 +243,15 @@ class Takeover:
                     lambda: spec.epoch >= self._work.epoch and not self._is_stopped,
                 )
         except BlockCancelled:
+            return None
+        except ImportError:
+            # A cluster's workers may have packages that this process lacks.
+            if self._is_starting or not (self._has_user_code and has_cluster()):
+                raise
+            with self._changed:
+                if spec.epoch >= self._work.epoch:
+                    self._next = Start(spec.epoch, spec.start)
+            self._needs_workers = True
             return None
         finally:
             self._busy_since = None

@@ -211,6 +211,23 @@ def test_the_users_code_is_left_to_the_workers_if_another_thread_iterates(marked
         assert first.result(30)["position"].tolist() == list(range(32)) and loader.workers == 2
 
 
+def import_outside_the_trainer(sample):
+    if threading.current_thread().name == "ingest-first":
+        raise ImportError("Only the workers have this.")
+    return sample
+
+
+def test_a_package_that_only_a_clusters_workers_have_is_no_error(marked, loaders, monkeypatch):
+    config = config_for(marked, NUMBERS, passes=1)
+    monkeypatch.setattr(takeover, "has_cluster", lambda: False)
+    with pytest.raises(ImportError):
+        list(loaders(config, map_sample=import_outside_the_trainer))
+    monkeypatch.setattr(takeover, "has_cluster", lambda: True)
+    threading.Thread(target=loaders.bring_up, daemon=True).start()
+    found = joined(loaders(config, map_sample=import_outside_the_trainer))
+    assert found["position"].tolist() == list(range(300))
+
+
 def test_workers_that_never_start_are_an_error_if_only_they_can_make_blocks(marked, loaders):
     with loaders(config_for(marked, NUMBERS, stall_timeout_s=0.1), map_sample=unchanged) as loader:
         first = ThreadPoolExecutor(1).submit(next, iter(loader))

@@ -1,4 +1,4 @@
-"""From a loss spike of the built-in trainer to its episode."""
+"""From a loss spike of the built-in trainer to its episode, and on without it."""
 
 import json
 
@@ -19,6 +19,9 @@ def test_the_command_leads_from_a_spike_to_its_episode(tmp_path, monkeypatch, no
     ingest.write_dataset(tmp_path / "robot", episodes, 30)
     settings = ["train.steps=20", f"train.run_dir={tmp_path}/run"]
     config = saved(small(tmp_path / "robot", *settings, batch_size=12, seed=1), tmp_path)
+    worst, *others = json.loads(command_here("check", config, "--json").stdout)["ranking"]
+    assert worst["episode_index"] == 4 and worst["score"] >= 1
+    assert all(other["score"] < 1 for other in others)
     ingest.training.run(config)
     monkeypatch.chdir(tmp_path)
     found = json.loads(command_here("show", "run", "--json").stdout)
