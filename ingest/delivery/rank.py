@@ -73,7 +73,8 @@ def find_rank() -> Rank:
     are ignored if they contradict WORLD_SIZE.
     """
     dist, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
-    if dist and dist.is_available() and dist.is_initialized():
+    # A thread that scales its first frame may be in the middle of importing torch.
+    if dist and getattr(dist, "is_initialized", bool)():
         return Rank(dist.get_rank(), dist.get_world_size())
     # Calling `jax.process_index` too early would make `jax.distributed.initialize` fail.
     if jax and jax.distributed.is_initialized():

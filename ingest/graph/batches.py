@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from dataclasses import replace
 
 import ray
 from ray.data import DataContext, DataIterator, Dataset
@@ -18,8 +19,10 @@ from ingest.graph.build import Graph
 from ingest.graph.loader import start_blocks
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, without_origin
 from ingest.plan.shards import RankShard
-from ingest.plan.work import PlannedWork, SamplerWork
+from ingest.plan.work import PlannedWork, SamplerWork, Work
 from ingest.samples.block import Block, BlockSource
+from ingest.samples.memory import MemoryPlan
+from ingest.samples.pipeline import Pipeline
 
 
 def batches(
@@ -76,9 +79,18 @@ def batches(
 
 
 def _start_as_planned(
-    graph: Graph, context: DataContext, *_: object, is_persistent: bool, first_block: Block | None
+    graph: Graph,
+    context: DataContext,
+    pipeline: Pipeline,
+    work: Work,
+    memory: MemoryPlan,
+    world_size: int,
+    *,
+    is_persistent: bool,
+    first_block: Block | None,
 ) -> owned.OwnedExecution:
     """Stands in for `owned.start` where `data_config` has already sized the rank's graph."""
+    graph = replace(graph, memory=memory)  # Only this process knows its node's memory and ranks.
     return owned.run(graph, context, is_persistent=is_persistent, first_block=first_block)
 
 

@@ -46,6 +46,13 @@ class RankShard:
         return self.done.prefix // self._round_size
 
     @property
+    def next_position(self) -> int:
+        """The first position that this rank has yet to deliver, or 0 if there is none."""
+        for start, stop in self:
+            return start + Ranges(self.done.within(start, stop).pairs - start).prefix
+        return 0
+
+    @property
     def max_blocks(self) -> int | None:
         """An upper bound on the number of blocks, or None if the plan is endless."""
         if self.total is None:

@@ -20,7 +20,7 @@ from ingest.plan.samplers import Sampler, SamplerIndices
 from ingest.plan.shards import RankShard
 from ingest.plan.state import SavedState
 from ingest.plan.state_io import read_state
-from ingest.plan.work import BlockSpec, Tasks, Work
+from ingest.plan.work import BlockSpec, PlannedWork, Tasks, Work
 from ingest.samples.mapping import MapSample
 from ingest.samples.memory import MemoryPlan, plan_memory
 from ingest.samples.numbers.build import build_transforms
@@ -144,7 +144,9 @@ class Pipeline:
         config = self.catalog.config
         # Where samples may be skipped, a batch is held back until one more sample has come.
         first_size = config.loader.batch_size + (config.mixture.on_error == "skip")
-        return Tasks(work, max_size, first_size=first_size)
+        # A resumed run is usually in the middle of a block.
+        position = work.first.next_position if isinstance(work, PlannedWork) else 0
+        return Tasks(work, max_size, (work.epoch, position), first_size)
 
     def plan_memory(self, work: Work, world_size: int, delivered_bytes: int = 0) -> MemoryPlan:
         """Returns the memory plan of one of `world_size` ranks, which is to make `work`.

@@ -134,8 +134,11 @@ def _require_same(one: Values, other: Values) -> None:
 
 def _global_generators() -> bytes:
     """Returns the states of Python's, NumPy's and torch's global generators."""
-    torch = sys.modules.get("torch")
-    of_torch = torch and torch.get_rng_state().numpy()
+    of_torch = None
+    if "torch" in sys.modules:
+        import torch  # This waits, if another thread is still importing it.
+
+        of_torch = torch.get_rng_state().numpy()
     return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
 
 
