@@ -13,3 +13,8 @@ pool.py             Sizes and places a pool of workers, from that snapshot.
 tasks.py            Runs the parts of a one-off job, such as `ingest check`, as Ray tasks.
 failures.py, logs.py, ray_internals.py   Ray's errors, its log lines and its private names.
 """
+
+import logging
+
+# In a notebook, importing Ray logs advice to install ipywidgets, before logs.py can hide anything.
+logging.getLogger("ray.widgets.util").addFilter(lambda record: record.levelno > logging.INFO)
