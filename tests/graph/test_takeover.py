@@ -18,7 +18,7 @@ from ingest.delivery.collate import make_collate
 from ingest.graph import takeover
 from ingest.graph.growth import worker_limit
 from ingest.graph.loader import start_blocks
-from ingest.plan.work import Tasks
+from ingest.plan.work import PlannedWork, Tasks
 from ingest.samples import memory
 from ingest.samples.demand import Demand
 from ingest.samples.pipeline import Pipeline
@@ -176,6 +176,15 @@ def test_the_first_block_is_one_batch_and_no_graph_is_needed_to_finish(marked, l
         assert loader.stats.frames == 4
         np.testing.assert_equal(joined([first, *batches]), samples(config))
     wait_until(lambda: loaders.graphs and loaders.graphs[0].is_stopped)
+
+
+def test_the_first_block_after_a_resume_is_one_batch_too(marked):
+    config = config_for(marked, NUMBERS, batch_size=8, block_size=64, decode_workers=0)
+    with ingest.loader(config) as loader:
+        list(itertools.islice(loader, 3))
+        pipeline = Pipeline(config, "train", loader.state_dict())
+    first = next(iter(pipeline.urgent_tasks(PlannedWork(pipeline.shard(pipeline.plan)), 64)))
+    assert first.is_urgent and pipeline.samples(first).position.tolist() == list(range(24, 32))
 
 
 def test_the_users_code_runs_only_while_the_trainer_waits_and_leaves_its_generators(

@@ -51,14 +51,15 @@ def test_a_prepared_dataset_is_corrected_once(root, tmp_path):
     assert_corrected(in_order(ingest.load_config(report["config"])))
 
 
-def test_a_run_resumes_with_its_lag_and_names_another(root):
+def test_a_run_resumes_with_its_lag_or_another(root):
     config = config_for({"path": root, "camera_lag": LAGS}, STREAMS, passes=1, batch_size=8)
     with local_batches(config) as batches:
         first, state = list(itertools.islice(batches, 2)), batches.state_dict()
     both = [*first, *local_batches(config, state)]
     assert sorted(i for batch in both for i in batch["index"]) == [*range(1, 17), *range(25, 52)]
-    with pytest.raises(ingest.ConfigError, match="its camera_lag was"):
-        local_batches(config_for({"path": root, "camera_lag": {TOP: 2}}, STREAMS, passes=1), state)
+    other = config_for({"path": root, "camera_lag": {TOP: 2}}, STREAMS, passes=1)
+    both = [*first, *local_batches(other, state)]
+    assert sorted(i for batch in both for i in batch["index"]) == sorted(in_order(other)["index"])
 
 
 def test_the_lag_of_an_unused_camera_drops_nothing_and_a_misspelt_one_is_refused(root):
