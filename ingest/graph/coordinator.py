@@ -126,6 +126,12 @@ class Coordinator:
         """Returns whether the execution may still have blocks for which no token was issued."""
         return self._channels[key.channel].trackers[key.execution].remaining is not None
 
+    async def wait_for_stop(self, key: ExecutionKey) -> bool:
+        """Returns True once the consumer has stopped the graph. False means: ask again."""
+        channel = self._channels[key.channel]
+        await channel.wait_for(lambda: channel.stopped_at, _TOKENS_TIMEOUT_S)
+        return channel.stopped_at is not None
+
     # Called by the workers. `worker` is a name that is unique to the calling actor.
 
     async def worker_ready(self, key: ExecutionKey) -> None:

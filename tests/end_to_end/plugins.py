@@ -26,7 +26,7 @@ def record_worker(sample):
 
 
 def add_worker(sample):
-    return sample | {"pid": os.getpid(), "node": os.environ["NODE_NAME"]}
+    return sample | {"pid": os.getpid(), "node": os.environ.get("NODE_NAME", "driver")}
 
 
 class _StallsWhenSaved:
