@@ -40,8 +40,9 @@ def test_it_resumes_a_state_that_fits(config):
         positions, state = next(batches)["position"].tolist(), batches.state_dict()
     positions += [p for batch in mixture.batches(state=state) for p in batch["position"].tolist()]
     assert sorted(positions) == list(range(mixture.describe()["frames"]))
-    with pytest.raises(ingest.ConfigError):
-        mixture.with_config(config.replace({"mixture.where": None})).validate(state=state)
+    mixture.with_config(config.replace({"mixture.where": None})).validate(state=state)
+    with pytest.raises(ingest.ConfigError, match=r"loader\.seed"):
+        mixture.with_config(config.replace({"loader.seed": 99})).validate(state=state)
 
 
 def test_it_refuses_to_give_each_rank_all_samples(config, monkeypatch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ingest
+from ingest.samples.checksums import BEFORE_MAP
 from ingest.samples.maker import BlockCancelled, BlockMaker
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report, _announce
@@ -55,7 +56,8 @@ class Run:
         self._next, found = stop, joined(blocks)
         self.cached = sum(r.cached_frames for r in reports) / sum(r.frames for r in reports)
         order = np.argsort(found["index"])
-        return {key: values[order] for key, values in found.items() if key != "position"}
+        by_pass = "position", BEFORE_MAP  # The checksum covers the position.
+        return {key: values[order] for key, values in found.items() if key not in by_pass}
 
 
 def decoded(config, map_sample=None):

@@ -92,12 +92,12 @@ def test_each_faulty_episode_is_found_shown_and_excluded(check):
 
 def test_a_camera_that_keeps_freezing_is_one_finding(check):
     episodes = [drawn_episode(seed) for seed in (0, 2, 2)]
-    for start in range(15, 150, 30):
-        episodes[1:] = [frozen(episode, start, start + 12, WRIST) for episode in episodes[1:]]
+    for start in (20, 70, 120):
+        episodes[1:] = [frozen(episode, start, start + 12) for episode in episodes[1:]]
     report = check(episodes)
     assert findings(report.datasets[0]) == [(1, "frozen"), (2, "frozen")]
     (finding,) = report.findings(report.datasets[0])
-    assert finding.episodes == [1, 2] and re.search(r"is frozen [3-5] times", finding.line)
+    assert finding.episodes == [1, 2] and re.search(r"is frozen [23] times", finding.line)
     assert report.to_html().count("<h3>Episode ") == 1
 
 
