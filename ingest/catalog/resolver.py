@@ -127,7 +127,9 @@ class FeatureResolver:
         if stream.window is not None:
             scale = 1.0 if rate is None else self._info.fps / rate
             rows = np.rint(np.round(np.array(stream.window) * scale, 9))
-            offsets = np.clip(rows, -(2**40), 2**40).astype(np.int64)
+            # A window of past actions must not be rounded onto the action that is to be predicted.
+            last = -1 if max(stream.window) < 0 else 2**40
+            offsets = np.clip(rows, -(2**40), last).astype(np.int64)
         poses = self._dataset.poses.get(name, stream.poses)
         _check_poses(name, poses, shape if parts[0].feature.kind == "number" else ())
         if name in self._dataset.rescale:

@@ -173,3 +173,11 @@ def test_a_prepared_dataset_has_the_same_windows(fast, tmp_path, rule):
     assert places(found) == places(expected) and not found["top_is_pad"].any()
     np.testing.assert_array_equal(found["actions"], expected["actions"])
     np.testing.assert_array_equal(*(read_marks(each["top"][:, 0]) for each in (found, expected)))
+
+
+@pytest.mark.parametrize("fps", [60, 90, 300])
+def test_past_actions_never_include_the_current_one(marked, fps):
+    streams = {"now": {"source": "action"}, "past": {"source": "action", "offsets": [-2, -1]}}
+    samples = ingest.dataset(config_for(marked, streams, f"sample.fps={fps}"))
+    assert (samples[10]["past"] == samples[9]["now"]).all()
+    assert (samples[10]["past"] != samples[10]["now"]).any()

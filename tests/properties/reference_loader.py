@@ -122,6 +122,7 @@ def _wanted_rows(config, number, frame):
         if key in episodes[0][0]:
             steps = window_of(stream) or [0]
             wanted = [frame + round(k * (1 if rate == "native" else fps / rate)) for k in steps]
+            wanted = [min(row, frame - 1) for row in wanted] if max(steps) < 0 else wanted
             found[name] = key, entry.get("camera_lag", {}).get(key, 0), wanted
     return found
 
