@@ -12,6 +12,7 @@ import numpy as np
 from ingest.catalog import DatasetEntry
 from ingest.config import Config, DatasetConfig
 from ingest.config.fields import absolute
+from ingest.config.load import RUN_STATS
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, DataError
 from ingest.statistics import provenance
@@ -79,7 +80,10 @@ def validate_statistics(
     if not all(problems):
         return None
     remedy = "Run `ingest stats CONFIG` to compute them again"
-    if target.settings.norm_stats:
+    if same_path and f"/{RUN_STATS}/" in file.location:  # `ingest stats` never replaces these.
+        remedy = "A run keeps its statistics, so undo that change to resume it. For a new run, "
+        remedy += "run `ingest stats CONFIG` and choose another train.run_dir"
+    elif target.settings.norm_stats:
         remedy = "Remove this dataset's norm_stats, and run `ingest stats CONFIG`"
     elif not same_path:
         remedy += ". To borrow them on purpose, give that file as this dataset's norm_stats"

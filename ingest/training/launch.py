@@ -99,13 +99,16 @@ def _start_trainers(settings: ingest.TrainConfig) -> Trainers:
 
 
 def _validation_warnings(mixture: ingest.OpenMixture) -> list[str]:
-    """Logs and returns a warning for each dataset that is too small to hold an episode out."""
+    """Logs and returns a warning for each dataset that has no frames to validate on."""
     config = mixture.config
     if not config.mixture.has_validation:
         return []
     held_out = mixture.describe(split="validation")["datasets"]
     warnings = [
         f"Dataset {dataset['name']!r} is too small to hold an episode out for validation."
+        if dataset["dropped"].keys() <= {"training"}
+        else f"Dataset {dataset['name']!r} is not validated on, since the config leaves out all "
+        "of its held-out frames."
         for dataset, given in zip(held_out, config.mixture.datasets, strict=True)
         if config.mixture.validation_fraction
         if not dataset["frames"] and given.validation_episodes is None

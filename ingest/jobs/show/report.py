@@ -30,6 +30,7 @@ class ShowReport:
     notes: list[str]
     # By dataset, its number and its `exclude_episodes` in the config that the run has by now.
     _excluded: dict[str, tuple[int, list[int]]]
+    _single: set[str]  # The datasets that train on one episode.
 
     @property
     def samples(self) -> list[dict[str, Any]]:
@@ -55,10 +56,11 @@ class ShowReport:
             sample: One of `outliers`, or of a batch's `samples`.
 
         Returns:
-            The override, or None if the run no longer has the episode.
+            The override, or None if the run no longer has the episode, or if it is the only one
+            that its dataset trains on.
         """
         number, episodes = self._excluded.get(sample.dataset, (None, []))
-        if number is None or sample.episode_index in episodes:
+        if number is None or sample.episode_index in episodes or sample.dataset in self._single:
             return None
         episodes = sorted([*episodes, sample.episode_index])
         return f"mixture.datasets.{number}.exclude_episodes={episodes}"

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,11 @@ from ingest.delivery.sample_log.reader import LogReader
 from ingest.delivery.sample_log.writer import write_all
 from ingest.errors import ConfigError, IngestError, abridged
 from ingest.jobs.show.batches import ShownBatch, ShownSample
-from ingest.jobs.show.outliers import Outlier, find_outliers
+from ingest.jobs.show.exclusions import excluded_by, with_one_episode
+from ingest.jobs.show.outliers import STANDS_OUT, Outlier, find_outliers
 from ingest.jobs.show.rebuild import Rebuilder
 from ingest.jobs.show.report import ShowReport
-from ingest.jobs.show.spikes import choose_step
+from ingest.jobs.show.spikes import choose_step, steps_to_search
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.pipeline import Pipeline
@@ -30,6 +32,7 @@ from ingest.storage.files import Store
 
 # Of a larger step, only the batches that fit are decoded, and at least one. The rest are listed.
 MAX_SAMPLES, MAX_FRAMES, MAX_BYTES = 1024, 4096, 1 << 30
+SEARCHED_STEPS, SEARCHED_SAMPLES = 128, 4096  # At most, in a run without a clear loss spike.
 _TRAINERS_FILES = "checkpoints", "metrics.jsonl"
 
 
@@ -105,16 +108,18 @@ def _as_run(target: ConfigLike, overrides: Sequence[str]) -> Store | None:
 def _show_step(
     log: LogReader, step: int | None, overrides: list[str], ranks: Collection[int], exact: bool
 ) -> ShowReport:
-    reason = None
+    @cache
+    def rebuilder_of(source: str) -> Rebuilder:
+        return Rebuilder(log.source(source), log.run.location, overrides, exact)
+
+    reason, to_search = None, []
     if step is None:
-        step, reason = choose_step(log.losses())
+        losses = log.losses()
+        (step, reason), to_search = choose_step(losses), steps_to_search(losses)
     logged = log.step(step, ranks)
     batches = [batch for batch in logged.batches if batch.entry.positions]
     try:
-        rebuilders = {
-            key: Rebuilder(log.source(key), log.run.location, overrides, exact)
-            for key in dict.fromkeys(batch.source for batch in batches)
-        }
+        rebuilders = {batch.source: rebuilder_of(batch.source) for batch in batches}
         made = []
         for batch in tqdm(batches, "Reading", leave=False, delay=2, disable=None):
             rebuilder = rebuilders[batch.source]
@@ -143,8 +148,39 @@ def _show_step(
     else:  # The hook and the transforms may have made an outlier.
         outliers = _score(made, [whole[at] for at in range(len(made))])
     shown = [_as_shown(at, batch, outliers[at], whole.get(at)) for at, batch in enumerate(made)]
-    excluded = _excluded(parse_config(log.latest_source().config))
-    return ShowReport(log.run.location, step, reason, shown, list(dict.fromkeys(notes)), excluded)
+    excluded = excluded_by(parse_config(log.latest_source().config))
+    if to_search:
+        count = min(SEARCHED_STEPS, SEARCHED_SAMPLES // max(sum(map(len, outliers)), 1))
+        found = _search(log, to_search[:count], ranks, rebuilder_of)
+        reason = f"{reason} No step's loss rises clearly above the noise.{found}"
+    single = with_one_episode(made[0].catalog, excluded) if made else set()
+    notes = list(dict.fromkeys(notes))
+    return ShowReport(log.run.location, step, reason, shown, notes, excluded, single)
+
+
+def _search(
+    log: LogReader, steps: list[int], ranks: Collection[int], rebuilder: Callable[[str], Rebuilder]
+) -> str:
+    """Returns a sentence on the steps' most unusual number, which a robust loss may hide."""
+    best, place, searched = STANDS_OUT, "", 0
+    for step in tqdm(steps, "Searching", leave=False, delay=2, disable=None):
+        made = []
+        try:
+            for logged in (b for b in log.step(step, ranks).batches if b.entry.positions):
+                its = rebuilder(logged.source)
+                made.append(_Made(logged.rank, None, its.catalog, its.numbers(logged.entry)))
+        except IngestError:  # The chosen step is shown all the same.
+            break
+        searched += 1
+        for batch, outliers in zip(made, _score(made, [b.numbers for b in made]), strict=True):
+            for s in _as_shown(0, batch, outliers, None).samples:
+                if s.score > best:
+                    best = s.score
+                    place = (
+                        f"{s.dataset}, episode {s.episode_index}, frame {s.frame_index}: "
+                        f"{s.outlier}. See it with --step {step}."
+                    )
+    return place and f" Of {searched:,} steps searched, the most unusual number is in {place}"
 
 
 def _cannot_rebuild(step: int, error: IngestError) -> IngestError:
@@ -205,9 +241,5 @@ def _show_fresh(config: Config) -> ShowReport:
     notes += [f"Skipped: {skipped.reason}" for skipped in report.skipped]
     made = _Made(0, None, catalog, columns)
     batch = _as_shown(0, made, _score([made], [columns])[0], columns)
-    return ShowReport(abridged(names, 6), None, None, [batch], notes, _excluded(config))
-
-
-def _excluded(config: Config) -> dict[str, tuple[int, list[int]]]:
-    datasets = enumerate(zip(config.mixture.names(), config.mixture.datasets, strict=True))
-    return {name: (number, list(entry.exclude_episodes)) for number, (name, entry) in datasets}
+    single = with_one_episode(catalog, excluded := excluded_by(config))
+    return ShowReport(abridged(names, 6), None, None, [batch], notes, excluded, single)

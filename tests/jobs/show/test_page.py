@@ -9,7 +9,7 @@ import pytest
 import ingest
 from ingest.jobs.show import page, run
 from ingest.jobs.show.outliers import find_outliers
-from ingest.jobs.show.spikes import choose_step
+from ingest.jobs.show.spikes import choose_step, steps_to_search
 from tests.jobs.show.support import pictures_in, small, train, with_camera
 from tests.support import NUMBERS, TOP, command_here, saved
 
@@ -30,6 +30,7 @@ def test_which_step_is_shown_by_default(changes, step, reason):
     losses = pd.Series(dict(enumerate(FALLING, 1)) | changes)
     assert choose_step(losses)[0] == step
     assert pd.Series([choose_step(losses)[1]]).str.contains(reason).all()
+    assert bool(steps_to_search(losses)) == (reason == "never rose")
 
 
 def test_the_losses_of_ranks_and_steps_that_were_replaced_do_not_count(marked, tmp_path):
