@@ -62,7 +62,8 @@ def test_a_spike_that_the_loss_hides_is_found_by_its_numbers(tmp_path, episodes)
             log.record(step, 1 + step % 2 / 10)
     note = ingest.show(run).reason
     assert "above the noise. Of 20 steps" in note and f"robot, episode {episodes - 1}," in note
-    found = ingest.show(run, int(note.split()[-1].rstrip("."))).to_dict()
+    found = (report := ingest.show(run, int(note.split()[-1].rstrip(".")))).to_dict()
+    assert ("Remove its dataset" in report.to_html()) == (episodes == 1)
     assert "reaches 25" in found["outliers"][0]["why"]
     if episodes == 1:  # Excluding it would be refused.
         assert found["outliers"][0]["exclude"] is None

@@ -60,10 +60,14 @@ class ShowReport:
             that its dataset trains on.
         """
         number, episodes = self._excluded.get(sample.dataset, (None, []))
-        if number is None or sample.episode_index in episodes or sample.dataset in self._single:
+        if number is None or sample.episode_index in episodes or self._is_only_episode(sample):
             return None
         episodes = sorted([*episodes, sample.episode_index])
         return f"mixture.datasets.{number}.exclude_episodes={episodes}"
+
+    def _is_only_episode(self, sample: ShownSample) -> bool:
+        name = sample.dataset
+        return name in self._single and sample.episode_index not in self._excluded[name][1]
 
     def to_dict(self) -> dict[str, Any]:
         """Converts the report to plain data.
