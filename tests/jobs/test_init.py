@@ -92,6 +92,30 @@ def test_relative_actions_are_not_skipped(tmp_path):
     assert initialised(*paths)[1].sample.fps == "native"
 
 
+def test_a_spike_does_not_make_actions_look_relative(tmp_path):
+    spiked = np.sin(np.arange(1, 101)[:, None] / 5 + np.arange(3))
+    columns = {"observation.state": np.roll(spiked, 1, axis=0), "action": spiked}
+    spiked[40] = 500
+    ingest.write_dataset(tmp_path / "fast", [columns], 30)
+    assert initialised(robot(tmp_path / "slow", 10, ""), "fast")[1].sample.fps == 10
+
+
+def test_a_black_camera_is_not_used(tmp_path):
+    robot(tmp_path / "a", cameras="side", **{PREFIX + "top": np.zeros_like(marked_frames(0, 12))})
+    result, _ = initialised("a")
+    assert sources(result)["a"]["scene"] == "side"
+    assert "scene_2" not in result["streams"] and "black" in result["datasets"][0]["notices"][0]
+
+
+def test_warnings_are_counted_as_check_counts_them(tmp_path):
+    frames = marked_frames(0, 12).copy()
+    frames[6:] = 0
+    robot(tmp_path / "a", cameras="", episodes=3, **{PREFIX + "top": frames})
+    result, config = initialised("a")
+    assert len(ingest.check(config).datasets[0].warnings) == 3
+    assert result["datasets"][0]["warnings"] == 1 and "scene" in result["streams"]
+
+
 def test_a_camera_without_files_is_not_read_under_the_others_name(tmp_path):
     robot(tmp_path / "a", cameras="top wrist")
     shutil.rmtree(robot(tmp_path / "b", cameras="top wrist") / f"videos/chunk-000/{PREFIX}wrist")

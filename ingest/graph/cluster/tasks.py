@@ -1,5 +1,6 @@
 """Runs the parts of a one-off job with a progress bar: as Ray tasks, or in this process."""
 
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ingest.config.imports import SearchPath
 T = TypeVar("T")
 # Starting Ray, and importing the loader in its workers, takes about as long as this much work.
 _RAY_START_S = 15.0
+_LOG_INTERVAL_S = 30.0  # A log keeps every update of a progress bar, so it gets few.
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,17 @@ def run_tasks(
     else:
         results = ((task, work(task.shared, task.argument)) for task in tasks)
     frames = sum(task.frames for task in tasks)
-    with closing(results), tqdm(total=frames, desc=title, unit=" frames") as bar:
+    with closing(results), _progress_bar(title, frames) as bar:
         for task, result in results:
             bar.update(task.frames)
             yield task, result
+
+
+def _progress_bar(title: str, frames: int) -> tqdm:
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        return tqdm(total=frames, desc=title, unit=" frames")
+    wait = _LOG_INTERVAL_S
+    return tqdm(total=frames, desc=title, unit=" frames", delay=wait, mininterval=wait, miniters=1)
 
 
 def _on_ray(

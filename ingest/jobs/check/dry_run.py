@@ -9,6 +9,7 @@ from ingest.errors import IngestError
 from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.faults import Fault
 from ingest.samples.numbers.build import build_transforms
+from ingest.samples.trial import try_user_code
 from ingest.statistics.norm_stats import StatsFiles
 from ingest.statistics.normalise import Normaliser
 
@@ -50,8 +51,13 @@ def dry_run(config: Config, datasets: list[DatasetEntry], reports: list[DatasetR
         transforms = build_transforms(replace(catalog, datasets=present))
     except IngestError as error:
         return DryRun([str(error)], needs_statistics=True)
+    try:
+        if not absent:  # The user's code is to see normalised values.
+            try_user_code(catalog, transforms, workers_may_differ=True)
+    except IngestError as error:
+        result.faults.append(str(error))
     normalisers = {n: steps.normalisers for n, steps in transforms.items() if steps.normalisers}
-    return DryRun([], bool(absent), normalisers)
+    return DryRun(result.faults, bool(absent), normalisers)
 
 
 def _without_statistics(catalog: Catalog) -> set[int]:

@@ -19,6 +19,7 @@ _TIMING_CAUSES = {
     "order": "the timestamps repeat, or go back by up to {:.3g} s.",
 }
 _TIMING_SETTINGS = "tolerance_s", "skip_timestamp_check", "align"
+_MAX_PEAKS = 4
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,17 @@ def notes(report: DatasetReport) -> list[str]:
         + spans(found["dimensions"])
         for name, found in report.constant.items()
     ]
+    peaks = {name: peak for name, (peak, *_) in report.largest_normalised.items()}
+    shown = sorted(peaks, key=lambda name: -abs(peaks[name]["value"]))[:_MAX_PEAKS]
     largest = [
         f"{name!r} {'about ' * peak['is_estimate']}{peak['value']:.3g}"
         f"{'' if peak['normalize'] else ' as a z-score'}, in episode {peak['episode']}, frame "
         f"{peak['frame']}, {peak['label']}"
-        for name, (peak, *_) in report.largest_normalised.items()
+        for name, peak in peaks.items()
+        if name in shown
     ]
+    if smaller := len(peaks) - len(shown):
+        largest.append(f"no larger in {counted(smaller, 'other stream')}")
     listed = {"never changes": constant, "largest normalised value": largest}
     return [f"{title}: {'; '.join(parts)}" for title, parts in listed.items() if parts]
 

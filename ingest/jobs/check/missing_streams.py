@@ -77,7 +77,7 @@ class Inventory:
         if not (keys := sorted(self.unreadable(kind))):
             return ""
         cause = next((self.probe.faults[key] for key in keys if key in self.probe.faults), "")
-        problem = f"Too few episodes of {' and '.join(keys)} can be read"
+        problem = f"Too few episodes of {' and '.join(keys)} are usable"
         return f"{problem}: {cause}" if cause else f"{problem}."
 
     def vector_options(self, role: Role) -> list[list[str]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ingest.catalog import DatasetEntry, open_catalog
 from ingest.config import Config
+from ingest.jobs.check.findings import group_faults
 from ingest.jobs.init.draft import Draft
 from ingest.jobs.init.finish import add_groups, add_validation
 from ingest.jobs.init.locations import config_file, find_mixture, result_folders
@@ -117,6 +118,7 @@ def _explain_defaults(draft: Draft) -> None:
 
 
 def _summary(dataset: DatasetEntry, draft: Draft, trial: Trial) -> dict[str, Any]:
+    findings = group_faults(trial.reports[dataset.name], dataset.info.fps)
     return {
         "name": dataset.name,
         "path": dataset.config.path,
@@ -128,5 +130,5 @@ def _summary(dataset: DatasetEntry, draft: Draft, trial: Trial) -> dict[str, Any
             for stream, binding in dataset.bindings.items()
         },
         "notices": draft.notices.get(dataset.name, []),
-        "warnings": len(trial.reports[dataset.name].warnings),
+        "warnings": sum(not finding.is_fault for finding in findings),
     }

@@ -12,6 +12,7 @@ from ingest.jobs.init.survey import ACTIONS, STATE, Survey
 _MIN_RATE = 10  # In Hz. No robot is slowed to less than this.
 _MIN_HORIZON, _MAX_HORIZON = 4, 50
 _CORRELATION = 0.8  # An absolute command and the joint that follows it correlate at least so well.
+_CLIPPED = 0.02  # The share of values clipped at each end, or one spike would set the correlation.
 
 
 def choose_timing(draft: Draft, surveys: Sequence[Survey]) -> tuple[float | str, int]:
@@ -60,6 +61,9 @@ def _has_absolute_actions(survey: Survey) -> bool:
             return False
         values = np.hstack(found)
         values = values[:, np.isfinite(values).all(axis=0)]
+        if len(values) > 3:
+            low = np.quantile(values, _CLIPPED, axis=0, method="higher")
+            values = values.clip(low, np.quantile(values, 1 - _CLIPPED, axis=0, method="lower"))
         values = values[:, np.ptp(values, axis=0) > 0]
         sides.append((values - values.mean(axis=0)) / values.std(axis=0))
     actions, state = sides

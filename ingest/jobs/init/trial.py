@@ -13,6 +13,7 @@ from ingest.config import Config, DatasetConfig, parse_config
 from ingest.config.load import given_settings
 from ingest.errors import ConfigError, DataError, IngestError, StorageError, abridged
 from ingest.jobs.check.dataset_report import DatasetReport
+from ingest.jobs.check.findings import group_faults
 from ingest.jobs.check.guesses.probe import costly_cameras
 from ingest.jobs.check.mismatches import with_sources
 from ingest.jobs.check.missing_streams import Inventory, read_inventory
@@ -52,8 +53,8 @@ class Trial:
             if all(passed):
                 break
         draft.set_datasets({name: self.reports[name].fix for name in self._surveys})
-        for name in self._surveys:
-            _explain_fixes(draft, self.reports[name])
+        for name, found in self._surveys.items():
+            _explain_fixes(draft, self.reports[name], found.inventory.info.fps)
         for stream in self._stream_fixes.keys() & (draft.config.sample.streams or {}).keys():
             for key, value in self._stream_fixes[stream].items():
                 draft.config = draft.config.replace({("sample", "streams", stream, key): value})
@@ -124,10 +125,13 @@ class Trial:
     def _judge(self, config: Config, name: str) -> bool:
         """Returns whether a dataset passed. If not, it loses its faulty features or is left out."""
         report, inventory = self.reports[name], self._surveys[name].inventory
-        failed = _failed_features(config, report, inventory) - {*inventory.rejected}
+        black = _black_cameras(report)
+        failed = _failed_features(config, report, inventory) | {f.key for f in black if f.key}
+        failed -= {*inventory.rejected}
         if report.fixable and not (report.drop_streams or failed):
             return True
         faults = [fault for fault in report.faults if not fault.settings] or report.faults
+        faults = [*faults, *black]
         if failed:
             inventory.probe.faults |= {f.key: f.message for f in faults[::-1] if f.key in failed}
             with suppress(DataError):  # The fault that `check` found says more.
@@ -161,6 +165,15 @@ def _failed_features(config: Config, report: DatasetReport, inventory: Inventory
     return failed & lost.keys()
 
 
+def _black_cameras(report: DatasetReport) -> list[Fault]:
+    """Returns a warning for each camera that is black in every decoded frame of every episode."""
+    found: dict[str | None, list[Fault]] = {}
+    for warning in report.warnings:
+        if warning.kind == "black" and warning.size == 1:
+            found.setdefault(warning.key, []).append(warning)
+    return [ws[0] for ws in found.values() if len({w.episode for w in ws}) == report.episodes]
+
+
 def _reading(config: Config, entry: DatasetConfig) -> str:
     """Returns text for all that a dataset's faults depend on."""
     streams = config.sample.streams or {}
@@ -187,12 +200,16 @@ def _first_of(faults: Sequence[Fault]) -> str:
     return f"{where}{message}{more}"
 
 
-def _explain_fixes(draft: Draft, report: DatasetReport) -> None:
+def _explain_fixes(draft: Draft, report: DatasetReport, fps: float) -> None:
     """Comments on each setting that `check` added, with a fault that calls for it."""
     if timing := [key for key in report.fix if key in _TIMING]:
         settings = " and ".join(f"{key}: {inline(report.fix[key])}" for key in timing)
         draft.notify(report.name, timing[0], f"Its timestamps need {settings}.")
-        if faults := [fault for fault in report.faults if fault.settings.keys() & {*timing}]:
+        if causes := [f for f in group_faults(report, fps) if f.worst.cause == "rate"]:
+            draft.comment(
+                ("datasets", report.name, timing[0]), f"In {causes[0].where}: {causes[0].message}"
+            )
+        elif faults := [fault for fault in report.faults if fault.settings.keys() & {*timing}]:
             draft.comment(("datasets", report.name, timing[0]), _first_of(faults[:1]))
     for key in (key for key in report.fix if key not in _TIMING):
         value, faults = report.fix[key], [f for f in report.faults if key in f.settings]

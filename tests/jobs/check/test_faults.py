@@ -125,7 +125,7 @@ def test_the_command_and_its_page(faulty, marked, tmp_path):
     assert result.exit_code == 1
     assert "exclude_episodes: [0, 1, 3]" in result.stdout
     assert result.stdout.splitlines()[-1] == f"ingest check run.yaml {WITHOUT_RAY}"
-    assert "Checking" in result.stderr
+    assert "Checking" not in result.stderr  # A short job leaves no progress bar in a log.
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "<img src=x" not in page and "&lt;script&gt;" in page
     assert page.count('src="data:image/') == 3 and "<h3>State and action of episode" in page

@@ -63,3 +63,20 @@ def test_black_cameras(tmp_path, deep):
     assert line.startswith("warning: 3 episodes (1–3), black: worst in episode 1: ")
     assert f"is black in all {40 if deep else 10} frames" in line
     assert deep or report.to_html().count("<h3>Episode 1: ") == 1
+
+
+def failing_hook(sample):
+    raise ZeroDivisionError("in the hook")
+
+
+def test_a_hook_that_fails_is_not_called_usable(marked):
+    config = ingest.as_config(marked, ["loader.decode_workers=0"])
+    with pytest.raises(ZeroDivisionError, match="in the hook"):
+        ingest.check(config.replace({"sample.hook": f"{__name__}:failing_hook"}))
+
+
+def test_only_the_largest_normalised_values_are_listed(tmp_path):
+    columns = {f"action.{n}": np.arange(30.0) ** (n + 1) for n in range(6)}
+    ingest.write_dataset(tmp_path / "many", [columns], 10)
+    line = ingest.check(tmp_path / "many").to_dict()["datasets"][0]["notes"][-1]
+    assert "'action.5'" in line and "'action.1'" not in line and "2 other streams" in line
