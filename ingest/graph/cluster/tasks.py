@@ -53,7 +53,7 @@ def run_tasks(
 
 
 def _progress_bar(title: str, frames: int) -> tqdm:
-    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+    if sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"):
         return tqdm(total=frames, desc=title, unit=" frames")
     wait = _LOG_INTERVAL_S
     return tqdm(total=frames, desc=title, unit=" frames", delay=wait, mininterval=wait, miniters=1)
