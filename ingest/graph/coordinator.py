@@ -27,6 +27,7 @@ from ingest.plan.work import BlockSpec, Tasks
 _TOKENS_TIMEOUT_S, _POLL_TIMEOUT_S = 120.0, 5.0
 _EXPIRY_S = 3600.0  # The state of an execution that is inactive for this long is deleted.
 _PING_TIMEOUT_S, _LATE_WORKERS_S = 0.5, 10.0
+_SHUTDOWN_S = 10.0
 _MAX_EVENTS = 10_000  # Bounds the queue of a dataset that nobody polls.
 _coordinators: dict[str, ActorHandle] = {}  # By node and Ray job.
 
@@ -41,6 +42,7 @@ class _Channel:
     ignored: set[str] = field(default_factory=set)  # Executions from before `subscribe`.
     ready_workers: int = 0  # Of a held graph.
     is_released: bool = False
+    source_watch: "asyncio.Task[None] | None" = None  # The event loop keeps only a weak reference.
     stopped_at: float | None = None
     last_active: float = field(default_factory=time.monotonic)
 
@@ -90,6 +92,23 @@ class Coordinator:
             channel.trackers[key.execution] = BlockTracker(work, min_tokens, is_ordered)
             channel.notify_all()
 
+    async def watch_source(self, key: ExecutionKey, source: ActorHandle) -> None:
+        """Kills a held graph's source if that graph is stopped before its release.
+
+        Ray may leave such a source running. It gets `_SHUTDOWN_S` to end it in an orderly way.
+        """
+        channel = self._channels[key.channel]
+
+        async def watch() -> None:
+            while not (channel.is_released or channel.stopped_at):
+                await channel.changed.wait()
+            if not channel.is_released:
+                await asyncio.sleep(_SHUTDOWN_S)
+                with suppress(RayError, ValueError):  # It has ended by now.
+                    await asyncio.to_thread(ray.kill, source)
+
+        channel.source_watch = asyncio.create_task(watch())
+
     async def get_tokens(self, key: ExecutionKey, task: int) -> range | None:
         """Returns the tokens that read task number `task` should emit, one for each block.
 
@@ -125,12 +144,6 @@ class Coordinator:
     async def has_remaining_work(self, key: ExecutionKey) -> bool:
         """Returns whether the execution may still have blocks for which no token was issued."""
         return self._channels[key.channel].trackers[key.execution].remaining is not None
-
-    async def wait_for_stop(self, key: ExecutionKey) -> bool:
-        """Returns True once the consumer has stopped the graph. False means: ask again."""
-        channel = self._channels[key.channel]
-        await channel.wait_for(lambda: channel.stopped_at, _TOKENS_TIMEOUT_S)
-        return channel.stopped_at is not None
 
     # Called by the workers. `worker` is a name that is unique to the calling actor.
 

@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-import threading
-import time
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +12,6 @@ import ray
 from ray.actor import ActorHandle
 from ray.data import ActorPoolStrategy, DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
-from ray.exceptions import RayError
 
 from ingest.errors import GraphExhaustedError
 from ingest.graph import read_tasks
@@ -23,8 +19,6 @@ from ingest.graph.messages import ExecutionKey
 
 if TYPE_CHECKING:  # The source's process starts sooner without the plan's imports.
     from ingest.plan.work import Tasks
-
-_SHUTDOWN_S = 10.0  # Ray gets so long to end a stopped graph in an orderly way.
 
 
 class TokenSource(Datasource):
@@ -106,9 +100,9 @@ def _read_tokens(
     """
     if registration:
         ray.get(coordinator.register.remote(key, *registration))
-        if key.is_run_by_ingest:
-            arguments = coordinator, key, ray.get_runtime_context().current_actor
-            threading.Thread(target=_exit_after_stop, args=arguments, daemon=True).start()
+        if key.is_held:
+            source = ray.get_runtime_context().current_actor
+            ray.get(coordinator.watch_source.remote(key, source))
     while (tokens := ray.get(coordinator.get_tokens.remote(key, task))) is None:
         pass
     if is_at_limit and ray.get(coordinator.has_remaining_work.remote(key)):
@@ -118,12 +112,3 @@ def _read_tokens(
         )
     executions = pa.array([key.execution] * len(tokens), pa.string())
     yield pa.table({"execution": executions, "token": np.array(tokens, np.int64)})
-
-
-def _exit_after_stop(coordinator: ActorHandle, key: ExecutionKey, actor: ActorHandle) -> None:
-    """Kills the source if it outlives its graph, as it can if that was stopped while starting."""
-    with suppress(RayError):
-        while not ray.get(coordinator.wait_for_stop.remote(key)):
-            pass
-        time.sleep(_SHUTDOWN_S)
-        ray.kill(actor)
