@@ -67,6 +67,11 @@ def did_you_mean(name: str, names: Iterable[str]) -> str:
     return f"Known: {', '.join(known[:20]) or 'none'}{more}."
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun for a message, as in "1,200 frames"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def abridged(items: Collection[object], limit: int) -> str:
     """Lists the first `limit` items for a message, with an ellipsis if there are more."""
     return ", ".join(map(str, list(items)[:limit])) + (", …" if len(items) > limit else "")

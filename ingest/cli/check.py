@@ -11,6 +11,7 @@ import typer
 
 import ingest
 from ingest.cli.common import ConfigPath, Json, Overrides, Result, load, run_job
+from ingest.errors import counted
 
 _LISTED_EPISODES = 5
 
@@ -109,8 +110,6 @@ def as_text(result: Result) -> str:
 
 
 def _dataset(dataset: Result) -> list[str]:
-    from ingest.jobs.check.findings import counted
-
     levels = Counter(finding["level"] for finding in dataset["findings"])
     parts = [counted(count, level) for level, count in levels.items()] or ["no faults"]
     if dataset["episodes"]:

@@ -9,6 +9,7 @@ import typer
 
 import ingest
 from ingest.cli.common import Json, Result, run_job
+from ingest.errors import counted
 
 _OVERRIDE = re.compile(r"-*(mixture|sample|loader|train)[.\[][^=]*=|--")
 _MAX_DETAILED = 12  # The sources of more datasets than this are only in the file.
@@ -40,17 +41,17 @@ def init(
 def as_text(result: Result) -> str:
     lines, datasets, left_out = [], result["datasets"], result["left_out"]
     for d in datasets:
-        episodes = _count(d["episodes"], "episode")
-        lines.append(f"{d['name']}: {episodes}, {_count(d['frames'], 'frame')}, {d['fps']:g} fps")
+        episodes = counted(d["episodes"], "episode")
+        lines.append(f"{d['name']}: {episodes}, {counted(d['frames'], 'frame')}, {d['fps']:g} fps")
         for stream in result["streams"] if len(datasets) <= _MAX_DETAILED else ():
             lines.append(f"  {stream:<12}{' + '.join(d['sources'].get(stream, ['(none)']))}")
         lines += [f"  {notice}" for notice in d["notices"]]
         if d["warnings"]:
-            lines.append(f"  `ingest check` has {_count(d['warnings'], 'warning')} about it.")
+            lines.append(f"  `ingest check` has {counted(d['warnings'], 'warning')} about it.")
     lines += [f"\nLeft out: {d['path']}\n  {d['reason']}" for d in left_out]
     shapes = ", ".join(f"{name} {shape}" for name, shape in result["streams"].items())
     rate = "each dataset's rate" if result["fps"] == "native" else f"{result['fps']:g} Hz"
-    used = _count(len(datasets) + len(left_out), "dataset")
+    used = counted(len(datasets) + len(left_out), "dataset")
     used = f"{len(datasets):,} of {used}" if left_out else used
     secrets = f", with {' and '.join(result['secrets'])} given again" if result["secrets"] else ""
     lines += [
@@ -60,7 +61,3 @@ def as_text(result: Result) -> str:
         result["next"],
     ]
     return "\n".join(lines)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
+from ingest.errors import counted
 from ingest.plan.changes import keeps_weights
 from ingest.plan.frame_sets import frame_set
 from ingest.plan.matching import Match
@@ -26,7 +27,7 @@ def describe_changes(
         for dataset, found in changed[:_MAX_DATASETS]
     ]
     if more := len(changed[_MAX_DATASETS:]):
-        sentences.append(f"The frames of {_count(more, 'more dataset')} have changed too.")
+        sentences.append(f"The frames of {counted(more, 'more dataset')} have changed too.")
     if changed and not any(_is_reweighted(catalog, found) for _, found in changed):
         sentences.append("The other frames keep their progress.")
     return " ".join(sentences) or None
@@ -38,8 +39,8 @@ def _effects(catalog: Catalog, found: Match) -> list[str]:
         if before := found.before.get(cohort.name):
             then, now = frame_set(before.selection), frame_set(cohort.selection)
             left, joined = left + len(then - now), joined + len(now - then)
-    effects = [f"without {_count(left, 'frame')}"] if left else []
-    effects += [f"with {_count(joined, 'more frame')}"] if joined else []
+    effects = [f"without {counted(left, 'frame')}"] if left else []
+    effects += [f"with {counted(joined, 'more frame')}"] if joined else []
     is_reweighted = not effects or (not joined and _is_reweighted(catalog, found))
     return [*effects, "with new weights"] if is_reweighted else effects
 
@@ -59,7 +60,7 @@ def _causes(dataset: DatasetEntry, found: Match, now: SelectionRecord) -> Iterat
     if then:  # The newest cohort may have episodes that were there, but had no selected frames.
         grown = int(np.count_nonzero(index[dataset.selection.episode_slots] >= then.end))
     if grown:
-        yield f"it has grown by {_count(grown, 'episode')}"
+        yield f"it has grown by {counted(grown, 'episode')}"
     if not then:
         return
     was_used = read_episodes(then, dataset).is_used
@@ -80,7 +81,3 @@ def _causes(dataset: DatasetEntry, found: Match, now: SelectionRecord) -> Iterat
         yield "episodes now lose their first {} and last {} frames".format(*now.margins)
     if then.inputs != now.inputs and then.rules == now.rules:
         yield "its side tables, frame_ranges or unreadable episodes differ"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

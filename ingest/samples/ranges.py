@@ -14,7 +14,7 @@ from ingest.catalog.bindings import Part
 from ingest.catalog.parallel import io_map
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import DataError
-from ingest.samples.read.episode import selected_rows
+from ingest.samples.read.episode import selected_row_numbers
 from ingest.storage.retries import retrying
 
 _BUDGET_S = 3.0  # For all datasets together. Each gets at least one episode.
@@ -80,7 +80,7 @@ def _in_turn(datasets: list[DatasetEntry]) -> Iterator[tuple[DatasetEntry, int, 
 
 def _measure_episode(files: FileCache, dataset: DatasetEntry, slot: int) -> _Measured:
     rows, extremes = dataset.rows(files, slot), Extremes()
-    selected = np.concatenate([np.arange(r.start, r.stop) for r in selected_rows(dataset, slot)])
+    selected = selected_row_numbers(dataset, slot)
     for key, part in _parts(dataset):
         is_absent = rows.absent.get(part.feature.key)
         present = selected if is_absent is None else selected[~is_absent[selected]]

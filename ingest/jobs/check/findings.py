@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ingest.errors import abridged
+from ingest.errors import abridged, counted
 from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.faults import Fault
 
@@ -84,10 +84,6 @@ def spans(numbers: Sequence[int], limit: int = 8) -> str:
     for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1)[:limit] + 1):
         parts += [f"{run[0]}–{run[-1]}"] if len(run) > 2 else run.tolist()
     return abridged(parts, limit)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _finding(

@@ -5,7 +5,8 @@ from typing import Any
 
 import jinja2
 
-from ingest.jobs.check.findings import counted, notes
+from ingest.errors import counted
+from ingest.jobs.check.findings import notes
 
 
 def render(**context: Any) -> str:

@@ -13,9 +13,10 @@ from ingest.catalog import DatasetEntry
 from ingest.config import Config
 from ingest.config.changes import Change, changes_between, settings_tree
 from ingest.config.yaml_text import to_yaml
+from ingest.errors import counted
 from ingest.jobs.check import config_file
 from ingest.jobs.check.dataset_report import DatasetReport, with_fixes
-from ingest.jobs.check.findings import Finding, counted, group_faults, notes
+from ingest.jobs.check.findings import Finding, group_faults, notes
 from ingest.jobs.check.numbers.ranking import table_files, to_csv
 from ingest.jobs.check.numbers.run import LISTED_EPISODES
 

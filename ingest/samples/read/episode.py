@@ -65,6 +65,12 @@ def read_episode(files: FileCache, dataset: DatasetEntry, episode_slot: int) -> 
     return files.memory.get((dataset.number, episode_slot, *dataset.features), load)
 
 
+def selected_row_numbers(dataset: DatasetEntry, episode_slot: int) -> Ints:
+    """Returns each row of `selected_rows`, of which there must be some."""
+    ranges = selected_rows(dataset, episode_slot)
+    return np.concatenate([np.arange(rows.start, rows.stop) for rows in ranges])
+
+
 def selected_rows(dataset: DatasetEntry, episode_slot: int) -> list[range]:
     """Returns the rows of an episode that become samples."""
     selection = dataset.selection

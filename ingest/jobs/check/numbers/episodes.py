@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ingest.arrays import Flags, Floats, Ints
-from ingest.catalog import DatasetEntry
 from ingest.errors import ConfigError, DataError
 from ingest.jobs.check.numbers.baseline import Baseline, fit, summarise
 from ingest.jobs.check.numbers.motion import measure_motion, trajectory
@@ -15,7 +14,7 @@ from ingest.jobs.faults import Fault
 from ingest.jobs.stats.scan import WeightedDataset
 from ingest.plan.plan import Samples
 from ingest.samples.maker import BlockMaker
-from ingest.samples.read.episode import selected_rows
+from ingest.samples.read.episode import selected_row_numbers
 from ingest.samples.report import Report
 from ingest.statistics.moments import Moments
 
@@ -77,7 +76,10 @@ def fit_baselines(
     for slot in episode_slots:
         with suppress(DataError, ConfigError):  # The scan for faults has reported it.
             maker = maker or target.member.maker()
-            rows, frames = maker.reader.episode(dataset, slot).rows, _selected(dataset, slot)
+            rows, frames = (
+                maker.reader.episode(dataset, slot).rows,
+                selected_row_numbers(dataset, slot),
+            )
             for name in target.roles:
                 found = summarise(trajectory(dataset, name, rows, frames))
                 summaries.setdefault(name, []).append(found)
@@ -108,10 +110,6 @@ def measure_episodes(target: Target, episode_slots: Sequence[int]) -> Measured:
             total.add(found)
     total.episodes = [np.concatenate(total.episodes)] if total.episodes else []
     return total
-
-
-def _selected(dataset: DatasetEntry, slot: int) -> Ints:
-    return np.concatenate([np.arange(r.start, r.stop) for r in selected_rows(dataset, slot)])
 
 
 def _measure_samples(
