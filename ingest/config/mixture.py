@@ -7,7 +7,17 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 from typing_extensions import Self
 
 from ingest.config.curation import DropIdle, Expression, Pose, Prompts, Rescale
-from ingest.config.fields import Amount, Index, Location, Offset, Pixels, Section, absolute
+from ingest.config.fields import (
+    Amount,
+    Index,
+    Location,
+    Offset,
+    Pixels,
+    Positive,
+    Section,
+    absolute,
+)
+from ingest.config.pictures import PictureConfig
 from ingest.config.sample import Sources
 from ingest.config.tables import Table
 
@@ -16,15 +26,25 @@ class DatasetConfig(Section):
     """One dataset of a mixture."""
 
     path: Location
-    """A folder, or a URL: `s3://…`, `gs://…` or `hf://owner/name[@revision]`."""
+    """A folder, a file, or a URL: `s3://…`, `gs://…` or `hf://owner/name[@revision]`."""
     name: Annotated[str, Field(min_length=1)] | None = None
     """Identifies the dataset in errors, statistics and saved progress. Null uses the folder's
     name."""
     format: str | None = None
-    """The `package.module:Class` of an `EpisodeSource` that reads it. Null reads a LeRobot dataset,
-    including its Lance form."""
+    """`lerobot`, `hdf5`, `zarr`, `rlds`, `mcap`, or the `package.module:Class` of an
+    `EpisodeSource`. Null recognises the format from what lies at `path`."""
     format_args: dict[str, JsonValue] = Field(default={}, repr=False)
-    """Keyword arguments for the constructor of the class that `format` names."""
+    """The format's own options, such as the `split` of RLDS. A class gets them as keyword
+    arguments."""
+    fps: Annotated[Positive, Field(le=100_000)] | None = None
+    """The frame rate of HDF5, Zarr or RLDS data. For MCAP, the rate of the rows. Null uses the one
+    that the files state."""
+    task: Annotated[str, Field(min_length=1)] | None = None
+    """The instruction of the episodes whose files have none."""
+    max_age_s: Positive | None = None
+    """For MCAP, how many seconds old a topic's latest message may be at a row."""
+    pictures: dict[str, PictureConfig] = {}
+    """Corrects cameras, as `{stored key: {channels, rotate, flip}}`."""
     weight: Amount | None = None
     """The dataset's share of the samples, relative to the others' weights. Give every dataset a
     weight, or give none to mix by frame count."""
@@ -110,8 +130,6 @@ class DatasetConfig(Section):
     def _check_pairs(self) -> Self:
         if self.commit and not self.path.startswith("hf://"):
             raise ValueError("has a commit, but its path is not on the Hub (hf://). Remove commit")
-        if self.format_args and not self.format:
-            raise ValueError("has format_args, but no format. Name the class that takes them")
         if self.inverse_transform and not self.transform:
             raise ValueError("has an inverse_transform, but no transform. Set both, or neither")
         return self

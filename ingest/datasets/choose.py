@@ -1,6 +1,7 @@
 """Opens a dataset of the mixture as the source that its format needs."""
 
 import copy
+import importlib
 import inspect
 from collections.abc import Collection
 from typing import Any
@@ -20,9 +21,19 @@ from ingest.datasets.lerobot.lance import LanceSource
 from ingest.datasets.lerobot.meta import read_info, read_listing
 from ingest.datasets.lerobot.parquet_source import ParquetSource
 from ingest.datasets.lerobot.source import LeRobotSource
+from ingest.datasets.recordings import layouts
 from ingest.datasets.source import DatasetSource
-from ingest.errors import ConfigError
+from ingest.errors import ConfigError, DataError, SetupError, did_you_mean
 from ingest.storage.files import Store
+
+# The class of each format of recordings, in `ingest.datasets.FORMAT.source`. It is imported late,
+# since its library is in the extra of the format's name.
+_RECORDINGS = {
+    "hdf5": "Hdf5Source",
+    "zarr": "ZarrSource",
+    "rlds": "RldsSource",
+    "mcap": "McapSource",
+}
 
 
 def open_store(config: Config, number: int) -> Store:
@@ -35,11 +46,7 @@ def open_store(config: Config, number: int) -> Store:
 def open_source(config: Config, number: int) -> DatasetSource:
     """Returns a source that knows its features. Call its `read_metadata` for the episodes."""
     dataset, store = config.mixture.datasets[number], open_store(config, number)
-    if dataset.format:
-        source = _open_custom(store, dataset, dataset.format)
-    else:
-        info = read_info(store, dataset.pixels)
-        source = (LanceSource if info.is_lance else ParquetSource)(store, dataset, info)
+    source = _open_format(config, store, dataset)
     source.info = with_stored_shapes(source, FileCache(config.loader))
     return source
 
@@ -67,28 +74,75 @@ def listed_lengths(store: Store) -> Ints:
     return read_listing(store, read_info(store, {}), [], skip_unfinished=True).to_table().length
 
 
+def _open_format(config: Config, store: Store, dataset: DatasetConfig) -> DatasetSource:
+    name = dataset.format
+    if name in (None, "lerobot"):
+        try:
+            return _open_lerobot(store, dataset)
+        except DataError:  # Looking only now spares a LeRobot dataset any further request.
+            if name or store.exists(diagnosis.INFO) or not (name := layouts.recognise(store)):
+                raise
+    assert name
+    if name in _RECORDINGS:
+        source: DatasetSource = _construct(
+            _import_built_in(name), name, store, dataset, config.loader
+        )
+        return source
+    if not {":", "."} & {*name}:
+        raise ConfigError(
+            f"format {name!r} is neither built in nor a package.module:Class. "
+            + did_you_mean(name.lower(), ["lerobot", *_RECORDINGS])
+        )
+    return _open_custom(store, dataset, name)
+
+
+def _open_lerobot(store: Store, dataset: DatasetConfig) -> DatasetSource:
+    info = read_info(store, dataset.pixels)
+    if dataset.format_args:
+        raise ConfigError("It has format_args, but LeRobot's format takes none. Remove them.")
+    source = (LanceSource if info.is_lance else ParquetSource)(store, dataset, info)
+    source.shares_files = info.is_lance or info.is_v3
+    return source
+
+
+def _import_built_in(name: str) -> Any:
+    try:
+        module = importlib.import_module(f"ingest.datasets.{name}.source")
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"Reading the format {name} needs the package {error.name}. Run "
+            f"`pip install 'ingest[{name}]'` on every node."
+        ) from None
+    return getattr(module, _RECORDINGS[name])
+
+
 def _open_custom(store: Store, dataset: DatasetConfig, path: str) -> DatasetSource:
-    """Constructs the class at an import path, with the dataset's `format_args`."""
+    """Constructs the class at an import path."""
     kind = import_callable(path, "format")
     if not (isinstance(kind, type) and issubclass(kind, EpisodeSource | DatasetSource)):
         raise ConfigError(f"format {path!r} is no source. Subclass ingest.EpisodeSource.")
     if missing := sorted(kind.__abstractmethods__):
         raise ConfigError(f"format {path!r} lacks the methods {missing}. Write them.")
+    source = _construct(kind, path, store, dataset)
+    return CustomSource(store, dataset, source) if isinstance(source, EpisodeSource) else source
+
+
+def _construct(kind: Any, name: str, store: Store, dataset: DatasetConfig, *more: object) -> Any:
+    """Calls a source's class with the store, the dataset, `more`, and then the `format_args`."""
     signature = inspect.signature(kind)
     try:
-        signature.bind(store, dataset, **dataset.format_args)
+        signature.bind(store, dataset, *more, **dataset.format_args)
     except TypeError as error:
         accepted = [
             parameter.name
             for at, parameter in enumerate(signature.parameters.values())
             if parameter.kind is parameter.KEYWORD_ONLY
-            or (parameter.kind is parameter.POSITIONAL_OR_KEYWORD and at > 1)
+            or (parameter.kind is parameter.POSITIONAL_OR_KEYWORD and at > 1 + len(more))
         ]
-        raise ConfigError(
-            f"format_args do not fit {path!r}: {error}. Its __init__ takes "
-            f"{', '.join(accepted) or 'no arguments from the config'}. Correct one of the two."
-        ) from None
+        listed = ", ".join(accepted) or "no arguments from the config"
+        advice = f"Its __init__ takes {listed}. Correct one of the two."
+        if name in _RECORDINGS:
+            advice = f"It takes {listed}. Correct format_args."
+        raise ConfigError(f"format_args do not fit {name!r}: {error}. {advice}") from None
     # The copy keeps a source that edits its arguments from changing the config and the cache keys.
-    arguments: dict[str, Any] = copy.deepcopy(dataset.format_args)
-    source = kind(store, dataset, **arguments)
-    return CustomSource(store, dataset, source) if isinstance(source, EpisodeSource) else source
+    return kind(store, dataset, *more, **copy.deepcopy(dataset.format_args))

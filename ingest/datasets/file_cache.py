@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import pyarrow as pa
 
 from ingest.config import LoaderConfig
+from ingest.storage.cache.scans import ScanCache
 from ingest.storage.cache.tables import DiskCache, MemoryCache
 from ingest.storage.cached_files import RemoteFiles
 from ingest.storage.files import File, Store
@@ -26,6 +27,7 @@ class FileCache:
         self.pin_version = PinnedVersions().pin
         self.memory = MemoryCache(loader.cache_mb << 20)
         self.disk = DiskCache(loader.cache_dir, int(loader.cache_dir_gb * 2**30))
+        self.scans = ScanCache(loader)
 
     def index_video(self, file: File) -> Video:
         """Indexes a video's packets. The index of a large file is built once per node."""

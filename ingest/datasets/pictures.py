@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingest.arrays import Floats, Ints
-from ingest.config import limits
+from ingest.config import PictureConfig, limits
 from ingest.datasets.features import Feature
 from ingest.errors import DataError
 from ingest.video.clips import Clip
@@ -23,6 +23,16 @@ Pictures: TypeAlias = Sequence[Picture] | Sequence[Clip]
 # However long a GOP is, it is decoded for the frame cache only this far beyond what a block needs.
 KEPT_FRAMES = 1024
 _EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+
+
+@dataclass(frozen=True)
+class PictureHint:
+    """What a dataset's files say about a camera's channel order or orientation."""
+
+    settings: PictureConfig
+    reason: str  # A clause for the user, such as "its encoding is bgr8".
+    # True if the files state `channels`, which is then the default. Any other hint is only offered.
+    is_stated: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
-from ingest.datasets.pictures import Footage, Pictures, size_of
+from ingest.datasets.pictures import Footage, PictureHint, Pictures, size_of
 from ingest.datasets.tasks import TaskTable
 from ingest.storage.files import Store
 from ingest.video.clips import Clip
@@ -49,6 +49,9 @@ class DatasetSource(ABC):
     warnings: Sequence[str] = ()
     # Whether `columns` and `rows` show what is stored, so that undeclared features can be inferred.
     is_self_describing = False
+    # Whether neighbouring episodes lie in one file or chunk, so that shards keep them together.
+    shares_files: bool = False
+    picture_hints: Mapping[str, PictureHint] = {}  # By camera.
 
     def __init__(self, store: Store, config: DatasetConfig, info: Info) -> None:
         self.store, self.config, self.info = store, config, info
@@ -56,7 +59,7 @@ class DatasetSource(ABC):
     @property
     def identity(self) -> tuple[object, ...]:
         """The dataset's part of a cache key: its location, and how it is read."""
-        if not self.config.format:
+        if self.config.format in (None, "lerobot"):
             return self.store.identity
         return *self.store.identity, self.config.format, json.dumps(self.config.format_args)
 

@@ -1,0 +1,7 @@
+"""What the formats of raw recordings share: HDF5, Zarr, RLDS and MCAP.
+
+source.py      `RecordingSource`, their base class.
+layouts.py     Recognises a format from what lies at a path, without its library.
+scans.py       Scans each file once, in parallel, and keeps the result in the node's cache.
+open_files.py  A seekable file object for a format's library, and a pool of open handles.
+"""

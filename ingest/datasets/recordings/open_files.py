@@ -1,0 +1,109 @@
+"""Lets a format's library read a stored file, and keeps a bounded number of its handles open."""
+
+import io
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import cachetools
+
+from ingest.storage.files import File
+
+T = TypeVar("T")
+_IDLE_HANDLES = 64
+# Libraries read headers a few bytes at a time, and a request costs far more than its bytes.
+_LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES, _BLOCKS = 8 << 10, 128 << 10, 8
+
+
+class SeekableFile(io.RawIOBase):
+    """A read-only file object over a `File`. Like any, it serves one thread at a time."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+        self._block_bytes = _REMOTE_BLOCK_BYTES if file.store.is_remote else _LOCAL_BLOCK_BYTES
+        self._blocks: Any = cachetools.LRUCache(_BLOCKS)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(f"the file is {self._file.size} bytes long")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._file.size - self._position)
+        count = left if size is None or size < 0 else min(size, left)
+        if count >= self._block_bytes:
+            data = self._file.read(self._position, count)
+        else:
+            number, start = divmod(self._position, self._block_bytes)
+            data = self._block(number)[start : start + count] if count else b""
+            if len(data) < count:
+                data += self._block(number + 1)[: count - len(data)]
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def _block(self, number: int) -> bytes:
+        if number not in self._blocks:
+            self._blocks[number] = self._file.read(number * self._block_bytes, self._block_bytes)
+        block: bytes = self._blocks[number]
+        return block
+
+
+class _Pool:
+    """This process's idle handles, least recently used first."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[Hashable, Any]] = []
+        self._inherited: list[object] = []
+        self._lock = threading.Lock()
+        os.register_at_fork(after_in_child=self._disown)
+
+    @contextmanager
+    def borrow(self, key: Hashable, open_handle: Callable[[], T]) -> Iterator[T]:
+        """Lends a handle to one thread. It is closed if the block raises, or when it is evicted."""
+        with self._lock:
+            places = [at for at, (other, _) in enumerate(self._idle) if other == key]
+            handle: Any = self._idle.pop(places[-1])[1] if places else None
+        if not places:
+            handle = open_handle()
+        try:
+            yield handle
+        except BaseException:
+            _close(handle)
+            raise
+        with self._lock:
+            self._idle.append((key, handle))
+            evicted, self._idle = self._idle[:-_IDLE_HANDLES], self._idle[-_IDLE_HANDLES:]
+        for _, old in evicted:
+            _close(old)
+
+    def _disown(self) -> None:
+        """Sets the parent's handles aside. They share its offsets, and may be in any state."""
+        self._inherited.append(self._idle)
+        self._idle, self._lock = [], threading.Lock()
+
+
+def _close(handle: Any) -> None:
+    if hasattr(handle, "close"):
+        handle.close()
+
+
+borrow = _Pool().borrow
