@@ -1,5 +1,7 @@
-"""Runs work that reads for each dataset of a mixture: in threads, with retries."""
+"""Runs work that reads for each dataset of a mixture: in threads, with retries, once a node."""
 
+import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -8,15 +10,21 @@ from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import xxhash
 
+from ingest.catalog.catalog import Catalog
 from ingest.config import Config
 from ingest.errors import IngestError
 from ingest.storage.files import Store
+from ingest.storage.once_per_node import once_per_node
 from ingest.storage.retries import retrying
 
+logger = logging.getLogger("ingest")
 T = TypeVar("T")
 # One event for each `for_each_dataset` that the current call is within. It is set when that ends.
 _ended: ContextVar[tuple[threading.Event, ...]] = ContextVar("ended", default=())
+# Ranks may differ in these settings, which opening does not read.
+_PER_RANK: Any = {"sample": {"transforms"}, "loader": {"seed", "batch_size"}, "train": True}
 
 
 def io_map(config: Config) -> Callable[..., Iterator[Any]]:
@@ -40,6 +48,52 @@ def for_each_dataset(config: Config, work: Callable[[int], T]) -> list[T]:
         return list(io_map(config)(task, range(len(config.mixture.datasets))))
     finally:
         ended.set()
+
+
+def shared_by_ranks(subject: Config | Catalog, work: Callable[[], T], *arguments: object) -> T:
+    """Returns the result of `work`, which only one of the node's ranks runs.
+
+    `work` may read the storage. Apart from that, it must depend only on `subject` and `arguments`.
+    Every rank logs its warnings, since many trainers show only those of rank 0.
+    """
+    config = subject.config if isinstance(subject, Catalog) else subject
+    has_run = False
+
+    def key() -> object:
+        opened = [
+            (
+                d.store.run_id,
+                [*d.bindings],
+                xxhash.xxh3_64_digest(d.selection.episode_slots.tobytes()),
+            )
+            for d in (subject.datasets if isinstance(subject, Catalog) else ())
+        ]
+        settings = config.model_dump(exclude=_PER_RANK)
+        return settings, os.getcwd(), opened, arguments, logger.isEnabledFor(logging.WARNING)
+
+    def run() -> tuple[T, list[tuple[int, str]]]:
+        nonlocal has_run
+        has_run, logged = True, []
+
+        def note(record: logging.LogRecord) -> bool:
+            logged.append((record.levelno, record.getMessage()))
+            return True
+
+        logger.addFilter(note)
+        try:
+            return work(), logged
+        finally:
+            logger.removeFilter(note)
+
+    result, messages = once_per_node(run, key, config.loader.stall_timeout_s)
+    for level, message in () if has_run else messages:
+        logger.log(level, "%s", message)
+    return result
+
+
+def for_each_dataset_once(config: Config, work: Callable[[int], T], *arguments: object) -> list[T]:
+    """Does what `for_each_dataset` does, as `shared_by_ranks` runs it."""
+    return shared_by_ranks(config, lambda: for_each_dataset(config, work), *arguments)
 
 
 def raise_if_cancelled() -> None:

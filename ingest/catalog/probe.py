@@ -3,14 +3,17 @@
 import numpy as np
 
 from ingest.catalog.catalog import Catalog, DatasetEntry
-from ingest.catalog.parallel import for_each_dataset
+from ingest.catalog.parallel import for_each_dataset, shared_by_ranks
 from ingest.errors import DataError
 
 
 def probe_gops(catalog: Catalog) -> list[int]:
     """Returns, for each dataset, how many neighbouring frames are cheap to read together."""
     tries = 8 if catalog.config.mixture.on_error == "skip" else 1
-    return for_each_dataset(catalog.config, lambda n: _probe(catalog.datasets[n], tries))
+    return shared_by_ranks(
+        catalog,
+        lambda: for_each_dataset(catalog.config, lambda n: _probe(catalog.datasets[n], tries)),
+    )
 
 
 def _probe(dataset: DatasetEntry, tries: int) -> int:

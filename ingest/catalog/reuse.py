@@ -5,7 +5,7 @@ from typing import Any
 
 from ingest.catalog.build import join_split, open_dataset
 from ingest.catalog.catalog import Catalog
-from ingest.catalog.parallel import for_each_dataset
+from ingest.catalog.parallel import for_each_dataset_once
 from ingest.catalog.selection import Split
 from ingest.config import Config
 from ingest.errors import ConfigError
@@ -26,7 +26,7 @@ class OpenDatasets:
     def __init__(self, config: Config) -> None:
         names = config.mixture.names()
         self._config = config
-        self._datasets = for_each_dataset(
+        self._datasets = for_each_dataset_once(
             config, lambda n: open_dataset(config, n, names[n], "train", holds_out=True)
         )
 

@@ -8,6 +8,7 @@ that says whether a retry can help. This package knows neither datasets nor vide
     hub, hub_files   `hf://` paths and commits, and reads within the Hub's rate limits.
     cached_files     Remote files, read through the node's cache.
     pinned_versions  Detects a file that is replaced during a run.
+    once_per_node    Lets one rank of a node read metadata for all of them.
     read_ahead       A buffered file object for parsers.
     atomic, retries  The atomic write, and the retry policy.
     cache/           The node's cache folder.

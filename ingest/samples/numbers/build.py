@@ -1,12 +1,13 @@
 """Builds each dataset's value transforms, and refuses those that cannot work."""
 
+import functools
 from collections.abc import Container
 from contextlib import suppress
 
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.catalog.parallel import io_map
+from ingest.catalog.parallel import io_map, shared_by_ranks
 from ingest.config.imports import import_callable
 from ingest.errors import DataError
 from ingest.samples.numbers.transforms import ValueTransforms
@@ -31,7 +32,24 @@ def build_transforms(
             import_callable(path, "the transform or hook")
         if statistics:
             SampleTransforms(config.sample.transforms)
+    is_resumed = [name in resumed for name in catalog.names]
+    build = functools.partial(_build, catalog, statistics, resumed)
+    return shared_by_ranks(catalog, build, catalog.split, statistics, is_resumed)
+
+
+def _build(
+    catalog: Catalog, statistics: bool, resumed: Container[str]
+) -> dict[int, ValueTransforms]:
+    """Does the part of `build_transforms` that reads the statistics and the datasets."""
+    config = catalog.config
     transforms, files = {}, StatsFiles(config)
+    normalised = {name for name, s in (config.sample.streams or {}).items() if s.normalize}
+    by_file = {
+        files.location(dataset.number, dataset.name): dataset
+        for dataset in catalog.datasets
+        if statistics and normalised & dataset.bindings.keys()
+    }
+    list(io_map(config)(lambda d: files.find(d.number, d.name), by_file.values()))  # In parallel.
     for dataset in catalog.datasets:
         present = list(dataset.bindings) if statistics else []
         steps = ValueTransforms.of(config, dataset.number, dataset.name, present, files)
