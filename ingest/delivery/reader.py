@@ -3,10 +3,10 @@
 import atexit
 import functools
 import logging
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from ingest.catalog import Catalog
 from ingest.config import LoaderConfig
 from ingest.delivery.batching import BatchItem, Epoch, make_batches
 from ingest.delivery.collate import Batch, Collate
+from ingest.delivery.meter import Meter, monitors
 from ingest.delivery.prefetch import OnDemand, Prefetcher
 from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.rank import find_rank
@@ -45,7 +46,7 @@ class BatchReader:
         self, batch_size: int, collate: Collate, catalog: Catalog | None, receipts: Receipts
     ) -> None:
         """Prepares to `start`. `catalog` is None for a Ray dataset that is not from `stream`."""
-        self.stats = Stats()
+        self.stats, self._meter = Stats(), Meter(catalog.split if catalog else "other", receipts)
         self._batch_size, self._collate, self._receipts = batch_size, collate, receipts
         self._dataset_names = dict(enumerate(catalog.names if catalog else ()))
         self._may_skip = catalog is not None and catalog.config.mixture.on_error == "skip"
@@ -87,7 +88,11 @@ class BatchReader:
             if source.prefetches
             else OnDemand(items, stop)
         )
-        self._finalize = weakref.finalize(self, self._items.close)
+        on_close = ExitStack()
+        on_close.callback(self._items.close)
+        for monitor in monitors:
+            on_close.enter_context(monitor(self._meter))
+        self._finalize = weakref.finalize(self, on_close.close)
         # This is registered after Ray's own handler, so the graph stops before Ray does.
         atexit.register(self._finalize)
 
@@ -102,9 +107,11 @@ class BatchReader:
         Skipped samples are recorded in `tracker` as done. The batch's own samples are not, since
         the caller may yet put it back. Any error closes the reader.
         """
-        start = time.perf_counter()
-        self.stats.queue_depth = self._items.depth
-        self.stats.workers, self.stats.max_workers = self.workers, self._source.max_workers
+        stats, meter = self.stats, self._meter
+        meter.start_waiting()
+        stats.queue_depth = meter.queue_depth = self._items.depth
+        stats.workers = meter.workers = self.workers
+        stats.max_workers = self._source.max_workers
         try:
             while item := next(self._items, None):
                 if item.epoch != epoch:  # It is left over from an epoch that was abandoned.
@@ -121,12 +128,13 @@ class BatchReader:
             self.close()
             raise
         finally:
-            self.stats.wait_s += time.perf_counter() - start
+            stats.wait_s += meter.stop_waiting()
 
     def _handle_reports(self, item: BatchItem, tracker: ProgressTracker | None) -> None:
         """Counts and logs the workers' reports. Raises if too many episodes have been skipped."""
         for report in item.reports:
             self.stats.add_report(report)
+            self._meter.add_report(report)
             report.log_new_warnings(self._warned_datasets)
             for skipped in report.skipped:
                 if tracker:
@@ -137,6 +145,7 @@ class BatchReader:
     def _count_samples(self, item: BatchItem) -> None:
         """Adds a batch's samples to the statistics, in all and by dataset."""
         self.stats.samples += item.size
+        self._meter.samples += item.size
         for index, count in Counter(item.dataset_indices.tolist()).items():
             if index in self._dataset_names:
                 self.stats.datasets[self._dataset_names[index]] += count
