@@ -160,8 +160,9 @@ def stored_frames(
     grid = dict[str, list[Any]]()
     for name in cameras:
         camera, one = dataset.bindings[name].feature, dataset.with_streams([name])
-        shrink = min(1, _FRAME_SIDE / max(camera.shape[-2:]))
-        height, width = (max(1, round(side * shrink)) for side in camera.shape[-2:])
+        sides = dataset.bindings[name].shape[-2:]
+        shrink = min(1, _FRAME_SIDE / max(sides))
+        height, width = (max(1, round(side * shrink)) for side in sides)
         sample = SampleConfig(streams={name: StreamConfig(size=(height, width))})
         alone = unprocessed_catalog(
             join_datasets(config.model_copy(update={"sample": sample}), [one]), one

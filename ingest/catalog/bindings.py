@@ -22,7 +22,7 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.feature.shape
+        shape = self.feature.correction.turned(self.feature.shape)
         return shape if self.indices is None else (*shape[:-1], len(self.indices))
 
     def take(self, stored: dict[str, NDArray[Any]], rows: Ints) -> NDArray[Any]:

@@ -166,6 +166,8 @@ def open_dataset(
         used = {binding.feature.key: binding.feature for binding in bindings.values()}
         lags = {key: lag for key, lag in resolver.camera_lag().items() if key in used}
         source.read_metadata([used[key] for key in sorted(used) if used[key].is_camera])
+        if dataset.task:
+            source.task_table = source.task_table.with_default(dataset.task)
         episodes = source.episodes
         slots = episodes_to_use(episodes, dataset)
         has_rules = applies_rules and mixture.rules(dataset) and len(slots)

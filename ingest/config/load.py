@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,20 @@ def is_config_file(target: str | os.PathLike[str]) -> bool:
     path = os.path.expanduser(target)
     if "://" in path or os.path.isdir(path):
         return False
-    return path.lower().endswith((".yaml", ".yml", ".json")) or os.path.exists(path)
+    if path.lower().endswith((".yaml", ".yml", ".json")):
+        return True
+    return os.path.exists(path) and not _is_recording(path)
+
+
+def _is_recording(path: str) -> bool:
+    """Returns whether a file is HDF5, MCAP or a zip. A pipe is not read, as it can be only once."""
+    if path.lower().endswith((".hdf5", ".h5", ".hdf", ".he5", ".mcap", ".zip")):
+        return True
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(5).startswith((b"\x89HDF", b"\x89MCAP", b"PK\x03\x04"))
+    return False
 
 
 def _with_run_statistics(tree: Any, folder: Path) -> Any:

@@ -16,3 +16,6 @@ class PictureConfig(Section):
     flip: Literal["vertical", "horizontal"] | None = None
     """After `rotate`, swaps top and bottom (`vertical`), or left and right (`horizontal`). Serving
     repeats it."""
+    applied: bool = False
+    """True says that the stored frames are rotated and flipped already, as `ingest prepare` leaves
+    them. Then only serving does it."""

@@ -10,8 +10,10 @@ and a camera's pictures by frame, as packets, image files or arrays. Nothing her
                        The metadata that every source provides.
     rows.py            Validates a source's rows, and converts them to arrays.
     pictures.py        The forms in which a source provides pictures.
+    corrections.py     Each camera's channel order, rotation and flip.
     videos.py          The base of sources that keep cameras in video files.
     lerobot/           LeRobot's parquet and Lance storage. No other package knows those files.
+    recordings/        The base of the raw formats: hdf5/, zarr/, rlds/ and mcap/.
     episode_source.py  The simple base class for users' formats, which custom.py adapts.
     extras.py, inferred.py, tables/
                        Features beyond the declared ones, such as the columns of side tables.

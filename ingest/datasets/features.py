@@ -28,12 +28,29 @@ class DepthScale:
 
 
 @dataclass(frozen=True)
+class Correction:
+    """What is done to a camera's pictures between decoding and resizing. The default is nothing."""
+
+    is_bgr: bool = False
+    rotate: int = 0  # In degrees, clockwise.
+    flip: str | None = None  # "vertical" or "horizontal", after the rotation.
+
+    @property
+    def moves_pixels(self) -> bool:
+        return bool(self.rotate or self.flip)
+
+    def turned(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns a shape [..., H, W] as it is after the rotation, or before it."""
+        return (*shape[:-2], shape[-1], shape[-2]) if self.rotate % 180 else shape
+
+
+@dataclass(frozen=True)
 class Feature:
     """One stored column or camera, and the form in which it is delivered."""
 
     key: str
     kind: Kind
-    # Of one step, as delivered: () for a scalar, (channels, height, width) for a camera.
+    # Of one step: () for a scalar, and (channels, height, width) for a camera, before `correction`.
     shape: tuple[int, ...]
     dtype: str
     declared: dict[str, Any]  # The declaration, as the dataset gives it.
@@ -42,6 +59,7 @@ class Feature:
     depth_unit: str | None = None
     is_depth_map: bool = False
     may_lose_bits: bool = False  # `pixels: rgb8` asks for 8-bit RGB, whatever is stored.
+    correction: Correction = field(default=Correction(), kw_only=True)
     # For error messages. It is left out of the repr, which is part of cache keys.
     declared_in: str = field(default="the dataset's metadata", repr=False, kw_only=True)
 

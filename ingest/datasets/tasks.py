@@ -6,7 +6,7 @@ episode's tasks as text. Datasets that were merged or edited by hand often leave
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ingest.datasets.episodes import EpisodeTable
@@ -29,6 +29,11 @@ class TaskTable:
     task_from: TaskFrom  # The dataset's setting.
     # False if the episodes' lists as a whole say nothing about which task is whose.
     are_lists_informative: bool
+
+    def with_default(self, task: str) -> "TaskTable":
+        """Returns the table with `task` in place of each text that is blank or a placeholder."""
+        texts = {n: tuple(_without_placeholders(some)) or (task,) for n, some in self.texts.items()}
+        return replace(self, texts=texts)
 
     def of_episode(self, numbers: Sequence[int], listed: Sequence[str]) -> dict[int, str]:
         """Returns the text of each of an episode's task `numbers`, given its `listed` tasks."""

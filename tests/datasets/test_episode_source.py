@@ -341,9 +341,9 @@ def test_wrong_arguments_are_named(entry, kind, args, message):
         ingest.describe(config_for(entry(kind, **args)))
 
 
-def test_arguments_need_a_format_and_are_saved_without_secrets(entry, tmp_path):
-    with pytest.raises(ingest.ConfigError, match="has format_args, but no format"):
-        config_for({"path": tmp_path, "format_args": {"camera": 1}})
+def test_arguments_need_a_format_and_are_saved_without_secrets(entry, marked):
+    with pytest.raises(ingest.ConfigError, match="LeRobot's format takes none"):
+        ingest.describe(config_for({"path": marked, "format_args": {"camera": 1}}))
     config = config_for(entry(ByRange, camera=1, api_key="hunter22")).without_secrets()
     assert config.mixture.datasets[0].format_args == {"camera": 1}
 

@@ -11,6 +11,7 @@ from ingest.config import LoaderConfig
 from ingest.errors import DataError, SetupError
 from ingest.samples.cameras import pixels
 from ingest.samples.cameras.fit import fit_into
+from ingest.samples.cameras.orientation import oriented
 from ingest.samples.read.frame_cache import Cameras
 from ingest.samples.read.reader import EpisodeSlice
 from ingest.samples.read.tasks import DecodeTask, Output
@@ -53,7 +54,9 @@ class CameraDecoder:
         this returns without an error.
         """
         canvases: dict[str, np.ndarray] = {}
-        for frame, key, label in self._decode(task):
+        correction = task.camera.correction
+        for stored, key, label in self._decode(task):
+            frame = oriented(stored, correction)
             # A frame is resized once for each size, and copied to its other destinations.
             drawn: dict[object, np.ndarray] = {}
             for output in task.outputs[key]:
@@ -65,12 +68,13 @@ class CameraDecoder:
                     out = drawn[form] = canvas[copies[0]] if copies else np.empty_like(canvas[0])
                     copies = copies[1:]
                     if config.size is None and frame.shape != out.shape:
+                        declared = list(correction.turned(out.shape))
                         raise DataError(
-                            f"{label} is declared with shape {list(out.shape)}, but is stored with "
-                            f"shape {list(frame.shape)}. Correct {task.camera.declared_in}, or "
+                            f"{label} is declared with shape {declared}, but is stored with "
+                            f"shape {list(stored.shape)}. Correct {task.camera.declared_in}, or "
                             f"give {name!r} a size."
                         ).with_fix({"size": list(frame.shape[1:])})
-                    fit_into(out, frame, config.fit)
+                    fit_into(out[::-1] if correction.is_bgr else out, frame, config.fit)
                     may_fail = task.camera.kind == "depth_image" and not config.allow_nonfinite
                     if keep and output.file and (not may_fail or np.isfinite(out).all()):
                         keep(output, out)

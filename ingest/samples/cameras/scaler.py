@@ -19,7 +19,7 @@ def scales_frames(catalog: Catalog) -> bool:
         for name, binding in dataset.bindings.items():
             config = catalog.streams[name].config
             if binding.feature.is_camera and config.size:
-                stored = binding.feature.shape[1:]
+                stored = binding.shape[1:]
                 if len(stored) != 2 or 0 in stored:
                     return True
                 if fitted_size((stored[0], stored[1]), config.size, config.fit) != stored:

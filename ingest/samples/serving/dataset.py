@@ -14,6 +14,7 @@ from ingest.catalog.stream_layout import Layouts, example_batch, read_layouts
 from ingest.config import Config, StreamConfig
 from ingest.config.fields import absolute
 from ingest.config.imports import import_callable
+from ingest.datasets.features import Correction
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, IngestError
 from ingest.samples.numbers.transforms import ValueTransforms
@@ -60,7 +61,13 @@ class ServedDataset:
             sources = config.sources_of(self.settings, key)
             keys = frozenset(k for s in sources for k in (s.key, stored_key.get(s.key, s.key)))
             self.streams[key] = ServedStream(
-                key, stream, sources, keys, layouts.get(key), shapes.get(key)
+                key,
+                stream,
+                sources,
+                keys,
+                layouts.get(key),
+                shapes.get(key),
+                self._correction(key, sources[0].key, stored_key),
             )
 
     def steps(self, streams: Iterable[str]) -> ValueTransforms:
@@ -87,6 +94,28 @@ class ServedDataset:
                 make = partial(stream.dummy_values, width, is_stored=is_stored)
                 placeholders.append(Placeholder(name, stream.keys, make, name in predicted))
         return placeholders
+
+    def _correction(self, stream: str, source: str, stored_keys: dict[str, str]) -> Correction:
+        """Returns a stream's rotation and flip. A robot's camera gives RGB, whatever is stored."""
+        turns = {
+            key: Correction(False, p.rotate, p.flip) for key, p in self.settings.pictures.items()
+        }
+        key = stored_keys.get(source, source)
+        if self.robot and stream in self.robot.streams:
+            key = self.robot.streams[stream].parts[0].key
+        elif (
+            key.startswith("video.")
+            and key not in turns
+            and not self.robot
+            and any(turn.moves_pixels for turn in turns.values())
+        ):
+            if not (dataset := self._open(self.number)):
+                raise ConfigError(
+                    f"Dataset {self.name!r} is not on this disk, so it is unknown which of its "
+                    f"pictures {source!r} stands for. Give the stored key as the stream's source."
+                )
+            key = dataset.bindings[stream].feature.key if stream in dataset.bindings else key
+        return turns.get(key, Correction())
 
     def _check_robot(self, robot: Robot, configs: dict[str, StreamConfig]) -> None:
         """Raises if the streams, or what the transform does, have changed since training."""

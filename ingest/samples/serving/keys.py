@@ -3,6 +3,7 @@
 import difflib
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,14 @@ class RobotKeys:
 
     def of(self, streams: Collection[str]) -> dict[str, tuple[int, ...]]:
         """Returns the keys that these streams are read from, each with its recorded shape."""
-        features = [part.feature for name in streams for part in self._bindings[name].parts]
-        return {f.key: (*f.shape[1:], f.shape[0]) if f.is_camera else f.shape for f in features}
+        shapes = {}
+        for name in streams:
+            for feature in (part.feature for part in self._bindings[name].parts):
+                shapes[feature.key] = feature.shape
+                if feature.is_camera:
+                    recorded = self._streams[name].correction.turned(self._bindings[name].shape)
+                    shapes[feature.key] = (*recorded[1:], recorded[0])
+        return shapes
 
     def read(self, observation: Mapping[str, Any]) -> Values:
         """Returns a copy of each stream whose keys are all given. Cameras are resized."""
@@ -98,9 +105,10 @@ class RobotKeys:
         if layout.kind == "depth" and image.dtype.kind in "iuf":
             image = (image[None] if image.ndim == 2 else image).astype(np.float32)
         step = _one_step(key, layout.kind, layout.shape, layout.dtype, config)
-        frame = step.validate(image)
+        correction = self._streams[name].correction
+        frame = replace(step, correction=correction).validate(image)
         if config.size and all(layout.shape) and layout.shape[1:] != config.size:
-            height, width = layout.shape[1:]
+            height, width = correction.turned(layout.shape[1:])
             rows, columns = image.shape[1:] if len(image) == len(frame) else image.shape[:2]
             if abs(columns * height / (rows * width) - 1) > _ASPECT_TOLERANCE:
                 self._warn(

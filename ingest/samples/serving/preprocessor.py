@@ -1,6 +1,7 @@
 """Applies training's preprocessing to one observation, and its inverse to actions. Needs no Ray."""
 
 import copy
+import dataclasses
 import functools
 import logging
 from collections.abc import Collection, Mapping
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.config import ConfigLike, as_config
+from ingest.datasets.features import Correction
 from ingest.errors import ConfigError, abridged, did_you_mean
 from ingest.samples.numbers.transforms import Values, call_user, padded
 from ingest.samples.sample_transforms import SampleTransforms
@@ -123,6 +125,8 @@ class Preprocessor:
             raise ConfigError(f"Dataset {dataset.name!r} has no {stream!r}. Serve as another one.")
         others, undo = self._streams.keys() - set(inputs), self._undo_transform
         ours = Preprocessor(dataset.config, dataset.name, undo, predicted=others, robot=dict(robot))
+        for name, served in self._streams.items():  # The session rotates and flips each frame.
+            ours._streams[name] = dataclasses.replace(served, correction=Correction())
         window_fps = fps if isinstance(fps, int | float) else robot.fps
         is_stored = undo is not False or not dataset.settings.transform
         chunk = ChunkLayout.of(robot, self._streams[stream], window_fps, is_stored)

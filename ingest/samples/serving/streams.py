@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ import torch
 from ingest.catalog.stream_layout import StreamLayout
 from ingest.catalog.streams import STANDARD_COLUMNS
 from ingest.config import Source, StreamConfig
+from ingest.datasets.features import Correction
 from ingest.errors import ConfigError
+from ingest.samples.cameras.orientation import oriented
 from ingest.samples.cameras.resize import channels_first, resize
 from ingest.samples.serving.placeholders import Sample
 
@@ -30,6 +32,7 @@ class ServedStream:
     layout: StreamLayout | None  # None if neither the statistics nor a dataset on this disk tell.
     # Of one step after the transform and the poses, and before padding. None if it is unknown.
     real_shape: tuple[int, ...] | None
+    correction: Correction = field(default_factory=Correction)  # A camera's rotation and flip.
 
     @property
     def time_axis(self) -> tuple[int, ...]:
@@ -157,7 +160,9 @@ class ServedStream:
             raise error.with_context(f"In the observation's {self.name!r}: ") from None
         shape = self.layout.shape if self.layout else frames.shape[-3:]
         size = self.config.size
+        shape = self.correction.turned(shape) if self.layout else shape
         self._check_shape(frames, (shape[0], *frames.shape[-2:]) if size else shape)
+        frames = oriented(frames, self.correction)
         return resize(frames, size, self.config.fit) if size else frames.copy()
 
     def _check_shape(self, array: np.ndarray, step: tuple[int, ...] | None) -> None:
