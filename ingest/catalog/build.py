@@ -9,7 +9,7 @@ from ingest.catalog.catalog import Catalog, DatasetEntry
 from ingest.catalog.curation.rules import Scan
 from ingest.catalog.dimension_order import BoundDataset, first_conflict
 from ingest.catalog.margins import lag_margins, window_margins
-from ingest.catalog.parallel import for_each_dataset, naming_dataset
+from ingest.catalog.parallel import for_each_dataset_once, naming_dataset
 from ingest.catalog.resolver import FeatureResolver, MissingSourceError
 from ingest.catalog.selection import Split, episodes_to_use, require_frames, select
 from ingest.catalog.split import held_out
@@ -27,7 +27,9 @@ def open_catalog(config: Config, split: Split = "train") -> Catalog:
     if split not in ("train", "validation", "all"):
         raise ConfigError(f"split is {split!r}. Use 'train', 'validation' or 'all'.")
     names = config.mixture.names()
-    datasets = for_each_dataset(config, lambda n: open_dataset(config, n, names[n], split))
+    datasets = for_each_dataset_once(
+        config, lambda n: open_dataset(config, n, names[n], split), split
+    )
     return join_split(config, datasets, split)
 
 
