@@ -296,7 +296,7 @@ def local_loader(config, rank=None, world_size=None, sampler=None, format="numpy
 
 def local_batches(config, state=None, rank=0, world_size=1, edit=None):
     """Returns batches like a Ray Train shard's. `edit` is a user's operator on each block."""
-    pipeline = Pipeline(config, "train", state)
+    pipeline = Pipeline(config, "train", state).for_ranks(world_size)
     shard, size = pipeline.shard(pipeline.plan, rank, world_size), config.loader.batch_size
     source, epoch = LocalBlocks(pipeline, PlannedWork(shard)), Epoch.for_shard(shard, size)
     if edit:

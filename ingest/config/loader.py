@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
+from ingest.config import limits
 from ingest.config.fields import Amount, Count, Index, Location, Positive, Section
 
 
@@ -21,13 +22,17 @@ class LoaderConfig(Section):
     """How many times each frame is delivered in an epoch, unless its weight is 0. Null makes the
     stream endless."""
     strict_batch_order: bool = False
-    """True gives the same batches on every run. A slow block then holds up those behind it."""
+    """True gives the same batches on every run, and the same global batches on any number of
+    ranks. A slow block then holds up those behind it."""
+    shards: Annotated[Count, Field(le=limits.SHARDS)] | None = None
+    """Into how many fixed parts the frames are divided, so that each node reads and caches only its
+    own. Null uses one for each node at the run's first start. A resumed run keeps its number."""
     run_length: Annotated[Count, Field(le=1024)] | None = None
     """How many frames are drawn from one GOP at a time, so that they share its decoding. 1 is an
     exactly uniform shuffle. Null chooses by the GOP's length."""
     block_size: Count | None = None
-    """The number of consecutive samples that go to one rank. A worker makes them in one task, if
-    memory allows. Null chooses by the size of a sample and the number of trainers."""
+    """The number of a rank's consecutive samples that a worker makes in one task, if memory allows.
+    Null chooses by the size of a sample and the number of trainers."""
     decode_workers: Index | None = None
     """The number of Ray workers. 0 works in the calling process, without Ray. Null starts two,
     and adds more while the trainer waits, up to one per free CPU."""

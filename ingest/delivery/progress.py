@@ -18,13 +18,13 @@ class ProgressTracker:
     """
 
     def __init__(self, start: DataState, shard: RankShard) -> None:
-        self.start, self.shard = start, shard
+        self.start, self.shard, self._numbering = start, shard, start.numbering()
         self._progress: Progress = shard.first_round, []
         self._recent: list[Ints] = []  # Positions that are not in `_progress` yet.
 
     def add(self, positions: Ints) -> None:
         """Records positions that were handed to the trainer, or skipped."""
-        self._recent.append(positions - self.start.first_position)
+        self._recent.append(positions)
         if len(self._recent) > 256 + len(self._progress[1]) // 16:
             self._compact()
 
@@ -36,7 +36,7 @@ class ProgressTracker:
 
     def progress_after(self, positions: Ints) -> Progress:
         """Returns what the progress would be with these positions too, without recording them."""
-        return self.shard.advance(self.progress, positions - self.start.first_position)
+        return self._advance(self.progress, positions)
 
     def state(self, progress: Iterable[tuple[int, Progress]] | None = None) -> DataState:
         """Returns the data state, given pairs of (rank, progress). The default is this rank's."""
@@ -57,5 +57,9 @@ class ProgressTracker:
     def _compact(self) -> None:
         """Folds the recently added positions into `_progress`. That is too slow per batch."""
         if self._recent:
-            self._progress = self.shard.advance(self._progress, np.concatenate(self._recent))
+            self._progress = self._advance(self._progress, np.concatenate(self._recent))
             self._recent = []
+
+    def _advance(self, progress: Progress, positions: Ints) -> Progress:
+        dealt = self._numbering.dealt(positions - self.start.first_position)
+        return self.shard.advance(progress, dealt)

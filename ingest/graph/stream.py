@@ -15,6 +15,7 @@ from ingest.graph.cluster.start import connect
 from ingest.graph.coordinator import get_coordinator
 from ingest.graph.origin import StreamDataset, build_with_origin
 from ingest.plan.samplers import Sampler
+from ingest.plan.sizes import BLOCK_BYTES
 from ingest.plan.state import SavedState
 from ingest.plan.work import PlannedWork, SamplerWork, Tasks, Work
 from ingest.samples.pipeline import Pipeline
@@ -55,7 +56,7 @@ def stream(
 
 def build_stream(pipeline: Pipeline, sampler: Sampler | None = None) -> Dataset:
     """Does the work of `stream`, for datasets that are open and planned."""
-    config = pipeline.catalog.config
+    config, pipeline = pipeline.catalog.config, pipeline.for_ranks(1)
     work: Work
     if sampler is not None:
         work = SamplerWork(pipeline.run_sampler(sampler))
@@ -67,7 +68,8 @@ def build_stream(pipeline: Pipeline, sampler: Sampler | None = None) -> Dataset:
         work = PlannedWork(pipeline.shard(pipeline.plan, consumers=gpus))
     memory = pipeline.plan_memory(work, 1)
     if config.loader.strict_batch_order:  # Nor on this machine's memory.
-        memory = replace(memory, block_size=work.block_size)
+        fits = max(1, BLOCK_BYTES // pipeline.catalog.sample_bytes)
+        memory = replace(memory, block_size=min(work.block_size, fits))
     # The workers reserve no CPUs, which leaves room for trainers and for the user's own operators.
     pool = plan_pool(
         snapshot_cluster(),

@@ -8,9 +8,30 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from ingest.arrays import Ints
 from ingest.catalog import DatasetEntry
 from ingest.catalog.selection import Selection
+from ingest.hashing import hash64
+from ingest.plan.interleave import Interleave
 from ingest.plan.state import DatasetState, DataState, GopRuns
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a cohort is divided among several shards."""
+
+    turns: Interleave
+    episode_index: Ints  # By slot.
+    stretch: int  # So many consecutive episode numbers stay together.
+
+    def line(self, episode_slot: Ints) -> Ints:
+        """Returns the order in which ranges of frames are cut into shards.
+
+        It is random, but depends on the episodes' numbers alone, so that later runs have it too.
+        """
+        return np.argsort(hash64(self.episode_index[episode_slot] // self.stretch), kind="stable")
 
 
 @dataclass(frozen=True)
@@ -20,6 +41,11 @@ class Cohort:
     selection: Selection
     state: DatasetState
     start: int = 0  # Episodes below this number belong to an earlier cohort.
+    division: Division | None = None  # None if any shard may get any of its frames.
+
+    @property
+    def turns(self) -> Interleave | None:
+        return self.division.turns if self.division else None
 
 
 def new_cohort(

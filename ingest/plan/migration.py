@@ -1,4 +1,6 @@
-"""Converts the data states that older releases saved. No other module knows how they differ.
+"""Converts the data states that older releases saved.
+
+Their runs keep the order that they began with, which `MixSpec.shards` marks as None. Besides:
 
 upgrade_keys           They had no `epoch` outside a loader's section.
 possible_records       They did not record how a dataset's frames were selected.
@@ -28,8 +30,8 @@ _MAX_GUESSES, _MAX_GUESSES_WITH_RULES = 256, 16  # Each guess with rules evaluat
 
 
 def upgrade_keys(saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Converts a state of version 1. One of release 0.1 has no top-level `epoch`."""
-    if saved.get("version", 1) != 1:
+    """Converts a state of version 1 or 2. One of release 0.1 has no top-level `epoch`."""
+    if saved.get("version", 1) not in (1, 2):
         return saved
     if "epoch" in saved:
         return {**saved, "version": VERSION}

@@ -10,11 +10,10 @@ With datasets a and b at weights 3 and 1, four lanes and a depth of 2, the first
     row 0:    a0   a2   a4   b0        positions 0 to 3
     row 1:    a1   a3   a5   b1        positions 4 to 7
 
-Each row is then shuffled, in a way that keeps each dataset spread evenly along it. So one block
-decodes the run a0 a1 once, and yet every batch has the same mix and no two frames of one run.
+The lanes are then shuffled, in a way that keeps each dataset spread evenly along the rows. So one
+block decodes the run a0 a1 once, and yet every batch has the same mix and no two frames of one run.
 """
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,6 +21,7 @@ import numpy as np
 
 from ingest.arrays import Ints
 from ingest.hashing import hash64
+from ingest.plan.lanes import LaneDealer, in_order_of_passes, spread
 from ingest.plan.ranges import Ranges
 
 
@@ -37,6 +37,9 @@ class MixSpec:
     lanes: int
     depth: int
     changes: int = 0  # How often datasets have selected other frames, which renumbers their draws.
+    # For several, see `ShardedMixer`. None if the run began with a data state of version 1 or 2.
+    shards: int | None = None
+    columns: int = 0  # Of a global batch, if there are several shards. `lanes` is a multiple.
 
 
 class Mixer:
@@ -67,7 +70,7 @@ class Mixer:
                 ]
         self._tail = np.array(tail, np.int64).reshape(-1, 3)
         self._tail_starts = np.append(0, np.cumsum(self._tail[:, 2] - self._tail[:, 1]))
-        self._weight_below = [0, *itertools.accumulate(weights)]
+        self._dealer = LaneDealer(weights)
         self._in_lanes = None if self.total is None else sum(weights) * spec.depth
 
     def draws(self, positions: Ints) -> tuple[Ints, Ints]:
@@ -107,29 +110,11 @@ class Mixer:
         """Returns a dataset's n-th draws among those that are not yet consumed."""
         return self._consumed[dataset].nth_outside(nth) if dataset in self._consumed else nth
 
-    def _deal(self, low: int, high: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Deals lanes start..stop-1 to datasets low..high-1, by recursively halving the datasets.
-
-        Yields (dataset, its first lane, count). Exact integer arithmetic keeps each dataset within
-        a few lanes of its share, however long the stream is.
-        """
-        if start == stop:
-            return
-        if high - low == 1:
-            yield low, start, stop - start
-            return
-        middle = (low + high) // 2
-        part = self._weight_below[middle] - self._weight_below[low]
-        whole = self._weight_below[high] - self._weight_below[low]
-        a, b = ((lane * part + whole // 2) // whole for lane in (start, stop))
-        yield from self._deal(low, middle, a, b)
-        yield from self._deal(middle, high, start - a, stop - b)
-
     def _draw_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """Yields (dataset, first, count) of the unconsumed draws between two grid boundaries."""
         depth, in_lanes = self.spec.depth, stop if self._in_lanes is None else self._in_lanes
         lanes = min(start, in_lanes) // depth, min(stop, in_lanes) // depth
-        for dataset, first, count in self._deal(0, len(self._frames), *lanes):
+        for dataset, first, count in self._dealer.deal(*lanes):
             yield dataset, first * depth, count * depth
         cut = np.clip(self._tail_starts, start - in_lanes, stop - in_lanes)
         for i in np.flatnonzero(np.diff(cut)):
@@ -145,19 +130,27 @@ class Mixer:
         if self.total is not None and not self.spec.shuffle:
             return np.stack([dataset, draw])
 
-        in_grid = np.arange(len(draw))
+        order = (self._by_lane if self.spec.shards else self._by_row)(number, dataset)
+        dataset = dataset[order]
+        return np.stack([dataset, in_order_of_passes(dataset, draw[order], self._frames)])
+
+    def _by_lane(self, number: int, dataset: Ints) -> Ints:
+        """Orders a grid's draws so that a lane has the same column in every row."""
+        spec, lanes = self.spec, np.argsort(dataset[:: self.spec.depth], kind="stable")
+        noise = hash64(spec.seed, number, lanes) if spec.shuffle else None
+        lanes = lanes[spread(dataset[lanes * spec.depth], noise)]
+        order: Ints = (lanes * spec.depth + np.arange(spec.depth)[:, None]).ravel()
+        return order[order < len(dataset)]
+
+    def _by_row(self, number: int, dataset: Ints) -> Ints:
+        """Orders a grid's draws as data states of version 1 and 2 need: each row on its own."""
+        in_grid = np.arange(len(dataset))
         grid_row = in_grid % self.spec.depth
         noise = hash64(self.spec.seed, number, in_grid) if self.spec.shuffle else in_grid
-        # Spread each dataset evenly along each row, so that every batch has its share of each.
         cell = grid_row * len(self._frames) + dataset
         order = np.lexsort((noise, cell))
         _, firsts, counts = np.unique(cell[order], return_index=True, return_counts=True)
         nth_in_cell = in_grid - np.repeat(firsts, counts)
         jitter = (hash64(noise) >> np.uint64(11)) / 2.0**53 if self.spec.shuffle else 0.5
         place = grid_row[order] + (nth_in_cell + jitter) / np.repeat(counts, counts)
-        order = order[np.argsort(place, kind="stable")]
-        dataset, draw = dataset[order], draw[order]
-        # Where a pass ends inside the grid, its last frames come before the next pass's first.
-        by_pass = np.lexsort((draw // self._frames[dataset], dataset))
-        draw[np.argsort(dataset, kind="stable")] = draw[by_pass]
-        return np.stack([dataset, draw])
+        return order[np.argsort(place, kind="stable")]

@@ -10,7 +10,7 @@ from ingest.plan.changes import keeps_weights
 from ingest.plan.frame_sets import frame_set
 from ingest.plan.matching import Match
 from ingest.plan.records import read_episodes
-from ingest.plan.state import SelectionRecord
+from ingest.plan.state import DataState, SelectionRecord
 
 _MAX_DATASETS, _MAX_EPISODES = 3, 5
 
@@ -81,3 +81,14 @@ def _causes(dataset: DatasetEntry, found: Match, now: SelectionRecord) -> Iterat
         yield "episodes now lose their first {} and last {} frames".format(*now.margins)
     if then.inputs != now.inputs and then.rules == now.rules:
         yield "its side tables, frame_ranges or unreadable episodes differ"
+
+
+def describe_shards(catalog: Catalog, state: DataState) -> str | None:
+    """Returns a warning if the config asks for other shards than the run has."""
+    loader, shards = catalog.config.loader, state.mix.shards or 1
+    if loader.shards in (None, shards) or not loader.shuffle:
+        return None
+    return (
+        f"Warning: loader.shards is {loader.shards}, but the run keeps the {shards} that it began "
+        "with, since its order depends on that. Only a new run takes another number."
+    )

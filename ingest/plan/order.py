@@ -13,32 +13,30 @@ stride that spreads each run over the whole GOP, so that its frames are not near
 A keyed permutation then orders the runs, say C A D B, so draws 0 to 3 are the frames 8, 13, 10 and
 15. Each pass has another permutation, and starts each GOP's stride at another frame. The frames
 that are left over after an episode's whole runs are pooled, and come at the end of the pass.
+
+A cohort that is divided among shards has its episodes in the order of its `Division`, and each run
+of pooled frames beside the episodes that they are from. See `passes`.
 """
 
 import functools
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.hashing import below, hash64, permute, text_key
+from ingest.hashing import below, hash64, text_key
+from ingest.plan import passes
 from ingest.plan.cohorts import Cohort
 from ingest.plan.frame_sets import address, place
+from ingest.plan.interleave import Interleave, golden_stride
 from ingest.plan.ranges import Ranges
-
-
-def _stride(size: int) -> int:
-    """Returns a step that visits all of 0..size-1, and spreads any few visits evenly."""
-    golden = size * (math.sqrt(5) - 1) / 2
-    steps = sorted(range(max(1, int(golden) - 8), int(golden) + 9), key=lambda s: abs(s - golden))
-    return next((step for step in steps if math.gcd(step, size) == 1), 1)
 
 
 @functools.lru_cache(maxsize=16)
 def _strides(gop: int) -> tuple[Ints, Ints]:
     """Returns the stride for each size up to `gop`, and its inverse modulo that size."""
-    strides = [_stride(size) for size in range(gop + 1)]
+    strides = [golden_stride(size) for size in range(gop + 1)]
     inverses = [pow(stride, -1, max(size, 1)) for size, stride in enumerate(strides)]
     return np.array(strides), np.array(inverses)
 
@@ -60,6 +58,13 @@ def _cut_at_gops(cohort: Cohort) -> Ints:
     return ranges[:, ranges[2] > 0]
 
 
+def _pooled(leftover: Ints, run: int, is_divided: bool) -> Ints:
+    """Returns how many of the pooled frames follow each range's whole runs on the line."""
+    ends = np.cumsum(leftover)
+    ends[:-1] -= ends[:-1] % run if is_divided else ends[:-1]
+    return np.diff(ends, prepend=0)
+
+
 class _RangeIndex:
     """Ranges of the given sizes, laid end to end. Dataset d has those from bounds[d] on."""
 
@@ -74,7 +79,7 @@ class _RangeIndex:
         range_number = np.searchsorted(self._starts, at, "right") - 1
         return range_number, at - self._starts[range_number]
 
-    def entry(self, dataset: int, range_number: Ints, offset: Ints) -> Ints:
+    def entry(self, dataset: Ints | int, range_number: Ints, offset: Ints) -> Ints:
         """The inverse of `locate`."""
         entry: Ints = self._starts[range_number] + offset - self._base[dataset]
         return entry
@@ -94,12 +99,26 @@ class FrameOrder:
         # The key is by name, so that adding or removing a dataset does not reorder the others.
         self._key = hash64(seed, np.array([text_key(cohort.name) for cohort in cohorts]))
         self._stride, self._inverse_stride = _strides(int(self._gop.max()))
-        # The frames left after each range's whole GOP runs are pooled, so no run straddles a GOP.
-        leftover = self._length % np.repeat(self._run_length, counts)
-        self._in_runs = self._length - leftover
         self._all = _RangeIndex(self._length, bounds)
-        self._whole = _RangeIndex(self._in_runs, bounds)
-        self._leftover = _RangeIndex(leftover, bounds)
+        turns = [cohort.turns for cohort in cohorts]
+        self._turns = next((each for each in turns if each), None)
+        self._is_divided = np.array([each is not None for each in turns])
+        self._first_turn = np.array([each.first if each else 0 for each in turns])
+        lines = (
+            cohort.division.line(cut[0]) if cohort.division else np.arange(cut.shape[1])
+            for cohort, cut in zip(cohorts, cuts, strict=True)
+        )
+        # The ranges in the order of the line. All that follows is in that order.
+        self._on_line = np.concatenate([line + at for line, at in zip(lines, bounds, strict=False)])
+        # The frames left after each range's whole GOP runs are pooled, so no run straddles a GOP.
+        length = self._length[self._on_line]
+        leftover = length % np.repeat(self._run_length, counts)
+        self._in_runs = length - leftover
+        pooled = np.concatenate(
+            [*map(_pooled, np.split(leftover, bounds[1:-1]), self._run_length, self._is_divided)]
+        )
+        self._leftover, self._pooled = _RangeIndex(leftover, bounds), _RangeIndex(pooled, bounds)
+        self._line = _RangeIndex(self._in_runs + pooled, bounds)
 
     def stored(self, dataset: Ints, draw: Ints) -> tuple[Ints, Ints]:
         """Returns each draw's episode slot and frame, in stored order."""
@@ -109,23 +128,23 @@ class FrameOrder:
     def shuffled(self, dataset: Ints, draw: Ints) -> tuple[Ints, Ints]:
         """Returns each draw's episode slot and frame, in an order that is new in each pass."""
         frames, run, gop = self._all.totals[dataset], self._run_length[dataset], self._gop[dataset]
-        pass_number, entry = np.divmod(draw, frames)
-        key = hash64(self._key[dataset], pass_number)
-        # This shift starts a GOP run at a multiple of its length in every pass, as a lane starts.
-        entry = (entry - (-pass_number * frames) % run) % frames
-        run_number, within = np.divmod(entry, run)
-        whole = run_number < frames // run
-        run_number[whole] = permute(run_number[whole], (frames // run)[whole], key[whole])
-        entry = run_number * run + within
+        key, entry = hash64(self._key[dataset], draw // frames), np.empty_like(draw)
+        is_divided = self._is_divided[dataset]
+        for own, divided in ((~is_divided, False), (is_divided, True)):
+            if own.any():
+                turns = self._turns_of(dataset[own]) if divided else None
+                entry[own] = passes.entries(draw[own], frames[own], run[own], key[own], turns)
 
-        past = entry - self._whole.totals[dataset]
-        range_number, step = self._whole.locate(dataset, np.where(past < 0, entry, 0))
-        if len(in_pool := np.flatnonzero(past >= 0)):
-            pool = self._leftover.totals[dataset[in_pool]]
-            rotated = (past[in_pool] + below(key[in_pool], pool)) % pool
-            range_number[in_pool], step[in_pool] = self._leftover.locate(dataset[in_pool], rotated)
-            step[in_pool] += self._in_runs[range_number[in_pool]]
+        nth, step = self._line.locate(dataset, entry)
+        if len(in_pool := np.flatnonzero(step >= self._in_runs[nth])):
+            own, at = dataset[in_pool], nth[in_pool]
+            pool = self._leftover.totals[own]
+            pooled = self._pooled.entry(own, at, step[in_pool] - self._in_runs[at])
+            rotated = (pooled + below(key[in_pool], pool) * ~is_divided[in_pool]) % pool
+            nth[in_pool], step[in_pool] = self._leftover.locate(own, rotated)
+            step[in_pool] += self._in_runs[nth[in_pool]]
 
+        range_number = self._on_line[nth]
         episode_slot, gop_start = self._episode_slot[range_number], step - step % gop
         size = np.minimum(gop, self._length[range_number] - gop_start)
         first = self._start[range_number] + gop_start
@@ -158,16 +177,20 @@ class FrameOrder:
         rotation = below(hash64(key, self._episode_slot[range_number], first), size)
         step = gop_start + (offset % gop - rotation) * self._inverse_stride[size] % size
 
-        entry, past = self._whole.entry(0, range_number, step), step - self._in_runs[range_number]
-        if (in_pool := past >= 0).any():
-            pool = self._leftover.totals[0]
-            rotated = self._leftover.entry(0, range_number[in_pool], past[in_pool])
-            entry[in_pool] = self._whole.totals[0] + (rotated - below(key, pool)) % pool
+        nth = self._place_on_line[range_number]
+        if (in_pool := step >= self._in_runs[nth]).any():
+            pool, at = self._leftover.totals[0], nth[in_pool]
+            rotated = self._leftover.entry(0, at, step[in_pool] - self._in_runs[at])
+            pooled = (rotated - below(key, pool) * ~self._is_divided[0]) % pool
+            nth[in_pool], step[in_pool] = self._pooled.locate(np.zeros_like(at), pooled)
+            step[in_pool] += self._in_runs[nth[in_pool]]
+        entry = self._line.entry(0, nth, step)
+        return passes.draws(entry, pass_number, frames, run, key, self._turns) % frames
 
-        run_number, within = np.divmod(entry, run)
-        whole = run_number < frames // run
-        runs, which = np.unique(run_number[whole], return_inverse=True)
-        sizes, keys = np.full(len(runs), frames // run), key.repeat(len(runs))
-        run_number[whole] = permute(runs, sizes, keys, inverse=True)[which]
-        draws: Ints = (run_number * run + within + (-pass_number * frames) % run) % frames
-        return draws
+    @functools.cached_property
+    def _place_on_line(self) -> Ints:
+        return np.argsort(self._on_line)
+
+    def _turns_of(self, dataset: Ints) -> Interleave:
+        assert self._turns is not None
+        return replace(self._turns, first=self._first_turn[dataset])

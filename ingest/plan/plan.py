@@ -14,11 +14,15 @@ from ingest.hashing import Keys, hash64
 from ingest.plan import migration, sizes
 from ingest.plan.changes import Changes
 from ingest.plan.cohorts import Cohort
+from ingest.plan.deal import Deal, Numbering
+from ingest.plan.division import divide
 from ingest.plan.frame_sets import place
+from ingest.plan.layout import Layout, Ranks, choose_layout
 from ingest.plan.matching import Match, match
 from ingest.plan.mixer import MixSpec
-from ingest.plan.notice import describe_changes
+from ingest.plan.notice import describe_changes, describe_shards
 from ingest.plan.order import FrameOrder
+from ingest.plan.placement import Holding, holding
 from ingest.plan.ranges import Ranges
 from ingest.plan.records import record_selections
 from ingest.plan.remainder import Remainder
@@ -62,6 +66,8 @@ class Plan:
         statistics: Digests | None = None,
         new_phase: bool = False,
         selections: dict[str, SelectionRecord] | None = None,
+        like: DataState | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         """Plans `epoch` from its start, or the rest of the epoch that was `saved`.
 
@@ -70,20 +76,32 @@ class Plan:
             statistics: Digests of the normalisation statistics, for the data state.
             new_phase: Renumbers the remaining samples, even if the mixture has not changed.
             selections: Those of another state that was planned from this catalog.
+            like: A state of an earlier epoch, whose shards and ranks are kept.
+            ranks: Those who will read it. None keeps those of `saved` or `like`.
         """
         if saved:
             epoch, saved = saved.epoch, migration.upgrade_fingerprints(catalog, saved)
         seed = epoch_seed(catalog, epoch)
         matches = _match_datasets(catalog, gops, saved, seed)
+        self._depth = max(c.state.gop_runs.length for found in matches for c in found.cohorts)
+        self._layout = layout = choose_layout(catalog, self._depth, saved or like, ranks)
+        self.shards = layout.shards or 1
+        if self.shards > 1:
+            matches = divide(catalog, matches, self.shards, layout.depth)
         cohorts = [cohort for found in matches for cohort in found.cohorts]
         selections = selections or record_selections(catalog, saved.selections if saved else {})
-        state = _fresh_state(catalog, cohorts, epoch, statistics or {}, selections)
+        state = _fresh_state(catalog, cohorts, layout, epoch, statistics or {}, selections)
         self._remainders: dict[int, list[Remainder]] = {}
         if saved:
             state, self._remainders = _resume(catalog, matches, state, saved, new_phase)
-        self.state = state
-        self.notice = describe_changes(catalog, matches, selections)  # For the user.
         self._mixer = state.mixer()
+        self.total = self._mixer.total  # None when endless.
+        self.grid_size = self._mixer.grid_size if state.mix.depth > 1 else 1
+        if ranks or not state.deal:  # A state of only some ranks needs its saved blocks.
+            state = state.with_deal(self._deal(catalog, layout))
+        self.state, self.numbering = state, Numbering(state.deal, self.total)
+        notices = describe_changes(catalog, matches, selections), describe_shards(catalog, state)
+        self.notice = "\n".join(filter(None, notices)) or None  # For the user.
         self._done = Ranges(state.done)
         self._dataset_of_cohort = np.array([cohort.dataset for cohort in cohorts])
         self._order = FrameOrder(cohorts, seed)
@@ -94,13 +112,21 @@ class Plan:
         }
         self._first_index = np.append(0, np.cumsum(state.mix.frames))
         self.frames = int(self._first_index[-1])
-        self.total = self._mixer.total  # None when endless.
-        self.grid_size = self._mixer.grid_size if state.mix.depth > 1 else 1
 
     def samples(self, start: int, stop: int) -> Samples:
-        """Returns the samples at positions start..stop-1, less those already delivered."""
-        offsets = np.arange(start, stop if self.total is None else min(stop, self.total))
-        return self.at(offsets[~self._done.contains(offsets)])
+        """Returns the samples at the dealt positions start..stop-1, less those delivered."""
+        dealt = np.arange(start, stop if self.total is None else min(stop, self.total))
+        return self.at(np.sort(self.numbering.positions(dealt[~self._done.contains(dealt)])))
+
+    def suits(self, catalog: Catalog, saved: DataState | None, ranks: Ranks) -> bool:
+        """Tells whether planning `saved` for these ranks would give this very plan."""
+        layout = choose_layout(catalog, self._depth, saved, ranks)
+        return (layout, self._deal(catalog, layout)) == (self._layout, self.state.deal)
+
+    def holding(self, ranks: Sequence[int]) -> Holding:
+        """Returns the parts of the frames that these ranks get."""
+        deal = self.state.deal
+        return holding(deal.columns, ranks, self.shards) if deal else ((0.0, 1.0, 1.0),)
 
     def at(self, offsets: Ints) -> Samples:
         """Returns the samples at these ascending positions, counted from the phase's start."""
@@ -138,6 +164,13 @@ class Plan:
             start + np.arange(len(indices)), self._dataset_of_cohort[cohort], *found, seed
         )
 
+    def _deal(self, catalog: Catalog, layout: Layout) -> Deal | None:
+        if not layout.owned:
+            return None
+        ranks = len(layout.owned)
+        size = sizes.block_size(catalog, max(1, self.grid_size // ranks), self.total, ranks)
+        return Deal(size, layout.owned)
+
 
 def epoch_seed(catalog: Catalog, epoch: int) -> int:
     """Returns an epoch's seed. Epoch 0 uses `loader.seed` itself."""
@@ -168,13 +201,13 @@ def _match_datasets(
 def _fresh_state(
     catalog: Catalog,
     cohorts: list[Cohort],
+    layout: Layout,
     epoch: int,
     statistics: Digests,
     selections: dict[str, SelectionRecord],
 ) -> DataState:
     """Returns the state of an epoch in which nothing has been delivered."""
     loader, datasets = catalog.config.loader, {cohort.name: cohort.state for cohort in cohorts}
-    depth = max(state.gop_runs.length for state in datasets.values())
     frames = tuple(cohort.selection.frames for cohort in cohorts)
     weights = _cohort_weights(catalog, cohorts)
     if loader.passes:
@@ -185,8 +218,10 @@ def _fresh_state(
         passes=loader.passes,
         shuffle=loader.shuffle,
         seed=epoch_seed(catalog, epoch),
-        lanes=sizes.lanes(catalog, depth),
-        depth=depth,
+        lanes=layout.lanes,
+        depth=layout.depth,
+        shards=layout.shards,
+        columns=layout.columns,
     )
     commits = {
         dataset.name: HubCommit(path=dataset.store.location, commit=dataset.store.commit)
@@ -243,8 +278,10 @@ def _resume(
     update = {
         "datasets": datasets,
         "mix": mix,
-        "first_position": saved.first_position + (0 if is_same_phase else Ranges(saved.done).end),
+        "first_position": saved.first_position
+        + (0 if is_same_phase else saved.done_positions().end),
         "done": saved.done if is_same_phase else [],
+        "deal": saved.deal if is_same_phase else None,
         "commits": saved.commits | fresh.commits,
         "grew_at": saved.grew_at | fresh.grew_at,
         "statistics": _merge_statistics(saved.statistics, fresh.statistics),

@@ -72,6 +72,13 @@ class Ranges:
         """Tells whether all of [start, stop) is in the set."""
         return len(self.within(start, stop)) == stop - start
 
+    def count_below(self, values: Ints) -> Ints:
+        """Counts the members below each value."""
+        before = np.append(0, np.cumsum(np.diff(self.pairs)))
+        begun = np.searchsorted(self.pairs[:, 0], values)
+        count: Ints = before[begun] - np.maximum(np.append(0, self.pairs[:, 1])[begun] - values, 0)
+        return count
+
     def nth_outside(self, n: Ints) -> Ints:
         """Returns the n-th numbers from 0 up that are not in the set."""
         skipped = np.append(0, np.cumsum(np.diff(self.pairs)))

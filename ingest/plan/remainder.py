@@ -8,6 +8,9 @@ join are shuffled and spread among the others. Here c and f leave after three dr
 
 The pass now has the six frames a b d e g X, so the rest takes its last four draws, 2 to 5. Thus a
 pass always has one draw for each selected frame, and the mixer need not know of any change.
+
+With shards, all of this is done on grouped draws (see `interleave`), so that the frames of the rest
+still go to the shards that have them.
 """
 
 import math
@@ -18,6 +21,7 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.plan.cohorts import Cohort
 from ingest.plan.frame_sets import address, as_selection, frame_set
+from ingest.plan.interleave import Interleave
 from ingest.plan.order import FrameOrder
 from ingest.plan.ranges import Ranges
 from ingest.plan.weighted import WeightedOrder
@@ -30,18 +34,20 @@ def pass_size(cohort: Cohort, is_weighted: bool) -> int:
 
 
 class PassOrder:
-    """One pass over one cohort's frames. Its draws count from 0."""
+    """One pass over one cohort's frames. Its draws count from 0, grouped if it has shards."""
 
     def __init__(
         self, cohort: Cohort, number: int, seed: int, shuffle: bool, is_weighted: bool
     ) -> None:
         self.size, self._number, self._shuffle = pass_size(cohort, is_weighted), number, shuffle
-        self._order = FrameOrder([cohort], seed)
+        self._order, self._turns = FrameOrder([cohort], seed), cohort.turns
+        self._start, self._stop = number * self.size, (number + 1) * self.size
         self._weighted = WeightedOrder(cohort, seed) if is_weighted else None
 
     def frames(self, draw: Ints) -> Ints:
         """Returns the address of each draw's frame."""
-        draw, cohort = draw + self._number * self.size, np.zeros_like(draw)
+        turns, cohort = self._turns, np.zeros_like(draw)
+        draw = turns.ungrouped(draw, self._start, self._stop) if turns else draw + self._start
         if self._weighted:
             return address(*self._order.stored(cohort, self._weighted.frames(draw)))
         return address(
@@ -53,7 +59,13 @@ class PassOrder:
         if not frames:
             return frames
         if not self._weighted:
-            return self._order.draws_of(frames, self._number, self._shuffle)
+            draws = self._order.draws_of(frames, self._number, self._shuffle)
+            if not (turns := self._turns):
+                return draws
+            return Ranges.union(
+                Ranges.of(turns.grouped(chunk + self._start, self._start, self._stop))
+                for chunk in draws.chunks()
+            )
         chunks = Ranges([0, self.size]).chunks()  # Weighted draws have no inverse.
         return Ranges.union(
             Ranges.of(draws[frames.contains(self.frames(draws))]) for draws in chunks
@@ -86,6 +98,8 @@ class UnfinishedPass:
         stop = (self._number + 1) * self._size
         start = stop - self._pending
         ranks = consumed.within(start, stop).pairs - start
+        if turns := self._cohort.turns:
+            ranks = turns.grouped_set(consumed, start, stop).pairs
         counts = [len(layer.pending) for layer in self._layers]
         for number, layer in reversed(list(enumerate(self._layers))):
             own = _count_merged(ranks, counts[number], sum(counts[:number]), self._run_length)
@@ -100,13 +114,14 @@ class UnfinishedPass:
             layer.pending -= layer.order.draws_of(left & layer.frames)
         self._frames, self._size = frames, pass_size(cohort, self._is_weighted)
         if self._is_weighted:  # Few draws are struck out if light frames leave.
-            self._layers[0].pending = self._layers[0].pending.by_rank(Ranges([0, self._size]))
+            self._layers[0].pending = self._at_most(self._size, self._layers[0].pending)
         if len(joined):
             self._join(joined, is_endless)
 
     def remainder(self) -> "Remainder":
         parts = [(layer.order, _Draws(layer.pending)) for layer in self._layers if layer.pending]
-        return Remainder((self._number + 1) * max(self._size, 1), self._run_length, parts)
+        stop = (self._number + 1) * max(self._size, 1)
+        return Remainder(stop, self._run_length, parts, self._cohort.turns)
 
     def _join(self, joined: Ranges, is_endless: bool) -> None:
         new = self._layer(replace(self._cohort, selection=as_selection(joined)))
@@ -117,8 +132,14 @@ class UnfinishedPass:
         if is_endless and (others := self._size - len(joined)):
             # Late in a pass they would crowd out the others, so they come only at their usual rate.
             due = math.ceil(len(joined) * self._pending / others)
-            new.pending = new.pending.by_rank(Ranges([0, due]))
+            new.pending = self._at_most(due, new.pending)
         self._layers.append(new)
+
+    def _at_most(self, count: int, draws: Ranges) -> Ranges:
+        """Returns the first draws of each shard, `count` in all."""
+        shards, surplus = getattr(self._cohort.turns, "shards", 1), max(0, len(draws) - count)
+        kept, dropped = (np.arange(shards + 1) * n // shards for n in (count, surplus))
+        return draws.by_rank(Ranges(np.stack([kept[:-1], kept[1:]], axis=1) + dropped[:-1, None]))
 
     def _layer(self, cohort: Cohort) -> _Layer:
         order = PassOrder(cohort, *self._order_settings)
@@ -136,14 +157,22 @@ class UnfinishedPass:
 class Remainder:
     """Maps the cohort's draws `start` to `stop` - 1, which end a pass, to frames."""
 
-    def __init__(self, stop: int, run_length: int, parts: list[tuple[PassOrder, "_Draws"]]) -> None:
-        self._run_length, self._parts = run_length, parts
+    def __init__(
+        self,
+        stop: int,
+        run_length: int,
+        parts: list[tuple[PassOrder, "_Draws"]],
+        turns: Interleave | None,
+    ) -> None:
+        self._run_length, self._parts, self._turns = run_length, parts, turns
         self.start, self.stop = stop - sum(draws.count for _, draws in parts), stop
 
     def frames(self, draw: Ints) -> Ints:
         """Returns the address of each draw's frame."""
         found, rows = np.empty_like(draw), np.arange(len(draw))
         rank, others = draw - self.start, self.stop - self.start
+        if self._turns:
+            rank = self._turns.grouped(draw, self.start, self.stop)
         for order, draws in reversed(self._parts):
             others -= draws.count
             own, then = (

@@ -29,11 +29,15 @@ def gop_runs(catalog: Catalog, gops: Sequence[int]) -> Iterator[GopRuns]:
             yield GopRuns(gop, max(1, gop // per_gop))
 
 
-def lanes(catalog: Catalog, depth: int) -> int:
-    """Returns a grid's width: whole batches if memory allows, so no batch repeats a GOP run."""
-    batch = catalog.config.loader.batch_size
+def lanes_for(catalog: Catalog, depth: int, batch: int) -> int:
+    """Returns the width of a grid whose rows are whole batches, so that none repeats a GOP run."""
     min_grid = _CAMERA_BLOCK if catalog.has_cameras else 1024
-    wanted = _round_up(max(_MIN_LANES, min_grid // depth), batch)
+    return _round_up(max(_MIN_LANES, min_grid // depth), batch)
+
+
+def lanes(catalog: Catalog, depth: int) -> int:
+    """Returns the width of a grid for one rank: whole batches, if memory allows."""
+    wanted = lanes_for(catalog, depth, catalog.config.loader.batch_size)
     fits = BLOCK_BYTES // (catalog.sample_bytes * depth)
     return wanted if wanted <= fits or depth == 1 else max(_MIN_LANES, fits - fits % _MIN_LANES)
 
@@ -44,7 +48,7 @@ def block_size(
     """Returns the number of samples in a block.
 
     Args:
-        grid_size: The number of consecutive positions that share their decoding.
+        grid_size: The number of a rank's consecutive samples that share their decoding.
         total: The samples of a finite stream, which are divided among `world_size` ranks.
         readers: The number of trainers that one graph feeds.
     """

@@ -11,13 +11,16 @@ from typing import Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from ingest.plan.deal import Deal, Numbering
 from ingest.plan.mixer import Mixer, MixSpec
 from ingest.plan.ranges import Pairs, Ranges, as_pairs
+from ingest.plan.sharded_mixer import ShardedMixer
+from ingest.plan.state_packing import packed
 
 # One saved data state, or a list with each rank's.
 SavedState = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Digests = dict[str, dict[str, str]]  # By dataset name, then by stream.
-VERSION: Final = 2
+VERSION: Final = 3
 _JSON_KEYS = {"gop_runs": "runs", "consumed": "spent", "gop_offset": "phase"}
 
 
@@ -73,6 +76,7 @@ class DatasetState(BaseModel):
     frames: int | None = None  # Kept after the dataset leaves the mixture. See `frames_of`.
     end: int | None = None  # Episodes from this number on belong to a later cohort.
     changes: list[Change] = []  # Oldest first. They are kept until their passes are over.
+    stretch: int | None = None  # With shards, see `Division`. 0 if it is in all of them.
 
 
 class HubCommit(BaseModel):
@@ -87,12 +91,13 @@ class DataState(BaseModel):
     """All that is needed to resume the stream exactly."""
 
     model_config = ConfigDict(frozen=True)
-    version: Literal[2]
+    version: Literal[3]
     datasets: dict[str, DatasetState]  # Includes those that have left the mixture.
     names: list[str]  # This phase's datasets, in the order of `mix`.
     mix: MixSpec
     first_position: int = 0  # The position in the whole run of this phase's position 0.
-    done: Pairs = []  # The positions that were delivered in this phase.
+    done: Pairs = []  # The positions that were delivered in this phase, as `deal` numbers them.
+    deal: Deal | None = None  # None if each rank's blocks are consecutive positions.
     commits: dict[str, HubCommit] = {}  # By dataset name.
     epoch: int = 0  # Counts up if `loader.passes` is set. Each epoch has a different seed.
     statistics: Digests = {}  # Of the statistics that each stream is normalised with.
@@ -104,16 +109,38 @@ class DataState(BaseModel):
         """Whether the plan is finite, and all of it has been delivered."""
         return self.mixer().total == len(Ranges(self.done))
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.done or self.first_position or self.epoch)
+
+    def numbering(self) -> Numbering:
+        return Numbering(self.deal, self.mixer().total if self.deal and self.mix.passes else None)
+
+    def done_positions(self) -> Ranges:
+        """Returns the positions that were delivered in this phase, whoever had them."""
+        return self.numbering().position_set(Ranges(self.done))
+
+    def with_deal(self, deal: Deal | None) -> "DataState":
+        """Returns the same progress, numbered for another deal."""
+        if deal == self.deal:
+            return self
+        state = self.model_copy(update={"deal": deal})
+        done = state.numbering().dealt_set(self.done_positions()) if self.done else Ranges()
+        return state.model_copy(update={"done": as_pairs(done)})
+
     def frames_of(self, name: str) -> int | None:
         """Returns a dataset's number of selected frames, or None if the state lacks it."""
         if name in self.names:
             return self.mix.frames[self.names.index(name)]
         return self.datasets[name].frames
 
-    def mixer(self) -> Mixer:
+    def mixer(self) -> Mixer | ShardedMixer:
         """Builds this phase's mixer, which skips the draws of earlier phases."""
-        consumed = enumerate(self.datasets[name].consumed for name in self.names)
-        return Mixer(self.mix, {number: Ranges(draws) for number, draws in consumed if draws})
+        listed = enumerate(self.datasets[name].consumed for name in self.names)
+        consumed = {number: Ranges(draws) for number, draws in listed if draws}
+        if self.mix.shards in (None, 1):
+            return Mixer(self.mix, consumed)
+        return ShardedMixer(self.mix, self.names, consumed)
 
     def with_done(self, positions: Ranges) -> "DataState":
         """Returns a copy in which these positions are also delivered."""
@@ -125,7 +152,7 @@ class DataState(BaseModel):
             name: state.model_copy(update={"frames": self.frames_of(name)})
             for name, state in self.datasets.items()
         }
-        for number, draws in self.mixer().consumed_after(Ranges(self.done)).items():
+        for number, draws in self.mixer().consumed_after(self.done_positions()).items():
             name = self.names[number]
             datasets[name] = datasets[name].model_copy(update={"consumed": as_pairs(draws)})
         return datasets
@@ -134,9 +161,11 @@ class DataState(BaseModel):
         """Returns the JSON form. Each dataset's defaults are left out, to keep it small."""
         many = {"datasets", "selections"}
         whole = self.model_dump(mode="json", by_alias=True, exclude=many)
-        return whole | self.model_dump(
-            mode="json", by_alias=True, include=many, exclude_defaults=True
+        consumed = {"datasets": {"__all__": {"consumed"}}}
+        whole |= self.model_dump(
+            mode="json", by_alias=True, include=many, exclude=consumed, exclude_defaults=True
         )
+        return packed(whole, [state.consumed for state in self.datasets.values()])
 
 
 @dataclass(frozen=True)

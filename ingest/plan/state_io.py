@@ -3,19 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from ingest.errors import ConfigError
 from ingest.plan import migration
-from ingest.plan.ranges import Ranges
+from ingest.plan.ranges import Pairs, Ranges
 from ingest.plan.state import VERSION, DataState, LoaderState, SavedState
+from ingest.plan.state_packing import unpacked
+
+_PAIRS = TypeAdapter(Pairs)
 
 
 def read_state(saved: SavedState) -> DataState:
     """Validates one saved state or several ranks', and returns their combined progress."""
     try:
-        first, *others = (
-            DataState.model_validate(migration.upgrade_keys(state)) for state in _as_list(saved)
-        )
-    except (AttributeError, TypeError, ValueError) as error:
+        states = _as_list(saved)
+        first, common = _validate(states[0]), _common_part(states[0])
+        # Of hundreds of ranks' large states, only what differs from the first is validated.
+        others = [
+            _with_progress_of(first, state) if _common_part(state) == common else _validate(state)
+            for state in states[1:]
+        ]
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         version = saved.get("version") if isinstance(saved, Mapping) else None
         if version not in (None, *range(1, VERSION + 1)):
             raise ConfigError(
@@ -59,6 +68,27 @@ def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """
     merged, loader = read_state(states).to_dict(), _merge_loader_sections(states)
     return merged | {"loader": loader} if loader else merged
+
+
+def _validate(saved: Mapping[str, Any]) -> DataState:
+    return DataState.model_validate(migration.upgrade_keys(unpacked(saved)))
+
+
+def _common_part(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a saved state without what each rank has of its own."""
+    parts = {**saved.get("packed", {}), "done": None}
+    return {
+        **saved,
+        "done": None,
+        "loader": (saved.get("loader") or {}).get("epoch"),
+        "packed": parts,
+    }
+
+
+def _with_progress_of(state: DataState, saved: Mapping[str, Any]) -> DataState:
+    parts = {key: text for key, text in saved.get("packed", {}).items() if key == "done"}
+    done = unpacked({"done": saved.get("done", []), "packed": parts})["done"]
+    return state.model_copy(update={"done": _PAIRS.validate_python(done)})
 
 
 def _as_list(saved: SavedState) -> Sequence[Mapping[str, Any]]:

@@ -10,12 +10,18 @@ the run's frames are found at evenly spaced points within that cell. With runs o
 
 The points shift in each cycle, and the runs are shuffled. So a frame comes as often as its weight
 says, not only on average but closely within every few cycles.
+
+Shards divide this line, and not the frames, into equal parts. So the shares stay exact.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.hashing import hash64, permute, text_key
+from ingest.catalog.selection import Selection
+from ingest.hashing import hash64, text_key
+from ingest.plan import passes
 from ingest.plan.cohorts import Cohort
 
 # 2**64 divided by the golden ratio. Its multiples fill a circle more evenly than random points do.
@@ -26,7 +32,20 @@ class WeightedOrder:
     """Maps one dataset's draws to frames, each as often as its weight says."""
 
     def __init__(self, cohort: Cohort, seed: int) -> None:
-        selection, runs = cohort.selection, cohort.state.gop_runs
+        selection, runs, self._turns = cohort.selection, cohort.state.gop_runs, cohort.turns
+        assert selection.weights is not None
+        # For each range of frames on the line: its first frame there, and how far it has moved.
+        self._firsts, self._moved = np.zeros((2, 1), np.int64)
+        if cohort.division:
+            line = cohort.division.line(selection.episode_slot)
+            length = selection.length[line]
+            self._firsts = np.cumsum(length) - length
+            self._moved = (np.cumsum(selection.length) - selection.length)[line] - self._firsts
+            weights = selection.weights[np.arange(selection.frames) + self._moved.repeat(length)]
+            selection = Selection(
+                selection.episode_slot[line], selection.start[line], length, weights
+            )
+            cohort = replace(cohort, selection=selection)
         assert selection.weights is not None
         self._run_length, self._key = runs.length, hash64(seed, text_key(cohort.name))
         self._runs_per_cycle = -(-selection.frames // runs.length)
@@ -37,11 +56,15 @@ class WeightedOrder:
 
     def frames(self, draw: Ints) -> Ints:
         """Returns each draw's frame, as an index into the selected frames."""
-        run, step = np.divmod(draw, self._run_length)
-        cycle, run = np.divmod(run, self._runs_per_cycle)
+        length = np.full_like(draw, self._run_length)
+        size = self._runs_per_cycle * length
+        cycle = draw // size
         key = hash64(self._key, cycle)
         shift = ((self._key + cycle.astype(np.uint64) * _GOLDEN_STEP) >> np.uint64(11)) / 2.0**53
-        place = permute(run, np.full(len(run), self._runs_per_cycle), key) + shift
+        run, step = np.divmod(passes.entries(draw, size, length, key, self._turns), length)
+        place = run + shift
+        # Either number names the run. Data states without shards depend on that of its draws.
+        run = run if self._turns else draw % size // length
         point = place / self._runs_per_cycle * self._ends[-1]
         cell = np.minimum(np.searchsorted(self._cuts, point, "right"), len(self._cuts) - 1) - 1
         start, size = self._cuts[cell], self._cuts[cell + 1] - self._cuts[cell]
@@ -51,7 +74,8 @@ class WeightedOrder:
         found = np.searchsorted(
             self._ends, start + (step * size + point - start) / self._run_length, "right"
         )
-        frames: Ints = np.minimum(found, len(self._ends) - 1)
+        found = np.minimum(found, len(self._ends) - 1)
+        frames: Ints = found + self._moved[np.searchsorted(self._firsts, found, "right") - 1]
         return frames
 
 

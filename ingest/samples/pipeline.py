@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ingest.catalog import Catalog, Split, open_catalog
@@ -13,7 +14,9 @@ from ingest.config.imports import SearchPath
 from ingest.errors import ConfigError
 from ingest.plan import sizes
 from ingest.plan.commits import config_for_resuming
+from ingest.plan.layout import Ranks
 from ingest.plan.matching import saved_selection
+from ingest.plan.placement import Node
 from ingest.plan.plan import Plan, Samples, epoch_seed
 from ingest.plan.ranges import Ranges
 from ingest.plan.samplers import Sampler, SamplerIndices
@@ -64,7 +67,7 @@ class Pipeline:
             for dataset in self.catalog.datasets
             if self.transforms[dataset.number].normalisers
         }
-        self.epoch, self._is_resumed = epoch, saved is not None
+        self.epoch, self._saved = epoch, saved
         self.gops = gops or probe_gops(self.catalog)
         self.plan = Plan(self.catalog, self.gops, saved, epoch, self.statistics)
         if catalog is None:
@@ -97,21 +100,29 @@ class Pipeline:
         """Returns an epoch's plan. Only the first is resumed, and each has a seed of its own."""
         return self.plan if epoch == self.epoch else _fresh_plan(self, epoch)
 
-    def rebalanced(self, world_size: int) -> "Pipeline":
-        """Returns a pipeline whose remaining samples can give each rank equally many batches.
+    def for_ranks(self, world_size: int, nodes: Sequence[Node] | None = None) -> "Pipeline":
+        """Returns the pipeline for so many ranks. Every rank has to pass the same arguments.
 
-        After resuming a finite plan with another number of ranks, all remaining samples may lie in
-        one rank's blocks. If so, they are renumbered without gaps.
+        Its shards and its grid may differ from this one's. So it is planned from the saved state
+        again, which has to cover all the ranks that it had.
         """
-        shard = self.shard(self.plan, 0, world_size)
-        if shard.total is None or not len(shard.done):
-            return self
-        counts = [shard.samples_left(rank) for rank in range(world_size)]
-        if min(counts) * shard.batch_size >= max(counts):
-            return self
-        state = self.plan.state
-        plan = Plan(self.catalog, self.gops, state, 0, self.statistics, True, state.selections)
-        return self.with_plan(self.epoch, plan)
+        ranks, plan = Ranks(world_size, nodes), self.plan
+        planned = functools.partial(Plan, self.catalog, self.gops, statistics=self.statistics)
+        if not plan.suits(self.catalog, self._saved, ranks):
+            plan = planned(self._saved, self.epoch, selections=plan.state.selections, ranks=ranks)
+        shard = self.shard(plan, 0, world_size)
+        if shard.total is not None and len(shard.done):
+            # With other ranks than before, all that is left may lie in one rank's blocks. It is
+            # then renumbered without gaps, so that each can get equally many batches.
+            counts = [shard.samples_left(rank) for rank in range(world_size)]
+            if min(counts) * shard.batch_size < max(counts):
+                plan = planned(
+                    plan.state, new_phase=True, selections=plan.state.selections, ranks=ranks
+                )
+        return self if plan is self.plan else self.with_plan(self.epoch, plan)
+
+    def rebalanced(self, world_size: int) -> "Pipeline":
+        return self.for_ranks(world_size)
 
     def with_plan(self, epoch: int, plan: Plan) -> "Pipeline":
         """Returns a copy that starts at `epoch`, with another plan of the same datasets."""
@@ -136,6 +147,7 @@ class Pipeline:
     ) -> RankShard:
         """Returns one rank's blocks of `plan`, sized for a graph with `consumers` trainers."""
         size = sizes.block_size(self.catalog, plan.grid_size, plan.total, world_size, consumers)
+        size = plan.state.deal.block_size if plan.state.deal else size
         batch_size = self.catalog.config.loader.batch_size
         return RankShard(size, plan.total, Ranges(plan.state.done), batch_size, rank, world_size)
 
@@ -163,7 +175,7 @@ class Pipeline:
 
     def run_sampler(self, sampler: Sampler) -> SamplerIndices:
         """Starts one epoch of a sampler, and returns its indices with a block size chosen."""
-        if self._is_resumed:
+        if self._saved is not None:
             raise ConfigError("A sampler keeps its own progress. Pass a sampler or a state.")
         indices = SamplerIndices(sampler, self.plan.frames, self.catalog.config.loader.batch_size)
         indices.block_size = sizes.block_size(self.catalog, 1, indices.total)
@@ -173,9 +185,9 @@ class Pipeline:
 
 @functools.lru_cache(maxsize=4)  # Blocks of neighbouring epochs are in flight together.
 def _fresh_plan(pipeline: Pipeline, epoch: int) -> Plan:
-    selections = pipeline.plan.state.selections
+    catalog, like = pipeline.catalog, pipeline.plan.state
     return Plan(
-        pipeline.catalog, pipeline.gops, None, epoch, pipeline.statistics, selections=selections
+        catalog, pipeline.gops, None, epoch, pipeline.statistics, False, like.selections, like
     )
 
 

@@ -104,7 +104,10 @@ def draw_config(seed, robots, scratch):
     sample["streams"]["state"] |= draw.maybe(0.3, allow_name_mismatch=True)
     mixture |= draw.maybe(0.3, skip_timestamp_check="warn")
     config = {"mixture": mixture, "sample": sample, "loader": loader}
-    return _with_clips(draw, config, is_whole=seed % 2 == 1)  # The other half tests the padding.
+    config = _with_clips(draw, config, is_whole=seed % 2 == 1)  # The other half tests the padding.
+    config["loader"] |= draw.maybe(0.5, shards=draw.choice([2, 3, 8]))
+    config["loader"] |= draw.maybe(0.3, strict_batch_order=True)
+    return config
 
 
 def _with_clips(draw, config, is_whole):
