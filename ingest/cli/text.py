@@ -169,6 +169,8 @@ def cache(result: Result) -> str:
         )
     lines.append(f"Cache folder: {result['folder']}")
     titles = {"frames": "Frames", "remote_files": "Remote files", "tables": "Tables"}
+    if result["scans"]["bytes"]:
+        titles["scans"] = "Indexes of raw recordings"
     for key, title in titles.items():
         part = result[key]
         lines.append(f"{title}: {_gigabytes(part['bytes'])} of {_gigabytes(part['limit_bytes'])}")

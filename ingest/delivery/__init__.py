@@ -19,7 +19,9 @@ when the trainer takes its batch (progress.py). Two public classes drive a `Batc
                  (planned_epochs.py, with epoch_progress.py) or a sampler (sampled_epochs.py).
 
 For a loader on several ranks, rank.py finds this process's rank, progress_store.py shares each
-rank's progress, and consistency.py checks that all ranks have opened the same data.
+rank's progress, nodes.py finds which ranks share a cache, and consistency.py checks that all ranks
+have opened the same data.
 
 sample_log/ records which batches each step had, from the receipts that receipts.py keeps.
+meter.py has a reader's running totals, for monitors.
 """

@@ -13,6 +13,7 @@ from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Batch, Collate
 from ingest.delivery.consistency import agree_on_commits, require_same_frames
 from ingest.delivery.epoch_progress import EpochProgress
+from ingest.delivery.nodes import NodeAgreement
 from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.progress_store import shared_key
 from ingest.delivery.rank import RankIdentity
@@ -47,6 +48,8 @@ class PlannedEpochs:
         collate: Collate,
         start_blocks: StartBlocks,
     ) -> None:
+        self._nodes = NodeAgreement(identity, config.loader.cache_dir)
+        self._nodes.publish(None)  # Before the datasets are opened, which may take long.
         self.pipeline = Pipeline(config, split)
         self.reader: BatchReader | None = None  # None while no workers are running.
         self.receipts = Receipts()
@@ -74,6 +77,7 @@ class PlannedEpochs:
 
         It starts the workers if they are not running.
         """
+        self._nodes.catch_up()
         current = self._current_or_next_epoch()
         current.publish()  # Before the slow start, to replace what a crashed attempt published.
         epoch = self._loader_state.epoch
@@ -109,6 +113,7 @@ class PlannedEpochs:
         """Goes back to the loaded state, or to the beginning, after the rank has changed."""
         self.close()
         self._loader_state, self._current = LoaderState(), None
+        self._nodes.publish(None)
         if self._loaded_state is not None:
             self.load_state_dict(self._loaded_state)
 
@@ -141,7 +146,6 @@ class PlannedEpochs:
         pipeline = Pipeline(self._config, self._split, state, loader_state.epoch)
         if loader_state.has_all_ranks:  # The rest of the plan can then be sharded in any way.
             loader_state = LoaderState(loader_state.epoch, loader_state.ended or saved.is_finished)
-            pipeline = pipeline.rebalanced(identity.world_size)
         else:
             planned = pipeline.plan.state
             is_same_plan = (planned.names, planned.mix) == (saved.names, saved.mix)
@@ -156,6 +160,7 @@ class PlannedEpochs:
                     "rank's own with the same config, or pass a list of all ranks' states."
                 )
         self.close()
+        self._nodes.publish(saved.to_dict())
         self.pipeline, self._loaded_state = pipeline, state
         self._loader_state, self._current = loader_state, None
 
@@ -164,12 +169,13 @@ class PlannedEpochs:
         last = self._current
         if last and not last.has_ended:
             return last
+        if not last:
+            self._check_against_other_ranks()
+            self._deal_to_ranks()
         if last or self._loader_state.ended:
             self._loader_state = LoaderState(self._loader_state.epoch + 1)
             if self.reader:
                 self.reader.stats = Stats()
-        if not last:
-            self._check_against_other_ranks()
         loader_state = self._loader_state
         plan = self.pipeline.plan_for_epoch(loader_state.epoch)
         shard = self.pipeline.shard(plan, self._identity.rank, self._identity.world_size)
@@ -181,6 +187,16 @@ class PlannedEpochs:
         tracker, peeks = ProgressTracker(plan.state, shard), last.peeks if last else 0
         self._current = EpochProgress(name, loader_state.epoch, tracker, peeks)
         return self._current
+
+    def _deal_to_ranks(self) -> None:
+        """Plans for these ranks and their nodes, unless a state of only some has fixed the deal."""
+        if not self._loader_state.has_all_ranks:
+            return
+        is_unsharded = self._config.loader.shards == self.pipeline.plan.shards == 1
+        nodes = None if is_unsharded else self._nodes.settle()
+        self.pipeline = self.pipeline.for_ranks(self._identity.world_size, nodes)
+        if self._split != "validation":
+            self._nodes.remember(self.pipeline.plan)
 
     def _full_epoch_shard(self) -> RankShard:
         """Returns this rank's shard of an epoch in which nothing has been delivered yet."""

@@ -48,7 +48,7 @@ class ProgressStore:
         self._name = f"ingest/{name}/{start.epoch % 2}"
         self._rank, self._world_size = rank, world_size
         self.latest = self._start = start  # `latest` is this rank's most recent record.
-        self._store = _shared_store(world_size)
+        self._store = shared_store(world_size)
 
     def publish(self, record: ProgressRecord) -> None:
         """Stores this rank's record, under its step and as the latest.
@@ -141,13 +141,13 @@ def set_if_absent(name: str, value: str, world_size: int) -> str:
 
     No rank waits for another. Without a shared store, it returns `value`.
     """
-    if store := _shared_store(world_size):
+    if store := shared_store(world_size):
         with suppress(dist.DistError):
             return store.compare_set(f"ingest/{name}", "", value).decode()
     return value
 
 
-def _shared_store(world_size: int) -> dist.Store | None:
+def shared_store(world_size: int) -> dist.Store | None:
     """Returns the process group's store, or else torchrun's, if it has `world_size` ranks."""
     if world_size == 1:
         return None
@@ -157,8 +157,14 @@ def _shared_store(world_size: int) -> dist.Store | None:
         if dist.group.WORLD and hasattr(dist.group.WORLD, "get_group_store"):
             return dist.group.WORLD.get_group_store()
         return _store_at_master_address()  # For torch 2.7, which openpi pins.
+    return agent_store(world_size)
+
+
+def agent_store(world_size: int) -> dist.Store | None:
+    """Returns the store that torchrun runs, if it has started `world_size` ranks and not one."""
     environment = os.environ.get("TORCHELASTIC_USE_AGENT_STORE"), os.environ.get("WORLD_SIZE")
-    return _store_at_master_address() if environment == ("True", str(world_size)) else None
+    has_store = world_size > 1 and environment == ("True", str(world_size))
+    return _store_at_master_address() if has_store else None
 
 
 def _store_at_master_address() -> dist.Store | None:

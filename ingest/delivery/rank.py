@@ -1,7 +1,9 @@
 """Finds this process's rank and world size, whatever launched it."""
 
+import itertools
 import os
 import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ingest.errors import ConfigError
@@ -37,6 +39,10 @@ class RankIdentity:
                 "initialised, or set RANK, or pass rank= and world_size=."
             )
         return self._current.number
+
+    @property
+    def has_rank(self) -> bool:
+        return self._current.number is not None
 
     @property
     def world_size(self) -> int:
@@ -87,6 +93,30 @@ def find_rank() -> Rank:
     if declared_size is None or declared_size == found.world_size:
         return found
     return Rank(None, declared_size) if declared_size > 1 else _SINGLE_PROCESS
+
+
+def launcher_nodes(variables: Mapping[str, str], world_size: int) -> list[tuple[int, ...]]:
+    """Returns the ranks of each node as torchrun or srun most likely placed them, or [].
+
+    It uses only variables that are the same on all ranks, which LOCAL_WORLD_SIZE need not be.
+    """
+    ranks = range(world_size)
+    if "GROUP_WORLD_SIZE" in variables:
+        size, count, is_cyclic = variables.get("WORLD_SIZE"), variables["GROUP_WORLD_SIZE"], False
+    else:
+        size, count = (variables.get(f"SLURM_STEP_NUM_{name}", "") for name in ("TASKS", "NODES"))
+        is_cyclic = variables.get("SLURM_DISTRIBUTION", "").startswith("cyclic")
+    if (
+        size != str(world_size)
+        or not count.isdigit()
+        or not 1 < (nodes := int(count)) <= world_size
+    ):
+        return []
+    if is_cyclic:
+        return [tuple(ranks[node::nodes]) for node in range(nodes)]
+    each, spare = divmod(world_size, nodes)
+    starts = [node * each + min(node, spare) for node in range(nodes + 1)]
+    return [tuple(ranks[start:stop]) for start, stop in itertools.pairwise(starts)]
 
 
 def _from_slurm() -> Rank | None:

@@ -26,10 +26,12 @@ The other modules:
     build.py        Builds the Ray dataset.
     owned.py        Starts and controls a graph that only this process reads.
     growth.py       Decides when the pool grows, which pool_internals.py makes Ray do.
+    survey.py       Chooses the home nodes of Ray Train's ranks, and asks what they have cached.
     origin.py       Records in a dataset which graph it was built from.
     tracker.py      The coordinator's record of queued, in-flight and finished blocks.
     read_tasks.py   How many tokens each read task of the source emits.
     messages.py     The arguments and results of calls to the coordinator.
+    metrics.py      Publishes a loader's counters through Ray's metrics.
     stats_leak.py   A workaround for a memory leak in Ray Data.
     cluster/        Starts or joins Ray, and sizes the pool.
 """

@@ -9,8 +9,8 @@ import ray
 from ray.actor import ActorHandle
 from ray.data import ActorPoolStrategy, DataContext, Dataset
 
-from ingest.graph.cluster.pool import Pool, remote_options
-from ingest.graph.cluster.ray_internals import mark_as_our_graph
+from ingest.graph.cluster.pool import Pool, placed_options, remote_options
+from ingest.graph.cluster.ray_internals import free_cpus_by_node, mark_as_our_graph
 from ingest.graph.cluster.session import prepare_ray_data
 from ingest.graph.messages import ExecutionKey
 from ingest.graph.pool_internals import follow_demand
@@ -61,6 +61,8 @@ def build_dataset(
     prepare_ray_data()
     pool = graph.pool
     options = remote_options(pool, graph.pipeline.catalog.config.loader)
+    if pool.places:
+        options |= placed_options(pool, range(pool.initial_size), free_cpus_by_node())
     context = context.copy()
     _configure(context, graph, key)
     is_ordered = context.execution_options.preserve_order
@@ -76,6 +78,7 @@ def build_dataset(
             graph.cores,
             is_ordered,
             graph.will_decode,
+            pool.other_homes,
         ],
         batch_size=1,
         batch_format="pyarrow",

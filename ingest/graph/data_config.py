@@ -9,10 +9,13 @@ from ray.train import DataConfig
 from ingest.config import ConfigLike, as_config
 from ingest.errors import ConfigError
 from ingest.graph.build import Graph
+from ingest.graph.cluster.homes import place_pools, room_on_nodes, wants_homes
 from ingest.graph.cluster.pool import plan_pool
+from ingest.graph.cluster.ray_internals import free_cpus_by_node
 from ingest.graph.cluster.resources import snapshot_cluster
 from ingest.graph.coordinator import get_coordinator
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, build_with_origin
+from ingest.graph.survey import Survey
 from ingest.plan.work import PlannedWork, SamplerWork, Tasks, Work
 
 
@@ -36,6 +39,7 @@ class _StreamDataConfig(DataConfig):
     def __init__(self, preserve_order: bool) -> None:
         super().__init__()
         self._preserve_order, self._has_reserved_cpus = preserve_order, False
+        self._survey: Survey | None = None
 
     def configure(
         self,
@@ -85,11 +89,19 @@ class _StreamDataConfig(DataConfig):
     def _rank_graphs(self, name: str, whole: Graph, nodes: list[str]) -> list[Graph]:
         """Divides the work of `whole` into one graph per rank. `nodes` has each rank's node id."""
         pipeline, world_size = whole.pipeline, len(nodes)
+        loader, cluster = pipeline.catalog.config.loader, snapshot_cluster()
         works: list[Work]
+        survey = None
         if isinstance(whole.work, SamplerWork):
             works = [SamplerWork(whole.work.indices, 0, r, world_size) for r in range(world_size)]
         else:
-            pipeline = pipeline.rebalanced(world_size)  # A resumed plan may be left uneven.
+            # A validation dataset gets the homes of training, whose workers hold CPUs by now.
+            if not (self._survey and self._survey.is_current(nodes, cluster)):
+                self._survey = Survey.take(nodes, cluster, loader)
+            survey = self._survey
+            pipeline = pipeline.for_ranks(world_size, survey.nodes)
+            if pipeline.catalog.split != "validation":
+                survey.remember(pipeline.plan, loader.cache_dir)
             shards = [pipeline.shard(pipeline.plan, rank, world_size) for rank in range(world_size)]
             works = [PlannedWork(shard) for shard in shards]
         memory = pipeline.plan_memory(works[0], world_size)
@@ -98,18 +110,22 @@ class _StreamDataConfig(DataConfig):
         reserves = not self._has_reserved_cpus and (name == "train" or works[0].max_blocks is None)
         self._has_reserved_cpus |= reserves
         pool = plan_pool(
-            snapshot_cluster(),
-            pipeline.catalog.config.loader,
+            cluster,
+            loader,
             ranks=world_size,
             may_reserve=reserves,
             max_blocks=Tasks(works[0], memory.block_size).max_blocks,
             memory=memory,
             is_validation=pipeline.catalog.split == "validation",
         )
+        pools = [pool] * world_size
+        if survey and len(survey.nodes) > 1 and wants_homes(pipeline.plan.shards, pool, cluster):
+            room = room_on_nodes(cluster, free_cpus_by_node(), loader, world_size, memory.worker)
+            pools = place_pools(pool, survey.homes, room, loader.decode_workers is not None)
         # One coordinator could not keep up with hundreds of ranks, so each node gets its own.
         # The ranks on rank 0's node use the one that `stream` made.
         coordinators = [whole.coordinator if n == nodes[0] else get_coordinator(n) for n in nodes]
         return [
-            Graph(pipeline, work, memory, pool, coordinator)
-            for work, coordinator in zip(works, coordinators, strict=True)
+            Graph(pipeline, work, memory, own, coordinator)
+            for work, own, coordinator in zip(works, pools, coordinators, strict=True)
         ]

@@ -9,6 +9,7 @@ from ingest.config import ConfigLike, as_config
 from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.loader import Loader
 from ingest.delivery.rank import find_rank
+from ingest.graph import metrics
 from ingest.graph.cluster import interpreter_exit
 from ingest.graph.cluster.address import has_cluster
 from ingest.graph.growth import training_sources
@@ -88,6 +89,7 @@ def start_blocks(
     Raises:
         SetupError: The batches do not fit in the memory budget.
     """
+    metrics.enable()
     pipeline = pipeline.with_map_sample(map_sample)
     settings = pipeline.catalog.config.loader
     # A loader that one rank reads alone still shares the machine with the other ranks.

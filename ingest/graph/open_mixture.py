@@ -157,7 +157,7 @@ class OpenMixture:
                 "This process is one of several ranks, and each would get the same samples. Use "
                 "ingest.loader, or give the mixture's stream() to Ray Train."
             )
-        pipeline, collate = self._plan(split, state), make_collate(format, device)
+        pipeline, collate = self._plan(split, state).for_ranks(1), make_collate(format, device)
         shard = pipeline.shard(pipeline.plan)
         source = start_blocks(pipeline, PlannedWork(shard), prefetches=True)
         epoch = Epoch.for_shard(shard, shard.batch_size)

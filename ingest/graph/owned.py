@@ -1,6 +1,8 @@
 """Starts a graph that this process alone reads, and so may hold, resize and give new epochs."""
 
 import functools
+import math
+import os
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -16,15 +18,17 @@ from ray.exceptions import RayActorError
 from ingest.graph import pool_internals
 from ingest.graph.build import Graph, build_dataset, build_lock
 from ingest.graph.cluster import interpreter_exit
-from ingest.graph.cluster.pool import plan_pool
-from ingest.graph.cluster.resources import snapshot_cluster
+from ingest.graph.cluster.homes import place_own_pool, room_on_nodes, wants_homes
+from ingest.graph.cluster.pool import Pool, plan_pool
+from ingest.graph.cluster.ray_internals import free_cpus_by_node
+from ingest.graph.cluster.resources import Cluster, snapshot_cluster
 from ingest.graph.cluster.start import connect_rank, is_managed_ray
 from ingest.graph.coordinator import get_coordinator
 from ingest.graph.execution import Execution
 from ingest.graph.growth import PoolSizer, worker_limit
 from ingest.graph.messages import ExecutionKey
-from ingest.node_limits import cpu_affinity
-from ingest.plan.work import Start, Tasks, Work
+from ingest.node_limits import cpu_affinity, stated_ranks_on_node
+from ingest.plan.work import PlannedWork, Start, Tasks, Work
 from ingest.samples.block import Block
 from ingest.samples.memory import MemoryPlan, require_room
 from ingest.samples.pipeline import Pipeline
@@ -73,11 +77,28 @@ def start(
         )
         if len(cluster.nodes) == 1 or loader.memory_gb:  # Or the workers use other nodes' memory.
             require_room(memory, loader, pool.initial_size, world_size)
+        if isinstance(work, PlannedWork) and wants_homes(pipeline.plan.shards, pool, cluster):
+            pool = _at_home(pool, cluster, pipeline, memory, work.first.rank)
         pool = replace(pool, initial_size=pool.size) if starts_full else pool
         cores = cpu_affinity(psutil.Process()) if is_managed_ray() else None
         graph = Graph(pipeline, work, memory, pool, get_coordinator(), cores)
         context = context or DataContext.get_current()
         return run(graph, context, is_persistent=is_persistent, first_block=first_block)
+
+
+def _at_home(
+    pool: Pool, cluster: Cluster, pipeline: Pipeline, memory: MemoryPlan, rank: int
+) -> Pool:
+    """Places one rank's pool on its own node first, and then on its part of the CPU nodes."""
+    plan, loader = pipeline.plan, pipeline.catalog.config.loader
+    room = room_on_nodes(cluster, free_cpus_by_node(), loader, pool.ranks, memory.worker)
+    per_shard = math.ceil(pool.ranks / plan.shards)
+    ranks_here = stated_ranks_on_node(os.environ) or per_shard
+    # The CPU nodes go with the shards, which another rank may have in the next run.
+    start = min((start for start, _, _ in plan.holding([rank])), default=0)
+    order = (round(start * pool.ranks) + rank % per_shard) % pool.ranks
+    own = ray.get_runtime_context().get_node_id()
+    return place_own_pool(pool, cluster, room, own, ranks_here, order)
 
 
 def run(

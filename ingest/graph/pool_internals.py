@@ -6,6 +6,7 @@ file uses private names, and pyproject.toml caps Ray's version. tests/graph chec
 """
 
 import dataclasses
+import functools
 import time
 import weakref
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ import ray
 from ray.data import DataContext
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 
-from ingest.graph.cluster.pool import Pool
+from ingest.graph.cluster.pool import Pool, placed_options
+from ingest.graph.cluster.ray_internals import free_cpus_by_node
 from ingest.graph.growth import PoolSizer, Reading
 
 _KEY = "ingest.pool"
@@ -47,6 +49,8 @@ class _ResizePools(ExecutionCallback):
         (actors,), now = operator.get_autoscaling_actor_pools(), time.monotonic()
         if operator not in self._unread:
             self._unread[operator] = _UnreadBlocks(actors.min_size(), actors.max_size())
+            if settings.pool.places:  # The public `ray_remote_args_fn` is deprecated, and warns.
+                operator._ray_remote_args_fn = functools.partial(_place, settings.pool, actors)
         unread = self._unread[operator]
         wait_s: float | None
         if (sizer := sizers.get(settings.execution)) is None:
@@ -72,6 +76,12 @@ class _ResizePools(ExecutionCallback):
         )
         bounds = dict.fromkeys(("min_size", "max_size", "initial_size"), sizer.size)
         actors._config = dataclasses.replace(actors._config, **bounds)
+
+
+def _place(pool: Pool, actors: Any) -> dict[str, Any]:
+    """Returns the options of the next worker. Ray calls it just before it starts one."""
+    number = actors.current_size()
+    return placed_options(pool, range(number, number + 1), free_cpus_by_node())
 
 
 class _UnreadBlocks:

@@ -24,6 +24,7 @@ from ingest.plan.work import BlockSpec
 from ingest.samples.maker import BlockCancelled, BlockMaker
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
+from ingest.storage.cache.node_cache import NodeCache
 
 
 class ReadAndDecode:
@@ -37,9 +38,11 @@ class ReadAndDecode:
         cores: list[int] | None,
         is_ordered: bool,
         will_decode: bool,
+        other_homes: tuple[str, ...],
     ) -> None:
         if cores:
             set_cpu_affinity(cores)
+        NodeCache.is_guest = ray.get_runtime_context().get_node_id() in other_homes
         self._pipeline, self._coordinator, self._key = pipeline, coordinator, key
         self._maker = BlockMaker(
             pipeline.catalog,

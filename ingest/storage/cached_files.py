@@ -115,6 +115,7 @@ class _CachedFile(File):
         """Reads from one chunk, which it may fetch. Returns None if the cache is bypassed."""
         chunk_bytes = min(_CHUNK_BYTES, self.size - number * _CHUNK_BYTES)
         path, slots = self._entry_path(number), math.ceil(chunk_bytes / _SLOT_BYTES)
+        self._cache.note_lookup(path)
         chunk = SlotFile(path, self.version(), slots, min(_SLOT_BYTES, chunk_bytes))
         if (piece := _read(chunk, chunk_bytes, start, length)) is not None:
             return piece

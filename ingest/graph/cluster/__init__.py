@@ -10,6 +10,7 @@ health.py           Detects that Ray has died, and keeps the trainer alive to sa
 cleanup_process.py  Kills what is left of a private Ray when the trainer exits.
 resources.py        A snapshot of the cluster's CPUs and GPUs.
 pool.py             Sizes and places a pool of workers, from that snapshot.
+homes.py            Keeps the workers of a sharded plan on the nodes that have their frames.
 tasks.py            Runs the parts of a one-off job, such as `ingest check`, as Ray tasks.
 failures.py, logs.py, ray_internals.py   Ray's errors, its log lines and its private names.
 """

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,9 @@ class Pool:
     initial_size: int = 1  # It grows from this while the trainer waits.
     cluster_cpus: float = 0  # All the CPUs of the cluster, when this pool was planned.
     ranks: int = 1  # How many such pools divide the CPUs that join.
+    # With shards: the node of each worker as the pool grows, and the nodes of the other shards.
+    places: tuple[str, ...] = ()
+    other_homes: tuple[str, ...] = ()
 
     def size_with(self, cluster_cpus: float) -> int:
         """Returns the most workers that this rank may have, if the cluster now has so many CPUs."""
@@ -135,8 +139,7 @@ def remote_options(pool: Pool, loader: LoaderConfig) -> dict[str, Any]:
     if pool.gpus:
         options["num_gpus"] = pool.gpus
     if pool.nodes:
-        options["label_selector"] = {"ray.io/node-id": f"in({','.join(pool.nodes)})"}
-        options["fallback_strategy"] = [{"label_selector": {}}]  # For when those nodes are lost.
+        options |= _confined("in", pool.nodes)
     if loader.runtime_env:
         try:
             RuntimeEnv(**loader.runtime_env)
@@ -148,3 +151,27 @@ def remote_options(pool: Pool, loader: LoaderConfig) -> dict[str, Any]:
             ) from None
         options["runtime_env"] = loader.runtime_env
     return options
+
+
+def placed_options(pool: Pool, workers: range, free: Mapping[str, float]) -> dict[str, Any]:
+    """Returns what overrides `remote_options` for the workers with these numbers, given `places`.
+
+    A worker that is tied to a node reserves a CPU only if that node still has enough `free` for the
+    rest of the pool, or it might wait for ever.
+    """
+    if not (nodes := dict.fromkeys(pool.places[workers.start : workers.stop])):
+        if pool.nodes:
+            return {"num_cpus": pool.cpus} | _confined("in", pool.nodes)
+        return {"num_cpus": pool.cpus} | _confined("!in", [pool.places[0], *pool.other_homes])
+    node, *others = nodes
+    needed = max(len(workers), pool.places[workers.start :].count(node))
+    has_room = not others and free.get(node, 0) >= needed
+    return {"num_cpus": pool.cpus if has_room else 0} | _confined("in", nodes)
+
+
+def _confined(operator: str, nodes: Iterable[str]) -> dict[str, Any]:
+    """Returns the options that select nodes by id, or any node if there is no such node left."""
+    return {
+        "label_selector": {"ray.io/node-id": f"{operator}({','.join(nodes)})"},
+        "fallback_strategy": [{"label_selector": {}}],
+    }

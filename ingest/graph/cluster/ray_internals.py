@@ -21,6 +21,7 @@ from unittest import mock
 import ray
 from ray._private import auto_init_hook, external_storage, log, ray_constants, services, worker
 from ray._private.node import Node
+from ray._private.state import available_resources_per_node
 
 if TYPE_CHECKING:
     from ray.data import DataContext
@@ -296,3 +297,8 @@ def _executors() -> list[Any]:
 def skip_crash_report() -> None:
     """Keeps Ray's `sys.excepthook` from waiting for a dead GCS before it prints a traceback."""
     ray._private.state.state.add_worker = lambda *_: True
+
+
+def free_cpus_by_node() -> dict[str, float]:
+    """Returns the CPUs that nothing has reserved, by the id of each node that is alive."""
+    return {node: free.get("CPU", 0) for node, free in available_resources_per_node().items()}

@@ -21,6 +21,7 @@ class Node:
     cpus: float
     has_accelerator: bool = False
     memory: float = math.inf  # In bytes, including its object store.
+    address: str = ""  # Unlike the id, it is the same after Ray has restarted.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def snapshot_cluster(world_size: int = 1) -> Cluster:
 def _as_node(node: dict[str, Any]) -> Node:
     resources = node["Resources"]
     memory = resources.get("memory", 0) + resources.get("object_store_memory", 0)
-    return Node(node["NodeID"], resources["CPU"], ACCELERATOR_LABEL in node["Labels"], memory)
+    has_accelerator, address = ACCELERATOR_LABEL in node["Labels"], node["NodeManagerAddress"]
+    return Node(node["NodeID"], resources["CPU"], has_accelerator, memory, address)
 
 
 def _settled_free_resources(total: tuple[float, float]) -> tuple[float, float]:

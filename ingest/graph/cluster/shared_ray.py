@@ -27,9 +27,8 @@ from filelock import FileLock, Timeout
 from ingest.errors import SetupError
 from ingest.graph.cluster.spawn import popen
 from ingest.node_limits import cpu_affinity
+from ingest.storage.once_per_node import run_identity
 
-# These variables are the same for all ranks of one run, and distinguish it from other runs.
-_RUN_IDS = "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID"
 _JOIN_TIMEOUT_S = 600.0  # Where locking fails, filelock 3.18 would otherwise wait for ever.
 _HEAD_EXIT_TIMEOUT_S = 20.0
 _last_joined: str | None = None  # The address file of the Ray that this process joined last.
@@ -82,8 +81,7 @@ def join_lock(run_folder: Path) -> FileLock:
 
 def _run_folder() -> Path:
     """Returns this run's folder. Its path includes the host, since nodes may share a TMPDIR."""
-    run = [os.environ.get(name, "") for name in _RUN_IDS]
-    identity = [sys.executable, os.environ.get("RAY_TMPDIR"), run if any(run) else os.getppid()]
+    identity = [sys.executable, os.environ.get("RAY_TMPDIR"), run_identity()]
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     host = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
     return Path(tempfile.gettempdir(), f"ingest-ray-{os.getuid()}-{host}", digest)

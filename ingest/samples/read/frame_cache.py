@@ -51,6 +51,7 @@ class CachedFootage:
         for frame in sorted(frames):
             by_file.setdefault(frame // self._per_file, []).append(frame % self._per_file)
         for part, slots in by_file.items():
+            self._cache.note_lookup(self._file(part).path)
             if written := self._file(part).written(slots, reads_ahead=True):
                 self._prefetched[part] = written
 

@@ -35,6 +35,12 @@ def why_not_local(folder: Path) -> str | None:
     return None
 
 
+def may_be_shared(folder: Path) -> bool:
+    """Returns whether `folder` is on a file system that other machines may have mounted too."""
+    mount = _mount_of(folder)
+    return mount is not None and mount.fstype not in _LOCAL | _MEMORY
+
+
 def _mount_of(path: Path) -> Any:
     """Returns psutil's record of the mount that holds `path`, or None."""
     real = Path(os.path.realpath(path))

@@ -4,10 +4,12 @@ Entries are admitted first come, first served, each at its full size. They lie i
 for each dataset and kind of content. Only namespaces that no running process uses are evicted. So
 when a run's data does not fit, a fixed part of it stays cached and hits in every pass. Under LRU,
 a shuffled pass would evict most frames before it came back to them, and pay for writing them all.
+The exception is entries that a node has no more use for since its shards changed (review.py).
 
     FOLDER/count            The bytes in use. It is a hint that saves listing the files.
     FOLDER/lock             Held by whoever changes the count.
     FOLDER/claims           Empty. A lock on one of its bytes marks work that is under way.
+    FOLDER/review           Empty. Entries that are older have not been used in the review.
     FOLDER/users/NAME       Lists a run's namespaces. Its processes hold a shared lock on it.
     FOLDER/NAMESPACE/about  The namespace's description, for `ingest cache`.
     FOLDER/NAMESPACE/NAME   An entry: a `SlotFile`, or a folder of copies.py.
@@ -28,15 +30,18 @@ from typing import Any
 import xxhash
 
 from ingest.storage.cache import locks
+from ingest.storage.cache.review import Review
 from ingest.storage.cache.slots import SlotFile
 
 _USERS, _COUNT, _DESCRIPTION, LOCK = "users", "count", "about", "lock"
 _COUNT_FORMAT = struct.Struct("<qqd")  # The bytes, the disk's capacity, and when that was measured.
 _RECOUNT_S = 60.0  # The count misses files that others delete, so it is redone this often.
 _BACKOFF_S = 5.0  # After a refusal, a process does not ask for as much room for this long.
+_NO_REFUSAL = -_BACKOFF_S, 0, 0.0
 _BOOKKEEPING_BYTES = 16 << 10  # This much of the limit is for `count` and `users`.
 # Whatever the limit, a twentieth of the disk stays free, or this much if that is less.
 _MAX_KEPT_FREE_BYTES = 10 << 30
+_GUEST_HEADROOM = 0.5
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,10 @@ def file_name(key: object) -> str:
 class NodeCache:
     """A folder of cache entries. Thread-safe. A disk error is never raised: it refuses room."""
 
+    # Set in a worker on a node that has other shards. It then evicts nothing, and adds entries only
+    # while most of the room is free, which the node's own frames may need.
+    is_guest = False
+
     def __init__(
         self, folder: Path, limit: Callable[[int], int], namespaces: Collection[CacheNamespace]
     ) -> None:
@@ -69,11 +78,12 @@ class NodeCache:
         """
         self.folder, self._limit_for = folder, limit
         self._claims = folder / "claims"
+        self._review = Review(folder)
         self._namespaces = {namespace.name: namespace for namespace in namespaces}
         self._user_file = folder / _USERS / file_name(sorted(self._namespaces))
         self._release: Callable[[], object] = lambda: None
         self._held_inode: int | None = None  # Of the user file, once this process holds it.
-        self._last_refusal = -_BACKOFF_S, 0, 0.0  # Its time, size and headroom.
+        self._last_refusal = _NO_REFUSAL  # Its time, size and headroom.
         self.limit = 0
         self.problem: str | None = None  # Why the folder cannot be used, if it cannot.
         try:
@@ -94,6 +104,14 @@ class NodeCache:
     def claim(self, keys: Iterable[int]) -> AbstractContextManager[bool]:
         """Tries to claim work for a `with` block, which gets False if another is doing it."""
         return locks.claim(self._claims, keys)
+
+    def note_lookup(self, entry: Path) -> None:
+        """Records that an entry is wanted, whether or not it exists."""
+        if not self.is_guest:
+            had_settled = self._review.has_settled
+            self._review.note_lookup(entry)
+            if self._review.has_settled and not had_settled:
+                self._last_refusal = _NO_REFUSAL
 
     def admit(self, file: SlotFile, headroom: float = 0) -> bool:
         """Creates the file, with empty slots, if there is room. Returns whether it now exists.
@@ -139,7 +157,7 @@ class NodeCache:
         described = namespace / _DESCRIPTION
         text = "" if described.exists() else self._namespaces[namespace.name].description
         size += len(os.fsencode(text))
-        room = int(self._room(count) * (1 - headroom))
+        room = int(self._room(count) * (1 - max(headroom, _GUEST_HEADROOM * self.is_guest)))
         if size > room:
             return False
 
@@ -148,9 +166,11 @@ class NodeCache:
 
         if shortage() > 0:
             count.refresh()
-        if shortage() > 0:
+        if shortage() > 0 and not self.is_guest:
             # This evicts more than is needed now, since finding the files takes a while.
             self._evict(shortage() + room // 20, count, keep_ours=True)
+        if shortage() > 0 and self._review.has_settled:
+            self._evict_unused(shortage() + room // 20, count)
         if shortage() > 0:
             return False
         count.add(size)  # This comes first, so that a kill leaves the count too high, not too low.
@@ -183,6 +203,19 @@ class NodeCache:
                 path.unlink(missing_ok=True)
             freed += bytes_in(namespace)
             shutil.rmtree(namespace)
+        count.add(-freed)
+
+    def _evict_unused(self, wanted_bytes: int, count: "_Count") -> None:
+        """Deletes entries of our namespaces that the review has found no use for."""
+        freed = 0
+        for path in (path for name in self._namespaces for path in self.folder.glob(f"{name}/*")):
+            if freed >= wanted_bytes:
+                break
+            if path.name not in (_DESCRIPTION, LOCK) and self._review.is_unused(path):
+                freed += _size(path)
+                path.unlink(missing_ok=True)
+        else:
+            self._review.end()
         count.add(-freed)
 
     def _namespaces_in_use(self) -> set[str]:

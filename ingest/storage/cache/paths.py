@@ -12,8 +12,10 @@ from ingest.storage.cache.disks import why_not_local
 
 # The number in a name changes with the format of the entries.
 FRAMES, REMOTE_FILES, TABLE_SUFFIX = "ingest-frames-1", "ingest-remote-1", ".ingest"
+SCANS = "ingest-scans-1"
 FREE_DISK_SHARE = 0.25  # For frames, unless loader.frame_cache_gb is set.
 _REMOTE_FRACTION = 0.75  # Of loader.cache_dir_gb. The rest is left for tables, which matter more.
+_SCANS_FRACTION = 0.25  # Of loader.cache_dir_gb, and in addition to it.
 NO_FOLDER = Path(os.devnull)  # Nothing can be read or written below it.
 
 
@@ -67,6 +69,11 @@ def remote_files_limit(loader: LoaderConfig) -> int:
     """Returns the bytes for remote files, which share `loader.cache_dir_gb` with the tables."""
     whole = int(loader.cache_dir_gb * 2**30)
     return min(int(_REMOTE_FRACTION * whole), whole - table_bytes(cache_folder(loader.cache_dir)))
+
+
+def scans_limit(loader: LoaderConfig) -> int:
+    """Returns the bytes for the indexes of raw recordings."""
+    return int(_SCANS_FRACTION * loader.cache_dir_gb * 2**30)
 
 
 def table_bytes(folder: Path) -> int:

@@ -18,8 +18,6 @@ from ingest.storage.cache.locks import lease
 from ingest.storage.cache.node_cache import CacheNamespace, NodeCache, file_name
 from ingest.storage.files import File
 
-SCANS = "ingest-scans-1"
-_FRACTION = 0.25  # Of loader.cache_dir_gb.
 _DIGEST_BYTES = 16
 
 
@@ -31,7 +29,7 @@ class ScanCache:
     """
 
     def __init__(self, loader: LoaderConfig) -> None:
-        self._setting, self._limit = loader.cache_dir, int(_FRACTION * loader.cache_dir_gb * 2**30)
+        self._setting, self._limit = loader.cache_dir, paths.scans_limit(loader)
         # Each holds a descriptor, and a mixture may have thousands of datasets.
         self._writer = cachetools.cached(cachetools.LRUCache(8), lock=threading.Lock())(self._open)
 
@@ -39,7 +37,7 @@ class ScanCache:
         """Returns a file's table, and whether it is mapped. One process builds, and others wait."""
         about = f"{scrubbed(file.store.location)}, scanned"
         namespace = CacheNamespace.of(about, file.store.identity)
-        folder = paths.cache_folder(self._setting) / SCANS
+        folder = paths.cache_folder(self._setting) / paths.SCANS
         path, version = folder / namespace.name / file_name((file.name, key)), file.version()
         if (table := _find(path, version)) is not None:
             return table, True
