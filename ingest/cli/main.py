@@ -17,7 +17,7 @@ from ingest.cli.common import ConfigPath, Json, Overrides, load, run_job
 from ingest.training.summary import format_summary
 
 app = typer.Typer(
-    help="Stream LeRobot datasets into training. Start with `ingest init` or `ingest demo`.",
+    help="Stream robot datasets into training. Start with `ingest init` or `ingest demo`.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -95,16 +95,26 @@ def prepare(
     config: ConfigPath,
     out: Annotated[str, typer.Option(help="Folder or URL for the new datasets and their config.")],
     overrides: Overrides = None,
+    fps: Annotated[
+        float | None, typer.Option(help="The rate of recordings whose files state none.")
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(help="The instruction of recordings whose files have none.")
+    ] = None,
+    full_size: Annotated[
+        bool, typer.Option("--full-size", help="Keep the stored size, whatever the streams' is.")
+    ] = False,
     min_psnr: Annotated[float, typer.Option(help="Minimum PSNR of each video, in dB.")] = 40.0,
     as_json: Json = False,
 ) -> None:
-    """Rewrite datasets at training size, for faster loading.
+    """Convert datasets of any format to LeRobot v3.0, at training size or full size.
 
-    Only the features that the streams use are copied, and the source is not changed. Run the same
-    command again to resume an interrupted job.
+    A config's streams say what is copied, and at which size. A dataset's own path copies all of it.
+    The source is not changed. Run the same command again to resume an interrupted job.
     """
-    loaded = load(config, overrides)
-    job = partial(ingest.prepare, loaded, out, min_psnr=min_psnr)
+    given = {"mixture.datasets.*.fps": fps, "mixture.datasets.*.task": task}
+    loaded = load(config, overrides).replace({k: v for k, v in given.items() if v is not None})
+    job = partial(ingest.prepare, loaded, out, min_psnr=min_psnr, full_size=full_size)
     run_job(job, as_json, text.prepare)
 
 

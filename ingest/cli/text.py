@@ -128,9 +128,22 @@ def prepare(result: Result) -> str:
     for d in result["datasets"]:
         lines.append(
             f"{d['name']}: {d['episodes']:,} episodes, {d['frames']:,} frames, "
-            f"{d['source_bytes'] / 1e6:,.1f} MB -> {d['bytes'] / 1e6:,.1f} MB"
+            f"{d['source_bytes'] / 1e6:,.1f} MB -> {d['bytes'] / 1e6:,.1f} MB in {d['path']}"
         )
-        lines += [f"  {key}: PSNR {value:.1f} dB" for key, value in d["psnr_db"].items()]
+        for key, sources in d["features"].items():
+            notes = [f"from {' + '.join(sources)}"] if sources != [key] else []
+            notes += [f"PSNR {d['psnr_db'][key]:.1f} dB"] if key in d["psnr_db"] else []
+            lines += [f"  {key}: {', '.join(notes)}"] if notes else []
+        lines += [
+            f"  It has no {key}, which most of LeRobot's policies need. To choose one, list it in "
+            "sample.streams with its source."
+            for key in d["lacks"]
+        ]
+        if d["turned"]:
+            lines.append(
+                f"  Rotated or flipped: {', '.join(d['turned'])}. A policy that is trained without "
+                "the new config needs the robot's frames turned likewise."
+            )
     if result["parts_kept"]:
         lines.append(f"{result['parts_kept']} parts were there already.")
     if secrets := result["secrets_left_out"]:

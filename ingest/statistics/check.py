@@ -115,13 +115,20 @@ def _changed_setting(record: DatasetRecord, target: StatsTarget) -> str | None:
                 return f"{of}without this dataset's {name!r}"
             continue
         sources = provenance.source_spellings(target.config, target.settings, name, target.dataset)
-        if not set(sources) & set(recorded := record.streams[name].sources):
+        recorded = record.streams[name].sources
+        if not (set(sources) & set(recorded) or _is_renamed_copy(record, target)):
             return f"{of}with the source {recorded[0]} for {name!r}, which is now {sources[0]}"
         old = record.streams[name].settings.get("rescale", "none")
         settings = provenance.stream_settings(target.config, target.settings, name)
         if old != (now := settings.get("rescale", "none")):
             return f"{of}with rescale: {old} for {name!r}, which is now {now}"
     return _changed_window_or_delta(record, target)
+
+
+def _is_renamed_copy(record: DatasetRecord, target: StatsTarget) -> bool:
+    """Tells whether the recorded values lie under other keys here, as `prepare` converts them."""
+    is_comparable = record.path != target.path and record.streams.keys() >= set(target.streams)
+    return is_comparable and bool(_has_recorded_values(record, target))
 
 
 def _changed_transform(record: DatasetRecord, target: StatsTarget) -> str | None:

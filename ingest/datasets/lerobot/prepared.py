@@ -1,16 +1,22 @@
 """The record that `ingest prepare` leaves in a dataset, of where that dataset came from."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from ingest.config import limits
+from pydantic import ValidationError
+
+from ingest.config import PictureConfig, limits
+from ingest.datasets.features import Feature
 from ingest.datasets.json_files import parse_json
 from ingest.errors import DataError
 from ingest.storage.files import Store
 
 _NAME = ".prepare/job.json"
 _VERSION = 2
+# In a video's `info`: the `rotate` and `flip` that were applied to its frames.
+TURN = "ingest.applied"
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,13 @@ def read_origin(store: Store) -> Origin | None:
             f"{store.label(_NAME)} is not a record that this release writes ({error}). Upgrade "
             "ingest if a later one prepared the dataset, or else prepare it again."
         ) from None
+
+
+def applied_turn(camera: Feature) -> PictureConfig | None:
+    """Returns the `pictures` entry of a video that `prepare` has rotated or flipped."""
+    with suppress(KeyError, TypeError, ValidationError):
+        return PictureConfig(**camera.declared["info"][TURN], applied=True)
+    return None
 
 
 def write_origin(store: Store, origin: Origin) -> None:

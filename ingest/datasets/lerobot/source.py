@@ -1,7 +1,8 @@
 """What LeRobot's two kinds of storage share: the metadata, the videos and the images."""
 
+import json
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from ingest.datasets.lerobot import meta
 from ingest.datasets.lerobot.diagnosis import misplaced
 from ingest.datasets.lerobot.episodes import PlacedEpisodes, read_episodes
 from ingest.datasets.lerobot.images import ImageColumn
-from ingest.datasets.lerobot.prepared import read_origin
+from ingest.datasets.lerobot.prepared import applied_turn, read_origin
 from ingest.datasets.lerobot.spans import FileEntries
 from ingest.datasets.pictures import Footage, Pictures
 from ingest.datasets.rows import open_table
@@ -35,6 +36,7 @@ class LeRobotSource(VideoFileSource):
 
     def read_metadata(self, cameras: Collection[Feature]) -> None:
         store, info, config = self.store, self.info, self.config
+        self.warnings = []
         videos = [camera.key for camera in cameras if camera.is_video]
         self.episodes = episodes = read_episodes(
             store, info, videos, config.skip_unfinished_files, self._recount_empty
@@ -44,6 +46,7 @@ class LeRobotSource(VideoFileSource):
         label, texts = meta.read_task_texts(store, info)
         are_informative = meta.are_lists_informative(texts, episodes)
         self.task_table = TaskTable(label, texts, config.task_from, are_informative)
+        self.warnings = [*self._unrepeated_turns(cameras), *self.warnings]
 
     def episode_facts(self) -> pa.Table:
         return meta.read_facts(self.store, self.info)
@@ -111,6 +114,17 @@ class LeRobotSource(VideoFileSource):
             (self.store.run_id, "spans", key, place.name),
             lambda: FileEntries(files, self, placement, episode_slot, video).spans(),
         )
+
+    def _unrepeated_turns(self, cameras: Collection[Feature]) -> Iterator[str]:
+        """Warns of each camera that `prepare` has turned, unless the config says so."""
+        for camera in cameras:
+            given = self.config.pictures.get(camera.key)
+            if (turn := applied_turn(camera)) and not (given and given.applied):
+                entry = json.dumps({camera.key: turn.model_dump(exclude_defaults=True)})
+                yield (
+                    f"`ingest prepare` has rotated or flipped {camera.key!r} already. For serving "
+                    f"to do the same to the robot's frames, set pictures: {entry} on this dataset."
+                )
 
     def _images(self, files: FileCache, episode_slot: int, key: str) -> ImageColumn:
         def load() -> ImageColumn:

@@ -1,6 +1,10 @@
-"""`ingest prepare`: a mixture comes in, and copies at training size go out, with their config.
+"""`ingest prepare`: a mixture of any formats comes in, and LeRobot v3.0 copies go out.
 
-The copies are LeRobot v3.0 datasets that hold only the features that the streams use. `layout.py`
-plans each one, and splits it into parts of one data file each. `part.py` writes one part, as a
-task. `run.py` runs the missing parts, and then writes the metadata.
+The copies hold only the features that the streams use.
+
+    layout    Plans a copy, with `columns` and `names`, and splits it into parts of one data file.
+    part      Writes one part, as a task. `frames` reads its source, and `video` encodes it.
+    finish    Writes a copy's metadata.
+    config    Builds the config that reads the copies.
+    run       Runs the missing parts, and then those two.
 """

@@ -1,29 +1,30 @@
-"""Plans what a prepared dataset holds, and the config entry that reads it."""
+"""Plans what a prepared dataset holds, and in which files."""
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.build import unprocessed_catalog
-from ingest.catalog.split import held_out
-from ingest.config import Config, DatasetConfig, Source
-from ingest.datasets.lerobot.prepared import Origin
+from ingest.catalog.parallel import io_map
+from ingest.config import PictureConfig, StreamConfig
+from ingest.datasets.features import Correction
+from ingest.datasets.lerobot.prepared import TURN, Origin
+from ingest.datasets.recordings.source import RecordingSource
 from ingest.datasets.tables.side_tables import SideFeature
 from ingest.datasets.videos import video_files_of
 from ingest.jobs.partitions import partition_episodes
-from ingest.jobs.write.meta import STANDARD_FEATURES, video_feature
+from ingest.jobs.prepare.columns import Columns
+from ingest.jobs.prepare.names import Names
+from ingest.jobs.prepare.video import GOP
+from ingest.jobs.write.meta import video_feature
 from ingest.samples.cameras.fit import fitted_size, inner_box
-from ingest.statistics.norm_stats import group_folder
 from ingest.storage.files import Store
 
-GOP = 4  # The longest GOP that the loader draws whole, so that it decodes no frame in vain.
 # The videos are H.264 in RGB. At training size 4:2:0 cannot reach 40 dB, and converting 4:4:4 YUV
 # takes longer than decoding it.
 _ENCODING = {"codec": "h264", "pix_fmt": "gbrp", "g": GOP}
@@ -31,17 +32,10 @@ _ENCODING = {"codec": "h264", "pix_fmt": "gbrp", "g": GOP}
 # it declares the nearest format that they accept.
 _DECLARED_ENCODING = _ENCODING | {"pix_fmt": "yuv444p", "crf": 12}
 _FILE_FRAMES = 5000
-# The curation rules may need columns that are not copied, so their results are kept as a table.
-CURATION_TABLE = ".prepare/curation.parquet"
+# A part of a converted dataset has at most about so many values: of colour, which decide how long
+# it takes, and in its rows, which it holds in memory.
+_PART_COLOUR_VALUES, _PART_ROW_VALUES = 4 << 30, 32 << 20
 _SIGNED_SETTINGS = ("video_clock", "episodes_overlap", "task_from", "pixels", "format_args")
-# A dataset's entry loses these settings, which the copy has applied or which no longer hold.
-_DROPPED = (
-    *("episodes", "exclude_episodes", "tactile", "rename", "sources", "frame_ranges"),
-    *("tolerance_s", "skip_timestamp_check", "align", "storage_options", "validation_episodes"),
-    *("video_clock", "task_from", "pixels", "skip_unfinished_files", "commit"),
-    *("format", "format_args", "grew_at", "camera_lag"),
-    *("tables", "where", "frame_weight", "drop_idle"),
-)
 
 
 @dataclass(frozen=True)
@@ -49,6 +43,7 @@ class Camera:
     """A camera of the prepared dataset, which stores its frames without their padding."""
 
     key: str  # The feature's key in the prepared dataset.
+    source_key: str
     stream: str  # The first stream that it serves.
     box: tuple[slice, slice]  # The part of that stream's frame that is not padding.
 
@@ -57,74 +52,105 @@ class Camera:
         return self.box[0].stop - self.box[0].start, self.box[1].stop - self.box[1].start
 
 
+def is_converted(dataset: DatasetEntry) -> bool:
+    """Returns whether a dataset is in a built-in raw format, whose features get LeRobot's keys."""
+    return isinstance(dataset.source, RecordingSource)
+
+
 class Layout:
-    """The plan of one prepared dataset: `dataset` is read, and `out`, below `root`, is written."""
+    """The plan of one prepared dataset: `dataset` is read, and `out` is written."""
 
     def __init__(
-        self, catalog: Catalog, dataset: DatasetEntry, root: Store, min_psnr: float
+        self, catalog: Catalog, dataset: DatasetEntry, out: Store, min_psnr: float, full_size: bool
     ) -> None:
-        self.dataset, self.min_psnr = dataset, min_psnr
+        self.dataset, self.out, self.min_psnr = dataset, out, min_psnr
         self.has_rules = bool(catalog.config.mixture.rules(dataset.config))
-        self.out = root.subfolder(group_folder(dataset.name))
-        self.catalog = unprocessed_catalog(catalog, dataset)  # At training size, without windows.
-        self.parts = partition_episodes(dataset, _FILE_FRAMES)  # Each output file's episode slots.
-        self.tables = {  # The features that are copied as columns.
-            key: feature
-            for key, feature in dataset.features.items()
-            if not feature.is_camera and key not in STANDARD_FEATURES
-        }
+        names = Names() if is_converted(dataset) else None
+        self.columns = Columns(dataset, names, are_listed=bool(catalog.config.sample.streams))
+        # It has the sizes to store, and no windows.
+        self.catalog = unprocessed_catalog(_unsized(catalog) if full_size else catalog, dataset)
         self.cameras: dict[str, Camera] = {}  # By stream. Streams of the same pixels share one.
-        self.depth_cameras: dict[str, Camera] = {}  # By key. They are copied as they are.
-        self._plan_cameras(catalog)
-        self.distinct_cameras = list({c.key: c for c in self.cameras.values()}.values())
+        self._plan_cameras(names)
+        distinct = {camera.key: camera for camera in self.cameras.values()}.values()
+        kinds = {c.key: dataset.features[c.source_key].kind for c in distinct}
+        self.colour_cameras = [c for c in distinct if kinds[c.key] in ("video", "image")]
+        # Depth is copied as it is stored.
+        self.depth_images = [c for c in distinct if kinds[c.key] == "depth_image"]
+        self.depth_videos = [c for c in distinct if kinds[c.key] == "depth"]
+        self.depth_cameras = [c for c in distinct if c not in self.colour_cameras]
         self.depth_files: dict[str, dict[str, int]] = {}  # By key, each source file's new number.
-        for key in (key for key, feature in dataset.features.items() if feature.kind == "depth"):
+        for camera in self.depth_videos:
             source, slots = video_files_of(dataset.source), dataset.selection.episode_slots
-            names = dict.fromkeys(source.video_place(slot, key).name for slot in slots)
-            self.depth_files[key] = {name: number for number, name in enumerate(names)}
+            files = dict.fromkeys(source.video_place(s, camera.source_key).name for s in slots)
+            self.depth_files[camera.key] = {name: number for number, name in enumerate(files)}
+        self.parts = partition_episodes(dataset, self._part_frames())  # Each one's episode slots.
 
-    def _plan_cameras(self, catalog: Catalog) -> None:
+    def _plan_cameras(self, names: Names | None) -> None:
         """Chooses the key and the size under which each stream's camera is stored."""
         distinct: dict[tuple[Any, ...], Camera] = {}
         for name, binding in self.dataset.bindings.items():
-            stream, key, shape = catalog.streams[name], binding.feature.key, binding.feature.shape
+            stream, key, shape = self.catalog.streams[name], binding.feature.key, binding.shape
             if not stream.is_camera:
                 continue
             size, fit = (stream.step_shape[1], stream.step_shape[2]), stream.config.fit
             inner = size if fit == "crop" else fitted_size((shape[1], shape[2]), size, fit)
-            if stream.kind == "depth":
-                self.depth_cameras[key] = Camera(key, name, inner_box(inner, size, fit))
-                continue
-            if fitted_size(inner, size, fit) != inner:  # Reading would scale it a second time.
-                inner = size
-            copies = sum(key == other for other, *_ in distinct)
-            new_key = f"{key}.{copies + 1}" if copies else key
-            camera = Camera(new_key, name, inner_box(inner, size, fit))
-            self.cameras[name] = distinct.setdefault((key, size, fit), camera)
+            is_depth = stream.kind == "depth"
+            if not is_depth and fitted_size(inner, size, fit) != inner:
+                inner = size  # Reading would scale it a second time.
+            if (form := (key,) if is_depth else (key, size, fit)) not in distinct:
+                copies = sum(key == other for other, *_ in distinct)
+                kept = f"{key}.{copies + 1}" if copies else key
+                new_key = names.of_camera(name) if names else kept
+                distinct[form] = Camera(new_key, key, name, inner_box(inner, size, fit))
+            self.cameras[name] = distinct[form]
+
+    def _part_frames(self) -> int:
+        if not is_converted(self.dataset):  # These parts are signed, so they never change.
+            return _FILE_FRAMES
+        colour = sum(3 * math.prod(camera.size) for camera in self.colour_cameras)
+        features = [f for f in self.dataset.features.values() if f.kind not in ("video", "image")]
+        in_rows = sum(math.prod(feature.shape) for feature in features)
+        limits = _PART_COLOUR_VALUES // max(colour, 1), _PART_ROW_VALUES // max(in_rows, 1)
+        return max(1, min(_FILE_FRAMES, *limits))
+
+    def turn_of(self, camera: Camera) -> dict[str, Any]:
+        """Returns the `rotate` and `flip` that lead from a robot's frames to the copy's."""
+        given = self.dataset.config.pictures.get(camera.source_key, PictureConfig())
+        return given.model_dump(include={"rotate", "flip"}, exclude_defaults=True)
 
     def features(self, encoding: Mapping[str, Any] = _DECLARED_ENCODING) -> dict[str, Any]:
         """Returns the features of info.json, with videos declared as `encoding`."""
-        stored, features = self.dataset.features, {}
-        for key, feature in self.tables.items():
-            dtype = "string" if feature.kind == "string" else feature.dtype
-            shape, names = list(feature.shape or [1]), feature.declared.get("names")
-            features[key] = {"dtype": dtype, "shape": shape, "names": names}
-        for camera in self.distinct_cameras:
+        features = {key: column.declaration() for key, column in self.columns.by_key.items()}
+        for camera in self.colour_cameras:
             features[camera.key] = video_feature(*camera.size, self.dataset.info.fps, **encoding)
-        return features | {key: stored[key].declared for key in self.depth_cameras}
-
-    def source_files(self) -> list[str]:
-        return self.dataset.source.stored_files(self.dataset.selection.episode_slots)
+            if turn := self.turn_of(camera):
+                features[camera.key]["info"][TURN] = turn
+        for camera in self.depth_cameras:
+            stored = self.dataset.features[camera.source_key]
+            axes = {"shape": [*stored.shape[1:], 1], "names": ["height", "width", "channels"]}
+            features[camera.key] = stored.declared | (axes if is_converted(self.dataset) else {})
+        return features
 
     @cached_property
-    def signature(self) -> str:
-        """A hash of the source's files and of every setting that changes the output.
+    def _source_files(self) -> tuple[str, int]:
+        """The signature, and the size of the source's files, which takes a request for each."""
+        dataset = self.dataset
+        names = dataset.source.stored_files(dataset.selection.episode_slots)
+        found = io_map(self.catalog.config)(dataset.store.info, names)
+        files = [(info.size, info.mtime_ns) for info in found]
+        return self._signature(files), sum(size or 0 for size, _ in files)
+
+    @property
+    def source_bytes(self) -> int:
+        return self._source_files[1]
+
+    def _signature(self, files: list[tuple[int, int]]) -> str:
+        """Hashes the source's files and every setting that changes the output.
 
         The prepared dataset stores it, and is recognised as this job's only while it stays equal.
         """
         dataset = self.dataset
-        fits = [self.catalog.streams[c.stream].config.fit for c in self.distinct_cameras]
-        files = [(i.size, i.mtime_ns) for i in map(dataset.store.info, self.source_files())]
+        fits = [self.catalog.streams[c.stream].config.fit for c in self.colour_cameras]
         tasks = {number: texts[-1] for number, texts in dataset.source.task_table.texts.items()}
         inputs = [
             *(dataset.store.location, dataset.config.align, tasks, self.min_psnr, fits),
@@ -134,52 +160,25 @@ class Layout:
         inputs += [setting for key in _SIGNED_SETTINGS if (setting := getattr(dataset.config, key))]
         sides = [f.table for f in dataset.features.values() if isinstance(f, SideFeature)]
         inputs += sorted({table.digest for table in sides if table})
+        cameras = [dataset.features[camera.source_key] for camera in self.colour_cameras]
+        inputs += [[c.key, *astuple(c.correction)] for c in cameras if c.correction != Correction()]
+        if is_converted(dataset):
+            parts = [column.parts for column in self.columns.by_key.values()]
+            inputs += [dataset.info.version, dataset.info.fps, dataset.config.max_age_s]
+            inputs += [[(part.feature.key, part.indices) for part in own] for own in parts]
+            inputs += [camera.source_key for camera in self.cameras.values()]
         return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
     @property
     def origin(self) -> Origin:
         """The record that the prepared dataset keeps of its source."""
         numbers = self.dataset.episodes.index[self.dataset.selection.episode_slots].tolist()
-        return Origin(self.signature, numbers, commit=self.dataset.store.commit)
+        return Origin(self._source_files[0], numbers, commit=self.dataset.store.commit)
 
-    def curation_table(self) -> pa.Table:
-        """Returns the weight of each prepared frame, which is 0 if the rules exclude it."""
-        selection, slots = self.dataset.selection, self.dataset.selection.episode_slots
-        lengths = self.dataset.episodes.length[slots]
-        firsts, (episode_slot, row) = np.cumsum(lengths) - lengths, selection.frame_indices()
-        weight = np.zeros(lengths.sum())
-        kept = firsts[np.searchsorted(slots, episode_slot)] + row
-        weight[kept] = 1 if selection.weights is None else selection.weights
-        episode = np.repeat(np.arange(len(slots)), lengths)
-        frame = np.arange(len(weight)) - firsts[episode]
-        return pa.table({"episode_index": episode, "frame_index": frame, "weight": weight})
 
-    def entry(self, config: Config) -> DatasetConfig:
-        """Returns the dataset's entry in the new config. Its episodes are renumbered from 0."""
-        dataset, streams = self.dataset, config.sample.streams or {}
-        given, episode_slots = dataset.config, dataset.selection.episode_slots
-        entry = given.model_dump(exclude_unset=True, exclude=set(_DROPPED))
-        entry |= {"path": self.out.location, "name": dataset.name}
-        if config.mixture.has_validation:
-            held = held_out(dataset.episodes, given, config.mixture)[episode_slots]
-            entry["validation_episodes"] = np.flatnonzero(held).tolist()
-        if self.has_rules:
-            entry |= {"tables": {"curation": CURATION_TABLE}, "frame_weight": "curation.weight"}
-        sources, lags = {}, {}
-        for name, binding in dataset.bindings.items():
-            stored = [(p.feature.key, p.indices) for p in binding.parts]
-            stored = [(self.cameras[name].key, None)] if name in self.cameras else stored
-            if lag := dataset.camera_lag.get(binding.feature.key):
-                lags[stored[0][0]] = lag
-            parts = tuple(Source(key=given.rename.get(k, k), indices=i) for k, i in stored)
-            if name in streams and parts != (streams[name].source or (Source(key=name),)):
-                sources[name] = parts
-        numbers, ranges = dataset.episodes.index[episode_slots].tolist(), given.frame_ranges
-        changes = {
-            "sources": sources,
-            "camera_lag": lags,
-            "pixels": {k: v for k, v in given.pixels.items() if k in self.depth_cameras},
-            "rename": {k: v for k, v in given.rename.items() if k in dataset.features},
-            "frame_ranges": {new: ranges[old] for new, old in enumerate(numbers) if old in ranges},
-        }
-        return DatasetConfig.model_validate(entry | {k: v for k, v in changes.items() if v})
+def _unsized(catalog: Catalog) -> Catalog:
+    """Returns the catalog with each camera at its stored size."""
+    cameras = {
+        k: replace(s, config=StreamConfig()) for k, s in catalog.streams.items() if s.is_camera
+    }
+    return replace(catalog, streams=catalog.streams | cameras)

@@ -2,40 +2,33 @@
 
 import io
 import json
-import math
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from typing import Any, cast
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import IO, Any, cast
 
-import av
 import numpy as np
 import PIL.Image
+import pyarrow as pa
 
 from ingest.arrays import Ints
 from ingest.datasets.features import Feature
 from ingest.datasets.pictures import Picture
 from ingest.datasets.videos import video_files_of
-from ingest.errors import ConfigError, DataError
-from ingest.jobs.prepare.layout import GOP, Camera, Layout
+from ingest.errors import DataError
+from ingest.jobs.prepare.frames import FrameReader
+from ingest.jobs.prepare.layout import Camera, Layout
+from ingest.jobs.prepare.video import GOP, MeasuredVideo, better_crf, choose_crf
 from ingest.jobs.write import statistics
-from ingest.jobs.write.encoding import Encoding, embed_images, encode_rows, encode_video
+from ingest.jobs.write.encoding import embed_images, encode_rows, new_file, writing
 from ingest.jobs.write.meta import Entry, file_name
-from ingest.plan.plan import Samples
 from ingest.samples.cameras import pixels
-from ingest.samples.maker import BlockMaker
-from ingest.samples.numbers.transforms import ValueTransforms
-from ingest.samples.report import Report
+from ingest.storage.files import Store
+from ingest.storage.retries import retrying
 
-_CRF_LADDER = (23, 19, 15, 10, 0)
-_X264_OPTIONS = {
-    "preset": "veryfast",
-    "tune": "psnr,fastdecode",
-    "bf": 0,
-    "sc_threshold": 0,
-    "threads": 1,
-}
-_CHUNK_BYTES = 256 << 20
+_TRIED_GOPS = 8  # So many GOPs from across a part are encoded first, to choose its CRF.
+_COPY_BYTES = 16 << 20
 
 
 def record_name(number: int) -> str:
@@ -52,73 +45,101 @@ class _PartWriter:
         self._layout, self._number, self._dataset = layout, number, layout.dataset
         self._slots = layout.parts[number]
         self._earlier_slots = [slot for part in layout.parts[:number] for slot in part]
-        unchanged = {self._dataset.number: ValueTransforms(self._dataset.name)}
-        self._maker, self._report = BlockMaker(layout.catalog, unchanged), Report()
-        self._reader = self._maker.reader
-        self._record: dict[str, Any] = {"files": {}, "errors": {}, "episodes": []}
+        self._frames, self._fps = FrameReader(layout.catalog), layout.dataset.info.fps
+        self._record: dict[str, Any] = {"files": {}, "errors": {}, "episodes": [], "warnings": {}}
+        self._camera_statistics: dict[int, statistics.Statistics] = {s: {} for s in self._slots}
 
     def write(self) -> None:
-        layout, number, fps = self._layout, self._number, self._dataset.info.fps
+        layout, number, fps = self._layout, self._number, self._fps
         lengths = self._dataset.episodes.length[self._slots]
         # Spare frames fill each episode's last GOP, so that the next one starts on a keyframe.
         starts = np.append(0, np.cumsum(lengths + -lengths % GOP))
-        camera_statistics = self._write_videos(starts, starts[-2] + lengths[-1])
         tables = list(self._tables())
-        self._put(file_name("v3.0", number), encode_rows(tables, fps))
+        with self._put(file_name("v3.0", number)) as file:
+            file.write(encode_rows(tables, fps))
+        crfs = self._choose_crfs()
+        while crfs:
+            crfs = self._write_videos(crfs)
         for at, (slot, table) in enumerate(zip(self._slots, tables, strict=True)):
-            videos = {c.key: (number, int(starts[at]) / fps) for c in layout.distinct_cameras}
-            videos |= {key: self._locate_depth(key, slot) for key in layout.depth_files}
+            videos = {c.key: (number, int(starts[at]) / fps) for c in layout.colour_cameras}
+            videos |= {c.key: self._locate_depth(c, slot) for c in layout.depth_videos}
             tasks = [self._dataset.tasks[n] for n in dict.fromkeys(table["task_index"].tolist())]
-            measured = statistics.of_columns(table) | camera_statistics[at]
+            measured = statistics.of_columns(table) | self._camera_statistics[slot]
+            measured |= {c.key: self._depth_statistics(c, slot) for c in layout.depth_cameras}
             entry = Entry(len(table["index"]), tasks, number, videos, measured)
             self._record["episodes"].append(vars(entry))
         self._copy_depth_videos()
-        self._record["warnings"] = self._report.warnings
         layout.out.write(record_name(number), json.dumps(self._record).encode())
 
-    def _put(self, name: str, content: bytes) -> None:
-        self._layout.out.write(name, content)
-        self._record["files"][name] = len(content)
+    @contextmanager
+    def _put(self, name: str) -> Iterator[IO[bytes]]:
+        with new_file(self._layout.out, name) as file:
+            yield file
+            self._record["files"][name] = file.tell()
 
-    def _write_videos(self, starts: Ints, frame_count: int) -> list[statistics.Statistics]:
-        """Writes each colour camera's video, and returns each episode's camera statistics."""
-        with ExitStack() as stack:
-            # The frames are spooled to disk, since an episode may not fit in memory.
-            spools, measured = {}, []
-            for camera in self._layout.distinct_cameras:
-                file = stack.enter_context(tempfile.TemporaryFile())
-                spools[camera.key] = np.memmap(file, np.uint8, shape=(frame_count, 3, *camera.size))
-            for slot, start, stop in zip(self._slots, starts, starts[1:], strict=False):
-                views = {key: spool[start:stop] for key, spool in spools.items()}
-                measured.append(self._decode_episode(slot, views))
-            for key, spool in spools.items():
-                video, error = _encode(spool, self._dataset.info.fps, self._layout.min_psnr)
-                self._put(file_name("v3.0", self._number, key), video)
-                self._record["errors"][key] = error
-        return measured
+    def _choose_crfs(self) -> dict[str, int]:
+        """Returns each colour camera's CRF by its key, from trials on a few GOPs."""
+        lengths = self._dataset.episodes.length[self._slots].tolist()
+        gops = [
+            (s, n, at) for s, n in zip(self._slots, lengths, strict=True) for at in range(0, n, GOP)
+        ]
+        picks = np.unique((2 * np.arange(_TRIED_GOPS) + 1) * len(gops) // (2 * _TRIED_GOPS))
+        crfs = {}
+        for camera in self._layout.colour_cameras:
+            frames: list[np.ndarray] = []
+            for slot, length, first in (gops[pick] for pick in picks):
+                rows = np.minimum(first + np.arange(GOP), length - 1)
+                frames.extend(self._frames.read(camera, slot, rows))
+            crfs[camera.key] = choose_crf(frames, self._fps, self._layout.min_psnr)
+        return crfs
 
-    def _decode_episode(self, slot: int, spools: Mapping[str, np.ndarray]) -> statistics.Statistics:
-        """Fills the spools with an episode's colour frames, and returns all cameras' statistics."""
-        layout, length = self._layout, int(self._dataset.episodes.length[slot])
-        chunk = max(1, _CHUNK_BYTES // layout.catalog.sample_bytes)
-        step = statistics.sampling_step(length)
-        depth: dict[str, list[np.ndarray]] = {key: [] for key in layout.depth_cameras}
-        for start in range(0, length, chunk):
-            frames = np.arange(start, min(start + chunk, length))
-            samples = Samples.of_episode(self._dataset.number, slot, frames)
-            block = self._maker.make(samples, self._report)
-            for camera in layout.distinct_cameras:
-                spools[camera.key][frames] = self._remove_padding(block[camera.stream], camera)
-            for key, camera in layout.depth_cameras.items():
-                depth[key].append(block[camera.stream][frames % step == 0][(..., *camera.box)])
-        measured = {}
-        for key, spool in spools.items():
-            spool[length:] = spool[length - 1]
-            measured[key] = statistics.of_camera(spool[:length:step], length, 255)
-        for key, sampled in depth.items():
-            scale = self._statistics_scale(self._dataset.features[key], slot)
-            measured[key] = statistics.of_camera(np.concatenate(sampled), length, scale)
-        return measured
+    def _write_videos(self, crfs: dict[str, int]) -> dict[str, int]:
+        """Encodes some colour cameras. Returns the CRFs to try next for those that fell short."""
+        cameras = [camera for camera in self._layout.colour_cameras if camera.key in crfs]
+        with writing(Store(tempfile.gettempdir())), ExitStack() as stack:
+            # The muxer seeks, which object storage cannot.
+            files = {key: stack.enter_context(tempfile.TemporaryFile()) for key in crfs}
+            videos = {
+                key: stack.enter_context(closing(MeasuredVideo(files[key], self._fps, crf)))
+                for key, crf in crfs.items()
+            }
+            for slot in self._slots:
+                self._encode_episode(slot, cameras, videos)
+            again = {}
+            for key, video in videos.items():
+                if video.finish() < self._layout.min_psnr:
+                    again[key] = better_crf(video)
+                    continue
+                files[key].seek(0)
+                with self._put(file_name("v3.0", self._number, key)) as file:
+                    shutil.copyfileobj(files[key], file, _COPY_BYTES)
+                self._record["errors"][key] = video.error
+        return again
+
+    def _encode_episode(
+        self, slot: int, cameras: list[Camera], videos: dict[str, MeasuredVideo]
+    ) -> None:
+        """Adds an episode to the videos, a chunk at a time, and measures its statistics."""
+        length = int(self._dataset.episodes.length[slot])
+        step, spare = statistics.sampling_step(length), -length % GOP * (slot != self._slots[-1])
+        sampled: dict[str, list[np.ndarray]] = {camera.key: [] for camera in cameras}
+        for rows in self._frames.chunks(np.arange(length)):
+            for camera in cameras:
+                frames = self._frames.read(camera, slot, rows)
+                videos[camera.key].add(frames)
+                if rows[-1] == length - 1:
+                    videos[camera.key].add([frames[-1]] * spare)
+                sampled[camera.key].append(statistics.some_pixels(frames)[rows % step == 0])
+        for key, parts in sampled.items():
+            measured = statistics.of_camera(np.concatenate(parts), length, 255)
+            self._camera_statistics[slot][key] = measured
+
+    def _depth_statistics(self, camera: Camera, slot: int) -> dict[str, list[Any]]:
+        length = int(self._dataset.episodes.length[slot])
+        chunks = self._frames.chunks(np.arange(0, length, statistics.sampling_step(length)))
+        parts = [statistics.some_pixels(self._frames.read(camera, slot, c)).copy() for c in chunks]
+        scale = self._statistics_scale(self._dataset.features[camera.source_key], slot)
+        return statistics.of_camera(np.concatenate(parts), length, scale)
 
     def _statistics_scale(self, feature: Feature, slot: int) -> float:
         """Returns the divisor that gives a depth map its stored unit, and other cameras 0..1."""
@@ -130,37 +151,33 @@ class _PartWriter:
             unit = pixels.depth_unit(first, feature)
         return 1000.0 if unit == "m" else 1.0
 
-    def _remove_padding(self, frames: np.ndarray, camera: Camera) -> np.ndarray:
-        inner: np.ndarray = frames[(..., *camera.box)]
-        if np.count_nonzero(inner[0]) != np.count_nonzero(frames[0]):
-            raise DataError(
-                f"Dataset {self._dataset.name!r}: the frames of {camera.key!r} have another shape "
-                f"than {self._dataset.info.declared_in} declares. Correct it there."
-            )
-        return inner
-
     def _tables(self) -> Iterator[dict[str, Any]]:
         """Yields each episode's columns, renumbered for the prepared dataset."""
         layout, dataset = self._layout, self._dataset
         first = int(dataset.episodes.length[self._earlier_slots].sum())
         task_numbers = {text: number for number, text in enumerate(dataset.tasks)}
         for episode, slot in enumerate(self._slots, len(self._earlier_slots)):
-            rows = self._reader.episode(dataset, slot).rows
-            frame = np.arange(dataset.episodes.length[slot])
+            found, frame = self._frames.episode(slot), np.arange(dataset.episodes.length[slot])
+            rows = found.rows
+            if found.warning:
+                text = f"{found.warning} `ingest check` lists all such episodes."
+                warning = f"{self._frames.label(slot)}: {text}"
+                self._record["warnings"].setdefault(dataset.name, warning)
             for key in rows.absent:
                 try:
                     rows.require_values(key, frame)
                 except DataError:
                     raise DataError(
-                        f"Dataset {dataset.name!r}, episode {dataset.episodes.index[slot]}: the "
-                        f"side table of {key!r} lacks some of its frames, and a prepared dataset "
-                        "has a value in every row. Add them, or exclude the episode."
+                        f"{self._frames.label(slot)}: the side table of {key!r} lacks some of its "
+                        "frames, and a prepared dataset has a value in every row. Add them, or "
+                        "exclude the episode."
                     ) from None
-            columns: dict[str, Any] = {key: rows.values[key] for key in layout.tables}
-            for key in layout.depth_cameras:
-                if key not in layout.depth_files:
-                    pictures = self._read_pictures(key, slot, frame)
-                    columns[key] = embed_images(map(_depth_file, pictures))
+            columns: dict[str, Any] = {k: c.values(rows) for k, c in layout.columns.by_key.items()}
+            for camera in layout.depth_images:
+                chunks = self._frames.chunks(frame)
+                pictures = (self._read_pictures(camera.source_key, slot, c) for c in chunks)
+                embedded = [embed_images(map(_depth_file, some)) for some in pictures]
+                columns[camera.key] = pa.chunked_array(embedded)
             yield columns | {
                 "timestamp": (frame / dataset.info.fps).astype(np.float32),
                 "frame_index": frame,
@@ -170,63 +187,40 @@ class _PartWriter:
             }
             first += len(frame)
 
-    def _read_pictures(self, key: str, slot: int, frames: Ints) -> list[Picture]:
-        """Reads frames of a camera that is not a video, as they are stored."""
+    def _read_pictures(self, key: str, slot: int, rows: Ints) -> list[Picture]:
+        """Reads some rows' frames of a camera that is not a video, as they are stored."""
         source, feature = self._dataset.source, self._dataset.features[key]
-        return cast(list[Picture], source.pictures(self._reader.files, slot, feature, frames))
+        frames, at = np.unique(self._frames.episode(slot).frames_at(key, rows), return_inverse=True)
+        with self._frames.naming(slot):
+            with_retries = retrying(self._layout.catalog.config.loader.retry_s)
+            pictures = with_retries(source.pictures, self._frames.files, slot, feature, frames)
+        return [cast(Picture, pictures[index]) for index in at]
 
-    def _locate_depth(self, key: str, slot: int) -> tuple[int, float]:
+    def _locate_depth(self, camera: Camera, slot: int) -> tuple[int, float]:
         """Returns the number of an episode's depth video among the copies, and its start in s."""
-        dataset, files, fps = self._dataset, self._reader.files, self._dataset.info.fps
+        dataset, files, key = self._dataset, self._frames.files, camera.source_key
         found = video_files_of(dataset.source).locate(files, slot, key)
-        video, frames = found.video, self._reader.episode(dataset, slot).frames[key]
+        video, frames = found.video, self._frames.episode(slot).frames[key]
         seconds = video.track.frame_pts[found.frames.start + frames] / video.track.timescale
         times = dataset.source.footage(files, slot, dataset.features[key]).times
-        off_s = np.abs(seconds - seconds[0] - np.arange(len(seconds)) / fps).max()
+        off_s = np.abs(seconds - seconds[0] - np.arange(len(seconds)) / self._fps).max()
         if off_s > 1e-4 + (times.rounding if times else 0.0):
             raise DataError(
-                f"Dataset {dataset.name!r}, episode {dataset.episodes.index[slot]}: the depth "
-                f"video {key!r} is not one frame per row at {fps:g} fps, so it cannot be copied. "
-                "Leave out that stream or that episode."
+                f"{self._frames.label(slot)}: the depth video {key!r} is not one frame per row at "
+                f"{self._fps:g} fps, so it cannot be copied. Leave out that stream or that episode."
             )
-        return self._layout.depth_files[key][video.file.name], float(seconds[0])
+        return self._layout.depth_files[camera.key][video.file.name], float(seconds[0])
 
     def _copy_depth_videos(self) -> None:
         """Copies the depth videos that no earlier part uses, unchanged so that they stay exact."""
-        for key, numbers in self._layout.depth_files.items():
-            source = video_files_of(self._dataset.source)
+        for camera in self._layout.depth_videos:
+            source, key = video_files_of(self._dataset.source), camera.source_key
             earlier = {source.video_place(slot, key).name for slot in self._earlier_slots}
             for name in {source.video_place(slot, key).name for slot in self._slots} - earlier:
-                file = source.open_video(name)
-                self._put(file_name("v3.0", numbers[name], key), file.read(0, file.size))
-
-
-def _encode(frames: np.ndarray, fps: float, min_psnr: float) -> tuple[bytes, list[float]]:
-    """Encodes [N, 3, H, W] frames at the highest CRF that reaches `min_psnr`.
-
-    Returns the video, with its summed squared error and its number of values.
-    """
-    for crf in _CRF_LADDER:
-        encoding = Encoding("libx264rgb", GOP, crf, "rgb24", _X264_OPTIONS)
-        video = encode_video(frames.transpose(0, 2, 3, 1), fps, encoding)
-        error = _squared_error(video, frames)
-        if (reached := psnr(error, frames.size)) >= min_psnr:
-            return video, [error, frames.size]
-    raise ConfigError(f"The best encoding reaches {reached:.1f} dB. Lower --min-psnr to that.")
-
-
-def _squared_error(video: bytes, frames: np.ndarray) -> float:
-    error = 0.0
-    with av.open(io.BytesIO(video), "r") as container:
-        for decoded, frame in zip(container.decode(video=0), frames, strict=True):
-            found = decoded.to_ndarray().transpose(2, 0, 1)  # Planar RGB needs no conversion.
-            error += float(np.square(found.astype(np.float32) - frame).sum())
-    return error
-
-
-def psnr(squared_error: float, values: float) -> float:
-    """Returns the PSNR in dB of so many 8-bit `values`, given their summed squared error."""
-    return 10 * math.log10(255**2 / max(squared_error / values, 1e-5))
+                video, number = source.open_video(name), self._layout.depth_files[camera.key][name]
+                with self._put(file_name("v3.0", number, camera.key)) as file:
+                    for offset in range(0, video.size, _COPY_BYTES):
+                        file.write(video.read(offset, _COPY_BYTES))
 
 
 def _depth_file(picture: Picture) -> bytes:

@@ -1,51 +1,54 @@
 """The `prepare` job: writes the missing parts, then each dataset's metadata and the config."""
 
 import hashlib
-import logging
 import os
+import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ingest.catalog import Catalog, open_catalog
+from ingest.catalog.parallel import io_map
 from ingest.catalog.probe import probe_gops
-from ingest.config import ConfigLike, as_config, limits
+from ingest.config import ConfigLike, as_config
 from ingest.config.fields import absolute
 from ingest.config.load import given_settings
 from ingest.config.yaml_text import to_yaml
-from ingest.datasets.json_files import parse_json
 from ingest.datasets.lerobot.prepared import read_origin, write_origin
-from ingest.datasets.parquet import ParquetFile, to_stored_array
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.faults import find_faults, skip_faulty_episodes
 from ingest.jobs.partitions import PIXEL_S, count_frames, estimate_seconds
-from ingest.jobs.prepare.layout import CURATION_TABLE, Layout
-from ingest.jobs.prepare.part import psnr, record_name, write_part
-from ingest.jobs.write.encoding import encode_tables
-from ingest.jobs.write.meta import Entry, file_name, write_meta
-from ingest.jobs.write.statistics import LEVELS, Statistics, as_vectors, pooled
-from ingest.statistics.quantiles import Histogram, QuantileSearch
-from ingest.storage.files import File, Store
+from ingest.jobs.prepare.config import prepared_config
+from ingest.jobs.prepare.finish import finish_dataset, is_written
+from ingest.jobs.prepare.layout import Layout, is_converted
+from ingest.jobs.prepare.part import write_part
+from ingest.statistics.norm_stats import group_folder
+from ingest.storage.files import Store
 
-logger = logging.getLogger("ingest")
 CONFIG = "config.yaml"
-Record = dict[str, Any]  # What `write_part` stores about a finished part.
+_RAW_SUFFIX = re.compile(r"(?<=[^.])(\.(hdf5|h5|hdf|mcap|zarr|zip))+$", re.IGNORECASE)
 
 
 def prepare(
-    config: ConfigLike, out: str | os.PathLike[str], *, min_psnr: float = 40.0
+    config: ConfigLike,
+    out: str | os.PathLike[str],
+    *,
+    min_psnr: float = 40.0,
+    full_size: bool = False,
 ) -> dict[str, Any]:
-    """Rewrites the needed streams at training size. It resumes after an interruption.
+    """Copies datasets of any format to LeRobot v3.0. It resumes after an interruption.
 
     Args:
-        config: The mixture and its streams. The datasets are only read.
+        config: The mixture. If it lists streams, only those are copied, at their sizes. The
+            datasets are only read.
         out: The folder or URL for <dataset name>/, and for config.yaml, which reads those.
         min_psnr: The minimum quality of each video against the resized source, in dB.
+        full_size: Whether cameras keep their stored size, even if their streams have another.
 
     Returns:
-        The new config's path, and each dataset's size and quality.
+        The new config's path, and each dataset's size and quality. A dataset's `features` has the
+        source's keys that each new key is made of.
 
     Raises:
         ConfigError: `out` holds something else, or lies inside a dataset.
@@ -60,27 +63,22 @@ def prepare(
     if config.mixture.on_error == "fail":
         _validate_numbers(catalog)
     catalog = skip_faulty_episodes(catalog)
-    layouts = [Layout(catalog, dataset, root, min_psnr) for dataset in catalog.datasets]
-    _claim_output(catalog, root, layouts)
-    records = {x: [_read_record(x, number) for number in range(len(x.parts))] for x in layouts}
-    tasks = [
-        _task(layout, number)
-        for layout in layouts
-        for number in range(len(layout.parts))
-        if not records[layout][number]
+    layouts = [
+        Layout(catalog, dataset, root.subfolder(folder), min_psnr, full_size)
+        for dataset, folder in zip(catalog.datasets, _folders(catalog), strict=True)
     ]
+    prepared = prepared_config(catalog, layouts)
+    _claim_output(catalog, root, layouts)
+    parts = [(layout, number) for layout in layouts for number in range(len(layout.parts))]
+    written = io_map(prepared)(lambda part: is_written(*part), parts)
+    tasks = [_task(*part) for part, is_kept in zip(parts, written, strict=True) if not is_kept]
     for task, _ in run_tasks(write_part, tasks, config.loader, "Preparing"):
-        records[task.shared][task.argument] = record = _read_record(task.shared, task.argument)
-        if not record:
+        if not is_written(task.shared, task.argument):
             raise SetupError(
                 f"What a worker wrote to {root.location} is not visible here. Choose a disk that "
                 "all nodes share, or object storage."
             )
-    datasets = [_finish_dataset(layout, records[layout]) for layout in layouts]
-    # The curation tables replace the mixture's rules.
-    shared = config.mixture.model_dump(exclude_unset=True, exclude={"where", "frame_weight"})
-    entries = [layout.entry(config) for layout in layouts]
-    prepared = config.replace({"mixture": shared | {"datasets": entries}})
+    datasets = [finish_dataset(catalog, layout) for layout in layouts]
     text = to_yaml(given_settings(prepared.without_secrets())).encode()
     root.write(_marker_name(text), b"")
     root.write(CONFIG, text)
@@ -88,9 +86,17 @@ def prepare(
         "config": root.label(CONFIG),
         "datasets": datasets,
         "parts_written": len(tasks),
-        "parts_kept": sum(map(len, records.values())) - len(tasks),
+        "parts_kept": len(parts) - len(tasks),
         "secrets_left_out": prepared.secret_settings(),
     }
+
+
+def _folders(catalog: Catalog) -> list[str]:
+    """Names each copy after its dataset. That of demo.hdf5 is demo, unless another's would be."""
+    stems = [_RAW_SUFFIX.sub("", d.name) if is_converted(d) else d.name for d in catalog.datasets]
+    counts = Counter(stems)
+    pairs = zip(stems, catalog.names, strict=True)
+    return [group_folder(stem if counts[stem] == 1 else name) for stem, name in pairs]
 
 
 def _task(layout: Layout, number: int) -> Task:
@@ -152,68 +158,3 @@ def _claim_output(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
     for layout, origin in zip(layouts, origins, strict=True):
         if not origin:
             write_origin(layout.out, layout.origin)
-
-
-def _read_record(layout: Layout, number: int) -> Record:
-    """Returns a part's record, or an empty one unless it and all its files are complete."""
-    try:
-        record: Record = parse_json(layout.out, record_name(number), limits.TABLE_BYTES)
-        sizes = {name: File(layout.out, name).size for name in record["files"]}
-    except DataError:
-        return {}
-    return record if sizes == record["files"] else {}
-
-
-def _finish_dataset(layout: Layout, records: list[Record]) -> dict[str, Any]:
-    """Writes a dataset's metadata, and returns its entry in the job's result."""
-    dataset, features = layout.dataset, layout.features()
-    if warning := next((text for r in records for text in r["warnings"].values()), None):
-        logger.warning("Warning: %s", warning)
-    entries = [Entry(**entry) for record in records for entry in record["episodes"]]
-    statistics = pooled([entry.statistics for entry in entries])
-    _measure_numbers(layout, features, statistics)
-    info = dataset.info
-    write_meta(
-        layout.out, "v3.0", info.fps, features, entries, dataset.tasks, statistics, info.robot_type
-    )
-    if layout.has_rules:
-        layout.out.write(CURATION_TABLE, encode_tables([layout.curation_table()]))
-    quality = {
-        key: psnr(*np.sum([record["errors"][key] for record in records], axis=0))
-        for key in records[0]["errors"]
-    }
-    return {
-        "name": dataset.name,
-        "path": layout.out.location,
-        "episodes": len(entries),
-        "frames": sum(entry.length for entry in entries),
-        "source_bytes": sum(File(dataset.store, name).size for name in layout.source_files()),
-        "bytes": sum(size for record in records for size in record["files"].values()),
-        "psnr_db": quality,
-    }
-
-
-def _measure_numbers(layout: Layout, features: dict[str, Any], statistics: Statistics) -> None:
-    """Sets each number feature's dtype and exact quantiles, from the written data files.
-
-    A source may declare float32 and store float64, so only those files show the dtype. It takes two
-    passes, with one file in memory at a time.
-    """
-    numbers = {key: f for key, f in layout.tables.items() if f.kind == "number"}
-
-    def count(searches: dict[str, QuantileSearch]) -> dict[str, Histogram]:
-        totals: dict[str, Histogram] = {}
-        for part in range(len(layout.parts)) if numbers else ():
-            table = ParquetFile(File(layout.out, file_name("v3.0", part))).read(list(numbers))
-            for key, feature in numbers.items():
-                values = to_stored_array(table[key], feature)
-                if values.dtype != feature.dtype:
-                    features[key]["dtype"] = values.dtype.name
-                counts = Histogram.of(as_vectors(values), searches[key].bins if searches else None)
-                totals[key] = totals[key] + counts if key in totals else counts
-        return totals
-
-    coarse = count({})
-    searches = {k: QuantileSearch(coarse[k], features[k]["shape"][-1], LEVELS) for k in coarse}
-    for key, fine in count(searches).items():
-        statistics[key] |= {level: q.tolist() for level, q in searches[key].finish(fine).items()}

@@ -35,13 +35,11 @@ class Images:
 Column = NDArray[Any] | Images
 
 
-def to_columns(episode: Any) -> tuple[int, dict[str, Column]]:
+def to_columns(episode: Mapping[Any, Any]) -> tuple[int, dict[str, Column]]:
     """Returns an episode's length and its columns. A single value is repeated in every row.
 
     An array holds numbers, or `str` objects. It may share its memory with the episode's value.
     """
-    if not hasattr(episode, "items"):
-        raise DataError(f"it is of the type {type(episode).__name__}. Give a dict of its features.")
     arrays = {}
     for key, value in episode.items():
         _check_key(key)
@@ -78,7 +76,7 @@ def _to_array(value: Any) -> NDArray[Any]:
     if isinstance(value, str | _BYTES):
         return np.array(str.__str__(value) if isinstance(value, str) else bytes(value), object)
     if isinstance(value, Mapping):
-        raise DataError("holds a dict. Give each of its entries as a feature of its own.")
+        raise DataError('holds a dict. Give each entry as a feature of its own, or under "facts".')
     torch = sys.modules.get("torch")  # It is slow to import, and without it there is no tensor.
     if torch and isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

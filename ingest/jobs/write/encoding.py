@@ -1,11 +1,12 @@
-"""Encodes video and data files in memory."""
+"""Encodes video and data files."""
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -14,9 +15,12 @@ import pyarrow.parquet as pq
 from av.codec.codec import UnknownCodecError
 from numpy.typing import NDArray
 
+from ingest.config.secrets import scrubbed
 from ingest.datasets import timestamps
 from ingest.datasets.parquet import to_column
 from ingest.errors import DataError, SetupError
+from ingest.storage.atomic import atomic_write
+from ingest.storage.files import Store
 
 TOLERANCE_S = 1e-4
 
@@ -40,34 +44,62 @@ class Encoding:
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def encode_video(frames: Iterable[NDArray[np.uint8]], fps: float, encoding: Encoding) -> bytes:
-    """Encodes RGB frames, each [H, W, 3], as an MP4 file."""
-    options = {"g": encoding.gop, "crf": encoding.crf, **encoding.options}
-    try:
-        with av.open(buffer := io.BytesIO(), "w", format="mp4") as container:
-            video: Any = container.add_stream(
+class VideoWriter:
+    """Encodes RGB frames into an MP4 file, one at a time. Call `finish`, and always `close`."""
+
+    def __init__(self, file: str | IO[bytes], fps: float, encoding: Encoding) -> None:
+        self._encoding, self.frames = encoding, 0
+        options = {"g": encoding.gop, "crf": encoding.crf, **encoding.options}
+        with self._translate_errors():
+            self._container = av.open(file, "w", format="mp4")
+            self.stream: Any = self._container.add_stream(
                 encoding.codec,
                 Fraction(fps).limit_denominator(1001),
                 {key: str(value) for key, value in options.items() if value is not None},
             )
-            video.pix_fmt = encoding.pixel_format
-            for number, frame in enumerate(frames):
-                if number == 0:
-                    video.height, video.width = frame.shape[:2]
-                    # Under root, SVT-AV1 gives real-time priority to the thread that opens it, for
-                    # good. The caller's thread and its child processes would starve the machine.
-                    with ThreadPoolExecutor(1) as opener:
-                        opener.submit(container.start_encoding).result()
-                pixels = np.ascontiguousarray(frame)
-                container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
-            container.mux(video.encode())
-    except (UnknownCodecError, av.FFmpegError) as error:
-        raise SetupError(
-            f"Cannot encode with {encoding.codec} ({str(error).strip().splitlines()[0]}). Choose "
-            "an encoder of PyAV, such as libx264, libx265 or libsvtav1, and check its options. "
-            "Frames in 4:2:0 need even sides."
-        ) from None
-    return buffer.getvalue()
+            self.stream.pix_fmt = encoding.pixel_format
+
+    def add(self, frame: NDArray[np.uint8]) -> list[Any]:
+        """Encodes an [H, W, 3] frame. Returns the packets that are ready, and have been written."""
+        with self._translate_errors():
+            if not self.frames:
+                self.stream.height, self.stream.width = frame.shape[:2]
+                # Under root, SVT-AV1 gives real-time priority to the thread that opens it, for
+                # good. The caller's thread and its child processes would starve the machine.
+                with ThreadPoolExecutor(1) as opener:
+                    opener.submit(self._container.start_encoding).result()
+            self.frames += 1
+            # The encoder may hold on to the pixels, which the caller may overwrite.
+            return self._write(av.VideoFrame.from_ndarray(np.array(frame, order="C"), "rgb24"))
+
+    def finish(self) -> list[Any]:
+        """Completes the file, and returns its last packets."""
+        with self._translate_errors():
+            packets = self._write(None)
+            self._container.close()
+        return packets
+
+    def close(self) -> None:
+        self._container.close()
+
+    def _write(self, frame: av.VideoFrame | None) -> list[Any]:
+        packets: list[Any] = self.stream.encode(frame)
+        self._container.mux(packets)
+        return packets
+
+    @contextmanager
+    def _translate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:  # The disk is at fault, and not the encoder.
+            raise
+        except (UnknownCodecError, av.FFmpegError) as error:
+            raise SetupError(
+                f"Cannot encode with {self._encoding.codec} "
+                f"({str(error).strip().splitlines()[0]}). Choose an encoder of PyAV, such as "
+                "libx264, libx265 or libsvtav1, and check its options. Frames in 4:2:0 need even "
+                "sides."
+            ) from None
 
 
 def embed_images(files: Iterable[bytes]) -> pa.Array:
@@ -76,27 +108,48 @@ def embed_images(files: Iterable[bytes]) -> pa.Array:
     return pa.array([{"bytes": content} for content in files], kind)
 
 
-def encode_rows(episodes: Sequence[Mapping[str, Any]], fps: float) -> bytes:
-    """Encodes episodes' columns as a Parquet file, with a row group for each episode.
+def episode_table(columns: Mapping[str, Any], fps: float) -> pa.Table:
+    """Returns an episode's columns as a table. Raises if its timestamps do not fit `fps`."""
+    seconds = np.asarray(columns["timestamp"], np.float64)
+    if step := timestamps.worst_step(seconds, fps, TOLERANCE_S) or timestamps.worst(
+        seconds, np.arange(len(seconds)) / fps, TOLERANCE_S + timestamps.rounding(seconds)
+    ):
+        raise DataError(
+            f"row {step.row} has the timestamp {step.found:.6f} s where {step.expected:.6f} s was "
+            f"expected, {step.size:.4g} s off (the limit is {TOLERANCE_S:g}). Resample the episode "
+            f"to {fps:g} fps."
+        )
+    return pa.table(
+        {k: to_column(v) if isinstance(v, np.ndarray) else v for k, v in columns.items()}
+    )
 
-    Raises a `DataError` if an episode's timestamps do not fit `fps`.
-    """
-    tables = []
-    for columns in episodes:
-        seconds = np.asarray(columns["timestamp"], np.float64)
-        if step := timestamps.worst_step(seconds, fps, TOLERANCE_S) or timestamps.worst(
-            seconds, np.arange(len(seconds)) / fps, TOLERANCE_S + timestamps.rounding(seconds)
-        ):
-            raise DataError(
-                f"Episode {columns['episode_index'][0]}: row {step.row} has the timestamp "
-                f"{step.found:.6f} s where {step.expected:.6f} s was expected, {step.size:.4g} s "
-                f"off (the limit is {TOLERANCE_S:g}). Resample the episode to {fps:g} fps."
-            )
-        arrays = {k: to_column(v) if isinstance(v, np.ndarray) else v for k, v in columns.items()}
-        tables.append(pa.table(arrays))
+
+def encode_rows(episodes: Sequence[Mapping[str, Any]], fps: float) -> bytes:
+    """Encodes episodes' columns as a Parquet file, with a row group for each episode."""
+    tables = [episode_table(columns, fps) for columns in episodes]
     # The episodes of a dataset that is being copied may be stored at different precisions.
     schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
     return encode_tables([table.cast(schema) for table in tables])
+
+
+@contextmanager
+def new_file(store: Store, name: str) -> Iterator[IO[bytes]]:
+    """Opens a file to write in order, which appears under its name when the `with` block ends."""
+    with writing(store, name), atomic_write(store.path(name), store.filesystem) as file:
+        yield file
+
+
+@contextmanager
+def writing(store: Store, name: str = "") -> Iterator[None]:
+    """Raises the errors of a disk or of object storage as a `SetupError`."""
+    try:
+        yield
+    except OSError as error:
+        reason = scrubbed(error, {"storage_options": store.options})
+        raise SetupError(
+            f"Cannot write {store.label(name)}: {reason}. Choose a place that is writable and has "
+            "room."
+        ) from None
 
 
 def encode_tables(tables: Sequence[pa.Table]) -> bytes:

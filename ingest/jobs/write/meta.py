@@ -1,14 +1,17 @@
 """Writes a dataset's meta/ folder."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ingest.datasets.features import ID_COLUMNS
-from ingest.jobs.write.encoding import encode_tables
+from ingest.jobs.write.encoding import encode_tables, new_file
 from ingest.jobs.write.statistics import Statistics
 from ingest.storage.files import Store
 
@@ -17,6 +20,10 @@ STANDARD_FEATURES = {
     "timestamp": {"dtype": "float32", "shape": [1], "names": None},
     **{key: {"dtype": "int64", "shape": [1], "names": None} for key in ID_COLUMNS},
 }
+_OWN_COLUMNS = "episode_index", "tasks", "length", "dataset_from_index", "dataset_to_index"
+_OWN_PREFIXES = "data/", "videos/", "meta/", "stats/"
+# So many entries are held as Python objects, and so many such batches make a row group.
+_BATCH_ENTRIES, _GROUP_BATCHES = 256, 32
 _TEMPLATES = {
     "v3": (
         "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
@@ -63,46 +70,51 @@ def video_feature(height: int, width: int, fps: float, **info: Any) -> dict[str,
     }
 
 
+def is_own_column(name: str) -> bool:
+    """Returns whether LeRobot's episode table has such a column, so that no fact can."""
+    return name in _OWN_COLUMNS or name.startswith(_OWN_PREFIXES)
+
+
 def write_meta(
     store: Store,
     version: str,
     fps: float,
     features: Mapping[str, Mapping[str, Any]],
-    entries: Sequence[Entry],
+    entries: Iterable[Entry],
     tasks: Sequence[str],
     statistics: Statistics,
     robot_type: str | None = None,
+    facts: pa.Table | None = None,
 ) -> None:
-    """Writes meta/, ending with info.json. Call it last, as that file makes a folder a dataset."""
+    """Writes meta/, ending with info.json. Call it last, as that file makes a folder a dataset.
+
+    It goes through `entries` once, and holds few of them. `facts` has a row for each.
+    """
     cameras = [key for key, feature in features.items() if feature["dtype"] == "video"]
+    lengths: list[int] = []
+
+    def counted() -> Iterator[Entry]:
+        for entry in entries:
+            lengths.append(entry.length)
+            yield entry
+
+    facts = pa.table({}) if facts is None else facts
     if version.startswith("v3"):
-        table = _episode_table(entries, fps)
-        store.write("meta/episodes/chunk-000/file-000.parquet", encode_tables([table]))
+        _write_episode_table(store, _episode_rows(counted(), fps), facts)
         store.write("meta/tasks.parquet", encode_tables([_task_table(tasks)]))
     else:
-        episodes = (
-            {"episode_index": i, "tasks": e.tasks, "length": e.length}
-            for i, e in enumerate(entries)
-        )
-        named = ({"task_index": i, "task": task} for i, task in enumerate(tasks))
-        tables = {"episodes": episodes, "tasks": named}
-        if version == "v2.1":
-            tables["episodes_stats"] = (
-                {"episode_index": i, "stats": e.statistics} for i, e in enumerate(entries)
-            )
-        for name, lines in tables.items():
-            store.write(f"meta/{name}.jsonl", "".join(f"{json.dumps(x)}\n" for x in lines).encode())
+        _write_lines(store, version, counted(), tasks, facts)
     store.write("meta/stats.json", json.dumps(statistics).encode())
     data_path, video_path = _TEMPLATES[version[:2]]
     info = {
         "codebase_version": version,
         "robot_type": robot_type,
         "fps": int(fps) if fps == int(fps) else fps,
-        "total_episodes": len(entries),
-        "total_frames": sum(entry.length for entry in entries),
+        "total_episodes": len(lengths),
+        "total_frames": sum(lengths),
         "total_tasks": len(tasks),
         "chunks_size": CHUNK,
-        "splits": {"train": f"0:{len(entries)}"},
+        "splits": {"train": f"0:{len(lengths)}"},
         "data_path": data_path,
         "video_path": video_path if cameras else None,
         "features": {**features, **STANDARD_FEATURES},
@@ -110,8 +122,47 @@ def write_meta(
     store.write("meta/info.json", json.dumps(info, indent=2).encode())
 
 
-def _episode_table(entries: Sequence[Entry], fps: float) -> pa.Table:
-    rows, first = [], 0
+def _write_lines(
+    store: Store, version: str, entries: Iterable[Entry], tasks: Sequence[str], facts: pa.Table
+) -> None:
+    """Writes the tables of v2, which are JSON Lines."""
+    names = "episodes", "tasks", *["episodes_stats"] * (version == "v2.1")
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(new_file(store, f"meta/{name}.jsonl")) for name in names}
+
+        def add(name: str, line: dict[str, Any]) -> None:
+            if name in files:
+                files[name].write(f"{json.dumps(line)}\n".encode())
+
+        for index, task in enumerate(tasks):
+            add("tasks", {"task_index": index, "task": task})
+        for index, entry in enumerate(entries):
+            own = {name: facts[name][index].as_py() for name in facts.column_names}
+            line = {"episode_index": index, "tasks": entry.tasks, "length": entry.length} | own
+            add("episodes", line)
+            add("episodes_stats", {"episode_index": index, "stats": entry.statistics})
+
+
+def _write_episode_table(store: Store, rows: Iterator[dict[str, Any]], facts: pa.Table) -> None:
+    batches = map(pa.Table.from_pylist, _batched(rows, _BATCH_ENTRIES))
+    with ExitStack() as stack:
+        file = stack.enter_context(new_file(store, "meta/episodes/chunk-000/file-000.parquet"))
+        writer, start = None, 0
+        for table in map(pa.concat_tables, _batched(batches, _GROUP_BATCHES)):
+            for name in facts.column_names:
+                table = table.append_column(name, facts[name].slice(start, len(table)))
+            writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
+            writer.write_table(table)
+            start += len(table)
+
+
+def _batched(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    while batch := list(itertools.islice(items, size)):
+        yield batch
+
+
+def _episode_rows(entries: Iterable[Entry], fps: float) -> Iterator[dict[str, Any]]:
+    first = 0
     for index, entry in enumerate(entries):
         row = {"episode_index": index, "tasks": entry.tasks, "length": entry.length}
         row |= {"dataset_from_index": first, "dataset_to_index": first + entry.length}
@@ -124,9 +175,8 @@ def _episode_table(entries: Sequence[Entry], fps: float) -> pa.Table:
             row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"] = divmod(number, CHUNK)
         for key, statistics in entry.statistics.items():
             row |= {f"stats/{key}/{name}": values for name, values in statistics.items()}
-        rows.append(row)
+        yield row
         first += entry.length
-    return pa.Table.from_pylist(rows)
 
 
 def _task_table(tasks: Sequence[str]) -> pa.Table:

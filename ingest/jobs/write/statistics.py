@@ -1,14 +1,13 @@
 """Computes the statistics that LeRobot stores for each episode and dataset."""
 
-import functools
 import math
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ingest.statistics.moments import Moments
+from ingest.statistics.quantiles import Histogram, QuantileSearch
 
 LEVELS = {"q01": 0.01, "q10": 0.10, "q50": 0.50, "q90": 0.90, "q99": 0.99}
 SAMPLED_FRAMES = 32  # A camera's statistics use at most so many frames of an episode.
@@ -35,27 +34,63 @@ def sampling_step(length: int) -> int:
     return math.ceil(length / SAMPLED_FRAMES)
 
 
+def some_pixels(frames: np.ndarray) -> np.ndarray:
+    """Returns a view of the pixels of [N, channels, H, W] frames that their statistics use."""
+    step = math.ceil(max(frames.shape[2:]) / 64)
+    return frames[..., ::step, ::step]
+
+
 def of_camera(sampled: np.ndarray, length: int, scale: float) -> dict[str, list[Any]]:
     """Returns the statistics of [N, channels, H, W] frames, divided by `scale`.
 
     The frames are a sample of an episode of `length` frames.
     """
-    step = math.ceil(max(sampled.shape[2:]) / 64)
-    pixels = np.moveaxis(sampled[..., ::step, ::step], 1, -1)
+    pixels = np.moveaxis(some_pixels(sampled), 1, -1)
     return _summary(as_vectors(pixels) / scale, (-1, 1, 1), length)
 
 
-def pooled(episodes: Sequence[Statistics]) -> Statistics:
+def pooled(episodes: Iterable[Statistics]) -> Statistics:
     """Merges episodes' statistics. Each quantile is only the weighted mean of theirs."""
-    result = {}
-    for key in episodes[0]:
-        parts = [episode[key] for episode in episodes]
-        counts = [part["count"][0] for part in parts]
-        moments = (Moments.from_dict(part | {"count": part["count"][0]}) for part in parts)
-        result[key] = functools.reduce(operator.add, moments).to_dict() | {"count": [sum(counts)]}
-        for level in LEVELS:
-            result[key][level] = np.average([part[level] for part in parts], 0, counts).tolist()
-    return result
+    moments: dict[str, Moments] = {}
+    sums: dict[str, Any] = {}
+    for episode in episodes:
+        for key, part in episode.items():
+            own = Moments.from_dict(part | {"count": part["count"][0]})
+            moments[key] = moments[key] + own if key in moments else own
+            sums[key] = sums.get(key, 0) + own.count * np.array([part[level] for level in LEVELS])
+    return {
+        key: total.to_dict()
+        | {"count": [total.count]}
+        | dict(zip(LEVELS, (sums[key] / total.count).tolist(), strict=True))
+        for key, total in moments.items()
+    }
+
+
+def set_exact_quantiles(
+    statistics: Statistics, read: Callable[[], Iterable[Mapping[str, np.ndarray]]]
+) -> None:
+    """Replaces pooled quantiles with those of all rows, to the precision of float32.
+
+    `read` yields the rows of some features a piece at a time. It is called twice.
+    """
+
+    def count(searches: dict[str, QuantileSearch]) -> dict[str, Histogram]:
+        totals: dict[str, Histogram] = {}
+        for columns in read():
+            for key, values in columns.items():
+                with np.errstate(over="ignore"):
+                    bins = searches[key].bins if searches else None
+                    counts = Histogram.of(as_vectors(values), bins)
+                totals[key] = totals[key] + counts if key in totals else counts
+        return totals
+
+    coarse = count({})
+    searches = {k: QuantileSearch(coarse[k], len(statistics[k]["mean"]), LEVELS) for k in coarse}
+    for key, fine in count(searches).items():
+        own = statistics[key]
+        with np.errstate(invalid="ignore"):
+            found = searches[key].finish(fine)
+        own |= {level: q.clip(own["min"], own["max"]).tolist() for level, q in found.items()}
 
 
 def _summary(vectors: np.ndarray, shape: tuple[int, ...], count: int) -> dict[str, list[Any]]:

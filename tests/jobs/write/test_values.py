@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -243,7 +245,67 @@ def test_av1_encoding_leaves_the_callers_scheduling_policy_alone(tmp_path):
 @pytest.mark.parametrize("encoder", ["libsvtav1", "libaom-av1"])
 def test_info_names_the_codec_and_not_its_encoder(tmp_path, monkeypatch, encoder):
     # Only some builds of PyAV have libaom.
-    monkeypatch.setattr("ingest.jobs.write.dataset.encode_video", lambda *_: b"")
+    monkeypatch.setattr("ingest.jobs.write.dataset.VideoWriter", lambda *_: Mock(frames=0))
     ingest.write_dataset(tmp_path, [{TOP: RGB}], 30, encoding=ingest.Encoding(encoder))
     info = json.loads((tmp_path / "meta/info.json").read_text())
     assert info["features"][TOP]["info"]["video.codec"] == "av1"
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_facts_go_into_the_episode_table(tmp_path, version):
+    facts = [
+        {"success": np.True_, "score": 1},
+        {"score": 0.5, "tags": ("a", "é")},
+        {"success": False},
+    ]
+    episodes = ({"action": ACTION, "facts": own} for own in facts)
+    ingest.write_dataset(tmp_path, episodes, 30, version=version)
+    assert "facts" not in pq.read_table(data_file(tmp_path)).column_names
+    for rule, episode in ("success", 0), ("score < 1 AND tags[2] = 'é'", 1), ("NOT success", 2):
+        found = in_order(config_for({"path": tmp_path, "where": rule}))
+        assert found["episode_index"].tolist() == [episode] * 3
+
+
+@pytest.mark.parametrize(
+    ("facts", "message"),
+    [
+        ({"score": "high"}, "'score' is string, but in earlier episodes it is double"),
+        ({"length": 3}, "cannot have the fact 'length'"),
+        ({"stats/x": 3}, "cannot have the fact"),
+        ({"robot": {"arms": 2}}, "'robot' is of the type struct"),
+        ({"notes": [1, "a"]}, "'notes' cannot be stored"),
+    ],
+)
+def test_a_late_error_leaves_nothing(tmp_path, facts, message):
+    episodes = [{TOP: RGB, "facts": own} for own in ({"score": 0.5}, {}, facts)]
+    with pytest.raises(ingest.DataError, match=f"Episode 2: .*{message}"):
+        ingest.write_dataset(tmp_path / "a/b", episodes, 30, episodes_per_video_file=1)
+    assert not any(tmp_path.iterdir())
+
+
+def test_each_episode_is_let_go_before_the_next_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr("ingest.jobs.write.meta._BATCH_ENTRIES", 2)
+    monkeypatch.setattr("ingest.jobs.write.meta._GROUP_BATCHES", 2)
+    given = []
+
+    def watched(number):
+        assert not any(reference() is not None for reference in given)
+        episode = marked_episode(number, 3)
+        given.extend(weakref.ref(episode[key]) for key in (TOP, "action"))
+        ordered = dict(sorted(episode.items(), reverse=bool(number % 2)))
+        return ordered | {"facts": {"number": number}}
+
+    ingest.write_dataset(tmp_path, map(watched, range(7)), 30, episodes_per_data_file=3)
+    found = in_order(config_for({"path": tmp_path, "where": "number = episode_index"}))
+    assert found["action"][:, 0].tolist() == np.repeat(range(7), 3).tolist()
+    assert_shows_its_row(found)
+
+
+def test_the_generators_own_error_is_passed_on(tmp_path):
+    def episodes():
+        yield {TOP: RGB}
+        raise FileNotFoundError("episode_1.hdf5")
+
+    with pytest.raises(FileNotFoundError):
+        ingest.write_dataset(tmp_path, episodes(), 30)
+    assert not any(tmp_path.iterdir())

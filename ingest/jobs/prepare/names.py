@@ -1,0 +1,74 @@
+"""Chooses the keys under which a raw format's features are stored in LeRobot's.
+
+LeRobot refuses a `/` in a key, and its policies find their inputs and their target by name:
+
+    observations/images/top, /top/image_raw    observation.images.top
+    obs/joint_pos + obs/gripper_qpos           observation.state
+    actions                                    action
+    observations/qvel                          observation.qvel
+    observation/instruction                    instruction (text is no input of a policy)
+"""
+
+import re
+from collections.abc import Mapping
+
+from ingest.catalog.bindings import Binding, Part
+from ingest.datasets.features import STANDARD_COLUMNS, Feature
+from ingest.jobs.check.guesses.vectors import Role, rank_vectors, whole_role
+
+VECTORS: dict[Role, str] = {"state": "observation.state", "action": "action"}
+_CAMERAS = "observation.images."
+# LeRobot or the loader gives these a meaning of their own.
+_RESERVED = *STANDARD_COLUMNS, *VECTORS.values(), "task", "language_persistent", "language_events"
+_OBSERVATION = "obs", "observation", "observations"
+_CAMERA_FILLERS = re.compile(r"obs|observations?|images?|image_\D*|colou?r|rgb|compressed|h26[45]")
+_MAX_LENGTH = 60  # A camera's key names a folder, of at most 255 bytes.
+
+
+class Names:
+    """Hands out keys, each once."""
+
+    def __init__(self) -> None:
+        self._taken = set(_RESERVED)
+
+    def of_camera(self, name: str) -> str:
+        """Returns a key for the camera of the stream `name`."""
+        steps = _steps(name.removeprefix(_CAMERAS))
+        telling = [step for step in steps if not _CAMERA_FILLERS.fullmatch(step)] or steps[-1:]
+        return self._unique(_CAMERAS + "_".join(telling)[-_MAX_LENGTH:])
+
+    def of_column(self, feature: Feature) -> str:
+        """Returns a key for numbers or text. LeRobot normalises all that starts `observation`."""
+        steps = _steps(feature.key)
+        if steps[0] in _OBSERVATION and steps[1:]:
+            steps = ["observation"] * (feature.dtype == "float32") + steps[1:]
+        return self._unique(".".join(steps))
+
+    def _unique(self, wanted: str) -> str:
+        key, copies = wanted, 1
+        while key in self._taken:
+            copies += 1
+            key = f"{wanted}_{copies}"
+        self._taken.add(key)
+        return key
+
+
+def find_vector(role: Role, bindings: Mapping[str, Binding], are_listed: bool) -> tuple[Part, ...]:
+    """Returns what the state or the action is made of, or () if nothing is named like it.
+
+    A stream that the user has listed under such a name decides. Otherwise it is `init`'s guess.
+    """
+    streams = {name: b for name, b in bindings.items() if b.feature.kind == "number"}
+    named = [name for name in streams if are_listed and whole_role(name) == role]
+    if name := next((n for n in (VECTORS[role], *named) if n in streams), None):
+        return streams[name].parts
+    by_key = {b.feature.key: b for b in streams.values()}
+    for columns in (streams, by_key):
+        if options := rank_vectors(role, columns):
+            return tuple(part for key in options[0] for part in columns[key].parts)
+    return ()
+
+
+def _steps(key: str) -> list[str]:
+    """Splits a key at its slashes and dots, and replaces the characters that a path may mind."""
+    return [re.sub(r"[^\w-]", "_", step) for step in re.split(r"[/.]", key) if step] or ["_"]
