@@ -48,7 +48,7 @@ def refuse_unservable(
 def require_stock_serving(
     config: ingest.Config, options: Options, others: Mapping[str, object]
 ) -> None:
-    """Extends `refuse_unservable` to crops and rescales, for checkpoints with no steps of ours."""
+    """Extends `refuse_unservable` to crops, turns and rescales, for a stock checkpoint."""
     if options.serve == NO_SERVING:
         return
     datasets = dict(zip(config.mixture.names(), config.mixture.datasets, strict=True))
@@ -56,6 +56,7 @@ def require_stock_serving(
     settings = {
         **others,
         "sample.transforms that crop, or that are not random": centre_crops(config) != {},
+        "the rotate or flip of a dataset's pictures": turns_pictures(config),
         "a rescale of every dataset": len(rescaled) == len(datasets),
     }
     refuse_unservable(config, options, settings)
@@ -65,6 +66,11 @@ def require_stock_serving(
             "To serve the robot of %s, convert its state and its actions yourself.",
             " or ".join(map(repr, rescaled)),
         )
+
+
+def turns_pictures(config: ingest.Config) -> bool:
+    """Tells whether a robot's frames must be rotated or flipped to look like those of training."""
+    return any(p.rotate or p.flip for d in config.mixture.datasets for p in d.pictures.values())
 
 
 def refuse_robot_choice(options: Options, remedy: str) -> None:

@@ -162,6 +162,13 @@ def _read_frame_size(meta: Any, episode: int, camera: str) -> tuple[int, int] | 
     return None  # The loader will explain the damage.
 
 
+def applied_pictures(features: Mapping[str, Any]) -> Tree:
+    """Returns a dataset's `pictures`, if its info.json says that `ingest prepare` turned some."""
+    turns = {key: (f.get("info") or {}).get("ingest.applied") for key, f in features.items()}
+    pictures = {key: turn | {"applied": True} for key, turn in turns.items() if turn}
+    return {"pictures": pictures} if pictures else {}
+
+
 def stored_sources(config: ingest.Config, index: int, stream: str) -> list[tuple[str, Any]]:
     """Returns a stream's sources in one dataset, as (key before `rename`, indices or None)."""
     dataset = config.mixture.datasets[index]

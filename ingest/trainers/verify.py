@@ -15,7 +15,7 @@ from ingest.trainers.settings import as_tree
 _BOUND = 1e-4  # The default tolerance of a statistic.
 _ROUNDING = 1e-5  # Relative to a statistic's magnitude, since trainers store them in float32.
 _EXTENSIONS = ["hook", "transforms", "transform", "inverse_transform", "camera_lag", "prompts"]
-_EXTENSIONS += ["poses", "delta", "delta_dims"]
+_EXTENSIONS += ["poses", "delta", "delta_dims", "pictures"]
 
 
 class SampleId(NamedTuple):

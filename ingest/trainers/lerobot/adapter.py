@@ -158,6 +158,7 @@ class Adapter:
             train, validation = data.open_mixture(cfg, self._options)
             self._options = replace(self._options, statistics=train.statistics)
             return train, validation
+        data.refuse_other_formats(cfg.dataset.root)
         dataset, held_out = self._open_stock_datasets(cfg)
         layout = dataset.meta.storage_format
         refuse(

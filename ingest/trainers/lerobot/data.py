@@ -5,6 +5,7 @@ Here and in the other modules, `cfg` is LeRobot's `TrainPipelineConfig`, `meta` 
 """
 
 import logging
+import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from ingest.trainers.options import Options
 
 logger = logging.getLogger("ingest")
 _NUMERIC_DTYPES = "float", "int", "uint", "bool"
+_LEROBOT_FOLDERS = "meta", ".cache/huggingface"  # A download may have stopped halfway.
 # Before LeRobot 0.7 the script makes a stock sampler of a mixture, which is never read. It is shown
 # one episode of this length: more frames than a policy drops, yet few, since it lists them all.
 _SAMPLER_FRAMES = 10_000
@@ -54,6 +56,7 @@ def open_mixture(cfg: Any, options: Options) -> tuple[Mixture, Mixture | None]:
         }
     )
     keys = list(config.sample.streams or ()) or _shared_features(config)
+    _require_lerobot_names(keys)
     unread = policies.unread_features(cfg, keys)
     one_step = settings.with_streams(
         settings.without_windows(config), dict.fromkeys(keys), options, unread
@@ -90,6 +93,7 @@ def config_for_dataset(
     """Builds the config of one `LeRobotDataset`, which accepts every fault that LeRobot does."""
     entry = {"path": str(dataset.root), "name": dataset.repo_id, "episodes": dataset.episodes}
     entry |= policies.dropped_frames(cfg) if drops_frames else {}
+    entry |= settings.applied_pictures(dataset.meta.features)
     # LeRobot's tolerance only matches a row to its frame. It does not check the rows' spacing.
     mixture = {"datasets": [entry], "tolerance_s": cfg.tolerance_s, "skip_timestamp_check": "warn"}
     config, meta = settings.base_config(options, mixture, cfg.batch_size, cfg.seed), dataset.meta
@@ -138,6 +142,28 @@ def _mixture_config(cfg: Any, options: Options) -> ingest.Config:
         f"The ingest config has validation_fraction: {fraction}. Make the two equal.",
     )
     return config.replace({"mixture.validation_fraction": cfg.dataset.eval_split})
+
+
+def refuse_other_formats(root: str | Path | None) -> None:
+    """Refuses a `--dataset.root` of other recordings, into which LeRobot would try to download."""
+    path = Path(root or "").expanduser()
+    if not root or not path.exists() or any((path / name).exists() for name in _LEROBOT_FOLDERS):
+        return
+    if path.is_file() or any(path.glob("[!.]*")):
+        raise ingest.ConfigError(
+            f"--dataset.root={root} is no LeRobot dataset, as it has no meta/. To train on HDF5, "
+            "Zarr, RLDS or MCAP, list it in --ingest.config. Or convert it: "
+            + shlex.join(["ingest", "prepare", str(root), "--out", "prepared"])
+        )
+
+
+def _require_lerobot_names(keys: list[str]) -> None:
+    if unusable := [key for key in keys if "/" in key]:
+        raise ingest.ConfigError(
+            f"LeRobot allows no / in a feature's name, as in {unusable[0]!r}. List the policy's "
+            "inputs in sample.streams as observation.state and observation.images.NAME, and its "
+            "target as action, each with its source. Or convert the data with `ingest prepare`."
+        )
 
 
 def _shared_features(config: ingest.Config) -> list[str]:

@@ -14,6 +14,8 @@ from ingest.trainers.lerobot.statistics import padding_values
 from ingest.trainers.options import Options
 from ingest.trainers.serving import centre_slices
 
+_OBSERVATION = "observation."
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -27,6 +29,8 @@ class Stream:
     size: list[int] | None = None
     fit: Any = None
     crop: list[int] | None = None  # The size of a centre crop after the resize.
+    rotate: int = 0  # Clockwise, in degrees. This and then `flip` come before the resize.
+    flip: str | None = None
 
     @property
     def width(self) -> int:
@@ -49,6 +53,10 @@ class Stream:
         if self.padding:
             rest = values.new_tensor(self.padding[self.width :])
             values = torch.cat([values, rest.expand(*values.shape[:-1], -1)], -1)
+        if self.rotate:
+            values = values.rot90(-self.rotate // 90, (-2, -1))
+        if self.flip:
+            values = values.flip(-2 if self.flip == "vertical" else -1)
         if self.size:
             is_scaled = values.is_floating_point() and values.shape[-3] == 3
             frames = (values * 255).round().to(torch.uint8) if is_scaled else values
@@ -91,6 +99,16 @@ def describe_robots(
     def renamed(key: str) -> str:
         return str(cfg.rename_map.get(key, key))
 
+    def served(key: str, stream: Stream, stored: list[str]) -> list[Any]:
+        """Returns a stream's sources, under keys that LeRobot's processors do not drop."""
+        (_, indices), *others = sources = [[renamed(k), at] for k, at in stream.sources]
+        takes_name = not (indices or others or key in stored)
+        for source in sources if key.startswith(_OBSERVATION) else ():
+            if not source[0].startswith(_OBSERVATION):
+                dotted = source[0].strip("/").replace("/", ".")
+                source[0] = key if takes_name else _OBSERVATION + dotted
+        return sources
+
     described = ingest.describe(config.replace({"sample.transforms": []}))
     kinds = described["streams"]
     cameras = [key for key, kind in kinds.items() if kind in settings.CAMERA_KINDS]
@@ -101,10 +119,11 @@ def describe_robots(
     robots = {}
     for index, dataset in enumerate(described["datasets"]):
         keys = [key for key in kinds if key in read and key not in dataset["absent"]]
+        features = [*map(renamed, dataset["features"])]
         streams = {
             renamed(key): replace(
                 stream,
-                sources=[[renamed(source), indices] for source, indices in stream.sources],
+                sources=served(renamed(key), stream, features),
                 size=stream.size if key in resized else None,
                 crop=crops.get(key),
             )
@@ -112,9 +131,9 @@ def describe_robots(
         }
         sized = [key for key in keys if streams[renamed(key)].size]
         robots[dataset["name"]] = Robot(
-            {key: stream for key, stream in streams.items() if key.startswith("observation.")},
+            {key: stream for key, stream in streams.items() if key.startswith(_OBSERVATION)},
             streams.get("action"),
-            [*map(renamed, dataset["features"])],
+            features,
             not sized or _is_readable(_stored_config(config, index, sized)),
         )
     return robots
@@ -150,6 +169,8 @@ def describe_streams(
             stream = replace(stream, padding=padding)
         if given.size:
             stream = replace(stream, size=list(given.size), fit=given.fit)
+        if picture := dataset.pictures.get(stream.sources[0][0]):
+            stream = replace(stream, rotate=picture.rotate, flip=picture.flip)
         streams[key] = stream
     return streams
 

@@ -19,7 +19,7 @@ import numpy as np
 import ingest
 from ingest.trainers.lerobot.robots import Robot, Stream, describe_robots
 from ingest.trainers.options import NO_SERVING, Options
-from ingest.trainers.serving import centre_crops, centre_slices, refuse_unservable
+from ingest.trainers.serving import centre_crops, centre_slices, refuse_unservable, turns_pictures
 
 logger = logging.getLogger("ingest")
 Step = dict[str, Any]  # As in a processor's JSON file.
@@ -94,7 +94,7 @@ def make_steps(cfg: Any, config: ingest.Config, options: Options) -> tuple[Added
     if options.serve == NO_SERVING:
         return ()
     crops = centre_crops(config)
-    needs_steps = crops or _changes_streams(config)
+    needs_steps = crops or _changes_streams(config) or turns_pictures(config)
     robots = describe_robots(cfg, config, options, crops or {}) if needs_steps else {}
     partial = [name for name, r in robots.items() if r.action and r.action.order() is None]
     others = {
@@ -159,7 +159,8 @@ def _lerobot_steps(robot: Robot) -> list[Step] | None:
     """Returns LeRobot's steps for what follows the renaming, or None if it lacks one."""
     inputs, steps, affine = robot.inputs, [], {}
     sources = [source for stream in inputs.values() for source, _ in stream.sources]
-    if not len(inputs) == len(sources) == len(set(sources)):
+    turns = any(stream.rotate or stream.flip for stream in inputs.values())
+    if turns or not len(inputs) == len(sources) == len(set(sources)):
         return None
     if chosen := {key: s.sources[0][1] for key, s in inputs.items() if s.sources[0][1]}:
         if not _is_installed(_SELECT):

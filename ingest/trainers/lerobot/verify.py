@@ -98,8 +98,11 @@ class _StockDataset:
         streams: Mapping[str, Stream],
     ) -> None:
         entry, self._name, fps = config.mixture.datasets[index], described["name"], described["fps"]
-        if entry.format or described["version"] != "v3.0":
-            raise ingest.DataError(f"its format is {entry.format or described['version']}.")
+        if entry.format not in (None, "lerobot") or described["version"] != "v3.0":
+            raise ingest.DataError(
+                f"its format is {entry.format or described['version']}. To compare it, convert it "
+                "with `ingest prepare`."
+            )
         ratio = fps / config.sample.fps if isinstance(config.sample.fps, float) else 1
         self._windows = {key: s.window for key, s in (config.sample.streams or {}).items()}
         seconds: dict[str, list[float]] = {}

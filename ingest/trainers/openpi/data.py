@@ -27,7 +27,7 @@ class TrainingData:
         )
         refuse(
             {"rlds_data_dir": data.rlds_data_dir, "repo_id='fake'": data.repo_id == "fake"},
-            "It reads LeRobot datasets. Choose a config that has one.",
+            "Choose a config for a LeRobot dataset. To train it on RLDS, add --ingest.config.",
         )
         meta = None if options.config else _download(data.repo_id)
         mixture = meta and {"datasets": [{"path": str(meta.root), "name": meta.repo_id}]}

@@ -19,6 +19,7 @@ import torch
 import ingest
 from ingest.trainers.batches import Sample
 from ingest.trainers.launcher import import_seam, refuse, require_names
+from ingest.trainers.settings import applied_pictures
 
 TESTED = "opentau 0.14.0"
 _SEAM = {
@@ -81,6 +82,7 @@ class Member:
             "episodes": dataset.episodes,
             "tolerance_s": dataset.tolerance_s,
             "skip_timestamp_check": dataset.skip_timestamp_check,
+            **applied_pictures(dataset.meta.features),
         }
 
     def offsets(self) -> Offsets:

@@ -5,10 +5,14 @@ Either is made from the other: with `--ingest.config`, our datasets replace Open
 
 import copy
 import logging
+import posixpath
+import shlex
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
+import pyarrow.fs as pafs
 
 import ingest
 from ingest.trainers import settings
@@ -22,7 +26,7 @@ _ALLOW_UNLIKE_UNITS = {
 }
 _SAMPLE_SETTINGS = "sample.transforms", "sample.whole_windows"  # OpenTau has neither itself.
 _UNSUPPORTED = ["sources", "delta_dims", "transform", "rescale", "poses"]
-_UNSUPPORTED += ["group", "norm_stats", "task_from", "format"]
+_UNSUPPORTED += ["group", "norm_stats", "task_from", "task", "fps"]
 
 
 def open_mixtures(cfg: Any, options: Options) -> tuple[Any, Any, ingest.Config, Options]:
@@ -111,6 +115,8 @@ def _base_config(options: Options, mixture: Any, batch_size: int, seed: int) -> 
     """Calls `settings.base_config`, and refuses the settings that OpenTau's config replaces."""
     config = settings.base_config(options, mixture, batch_size, seed)
     datasets, sample = config.mixture.datasets, config.sample
+    for dataset in datasets if options.config else ():
+        _require_lerobot_files(dataset, config, options)
     used = {f"a dataset's {key}": any(getattr(d, key) for d in datasets) for key in _UNSUPPORTED}
     given = {f"sample.{key}": value for key, value in sample}
     refuse(
@@ -126,6 +132,28 @@ def _base_config(options: Options, mixture: Any, batch_size: int, seed: int) -> 
         "OpenTau's own config says what a sample holds, and which ones are held out.",
     )
     return config
+
+
+def _require_lerobot_files(
+    dataset: ingest.DatasetConfig, config: ingest.Config, options: Options
+) -> None:
+    """Refuses other formats, since OpenTau reads each dataset's metadata and rows itself."""
+    is_other = dataset.format not in (None, "lerobot")
+    if not (is_other or dataset.path.startswith("hf://")):
+        filesystem, root = _open_folder(dataset, config)
+        found = filesystem.get_file_info([root, posixpath.join(root, "meta/info.json")])
+        is_other = found[0].type != pafs.FileType.NotFound and not found[1].is_file
+    if is_other:
+        command = shlex.join(["ingest", "prepare", str(options.config), "--out", "prepared"])
+        raise ingest.ConfigError(
+            f"OpenTau reads LeRobot's files itself, and the dataset {dataset.folder!r} has none. "
+            f"Convert it with `{command}`, and list the new folder in its place."
+        )
+
+
+def _open_folder(dataset: ingest.DatasetConfig, config: ingest.Config) -> tuple[Any, str]:
+    options = config.mixture.storage_options | (dataset.storage_options or {})
+    return ingest.filesystem(dataset.path, options)
 
 
 def _replace_datasets(mixture: Any, config: ingest.Config) -> ingest.Config:
@@ -170,7 +198,6 @@ def _copy_tables(dataset: ingest.DatasetConfig, config: ingest.Config) -> str:
     """Returns a local folder with the dataset's meta/ and data/, copied once per machine."""
     if "://" not in dataset.path:
         return dataset.path
-    options = config.mixture.storage_options | (dataset.storage_options or {})
-    filesystem, root = ingest.filesystem(dataset.path, options)
+    filesystem, root = _open_folder(dataset, config)
     label = f"{dataset.path}@{dataset.commit}" if dataset.commit else dataset.path
     return str(ingest.cached_copy(filesystem, root, ["meta", "data"], config.loader, label=label))

@@ -48,6 +48,10 @@ def _sample_check(
     if lagged := [role for role, key in cameras.items() if key and dataset.camera_lag.get(key)]:
         keys = {*lagged, *(role.replace("camera", "subgoal") for role in lagged)}
         exemptions["`camera_lag` takes other frames."] = lambda key, _: key in keys
+    corrected = {k for k, p in dataset.pictures.items() if not p.applied or p.channels == "bgr"}
+    if changed := [role for role, key in cameras.items() if key in corrected]:
+        shown = {*changed, *(role.replace("camera", "subgoal") for role in changed)}
+        exemptions["`pictures` corrects the frames."] = lambda key, _: key in shown
     blank = {role: "the dataset has no such camera" for role, key in cameras.items() if not key}
 
     def stock_batch(ids: list[SampleId]) -> Any:
