@@ -41,8 +41,9 @@ class DatasetConfig(Section):
     that the files state."""
     task: Annotated[str, Field(min_length=1)] | None = None
     """The instruction of the episodes whose files have none."""
-    max_age_s: Positive | None = None
-    """For MCAP, how many seconds old a topic's latest message may be at a row."""
+    max_age_s: Positive | dict[str, Positive] | None = None
+    """For MCAP, how many seconds old a topic's latest message may be at a row: one number, or
+    `{topic: seconds}`. Null allows each topic 2.5 of its usual intervals, from 0.1 s to 2.5 s."""
     pictures: dict[str, PictureConfig] = {}
     """Corrects cameras, as `{stored key: {channels, rotate, flip}}`."""
     weight: Amount | None = None

@@ -16,6 +16,7 @@ from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
 from ingest.datasets.pictures import Footage, PictureHint, Pictures, size_of
+from ingest.datasets.row_faults import RowFaults
 from ingest.datasets.tasks import TaskTable
 from ingest.storage.files import Store
 from ingest.video.clips import Clip
@@ -139,6 +140,21 @@ class DatasetSource(ABC):
         """
         length, episode = self.episodes.length[episode_slot], self.episodes.index[episode_slot]
         return Footage(int(length), (int(episode),), self.rows_version(files, episode_slot))
+
+    def row_faults(
+        self, files: FileCache, episode_slot: int, keys: Collection[str]
+    ) -> dict[str, RowFaults]:
+        """Finds single rows that no sample may see, such as those whose message is too old.
+
+        Args:
+            files: This process's caches.
+            episode_slot: The episode's index in `episodes`.
+            keys: The features that are in use, cameras included.
+
+        Returns:
+            The faults by key, for those of `keys` that have any.
+        """
+        return {}
 
     def probe_gop(self, episode_slot: int, camera: Feature) -> int:
         """Returns how many neighbouring frames are cheap to read together, as a GOP or a chunk is.
