@@ -5,7 +5,7 @@ import json
 import os
 import textwrap
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -155,30 +155,34 @@ def stored_frames(
     config: Config, dataset: DatasetEntry, cameras: list[str], places: list[tuple[int, float]]
 ) -> Figure:
     """Shows a row for each camera stream. A place is an episode slot and a fraction of it."""
+    rows = [list(camera_frames(config, dataset, name, places)) for name in cameras]
+    if not any(rows):
+        raise DataError(f"Dataset {dataset.name!r} has no readable camera among the streams.")
+    return frame_grid([row for row in rows if row], 4)
+
+
+def camera_frames(
+    config: Config, dataset: DatasetEntry, name: str, places: list[tuple[int, float]]
+) -> Iterator[tuple[np.ndarray, str]]:
+    """Yields a camera stream's frame and its title, for each place that can be read."""
     from ingest.samples.cameras.decoding import CameraDecoder
 
-    grid = dict[str, list[Any]]()
-    for name in cameras:
-        camera, one = dataset.bindings[name].feature, dataset.with_streams([name])
-        sides = dataset.bindings[name].shape[-2:]
-        shrink = min(1, _FRAME_SIDE / max(sides))
-        height, width = (max(1, round(side * shrink)) for side in sides)
-        sample = SampleConfig(streams={name: StreamConfig(size=(height, width))})
-        alone = unprocessed_catalog(
-            join_datasets(config.model_copy(update={"sample": sample}), [one]), one
-        )
-        reader, decoder = Reader(alone), CameraDecoder(alone.streams, alone.config.loader)
-        for episode_slot, fraction in places:
-            with suppress(DataError):
-                count = dataset.source.footage(reader.files, episode_slot, camera).count
-                number = min(int(count * fraction), count - 1)
-                found = reader.read_frames(dataset, episode_slot, name, np.array([number]))
-                decoder.decode_into(found, {name: (frame := blank(alone.columns[name], 1))})
-                title = f"{name}\nepisode {found.episode}, frame {number}"
-                grid.setdefault(name, []).append((frame[0], title))
-    if not grid:
-        raise DataError(f"Dataset {dataset.name!r} has no readable camera among the streams.")
-    return frame_grid(list(grid.values()), 4)
+    camera, one = dataset.bindings[name].feature, dataset.with_streams([name])
+    sides = dataset.bindings[name].shape[-2:]
+    shrink = min(1, _FRAME_SIDE / max(sides))
+    height, width = (max(1, round(side * shrink)) for side in sides)
+    sample = SampleConfig(streams={name: StreamConfig(size=(height, width))})
+    alone = unprocessed_catalog(
+        join_datasets(config.model_copy(update={"sample": sample}), [one]), one
+    )
+    reader, decoder = Reader(alone), CameraDecoder(alone.streams, alone.config.loader)
+    for episode_slot, fraction in places:
+        with suppress(DataError):
+            count = dataset.source.footage(reader.files, episode_slot, camera).count
+            number = min(int(count * fraction), count - 1)
+            found = reader.read_frames(dataset, episode_slot, name, np.array([number]))
+            decoder.decode_into(found, {name: (frame := blank(alone.columns[name], 1))})
+            yield frame[0], f"{name}\nepisode {found.episode}, frame {number}"
 
 
 def curation(config: ConfigLike, dataset: str | None = None, episode: int | None = None) -> Figure:
@@ -426,5 +430,17 @@ def frame_grid(rows: list[list[tuple[Any, str]]], columns: int) -> Figure:
         axes.set_axis_off()
     for line, pictures in zip(grid, rows, strict=True):
         for axes, picture in zip(line, pictures, strict=False):
+            show_frame(axes, *picture)
+    return figure
+
+
+def titled_rows(headings: Sequence[str], rows: list[list[tuple[Any, str]]]) -> Figure:
+    """Draws each row of titled frames below its heading."""
+    figure = NotebookFigure(figsize=(9, 1.9 * len(rows)), layout="constrained")
+    parts = figure.subfigures(len(rows), squeeze=False)[:, 0]
+    for part, heading, pictures in zip(parts, headings, rows, strict=True):
+        part.suptitle(plain_text(heading), fontsize=9, x=0.01, ha="left")
+        for axes, picture in zip(part.subplots(1, len(pictures)), pictures, strict=True):
+            axes.set_axis_off()
             show_frame(axes, *picture)
     return figure

@@ -11,9 +11,14 @@ import typer
 
 import ingest
 from ingest.cli.common import ConfigPath, Json, Overrides, Result, load, run_job
+from ingest.cli.questions import Terminal, terminal
 from ingest.errors import counted
 
 _LISTED_EPISODES = 5
+_CONFIRM = (
+    "Are the cameras to confirm upright, with the right colours? --report page.html shows each "
+    "with the entries for `pictures` to choose from. At a terminal, --write asks."
+)
 
 
 def check(
@@ -59,6 +64,7 @@ def check(
             "--apply-lag writes the lags that it measures. Add --sync --write."
         )
     config, overrides = load(target, overrides), overrides or []
+    asker = terminal(as_json) if write else None
 
     def job() -> dict[str, Any]:
         from ingest.cli.next_step import next_step
@@ -72,6 +78,8 @@ def check(
         if ranking:
             table_files(config, ranking)
         found = ingest.check(config, deep=deep, sync=sync)
+        if asker:
+            _ask_about_cameras(found, asker)
         fixed = found.fixed_config()
         with suppress(ingest.ConfigError):  # Otherwise the suggestion includes the overrides.
             saved = config_file.saved_config(target, config)
@@ -101,10 +109,25 @@ def check(
     raise typer.Exit(0 if is_usable and not (strict and has_warnings) else 1)
 
 
+def _ask_about_cameras(found: "ingest.CheckReport", asker: Terminal) -> None:
+    """Adds the user's answers to the suggested settings."""
+    from ingest.jobs.check.orientation import camera_questions, set_pictures
+
+    for entry in found.entries.values():
+        report = found.datasets[entry.number]
+        for question in camera_questions(found.config, entry) if report.fixable else ():
+            if not (answer := asker.camera(question)):
+                return
+            set_pictures(entry, report, question.key, answer)
+            report.unconfirmed_cameras.remove(question.key)
+
+
 def as_text(result: Result) -> str:
     lines = [line for dataset in result["datasets"] for line in _dataset(dataset)]
     lines += [f"Together: {fault}" for fault in result["mixture_faults"]]
     lines += [f"Together: warning: {warning}" for warning in result["mixture_warnings"]]
+    if any(dataset["unconfirmed_cameras"] for dataset in result["datasets"]):
+        lines.append(_CONFIRM)
     lines += [*_ranking(result), "", *_outcome(result)]
     return "\n".join([*lines, result["before_next"], result["next"]])
 
@@ -116,6 +139,8 @@ def _dataset(dataset: Result) -> list[str]:
         parts[:0] = counted(dataset["episodes"], "episode"), counted(dataset["frames"], "frame")
     details = [finding["line"] for finding in dataset["findings"]]
     details += filter(None, [dataset["advice"], *dataset["notes"]])
+    if cameras := dataset["unconfirmed_cameras"]:
+        details.append(f"cameras to confirm: {', '.join(cameras)}")
     return [f"{dataset['name']}: {', '.join(parts)}", *_lags(dataset), *(f"  {d}" for d in details)]
 
 

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-import ingest
 from ingest.cli.common import Json, Result, run_job
+from ingest.cli.questions import terminal
 from ingest.errors import counted
 
 _OVERRIDE = re.compile(r"-*(mixture|sample|loader|train)[.\[][^=]*=|--")
+_LOOK = "Are the pictures upright, with the right colours? Look at {}, and set `pictures` if not."
 _MAX_DETAILED = 12  # The sources of more datasets than this are only in the file.
 
 
@@ -32,10 +33,14 @@ def init(
 
     It guesses the cameras, the state and the action, checks every episode, and writes a commented
     config that trains as it is. A dataset that cannot be used is left out, with the reason.
+    At a terminal, it asks for what raw recordings do not state: the rate, the task, and whether
+    the pictures are upright and in RGB.
     """
     overrides = [text for text in arguments if _OVERRIDE.match(text) and not os.path.exists(text)]
     paths = [text for text in arguments if text not in overrides]
-    run_job(partial(ingest.init, paths, out, overrides=overrides, force=force), as_json, as_text)
+    from ingest.jobs.init.run import init_asking
+
+    run_job(partial(init_asking, paths, out, overrides, force, terminal(as_json)), as_json, as_text)
 
 
 def as_text(result: Result) -> str:
@@ -57,6 +62,7 @@ def as_text(result: Result) -> str:
     lines += [
         f"\nA sample has {shapes}, at {rate}.",
         f"Wrote {result['out']}, for {used}. The run will go to {result['run_dir']}.",
+        *([_LOOK.format(result["pictures"])] if result["pictures"] else []),
         f'Read the lines marked "Guess:", then train{secrets}:',
         result["next"],
     ]

@@ -54,8 +54,8 @@ def open_source(config: Config, number: int) -> DatasetSource:
     return source
 
 
-def is_dataset(store: Store) -> bool:
-    """Returns whether a path holds a dataset in a built-in format."""
+def is_lerobot(store: Store) -> bool:
+    """Returns whether a path holds a LeRobot dataset."""
     return store.exists(diagnosis.INFO)
 
 
@@ -83,7 +83,7 @@ def _open_format(config: Config, store: Store, dataset: DatasetConfig) -> Datase
         try:
             return _open_lerobot(store, dataset)
         except DataError:  # Looking only now spares a LeRobot dataset any further request.
-            if name or store.exists(diagnosis.INFO) or not (name := layouts.recognise(store)):
+            if name or is_lerobot(store) or not (name := layouts.recognise(store)):
                 raise
     assert name
     if name in _RECORDINGS:

@@ -2,50 +2,89 @@
 
 import os
 import posixpath
+import re
 from dataclasses import dataclass, field
 
 import pyarrow.fs as pafs
 
-from ingest.datasets.choose import is_dataset, resembles_dataset
+from ingest.datasets.choose import is_lerobot, resembles_dataset
+from ingest.datasets.recordings import layouts
 from ingest.datasets.source import Map
 from ingest.errors import ConfigError, SetupError
 from ingest.storage.files import Store
 from ingest.storage.retries import retrying
 
 MAX_FOLDERS = 50_000
+_MAX_SEPARATE_FILES = 16  # Among datasets of other formats, so few files are a dataset each.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Folder:
     store: Store
-    is_dataset: bool = False
+    is_dataset: bool = False  # Nothing below it is searched then.
     is_suspect: bool = False  # It resembles a dataset, or cannot be listed.
     subfolders: list["_Folder"] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # Its own HDF5 and MCAP files.
+    archives: list[str] = field(default_factory=list)  # Zipped Zarr. Each is a dataset.
+    is_bag: bool = False  # Whether it is rosbag2's folder for one recording.
 
     def search(self) -> None:
+        store = self.store
         try:
-            self.is_dataset = is_dataset(self.store)
-            is_leaf = self.is_dataset or self.store.info().is_file
-            entries = [] if is_leaf else self.store.entries()
+            self.is_dataset = is_lerobot(store)
+            entries = [] if self.is_dataset or store.info().is_file else store.entries()
+            names = [entry.base_name for entry in entries]
+            if self.is_dataset or layouts.format_of_folder(store, names):
+                self.is_dataset = True
+                return
+            files = [entry.base_name for entry in entries if entry.is_file]
+            zips = (name for name in files if name.lower().endswith(".zip"))
+            self.archives = [
+                n for n in zips if layouts.format_of_file(store.subfolder(n)) == "zarr"
+            ]
         except SetupError:
             self.is_suspect = True
             return
-        self.is_suspect = resembles_dataset([entry.base_name for entry in entries])
+        self.is_suspect, self.is_bag = resembles_dataset(names), "metadata.yaml" in names
+        self.files = [name for name in files if layouts.formats_among([name])]
         self.subfolders = [
-            _Folder(self.store.subfolder(entry.base_name))
+            _Folder(store.subfolder(entry.base_name))
             for entry in entries
             if entry.type == pafs.FileType.Directory
         ]
 
     def found(self) -> list["_Folder"]:
+        if self.is_dataset:
+            return [self]
         below = [folder for subfolder in self.subfolders for folder in subfolder.found()]
-        is_broken = self.is_suspect and not any(folder.is_dataset for folder in below)
-        return [self] if self.is_dataset or is_broken else below
+        below += [_Folder(self.store.subfolder(name), True) for name in self.archives]
+        if self.files:
+            # A folder's dataset takes in all the files of its format below it.
+            formats = layouts.formats_among(self.files)
+            others = [f for f in below if layouts.formats_among(f.files) != formats]
+            if (others or formats[1:]) and len(self.files) <= _MAX_SEPARATE_FILES:
+                return [_Folder(self.store.subfolder(name), True) for name in self.files] + below
+            return [self, *others]
+        if self._are_episodes(below):
+            return [_Folder(self.store, True, files=below[0].files)]
+        is_broken = self.is_suspect and not any(f.is_dataset or f.files for f in below)
+        return [self] if is_broken else below
+
+    def _are_episodes(self, below: list["_Folder"]) -> bool:
+        """Returns whether what lies below is one dataset, with a subfolder for each episode."""
+        own = set(self.subfolders)
+        if not all(f in own and f.files and (f.is_bag or not f.files[1:]) for f in below):
+            return False
+        formats = layouts.formats_among([f.files[0] for f in below])
+        # One file may hold a whole dataset, so those folders have to be numbered alike.
+        stems = {re.sub(r"\d+", "", posixpath.basename(f.store.location)) for f in below}
+        return formats == ["mcap"] or (formats == ["hdf5"] and len(stems) == 1 < len(below))
 
 
 def find_datasets(root: Store, io_map: Map, retry_s: float) -> list[str]:
     """Returns the locations of the datasets at or below `root`, in the order of their paths.
 
+    HDF5 or MCAP files in one folder are one dataset, and so are folders of one episode each.
     Folders that only resemble a dataset are among them, so that none is passed over in silence.
     If there is nothing else, the result is `root` itself. Hidden folders are not searched.
     """

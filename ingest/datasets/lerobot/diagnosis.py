@@ -16,6 +16,7 @@ from dataclasses import replace
 import cachetools
 import pyarrow.fs as pafs
 
+from ingest.datasets.recordings.layouts import format_of_folder
 from ingest.datasets.templates import Template
 from ingest.errors import DataError, IngestError, abridged
 from ingest.storage.files import Store
@@ -28,13 +29,16 @@ _TOP_FOLDERS = ("meta", "data", "videos")
 _LEVELS, _FOLDERS = 4, 40  # How far up or down a dataset is looked for, and in how many folders.
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 _PARTIAL = (".part", ".partial", ".incomplete", ".tmp", ".crdownload", ".aria2")
-_OTHER_FORMATS = r"\.(hdf5|h5|mcap|bag|db3|zarr|npz|pkl|tfrecord[\d\-of]*)$"
+_OTHER_FORMATS = r"\.(bag|db3|zarr|npz|pkl|tfrecord[\d\-of]*)$"
 
 
 def no_dataset(store: Store) -> DataError:
     """Returns the error for a path without meta/info.json."""
     job = " A job runs in a copy of its --working-dir, so give an absolute path or a URL."
-    advice = "Set path to a LeRobot dataset's top folder, which holds meta/ and data/."
+    advice = (
+        "Set path to a LeRobot dataset's top folder, which holds meta/ and data/, or to HDF5, "
+        "Zarr, RLDS or MCAP data."
+    )
     with suppress(IngestError):  # Such as a store that may be read but not listed.
         advice = _what_is_there(store) or advice
     return DataError(f"{store.location} has no {INFO}. {advice}{job if store.is_job_copy else ''}")
@@ -63,6 +67,8 @@ def _what_is_there(store: Store) -> str | None:
     if kind == pafs.FileType.NotFound:
         return f"Nothing exists at that path. Correct it.{_meant_path(store)}"
     held = names or [posixpath.basename(store.path())] * (kind == pafs.FileType.File)
+    if "meta" in names and store.exists("meta/episode_ends"):
+        return f"This Zarr store {_foreign_advice('.zarr')}"
     if {*_TOP_FOLDERS} & {*names}:
         if elsewhere := _in_other_folder(store, INFO):
             return f"There is {elsewhere}"
@@ -77,13 +83,27 @@ def _what_is_there(store: Store) -> str | None:
     if archives := [name for name in held if name.endswith(_ARCHIVES)]:
         return f"{archives[0]} is an archive. Unpack it, and give the folder that holds meta/."
     if foreign := [name for name in held if re.search(_OTHER_FORMATS, name)]:
-        return (
-            f"{foreign[0]} is not in LeRobot's format. Convert it with ingest.write_dataset, or "
-            "set this dataset's format to an ingest.EpisodeSource that reads it."
-        )
+        return f"{foreign[0]} {_foreign_advice(foreign[0])}"
     if not held:
         return "The folder is empty, so nothing has been recorded or copied there."
     return None
+
+
+def _foreign_advice(name: str) -> str:
+    """Returns why a file of `_OTHER_FORMATS` is not read, and what to do."""
+    if name.endswith((".bag", ".db3")):
+        return (
+            "is a ROS bag in another storage than MCAP. Convert it with `mcap convert` or "
+            "`ros2 bag convert`."
+        )
+    if name.endswith(".zarr"):
+        return "has no .zgroup or zarr.json. Copy it again, with its hidden files."
+    if ".tfrecord" in name:
+        return "is a shard of RLDS. Set path to its folder, which must also hold features.json."
+    return (
+        "is in no built-in format. Convert it with ingest.write_dataset, or set this dataset's "
+        "format to an ingest.EpisodeSource that reads it."
+    )
 
 
 def _meant_path(store: Store) -> str:
@@ -106,12 +126,17 @@ def _datasets_below(store: Store, kind: pafs.FileType) -> Iterator[str]:
     for folder in itertools.islice(folders, _FOLDERS):
         if folder and store.exists(f"{folder}/{INFO}"):
             yield store.label(folder)
-        elif folder.count("/") < _LEVELS - 1:
-            folders.extend(
-                posixpath.join(folder, entry.base_name)
-                for entry in store.entries(folder)
-                if entry.type == pafs.FileType.Directory
-            )
+            continue
+        entries = store.entries(folder)
+        if folder and format_of_folder(store.subfolder(folder), [e.base_name for e in entries]):
+            yield store.label(folder)
+            continue
+        for entry in entries:
+            name = posixpath.join(folder, entry.base_name)
+            if entry.is_file and name.endswith(".zarr.zip"):
+                yield store.label(name)
+            elif entry.type == pafs.FileType.Directory and folder.count("/") < _LEVELS - 1:
+                folders.append(name)
 
 
 def _dataset_above(store: Store) -> str | None:

@@ -1,8 +1,8 @@
 """The base class of the formats of raw recordings."""
 
 import json
-import os
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -22,6 +22,7 @@ from ingest.datasets.info import parse_info, parsing
 from ingest.datasets.parquet import to_column
 from ingest.datasets.pictures import PictureHint
 from ingest.datasets.recordings import layouts, open_files
+from ingest.datasets.recordings.scan_processes import sharing
 from ingest.datasets.recordings.scans import Scan, scan_once
 from ingest.datasets.source import DatasetSource
 from ingest.datasets.tasks import TaskTable
@@ -29,6 +30,7 @@ from ingest.errors import ConfigError, DataError
 from ingest.storage.files import File, Store
 
 T = TypeVar("T")
+_BATCH = 4096
 
 
 class UnknownRateError(ConfigError):
@@ -150,12 +152,13 @@ class RecordingSource(DatasetSource):
         names = pa.array([r.file for r in listed], pa.large_string()).dictionary_encode()
         self._names, self._file_numbers = names.dictionary, names.indices.to_numpy()
         self._parts = np.array([r.part for r in listed], np.int64)
-        self._facts = facts_table([r.facts for r in listed])
+        self._facts = _compressed(facts_table([r.facts for r in listed]))
         self.shares_files = self.shares_files or len(self._names) < len(listed)
 
     def episode_facts(self) -> pa.Table:
         own = {"episode_index": self.episodes.index, "length": self.episodes.length}
-        stated = dict(zip(self._facts.column_names, self._facts.columns, strict=True))
+        facts = pa.ipc.open_stream(self._facts).read_all()
+        stated = dict(zip(facts.column_names, facts.columns, strict=True))
         return pa.table({"file": self._names.take(self._file_numbers), **stated, **own})
 
     def columns(self, files: FileCache, episode_slot: int) -> tuple[str, Collection[str]]:
@@ -226,27 +229,52 @@ class RecordingSource(DatasetSource):
     def scanned(self, files: FileCache, name: str) -> Scan:
         """Returns a file's `scan`: from memory, from the node's cache, or by scanning it now."""
         key = self.store.run_id, "scan", name
-        return files.memory.get(key, lambda: self._scan_once(files, self.file(files, name)))
+        return files.memory.get(
+            key, lambda: scan_once(files, self.file(files, name), self._scan_key(), self.scan)
+        )
 
     def summaries(self, files: FileCache, names: Sequence[str]) -> Iterator[Any]:
         """Scans files in parallel. Yields each one's summary, or the `DataError` that it raised."""
 
+        counts = Counter[str]()
+
+        def scan(file: File) -> Scan:
+            counts["scanned"] += 1
+            return self.scan(file)
+
         def summary(name: str) -> Any:
+            counts["begun"] += 1
             try:
-                return self._scan_once(files, self._pinned(files, name)).summary
+                return scan_once(files, self._pinned(files, name), self._scan_key(), scan).summary
             except DataError as error:
                 return error
 
-        threads = self.loader.read_threads or (32 if self.store.is_remote else os.cpu_count())
-        with ThreadPoolExecutor(threads) as pool:
-            yield from pool.map(summary, names)
+        def progress() -> tuple[int, int]:
+            return counts["begun"], counts["scanned"] if files.scans.is_keeping else 0
+
+        threads = self.loader.read_threads or (32 if self.store.is_remote else 1)
+        with sharing(self._scan_into_cache, names, progress), ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(names), _BATCH):  # A pool makes all its futures at once.
+                yield from (pool.map if threads > 1 else map)(
+                    summary, names[start : start + _BATCH]
+                )
 
     def _pinned(self, files: FileCache, name: str) -> File:
         return files.pin_version(files.open(self.store, name))
 
-    def _scan_once(self, files: FileCache, file: File) -> Scan:
-        key = json.dumps([self.format, self.scan_revision, self.scan_settings()], sort_keys=True)
-        return scan_once(files, file, key, self.scan)
+    def _scan_key(self) -> str:
+        return json.dumps([self.format, self.scan_revision, self.scan_settings()], sort_keys=True)
+
+    def _scan_into_cache(self, name: str) -> None:
+        scan_once(FileCache(self.loader), File(self.store, name), self._scan_key(), self.scan)
+
+
+def _compressed(table: pa.Table) -> bytes:
+    """Packs the facts, which every worker gets with the source and hardly any needs."""
+    sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
 
 
 def require_unpacked_size(size: int, what: str) -> None:

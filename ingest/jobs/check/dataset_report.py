@@ -22,6 +22,8 @@ class DatasetReport:
     fixable: bool = True
     warnings: list[Fault] = field(default_factory=list)  # These do not make it unusable.
     advice: str | None = None  # What to do if it is not fixable.
+    # The cameras of raw recordings that have no entry in `pictures`.
+    unconfirmed_cameras: list[str] = field(default_factory=list)
     # The checks of the numbers fill in the next three: by stream, the dimensions that never change
     # and the largest normalised values, and then the most unusual episodes.
     constant: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -17,11 +17,13 @@ from ingest.errors import IngestError
 from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.check.findings import Finding
 from ingest.jobs.check.numbers.streams import motion_roles
+from ingest.jobs.check.orientation import MAX_SHOWN, camera_questions, draw_choices
 from ingest.jobs.check.pictures.run import PictureFinding, PictureResult
 from ingest.jobs.faults import Fault
 
 _MAX_STRIPS, _MAX_STREAMS, _MAX_LINES = 6, 4, 64
 _MIN_HISTOGRAM = 8  # Episodes.
+_WHICH_IS_RIGHT = "Which is right? Give the camera that entry in pictures"
 _BLUE, _RED = "#1a66c2", "#b42318"
 
 
@@ -62,6 +64,8 @@ def illustrate(
     if faulty := [e for f in findings if f.worst.kind == "timestamps" for e in f.episodes[:6]]:
         add("Timestamps", "png", plots.timestamps_of, config, entry, faulty)
     add("Sample frames", "jpeg", plots.frames_of, config, entry)
+    if questions := list(camera_questions(config, entry))[:MAX_SHOWN]:
+        add(_WHICH_IS_RIGHT, "jpeg", draw_choices, questions)
     if ranking is not None and len(ranking) >= _MIN_HISTOGRAM:
         add("All episodes", "png", _episode_traits, ranking)
     return images

@@ -14,6 +14,7 @@ from ingest.catalog.dimension_order import BoundDataset, Conflict, first_conflic
 from ingest.catalog.parallel import for_each_dataset
 from ingest.catalog.streams import stream_kind
 from ingest.config import Config, DatasetConfig, StreamConfig
+from ingest.datasets.recordings.source import UnknownRateError
 from ingest.errors import IngestError
 from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.check.missing_streams import Inventory, infer_kind, read_inventory
@@ -37,7 +38,12 @@ class MismatchSearch:
 
         def read(number: int) -> Inventory | None:
             with suppress(IngestError):  # Opening the dataset later reports the error.
-                return read_inventory(config, number, reports[number], rejected.get(number, ()))
+                arguments = number, reports[number], rejected.get(number, ())
+                try:
+                    return read_inventory(config, *arguments)
+                except UnknownRateError as error:  # It will be opened at the suggested rate.
+                    rate = {f"mixture.datasets.{number}.fps": error.settings.get("fps")}
+                    return read_inventory(config.replace(rate), *arguments)
             return None
 
         self._config, self._datasets = config, list(filter(None, for_each_dataset(config, read)))

@@ -16,6 +16,7 @@ from ingest.datasets.extras import Extras
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
+from ingest.datasets.recordings.source import RecordingSource
 from ingest.errors import DataError, IngestError
 from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.check.guesses.cameras import match_cameras
@@ -40,6 +41,8 @@ class Inventory:
     rejected: Collection[str]  # Stored features that were proposed, and proved unreadable.
     bindings: dict[str, Binding] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)  # By stream: why it has no source.
+    is_recording: bool = False  # Whether its format is a raw one.
+    is_rate_unknown: bool = False  # Whether `info.fps` is only a placeholder.
 
     def __post_init__(self) -> None:
         self.name = self.report.name
@@ -169,7 +172,10 @@ def read_inventory(
     """Reads a dataset's features, or raises the error that opening it would."""
     entry, source = config.mixture.datasets[number], open_source(config, number)
     extras, probe = open_extras(source, FileCache(config.loader)), Probe(source, config.loader)
-    return Inventory(number, entry, report, source.info, extras, probe, rejected)
+    is_raw = isinstance(source, RecordingSource)
+    return Inventory(
+        number, entry, report, source.info, extras, probe, rejected, is_recording=is_raw
+    )
 
 
 def infer_kind(name: str, stream: StreamConfig, datasets: list[Inventory]) -> str:

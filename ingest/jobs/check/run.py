@@ -6,6 +6,7 @@ from ingest.jobs.check.dry_run import dry_run
 from ingest.jobs.check.fix_search import FixSearch
 from ingest.jobs.check.mismatches import MismatchSearch
 from ingest.jobs.check.numbers.run import check_numbers
+from ingest.jobs.check.orientation import suggest_pictures
 from ingest.jobs.check.report import CheckReport
 
 _STATS_FOLDER = "norm_stats"
@@ -34,6 +35,8 @@ def check(target: ConfigLike, *, deep: bool = False, sync: bool = False) -> Chec
     given = as_config(target)
     mismatches, search, reports = search_fixes(given, deep)
     result = CheckReport(given, reports, mismatches.faults, search.entries, search.sample_fix)
+    for entry in search.entries.values():
+        suggest_pictures(entry, reports[entry.number])
     config = with_fixes(given, search.sample_fix, dict(enumerate(reports)))
     datasets = search.fixed_datasets()
     if sync:

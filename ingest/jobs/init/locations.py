@@ -9,7 +9,7 @@ from pathlib import Path
 from ingest.catalog.parallel import for_each_dataset, io_map
 from ingest.config import Config, parse_config
 from ingest.config.fields import absolute
-from ingest.datasets.choose import is_dataset, open_source, open_store
+from ingest.datasets.choose import is_lerobot, open_source, open_store
 from ingest.datasets.discover import find_datasets, identity
 from ingest.errors import ConfigError
 
@@ -29,7 +29,7 @@ def find_mixture(paths: Sequence[str], overrides: Sequence[str]) -> Config:
         if has_format:  # Only that format knows what its datasets look like.
             return [store.location]
         found = find_datasets(store, io_map(given), given.loader.retry_s)
-        if found == [store.location] and not (is_dataset(store) or store.exists("")):
+        if found == [store.location] and not (is_lerobot(store) or store.exists("")):
             open_source(given, number)  # Its error explains a mistyped path.
         return found
 

@@ -8,7 +8,7 @@ from ingest.config.load import given_settings
 from ingest.jobs.init.draft import Draft, Place, inline
 
 _WIDTH = 100
-_DATASET_KEYS = "path", "name", "sources", "rename"  # These come first, in this order.
+_DATASET_KEYS = "path", "name", "fps", "task", "pictures", "sources", "rename"  # These come first.
 _STREAM_KEYS = "source", "size", "horizon", "pad_to", "normalize", "optional"
 
 
@@ -41,10 +41,10 @@ def _section(
     """Yields a mapping's lines. A comment stands even where its setting has the default."""
     for key in dict.fromkeys([*first, *settings, "group"]):
         yield from _comments(draft.comments.get((*place, key), ()), indent)
-        if key == "sources" and settings.get(key):
+        if key in ("sources", "pictures") and settings.get(key):
             yield f"{' ' * indent}{key}:"
-            for stream, source in settings[key].items():
-                yield f"{' ' * indent}  {inline(stream)}: {inline(source)}"
+            for name, value in settings[key].items():
+                yield f"{' ' * indent}  {inline(name)}: {inline(value)}"
         elif key in settings:
             yield f"{' ' * indent}{key}: {inline(_as_typed(key, settings[key]))}"
 

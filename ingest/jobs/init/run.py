@@ -12,6 +12,7 @@ from ingest.jobs.check.findings import group_faults
 from ingest.jobs.init.draft import Draft
 from ingest.jobs.init.finish import add_groups, add_validation
 from ingest.jobs.init.locations import config_file, find_mixture, result_folders
+from ingest.jobs.init.recordings import Asker, add_pictures, add_tasks
 from ingest.jobs.init.render import render
 from ingest.jobs.init.trial import Trial
 from ingest.samples.numbers.build import build_transforms
@@ -47,24 +48,38 @@ def init(
     Returns:
         What `ingest init --json` prints: the file as `out`, its `datasets` with their sources and
         notices, those `left_out` with their reasons, its `streams`, and the `next` command.
+        `pictures` is an image of raw recordings' cameras, with the settings to choose from.
 
     Raises:
         ConfigError: `out` exists or cannot be written, or no dataset can be trained on.
         DataError: Nothing exists at one of the paths.
         StorageError: Reads kept failing.
     """
+    return init_asking(paths, out, overrides, force, None)
+
+
+def init_asking(
+    paths: PathLike | Iterable[PathLike],
+    out: PathLike,
+    overrides: Iterable[str],
+    force: bool,
+    asker: Asker | None,
+) -> dict[str, Any]:
+    """Does the work of `init`. With an `asker`, it asks for what raw recordings do not state."""
     given = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     out, overrides = os.fspath(out), list(overrides)
     file = config_file(out, force)
     of_sample = [text for text in overrides if text.lstrip("-").startswith("sample")]
     base = find_mixture(given, [text for text in overrides if text not in of_sample])
-    trial = Trial(_with_defaults(base, file), of_sample)
+    trial = Trial(_with_defaults(base, file), of_sample, asker)
     draft = trial.run()
     whole = draft.config.replace({"mixture.validation_fraction": 0})
     catalog = open_catalog(whole, "all")
     build_transforms(catalog, statistics=False)  # This raises what training would.
     add_validation(draft, catalog)
     add_groups(draft, catalog)
+    add_tasks(draft, catalog, asker)
+    image = add_pictures(draft, trial.opened(), asker, file)
     _explain_defaults(draft)
     left_out = [
         {"name": entry.name, "path": entry.path, "reason": trial.left_out[entry.name]}
@@ -86,6 +101,7 @@ def init(
         "fps": draft.config.sample.fps,
         "streams": {name: list(stream.shape) for name, stream in catalog.streams.items()},
         "run_dir": draft.config.train.run_dir,
+        "pictures": image and str(image),
         "secrets": secrets,
         "next": shlex.join(["ingest", "train", f"./{shown}" if shown[0] == "-" else shown]),
     }

@@ -158,6 +158,9 @@ def _explain_dataset(draft: Draft, survey: Survey, chosen: Chosen) -> None:
     inventory, place = survey.inventory, ("datasets", survey.name, "sources")
     for text in filter(None, map(inventory.explain_unreadable, ("rgb", "number"))):
         draft.notify(survey.name, "sources", f"Not used. {text}")
+    if survey.vectors[ACTIONS] == survey.vectors[STATE] and ACTIONS not in inventory.entry.sources:
+        text = "No column is named like an action, so its actions are the states that follow."
+        draft.notify(survey.name, "sources", text)
     used = _used(chosen, survey.name)
     for cameras in (survey.scene, survey.wrist):
         for stream, holders in chosen.items() if cameras[1:] else ():

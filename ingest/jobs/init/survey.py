@@ -39,6 +39,8 @@ def survey(inventory: Inventory) -> Survey:
     cameras = inventory.unused("rgb")
     scene, wrist = ranked_cameras(cameras, "scene"), ranked_cameras(cameras, "wrist")
     vectors = {STATE: options(STATE, "state"), ACTIONS: options(ACTIONS, "action")}
+    if inventory.is_recording:  # A hand-held gripper, such as UMI's, gets no commands.
+        vectors[ACTIONS] = vectors[ACTIONS] or vectors[STATE]
     if not vectors[ACTIONS]:
         raise DataError(f"No readable column is named like an action. {_hint(inventory, ACTIONS)}")
     if not (scene or wrist or vectors[STATE]):

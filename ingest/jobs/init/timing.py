@@ -29,6 +29,10 @@ def choose_timing(draft: Draft, surveys: Sequence[Survey]) -> tuple[float | str,
     if not faster:
         reason = "the rate of the recordings, in Hz."
         other = "a lower rate, which skips rows and so suits only absolute actions"
+    elif unknown := [survey.name for survey in surveys if survey.inventory.is_rate_unknown]:
+        fps = "native"
+        reason = f"each dataset keeps its rate, since that of {abridged(unknown, 4)} is unknown."
+        other = "a rate in Hz, so that every chunk lasts equally long"
     elif slowest >= _MIN_RATE and not relative:
         reason = f"the lowest of the rates ({listed} Hz), so that every chunk lasts equally long."
         other = "`native`, which keeps every row of each dataset"

@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ingest.catalog import DatasetEntry
 from ingest.catalog.parallel import for_each_dataset
 from ingest.config import Config, DatasetConfig, parse_config
 from ingest.config.load import given_settings
+from ingest.datasets.recordings.source import UnknownRateError
 from ingest.errors import ConfigError, DataError, IngestError, StorageError, abridged
 from ingest.jobs.check.dataset_report import DatasetReport
 from ingest.jobs.check.findings import group_faults
@@ -20,22 +22,28 @@ from ingest.jobs.check.missing_streams import Inventory, read_inventory
 from ingest.jobs.check.run import check
 from ingest.jobs.faults import Fault
 from ingest.jobs.init.draft import Draft, inline
+from ingest.jobs.init.recordings import Asker
 from ingest.jobs.init.streams import draft_streams
 from ingest.jobs.init.survey import ACTIONS, STATE, Survey, survey
 
 _TIMING = "tolerance_s", "align", "skip_timestamp_check"
+_ANY_RATE = 10
 
 
 class Trial:
     """A search for a config that passes. `overrides` change the guessed `sample` section."""
 
-    def __init__(self, base: Config, overrides: Sequence[str]) -> None:
+    def __init__(self, base: Config, overrides: Sequence[str], asker: Asker | None) -> None:
+        self._asker = asker
         self._base, self._overrides, self._names = base, overrides, base.mixture.names()
         self.left_out: dict[str, str] = {}  # By dataset name: the reason.
         self.reports: dict[str, DatasetReport] = {}  # The last one of each dataset.
         self._checked: dict[str, str] = {}  # By dataset name: how its report's trial read it.
         self._stream_fixes: dict[str, dict[str, Any]] = {}
         self._surveys: dict[str, Survey] = {}
+        self._entries: dict[str, DatasetEntry] = {}
+        # By the number of a dataset whose rate is a guess: its layout's usual one, if there is one.
+        self._usual_rates: dict[int, Any] = {}
 
     def run(self) -> Draft:
         """Returns the draft with the settings that `check` found necessary.
@@ -44,6 +52,11 @@ class Trial:
             ConfigError: No dataset is usable.
         """
         surveys = for_each_dataset(self._base, self._survey)
+        if unrated := dict(sorted(self._usual_rates.items())):
+            self._choose_rates(unrated)
+            surveys = for_each_dataset(
+                self._base, lambda n: self._survey(n) if n in unrated else surveys[n]
+            )
         self._surveys = {found.name: found for found in surveys if found}
         while True:
             self._leave_out_other_shapes()
@@ -55,21 +68,45 @@ class Trial:
         draft.set_datasets({name: self.reports[name].fix for name in self._surveys})
         for name, found in self._surveys.items():
             _explain_fixes(draft, self.reports[name], found.inventory.info.fps)
+            if (number := found.inventory.number) in self._usual_rates:
+                why = "suits such files" if self._usual_rates[number] else "is only a placeholder"
+                text = (
+                    f"Guess: its files state no rate, and {found.inventory.info.fps:g} fps {why}."
+                )
+                draft.notify(name, "fps", f"{text} Set fps to the true rate.")
         for stream in self._stream_fixes.keys() & (draft.config.sample.streams or {}).keys():
             for key, value in self._stream_fixes[stream].items():
                 draft.config = draft.config.replace({("sample", "streams", stream, key): value})
                 draft.comments["streams", stream, key] = ["`ingest check` found this necessary."]
         return draft
 
+    def opened(self) -> list[DatasetEntry]:
+        """Returns the datasets that passed, as `check` opened them before it fixed anything."""
+        return [self._entries[name] for name in self._surveys]
+
     def _survey(self, number: int) -> Survey | None:
         name, path = self._names[number], self._base.mixture.datasets[number].path
         try:
-            return survey(read_inventory(self._base, number, DatasetReport(name, path)))
+            inventory = read_inventory(self._base, number, DatasetReport(name, path))
+            inventory.is_rate_unknown = self._usual_rates.get(number, True) is None
+            return survey(inventory)
         except StorageError:
             raise
+        except UnknownRateError as error:
+            self._usual_rates[number] = error.settings.get("fps")
+            return None
         except IngestError as error:
             self.left_out[name] = str(error)
             return None
+
+    def _choose_rates(self, usual_rates: dict[int, Any]) -> None:
+        """Sets `fps` on these datasets: as the user answers, or else as a guess."""
+        rates = {}
+        for number, usual in usual_rates.items():
+            if answer := self._asker and self._asker.fps(self._names[number], usual):
+                del self._usual_rates[number]
+            rates[f"mixture.datasets.{number}.fps"] = answer or usual or _ANY_RATE
+        self._base = self._base.replace(rates)
 
     def _leave_out(self, name: str, reason: str) -> None:
         self.left_out[name] = reason
@@ -118,6 +155,7 @@ class Trial:
         found = check(tried)
         self.reports |= {report.name: report for report in found.datasets}
         self._checked |= readings
+        self._entries |= found.entries
         fixed = tried.replace({f"sample.{key}": value for key, value in found.sample_fix.items()})
         for stream, settings in _changes(tried, fixed).items():
             self._stream_fixes.setdefault(stream, {}).update(settings)
@@ -211,7 +249,7 @@ def _explain_fixes(draft: Draft, report: DatasetReport, fps: float) -> None:
             )
         elif faults := [fault for fault in report.faults if fault.settings.keys() & {*timing}]:
             draft.comment(("datasets", report.name, timing[0]), _first_of(faults[:1]))
-    for key in (key for key in report.fix if key not in _TIMING):
+    for key in (key for key in report.fix if key not in (*_TIMING, "pictures")):
         value, faults = report.fix[key], [f for f in report.faults if key in f.settings]
         text = f"It needs {key}: {inline(value)}."
         if key == "exclude_episodes":

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import cachetools
@@ -30,6 +31,7 @@ class ScanCache:
 
     def __init__(self, loader: LoaderConfig) -> None:
         self._setting, self._limit = loader.cache_dir, paths.scans_limit(loader)
+        self.is_keeping = True  # False once a table could not be stored.
         # Each holds a descriptor, and a mixture may have thousands of datasets.
         self._writer = cachetools.cached(cachetools.LRUCache(8), lock=threading.Lock())(self._open)
 
@@ -37,12 +39,13 @@ class ScanCache:
         """Returns a file's table, and whether it is mapped. One process builds, and others wait."""
         about = f"{scrubbed(file.store.location)}, scanned"
         namespace = CacheNamespace.of(about, file.store.identity)
-        folder = paths.cache_folder(self._setting) / paths.SCANS
+        folder = self._folder
         path, version = folder / namespace.name / file_name((file.name, key)), file.version()
         if (table := _find(path, version)) is not None:
             return table, True
         cache = self._writer(folder, namespace)
         if cache.problem or not cache.reserve(namespace, 0):
+            self.is_keeping = False
             return build(), False
         with lease(path.with_suffix(".partial"), lambda: None):
             if (table := _find(path, version)) is None:
@@ -53,8 +56,13 @@ class ScanCache:
                         target.write(content)
                         target.write(_digest(version, content))
                 if (table := _find(path, version)) is None:
+                    self.is_keeping = False
                     return built, False
         return table, True
+
+    @cached_property
+    def _folder(self) -> Path:
+        return paths.cache_folder(self._setting) / paths.SCANS
 
     def _open(self, folder: Path, namespace: CacheNamespace) -> NodeCache:
         return NodeCache(folder, lambda _: self._limit, [namespace])

@@ -11,7 +11,7 @@ Mount = Literal["scene", "wrist", "tactile", "derived"]
 _MOUNTS: dict[Mount, frozenset[str]] = {
     "derived": vocabulary(
         "depth disparity seg segmentation semantic mask normal flow ir infra infrared thermal "
-        "pointmap goal"
+        "pointmap goal next"
     ),
     "tactile": vocabulary("tactile touch gelsight digit"),
     "wrist": vocabulary("wrist hand handeye gripper ee eef effector arm"),

@@ -11,6 +11,7 @@ A dataset often stores one motion in several spaces. An option is one space, wit
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -27,7 +28,7 @@ _NEITHER = vocabulary(
     "annotation task subtask language instruction reward done success terminate terminal is valid "
     "mask pad index id time timestamp stamp next prev previous last goal env environment object "
     "camera cam image depth intrinsic extrinsic embedding tactile force torque wrench effort "
-    "current temperature acc accel acceleration cos sin mode"
+    "current temperature acc accel acceleration cos sin mode demo initial init start"
 )
 _GRIPPER = vocabulary("gripper grip finger jaw claw suction hand effector")
 _BODY = vocabulary("head neck waist torso leg base chassis wheel lift body")
@@ -43,6 +44,8 @@ _VELOCITY = vocabulary("velocity velocities vel qvel dq speed twist")
 _KNOWN = _ACTION | _STATE | _OBSERVATION | _GRIPPER | _JOINTS | _TOOL | _POSITION | _ROTATION
 _KNOWN |= _DELTA | _VELOCITY | vocabulary("pose arm robot left right l r abs absolute 6d")
 _QUANTITIES = "absolute", "delta", "velocity"
+# The simulator's own state, which no robot observes, and Isaac Lab's previous action.
+_UNOBSERVED = re.compile(r"states(/.*)?|robot_states|obs/actions")
 _MAX_UNKNOWN_PARTS = 4  # More vectors than this are likelier to be alternatives than parts.
 
 
@@ -71,6 +74,8 @@ def whole_role(name: str) -> Role | None:
 
 def rank_vectors(role: Role, columns: Mapping[str, Binding]) -> list[list[str]]:
     """Returns the ways to make up the state or the action from columns of numbers, best first."""
+    if any(key.startswith("obs/") for key in columns):  # robomimic's layout.
+        columns = {k: binding for k, binding in columns.items() if not _UNOBSERVED.fullmatch(k)}
     found = [_classify(key, binding) for key, binding in columns.items() if _role(key) == role]
     flat = [column for column in found if len(columns[column.key].shape) <= 1]
     grippers = _per_limb(_having(flat, "gripper"))
