@@ -11,12 +11,13 @@ from ingest.catalog.dimension_order import BoundDataset, first_conflict
 from ingest.catalog.margins import lag_margins, window_margins
 from ingest.catalog.parallel import for_each_dataset_once, naming_dataset
 from ingest.catalog.resolver import FeatureResolver, MissingSourceError
-from ingest.catalog.selection import Split, episodes_to_use, require_frames, select
+from ingest.catalog.selection import Split, episodes_to_use, require_frames, select, without_damaged
 from ingest.catalog.split import held_out
 from ingest.catalog.streams import STANDARD_COLUMNS, unify_stream
 from ingest.config import Config, DatasetConfig, SampleConfig, StreamConfig, limits
 from ingest.datasets.choose import open_extras, open_source
 from ingest.datasets.file_cache import FileCache
+from ingest.datasets.recordings.source import RecordingSource
 from ingest.errors import ConfigError, did_you_mean
 
 T = TypeVar("T")
@@ -170,6 +171,9 @@ def open_dataset(
         source.read_metadata([used[key] for key in sorted(used) if used[key].is_camera])
         if dataset.task:
             source.task_table = source.task_table.with_default(dataset.task)
+        if mixture.on_error == "skip" and isinstance(source, RecordingSource):
+            cap = mixture.max_skipped_episodes
+            source.episodes = without_damaged(source.episodes, dataset, cap)
         episodes = source.episodes
         slots = episodes_to_use(episodes, dataset)
         has_rules = applies_rules and mixture.rules(dataset) and len(slots)

@@ -18,6 +18,7 @@ from ingest.datasets.info import Info
 from ingest.datasets.rows import Rows, read_rows
 from ingest.datasets.source import DatasetSource
 from ingest.datasets.tasks import listed_texts
+from ingest.errors import abridged, counted
 from ingest.storage.files import Store
 
 logger = logging.getLogger("ingest")
@@ -77,6 +78,12 @@ class DatasetEntry:
             )
         if files := self.episodes.unfinished_files:
             found.append(f"the episodes in {' and '.join(files[:4])} are left out as unfinished.")
+        if slots := self.episodes.skipped_slots:
+            numbers = self.episodes.index[list(slots)].tolist()
+            found.append(
+                f"on_error: skip leaves out {counted(len(slots), 'episode')} that cannot be read "
+                f"({abridged(numbers, 8)}). Episode {numbers[0]}: {self.episodes.faults[slots[0]]}"
+            )
         listed_tasks = listed_texts(self.episodes)
         if listed_tasks and not (
             self.source.task_table.are_lists_informative or self.config.task_from

@@ -218,12 +218,35 @@ def require_frames(selection: Selection, episodes: EpisodeTable, windows: Margin
     )
 
 
+def without_damaged(
+    episodes: EpisodeTable, dataset: DatasetConfig, cap: int | None
+) -> EpisodeTable:
+    """Skips the recordings whose files cannot be opened. `cap` is `max_skipped_episodes`."""
+    requested = episodes.requested(dataset)
+    damaged, count = sorted(slot for slot in episodes.faults if requested[slot]), requested.sum()
+    cap = skip_limit(int(count), cap)
+    if len(damaged) == count:  # Nothing would be left, which `episodes_to_use` explains.
+        return episodes
+    if len(damaged) > cap:
+        raise DataError(
+            f"{len(damaged):,} episodes cannot be read, over the cap of {cap:,}. Run `ingest check` "
+            "for a list, or raise mixture.max_skipped_episodes. The first is episode "
+            f"{episodes.index[damaged[0]]}: {episodes.faults[damaged[0]]}"
+        )
+    return replace(episodes, skipped_slots=tuple(damaged))
+
+
+def skip_limit(episodes: int, cap: int | None) -> int:
+    """Returns how many of so many episodes may be skipped: never all, or a stream would hang."""
+    return min(max(10, episodes // 100), episodes // 2) if cap is None else min(cap, episodes - 1)
+
+
 def _refuse_faulty_entries(
     episodes: EpisodeTable, requested: np.ndarray, dataset: DatasetConfig
 ) -> None:
     """Raises if a requested episode has a faulty entry in the episode table.
 
-    Without its length an episode cannot be planned, so `on_error: skip` does not apply.
+    Without its length an episode cannot be planned, so only `without_damaged` can skip it.
     """
     episode_slots = [episode_slot for episode_slot in episodes.faults if requested[episode_slot]]
     if not episode_slots:

@@ -48,7 +48,7 @@ def open_source(config: Config, number: int) -> DatasetSource:
     """Returns a source that knows its features. Call its `read_metadata` for the episodes."""
     dataset, store = config.mixture.datasets[number], open_store(config, number)
     source = _open_format(config, store, dataset)
-    _refuse_idle_settings(source)
+    _require_stated_rate(source)
     info = with_stored_shapes(source, FileCache(config.loader))
     source.info = with_corrections(info, dataset.pictures, source.picture_hints)
     return source
@@ -99,16 +99,14 @@ def _open_format(config: Config, store: Store, dataset: DatasetConfig) -> Datase
     return _open_custom(store, dataset, name)
 
 
-def _refuse_idle_settings(source: DatasetSource) -> None:
-    """Raises if a setting of raw recordings would have no effect on this format."""
+def _require_stated_rate(source: DatasetSource) -> None:
+    """Raises if `fps` is set, and the format has timestamps of another rate."""
     dataset, info = source.config, source.info
     if dataset.fps and abs(dataset.fps - info.fps) > 1e-6:
         raise ConfigError(
             f"fps is {dataset.fps:g}, but {info.declared_in} states {info.fps:g}. Remove fps. To "
             "resample the windows, set sample.fps."
         )
-    if dataset.max_age_s and info.version not in ("mcap", "custom"):
-        raise ConfigError("max_age_s applies only to the topics of MCAP. Remove it.")
 
 
 def _open_lerobot(store: Store, dataset: DatasetConfig) -> DatasetSource:

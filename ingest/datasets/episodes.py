@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +39,8 @@ class EpisodeTable:
     unplaced: Mapping[str, Collection[int]]
     unfinished_slots: Ints  # The episodes in the files that `skip_unfinished_files` skipped.
     unfinished_files: list[str]
+    # Those of `faults` that `on_error: skip` leaves out, as `exclude_episodes` would.
+    skipped_slots: tuple[int, ...] = field(default=(), kw_only=True)
 
     def tasks_of(self, episode_slot: int) -> tuple[str, ...]:
         return self.task_lists[self.task_list[episode_slot]]
@@ -48,7 +50,7 @@ class EpisodeTable:
         is_requested = ~np.isin(self.index, config.exclude_episodes)
         if config.episodes is not None:
             is_requested &= np.isin(self.index, config.episodes)
-        is_requested[self.unfinished_slots] = False
+        is_requested[[*self.unfinished_slots, *self.skipped_slots]] = False
         return is_requested
 
 

@@ -45,7 +45,7 @@ def root(tmp_path_factory):
     }
     ingest.write_dataset(path := tmp_path_factory.mktemp("pictures") / "d", [episode], fps=10)
     depth = random.integers(100, 4000, (LENGTH, 16, 24), np.uint16)
-    with_images(path, DEPTH, depth, 'PNG', shape=[16, 24, 1])
+    with_images(path, DEPTH, depth, "PNG", shape=[16, 24, 1])
     return path
 
 
@@ -113,7 +113,6 @@ def test_serving_finds_the_camera_behind_a_rename_or_an_alias(tmp_path):
         ({"pictures": {TOP: {"rotate": 45}}}, "0, 90, 180 or 270"),
         ({"pictures": {DEPTH: {"channels": "bgr"}}}, "has only one"),
         ({"fps": 30}, "fps is 30, but meta/info.json states 10"),
-        ({"max_age_s": 1}, "only to the topics of MCAP"),
         ({"format": "HDF5"}, "Did you mean 'hdf5'"),
     ],
 )

@@ -110,6 +110,11 @@ class FixSearch:
                 report.episodes, report.frames = len(lengths), int(lengths.sum())
             return None
         (dataset,) = catalog.datasets
+        if slots := dataset.episodes.skipped_slots:
+            damaged = {int(dataset.episodes.index[s]): dataset.episodes.faults[s] for s in slots}
+            report.faults += [Fault(n, "metadata", message) for n, message in damaged.items()]
+            report.fix["exclude_episodes"] = sorted({*damaged, *dataset.config.exclude_episodes})
+            return self._open_first(number)
         report.episodes = len(dataset.selection.episode_slots)
         report.frames = dataset.selection.frames
         report.warnings = [Fault(None, "metadata", warning) for warning in dataset.warnings]
