@@ -79,6 +79,8 @@ class Selection:
             self.start,
             self.length,
         ]
+        if episodes.identities is not None:
+            arrays.append(episodes.identities[self.episode_slot])
         digest = hashlib.sha256(np.array(arrays, "<i8").tobytes())
         if self.weights is not None and self.is_weighted:
             digest.update(self.weights.astype("<f8").tobytes())
@@ -229,8 +231,8 @@ def without_damaged(
         return episodes
     if len(damaged) > cap:
         raise DataError(
-            f"{len(damaged):,} episodes cannot be read, over the cap of {cap:,}. Run `ingest check` "
-            "for a list, or raise mixture.max_skipped_episodes. The first is episode "
+            f"{len(damaged):,} episodes cannot be read, over the cap of {cap:,}. Run "
+            "`ingest check`, or raise mixture.max_skipped_episodes. The first is episode "
             f"{episodes.index[damaged[0]]}: {episodes.faults[damaged[0]]}"
         )
     return replace(episodes, skipped_slots=tuple(damaged))

@@ -41,6 +41,9 @@ class EpisodeTable:
     unfinished_files: list[str]
     # Those of `faults` that `on_error: skip` leaves out, as `exclude_episodes` would.
     skipped_slots: tuple[int, ...] = field(default=(), kw_only=True)
+    # Where episodes are numbered by the order of their files: a hash of each one's place. It tells
+    # a resumed run that a new file has renumbered them, even if all are equally long.
+    identities: Ints | None = field(default=None, kw_only=True)
 
     def tasks_of(self, episode_slot: int) -> tuple[str, ...]:
         return self.task_lists[self.task_list[episode_slot]]

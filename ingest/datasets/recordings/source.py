@@ -1,6 +1,7 @@
 """The base class of the formats of raw recordings."""
 
 import json
+import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
@@ -143,12 +145,13 @@ class RecordingSource(DatasetSource):
         columns = {"episode_index": list(range(len(listed))), "length": lengths, TASKS: tasks}
         episodes = Listing({self.store.location: columns}).to_table()
         faults = {slot: r.fault for slot, r in enumerate(listed) if r.fault}
-        self.episodes = replace(episodes, faults=episodes.faults | faults)
+        identities = np.fromiter(_identities(listed), np.int64, len(listed))
+        self.episodes = replace(episodes, faults=episodes.faults | faults, identities=identities)
         texts = dict.fromkeys(text for some in tasks for text in some)
         self._task_indices = {text: number for number, text in enumerate(texts)}
         self._several_tasks = {slot: some for slot, some in enumerate(tasks) if len(some) > 1}
         numbered = {number: (text,) for number, text in enumerate(texts)}
-        self.task_table = TaskTable(self.store.location, numbered, None, False)
+        self.task_table = TaskTable(self.store.location, numbered, None, are_lists_informative=True)
         names = pa.array([r.file for r in listed], pa.large_string()).dictionary_encode()
         self._names, self._file_numbers = names.dictionary, names.indices.to_numpy()
         self._parts = np.array([r.part for r in listed], np.int64)
@@ -267,6 +270,14 @@ class RecordingSource(DatasetSource):
 
     def _scan_into_cache(self, name: str) -> None:
         scan_once(FileCache(self.loader), File(self.store, name), self._scan_key(), self.scan)
+
+
+def _identities(listed: Iterable[Recording]) -> Iterator[int]:
+    """Hashes each episode's file name and its place in that file. Data states depend on this."""
+    earlier = Counter[str]()
+    for recording in listed:
+        earlier[recording.file] += 1
+        yield xxhash.xxh3_64_intdigest(os.fsencode(recording.file), earlier[recording.file]) >> 1
 
 
 def _compressed(table: pa.Table) -> bytes:

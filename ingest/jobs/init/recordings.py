@@ -20,7 +20,7 @@ from ingest.jobs.check.orientation import (
 from ingest.jobs.init.draft import Draft, inline
 from ingest.storage.files import Store
 
-_OTHER_PICTURES = "{channels: bgr}, {rotate: 180}, {flip: vertical}, or several of them"
+_EXAMPLE = {"channels": "bgr", "rotate": 180, "flip": "vertical"}
 
 
 class Asker(Protocol):
@@ -76,8 +76,7 @@ def add_pictures(
             where = image.name
         if guessed:
             reason = f"the pictures are upright, with the right colours. {where} shows them."
-            other = f"pictures: {{{inline(guessed[0])}: SETTING}}, with {_OTHER_PICTURES}"
-            draft.guess(place, reason, [other])
+            draft.guess(place, reason, [f"pictures: {inline({guessed[0]: _EXAMPLE})}"])
         settings[dataset.name] = {"pictures": pictures} if pictures else {}
     draft.set_datasets(settings)
     return image
