@@ -22,6 +22,7 @@ from ingest.samples.columns import blank
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.numbers.checks import NumberChecks
 from ingest.samples.numbers.steps import require_finite_pixels
+from ingest.samples.read.episode import faults_seen, selected_row_numbers
 from ingest.samples.read.pairing import SyncError, pair_frames
 from ingest.samples.read.reader import Reader
 from ingest.samples.report import SkipCounter, Skipped, skip_cap
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ingest")
 _CHUNK_BYTES = 128 << 20
 _END_FRAMES = 8  # About so many frames are decoded to reach an episode's first and last.
+STALE = "stale"  # The kind of fault of samples that see a faulty row.
 BLACK_LEVEL = 24  # A black picture has next to no brighter pixel, of 255.
 _PROBED_FRAMES = 8  # So many more frames are decoded if an episode's first or last one is black.
 _MIN_BLACK, _MIN_BLACK_OF_ALL = 2, 6  # A camera may start with a few black frames.
@@ -66,6 +68,7 @@ class _Target:
     """One dataset to check, and how."""
 
     catalog: Catalog  # The dataset's `unprocessed_catalog`.
+    dataset: DatasetEntry  # With its windows and lags.
     streams: Mapping[str, StreamSpec]  # The streams as they are configured.
     numbers: NumberChecks | None  # None if the dataset's transforms cannot be built.
     deep: bool  # Whether to decode every frame.
@@ -86,7 +89,8 @@ def find_faults(
             with suppress(IngestError):  # Opening the whole mixture raises this error again.
                 transforms = build_transforms(alone, statistics=False)
                 numbers = NumberChecks(catalog.streams, dataset, transforms[dataset.number])
-            target = _Target(unprocessed_catalog(catalog, dataset), catalog.streams, numbers, deep)
+            unprocessed = unprocessed_catalog(catalog, dataset)
+            target = _Target(unprocessed, dataset, catalog.streams, numbers, deep)
             for slots in partition_episodes(dataset, 5000 if deep else 50_000):
                 frames = count_frames(dataset, slots)
                 decoded = frames if deep else _END_FRAMES * len(slots)
@@ -109,7 +113,7 @@ def skip_faulty_episodes(catalog: Catalog) -> Catalog:
     scans = find_faults([catalog], catalog.config.loader)
     counter, datasets = SkipCounter(skip_cap(catalog)), []
     for dataset, scan in zip(catalog.datasets, scans.values(), strict=True):
-        faulty = {f.episode: f.message for f in scan.faults if f.episode is not None}
+        faulty = {f.episode: f.message for f in scan.faults if _costs_its_episode(f)}
         for episode, message in faulty.items():
             reason = f"Dataset {dataset.name!r}, episode {episode}: {message}"
             counter.add(Skipped(dataset=dataset.name, episode=episode, reason=reason, positions=[]))
@@ -119,6 +123,11 @@ def skip_faulty_episodes(catalog: Catalog) -> Catalog:
             raise DataError(f"Dataset {dataset.name!r} has no valid episode. Remove it.")
         datasets.append(replace(dataset, selection=dataset.selection.subset(kept)))
     return replace(catalog, datasets=tuple(datasets))
+
+
+def _costs_its_episode(fault: Fault) -> bool:
+    """Returns whether the loader skips a whole episode for it, and not only single samples."""
+    return fault.episode is not None and not (fault.kind == STALE and fault.rows)
 
 
 def row_ranges(flags: np.ndarray) -> list[list[int]]:
@@ -158,6 +167,8 @@ class _Checker:
                     self.result.warnings.append(Fault(self._episode, "video", warning, key))
         if rows is None:
             return
+        with self._recording("rows"):
+            self._check_rows([*rows.values, *footage], episode_slot)
         with self._recording("timestamps"):
             try:
                 pair_frames(dataset, rows.seconds, footage)
@@ -185,6 +196,19 @@ class _Checker:
                     rows.absent.update(alone.absent)
             return rows
         return None
+
+    def _check_rows(self, readable: list[str], episode_slot: int) -> None:
+        """Records, for each feature, the selected samples that see one of its faulty rows."""
+        dataset = self._target.dataset
+        keys = [key for key in dataset.features if key in readable]
+        if not (faults := dataset.source.row_faults(self._files, episode_slot, keys)):
+            return
+        anchors = selected_row_numbers(dataset, episode_slot)
+        for key, is_hit, message in faults_seen(dataset, faults, anchors):
+            is_bad = np.isin(np.arange(anchors[-1] + 1), anchors[is_hit])
+            bad = [] if is_hit.all() else [(start, stop) for start, stop in row_ranges(is_bad)]
+            fault = Fault(self._episode, STALE, message, key, faults[key].settings, rows=bad)
+            self.result.faults.append(replace(fault, cause=STALE, size=float(is_hit.sum())))
 
     def _check_numbers(self, rows: Rows, episode_slot: int) -> None:
         """Records the faults of an episode's numbers, with their rows if some samples are valid."""

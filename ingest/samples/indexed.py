@@ -112,7 +112,11 @@ class IndexedDataset:
         columns = self._maker().make(samples, report, keeps_gops=self._made >= _BROWSED_SAMPLES)
         self._made += len(wanted)
         if report.skipped:
-            raise DataError(f"{report.skipped[0].reason} Add the episode to exclude_episodes.")
+            skipped = report.skipped[0]
+            remedy = "Add the episode to exclude_episodes."
+            if skipped.is_partial:
+                remedy = "A sample that is asked for by its index cannot be skipped."
+            raise DataError(f"{skipped.reason} {remedy}")
         columns["position"] = np.full(len(wanted), -1)
         report.log_new_warnings(self._warned)
         return [{name: column[at] for name, column in columns.items()} for at in range(len(wanted))]

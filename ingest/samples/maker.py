@@ -11,6 +11,7 @@ import numpy as np
 
 from ingest.catalog import Catalog
 from ingest.datasets.file_cache import FileCache
+from ingest.datasets.row_faults import RowError
 from ingest.errors import DataError, SetupError
 from ingest.plan.plan import Samples
 from ingest.samples.cameras.canvas import Canvases, zero_uncached
@@ -25,7 +26,7 @@ from ingest.samples.numbers.steps import NumberSteps, require_finite_pixels
 from ingest.samples.numbers.transforms import Values, ValueTransforms
 from ingest.samples.read.frame_cache import FrameCache
 from ingest.samples.read.reader import EpisodeSlice, Reader
-from ingest.samples.report import Report, SkipCounter, Skipped, skip_cap
+from ingest.samples.report import Report, SkipCounter, skip_cap
 from ingest.samples.sample_transforms import SampleTransforms
 
 if TYPE_CHECKING:
@@ -181,12 +182,7 @@ class BlockMaker:
         for episode_slice in episode_slices:
             if episode_slice.error:
                 kept[episode_slice.block_rows] = False
-                skipped = Skipped(
-                    dataset=episode_slice.dataset.name,
-                    episode=episode_slice.episode,
-                    reason=f"{episode_slice.label}: {episode_slice.error}",
-                    positions=samples.position[episode_slice.block_rows].tolist(),
-                )
+                skipped = episode_slice.skipped(samples.position)
                 if self._skips.add(skipped) and self._logs_skips:
                     logger.warning("Skipping: %s", skipped.reason)
                 report.skipped.append(skipped)
@@ -216,6 +212,8 @@ class BlockMaker:
         if faulty and self._catalog.config.mixture.on_error == "fail":
             # The worst one is reported, since the tolerance that it names passes all.
             worst = max(faulty, key=lambda s: getattr(s.error, "deviation_s", 0.0))
+            if isinstance(worst.error, RowError):  # It names its own remedies.
+                raise DataError(f"{worst.label}: {worst.error}")
             raise DataError(
                 f"{worst.label}: {worst.error} To leave the episode out, add it to the dataset's "
                 "exclude_episodes, or in a run that is under way set mixture.on_error: skip. "

@@ -10,6 +10,7 @@ import cachetools
 from pydantic import BaseModel
 
 from ingest.catalog import Catalog
+from ingest.catalog.selection import skip_limit
 from ingest.errors import DataError
 
 logger = logging.getLogger("ingest")
@@ -22,6 +23,7 @@ class Skipped(BaseModel):
     episode: int
     reason: str
     positions: list[int]
+    is_partial: bool = False  # They see a faulty row, and other samples of the episode are valid.
 
 
 class Report(BaseModel):
@@ -73,22 +75,24 @@ def skip_cap(catalog: Catalog) -> int:
     """Returns how many episodes may be skipped: never all, or an endless stream would hang."""
     drawn = itertools.compress(catalog.datasets, catalog.weights)
     episodes = sum(len(dataset.selection.episode_slots) for dataset in drawn)
-    cap = catalog.config.mixture.max_skipped_episodes
-    if cap is None:
-        return min(max(10, episodes // 100), episodes // 2)
-    return min(cap, episodes - 1)
+    return skip_limit(episodes, catalog.config.mixture.max_skipped_episodes)
 
 
 class SkipCounter:
-    """Counts skipped episodes against a cap."""
+    """Counts skipped episodes against a cap. One that loses only some samples does not count."""
 
     def __init__(self, cap: int) -> None:
         self._cap = cap
         self.episodes: dict[tuple[str, int], str] = {}  # The reason, by dataset and episode.
+        self._partial: set[tuple[str, int]] = set()
 
     def add(self, skipped: Skipped) -> bool:
         """Records a skip, and returns whether its episode is new. Raises past the cap."""
         key = skipped.dataset, skipped.episode
+        if skipped.is_partial:
+            known = len(self._partial)
+            self._partial.add(key)
+            return len(self._partial) > known
         new = key not in self.episodes
         self.episodes[key] = skipped.reason
         if len(self.episodes) > self._cap:

@@ -7,6 +7,7 @@ from those the decoded frames, or an error if they may be damaged.
     track       The index of packets, and a file together with its index.
     clips       Reads the packets that some frames need.
     bitstream   Parses what packets say about their frames and the codec's setup.
+    h264        Parses the headers by which a stream without a container is indexed.
     packets     Decodes clips, and detects damage.
     decoder     The interface of `pyav_decoder` and `torchcodec_decoder`.
 """

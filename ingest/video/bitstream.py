@@ -24,7 +24,7 @@ def is_disposable(packet: memoryview, prefix: int) -> bool:
     A zeroed packet also has no such bit set, so anything malformed counts as a reference frame.
     """
     headers, size = set(), 0
-    for header, unit in _units(packet, prefix):
+    for header, unit in nal_units(packet, prefix):
         if header not in (_SLICE, _SEI, _DELIMITER, _FILLER):
             return False
         headers.add(header)
@@ -34,7 +34,7 @@ def is_disposable(packet: memoryview, prefix: int) -> bool:
 
 def is_open_gop(keyframe: memoryview, codec: Codec) -> bool:
     """Returns whether it is H.264 and no IDR frame, so that it leaves the GOP before it open."""
-    headers = (header for header, _ in _units(keyframe, codec.nal_length_size))
+    headers = (header for header, _ in nal_units(keyframe, codec.nal_length_size))
     return codec.name == "h264" and all(header & 0x1F != _IDR_SLICE for header in headers)
 
 
@@ -44,7 +44,7 @@ def is_monochrome(codec: Codec) -> bool:
         return False
     # In an avcC record, the first sequence parameter set follows 6 bytes, with a length of 2.
     prefix, skipped = (2, 6) if codec.nal_length_size else (0, 0)
-    for header, unit in _units(memoryview(codec.extradata)[skipped:], prefix):
+    for header, unit in nal_units(memoryview(codec.extradata)[skipped:], prefix):
         if header & 0x1F == _SEQUENCE_SET and len(fields := unit[(prefix or 3) + 1 :]) > 4:
             # After profile, constraints and level come the set's ID and chroma_format_idc, as
             # Exp-Golomb codes. The code of 0 is a single 1.
@@ -53,7 +53,7 @@ def is_monochrome(codec: Codec) -> bool:
     return False
 
 
-def _units(packet: memoryview, prefix: int) -> Iterator[tuple[int, memoryview]]:
+def nal_units(packet: memoryview, prefix: int) -> Iterator[tuple[int, memoryview]]:
     """Yields each H.264 or HEVC unit's first byte, and the unit with its length or start code."""
     if not prefix:
         starts = (match.start() for match in _START_CODE.finditer(packet))
@@ -91,7 +91,7 @@ def setup_outlasts_keyframes(codec: Codec) -> bool:
 def _nal_parameter_sets(packet: memoryview, codec: Codec) -> bytes:
     """Returns the parameter sets that come before the picture in an H.264 or HEVC packet."""
     found, (slices, parameter_sets) = b"", _NAL_TYPES[codec.name]
-    for header, unit in _units(packet, codec.nal_length_size):
+    for header, unit in nal_units(packet, codec.nal_length_size):
         kind = header & 0x1F if codec.name == "h264" else header >> 1 & 0x3F
         if kind in slices:
             break

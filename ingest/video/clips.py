@@ -1,12 +1,13 @@
 """Reads the compressed packets from which the wanted frames are decoded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ingest.arrays import Ints
+from ingest.storage.files import File
 from ingest.video import bitstream
 from ingest.video.track import Codec, Track, Video
 
@@ -74,20 +75,28 @@ def read_clips(video: Video, frames: Ints, setup: InBandSetup | None) -> list[Cl
 def _clips(video: Video, entries: Ints, packets: Ints) -> list[Clip]:
     """Reads from each of `entries` to its packet, and merges the ranges that overlap."""
     track, wanted_pts = video.track, video.track.packet_pts[packets].tolist()
-    spans = _merge(zip(entries.tolist(), packets.tolist(), strict=True), gap=0)
+    spans = merge_ranges(zip(entries.tolist(), packets.tolist(), strict=True), gap=0)
     listed = [_list_packets(track, first, last) for first, last, _ in spans]
     extents = [(min(p[0] for p in ranges), max(p[1] for p in ranges)) for ranges in listed]
     clips = []
-    for at, end, members in _merge(extents, _GAP_BYTES if video.file.store.is_remote else 0):
-        data = memoryview(video.file.read(at, end - at))
-        for span in members:
-            ranges = listed[span]
-            cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in ranges]
-            wanted: dict[int, list[int]] = {}
-            for index in spans[span][2]:
-                wanted.setdefault(wanted_pts[index], []).append(index)
-            clips.append(Clip(video.file.label, track.codec, track.timescale, cut, wanted))
+    for span, data in enumerate(read_ranges(video.file, extents)):
+        at = extents[span][0]
+        cut = [(data[start - at : stop - at], pts, key) for start, stop, pts, key in listed[span]]
+        wanted: dict[int, list[int]] = {}
+        for index in spans[span][2]:
+            wanted.setdefault(wanted_pts[index], []).append(index)
+        clips.append(Clip(video.file.label, track.codec, track.timescale, cut, wanted))
     return clips
+
+
+def read_ranges(file: File, ranges: Sequence[tuple[int, int]], gap: int = 0) -> list[memoryview]:
+    """Reads each (start, stop). Those at most `gap` apart, or more if remote, share a read."""
+    found = [memoryview(b"")] * len(ranges)
+    for at, end, members in merge_ranges(ranges, _GAP_BYTES if file.store.is_remote else gap):
+        data = memoryview(file.read(at, end - at))
+        for member in members:
+            found[member] = data[ranges[member][0] - at : ranges[member][1] - at]
+    return found
 
 
 def _list_packets(track: Track, first: int, last: int) -> list[tuple[int, int, int, bool]]:
@@ -102,7 +111,7 @@ def _list_packets(track: Track, first: int, last: int) -> list[tuple[int, int, i
     ]
 
 
-def _merge(ranges: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int, list[int]]]:
+def merge_ranges(ranges: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int, list[int]]]:
     """Joins ranges at most `gap` apart. Returns each union's ends, and the indices of its parts."""
     unions: list[tuple[int, int, list[int]]] = []
     for index, (start, end) in sorted(enumerate(ranges), key=lambda item: item[1]):

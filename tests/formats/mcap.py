@@ -116,7 +116,7 @@ def camera(topic, frames, stamps, form="jpeg", *, padding=0, quality=90, gop=10,
 
 
 def joints(topic, positions, stamps, names=JOINTS, seed=None):
-    """Returns JointState messages. With a seed, each but the first lists the joints in any order."""
+    """Returns JointState messages. With a seed, all but the first list joints in any order."""
     random, fields = np.random.default_rng(seed), []
     for position in np.asarray(positions, float):
         is_shuffled = seed is not None and fields

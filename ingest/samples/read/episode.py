@@ -1,5 +1,6 @@
 """An episode that has been read and checked, and the rows and frames that its samples see."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,8 +10,11 @@ from ingest.arrays import Ints
 from ingest.catalog import DatasetEntry
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.pictures import Footage
+from ingest.datasets.row_faults import RowFaults
 from ingest.datasets.rows import Rows
 from ingest.samples.read.pairing import pair_frames, uneven_steps
+
+_FAULT_BYTES = 24  # For each row: its flag, and about what explaining it takes.
 
 
 @dataclass(frozen=True)
@@ -21,28 +25,57 @@ class Episode:
     footage: dict[str, Footage]  # By camera. Its `times` are dropped, to save memory.
     frames: dict[str, Ints]  # Each row's frame, for the cameras whose frames have times.
     warning: str | None
+    faults: dict[str, RowFaults]  # By the key of each feature in use that has faulty rows.
 
     @property
     def nbytes(self) -> int:
         gops = [footage.gops.bounds for footage in self.footage.values() if footage.gops]
-        return self.rows.nbytes + sum(array.nbytes for array in (*self.frames.values(), *gops))
+        faults = _FAULT_BYTES * len(self.faults) * len(self.rows.seconds)
+        return self.rows.nbytes + faults + sum(a.nbytes for a in (*self.frames.values(), *gops))
 
     def window(
         self, dataset: DatasetEntry, stream: str, anchors: Ints
     ) -> tuple[Ints, NDArray[np.bool_] | None]:
         """Returns the rows of a stream's samples at `anchors`, and which of them are padding."""
-        binding, last = dataset.bindings[stream], len(self.rows.seconds) - 1
-        offsets, lag = binding.offsets, dataset.camera_lag.get(binding.feature.key, 0)
-        if offsets is None and not lag:
-            return anchors, None
-        window = anchors if offsets is None else anchors[:, None] + offsets
-        # A late camera shows row n where it should have shown row n + lag.
-        rows = np.minimum(np.maximum(window, max(0, -lag)), last - max(0, lag))
-        return rows + lag, None if offsets is None else rows != window
+        return window_rows(dataset, stream, anchors, len(self.rows.seconds))
 
     def frames_at(self, camera: str, rows: Ints) -> Ints:
         """Returns a camera's frame for each row, flattened."""
         return (self.frames[camera][rows] if camera in self.frames else rows).ravel()
+
+
+def window_rows(
+    dataset: DatasetEntry, stream: str, anchors: Ints, length: int
+) -> tuple[Ints, NDArray[np.bool_] | None]:
+    """Implements `Episode.window`, for an episode of `length` rows."""
+    binding = dataset.bindings[stream]
+    offsets, lag = binding.offsets, dataset.camera_lag.get(binding.feature.key, 0)
+    if offsets is None and not lag:
+        return anchors, None
+    window = anchors if offsets is None else anchors[:, None] + offsets
+    # A late camera shows row n where it should have shown row n + lag.
+    rows = np.minimum(np.maximum(window, max(0, -lag)), length - 1 - max(0, lag))
+    return rows + lag, None if offsets is None else rows != window
+
+
+def faults_seen(
+    dataset: DatasetEntry, faults: Mapping[str, RowFaults], anchors: Ints
+) -> Iterator[tuple[str, NDArray[np.bool_], str]]:
+    """Finds the samples at `anchors` that see a faulty row, through any step of any stream.
+
+    Yields:
+        The key of each feature that they see one of, which samples do, and a message.
+    """
+    for key, found in faults.items():
+        is_hit, seen = np.zeros(len(anchors), bool), []
+        for name, binding in dataset.bindings.items():
+            if any(part.feature.key == key for part in binding.parts):
+                rows = window_rows(dataset, name, anchors, len(found.is_faulty))[0]
+                is_faulty = found.is_faulty[rows]
+                is_hit |= is_faulty.reshape(len(anchors), -1).any(axis=1)
+                seen += rows[is_faulty][:1].tolist()
+        if seen:
+            yield key, is_hit, found.explain(min(seen))
 
 
 def read_episode(files: FileCache, dataset: DatasetEntry, episode_slot: int) -> Episode:
@@ -60,6 +93,7 @@ def read_episode(files: FileCache, dataset: DatasetEntry, episode_slot: int) -> 
             footage={key: replace(found, times=None) for key, found in footage.items()},
             frames=pair_frames(dataset, rows.seconds, footage),
             warning=next(filter(None, warnings), None),
+            faults=dataset.source.row_faults(files, episode_slot, dataset.features),
         )
 
     return files.memory.get((dataset.number, episode_slot, *dataset.features), load)

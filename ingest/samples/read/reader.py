@@ -13,14 +13,16 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.parallel import io_map
 from ingest.datasets.features import ID_COLUMNS
 from ingest.datasets.file_cache import FileCache
+from ingest.datasets.row_faults import RowError
 from ingest.datasets.rows import Rows
 from ingest.errors import DataError
 from ingest.plan.plan import Samples
 from ingest.samples.cameras.threads import BlockThreads
-from ingest.samples.read.episode import Episode, read_episode
+from ingest.samples.read.episode import Episode, faults_seen, read_episode, selected_row_numbers
 from ingest.samples.read.frame_cache import CachedFootage, Cameras, Destinations, FrameCache
 from ingest.samples.read.misses import MissReader
 from ingest.samples.read.tasks import DecodeTask, Output, Outputs
+from ingest.samples.report import Skipped
 from ingest.storage.retries import retrying
 
 
@@ -56,6 +58,7 @@ class EpisodeSlice:
     cached_frames: int = 0  # How many frames came from the frame cache.
     error: DataError | None = None
     warning: str | None = None
+    is_all_faulty: bool = False  # With a `RowError`: no selected sample of the episode is valid.
 
     @property
     def episode(self) -> int:
@@ -64,6 +67,16 @@ class EpisodeSlice:
     @property
     def label(self) -> str:
         return f"Dataset {self.dataset.name!r}, episode {self.episode}"
+
+    def skipped(self, positions: Ints) -> Skipped:
+        """Returns the record of a slice that has an error, given its block's `positions`."""
+        return Skipped(
+            dataset=self.dataset.name,
+            episode=self.episode,
+            reason=f"{self.label}: {self.error}",
+            positions=positions[self.block_rows].tolist(),
+            is_partial=isinstance(self.error, RowError) and not self.is_all_faulty,
+        )
 
 
 class Reader:
@@ -87,6 +100,8 @@ class Reader:
     ) -> list[EpisodeSlice]:
         """Returns a slice for each episode, in dataset order. A faulty one has its `error` set.
 
+        The samples that see a faulty row get a slice of their own, so the others are not lost.
+
         Frames that are in `cache` go straight into the block's `cameras`, and are not read. With
         `keeps_gops`, the tasks for the other frames also cache the rest of their GOPs.
         """
@@ -100,6 +115,10 @@ class Reader:
         def read_rows(episode_slice: EpisodeSlice) -> None:
             dataset = episode_slice.dataset
             episode = self.episode(dataset, episode_slice.episode_slot)
+            if episode.faults and (faulty := _split_off(episode_slice, episode, samples.frame)):
+                split_off.append(faulty)
+            if not len(episode_slice.block_rows):
+                return
             requests = _gather_rows(episode_slice, episode, samples.frame[episode_slice.block_rows])
             if cache and cameras:
                 for request in requests:
@@ -121,8 +140,11 @@ class Reader:
             else {}
         )
         # There are two rounds, so that all cached frames are prefetched before any is waited for.
-        episode_slices = list(self._episode_slices(samples))
+        episode_slices, split_off = list(self._episode_slices(samples)), list[EpisodeSlice]()
         list(self._map(partial(attempt, read_rows), episode_slices))
+        if split_off:
+            episode_slices = [item for item in episode_slices if len(item.block_rows)] + split_off
+            episode_slices.sort(key=lambda item: (item.dataset.number, item.episode_slot))
         with_cameras = [episode_slice for episode_slice in episode_slices if episode_slice.requests]
         if self._threads and self._map is map:
             self._threads.for_each(partial(attempt, read_pictures), with_cameras)
@@ -167,6 +189,24 @@ class Reader:
             misses = MissReader(self.files, dataset, slot, camera, self._retry_s)
             tasks += misses.with_gops(outputs, keeper) if keeper else misses.needed(outputs)
         episode_slice.tasks = tasks
+
+
+def _split_off(episode_slice: EpisodeSlice, episode: Episode, frames: Ints) -> EpisodeSlice | None:
+    """Moves the samples that see a faulty row into a new slice. `frames` are the block's."""
+    dataset, slot, rows = (
+        episode_slice.dataset,
+        episode_slice.episode_slot,
+        episode_slice.block_rows,
+    )
+    if not (seen := list(faults_seen(dataset, episode.faults, frames[rows]))):
+        return None
+    is_hit = np.any([flags for _, flags, _ in seen], axis=0)
+    faulty = EpisodeSlice(dataset, slot, rows[is_hit], error=RowError(seen[0][2]))
+    if is_hit.all():
+        every = faults_seen(dataset, episode.faults, selected_row_numbers(dataset, slot))
+        faulty.is_all_faulty = bool(np.any([flags for _, flags, _ in every], axis=0).all())
+    episode_slice.block_rows = rows[~is_hit]
+    return faulty
 
 
 def _gather_rows(
