@@ -14,7 +14,7 @@ from ingest.delivery.batching import Epoch
 from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.rank import find_rank
 from ingest.errors import ConfigError
-from ingest.graph import execution, owned
+from ingest.graph import execution, metrics, owned
 from ingest.graph.build import Graph
 from ingest.graph.loader import start_blocks
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, without_origin
@@ -49,6 +49,7 @@ def batches(
         IngestError: While iterating: the first error in a worker, or a lost worker.
     """
     config = as_config(config)
+    metrics.enable()
     collate, loader = make_collate(format, device), config.loader
     iterator = dataset.iterator() if isinstance(dataset, Dataset) else dataset
     context = iterator.get_context()

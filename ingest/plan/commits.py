@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ingest.catalog.parallel import for_each_dataset, naming_dataset
+from ingest.catalog.parallel import for_each_dataset_once, naming_dataset
 from ingest.config import Config, ConfigLike, as_config
 from ingest.datasets.choose import open_store
 from ingest.plan.migration import with_saved_split
@@ -33,7 +33,7 @@ def pin_commits(config: ConfigLike, state: SavedState | None = None) -> Config:
             store = open_store(config, number)
         return HubCommit(path=store.location, commit=store.commit) if store.commit else None
 
-    found = zip(names, for_each_dataset(config, resolve), strict=True)
+    found = zip(names, for_each_dataset_once(config, resolve), strict=True)
     return with_commits(config, {name: commit for name, commit in found if commit})
 
 

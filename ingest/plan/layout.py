@@ -36,16 +36,18 @@ def choose_layout(
 
     Args:
         previous: The state that is resumed, or one of an earlier epoch.
-        ranks: None keeps those of `previous`, and otherwise means one rank.
+        ranks: None keeps the layout of `previous`, and without that means one rank.
     """
     loader, shards = catalog.config.loader, _choose_shards(catalog, previous, ranks)
     is_sharded = shards not in (None, 1)
     if previous and is_sharded and previous.mix.shards == shards:
         depth = previous.mix.depth  # It decides which shard has each draw.
+    if ranks is None and previous and shards and previous.mix.depth == depth:
+        mix, deal = previous.mix, previous.deal
+        return Layout(shards, mix.lanes, depth, mix.columns, deal.columns if deal else None)
     if ranks is None and previous and previous.deal:
-        owned: Columns | None = previous.deal.columns
-        columns = sum(stop - start for own in previous.deal.columns for start, stop in own)
-    elif is_sharded or (shards and loader.strict_batch_order):
+        ranks = Ranks(len(previous.deal.columns))
+    if is_sharded or (shards and loader.strict_batch_order):
         # Strict order must not depend on a rank's batch, even if a narrower grid would be cheaper.
         width, ranks = loader.batch_size, ranks or Ranks()
         width = width if loader.strict_batch_order else min(width, sizes.lanes(catalog, depth))

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from ingest.arrays import Ints
 
 Pairs = list[tuple[int, int]]  # `Ranges` in the form that JSON holds.
-_CHUNK, _LARGEST = 1 << 16, 2**63 - 1
+_LARGEST = 2**63 - 1
 
 
 class Ranges:
@@ -89,11 +89,11 @@ class Ranges:
         ends = ranks.within(0, len(self)).pairs - np.arange(2)
         return self & Ranges(self._nth(ends) + np.arange(2))
 
-    def chunks(self) -> Iterator[Ints]:
-        """Yields the members in order, a limited number at a time."""
+    def chunks(self, size: int = 1 << 16) -> Iterator[Ints]:
+        """Yields the members in order, so many at a time."""
         before = np.append(0, np.cumsum(np.diff(self.pairs)))
-        for start in range(0, before[-1], _CHUNK):
-            yield self._nth(np.arange(start, min(start + _CHUNK, before[-1])), before)
+        for start in range(0, before[-1], size):
+            yield self._nth(np.arange(start, min(start + size, before[-1])), before)
 
     def _nth(self, n: Ints, before: Ints | None = None) -> Ints:
         """Returns the n-th members. `before` counts the members before each pair."""

@@ -26,6 +26,7 @@ from ingest.plan.mixer import MixSpec
 from ingest.plan.ranges import Ranges
 
 _STRIDE = 1 << 44  # More than a dataset's draws, so that one set can hold those of all datasets.
+_CHUNK = 1 << 21  # Positions. A grid is computed again for each chunk that it is in.
 _MAX_CORRECTION = 2  # Lanes. A larger lead is kept, since making up for it would distort the mix.
 
 
@@ -66,7 +67,7 @@ class ShardedMixer:
         """Returns each dataset's draws at these positions, with those of earlier phases."""
         grids = min(positions.prefix, self._tail_start) // self.grid_size
         found = [self._consumed, self._draws_before(grids)]
-        for chunk in (positions - Ranges([0, grids * self.grid_size])).chunks():
+        for chunk in (positions - Ranges([0, grids * self.grid_size])).chunks(_CHUNK):
             dataset, draw = self.draws(chunk)
             found.append(Ranges.of(dataset * _STRIDE + draw))
         pairs = Ranges.union(found).pairs

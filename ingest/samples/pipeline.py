@@ -67,9 +67,10 @@ class Pipeline:
             for dataset in self.catalog.datasets
             if self.transforms[dataset.number].normalisers
         }
-        self.epoch, self._saved = epoch, saved
+        self.epoch = epoch
         self.gops = gops or probe_gops(self.catalog)
         self.plan = Plan(self.catalog, self.gops, saved, epoch, self.statistics)
+        self._resumed = self.plan.state if saved else None  # Still as the saved ranks had it.
         if catalog is None:
             self.log_changes()
 
@@ -103,13 +104,13 @@ class Pipeline:
     def for_ranks(self, world_size: int, nodes: Sequence[Node] | None = None) -> "Pipeline":
         """Returns the pipeline for so many ranks. Every rank has to pass the same arguments.
 
-        Its shards and its grid may differ from this one's. So it is planned from the saved state
-        again, which has to cover all the ranks that it had.
+        Its shards and its grid may differ from this one's. A resumed state has to cover all the
+        ranks that it had.
         """
         ranks, plan = Ranks(world_size, nodes), self.plan
         planned = functools.partial(Plan, self.catalog, self.gops, statistics=self.statistics)
-        if not plan.suits(self.catalog, self._saved, ranks):
-            plan = planned(self._saved, self.epoch, selections=plan.state.selections, ranks=ranks)
+        if not plan.suits(self.catalog, self._resumed, ranks):
+            plan = planned(self._resumed, self.epoch, selections=plan.state.selections, ranks=ranks)
         shard = self.shard(plan, 0, world_size)
         if shard.total is not None and len(shard.done):
             # With other ranks than before, all that is left may lie in one rank's blocks. It is
@@ -175,7 +176,7 @@ class Pipeline:
 
     def run_sampler(self, sampler: Sampler) -> SamplerIndices:
         """Starts one epoch of a sampler, and returns its indices with a block size chosen."""
-        if self._saved is not None:
+        if self._resumed is not None:
             raise ConfigError("A sampler keeps its own progress. Pass a sampler or a state.")
         indices = SamplerIndices(sampler, self.plan.frames, self.catalog.config.loader.batch_size)
         indices.block_size = sizes.block_size(self.catalog, 1, indices.total)

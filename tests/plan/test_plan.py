@@ -119,6 +119,10 @@ def test_the_permutation_is_uniform():
 def test_the_order_is_the_same_in_every_release(roots):
     """Saved data states rely on it."""
     made = plan([roots["a"], roots["b"]], [2, 250], seed=5)
+    assert frames(made.samples(5000, 5004)) == [(1, 2, 158), (1, 1, 156), (1, 1, 142), (1, 2, 186)]
+    earlier = made.state.to_dict() | {"version": 2}
+    del earlier["mix"]["shards"]
+    made = plan([roots["a"], roots["b"]], [2, 250], read_state(earlier), seed=5, shards=4)
     assert frames(made.samples(5000, 5004)) == [(1, 2, 179), (1, 1, 163), (1, 2, 193), (0, 3, 3)]
 
 
@@ -166,8 +170,8 @@ def test_states_that_cannot_be_resumed_are_named(roots):
         plan([roots["a"], {"path": roots["c"], "name": "b"}], [2, 2], state)
     with pytest.raises(ingest.ConfigError, match=r"loader\.seed: 0"):
         plan([roots["a"], roots["b"]], [2, 2], state, seed=1)
-    with pytest.raises(ingest.ConfigError, match="format version 3"):
-        read_state(state.to_dict() | {"version": 3})
+    with pytest.raises(ingest.ConfigError, match="format version 4"):
+        read_state(state.to_dict() | {"version": 4})
 
 
 def test_restoring_costs_no_replay(roots):

@@ -13,9 +13,10 @@ from ingest.delivery.progress import ProgressTracker
 from ingest.plan.placement import Node, assign_columns, default_shards, holding
 from ingest.samples.pipeline import Pipeline
 from tests.bench.growth import write_metadata
-from tests.support import NUMBERS, TOP, config_for, joined, write_marked
+from tests.support import NUMBERS, TOP, config_for, joined, marked_episode, write_marked
 
 CAMERA = {"top": {"source": TOP, "size": [8, 8]}}
+ACTION = {"action": {}}
 LENGTHS = {"many": [90 + 7 * n % 40 for n in range(80)], "few": [7, 300, 251], "tiny": [3]}
 
 
@@ -23,14 +24,17 @@ LENGTHS = {"many": [90 + 7 * n % 40 for n in range(80)], "few": [7, 300, 251], "
 def roots(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
     grown = {"grown": [*LENGTHS["many"], *[100] * 20]}
-    return {n: write_metadata(folder / n, v, "v2.1") for n, v in (LENGTHS | grown).items()}
+    roots = {n: write_metadata(folder / n, v, "v2.1") for n, v in (LENGTHS | grown).items()}
+    episodes = (marked_episode(e, n, cameras=()) for e, n in enumerate(LENGTHS["many"]))
+    ingest.write_dataset(folder / "rows", list(episodes), 30, version="v2.1")
+    return roots | {"rows": folder / "rows"}  # Rules need the rows, and nothing else needs a file.
 
 
 class Job:
     """Each rank's share of a plan, without reading any sample."""
 
-    def __init__(self, datasets, gops, ranks, state=None, nodes=None, **loader):
-        config = config_for(datasets, CAMERA, **loader)
+    def __init__(self, datasets, gops, ranks, state=None, nodes=None, streams=CAMERA, **loader):
+        config = config_for(datasets, streams, **loader)
         opened = Pipeline(config, "train", state, catalog=open_catalog(config), gops=gops)
         self.pipeline = opened.for_ranks(ranks, nodes)
         self.plan, self.batch = self.pipeline.plan, config.loader.batch_size
@@ -111,11 +115,10 @@ def test_a_step_has_the_same_samples_on_any_number_of_ranks(roots, shards, gop, 
 @pytest.mark.parametrize("gop", [2, 250])
 @pytest.mark.parametrize("rule", [{}, {"frame_weight": "1 + episode_index % 3"}])
 def test_a_node_has_the_same_episodes_in_every_pass_and_run(roots, gop, rule):
-    datasets = [
-        {"path": roots["many"], "weight": 1} | rule,
-        {"path": roots["tiny"], "weight": 0.05},
-    ]
-    runs = [Job(datasets, [gop, 1], 4, nodes=apart(4), seed=seed).take(7000) for seed in (0, 1)]
+    tiny = {"path": roots["rows"], "name": "tiny", "frame_ranges": {0: [[0, 3]]}, "episodes": [0]}
+    datasets = [{"path": roots["rows"], "weight": 20} | rule, tiny | {"weight": 1}]
+    jobs = (Job(datasets, [gop, 1], 4, None, apart(4), ACTION, seed=seed) for seed in (0, 1))
+    runs = [job.take(7000) for job in jobs]
     own = [episodes(first + second) for first, second in zip(*runs, strict=True)]
     assert set().union(*own) == set(range(80)) and sum(map(len, own)) <= 80 + 9
     assert all(max(each) - min(each) > 40 for each in own)  # A random part, and no block.
@@ -123,8 +126,9 @@ def test_a_node_has_the_same_episodes_in_every_pass_and_run(roots, gop, rule):
 
 
 def test_weights_hold_in_each_shard_and_frame_weights_over_all(roots):
-    weighted = {"path": roots["many"], "weight": 3, "frame_weight": "if(episode_index < 8, 4, 1)"}
-    each = Job([weighted, {"path": roots["few"], "weight": 1}], [2, 10], 4, shards=4).take(16_000)
+    weighted = {"path": roots["rows"], "weight": 3, "frame_weight": "if(episode_index < 8, 4, 1)"}
+    datasets = [weighted, {"path": roots["rows"], "name": "plain", "weight": 1}]
+    each = Job(datasets, [2, 10], 4, streams=ACTION, shards=4).take(16_000)
     assert all(abs(sum(s[0] for s in own) - 4000) <= 10 for own in each)
     counts = Counter(s[1] < 8 for own in each for s in own if s[0] == 0)
     heavy, light = sum(LENGTHS["many"][:8]) * 4, sum(LENGTHS["many"][8:])

@@ -38,6 +38,7 @@ def test_each_sample_is_the_references_and_comes_as_often_as_it_should(case):
         assert total / counts.total() == pytest.approx(sum(of_dataset.values()), abs=0.01)
         due = np.array(list(of_dataset.values())) / sum(of_dataset.values()) * total
         slack = 1 if np.ptp(due) < 1e-9 else 2 + 0.2 * due
+        slack += bool(config.loader.shards)  # One shard may end a pass a lane after another.
         assert (np.abs([counts[place] for place in of_dataset] - due) <= slack + 1e-9).all()
 
 
