@@ -1,7 +1,7 @@
 """The forms in which a source provides a camera's pictures."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,6 +17,8 @@ from ingest.video.clips import Clip
 
 # An image file, such as a PNG or a JPEG, or an array of [height, width, channels].
 Picture: TypeAlias = bytes | NDArray[Any]
+# Unpacks a picture when it is due to be drawn. It may raise `DataError`.
+Deferred: TypeAlias = Callable[[], Picture]
 # The answer to a request for frames: a picture for each, or clips that together hold them all.
 Pictures: TypeAlias = Sequence[Picture] | Sequence[Clip]
 

@@ -15,7 +15,7 @@ from ingest.datasets.episodes import EpisodeTable
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import Info
-from ingest.datasets.pictures import Footage, PictureHint, Pictures, size_of
+from ingest.datasets.pictures import Deferred, Footage, PictureHint, Pictures, size_of
 from ingest.datasets.row_faults import RowFaults
 from ingest.datasets.tasks import TaskTable
 from ingest.storage.files import Store
@@ -126,6 +126,21 @@ class DatasetSource(ABC):
             files: This process's caches.
             episode_slot: The episode's index in `episodes`.
         """
+
+    def deferred_pictures(
+        self, files: FileCache, episode_slot: int, camera: Feature, frames: Ints
+    ) -> Pictures | Sequence[Deferred]:
+        """Is `pictures` for the loader, which calls a `Deferred` only as it draws the frame.
+
+        A source of large arrays overrides it, so that a block does not hold them all at once.
+
+        Args:
+            files: This process's caches.
+            episode_slot: The episode's index in `episodes`.
+            camera: The camera's feature.
+            frames: As for `pictures`.
+        """
+        return self.pictures(files, episode_slot, camera, frames)
 
     def footage(self, files: FileCache, episode_slot: int, camera: Feature) -> Footage:
         """Describes a camera's frames of an episode. By default each row has one, of its version.

@@ -93,7 +93,9 @@ class CameraDecoder:
         decode_image = pixels.rgb_image if is_colour else pixels.one_channel_image
         label = f"an image of {camera.key!r}"
         for frame in task.outputs:
-            yield decode_image(pictures[frame], camera, label), frame, label
+            stored = pictures[frame]
+            picture = stored() if callable(stored) else stored
+            yield decode_image(picture, camera, label), frame, label
 
 
 def _sees_gpu() -> bool:

@@ -119,5 +119,5 @@ class MissReader:
     def _read(self, outputs: Outputs) -> Iterator[tuple[DecodeTask, list[int]]]:
         if outputs:
             frames, source = np.array(sorted(outputs)), self.dataset.source
-            pictures = source.pictures(self.files, self.episode_slot, self.camera, frames)
+            pictures = source.deferred_pictures(self.files, self.episode_slot, self.camera, frames)
             yield from tasks_for(self.camera, pictures, outputs)

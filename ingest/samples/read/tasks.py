@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ingest.datasets.features import Feature
-from ingest.datasets.pictures import Picture, Pictures
+from ingest.datasets.pictures import Deferred, Picture, Pictures
 from ingest.errors import DataError
 from ingest.storage.cache.slots import SlotFile
 from ingest.video.clips import Clip
@@ -31,7 +31,7 @@ class DecodeTask:
     """Pictures of one camera that are decoded together, and that succeed or fail together."""
 
     camera: Feature
-    pictures: Clip | Mapping[int, Picture]  # Images are by frame.
+    pictures: Clip | Mapping[int, Picture | Deferred]  # Images are by frame.
     outputs: Outputs  # By pts for a clip, and by frame for images.
     claims: tuple[int, ...] = ()  # Other workers that would cache these frames have the same.
     # If it has frames that are only kept, this reads tasks for the others alone.
@@ -67,7 +67,7 @@ class DecodeTask:
 
 
 def tasks_for(
-    camera: Feature, pictures: Pictures, outputs: Outputs
+    camera: Feature, pictures: Pictures | Sequence[Deferred], outputs: Outputs
 ) -> Iterator[tuple[DecodeTask, list[int]]]:
     """Cuts a source's answer for the sorted frames of `outputs` into tasks, each with its frames.
 
