@@ -14,7 +14,7 @@ from ingest.catalog.dimension_names import (
 from ingest.config import DatasetConfig, Source, StreamConfig
 from ingest.config.curation import Pose
 from ingest.datasets.extras import Extras
-from ingest.datasets.features import ID_COLUMNS, Feature
+from ingest.datasets.features import ID_COLUMNS, UNREADABLE_DTYPE, Feature
 from ingest.datasets.info import Info
 from ingest.errors import ConfigError, DataError, did_you_mean
 
@@ -59,7 +59,7 @@ class FeatureResolver:
             name
             for name, feature in self._features.items()
             if name not in (*ID_COLUMNS, "task")
-            and feature.kind != "unsupported"
+            and (feature.kind != "unsupported" or feature.dtype == UNREADABLE_DTYPE)
             and not self._is_switched_off(feature)
         ]
 
@@ -68,7 +68,8 @@ class FeatureResolver:
         return {
             feature.key: _why_undeliverable(feature)
             for name, feature in self._features.items()
-            if feature.kind == "unsupported" or name == "task"
+            if (feature.kind == "unsupported" and feature.dtype != UNREADABLE_DTYPE)
+            or name == "task"
         }
 
     def names(self) -> list[str]:
@@ -214,6 +215,9 @@ class FeatureResolver:
                 f"the stream {stream!r} needs {feature.key!r}, which tactile: false switches off.",
                 "Set tactile: true, remove the stream, or make it optional.",
             )
+        if feature.dtype == UNREADABLE_DTYPE:
+            fault = feature.declared.get("fault")
+            raise DataError(f"{fault} Or leave {feature.key!r} out of sample.streams.")
         if feature.kind == "unsupported":
             raise ConfigError(
                 f"{feature.key!r} {_why_undeliverable(feature)}. Remove the stream {stream!r}."

@@ -13,6 +13,8 @@ Kind = Literal["number", "string", "video", "depth", "image", "depth_image", "un
 CAMERA_KINDS = ("video", "depth", "image", "depth_image")
 ID_COLUMNS = ("frame_index", "episode_index", "index", "task_index")
 STANDARD_COLUMNS = ("timestamp", *ID_COLUMNS)
+# What a source declares for an array that it refuses to read. The declaration's `fault` says why.
+UNREADABLE_DTYPE = "unreadable"
 _NUMBER_TYPES = {"b?float|double": "float32", "u?int(?!er)": "int64", "bool": "bool"}
 _AXIS_NAMES = {"height": "h", "h": "h", "rows": "h", "width": "w", "w": "w", "cols": "w"}
 

@@ -153,7 +153,10 @@ class Inventory:
     def _features(self, kind: str) -> dict[str, Feature]:
         """Returns the declared features of a kind, by the names that the config uses."""
         keys = [key for key in self.resolver.default_streams() if key != "timestamp"]
-        features = {key: self.binding_of([key]).feature for key in keys}
+        features = {}
+        for key in keys:
+            with suppress(DataError):  # The source refuses to read it.
+                features[key] = self.binding_of([key]).feature
         return {key: feature for key, feature in features.items() if stream_kind(feature) == kind}
 
     def _rank(self, role: Role, keys: list[str]) -> list[list[str]]:
