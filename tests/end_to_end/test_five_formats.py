@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import ingest
+from ingest.training import local
 from tests.formats.hdf5 import write_aloha
 from tests.formats.mcap import write_bags
 from tests.formats.rlds import write_marked_rlds
@@ -25,6 +26,7 @@ from tests.support import (
     wait_until,
     write_marked,
 )
+from tests.training.conftest import NoChild
 
 CONFIG, LENGTHS = ROOT / "train/configs/five-formats.yaml", [9, 14, 11]
 SMALL = ["loader.decode_workers=0", "loader.batch_size=8", "sample.streams.top.size=[32, 96]"]
@@ -59,6 +61,8 @@ def test_every_format_gives_its_share_of_the_right_samples(folder, monkeypatch):
 @pytest.mark.slow
 def test_a_run_is_killed_and_resumed_as_if_it_had_never_stopped(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(ingest, "has_cluster", lambda: False)  # Other tests may have started Ray.
+    monkeypatch.setattr(local, "Child", NoChild)
     run_dir = tmp_path / "run"
     settings = [*SMALL, f"train.run_dir={run_dir}", "train.checkpoint_every=5"]
     settings += ["train.log_samples=true", f"loader.cache_dir={tmp_path}/cache"]
@@ -74,7 +78,7 @@ def test_a_run_is_killed_and_resumed_as_if_it_had_never_stopped(folder, tmp_path
             with suppress(psutil.NoSuchProcess):
                 kill_all([parent := psutil.Process(run.pid), *parent.children(recursive=True)])
     steps = len(metrics(run_dir)) + 10
-    subprocess.run([*line, f"train.steps={steps}"], env=environment, check=True, timeout=300)
+    ingest.training.run(ingest.load_config(CONFIG, [*settings, f"train.steps={steps}"]))
 
     positions = [position for step in metrics(run_dir) for position in step["positions"]]
     assert positions == list(range(8 * steps))
