@@ -8,6 +8,7 @@ import torch
 
 import ingest
 from ingest.plan.state_io import read_state
+from ingest.samples.pipeline import Pipeline
 from ingest.trainers.options import Options
 from ingest.training import checkpoints
 from ingest.training.run_dir import RunDir
@@ -104,3 +105,26 @@ def test_a_version_1_checkpoint_takes_an_exclusion(marked):
         for found in (plan.samples(0, 300) for plan in plans)
     )
     assert after == [frame for frame in before if frame[0] != 3] != before
+
+
+def sharded_config(marked, passes=None):
+    weighted = {"path": marked, "name": "a", "weight": 2, "frame_weight": "1 + frame_index % 3"}
+    datasets = [weighted, {"path": marked, "name": "b", "weight": 1, "exclude_episodes": [1]}]
+    return config_for(datasets, NUMBERS | {TOP: {}}, batch_size=5, passes=passes)
+
+
+def test_a_version_3_state_with_shards_and_packed_parts(marked):
+    """Two ranks read three shards. It is in its second phase, after an episode was left out."""
+    stored = json.loads((STORED / "shards-3.json").read_text())
+    assert stored["state"]["packed"].keys() == {
+        "spent",
+        "spent_by",
+        "done",
+        "selections",
+        "commits",
+    }
+    for key, passes in ("next", None), ("rest_of_two_passes", 2):
+        pipeline = Pipeline(sharded_config(marked, passes), "train", stored["state"]).for_ranks(2)
+        found = pipeline.plan.samples(0, 1000 if passes else 400)
+        columns = found.position, found.dataset, found.episode_slot, found.frame
+        assert [column.tolist() for column in columns] == stored[key]

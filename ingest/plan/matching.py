@@ -114,6 +114,8 @@ def _mismatch_error(
     catalog: Catalog, dataset: DatasetEntry, record: SelectionRecord | None
 ) -> ConfigError:
     cause, advice = "its episodes or their lengths differ", ""
+    if dataset.episodes.identities is not None:
+        cause += ", or files were renamed, or added before others in their order"
     inputs = records.inputs_digest(catalog, dataset)
     if rules := record.rules if record else catalog.config.mixture.rules(dataset.config):
         cause += f", or the values that {' and '.join(rules)} go by"

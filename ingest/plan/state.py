@@ -161,11 +161,16 @@ class DataState(BaseModel):
         """Returns the JSON form. Each dataset's defaults are left out, to keep it small."""
         many = {"datasets", "selections"}
         whole = self.model_dump(mode="json", by_alias=True, exclude=many)
-        consumed = {"datasets": {"__all__": {"consumed"}}}
+        draws: Any = {"__all__": {"consumed": True, "changes": {"__all__": {"consumed"}}}}
         whole |= self.model_dump(
-            mode="json", by_alias=True, include=many, exclude=consumed, exclude_defaults=True
+            mode="json",
+            by_alias=True,
+            include=many,
+            exclude={"datasets": draws},
+            exclude_defaults=True,
         )
-        return packed(whole, [state.consumed for state in self.datasets.values()])
+        consumed = [[d.consumed, *(c.consumed for c in d.changes)] for d in self.datasets.values()]
+        return packed(whole, consumed)
 
 
 @dataclass(frozen=True)

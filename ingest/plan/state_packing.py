@@ -14,21 +14,23 @@ from ingest.plan.ranges import Pairs
 
 _PLAIN_PAIRS, _PLAIN_DATASETS = 1000, 500
 _BY_DATASET = "selections", "commits"
-# The last consumed draws that were packed, and their text. They change only with the phase.
-_last: list[tuple[list[Pairs], str]] = []
+# Of one dataset: its consumed draws, and then those that each of its changes has recorded.
+Consumed = list[Pairs]
+# The last that were packed, and their text. They change only with the phase.
+_last: list[tuple[list[Consumed], str]] = []
 
 
-def packed(state: dict[str, Any], consumed: list[Pairs]) -> dict[str, Any]:
+def packed(state: dict[str, Any], consumed: list[Consumed]) -> dict[str, Any]:
     """Completes a state's JSON form with each dataset's consumed draws."""
-    parts = {}
-    if sum(map(len, consumed)) > _PLAIN_PAIRS:
-        if not (found := [text for draws, text in _last[:1] if draws == consumed]):
-            _last[:] = [(consumed, _compress([*map(_steps, consumed)]))]
-            found = [_last[0][1]]
-        parts["spent"], parts["spent_by"] = found[0], _compress(list(state["datasets"]))
+    parts, by_name = {}, dict(zip(state["datasets"], consumed, strict=True))
+    if sum(len(pairs) for own in consumed for pairs in own) > _PLAIN_PAIRS:
+        text = next((text for draws, text in _last[:1] if draws == consumed), None)
+        text = text or _compress([[*map(_steps, own)] for own in consumed])
+        _last[:] = [(consumed, text)]
+        # The names are listed, since a checkpoint's format need not keep the order of a mapping.
+        parts["spent"], parts["spent_by"] = text, _compress(list(by_name))
     else:
-        for dataset, draws in zip(state["datasets"].values(), consumed, strict=True):
-            dataset |= {"spent": [list(pair) for pair in draws]} if draws else {}
+        state["datasets"] = _with_consumed(state["datasets"], by_name)
     if len(state["done"]) > _PLAIN_PAIRS:
         parts["done"] = _compress(_steps(state.pop("done")))
     if len(state["datasets"]) > _PLAIN_DATASETS:
@@ -44,13 +46,21 @@ def unpacked(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     if "done" in parts:
         state["done"] = _pairs(_decompress(parts["done"]))
     if "spent" in parts:
-        # By name, since a checkpoint's format need not keep the order of a mapping.
-        spent = dict(zip(_decompress(parts["spent_by"]), _decompress(parts["spent"]), strict=True))
-        state["datasets"] = {
-            name: {**dataset, "spent": _pairs(spent[name])}
-            for name, dataset in saved["datasets"].items()
-        }
+        spent = zip(_decompress(parts["spent_by"]), _decompress(parts["spent"]), strict=True)
+        by_name = {name: [*map(_pairs, own)] for name, own in spent}
+        state["datasets"] = _with_consumed(saved["datasets"], by_name)
     return state
+
+
+def _with_consumed(datasets: Mapping[str, Any], consumed: dict[str, Consumed]) -> dict[str, Any]:
+    completed = {name: dict(dataset) for name, dataset in datasets.items()}
+    for name, dataset in completed.items():
+        own, *earlier = ([*map(list, pairs)] for pairs in consumed[name])
+        dataset |= {"spent": own} if own else {}
+        if earlier:
+            changes = zip(dataset["changes"], earlier, strict=True)
+            dataset["changes"] = [{**change, "consumed": pairs} for change, pairs in changes]
+    return completed
 
 
 def _steps(pairs: Pairs) -> list[int]:

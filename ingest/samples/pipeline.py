@@ -122,9 +122,6 @@ class Pipeline:
                 )
         return self if plan is self.plan else self.with_plan(self.epoch, plan)
 
-    def rebalanced(self, world_size: int) -> "Pipeline":
-        return self.for_ranks(world_size)
-
     def with_plan(self, epoch: int, plan: Plan) -> "Pipeline":
         """Returns a copy that starts at `epoch`, with another plan of the same datasets."""
         pipeline = copy.copy(self)

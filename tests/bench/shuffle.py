@@ -1,7 +1,8 @@
-"""Does the default order train as well as an exactly uniform one? Validation loss, three seeds.
+"""Does the default order train as well as an exactly uniform one? Validation loss, five seeds.
 
-The default order is taken from a live loader's workers. So are runs of 4, which prepared data
-gets, and of 32. All orders then train on samples decoded once, so that nothing else differs.
+The default order is taken from a live loader's workers, and the others from the plan, as strict
+order delivers them. All orders then train on samples decoded once, so that nothing else differs.
+It also counts the episodes in a rank's batch and in a global one, with and without shards.
 """
 
 import itertools
@@ -11,20 +12,24 @@ import numpy as np
 import torch
 
 import ingest
+from ingest.catalog import open_catalog
 from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.report import Report
 from ingest.training.policy import ChunkPolicy
 from tests.bench import workloads
+from tests.bench.growth import write_metadata
 from tests.bench.takeover import until_takeover
 
-STEPS, BATCH, SEEDS = 250, 32, (0, 1, 2)
+STEPS, BATCH, SEEDS = 250, 32, range(5)
 ORDERS = {
-    "uniform": None,
+    "uniform": ["loader.run_length=1"],
     "default": [],
     "run_length 4": ["loader.run_length=4"],
     "run_length 32": ["loader.run_length=32"],
+    "8 shards": ["loader.shards=8"],
+    "64 shards": ["loader.shards=64"],
 }
 CAMERAS = {"g1": "observation.images.cam_high", "gr1": "observation.images.ego_view"}
 
@@ -63,9 +68,9 @@ def delivered(settings):
         return torch.tensor(list(order))
 
 
-def uniform(settings, train):
-    """Returns the plan's order, which is what `run_length: 1` with strict order delivers."""
-    plan = Pipeline(ingest.parse_config(settings, ["loader.run_length=1"]), "train", None).plan
+def planned(settings, train):
+    """Returns the plan's order. Its batches are the global batches on any number of ranks."""
+    plan = Pipeline(settings, "train", None).plan
     samples, keys = (
         plan.samples(0, STEPS * BATCH),
         train["episode_index"] << 32 | train["frame_index"],
@@ -87,16 +92,33 @@ def validation_loss(settings, train, held_out, indices):
         return policy(held_out).item()
 
 
+def episodes_per_batch(episodes, nodes, shards):
+    """Counts for 8 ranks of 32 on each node, and episodes of 300 frames that have a file each."""
+    root = write_metadata(workloads.WORK / f"episodes-{episodes}", [300] * episodes, "v2.1")
+    tree = {"mixture": {"datasets": [{"path": str(root)}]}, "loader": {"shards": shards}}
+    settings = ingest.parse_config(tree, ["loader.strict_batch_order=true"])
+    pipeline = Pipeline(settings, catalog=open_catalog(settings), gops=[2]).for_ranks(8 * nodes)
+    steps = pipeline.plan.at(np.arange(8 * 8 * nodes * BATCH)).episode_slot
+    sizes = BATCH, 8 * nodes * BATCH
+    return [np.mean([len(set(batch)) for batch in steps.reshape(-1, n).tolist()]) for n in sizes]
+
+
 if __name__ == "__main__":
+    print("| Episodes | Nodes | Shards | In a rank's batch | In a global batch |")
+    print("|--:|--:|--:|--:|--:|")
+    for episodes, nodes in itertools.product((500, 20_000), (8, 64)):
+        for shards in (1, nodes):
+            own, whole = episodes_per_batch(episodes, nodes, shards)
+            print(f"| {episodes:,} | {nodes} | {shards} | {own:.1f} | {whole:,.0f} |")
     torch.set_num_threads(1)
-    print("| Dataset | Order | Validation loss by seed | Mean ± std |\n|---|---|---|--:|")
+    print("\n| Dataset | Order | Validation loss by seed | Mean ± std |\n|---|---|---|--:|")
     for name in CAMERAS:
         train, held_out = (decoded(config(name), split) for split in ("train", "validation"))
         for order, overrides in ORDERS.items():
             losses = []
             for seed in SEEDS:
-                settings = config(name, f"loader.seed={seed}", *overrides or ())
-                indices = uniform(settings, train) if overrides is None else delivered(settings)
+                settings = config(name, f"loader.seed={seed}", *overrides)
+                indices = planned(settings, train) if overrides else delivered(settings)
                 losses.append(validation_loss(settings, train, held_out, indices))
             each = ", ".join(f"{loss:.5f}" for loss in losses)
             spread = f"{statistics.fmean(losses):.5f} ± {statistics.stdev(losses):.5f}"

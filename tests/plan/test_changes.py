@@ -105,7 +105,7 @@ def test_shares_stay_exact_and_the_change_is_forgotten_after_its_pass(roots):
     made = plan(entries(exclude_episodes=[1, 4]), [2, 2], state)
     assert set(made.samples(0, 1280).dataset.reshape(-1, 128).sum(1)) == {32}
     assert made.state.datasets["a"].changes
-    later = plan(entries(exclude_episodes=[1, 4]), [2, 2], stopped(made, range(1280)), batch_size=7)
+    later = plan(entries(exclude_episodes=[1, 4]), [2, 2], stopped(made, range(1280)), passes=99)
     assert not later.state.datasets["a"].changes
 
 

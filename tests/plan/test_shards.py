@@ -10,7 +10,9 @@ import pytest
 import ingest
 from ingest.catalog import open_catalog
 from ingest.delivery.progress import ProgressTracker
+from ingest.plan import state_packing
 from ingest.plan.placement import Node, assign_columns, default_shards, holding
+from ingest.plan.state_io import read_state
 from ingest.samples.pipeline import Pipeline
 from tests.bench.growth import write_metadata
 from tests.support import NUMBERS, TOP, config_for, joined, marked_episode, write_marked
@@ -220,3 +222,19 @@ def test_loaders_give_equal_steps_with_the_same_random_choices(tmp_path):
 def _epochs(loader):
     while True:
         yield from loader
+
+
+def test_a_state_stays_small_over_many_phases_and_is_read_back_whole(roots, monkeypatch):
+    monkeypatch.setattr(state_packing, "_PLAIN_PAIRS", 5)
+    draw, state, gaps = random.Random(0), None, []
+    for _ in range(30):
+        entry = {"path": roots["many"], "weight": 1}
+        datasets = [entry | {"name": name, "weight": draw.uniform(1, 3)} for name in "abc"]
+        job = Job(datasets, [2, 10, 250], draw.choice([3, 4]), state, shards=8, batch_size=4)
+        job.take(draw.randrange(100, 400))
+        state = job.state()
+        gaps.append(sum(len(d.consumed) for d in read_state(state).datasets.values()))
+        assert read_state(state).to_dict() == state
+    assert "spent" in state["packed"] and max(gaps[15:]) < 2 * max(gaps[:5]) < 200
+    with pytest.raises(ingest.ConfigError, match="not a saved data state"):
+        read_state(state | {"packed": state["packed"] | {"spent": "AAAA"}})
