@@ -119,8 +119,8 @@ def is_config_file(target: str | os.PathLike[str]) -> bool:
 
 
 def _is_recording(path: str) -> bool:
-    """Returns whether a file is HDF5, MCAP or a zip. A pipe is not read, as it can be only once."""
-    if path.lower().endswith((".hdf5", ".h5", ".hdf", ".he5", ".mcap", ".zip")):
+    """Returns whether a file holds recordings. A pipe is not read, since it can be only once."""
+    if re.search(r"\.(hdf5|h5|mcap|zip|bag|db3|tfrecord[\d\-of]*)$", path.lower()):
         return True
     with suppress(OSError):
         if os.path.isfile(path):

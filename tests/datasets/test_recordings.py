@@ -92,7 +92,7 @@ def test_episodes_count_in_natural_order_with_the_configs_rate_and_task(lines):
     assert set(found["task"]) == {"wave"}
     assert not ingest.describe(config)["datasets"][0]["warnings"]
     assert set(in_order(lines([], where="file = 'run_10.mcap'"))["episode_index"]) == {2}
-    with pytest.raises(ingest.ConfigError, match=r"state no frame rate. Set fps.*usually 25"):
+    with pytest.raises(ingest.ConfigError, match=r"states no frame rate. Set fps.*usually 25"):
         ingest.describe(lines([], fps=None))
 
 
@@ -221,7 +221,9 @@ def test_a_format_is_recognised_from_what_lies_at_the_path(tmp_path, stored, giv
 
 def test_a_folder_of_two_formats_or_of_datasets_is_explained(tmp_path):
     with pytest.raises(ingest.ConfigError, match="format: hdf5, or format: mcap"):
-        ingest.describe(touch(tmp_path / "a", "x.h5 y.mcap"))
+        ingest.describe(touch(tmp_path / "a", "x/x.h5 y/y.mcap"))
+    with pytest.raises(ingest.ConfigError, match=r"holds mcap files, and .*c/r\. Give each"):
+        ingest.describe(touch(tmp_path / "c", "y.mcap r/1.0.0/features.json"))
     with pytest.raises(ingest.DataError, match=r"further down. Set path to .*b/x.zarr\."):
         ingest.describe(touch(tmp_path / "b", "x.zarr/.zgroup x.zarr/data/.zgroup"))
 

@@ -147,7 +147,7 @@ def _dataset_above(store: Store) -> str | None:
         if location.count("/") < {"file": 1, "hf": 3}.get(store.scheme, 2):
             break
         with suppress(IngestError):
-            if replace(store, location=location).exists(INFO):
+            if any(map(replace(store, location=location).exists, (INFO, "meta/episode_ends"))):
                 return location
     return None
 

@@ -15,7 +15,8 @@ SUFFIXES = {"hdf5": (".hdf5", ".h5", ".hdf", ".he5"), "mcap": (".mcap",)}
 _SIGNATURES = {b"\x89HDF\r\n\x1a\n": "hdf5", b"\x89MCAP": "mcap"}
 _REPLAY_BUFFERS = ("replay_buffer.zarr", "replay_buffer.zarr.zip")
 _LEROBOT_FOLDERS = {"meta", "meta_data"}
-_SEARCHED_FOLDERS = 40
+# So many folders are listed to find a recording, and so many to find one of another format too.
+_SEARCHED_FOLDERS, _COMPARED_FOLDERS = 40, 8
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
@@ -32,26 +33,32 @@ def recognise(store: Store) -> str | None:
     """Returns the format of the recordings at a path, or None if it holds none.
 
     Raises:
-        ConfigError: A folder holds files of several formats.
+        ConfigError: A folder holds recordings, and also data of another format.
     """
     kind = store.info().type
     if kind != pafs.FileType.Directory:
         return format_of_file(store) if kind == pafs.FileType.File else None
-    folders = [store]
-    for folder in itertools.islice(folders, _SEARCHED_FOLDERS):
+    folders, found, other = [store], list[str](), None
+    for number, folder in enumerate(itertools.islice(folders, _SEARCHED_FOLDERS)):
+        if found and number > _COMPARED_FOLDERS:
+            break
         entries = folder.entries()
         names = [entry.base_name for entry in entries]
         if (whole := format_of_folder(folder, names)) or _LEROBOT_FOLDERS & {*names}:
-            return whole if folder is store else None  # Else this is a folder of datasets.
-        if len(found := formats_among(names)) > 1:
-            raise ConfigError(
-                f"{folder.location} holds files of several formats. Say which to read on this "
-                f"dataset: {', or '.join(f'format: {name}' for name in found)}."
-            )
-        if found:
-            return found[0]
+            if not found:
+                return whole if folder is store else None  # Else this is a folder of datasets.
+            other = folder.location
+            break
+        found += [name for name in formats_among(names) if name not in found]
         folders += [folder.subfolder(e.base_name) for e in entries if not e.is_file]
-    return None
+    if other or found[1:]:  # To read only a part of the folder would be a silent loss.
+        held = f"{' and '.join(found)} files" + (f", and {other}" if other else "")
+        raise ConfigError(
+            f"{store.location} holds {held}. "
+            "Give each dataset its own path, as `ingest init` does, or say which files to read: "
+            f"{', or '.join(f'format: {name}' for name in found)}."
+        )
+    return found[0] if found else None
 
 
 def formats_among(names: Collection[str]) -> list[str]:

@@ -92,10 +92,9 @@ class RecordingSource(DatasetSource):
         self.stated_fps, self.picture_hints = described.fps, dict(described.pictures)
         if not (fps := config.fps or described.fps):
             usual = described.usual_fps
-            hint = f", which is usually {usual:g}" if usual else ""
+            hint = f" For such a recording it is usually {usual:g}." if usual else ""
             raise UnknownRateError(
-                f"The files of {store.location} state no frame rate. Set fps on this dataset to "
-                f"the rate that it was recorded at{hint}."
+                f"{store.location} states no frame rate. Set fps on this dataset.{hint}"
             ).with_fix({"fps": usual} if usual else {})
         # The standard columns are derived. A stored one of such a name has another meaning.
         features = {k: dict(f) for k, f in described.features.items() if k not in STANDARD_COLUMNS}

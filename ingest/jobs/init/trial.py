@@ -69,7 +69,7 @@ class Trial:
         for name, found in self._surveys.items():
             _explain_fixes(draft, self.reports[name], found.inventory.info.fps)
             if (number := found.inventory.number) in self._usual_rates:
-                why = "is usual for them" if self._usual_rates[number] else "is only a placeholder"
+                why = "is likely" if self._usual_rates[number] else "is only a placeholder"
                 text = (
                     f"Guess: its files state no rate, and {found.inventory.info.fps:g} fps {why}."
                 )
