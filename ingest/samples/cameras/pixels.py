@@ -10,6 +10,7 @@ from ingest.config import limits
 from ingest.datasets.features import DepthScale, Feature
 from ingest.datasets.pictures import Picture
 from ingest.errors import DataError
+from ingest.samples.cameras.jpeg import decode_jpeg
 from ingest.video import bitstream
 from ingest.video.clips import Clip
 from ingest.video.decoder import Frame, Pixels
@@ -63,6 +64,8 @@ def rgb_image(picture: Picture, feature: Feature, label: str) -> np.ndarray:
     if isinstance(picture, np.ndarray):  # With `pixels: rgb8` it may be grey, or have alpha.
         channels = picture.transpose(2, 0, 1)[:3]
         return channels if len(channels) == 3 else channels.repeat(3, 0)
+    if (pixels := decode_jpeg(picture, label)) is not None:
+        return pixels.transpose(2, 0, 1)
     image = _open(picture, label)
     if image.mode.startswith(("I", "F")):
         _refuse_deep_grey(16 if ";" in image.mode else 32, feature, label)
@@ -72,7 +75,7 @@ def rgb_image(picture: Picture, feature: Feature, label: str) -> np.ndarray:
         # Pillow opens it as 8-bit RGBA.
         _refuse_deep_grey(picture[_PNG_BIT_DEPTH_AT], feature, label)
     PIL.ImageOps.exif_transpose(image, in_place=True)
-    return np.array(image.convert("RGB")).transpose(2, 0, 1)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1)
 
 
 def one_channel_image(picture: Picture, feature: Feature, label: str) -> np.ndarray:
