@@ -58,7 +58,7 @@ def _scale(pixels: "Pixels", size: tuple[int, int]) -> np.ndarray:
 
     if isinstance(pixels, np.ndarray):
         is_accepted = pixels.flags.writeable and min(pixels.strides) >= 0
-        frame = torch.from_numpy(pixels if is_accepted else pixels.copy())
+        frame = torch.from_numpy(pixels if is_accepted else _copied(pixels))
     else:
         frame = pixels
     interpolate = torch.nn.functional.interpolate
@@ -74,3 +74,15 @@ def _scale(pixels: "Pixels", size: tuple[int, int]) -> np.ndarray:
     # CUDA has no uint8 filter.
     smooth = interpolate(frame[None].float(), size, mode="bilinear", antialias=True)
     return smooth[0].round_().clamp_(0, 255).to(torch.uint8).cpu().numpy()
+
+
+def _copied(pixels: np.ndarray) -> np.ndarray:
+    """Copies a read-only or flipped frame, with each pixel's channels together for `_scale`."""
+    channels, height, width = pixels.shape
+    copy = np.empty((height, width, channels), pixels.dtype).transpose(2, 0, 1)
+    if pixels.strides[::2] == copy.strides[::2]:
+        copy[...] = pixels
+    else:  # In one assignment, NumPy would run its inner loop over just one pixel.
+        for channel in range(channels):
+            copy[channel] = pixels[channel]
+    return copy
