@@ -55,6 +55,7 @@ from .samples.indexed import IndexedDataset as IndexedDataset
 from .samples.indexed import dataset as dataset
 from .samples.sample_transforms import SampleGenerators as SampleGenerators
 from .samples.serving.preprocessor import Preprocessor as Preprocessor
+from .samples.serving.synchronizer import Synchronizer as Synchronizer
 from .statistics.run_copy import copy_statistics as copy_statistics
 from .statistics.units import unlike_units as unlike_units
 from .storage.atomic import atomic_write as atomic_write

@@ -86,7 +86,6 @@ def configured_max_age_s(
 class Timing:
     """How one feature's messages came in one episode. Split joints count as the slowest one."""
 
-    topic: str
     clock: str  # "stamp" or "log time".
     stamps: Ints  # Ascending and distinct.
     out_of_order: int  # How many messages came after one with a later stamp.
@@ -98,6 +97,10 @@ class SyncedSource(ABC):
     """A source whose rows are made by this rule."""
 
     max_ages: Mapping[str, float]  # The limit in force, in seconds, by the key of a feature.
+
+    @abstractmethod
+    def topics(self) -> dict[str, list[str]]:
+        """Returns the keys of each topic's features."""
 
     @abstractmethod
     def timing(self, files: FileCache, episode_slot: int, key: str) -> Timing:

@@ -12,7 +12,11 @@ from ingest.datasets import sync
 from ingest.datasets.mcap.bag import Bag, Series
 from ingest.datasets.mcap.survey import Merged
 from ingest.datasets.row_faults import RowFaults
+from ingest.datasets.timestamps import passing_tolerance
 from ingest.errors import abridged, counted
+
+_JITTER = 1.25  # A limit below so many of a topic's usual intervals is not met by a sound sensor.
+_SPORADIC_PAUSES = 3  # A topic that is mostly stale, in so many pauses, is sent when it changes.
 
 
 @dataclass(frozen=True)
@@ -67,17 +71,32 @@ class BagRows:
                 f"allows {limit:g} s. {share} {skip} To accept such an age, raise max_age_s."
             )
 
-        return RowFaults(oldest.is_stale, explain)
+        needed = self._needed_limit(key, oldest)
+        settings = {"max_age_s": {self.features[key].topic: needed}} if needed else {}
+        return RowFaults(oldest.is_stale, explain, settings)
 
     def timing(self, key: str) -> sync.Timing:
         (series, oldest), topic = self._oldest(key), self.features[key].topic
         slowest = min(series, key=lambda one: len(one.times))
         if topic not in self.bag.clocks.stamped:
-            return sync.Timing(topic, "log time", np.unique(slowest.times), 0, None, oldest)
+            return sync.Timing("log time", np.unique(slowest.times), 0, None, oldest)
         log, stamp = self.bag.recorded(topic).stamped()
         late = int((stamp < np.maximum.accumulate(stamp)).sum())
         delay = None if self.bag.clocks.reference else int(np.median(log - stamp))
-        return sync.Timing(topic, "stamp", np.unique(slowest.times), late, delay, oldest)
+        return sync.Timing("stamp", np.unique(slowest.times), late, delay, oldest)
+
+    def _needed_limit(self, key: str, oldest: sync.Latest) -> float | None:
+        """Returns a higher limit if the topic cannot meet its own. An outage is no such reason."""
+        merged, limit = self.features[key], self.max_ages.get(key)
+        if limit is None or merged.interval_s is None:
+            return None
+        usual = sync.automatic_max_age_s(merged.interval_s)
+        if limit < min(_JITTER * merged.interval_s, usual):
+            return usual
+        is_old = oldest.is_stale & (oldest.age > 0)
+        pauses = np.diff(is_old.astype(int), prepend=0).clip(0).sum()
+        is_sporadic = not merged.is_camera and is_old.mean() > 0.5 and pauses >= _SPORADIC_PAUSES
+        return passing_tolerance(oldest.age.max() / sync.SECOND) if is_sporadic else None
 
     def _latest(self, key: str, series: Series) -> sync.Latest:
         return sync.latest_messages(series.times, self.times, self.max_ages.get(key))

@@ -133,6 +133,12 @@ class McapSource(RecordingSource, sync.SyncedSource):
         rows = self._rows(files, episode_slot)
         return {k: found for k in keys if k in self._features and (found := rows.faults(k))}
 
+    def topics(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for key, feature in self._features.items():
+            found.setdefault(feature.topic, []).append(key)
+        return found
+
     def timing(self, files: FileCache, episode_slot: int, key: str) -> sync.Timing:
         return self._rows(files, episode_slot).timing(key)
 

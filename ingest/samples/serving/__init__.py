@@ -5,4 +5,5 @@ in the robot's units. `preprocessor.py` is the entry point, and works on streams
 
 `session.py` puts the robot's own keys (`keys.py`), a history (`history.py`) and the order and rate
 of its commands (`chunk.py`) around that. It goes by the description in `robot.py`.
+`synchronizer.py` makes its observations from stamped messages.
 """

@@ -109,7 +109,7 @@ class Preprocessor:
 
         Returns:
             An object with `observe(observation)`, `inputs(observation)`, `actions(chunk)`,
-            `update(values)` and `reset()`.
+            `update(values)`, `reset()` and `synchronizer()`.
 
         Raises:
             ConfigError: There is no `robot`, or no robot could observe an input.

@@ -17,6 +17,7 @@ from ingest.catalog.stream_layout import Layouts, read_layouts
 from ingest.config import Source
 from ingest.datasets.features import Feature, Kind
 from ingest.datasets.file_cache import FileCache
+from ingest.datasets.sync import SyncedSource
 from ingest.errors import ConfigError, DataError
 from ingest.statistics.norm_stats import StatsFiles
 from ingest.statistics.normalise import Normaliser, load_normalisers
@@ -61,6 +62,9 @@ class Robot(BaseModel):
     scalings: dict[str, Scaling]
     camera_lag: dict[str, int] = {}
     transformed: dict[str, list[list[float]]] = {}  # From `transformed_examples`, unless random.
+    # For those of `features` that have them: how old a message could be, and the dimensions' names.
+    max_age_s: dict[str, float] = {}
+    names: dict[str, tuple[str, ...]] = {}
 
     @classmethod
     def parse(cls, content: Any, name: str) -> "Robot":
@@ -112,6 +116,7 @@ def describe_robots(catalog: Catalog) -> dict[str, Any]:
         made, again = (transformed_examples(config, dataset.config, layouts) for _ in range(2))
         present = list(dataset.bindings)
         normalisers = load_normalisers(config, dataset.number, dataset.name, present, statistics)
+        ages = dataset.source.max_ages if isinstance(dataset.source, SyncedSource) else {}
         robot = Robot(
             fps=dataset.info.fps,
             features={
@@ -128,11 +133,22 @@ def describe_robots(catalog: Catalog) -> dict[str, Any]:
                 for name, n in normalisers.items()
             },
             camera_lag=dataset.camera_lag,
+            max_age_s={key: ages[key] for key in dataset.features if key in ages},
+            names={k: names for k, f in dataset.features.items() if (names := _distinct_names(f))},
             transformed={k: v for k, v in (made or {}).items() if (again or {}).get(k) == v},
         )
         return robot.model_dump(mode="json")
 
     return dict(zip(catalog.names, for_each_dataset(config, describe), strict=True))
+
+
+def _distinct_names(feature: Feature) -> tuple[str, ...]:
+    """Returns the names of a vector's dimensions, if each has its own."""
+    names = feature.declared.get("names")
+    if feature.kind != "number" or len(feature.shape) > 1 or not isinstance(names, list):
+        return ()
+    distinct = tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
+    return distinct if len(distinct) == len(names) == (feature.shape or (1,))[0] else ()
 
 
 def _bound_stream(binding: Binding) -> BoundStream:

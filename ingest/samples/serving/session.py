@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ingest.datasets.features import ID_COLUMNS
+from ingest.datasets.features import ID_COLUMNS, STANDARD_COLUMNS
+from ingest.datasets.sync import automatic_max_age_s, configured_max_age_s
 from ingest.errors import ConfigError, abridged
 from ingest.samples.numbers.transforms import Values
 from ingest.samples.serving.chunk import ChunkLayout
@@ -18,6 +19,7 @@ from ingest.samples.serving.keys import RobotKeys
 from ingest.samples.serving.placeholders import Sample, are_equal
 from ingest.samples.serving.robot import Robot
 from ingest.samples.serving.streams import as_array
+from ingest.samples.serving.synchronizer import Synchronizer
 
 logger = logging.getLogger("ingest")
 
@@ -46,7 +48,7 @@ class Session:
         if not (isinstance(fps, int | float) and 0 < fps < math.inf):
             raise ConfigError(f"observation_fps is {fps!r}. Give a positive rate in Hz.")
         self.observation_fps, self.chunk = fps, chunk
-        self._dataset, self._action = dataset, dataset.streams[action]
+        self._dataset, self._robot, self._action = dataset, robot, dataset.streams[action]
         self._preprocess, self._postprocess = preprocess, postprocess
         streams, self._inputs = dataset.streams, set(inputs)
         needed = self._inputs | {streams[name].config.delta for name in (*inputs, action)}
@@ -74,6 +76,17 @@ class Session:
                 "as simultaneous, so correct any lag that the robot still has.",
                 abridged(lagged, 4),
             )
+
+    def synchronizer(self) -> Synchronizer:
+        """Starts to make observations from stamped messages, with training's limits and joints."""
+        robot, setting, limits = self._robot, self._dataset.settings.max_age_s, {}
+        for key in (key for key in self.observation_shapes if key not in STANDARD_COLUMNS):
+            is_text = robot.features[key].kind == "string"
+            limit = configured_max_age_s(setting, key, is_text) or robot.max_age_s.get(key)
+            limits[key] = limit or (None if is_text else automatic_max_age_s(1 / robot.fps))
+        streams = self._dataset.streams
+        required = self._keys.of([n for n in self._needed if not streams[n].config.optional])
+        return Synchronizer(limits, robot.names, limits.keys() - required.keys())
 
     def reset(self) -> None:
         """Forgets all observations, at the start of an episode."""

@@ -27,7 +27,7 @@ from tests.datasets.mcap.support import (
     read,
 )
 from tests.formats import mcap
-from tests.support import assert_shows_its_row, marked_frames, read_marks
+from tests.support import assert_shows_its_row, marked_frames, read_marks, wait_until
 
 NO_SUMMARY = dict.fromkeys(
     ["repeat_channels", "repeat_schemas", "use_statistics", "use_summary_offsets"], False
@@ -281,3 +281,12 @@ def test_a_replaced_bag_or_another_rate_misses_the_caches(tmp_path):
     assert read_marks(read(root, TOP, cache, fps=10)["top"])[:, 0].tolist() == [0, 3, 6, 9]
     mcap.write_bag(root / "episode_0.mcap", *mcap.marked_topics(5, 12))
     assert set(read_marks(read(root, TOP, cache)["top"])[:, 1]) == {5}
+
+
+def test_on_object_storage(s3):
+    root = s3.root / "bags/my robot"
+    mcap.write_rosbag2(root / "a", *mcap.marked_topics(0, 25, form="h264"), chunk_size=2000)
+    mcap.write_bag(root / "b.mcap", *mcap.marked_topics(1, 12, form="h264"), compression="none")
+    wait_until(lambda: s3.store("bags").exists("my robot/b.mcap"))
+    assert_marked(read("s3://bags/my robot", storage_options=s3.options()), [25, 12])
+    assert len(read("s3://bags/my robot/b.mcap", storage_options=s3.options())["top"]) == 12

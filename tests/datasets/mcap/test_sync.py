@@ -99,7 +99,7 @@ def test_by_default_a_stale_row_is_an_error_but_only_for_topics_in_use(paused):
     assert numbers(read(paused, STATE))["state"] == list(range(90))
     for limit in (0.4, {mcap.CAMERA: 0.4}):
         assert numbers(read(paused, TOP, max_age_s=limit))["top"][38:51] == [38, *[39] * 11, 50]
-    with pytest.raises(ingest.ConfigError, match="max_age_s lists '/camera'.*Did you mean"):
+    with pytest.raises(ingest.ConfigError, match=r"max_age_s lists '/camera'.*Did you mean"):
         read(paused, TOP, max_age_s={"/camera": 1})
 
 
@@ -130,10 +130,10 @@ def test_episodes_without_a_valid_sample_count_against_the_cap(paused):
 def test_statistics_leave_stale_values_out(tmp_path):
     bag = mcap.write_bag(tmp_path / "a.mcap", without(counting_joints(STEADY), 10, 70))
     with pytest.raises(ingest.DataError, match="s old"):
-        ingest.compute_stats(config_of(bag, STATE))
-    found = ingest.compute_stats(config_of(bag, STATE, SKIP))
+        ingest.stats(config_of(bag, STATE), tmp_path / "stats")
+    found = ingest.stats(config_of(bag, STATE, SKIP), tmp_path / "stats")["groups"]
     expected = np.mean([*range(10), 9, 9, 9, *range(70, 90)])
-    np.testing.assert_allclose(found["a.mcap"]["state"]["mean"], expected)
+    np.testing.assert_allclose(found["a.mcap"]["norm_stats"]["state"]["mean"], expected)
 
 
 @pytest.mark.parametrize("lost", [(43, 44), (35, 45), (38, 54)])
@@ -154,7 +154,7 @@ def test_the_span_is_the_bags_and_ignores_topics_that_come_and_go(tmp_path):
         mcap.text("/latched", ["robot"], [STEADY[0] - 3600 * 10**9]),
     )
     assert numbers(read(bag, STATE))["state"] == numbers(read(bag, TOP))["top"] == [*range(6, 87)]
-    with pytest.raises(ingest.DataError, match="'/grip.data' has had no message"):
+    with pytest.raises(ingest.DataError, match=r"'/grip\.data' has had no message"):
         read(bag, GRIP, frame_ranges={0: [[0, 60]]})
     assert numbers(read(bag, GRIP, SKIP))["grip"] == [*range(60, 70), 69, 69, 69]
 
