@@ -31,6 +31,7 @@ from ingest.storage.files import File, Store
 
 # A topic, a field or a key of the metadata with such a name holds the instruction.
 _TASK_NAMES = "task", "instruction", "language_instruction", "task_description", "prompt"
+_ROUNDING_NS = 2000  # Of stamps that were once float seconds, or whole microseconds.
 
 
 @dataclass
@@ -106,7 +107,8 @@ class McapSource(RecordingSource, sync.SyncedSource):
     def list_episodes(self, files: FileCache, cameras: Collection[Feature]) -> Iterable[Recording]:
         bags, fps = self._listed.bags or list_bags(self, files, self._by_log_time)[0], self.info.fps
         for slot, bag in enumerate(bags):
-            stop = min(bag.span.stop, bag.span.last + round(sync.SECOND / fps / 2))
+            # The last row is the first that takes the last message.
+            stop = min(bag.span.stop, bag.span.last + round(sync.SECOND / fps) - _ROUNDING_NS)
             length = sync.row_count(bag.span.start, max(stop, bag.span.start), fps)
             found = Recording(bag.names[0], length, facts=bag.facts, fault=bag.fault)
             try:

@@ -12,7 +12,7 @@ import numpy as np
 from ingest.catalog import DatasetEntry
 from ingest.config import LoaderConfig
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.sync import SECOND, SyncedSource, Timing, usual_interval
+from ingest.datasets.sync import SECOND, SyncedSource, Timing, automatic_max_age_s, usual_interval
 from ingest.errors import DataError, counted
 from ingest.graph.cluster.tasks import Task, run_tasks
 from ingest.jobs.check.dataset_report import DatasetReport
@@ -104,8 +104,8 @@ def _limits_in_use(dataset: DatasetEntry) -> dict[str, float]:
 
 
 def _as_setting(limits: dict[str, float]) -> float | dict[str, float]:
-    most = max(limits.values())
-    return most if most <= _ALIKE_RATIO * min(limits.values()) else limits
+    most, least = max(limits.values()), max(min(limits.values()), automatic_max_age_s(None))
+    return most if most <= _ALIKE_RATIO * least else limits
 
 
 def _measure_episodes(

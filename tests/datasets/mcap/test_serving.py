@@ -35,7 +35,7 @@ def test_served_rows_equal_trained_rows(tmp_path):
         try:
             served[row] = session.inputs(live.row(mcap.START - (-row * 10**9 // 30)))
         except ingest.DataError as error:
-            assert "'/camera/top' is 0." in str(error)  # noqa: PT017
+            assert "'/camera/top' is 0." in str(error)
     assert list(served) == trained["frame_index"].tolist() != list(range(60))
     for name in ("top", "state"):
         np.testing.assert_array_equal([inputs[name] for inputs in served.values()], trained[name])
