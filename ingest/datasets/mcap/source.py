@@ -22,12 +22,13 @@ from ingest.datasets.mcap.cameras import CameraRows
 from ingest.datasets.mcap.listing import ListedBag, bag_label, list_bags
 from ingest.datasets.mcap.rows import BagRows
 from ingest.datasets.mcap.scan import scan_file
-from ingest.datasets.pictures import Footage, PictureHint, Pictures
+from ingest.datasets.pictures import Deferred, Footage, PictureHint, Pictures
 from ingest.datasets.recordings.scans import Scan
 from ingest.datasets.recordings.source import Description, Recording, RecordingSource
 from ingest.datasets.row_faults import RowFaults
 from ingest.errors import ConfigError, DataError, did_you_mean
 from ingest.storage.files import File, Store
+from ingest.storage.retries import retrying
 
 # A topic, a field or a key of the metadata with such a name holds the instruction.
 _TASK_NAMES = "task", "instruction", "language_instruction", "task_description", "prompt"
@@ -150,6 +151,19 @@ class McapSource(RecordingSource, sync.SyncedSource):
         names = self._names_of(episode_slot)
         found = self._camera(files, episode_slot, camera)
         return found.pictures(camera, frames, lambda number: self.file(files, names[number]))
+
+    def deferred_pictures(
+        self, files: FileCache, episode_slot: int, camera: Feature, frames: Ints
+    ) -> Pictures | Sequence[Deferred]:
+        # Remote reads are not deferred, since the decoding would wait for each of them.
+        if self.store.is_remote or not self._camera(files, episode_slot, camera).form.step:
+            return self.pictures(files, episode_slot, camera, frames)
+        read = partial(retrying(self.loader.retry_s), self.pictures, files, episode_slot, camera)
+
+        def picture(at: int) -> Any:
+            return read(frames[at : at + 1])[0]
+
+        return [partial(picture, at) for at in range(len(frames))]
 
     def footage(self, files: FileCache, episode_slot: int, camera: Feature) -> Footage:
         footage = super().footage(files, episode_slot, camera)
