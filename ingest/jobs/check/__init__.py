@@ -8,6 +8,7 @@
 2. `fix_search.py` finds the faults of the episodes, and tries the settings that `fixes.py` proposes
    until they pass.
    `orientation.py` lists the cameras whose channel order and rotation the user should confirm.
+   `topics.py` measures the rates, gaps and ages of a bag's topics.
 3. With `--sync`, `pictures/` compares each camera's motion with the robot's.
 4. `dry_run.py` does what a run does before its first batch.
 5. `numbers/` looks for constant values, jumps and outliers, and ranks the episodes.

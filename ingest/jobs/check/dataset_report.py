@@ -24,6 +24,7 @@ class DatasetReport:
     advice: str | None = None  # What to do if it is not fixable.
     # The cameras of raw recordings that have no entry in `pictures`.
     unconfirmed_cameras: list[str] = field(default_factory=list)
+    topics: dict[str, dict[str, Any]] = field(default_factory=dict)  # A bag's rates, gaps and ages.
     # The checks of the numbers fill in the next three: by stream, the dimensions that never change
     # and the largest normalised values, and then the most unusual episodes.
     constant: dict[str, dict[str, Any]] = field(default_factory=dict)

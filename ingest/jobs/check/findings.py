@@ -9,6 +9,7 @@ import numpy as np
 
 from ingest.errors import abridged, counted
 from ingest.jobs.check.dataset_report import DatasetReport
+from ingest.jobs.check.topics import topic_notes
 from ingest.jobs.faults import Fault
 
 # What differs between the messages of one fault in two episodes: paths, and lists of numbers.
@@ -55,7 +56,7 @@ def group_faults(report: DatasetReport, fps: float | None) -> list[Finding]:
 
 
 def notes(report: DatasetReport) -> list[str]:
-    """Returns a line for what never changes, and one for the largest normalised values."""
+    """Returns lines for the topics, for what never changes, and for the largest values."""
     constant = [
         f"all of {name!r}"
         if len(found["dimensions"]) == found["width"]
@@ -75,7 +76,8 @@ def notes(report: DatasetReport) -> list[str]:
     if smaller := len(peaks) - len(shown):
         largest.append(f"no larger in {counted(smaller, 'other stream')}")
     listed = {"never changes": constant, "largest normalised value": largest}
-    return [f"{title}: {'; '.join(parts)}" for title, parts in listed.items() if parts]
+    lines = [f"{title}: {'; '.join(parts)}" for title, parts in listed.items() if parts]
+    return [*topic_notes(report), *lines]
 
 
 def spans(numbers: Sequence[int], limit: int = 8) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ingest.catalog import Catalog, DatasetEntry
-from ingest.jobs.faults import Fault, row_ranges
+from ingest.jobs.check.topics import raised_max_age
+from ingest.jobs.faults import STALE, Fault, row_ranges
 
 # Below this fraction, faulty episodes are excluded whole, which takes one short line of config.
 _FEW_EPISODES = 0.2
@@ -71,6 +72,8 @@ def relaxed_settings(dataset: DatasetEntry, faults: Sequence[Fault]) -> dict[str
         settings["skip_timestamp_check"] = True
     if any("align" in fix for fix in timing):
         settings["align"] = "row"
+    if ages := widespread("max_age_s"):
+        settings["max_age_s"] = raised_max_age(dataset, ages)
     for fix in widespread("task_from"):
         settings |= fix
     for fix in widespread("pixels"):
@@ -108,7 +111,8 @@ def frame_exclusions(dataset: DatasetEntry, faults: Sequence[Fault]) -> dict[str
     for fault in faults:
         if fault.episode is not None and fault.episode not in whole:
             faulty.setdefault(fault.episode, []).extend(fault.rows)
-    if len(faulty) < _FEW_EPISODES * len(dataset.selection.episode_slots):
+    has_stale_rows = any(fault.kind == STALE and fault.episode in faulty for fault in faults)
+    if len(faulty) < _FEW_EPISODES * len(dataset.selection.episode_slots) and not has_stale_rows:
         return {}
     episodes = dataset.episodes
     lengths = dict(zip(episodes.index.tolist(), episodes.length.tolist(), strict=True))

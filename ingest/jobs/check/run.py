@@ -8,6 +8,7 @@ from ingest.jobs.check.mismatches import MismatchSearch
 from ingest.jobs.check.numbers.run import check_numbers
 from ingest.jobs.check.orientation import suggest_pictures
 from ingest.jobs.check.report import CheckReport
+from ingest.jobs.check.topics import check_topics
 
 _STATS_FOLDER = "norm_stats"
 _REPAIR = "No setting makes this dataset usable. Repair its files, or remove it."
@@ -37,8 +38,9 @@ def check(target: ConfigLike, *, deep: bool = False, sync: bool = False) -> Chec
     result = CheckReport(given, reports, mismatches.faults, search.entries, search.sample_fix)
     for entry in search.entries.values():
         suggest_pictures(entry, reports[entry.number])
-    config = with_fixes(given, search.sample_fix, dict(enumerate(reports)))
     datasets = search.fixed_datasets()
+    check_topics(datasets, reports, given.loader)
+    config = with_fixes(given, search.sample_fix, dict(enumerate(reports)))
     if sync:
         from ingest.jobs.check.pictures.run import check_pictures  # SciPy is slow to import.
 
