@@ -14,6 +14,7 @@ from ingest.catalog.selection import skip_limit
 from ingest.errors import DataError
 
 logger = logging.getLogger("ingest")
+_NAMED_EPISODES = 20  # Of those that lose only some samples. There may be thousands.
 
 
 class Skipped(BaseModel):
@@ -87,12 +88,14 @@ class SkipCounter:
         self._partial: set[tuple[str, int]] = set()
 
     def add(self, skipped: Skipped) -> bool:
-        """Records a skip, and returns whether its episode is new. Raises past the cap."""
+        """Records a skip, and returns whether to log it. Raises past the cap."""
         key = skipped.dataset, skipped.episode
         if skipped.is_partial:
             known = len(self._partial)
             self._partial.add(key)
-            return len(self._partial) > known
+            if known == _NAMED_EPISODES < len(self._partial):
+                logger.warning("More episodes lose samples. `ingest check` lists them all.")
+            return known < len(self._partial) <= _NAMED_EPISODES
         new = key not in self.episodes
         self.episodes[key] = skipped.reason
         if len(self.episodes) > self._cap:

@@ -135,8 +135,9 @@ class Bag:
                 series = self.series(key)
             features[key] = self._describe(offer, series)
             if offer.topic in sensors and len(offer.paths) < 2:
-                first = None if offer.paths or not series else self.times(offer.topic).min()
-                spanning += [(first or one.times.min(), one.times) for one in series]
+                for one in series:  # A video's first messages may come before its first keyframe.
+                    every = one.times if offer.paths else self.times(offer.topic)
+                    spanning.append((int(every.min()), one.times))
         span = clocks.row_span(spanning) if spanning else None
         return {"clocks": self.clocks, "span": span, "notes": notes, "features": features}
 

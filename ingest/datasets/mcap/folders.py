@@ -14,7 +14,7 @@ from ingest.datasets.recordings.layouts import in_natural_order, natural_key
 from ingest.errors import ConfigError, DataError
 from ingest.storage.files import File, Store
 
-METADATA = "metadata.yaml"
+METADATA, _ROOT_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _REINDEX = "Correct it, or write it again with `ros2 bag reindex`."
 
 
@@ -34,11 +34,11 @@ def read_metadata(file: File) -> dict[str, Any] | None:
     Raises:
         DataError: It is damaged, or its bag is stored in a way that is not read.
     """
+    text = file.read(0, limits.INFO_BYTES).decode("utf-8-sig", "replace")
+    if _ROOT_KEY not in text:
+        return None
     try:
-        tree = parse_yaml(file.read(0, limits.INFO_BYTES).decode("utf-8-sig"))
-        if not (isinstance(tree, dict) and "rosbag2_bagfile_information" in tree):
-            return None
-        about = tree["rosbag2_bagfile_information"]
+        about = parse_yaml(text)[_ROOT_KEY]
         names, facts = about["relative_file_paths"], dict(about.get("custom_data") or {})
         if not (isinstance(names, list) and names and all(isinstance(n, str) for n in names)):
             raise ValueError

@@ -71,11 +71,12 @@ def examine(fields: Fields) -> tuple[Form | None, bytes]:
     """
     data, is_json = fields["data"], isinstance(fields["data"], str)
     data = base64.b64decode(data) if is_json else data
-    if "encoding" in fields and "width" in fields:
-        return _raw_form(fields, len(data))._replace(is_json=is_json), data
-    stated = str(fields["format"])
-    if re.search(r"h\.?264|avc", stated.lower()):
+    is_raw = "encoding" in fields and "width" in fields
+    stated = str(fields["encoding" if is_raw else "format"])
+    if re.search(r"[hx]\.?264|avc", stated.lower()):  # ffmpeg_image_transport names its encoder.
         return Form(H264, is_json=is_json), data
+    if is_raw:
+        return _raw_form(fields, len(data))._replace(is_json=is_json), data
     if stated and not re.search("jpe?g|png|webp|tiff|8$|compresseddepth$", stated.lower()):
         raise ValueError(f"the format {stated!r}, and not JPEG, PNG, WebP or H.264")
     skipped = _DEPTH_HEADER.size * ("compressedDepth" in stated and not data.startswith(_PNG))

@@ -94,6 +94,7 @@ class Column:
     """All values of one field of a topic."""
 
     dtype: str
+    shape: tuple[int, ...] = ()  # Of the first message's value.
     blocks: list[Block] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     fault: str | None = None  # What is wrong with it, as the rest of a sentence.
@@ -129,7 +130,7 @@ class FieldCollector:
                 if 0 < len(value) <= _MOST_BYTES:
                     self._append(number, path, None, len(value), list(value))
                 elif value:
-                    self._refuse(path, f"has {len(value):,} bytes of binary data")
+                    self._refuse(path, f"has {len(value):,} bytes of data")
             elif _is_list_of(value, _STRUCTURES):
                 self._add_entries(number, path, value, names)
             elif _is_list_of(value, (float, int)):
@@ -178,23 +179,24 @@ class FieldCollector:
 
     def _column(self, path: str) -> Column:
         if path in self._faults:
-            return Column("binary", fault=self._faults[path])
+            return Column(f"a field that {self._faults[path]}", fault=self._faults[path])
         runs = [
             (names, length, np.array(numbers), np.array(values).reshape(len(numbers), -1))
             for (names, length), (numbers, values) in self._runs[path].items()
         ]
         dtype = _DTYPES[next(iter(self._runs[path].values()))[1].typecode]
+        _, length, numbers, values = runs[0]
+        shape = () if length < 0 else (length,)
         if all(names and len(set(names)) == len(names) == length for names, length, *_ in runs):
             named = [(names or (), numbers, values) for names, _, numbers, values in runs]
-            return Column(dtype, [Block(*run) for run in joined_by_name(named)])
-        _, length, numbers, values = runs[0]
+            return Column(dtype, shape, [Block(*run) for run in joined_by_name(named)])
         is_joints = any(run[0] for run in runs) and path.rpartition(".")[2] in _JOINT_VALUES
         if len(runs) > 1 or is_joints:
-            return Column(dtype, fault=_explain_lengths(runs))
-        block = Block(None, numbers, values[:, 0] if length < 0 else values)
+            return Column(dtype, shape, fault=_explain_lengths(runs))
+        block = Block(None, numbers, values if shape else values[:, 0])
         if path in self._texts:
-            return Column("string", [block], list(self._texts[path]))
-        return Column(dtype, [block])
+            return Column("string", shape, [block], list(self._texts[path]))
+        return Column(dtype, shape, [block])
 
 
 def _is_list_of(value: Any, kinds: Any) -> bool:

@@ -94,10 +94,9 @@ class _Topic:
             arrays["places"] = np.array(self._places).reshape(-1, 3)
             arrays["headers"] = np.array(self._headers).reshape(-1, 5)
         for path, column in self._fields.columns().items():
-            shape = column.blocks[0].values.shape[1:] if column.blocks else ()
             names = [block.names for block in column.blocks]
             fields[path] = {"dtype": column.dtype, "fault": column.fault}
-            fields[path] |= {"shape": shape, "blocks": names}
+            fields[path] |= {"shape": column.shape, "blocks": names}
             for number, block in enumerate(column.blocks):
                 arrays[f"{path}/{number}/values"] = block.values
                 if len(block.messages) != self._count:

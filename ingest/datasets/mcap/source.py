@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
-from ingest.config import DatasetConfig, LoaderConfig
-from ingest.config.pictures import PictureConfig
+from ingest.config import DatasetConfig, LoaderConfig, PictureConfig, limits
 from ingest.datasets import sync
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
@@ -113,6 +112,11 @@ class McapSource(RecordingSource, sync.SyncedSource):
             length = sync.row_count(bag.span.start, max(stop, bag.span.start), fps)
             found = Recording(bag.names[0], length, facts=bag.facts, fault=bag.fault)
             try:
+                if length > limits.FILE_FRAMES:
+                    raise DataError(
+                        f"{bag_label(self.store, bag.names)} spans {length / fps:,.0f} s, over the "
+                        f"limit of {limits.FILE_FRAMES:,} rows. If its clock jumps, cut it there."
+                    )
                 yield found if bag.fault else replace(found, tasks=self._tasks(slot, bag, length))
             except DataError as error:
                 yield replace(found, fault=str(error))
@@ -205,10 +209,10 @@ class McapSource(RecordingSource, sync.SyncedSource):
 
     def _check_topics(self) -> None:
         """Refuses a setting that names a topic which no bag has."""
-        topics, limits = {f.topic for f in self._features.values()}, self.config.max_age_s
+        topics, ages = {f.topic for f in self._features.values()}, self.config.max_age_s
         for setting, names, known in (
             ("format_args.log_time", self._by_log_time, topics),
-            ("max_age_s", limits if isinstance(limits, dict) else (), {*topics, *self._features}),
+            ("max_age_s", ages if isinstance(ages, dict) else (), {*topics, *self._features}),
         ):
             if unknown := [name for name in names if name not in known]:
                 raise ConfigError(

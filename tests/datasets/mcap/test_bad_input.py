@@ -164,6 +164,19 @@ def test_a_metadata_file_that_lists_other_files(tmp_path, listed, message):
     assert_costs_episode_1(tmp_path, rf"b1/metadata\.yaml .*{message}.*ros2 bag reindex", STATE)
 
 
+def test_another_programs_metadata_file_is_ignored(tmp_path):
+    (mcap.write_bags(tmp_path, [4, 4]) / "metadata.yaml").write_text("notes: [")
+    assert len(read(tmp_path)["top"]) == 8
+
+
+def test_a_clock_that_jumps_by_years(tmp_path):
+    mcap.write_bags(tmp_path, [10] * 3)
+    mcap.write_bag(tmp_path / "episode_1.mcap", counting_joints([1, 2, 3, *STAMPS]))
+    assert_costs_episode_1(
+        tmp_path, r"episode_1\.mcap spans 1,700,000,000 s, over the limit", STATE
+    )
+
+
 def test_random_damage_gives_an_error_of_ours_or_samples(tmp_path):
     options = {"compression": "none", "enable_crcs": False, "chunk_size": 1000}
     random, refused = np.random.default_rng(0), 0
