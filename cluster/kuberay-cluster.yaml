@@ -1,8 +1,8 @@
 # For KubeRay: `kubectl apply -f cluster/kuberay-cluster.yaml`. See docs/how-to/run-on-a-cluster.md.
-# Change the image (built from cluster/Dockerfile) and the H100 nodes' selector. The pods reach your
-# buckets as the service account below. Off AWS, remove the requests for EFA and huge pages.
+# Change the images (built from cluster/) and the node selectors. The pods reach your buckets as the
+# service account below. Off AWS, use the plain image, and remove the requests for EFA and huge pages.
 # The workers keep their cache on the node's NVMe drives. The hostPath is where EKS mounts those as
-# RAID 0, so choose nodes that have some.
+# RAID 0, if the node group asks for that. A pod on a node without it does not start.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -31,6 +31,8 @@ spec:
         containers:
           - name: head
             image: ingest:0.2.0
+            env: # With Ray's 5, a node that is unreachable for 30 s is lost for good.
+              - {name: RAY_health_check_failure_threshold, value: "7"}
             resources:
               limits: {cpu: "12", memory: 56Gi}
             volumeMounts:
@@ -72,15 +74,17 @@ spec:
               emptyDir: {medium: Memory, sizeLimit: 160Gi}
             - name: nvme
               hostPath: {path: /mnt/k8s-disks/0, type: Directory}
-    - groupName: decode
-      replicas: 1
-      minReplicas: 1
+    - groupName: decode # These start only if the H100 nodes' spare cores do not keep up.
+      replicas: 0
+      minReplicas: 0
       maxReplicas: 16
       rayStartParams:
         object-store-memory: "34359738368"
       template:
         spec:
           serviceAccountName: ingest
+          nodeSelector:
+            node.kubernetes.io/instance-type: m6id.8xlarge # It has NVMe drives.
           containers:
             - name: decode
               image: ingest:0.2.0

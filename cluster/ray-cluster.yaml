@@ -4,7 +4,7 @@
 # The instance profile ingest-worker has to reach your buckets, and the head's role needs
 # iam:PassRole for it.
 # The workers keep their cache on the instance's NVMe drives, which AWS's Deep Learning AMIs mount at
-# /opt/dlami/nvme. With another AMI, mount them there.
+# /opt/dlami/nvme. With another AMI, mount them there. A worker without them does not start.
 cluster_name: ingest
 max_workers: 18
 idle_timeout_minutes: 10
@@ -48,6 +48,8 @@ available_node_types:
       worker_image: ingest:0.2.0-efa # From cluster/Dockerfile.efa.
       worker_run_options:
         [--shm-size=160g, --gpus=all, --device=/dev/infiniband, --ulimit memlock=-1, *cache]
+    initialization_commands: &require_nvme # Docker would put the cache on the root volume instead.
+      - mountpoint /opt/dlami/nvme
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *ami
@@ -86,10 +88,11 @@ available_node_types:
         - {<<: *efa, NetworkCardIndex: 29}
         - {<<: *efa, NetworkCardIndex: 30}
         - {<<: *efa, NetworkCardIndex: 31}
-  decode:
-    min_workers: 1
+  decode: # These start only if the H100 nodes' spare cores do not keep up.
+    min_workers: 0
     max_workers: 16
     resources: {CPU: 32, object_store_memory: 34359738368}
+    initialization_commands: *require_nvme
     node_config:
       InstanceType: m6id.8xlarge
       ImageId: *ami
@@ -104,7 +107,9 @@ setup_commands: [] # The image has it all.
 head_setup_commands: []
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+  # With Ray's 5, a node that is unreachable for 30 s is lost for good.
+  - RAY_health_check_failure_threshold=7 ray start --head --port=6379
+    --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

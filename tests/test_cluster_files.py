@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 from importlib import resources
 
 import jsonschema
@@ -67,6 +70,71 @@ def test_each_worker_has_a_disk_of_its_node_for_the_default_cache():
         pod = group["template"]["spec"]
         mounts = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
         assert mounts[folder] in [v["name"] for v in pod["volumes"] if "hostPath" in v]
+        assert pod["nodeSelector"]  # Any other node may lack that path.
+    drives = launcher["docker"]["worker_run_options"][-1].split("=")[1].split("/ingest")[0]
+    for name in ("h100", "decode"):
+        commands = launcher["available_node_types"][name]["initialization_commands"]
+        assert commands == [f"mountpoint {drives}"]
+
+
+def test_nccl_cannot_fall_back_from_efa():
+    image = (FOLDER / "Dockerfile.efa").read_text()
+    variables = dict(re.findall(r"(\w+)=(\S+)", " ".join(re.findall(r"^ENV .*", image, re.M))))
+    assert (variables["NCCL_NET"], variables["FI_PROVIDER"]) == ("Libfabric", "efa")
+    assert re.search(r"(\S+)/libcudart.so$", image, re.M)[1] in variables["LD_LIBRARY_PATH"].split(
+        ":"
+    )
+
+
+# Stand-ins for SLURM's commands on one node, and for the programs that the scripts start. A trainer
+# sends the batch script a signal if $SIGNAL is set, and otherwise exits with $STATUS.
+TRAINER = """trap 'echo saved >> "$LOG"; exit 143' TERM
+echo "cache $XDG_CACHE_HOME, hub $HF_HOME, last argument ${*: -1}" >> "$LOG"
+[[ $SIGNAL ]] || exit "$STATUS"
+sleep 0.1; kill -TERM "$BATCH"; for _ in {1..200}; do sleep 0.05; done"""
+COMMANDS = {
+    "srun": 'while [[ $1 == -* ]]; do shift; done; exec "$@"',
+    "scontrol": "[[ $1 == show ]] && echo node || true",
+    "squeue": 'echo "$SIGNAL"',
+    "python": f'[[ $1 == - ]] || exec {sys.executable} "$@"',
+    "ray": 'echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN" > "$LOG.token"',
+    "ingest": f"until [[ -s $LOG.token ]]; do sleep 0.02; done; {TRAINER}",
+    "torchrun": TRAINER,
+}
+
+
+@pytest.mark.parametrize("script", ["slurm-ray-train.sh", "slurm-torchrun.sh"])
+@pytest.mark.parametrize(
+    ("state_at_signal", "status"), [("RUNNING", 143), ("COMPLETING", 143), ("", 0), ("", 3)]
+)
+def test_a_slurm_job_is_requeued_only_before_its_time_limit(
+    script, state_at_signal, status, tmp_path
+):
+    log = tmp_path / "log"
+    for name, text in COMMANDS.items():
+        (tmp_path / name).write_text(f'#!/bin/bash\necho "{name} $*" >> "$LOG"\n{text}\n')
+        (tmp_path / name).chmod(0o755)
+    job = {"JOB_ID": 7, "JOB_NUM_NODES": 1, "NODEID": 0, "JOB_NODELIST": "node"}
+    job |= {"CPUS_PER_TASK": 3, "CPUS_ON_NODE": 3, "MEM_PER_CPU": 100}
+    variables = {f"SLURM_{name}": str(value) for name, value in job.items()}
+    variables |= dict.fromkeys(("LOCAL_DISK", "RAY_TMPDIR"), str(tmp_path))
+    variables |= {"SLURMD_NODENAME": "node", "HOME": "/home/me", "LOG": str(log)}
+    variables |= {"SIGNAL": state_at_signal, "STATUS": str(status)}
+    variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    line = ["bash", "-c", 'BATCH=$$ exec "$@"', "sbatch", FOLDER / script, "run.yaml", "a b;$c"]
+    result = subprocess.run(line, env=variables, capture_output=True, text=True, timeout=60)
+    calls = log.read_text()
+    assert result.returncode == status, result.stderr
+    cache = f"cache {tmp_path}/cache-{os.getuid()}, hub /home/me/.cache/huggingface"
+    assert f"{cache}, last argument a b;$c\n" in calls
+    assert ("saved" in calls) == bool(state_at_signal)
+    assert ("scontrol requeue 7" in calls.partition("saved")[2]) == (state_at_signal == "RUNNING")
+    if "ray" in script:
+        mode, token = (tmp_path / "log.token").read_text().split()
+        assert (mode, len(token)) == ("token", 64)
+        assert token not in calls + result.stdout + result.stderr
+        store, rest = map(int, re.search(r"store-memory=(\d+) --memory=(\d+)", calls).groups())
+        assert "--num-cpus=3" in calls and store + rest == 300 << 20
 
 
 def test_the_image_has_the_compiler_that_triton_needs():

@@ -39,7 +39,7 @@ class Recorder:
         line = {
             "step": step,
             "rank": dist.get_rank(),
-            "loss": loss.detach(),
+            "loss": loss.detach().reshape(()),  # `backward` accepts a loss of shape [1] too.
             "wait_s": round(stats.wait_s - self._wait_s, 6),
             "step_s": round(now - self._clock, 6),
             "samples": len(batch["position"]),
