@@ -9,9 +9,11 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
+from ruamel.yaml import YAML
 
 import ingest
 from ingest.training import local
+from tests.docs.support import blocks
 from tests.formats.hdf5 import write_aloha
 from tests.formats.mcap import write_bags
 from tests.formats.rlds import write_marked_rlds
@@ -56,6 +58,15 @@ def test_every_format_gives_its_share_of_the_right_samples(folder, monkeypatch):
     )
     assert np.bincount(found["dataset_index"]).tolist() == [64, 64, 64, 32, 32]
     assert set(found["task"][found["dataset_index"] == 1]) == {"fold the towel"}
+
+
+def test_the_manuals_examples_give_samples(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    examples = blocks(ROOT / "docs/how-to/raw-formats.md", "yaml")
+    configs = [ingest.parse_config(YAML(typ="safe").load(block)) for block in examples]
+    assert all(len(samples(config, 4)["task"]) == 4 for config in configs)
+    formats = [ingest.describe(config)["datasets"][0]["version"] for config in configs]
+    assert formats[:4] == ["hdf5", "mcap", "zarr", "rlds"]
 
 
 @pytest.mark.slow

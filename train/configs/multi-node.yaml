@@ -18,6 +18,7 @@ sample:
     actions: {source: action, horizon: 50, pad_to: 32, normalize: quantile}
 loader:
   batch_size: 32
+  cache_dir_gb: 1000 # For remote files, on each node's NVMe.
   cache_mb: 1024
 train:
   steps: 200000

@@ -10,6 +10,7 @@ sample:
     actions: {source: action, horizon: 50, pad_to: 32}
 loader:
   batch_size: 32
+  cache_dir_gb: 1000 # For remote files, on each node's NVMe.
 train:
   steps: 30000
   workers: 8
