@@ -81,20 +81,15 @@ class Terminal:
 
 def _thumbnails(titles: Sequence[str], frames: Sequence["np.ndarray"]) -> list[str]:
     """Draws frames [3, H, W] side by side. A character shows two pixels, one above the other."""
+    import numpy as np
     from PIL import Image, ImageOps
 
     side = max(8, min(_MAX_SIDE, shutil.get_terminal_size().columns // _ACROSS - 2)) // 2 * 2
     columns = []
     for frame in frames:
         image = ImageOps.pad(Image.fromarray(frame.transpose(1, 2, 0)), (side, side))
-        columns.append(
-            [
-                "".join(
-                    typer.style("▀", fg=image.getpixel((x, y)), bg=image.getpixel((x, y + 1)))
-                    for x in range(side)
-                )
-                for y in range(0, side, 2)
-            ]
-        )
+        rows = np.asarray(image).tolist()
+        pairs = (zip(rows[y], rows[y + 1], strict=True) for y in range(0, side, 2))
+        columns.append(["".join(typer.style("▀", tuple(a), tuple(b)) for a, b in p) for p in pairs])
     heading = "  ".join(title.ljust(side) for title in titles)
     return [heading, *map("  ".join, zip(*columns, strict=True))]

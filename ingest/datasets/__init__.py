@@ -14,6 +14,7 @@ and a camera's pictures by frame, as packets, image files or arrays. Nothing her
     videos.py          The base of sources that keep cameras in video files.
     lerobot/           LeRobot's parquet and Lance storage. No other package knows those files.
     recordings/        The base of the raw formats: hdf5/, zarr/, rlds/ and mcap/.
+    chunked/           The chunked arrays that HDF5 and Zarr share.
     episode_source.py  The simple base class for users' formats, which custom.py adapts.
     extras.py, inferred.py, tables/
                        Features beyond the declared ones, such as the columns of side tables.

@@ -241,7 +241,7 @@ def test_the_error_for_a_parent_or_child_path_names_the_dataset(originals, tmp_p
     [
         ("d.tar.gz", "d.tar.gz", "is an archive. Unpack it"),
         ("episode_0.npz", "", "in no built-in format.*EpisodeSource"),
-        ("bag_0.db3", "", "another storage than MCAP. Convert it"),
+        ("bag_0.db3", "", "another storage than plain MCAP. Convert it"),
         ("d.tfrecord-00000-of-00001", "", "must also hold features.json"),
         (".hidden", "", "The folder is empty"),
         (".hidden", "lerobot/pusht", "Nothing exists at that path.*hf://lerobot/pusht"),

@@ -29,7 +29,7 @@ _TOP_FOLDERS = ("meta", "data", "videos")
 _LEVELS, _FOLDERS = 4, 40  # How far up or down a dataset is looked for, and in how many folders.
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z")
 _PARTIAL = (".part", ".partial", ".incomplete", ".tmp", ".crdownload", ".aria2")
-_OTHER_FORMATS = r"\.(bag|db3|zarr|npz|pkl|tfrecord[\d\-of]*)$"
+_OTHER_FORMATS = r"\.(bag|db3|zstd|zarr|npz|pkl|tfrecord[\d\-of]*)$"
 
 
 def no_dataset(store: Store) -> DataError:
@@ -91,9 +91,9 @@ def _what_is_there(store: Store) -> str | None:
 
 def _foreign_advice(name: str) -> str:
     """Returns why a file of `_OTHER_FORMATS` is not read, and what to do."""
-    if name.endswith((".bag", ".db3")):
+    if name.endswith((".bag", ".db3", ".zstd")):
         return (
-            "is a ROS bag in another storage than MCAP. Convert it with `mcap convert` or "
+            "is a ROS bag in another storage than plain MCAP. Convert it with `mcap convert` or "
             "`ros2 bag convert`."
         )
     if name.endswith(".zarr"):

@@ -27,7 +27,7 @@ from ingest.datasets.recordings import layouts, open_files
 from ingest.datasets.recordings.scan_processes import sharing
 from ingest.datasets.recordings.scans import Scan, scan_once
 from ingest.datasets.source import DatasetSource
-from ingest.datasets.tasks import TaskTable
+from ingest.datasets.tasks import TaskTable, Texts
 from ingest.errors import ConfigError, DataError
 from ingest.storage.files import File, Store
 
@@ -149,7 +149,7 @@ class RecordingSource(DatasetSource):
         texts = dict.fromkeys(text for some in tasks for text in some)
         self._task_indices = {text: number for number, text in enumerate(texts)}
         self._several_tasks = {slot: some for slot, some in enumerate(tasks) if len(some) > 1}
-        numbered = {number: (text,) for number, text in enumerate(texts)}
+        numbered: Texts = {number: (text,) for number, text in enumerate(texts)}
         self.task_table = TaskTable(self.store.location, numbered, None, are_lists_informative=True)
         names = pa.array([r.file for r in listed], pa.large_string()).dictionary_encode()
         self._names, self._file_numbers = names.dictionary, names.indices.to_numpy()
@@ -225,7 +225,7 @@ class RecordingSource(DatasetSource):
     ) -> AbstractContextManager[T]:
         """Lends this thread a library's handle of a file, from the process's bounded pool."""
         file = self.file(files, name)
-        key = self.store.run_id, file.version(), type(file), open_handle.__qualname__
+        key = self.store.run_id, file.version(), type(file).__name__, open_handle.__qualname__
         return open_files.borrow(key, lambda: open_handle(file))
 
     def scanned(self, files: FileCache, name: str) -> Scan:
