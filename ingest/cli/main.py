@@ -112,10 +112,15 @@ def prepare(
     A config's streams say what is copied, and at which size. A dataset's own path copies all of it.
     The source is not changed. Run the same command again to resume an interrupted job.
     """
+    from ingest.datasets.recordings.source import UnknownRateError
+
     given = {"mixture.datasets.*.fps": fps, "mixture.datasets.*.task": task}
     loaded = load(config, overrides).replace({k: v for k, v in given.items() if v is not None})
     job = partial(ingest.prepare, loaded, out, min_psnr=min_psnr, full_size=full_size)
-    run_job(job, as_json, text.prepare)
+    try:
+        run_job(job, as_json, text.prepare)
+    except UnknownRateError as error:
+        raise ingest.ConfigError(f"{error} --fps sets it for every dataset.") from None
 
 
 @command

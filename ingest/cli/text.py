@@ -139,6 +139,11 @@ def prepare(result: Result) -> str:
             "sample.streams with its source."
             for key in d["lacks"]
         ]
+        if d["stale_rows"]:
+            lines.append(
+                f"  Stale rows: {d['stale_rows']:,}, marked in the columns stale.KEY. ingest "
+                "delivers no sample that sees one, but LeRobot's own loader does."
+            )
         if d["turned"]:
             lines.append(
                 f"  Rotated or flipped: {', '.join(d['turned'])}. A policy that is trained without "

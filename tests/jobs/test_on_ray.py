@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 
 import ingest
+from tests.formats.hdf5 import write_aloha
 from tests.jobs.check.pictures.planting import STATE, drawn_episode, late
-from tests.support import TOP, config_for, data_file, edit_column, in_order, with_entry
+from tests.support import (
+    TOP,
+    assert_shows_its_row,
+    config_for,
+    data_file,
+    edit_column,
+    in_order,
+    with_entry,
+)
 
 
 def test_check_stats_and_prepare(tmp_path, cluster):
@@ -29,3 +38,7 @@ def test_check_stats_and_prepare(tmp_path, cluster):
         samples.append(in_order(ingest.load_config(prepared["config"])))
     assert statistics[0] == statistics[1]
     np.testing.assert_equal(*samples)
+
+    recorded = {"path": write_aloha(tmp_path / "aloha", [4, 5]), "fps": 50}
+    converted = ingest.prepare(config_for(recorded, decode_workers=2), tmp_path / "converted")
+    assert_shows_its_row(in_order(config_for(converted["datasets"][0]["path"])))

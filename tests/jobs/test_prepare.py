@@ -84,6 +84,28 @@ def test_preparing_keeps_the_split_and_absent_cameras(marked, tmp_path):
     assert not after[f"{TOP}_mask"].any()
 
 
+@pytest.mark.parametrize(
+    ("weight", "frames"), [("1", 10), ("CASE WHEN frame_index < 7 THEN 1 END", 7)]
+)
+def test_shorter_windows_get_back_the_frames_that_whole_windows_trimmed(tmp_path, weight, frames):
+    entry = {"path": write_marked(tmp_path / "d", [10], cameras=()), "frame_weight": weight}
+    config = config_for(entry, NUMBERS, "sample.whole_windows=true")
+    assert_same_samples(config, report := ingest.prepare(config, tmp_path / "out"))
+    prepared = ingest.load_config(report["config"], ["sample.streams.actions.horizon=1"])
+    assert ingest.describe(prepared)["frames"] == frames
+
+
+def test_a_video_that_falls_short_of_its_trial_is_encoded_again(tmp_path, monkeypatch):
+    frames = np.zeros((70, 16, 16, 3), np.uint8)
+    frames[:4] = np.random.default_rng(0).integers(0, 256, frames[:4].shape)  # No trial sees these.
+    lossless = ingest.Encoding("libx264rgb", crf=0, pixel_format="rgb24")
+    ingest.write_dataset(tmp_path / "d", [{TOP: frames}], 30, encoding=lossless)
+    monkeypatch.setattr("ingest.jobs.prepare.frames._CHUNK_BYTES", 9 * frames[0].nbytes)
+    report = ingest.prepare(config_for(tmp_path / "d"), tmp_path / "out", min_psnr=45)
+    found = in_order(ingest.load_config(report["config"]))[TOP].transpose(0, 2, 3, 1)
+    assert 45 <= psnr(found, frames) == pytest.approx(report["datasets"][0]["psnr_db"][TOP])
+
+
 def test_prepare_overwrites_nothing(damaged, tmp_path):
     config = config_for(damaged, NUMBERS)
     (tmp_path / "link").symlink_to(damaged)

@@ -4,8 +4,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
+import torch
 
 import ingest
+from ingest.trainers.lerobot.robots import describe_streams
 from ingest.trainers.options import Options, split_flags
 from ingest.trainers.serving import centre_crops, refuse_unservable, require_stock_serving
 from tests.support import TOP, config_for
@@ -59,3 +61,24 @@ def test_a_transform_that_serving_would_lack_is_refused(marked, transform, is_re
     require_stock_serving(config, Options(serve="none"), {})
     with pytest.raises(ingest.ConfigError, match="transforms") if is_refused else nullcontext():
         require_stock_serving(config, Options(), {})
+
+
+def test_turned_pictures_are_refused_where_serving_would_not_turn_them(marked):
+    def config(**picture):
+        return config_for({"path": marked, "pictures": {TOP: picture}}, {TOP: {}})
+
+    require_stock_serving(config(channels="bgr"), Options(), {})
+    for turned in config(rotate=180), config(flip="vertical", applied=True):
+        require_stock_serving(turned, Options(serve="none"), {})
+        with pytest.raises(ingest.ConfigError, match="rotate or flip"):
+            require_stock_serving(turned, Options(), {})
+
+
+@pytest.mark.parametrize("flip", [None, "vertical", "horizontal"])
+def test_lerobots_checkpoints_turn_a_frame_as_training_did(marked, flip):
+    stored = torch.as_tensor(ingest.dataset(config_for(marked))[5][TOP])
+    for rotate in 0, 90, 180, 270:
+        entry = {"path": marked, "pictures": {TOP: {"rotate": rotate, "flip": flip}}}
+        config = config_for(entry, {TOP: {"size": [20, 30]}})
+        served = describe_streams(config, 0, [TOP], {})[TOP].apply({TOP: stored})
+        assert (served - torch.as_tensor(ingest.dataset(config)[5][TOP]).int()).abs().max() <= 1

@@ -1,6 +1,7 @@
-"""The record that `ingest prepare` leaves in a dataset, of where that dataset came from."""
+"""What `ingest prepare` records in a dataset: its source, turned cameras and stale rows."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -17,6 +18,8 @@ _NAME = ".prepare/job.json"
 _VERSION = 2
 # In a video's `info`: the `rotate` and `flip` that were applied to its frames.
 TURN = "ingest.applied"
+# In the `info` of a column of booleans: the key of the feature whose stale rows it marks.
+STALE_OF = "ingest.stale_of"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ def applied_turn(camera: Feature) -> PictureConfig | None:
     with suppress(KeyError, TypeError, ValidationError):
         return PictureConfig(**camera.declared["info"][TURN], applied=True)
     return None
+
+
+def stale_columns(features: Mapping[str, Feature]) -> dict[str, Feature]:
+    """Returns the columns that mark stale rows, each by the key of the feature that is stale."""
+    found = {}
+    for feature in features.values():
+        info = feature.declared.get("info")
+        if isinstance(info, dict) and isinstance(key := info.get(STALE_OF), str):
+            found[key] = feature
+    return found
 
 
 def write_origin(store: Store, origin: Origin) -> None:

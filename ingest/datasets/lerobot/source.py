@@ -3,6 +3,7 @@
 import json
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,11 @@ from ingest.datasets.lerobot import meta
 from ingest.datasets.lerobot.diagnosis import misplaced
 from ingest.datasets.lerobot.episodes import PlacedEpisodes, read_episodes
 from ingest.datasets.lerobot.images import ImageColumn
-from ingest.datasets.lerobot.prepared import applied_turn, read_origin
+from ingest.datasets.lerobot.prepared import applied_turn, read_origin, stale_columns
 from ingest.datasets.lerobot.spans import FileEntries
+from ingest.datasets.parquet import to_array
 from ingest.datasets.pictures import Footage, Pictures
+from ingest.datasets.row_faults import RowFaults
 from ingest.datasets.rows import open_table
 from ingest.datasets.source import BULK_IMAGE_GOP
 from ingest.datasets.tasks import TaskTable
@@ -79,6 +82,22 @@ class LeRobotSource(VideoFileSource):
         version = self.rows_version(files, episode_slot)
         version += self._images(files, episode_slot, camera.key).version
         return Footage(int(self.episodes.length[episode_slot]), identity, version)
+
+    def row_faults(
+        self, files: FileCache, episode_slot: int, keys: Collection[str]
+    ) -> dict[str, RowFaults]:
+        """Returns the rows that were stale in the recording that `prepare` converted."""
+        marked = {k: column for k, column in stale_columns(self.info.features).items() if k in keys}
+        if not marked:
+            return {}
+        wanted, locators = [c.key for c in marked.values()], ("episode_index", "frame_index")
+        with open_table(files, self, episode_slot, wanted, locators) as table:
+            flags = {key: to_array(table[column.key], column) for key, column in marked.items()}
+        return {
+            key: RowFaults(is_stale.astype(bool), partial(_explain_stale, key, marked[key].key))
+            for key, is_stale in flags.items()
+            if is_stale.any()
+        }
 
     def pictures(
         self, files: FileCache, episode_slot: int, camera: Feature, frames: Ints
@@ -157,3 +176,11 @@ class LeRobotSource(VideoFileSource):
             if found
         ]
         return lengths
+
+
+def _explain_stale(key: str, column: str, row: int) -> str:
+    return (
+        f"{key!r} is stale in row {row}, as the column {column!r} says: the recording had no "
+        "recent message of it. Set mixture.on_error: skip to leave out the samples that see such a "
+        "row, or prepare the recording again with a higher max_age_s."
+    )

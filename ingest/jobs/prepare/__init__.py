@@ -2,7 +2,7 @@
 
 The copies hold only the features that the streams use.
 
-    layout    Plans a copy, with `columns` and `names`, and splits it into parts of one data file.
+    layout    Plans a copy, with `columns`, `names` and `stale`, in parts of one data file each.
     part      Writes one part, as a task. `frames` reads its source, and `video` encodes it.
     finish    Writes a copy's metadata.
     config    Builds the config that reads the copies.

@@ -13,6 +13,7 @@ from ingest.catalog.split import held_out
 from ingest.config import Config, DatasetConfig, PictureConfig, Source, StreamConfig
 from ingest.errors import ConfigError
 from ingest.jobs.prepare.layout import Layout, is_converted
+from ingest.jobs.prepare.stale import max_ages
 
 # The curation rules may need columns that are not copied, so their results are kept as a table.
 CURATION_TABLE = ".prepare/curation.parquet"
@@ -65,6 +66,7 @@ def _entry(layout: Layout, config: Config) -> DatasetConfig:
         "camera_lag": _by_new_key(layout, dataset.camera_lag),
         "pixels": {c.key: v for c in layout.depth_cameras if (v := given.pixels.get(c.source_key))},
         "pictures": pictures_of(layout),
+        "max_age_s": max_ages(dataset, layout.sources),
         "frame_ranges": {new: ranges[old] for new, old in enumerate(numbers) if old in ranges},
     }
     return DatasetConfig.model_validate(entry | {k: v for k, v in changes.items() if v})

@@ -66,8 +66,6 @@ def finish_dataset(catalog: Catalog, layout: Layout) -> dict[str, Any]:
         *(info.robot_type, _facts(dataset)),
     )
     slots = dataset.selection.episode_slots
-    keys = {key: column.keys for key, column in layout.columns.by_key.items()}
-    keys |= {camera.key: [camera.source_key] for camera in layout.cameras.values()}
     return {
         "name": dataset.name,
         "path": layout.out.location,
@@ -76,8 +74,9 @@ def finish_dataset(catalog: Catalog, layout: Layout) -> dict[str, Any]:
         "source_bytes": layout.source_bytes,
         "bytes": sum(sizes),
         "psnr_db": {key: psnr(*error) for key, error in errors.items()},
-        "features": keys,
-        "lacks": [key for key in VECTORS.values() if is_converted(dataset) and key not in keys],
+        "features": layout.sources,
+        "stale_rows": layout.stale.rows,
+        "lacks": [key for key in VECTORS.values() if is_converted(dataset) and key not in features],
         "turned": [key for key, picture in pictures_of(layout).items() if picture.applied],
     }
 

@@ -1,16 +1,19 @@
 """Reads the rows and frames that `prepare` copies, which include those that no sample sees."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from ingest.arrays import Ints
 from ingest.catalog import Catalog
+from ingest.datasets.pictures import Picture
+from ingest.datasets.row_faults import RowFaults
 from ingest.errors import DataError
-from ingest.jobs.prepare.layout import Camera
 from ingest.samples.cameras.decoding import CameraDecoder
 from ingest.samples.columns import blank
 from ingest.samples.read.episode import Episode
@@ -20,12 +23,26 @@ from ingest.storage.retries import retrying
 _CHUNK_BYTES = 64 << 20
 
 
+@dataclass(frozen=True)
+class Camera:
+    """A camera of the prepared dataset, which stores its frames without their padding."""
+
+    key: str  # The feature's key in the prepared dataset.
+    source_key: str
+    stream: str  # The first stream that it serves.
+    box: tuple[slice, slice]  # The part of that stream's frame that is not padding.
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.box[0].stop - self.box[0].start, self.box[1].stop - self.box[1].start
+
+
 class FrameReader:
     """Reads the one dataset of an `unprocessed_catalog`. An error names its episode."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._dataset, self._reader = catalog, catalog.datasets[0], Reader(catalog)
-        self.files = self._reader.files
+        self.files, self._retrying = self._reader.files, retrying(catalog.config.loader.retry_s)
 
     def label(self, slot: int) -> str:
         return f"Dataset {self._dataset.name!r}, episode {self._dataset.episodes.index[slot]}"
@@ -42,8 +59,21 @@ class FrameReader:
 
     def episode(self, slot: int) -> Episode:
         with self.naming(slot):
-            with_retries = retrying(self._catalog.config.loader.retry_s)
-            return with_retries(self._reader.episode, self._dataset, slot)
+            return self._retrying(self._reader.episode, self._dataset, slot)
+
+    def faults(self, slot: int) -> Mapping[str, RowFaults]:
+        """Returns an episode's stale rows, and reads nothing else."""
+        source, keys = self._dataset.source, self._dataset.features.keys()
+        with self.naming(slot):
+            return self._retrying(source.row_faults, self.files, slot, keys)
+
+    def pictures(self, key: str, slot: int, rows: Ints) -> list[Picture]:
+        """Returns some rows' frames of a camera that is not a video, as they are stored."""
+        source, feature = self._dataset.source, self._dataset.features[key]
+        frames, at = np.unique(self.episode(slot).frames_at(key, rows), return_inverse=True)
+        with self.naming(slot):
+            pictures = self._retrying(source.pictures, self.files, slot, feature, frames)
+        return [cast(Picture, pictures[index]) for index in at]
 
     def chunks(self, rows: Ints) -> list[Ints]:
         """Splits rows so that a camera's frames of one chunk, as read and resized, stay small."""

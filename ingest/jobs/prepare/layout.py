@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,9 @@ from ingest.datasets.tables.side_tables import SideFeature
 from ingest.datasets.videos import video_files_of
 from ingest.jobs.partitions import partition_episodes
 from ingest.jobs.prepare.columns import Columns
+from ingest.jobs.prepare.frames import Camera
 from ingest.jobs.prepare.names import Names
+from ingest.jobs.prepare.stale import StaleColumns
 from ingest.jobs.prepare.video import GOP
 from ingest.jobs.write.meta import video_feature
 from ingest.samples.cameras.fit import fitted_size, inner_box
@@ -36,20 +38,6 @@ _FILE_FRAMES = 5000
 # it takes, and in its rows, which it holds in memory.
 _PART_COLOUR_VALUES, _PART_ROW_VALUES = 4 << 30, 32 << 20
 _SIGNED_SETTINGS = ("video_clock", "episodes_overlap", "task_from", "pixels", "format_args")
-
-
-@dataclass(frozen=True)
-class Camera:
-    """A camera of the prepared dataset, which stores its frames without their padding."""
-
-    key: str  # The feature's key in the prepared dataset.
-    source_key: str
-    stream: str  # The first stream that it serves.
-    box: tuple[slice, slice]  # The part of that stream's frame that is not padding.
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.box[0].stop - self.box[0].start, self.box[1].stop - self.box[1].start
 
 
 def is_converted(dataset: DatasetEntry) -> bool:
@@ -83,6 +71,10 @@ class Layout:
             source, slots = video_files_of(dataset.source), dataset.selection.episode_slots
             files = dict.fromkeys(source.video_place(s, camera.source_key).name for s in slots)
             self.depth_files[camera.key] = {name: number for number, name in enumerate(files)}
+        # The source's keys that each new key is made of.
+        self.sources = {key: column.keys for key, column in self.columns.by_key.items()}
+        self.sources |= {camera.key: [camera.source_key] for camera in distinct}
+        self.stale = StaleColumns(self.catalog, self.sources)
         self.parts = partition_episodes(dataset, self._part_frames())  # Each one's episode slots.
 
     def _plan_cameras(self, names: Names | None) -> None:
@@ -129,7 +121,7 @@ class Layout:
             stored = self.dataset.features[camera.source_key]
             axes = {"shape": [*stored.shape[1:], 1], "names": ["height", "width", "channels"]}
             features[camera.key] = stored.declared | (axes if is_converted(self.dataset) else {})
-        return features
+        return features | self.stale.features()
 
     @cached_property
     def _source_files(self) -> tuple[str, int]:

@@ -35,6 +35,7 @@ class Names:
         """Returns a key for the camera of the stream `name`."""
         steps = _steps(name.removeprefix(_CAMERAS))
         telling = [step for step in steps if not _CAMERA_FILLERS.fullmatch(step)] or steps[-1:]
+        telling = [step for step in telling if step not in ("camera", "cameras")] or telling
         return self._unique(_CAMERAS + "_".join(telling)[-_MAX_LENGTH:])
 
     def of_column(self, feature: Feature) -> str:
@@ -42,6 +43,7 @@ class Names:
         steps = _steps(feature.key)
         if steps[0] in _OBSERVATION and steps[1:]:
             steps = ["observation"] * (feature.dtype == "float32") + steps[1:]
+        steps[0] += "_" * (steps[0] == "stale")  # Such columns mark stale rows.
         return self._unique(".".join(steps))
 
     def _unique(self, wanted: str) -> str:

@@ -6,26 +6,24 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 import PIL.Image
 import pyarrow as pa
 
-from ingest.arrays import Ints
 from ingest.datasets.features import Feature
 from ingest.datasets.pictures import Picture
 from ingest.datasets.videos import video_files_of
 from ingest.errors import DataError
-from ingest.jobs.prepare.frames import FrameReader
-from ingest.jobs.prepare.layout import Camera, Layout
+from ingest.jobs.prepare.frames import Camera, FrameReader
+from ingest.jobs.prepare.layout import Layout
 from ingest.jobs.prepare.video import GOP, MeasuredVideo, better_crf, choose_crf
 from ingest.jobs.write import statistics
 from ingest.jobs.write.encoding import embed_images, encode_rows, new_file, writing
 from ingest.jobs.write.meta import Entry, file_name
 from ingest.samples.cameras import pixels
 from ingest.storage.files import Store
-from ingest.storage.retries import retrying
 
 _TRIED_GOPS = 8  # So many GOPs from across a part are encoded first, to choose its CRF.
 _COPY_BYTES = 16 << 20
@@ -147,7 +145,7 @@ class _PartWriter:
             return 255.0
         unit = feature.depth_unit
         if feature.is_image:
-            (first,) = self._read_pictures(feature.key, slot, np.zeros(1, np.int64))
+            (first,) = self._frames.pictures(feature.key, slot, np.zeros(1, np.int64))
             unit = pixels.depth_unit(first, feature)
         return 1000.0 if unit == "m" else 1.0
 
@@ -173,9 +171,10 @@ class _PartWriter:
                         "exclude the episode."
                     ) from None
             columns: dict[str, Any] = {k: c.values(rows) for k, c in layout.columns.by_key.items()}
+            columns |= layout.stale.values(found.faults, len(frame))
             for camera in layout.depth_images:
                 chunks = self._frames.chunks(frame)
-                pictures = (self._read_pictures(camera.source_key, slot, c) for c in chunks)
+                pictures = (self._frames.pictures(camera.source_key, slot, c) for c in chunks)
                 embedded = [embed_images(map(_depth_file, some)) for some in pictures]
                 columns[camera.key] = pa.chunked_array(embedded)
             yield columns | {
@@ -186,15 +185,6 @@ class _PartWriter:
                 "task_index": np.array([task_numbers[text] for text in rows.tasks]),
             }
             first += len(frame)
-
-    def _read_pictures(self, key: str, slot: int, rows: Ints) -> list[Picture]:
-        """Reads some rows' frames of a camera that is not a video, as they are stored."""
-        source, feature = self._dataset.source, self._dataset.features[key]
-        frames, at = np.unique(self._frames.episode(slot).frames_at(key, rows), return_inverse=True)
-        with self._frames.naming(slot):
-            with_retries = retrying(self._layout.catalog.config.loader.retry_s)
-            pictures = with_retries(source.pictures, self._frames.files, slot, feature, frames)
-        return [cast(Picture, pictures[index]) for index in at]
 
     def _locate_depth(self, camera: Camera, slot: int) -> tuple[int, float]:
         """Returns the number of an episode's depth video among the copies, and its start in s."""

@@ -17,11 +17,12 @@ from ingest.config.yaml_text import to_yaml
 from ingest.datasets.lerobot.prepared import read_origin, write_origin
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
-from ingest.jobs.faults import find_faults, skip_faulty_episodes
+from ingest.jobs.faults import STALE, find_faults, skip_faulty_episodes
 from ingest.jobs.partitions import PIXEL_S, count_frames, estimate_seconds
 from ingest.jobs.prepare.config import prepared_config
 from ingest.jobs.prepare.finish import finish_dataset, is_written
 from ingest.jobs.prepare.layout import Layout, is_converted
+from ingest.jobs.prepare.names import VECTORS
 from ingest.jobs.prepare.part import write_part
 from ingest.statistics.norm_stats import group_folder
 from ingest.storage.files import Store
@@ -60,13 +61,13 @@ def prepare(
     catalog = open_catalog(config, "all")
     catalog.warn()
     probe_gops(catalog)
-    if config.mixture.on_error == "fail":
-        _validate_numbers(catalog)
     catalog = skip_faulty_episodes(catalog)
     layouts = [
         Layout(catalog, dataset, root.subfolder(folder), min_psnr, full_size)
         for dataset, folder in zip(catalog.datasets, _folders(catalog), strict=True)
     ]
+    if config.mixture.on_error == "fail":
+        _refuse_faulty_values(catalog, layouts)
     prepared = prepared_config(catalog, layouts)
     _claim_output(catalog, root, layouts)
     parts = [(layout, number) for layout in layouts for number in range(len(layout.parts))]
@@ -109,17 +110,28 @@ def _task(layout: Layout, number: int) -> Task:
     return Task(layout, number, frames, reading_s + writing_s)
 
 
-def _validate_numbers(catalog: Catalog) -> None:
-    """Raises the `DataError` that the loader would for faulty numbers, which a copy would hide."""
-    names = [name for name, stream in catalog.streams.items() if stream.kind == "number"]
-    datasets = tuple(d.with_streams(names) for d in catalog.datasets if d.bindings.keys() & names)
+def _refuse_faulty_values(catalog: Catalog, layouts: list[Layout]) -> None:
+    """Raises the loader's error for faulty numbers or stale rows, which LeRobot would train on."""
+    checked = (layout.dataset.with_streams(_checked_streams(catalog, layout)) for layout in layouts)
+    datasets = tuple(dataset for dataset in checked if dataset.bindings)
     scans = find_faults([replace(catalog, datasets=datasets)], catalog.config.loader)
     for dataset, scan in zip(datasets, scans.values(), strict=True):
-        if fault := next((f for f in scan.faults if f.kind == "values"), None):
+        if fault := next((f for f in scan.faults if f.kind in ("values", STALE)), None):
             raise DataError(
                 f"Dataset {dataset.name!r}, episode {fault.episode}: {fault.message} "
                 "`ingest check` lists every fault."
             )
+
+
+def _checked_streams(catalog: Catalog, layout: Layout) -> list[str]:
+    """Lists the streams to check. Of a whole recording, that is what a policy takes and gives."""
+    dataset = layout.dataset
+    features = {name: binding.feature for name, binding in dataset.bindings.items()}
+    if is_converted(dataset) and not catalog.config.sample.streams:
+        vectors = {key for new in VECTORS.values() for key in layout.sources.get(new, ())}
+        features = {name: f for name, f in features.items() if f.is_camera or f.key in vectors}
+    stale = layout.stale.source_keys
+    return [name for name, f in features.items() if f.kind == "number" or f.key in stale]
 
 
 def _marker_name(config: bytes) -> str:

@@ -9,11 +9,12 @@ import os
 import re
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 
 import ingest
-from tests.support import config_for, saved
+from tests.support import config_for, in_order, saved
 from tests.trainers.in_turn import SEPARATOR
 from tests.trainers.support import CAMERAS, SMALL_ACT
 
@@ -40,6 +41,19 @@ def write(root, width, size, top=TOP, unit=1.0, level=0.0):
         episodes.append(cameras | {STATE: state, "action": action, "task": "push"})
     ingest.write_dataset(root, episodes, 30)
     return np.concatenate([episode["action"] for episode in episodes])
+
+
+def converted(twin, folder):
+    """Records a dataset's frames as HDF5, and returns its copy, whose pictures are turned."""
+    found = in_order(config_for(twin))
+    keys = {f"observations/images/{key.rpartition('.')[2]}": key for key in CAMERAS}
+    with h5py.File(folder / "turned.hdf5", "w") as file:
+        file["observations/qpos"], file["action"] = found[STATE].astype(float), found["action"]
+        for stored, key in keys.items():
+            file[stored] = found[key].transpose(0, 2, 3, 1)
+    pictures = {stored: {"rotate": 90, "flip": "horizontal"} for stored in keys}
+    config = config_for({"path": folder / "turned.hdf5", "fps": 30, "pictures": pictures})
+    return ingest.prepare(config, folder / "prepared", min_psnr=90)["datasets"][0]["path"]
 
 
 def mixture(folder, name, datasets):
@@ -72,6 +86,7 @@ def test_a_release(release, tmp_path, robot, run_inside):
     unlike = mixture(tmp_path, "unlike", [narrow, ticks])
     with_old = mixture(tmp_path, "with-old", [wide | {"weight": 1}, old])
     one = ["--dataset.repo_id=x/wide", f"--dataset.root={tmp_path / 'wide'}"]
+    turned = ["--dataset.repo_id=x/y", f"--dataset.root={converted(tmp_path / 'wide', tmp_path)}"]
     lacking = {"observation.images.wrist": {"type": "VISUAL", "shape": [3, 72, 96]}}
     tune = [flag for flag in ACT if not flag.startswith("--policy.") or "push" in flag]
     tune.append("--policy.path=a/checkpoints/last/pretrained_model")
@@ -82,6 +97,9 @@ def test_a_release(release, tmp_path, robot, run_inside):
         "alike resumed": resume("a", 2),
         "unlike": [*ACT, unlike, "--output_dir=u", "--steps=4"],
         "tuned": [*tune, alike, "--output_dir=t", "--steps=4", "--ingest.serve=narrow"],
+        "converted": [*ACT, *turned, "--output_dir=c", "--steps=2"],
+        "verify converted": [*ACT, *turned, "--ingest.verify=1"],
+        "raw": [*ACT, turned[0], "--dataset.root=turned.hdf5", "--output_dir=r"],
         "hook": [*ACT, alike, "--output_dir=h", "--ingest.sample.hook=tests.plugins:scale_action"],
         "verify one": [*ACT, *one, "--ingest.verify=2"],
         "verify unlike": [*ACT, unlike, "--ingest.verify=2"],
@@ -102,7 +120,8 @@ def test_a_release(release, tmp_path, robot, run_inside):
     found = re.findall(rf"(.*?){SEPARATOR} (\w+)\n", result.stdout, re.S)
     text = {name: output for name, (output, _) in zip(runs, found, strict=True)}
     failed = {name: code for name, (_, code) in zip(runs, found, strict=True) if code != "0"}
-    assert failed == {"hook": "2", "no camera": "1"}
+    assert failed == {"raw": "2", "hook": "2", "no camera": "1"}
+    assert "ingest prepare turned.hdf5 --out" in result.stderr
     assert "cannot redo sample.hook" in result.stderr
     assert "takes observation.images.wrist, of which no pixel" in text["no camera"]
     assert re.search(r"^stock .* 1\.00$", text["bench"], re.M)
@@ -113,14 +132,13 @@ def test_a_release(release, tmp_path, robot, run_inside):
     assert steps("one resumed") == steps("one")[1:] and steps("alike resumed") == steps("alike")[2:]
     for name in ("verify one", "verify unlike", "verify with old"):
         assert f"Cameras compared: {TOP}, {SIDE}." in text[name]
+    assert f"Cameras compared: {SIDE}, {TOP}." in text["verify converted"]
     assert "statistics of the mixture" in text["verify unlike"]
     assert "16 samples of ticks" in text["verify unlike"]
     assert "NOT compared: old." in text["verify with old"]
     assert "statistics of wide" in text["verify with old"]
 
-    models = {
-        run: tmp_path / run / "checkpoints/last/pretrained_model" for run in ("one", "a", "u", "t")
-    }
+    models = {run: tmp_path / run / "checkpoints/last/pretrained_model" for run in ("one", *"autc")}
     models["a"] = shutil.copytree(models["a"], tmp_path / "moved")
     assert "pad_to: 6" in (models["a"] / "ingest_mixture.yaml").read_text()
     assert not any(b"m4rk" in file.read_bytes() for file in models["a"].glob("*.*[ln]"))
@@ -145,6 +163,7 @@ def test_a_release(release, tmp_path, robot, run_inside):
             postprocessor_config_filename="policy_postprocessor.ticks.json",
             trust_remote_code=True,
         ),
+        case("c", 6, 0, "wide", trust_remote_code=True),  # The robot's frames are not turned.
         case("u", 4, 1, "ticks", trust_remote_code=True),
     ]
     result = run_inside(release, "-m", "tests.trainers.lerobot.served", json.dumps(cases))
@@ -162,4 +181,4 @@ def test_a_release(release, tmp_path, robot, run_inside):
         )
     assert "policy_preprocessor.narrow.json" in ambiguous["error"]
     if release == "lerobot":
-        assert [outcome["ingest"] for outcome in served] == [False] * 7 + [True]
+        assert [outcome["ingest"] for outcome in served] == [False] * 7 + [True] * 2

@@ -1,4 +1,4 @@
-"""The check of units, tested without OpenTau."""
+"""The checks of units and of formats, tested without OpenTau."""
 
 from types import SimpleNamespace
 
@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.trainers.opentau.mixture import check_units
+from ingest.trainers.opentau.mixture import check_units, open_mixtures
 from ingest.trainers.options import Options
+from tests.formats.hdf5 import write_aloha
+from tests.support import config_for, saved
 
 
 def mixture(**rows):
@@ -33,3 +35,13 @@ def test_unlike_units_may_not_share_a_row(caplog):
     cfg.resume = True
     check_units(cfg, mixture(one=[0, 1]), Options())
     assert "unlike units" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["towels", "towels/episode_0.hdf5"])
+def test_a_raw_recording_is_refused_with_the_command_that_converts_it(marked, tmp_path, path):
+    write_aloha(tmp_path / "towels", [3])
+    file = saved(config_for([marked, {"path": tmp_path / path, "fps": 50}]), tmp_path)
+    own = SimpleNamespace(datasets=[], pair_episodes=False, image_resample_strategy="nearest")
+    cfg = SimpleNamespace(resume=False, dataset_mixture=own, dataloader_batch_size=2, seed=0)
+    with pytest.raises(ingest.ConfigError, match=f"{path.split('/')[-1]}'.*ingest prepare {file}"):
+        open_mixtures(cfg, Options(config=str(file)))
