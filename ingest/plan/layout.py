@@ -66,7 +66,10 @@ def _choose_shards(catalog: Catalog, previous: DataState | None, ranks: Ranks | 
         return previous.mix.shards
     if not loader.shuffle:
         return 1
-    return loader.shards or (default_shards(ranks.nodes) if ranks and ranks.nodes else 1)
+    if loader.shards or not (ranks and ranks.nodes):
+        return loader.shards or 1
+    # Strict order gives the same batches in every run, whatever an earlier one has left behind.
+    return default_shards(ranks.nodes, heeds_caches=not loader.strict_batch_order)
 
 
 def _assign(ranks: Ranks, shards: int, width: int, previous: DataState | None) -> Columns:

@@ -28,11 +28,21 @@ class Node:
     holds: Holding = ()
 
 
-def default_shards(nodes: Sequence[Node]) -> int:
-    """Returns one shard for each node, or a few if that lets unlike nodes have whole shards."""
-    counts = [len(node.ranks) for node in nodes]
+def default_shards(nodes: Sequence[Node], heeds_caches: bool = True) -> int:
+    """Returns one shard for each node, or a few if the nodes are unlike or have cached other parts.
+
+    In the last case the shards are cut where the cached parts end, so that each node keeps its own.
+    """
+    counts, most = [len(node.ranks) for node in nodes], _MAX_SHARDS_PER_NODE * len(nodes)
     exact = sum(counts) // math.gcd(*counts)
-    return min(exact if exact <= _MAX_SHARDS_PER_NODE * len(nodes) else len(nodes), limits.SHARDS)
+    shards = exact if exact <= most else len(nodes)
+    sizes = (stop - start for node in nodes for start, stop, _ in node.holds)
+    held = Counter(round(1 / size) for size in sizes if 1 / (limits.SHARDS + 1) < size <= 1)
+    if heeds_caches and held and len(nodes) > 1:
+        before = min(held, key=lambda count: (-held[count], count))
+        both = math.lcm(before, shards)
+        shards = both if both <= most else before * math.ceil(len(nodes) / before)
+    return min(shards, limits.SHARDS)
 
 
 def assign_columns(nodes: Sequence[Node], shards: int, width: int) -> Columns:

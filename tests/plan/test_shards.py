@@ -186,6 +186,19 @@ def test_unlike_nodes_get_whole_shards_and_a_later_run_the_nearest():
     assert assign_columns(later, 2, 4) == (((4, 8),), ((0, 4),))
 
 
+@pytest.mark.parametrize(("survivors", "new", "shards"), [([3, 0, 2], 0, 12), (range(4), 1, 20)])
+def test_a_later_run_on_other_nodes_leaves_each_its_part(survivors, new, shards):
+    holds = [((n / 4, (n + 1) / 4, 1.0),) for n in survivors] + [()] * new
+    nodes = [Node((rank,), own) for rank, own in enumerate(holds)]
+    assert default_shards(nodes) == shards
+    assert default_shards(nodes, heeds_caches=False) == len(nodes)
+    columns = assign_columns(nodes, shards, 32)
+    for rank, old in enumerate(survivors):
+        parts = holding(columns, [rank], shards)
+        kept = sum(share for start, stop, share in parts if int((start + stop) * 2) == old)
+        assert kept == pytest.approx(min(1, len(nodes) / 4))
+
+
 def test_a_run_keeps_its_shards_and_says_so(roots):
     first = Job([roots["many"]], [2], 2, nodes=apart(2))
     first.take(10)
