@@ -106,11 +106,8 @@ def launcher_nodes(variables: Mapping[str, str], world_size: int) -> list[tuple[
     else:
         size, count = (variables.get(f"SLURM_STEP_NUM_{name}", "") for name in ("TASKS", "NODES"))
         is_cyclic = variables.get("SLURM_DISTRIBUTION", "").startswith("cyclic")
-    if (
-        size != str(world_size)
-        or not count.isdigit()
-        or not 1 < (nodes := int(count)) <= world_size
-    ):
+    nodes = int(count) if count.isdigit() and size == str(world_size) else 0
+    if not 1 < nodes <= world_size:
         return []
     if is_cyclic:
         return [tuple(ranks[node::nodes]) for node in range(nodes)]

@@ -4,25 +4,18 @@ import itertools
 import threading
 
 import pytest
-import torch.distributed as dist
-import torch.testing._internal.distributed.fake_pg  # noqa: F401  (It registers the backend.)
 
 import ingest
-from ingest.delivery import consistency, nodes, progress_store
+from ingest.delivery import consistency, progress_store
 from ingest.plan.ranges import Ranges
+from tests.delivery.ranks import process_group
 from tests.support import NUMBERS, config_for, write_marked
 
 
 @pytest.fixture
-def store(monkeypatch):
-    monkeypatch.setattr(progress_store, "_LAG_TIMEOUT_S", 0)
-    monkeypatch.setattr(progress_store, "_publishers", {})
-    monkeypatch.setattr(nodes, "_WAIT_S", 0)
-    monkeypatch.setattr(nodes, "_settled_alone", set())
-    monkeypatch.setattr(consistency, "_agreed", {})
-    dist.init_process_group("fake", store=(store := dist.HashStore()), rank=0, world_size=2)
-    yield store
-    dist.destroy_process_group()
+def store():
+    with process_group(2) as store:
+        yield store
 
 
 def loader(path, rank, **settings):

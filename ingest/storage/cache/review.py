@@ -1,9 +1,9 @@
 """Finds the entries that a node no longer reads, so that a full cache can follow its new shards.
 
 A namespace's entries do not evict each other, so a cache that was filled with other shards' frames
-would stay that way. Each run with shards therefore starts a *review*. From then on, the first lookup
-of an entry renews its modification time. Once a process has made many lookups in a row without
-finding an entry to renew, the unrenewed ones serve hardly any, and may be replaced.
+would stay that way. Each run with shards therefore starts a *review*. From then on, the first
+lookup of an entry renews its modification time. Once a process has made many lookups in a row
+without finding an entry to renew, the unrenewed ones serve hardly any, and may be replaced.
 """
 
 import math
