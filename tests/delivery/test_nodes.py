@@ -80,7 +80,7 @@ def test_validation_and_runs_on_one_node_leave_the_note_alone(config, a, b, tmp_
         one_pass(loaders)
     with job(config.replace({"loader.shards": 4}), [b, b]) as loaders:
         one_pass(loaders)
-    held_out = config.replace({"mixture.validation": 0.25})
+    held_out = config.replace({"mixture.validation_fraction": 0.25})
     with job(held_out, [tmp_path / "c", b, tmp_path / "d"], split="validation") as loaders:
         assert sum(len(frames(loader)) for loader in loaders) == FRAMES / 4
     ingest.clear_cache(config.replace({"loader.cache_dir": str(b)}))

@@ -18,12 +18,14 @@ from ingest.samples.cameras.scaler import scaler_identity
 from ingest.samples.read.tasks import DecodeTask, Output, Outputs
 from ingest.storage.cache import paths
 from ingest.storage.cache.node_cache import CacheNamespace, NodeCache, file_name
+from ingest.storage.cache.note import read_holding
 from ingest.storage.cache.slots import SlotFile
 from ingest.video.clips import Clip
 
 # One cache file holds about so many neighbouring frames, in whole GOPs. It is admitted or refused
 # whole, since a GOP with one missing frame has to be decoded much as if all were missing.
 _FRAMES_PER_FILE, _MAX_FRAMES_PER_FILE = 256, 1024
+_MIN_FILES = 64  # For a dataset that does not fit. See `_frames_per_file`.
 _PAUSE_S = 30.0  # For so long after the disk refused a write, nothing is decoded just to be kept.
 
 Cameras = Mapping[str, NDArray[Any]]  # A block's arrays of [samples, *shape], by stream.
@@ -34,11 +36,16 @@ class CachedFootage:
     """The cache files of one camera stream's frames of one episode, for the time of one block."""
 
     def __init__(
-        self, cache: NodeCache, namespace: CacheNamespace, footage: Footage, frame_bytes: int
+        self,
+        cache: NodeCache,
+        namespace: CacheNamespace,
+        footage: Footage,
+        frame_bytes: int,
+        frames_per_file: int,
     ) -> None:
         self._cache, self._namespace = cache, namespace
         self._footage, self._frame_bytes = footage, frame_bytes
-        gops = max(1, round(_FRAMES_PER_FILE / footage.gop))
+        gops = max(1, round(frames_per_file / footage.gop))
         self._per_file = min(gops * footage.gop, _MAX_FRAMES_PER_FILE)
         # These three are by a file's number in the episode.
         self._files: dict[int, SlotFile] = {}
@@ -100,16 +107,18 @@ class FrameCache:
 
     def __init__(self, catalog: Catalog, decoder: str, is_channels_last: bool) -> None:
         self._loader, self.is_channels_last = catalog.config.loader, is_channels_last
-        self.namespaces = {
-            (dataset.number, name): _namespace(catalog, dataset, name, decoder, is_channels_last)
-            for dataset in catalog.datasets
-            for name, binding in dataset.bindings.items()
-            if binding.feature.is_camera
-        }
         self._frame_bytes = {
             name: math.prod(stream.step_shape) * np.dtype(stream.dtype).itemsize
             for name, stream in catalog.streams.items()
             if stream.is_camera
+        }
+        row_bytes = sum(self._frame_bytes.values())
+        self._per_file = [_frames_per_file(catalog, d, row_bytes) for d in catalog.datasets]
+        self.namespaces = {
+            (d.number, name): _namespace(catalog, d, name, decoder, is_channels_last, per_file)
+            for d, per_file in zip(catalog.datasets, self._per_file, strict=True)
+            for name, binding in d.bindings.items()
+            if binding.feature.is_camera
         }
         self._refused_at = -math.inf
         folder = paths.cache_folder(self._loader.cache_dir) / paths.FRAMES
@@ -144,8 +153,8 @@ class FrameCache:
 
     def footage(self, dataset: int, stream: str, footage: Footage) -> CachedFootage:
         """Returns the files of an episode's `footage`, for a stream of a dataset's number."""
-        namespace = self.namespaces[dataset, stream]
-        return CachedFootage(self.node_cache, namespace, footage, self._frame_bytes[stream])
+        namespace, size = self.namespaces[dataset, stream], self._frame_bytes[stream]
+        return CachedFootage(self.node_cache, namespace, footage, size, self._per_file[dataset])
 
     def rows(self, camera: NDArray[Any]) -> NDArray[Any]:
         """Returns a view of camera frames [..., C, H, W], with a contiguous row for each."""
@@ -220,8 +229,26 @@ def _load(
     return found
 
 
+def _frames_per_file(catalog: Catalog, dataset: DatasetEntry, row_bytes: int) -> int:
+    """Returns about how many frames a cache file holds. Larger files are faster to read.
+
+    The files at a shard's two ends take room for frames of other shards. For a small dataset that
+    would be much of the room, so it gets smaller files on a node with shards where it does not fit.
+    """
+    frames, loader = int(dataset.episodes.length.sum()), catalog.config.loader
+    fits = loader.frame_cache_gb is None or frames * row_bytes <= loader.frame_cache_gb * 2**30
+    if fits or not read_holding(loader.cache_dir):
+        return _FRAMES_PER_FILE
+    return min(_FRAMES_PER_FILE, 1 << max(4, (frames // _MIN_FILES).bit_length() - 1))
+
+
 def _namespace(
-    catalog: Catalog, dataset: DatasetEntry, name: str, decoder: str, is_channels_last: bool
+    catalog: Catalog,
+    dataset: DatasetEntry,
+    name: str,
+    decoder: str,
+    is_channels_last: bool,
+    frames_per_file: int,
 ) -> CacheNamespace:
     """Returns a stream's namespace, keyed by all that decides a frame's bytes but its file."""
     column, config = catalog.columns[name], catalog.streams[name].config
@@ -237,4 +264,5 @@ def _namespace(
         (config.size, config.fit),
         decoder,
         scaler_identity() if uses_torch else None,
+        *({frames_per_file} - {_FRAMES_PER_FILE}),
     )

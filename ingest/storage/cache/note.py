@@ -25,13 +25,13 @@ _FORMAT: TypeAdapter[_Holding] = TypeAdapter(_Holding)
 
 def describe_cache(cache_dir: str | None) -> tuple[str, _Holding]:
     """Returns the identity of the folder for `loader.cache_dir`, and what it was last given."""
-    return _identity(cache_dir), _read_holding(cache_dir)
+    return _identity(cache_dir), read_holding(cache_dir)
 
 
 def write_holding(cache_dir: str | None, holding: _Holding) -> None:
     """Notes what the folder has been given, and lets the frames of that replace any others."""
     start_review(cache_dir)
-    if holding != _read_holding(cache_dir):
+    if holding != read_holding(cache_dir):
         path = paths.cache_folder(cache_dir) / _NOTE
         with suppress(OSError), atomic_write(path, durable=False) as file:
             file.write(_FORMAT.dump_json(holding))
@@ -56,7 +56,7 @@ def _identity(cache_dir: str | None) -> str:
     return machine
 
 
-def _read_holding(cache_dir: str | None) -> _Holding:
+def read_holding(cache_dir: str | None) -> _Holding:
     """Returns the parts of the datasets that this folder was last given, or () for none."""
     with suppress(OSError, ValidationError):
         parts = _FORMAT.validate_json((paths.cache_folder(cache_dir) / _NOTE).read_bytes())
