@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from ingest.delivery.progress_store import agent_store, shared_key, shared_store
+from ingest.delivery.progress_store import shared_key, shared_store
 from ingest.delivery.rank import RankIdentity, launcher_nodes
 from ingest.errors import LostWorkerError
 from ingest.node_limits import stated_ranks_on_node
@@ -62,9 +62,7 @@ class NodeAgreement:
     def publish(self, state: Mapping[str, object] | None) -> None:
         """Tells the other ranks of this one's cache, for a run from `state`. It does not block."""
         self._state, self._answer = state, None
-        world_size = self._identity.world_size
-        # torchrun's store comes first, since it is the same before and after `init_process_group`.
-        self._store = agent_store(world_size) or shared_store(world_size)
+        self._store = shared_store(self._identity.world_size)
         if self._store and self._identity.has_rank:
             self._cache = self._cache or describe_cache(self._cache_dir)
             with suppress(dist.DistError):

@@ -79,6 +79,7 @@ class PlannedEpochs:
         """
         self._nodes.catch_up()
         current = self._current_or_next_epoch()
+        current.store.catch_up()
         current.publish()  # Before the slow start, to replace what a crashed attempt published.
         epoch = self._loader_state.epoch
         if self.reader is None:

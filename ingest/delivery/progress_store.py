@@ -25,6 +25,8 @@ _HISTORY = 512  # Batches that a rank may be ahead, as under gradient accumulati
 _LAG_TIMEOUT_S, _NO_GROUP_LAG_TIMEOUT_S = 120.0, 3.0
 # A second loader of the same config has the same keys, and must not overwrite the first's records.
 _publishers: "weakref.WeakValueDictionary[str, ProgressStore]" = weakref.WeakValueDictionary()
+# The connections that some loader holds, by host, port and process.
+_connections: "weakref.WeakValueDictionary[object, dist.Store]" = weakref.WeakValueDictionary()
 
 
 class ProgressRecord(NamedTuple):
@@ -49,6 +51,11 @@ class ProgressStore:
         self._rank, self._world_size = rank, world_size
         self.latest = self._start = start  # `latest` is this rank's most recent record.
         self._store = shared_store(world_size)
+
+    def catch_up(self) -> None:
+        """Looks for a store if there was none, since the process group may be made after a peek."""
+        if self._store is None and dist.is_initialized():
+            self._store = shared_store(self._world_size)
 
     def publish(self, record: ProgressRecord) -> None:
         """Stores this rank's record, under its step and as the latest.
@@ -148,28 +155,28 @@ def set_if_absent(name: str, value: str, world_size: int) -> str:
 
 
 def shared_store(world_size: int) -> dist.Store | None:
-    """Returns the process group's store, or else torchrun's, if it has `world_size` ranks."""
-    if world_size == 1:
+    """Returns torchrun's store, or else the process group's, if it has `world_size` ranks.
+
+    torchrun's comes first, since one rank may use it before the process group and another after.
+    """
+    if world_size == 1 or (dist.is_initialized() and dist.get_world_size() != world_size):
         return None
-    if dist.is_initialized():
-        if dist.get_world_size() != world_size:
-            return None
-        if dist.group.WORLD and hasattr(dist.group.WORLD, "get_group_store"):
-            return dist.group.WORLD.get_group_store()
-        return _store_at_master_address()  # For torch 2.7, which openpi pins.
-    return agent_store(world_size)
-
-
-def agent_store(world_size: int) -> dist.Store | None:
-    """Returns the store that torchrun runs, if it has started `world_size` ranks and not one."""
     environment = os.environ.get("TORCHELASTIC_USE_AGENT_STORE"), os.environ.get("WORLD_SIZE")
-    has_store = world_size > 1 and environment == ("True", str(world_size))
-    return _store_at_master_address() if has_store else None
+    if environment == ("True", str(world_size)):
+        return _store_at_master_address()
+    if not dist.is_initialized():
+        return None
+    if dist.group.WORLD and hasattr(dist.group.WORLD, "get_group_store"):
+        return dist.group.WORLD.get_group_store()
+    return _store_at_master_address()  # For torch 2.7, which openpi pins.
 
 
 def _store_at_master_address() -> dist.Store | None:
     """Connects to the store at MASTER_ADDR and MASTER_PORT. Returns None if there is none."""
     with suppress(KeyError, dist.DistError):
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return dist.TCPStore(*address, timeout=timedelta(seconds=20))
+        key = *address, os.getpid()
+        if (store := _connections.get(key)) is None:
+            store = _connections[key] = dist.TCPStore(*address, timeout=timedelta(seconds=20))
+        return store
     return None

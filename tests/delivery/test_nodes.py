@@ -151,6 +151,7 @@ def test_loaders_that_are_older_than_the_process_group(config, a, b, peeks, monk
         next(iter(loaders[0]))
         other.join()
         one_pass(loaders)
+        assert loaders[1].state_dict()["loader"]["ranks"] == [0, 1]
         assert shards(loaders) == (1 if peeks else 2)
 
 
