@@ -28,9 +28,10 @@ class CameraRows:
         if any(usual.get(key) != own.get(key) for key in ("dtype", "info")):
             raise rows.bag.fault(camera.key, f"has {found.form}, unlike the other bags")
         self._label = f"{camera.key!r} in {rows.bag.label}"
-        self._chunks = [scan.arrays.get("chunks", ()) for scan in rows.bag.scans]
+        # These are copies, so that it does not keep the scans mapped.
+        self._chunks = [np.array(scan.arrays.get("chunks", ())) for scan in rows.bag.scans]
         self._shown = sync.latest_messages(found.times, rows.times, None).message
-        self.nbytes = rows.nbytes + self._places.nbytes + self._shown.nbytes
+        self.nbytes = sum(array.nbytes for array in (*self._chunks, self._places, self._shown))
         self.nbytes += self._packets.nbytes if self._packets else 0
 
     @cached_property

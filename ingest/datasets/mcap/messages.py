@@ -5,6 +5,7 @@ import json
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +25,7 @@ Names = tuple[str, ...]
 Run = tuple[Names, Ints, NDArray[Any]]  # Some messages' names, numbers or times, and values.
 _STRUCTURES = dict, SimpleNamespace, ProtobufMessage, Mapping
 _TIME_FIELDS = ("sec", "nanosec"), ("seconds", "nanos"), ("sec", "nsec")
+_STAMP_NUMBERS, _DAY = ("stamp", "timestamp", "stamp_ns", "timestamp_ns"), 86_400 * SECOND
 _NAME_LISTS, _ENTRY_NAMES = ("name", "joint_names", "names"), ("name", "child_frame_id")
 _JOINT_VALUES = ("position", "positions", "velocity", "velocities", "effort")
 _TYPECODES = {float: "d", int: "q", bool: "b"}
@@ -64,7 +66,7 @@ def fields_of(message: Any) -> Fields:
     return {"data": message}
 
 
-def pop_stamp(fields: Fields) -> int:
+def pop_stamp(fields: Fields, log_time: int) -> int:
     """Removes a message's header or stamp, and returns that in nanoseconds, or 0 for none."""
     holders = [fields]
     if isinstance(fields.get("header"), _STRUCTURES):
@@ -77,6 +79,18 @@ def pop_stamp(fields: Fields) -> int:
                     del holder[name]
                     stamp = int(time[seconds]) * SECOND + int(time[nanos])
                     return stamp if 0 < stamp < 2**62 else 0
+    numbers = (
+        h[name] for h in holders for name in _STAMP_NUMBERS if type(h.get(name)) in (int, float)
+    )
+    return _in_nanoseconds(next(numbers, 0), log_time)
+
+
+def _in_nanoseconds(stamp: float, log_time: int) -> int:
+    """Converts a bare number, in the one unit in which it is near the log's date. Else it is 0."""
+    if 0 < stamp < 2**62 and log_time > 365 * _DAY:
+        for unit in (1, 10**3, 10**6, SECOND):
+            if abs(stamp * unit - log_time) < _DAY:
+                return round(Fraction(stamp) * unit)
     return 0
 
 

@@ -36,7 +36,7 @@ _BLOCK_BYTES = 4 << 20
 _GAP_BYTES = 32 << 10  # To read so much more costs less than a second read.
 NO_CHUNK = -1
 # The cameras of one row, and neighbouring rows, are read in turn and mostly lie in one chunk.
-_unpacked = MemoryCache(32 << 20)
+_unpacked = MemoryCache(16 << 20)
 
 
 class PackedChunk(NamedTuple):

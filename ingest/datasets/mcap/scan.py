@@ -70,7 +70,7 @@ class _Topic:
             return
         try:
             fields = fields_of(decode(message.data))
-            stamp = pop_stamp(fields)
+            stamp = pop_stamp(fields, message.log_time)
         except Exception as error:  # The decoders raise errors of many kinds.
             self._fault = f"has a message, number {self._count}, that does not decode ({error})"
             return

@@ -1,9 +1,11 @@
 """A row takes each topic's latest message, and no sample shows one that is too old."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from mcap.writer import Writer
 
 import ingest
 from ingest.samples.report import Report
@@ -204,6 +206,20 @@ def test_topics_that_share_another_clock_go_by_their_stamps(tmp_path, speed):
     assert found["top"] == found["state"] == found["grip"] == list(range(90))
     (warning,) = opened(bag, TOP).warnings
     assert "'/grip' goes by log time, which is translated to the clock of '/joint" in warning
+
+
+@pytest.mark.parametrize("unit", [1, 10**3, 10**9])
+def test_a_stamp_may_be_a_bare_number(tmp_path, unit):
+    with open(path := tmp_path / "a.mcap", "wb") as file:
+        (writer := Writer(file)).start()
+        for topic, delay in (("/grip", 200_000_000), ("/arm", 0)):
+            channel = writer.register_channel(topic, "json", 0)
+            for number, stamp in enumerate(mcap.times(20, 10, 0.01 * (not delay))):
+                data = json.dumps({"timestamp": stamp / unit, "data": number}).encode()
+                writer.add_message(channel, stamp + delay, data, 0)
+        writer.finish()
+    assert numbers(read(path, GRIP, fps=10))["grip"] == list(range(20))
+    assert read(path, {"/arm.data": {}}, fps=10)["/arm.data"][0] == 0  # By log time, it is 1.
 
 
 def test_a_converters_log_times_are_ignored(tmp_path):
