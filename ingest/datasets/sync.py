@@ -60,7 +60,7 @@ def row_times(start: int, count: int, fps: float) -> Ints:
 def usual_interval(stamps: Ints) -> int | None:
     """Returns the median time between messages, or None if all have one stamp."""
     steps = np.diff(np.unique(stamps))
-    return int(np.median(steps)) if len(steps) else None
+    return int(np.median(steps.astype(np.float64))) if len(steps) else None
 
 
 def automatic_max_age_s(interval_s: float | None) -> float:

@@ -107,13 +107,17 @@ def find_faults(
 
 
 def skip_faulty_episodes(catalog: Catalog) -> Catalog:
-    """Returns the catalog without the episodes that the loader would skip with `on_error: skip`."""
+    """Returns the catalog without the episodes that the loader would skip with `on_error: skip`.
+
+    Those with stale rows stay, since it skips only the samples that see them.
+    """
     if catalog.config.mixture.on_error != "skip":
         return catalog
     scans = find_faults([catalog], catalog.config.loader)
     counter, datasets = SkipCounter(skip_cap(catalog)), []
     for dataset, scan in zip(catalog.datasets, scans.values(), strict=True):
-        faulty = {f.episode: f.message for f in scan.faults if _costs_its_episode(f)}
+        whole = [f for f in scan.faults if not (f.kind == STALE and f.rows)]
+        faulty = {f.episode: f.message for f in whole if f.episode is not None}
         for episode, message in faulty.items():
             reason = f"Dataset {dataset.name!r}, episode {episode}: {message}"
             counter.add(Skipped(dataset=dataset.name, episode=episode, reason=reason, positions=[]))
@@ -123,11 +127,6 @@ def skip_faulty_episodes(catalog: Catalog) -> Catalog:
             raise DataError(f"Dataset {dataset.name!r} has no valid episode. Remove it.")
         datasets.append(replace(dataset, selection=dataset.selection.subset(kept)))
     return replace(catalog, datasets=tuple(datasets))
-
-
-def _costs_its_episode(fault: Fault) -> bool:
-    """Returns whether the loader skips a whole episode for it, and not only single samples."""
-    return fault.episode is not None and not (fault.kind == STALE and fault.rows)
 
 
 def row_ranges(flags: np.ndarray) -> list[list[int]]:

@@ -61,7 +61,7 @@ class Bag:
     @cached_property
     def offers(self) -> dict[str, Offer]:
         """Its features by key. A topic that cannot be read has one, which says why."""
-        found = {}
+        found: dict[str, Offer] = {}
         for topic, parts in self._parts.items():
             kind = parts[0][1]["type"]
             fields = {path: field for _, entry in parts for path, field in entry["fields"].items()}

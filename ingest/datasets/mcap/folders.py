@@ -63,7 +63,7 @@ def find_bags(store: Store, names: Collection[str], metadata: Mapping[str, Any])
     by_folder: dict[str, list[str]] = {posixpath.dirname(name): [] for name in metadata}
     for name in in_natural_order(names):
         by_folder.setdefault(posixpath.dirname(name), []).append(name)
-    bags = []
+    bags: list[BagFiles] = []
     for folder, present in by_folder.items():
         listing = posixpath.join(folder, METADATA)
         bags += _bags_in(store, listing, metadata.get(listing), present)

@@ -50,8 +50,9 @@ class Form(NamedTuple):
     def declaration(self) -> dict[str, Any]:
         """Returns the feature in LeRobot's notation. Grey of 8 bits is a colour camera."""
         dtype = "video" if self.storage == H264 else "image"
-        declared = {"dtype": dtype, "shape": [self.height, self.width, 1 if self.deep else 3]}
-        declared["names"] = ["height", "width", "channels"]
+        shape = [self.height, self.width, 1 if self.deep else 3]
+        names = ["height", "width", "channels"]
+        declared: dict[str, Any] = {"dtype": dtype, "shape": shape, "names": names}
         if self.deep in _DEPTH_UNITS:
             declared["info"] = {"is_depth_map": True, "depth_unit": _DEPTH_UNITS[self.deep]}
         return declared

@@ -18,6 +18,7 @@ from mcap.opcode import Opcode
 from mcap.records import Channel, Chunk, DataEnd, Metadata, Schema
 from mcap.writer import MCAP0_MAGIC
 
+from ingest.arrays import Ints
 from ingest.config import limits
 from ingest.datasets.recordings.source import require_unpacked_size
 from ingest.errors import DataError
@@ -177,9 +178,7 @@ class Walk:
         return ()
 
 
-def read_places(
-    file: File, chunks: Sequence[Sequence[int]], places: Sequence[Sequence[int]]
-) -> list[bytes]:
+def read_places(file: File, chunks: Ints, places: Sequence[Sequence[int]]) -> list[bytes]:
     """Reads the bytes at each (chunk, offset, size). The scan has verified their checksums."""
     plain = [(offset, offset + size) for chunk, offset, size in places if chunk == NO_CHUNK]
     found, data, held = iter(read_ranges(file, plain, _GAP_BYTES)), memoryview(b""), NO_CHUNK

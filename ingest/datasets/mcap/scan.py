@@ -95,8 +95,12 @@ class _Topic:
             arrays["headers"] = np.array(self._headers).reshape(-1, 5)
         for path, column in self._fields.columns().items():
             names = [block.names for block in column.blocks]
-            fields[path] = {"dtype": column.dtype, "fault": column.fault}
-            fields[path] |= {"shape": column.shape, "blocks": names}
+            fields[path] = {
+                "dtype": column.dtype,
+                "shape": column.shape,
+                "blocks": names,
+                "fault": column.fault,
+            }
             for number, block in enumerate(column.blocks):
                 arrays[f"{path}/{number}/values"] = block.values
                 if len(block.messages) != self._count:

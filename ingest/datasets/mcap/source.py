@@ -52,7 +52,6 @@ class McapSource(RecordingSource, sync.SyncedSource):
     """
 
     format = "mcap"
-    scan_revision = 2
     is_self_describing = True  # So that a stream may name a feature that is not declared.
 
     def __init__(
@@ -101,7 +100,7 @@ class McapSource(RecordingSource, sync.SyncedSource):
             pictures={
                 key: PictureHint(PictureConfig(channels=f.channels), "its messages say so", True)
                 for key, f in declared.items()
-                if f.channels in ("rgb", "bgr")
+                if f.channels
             },
         )
 

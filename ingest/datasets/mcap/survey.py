@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 from ingest.datasets.sync import SECOND
 from ingest.errors import abridged
@@ -21,7 +21,7 @@ class Merged:
     topic: str
     declared: dict[str, Any]
     is_declared: bool
-    channels: str | None  # A camera's stated order of colours.
+    channels: Literal["rgb", "bgr"] | None  # A camera's stated order of colours.
     interval_s: float | None  # The usual time between its messages.
 
     @property
@@ -72,8 +72,8 @@ class Survey:
         """Returns each feature by key. Of forms that are equally common, the widest is taken."""
         found = {}
         for key, votes in self._votes.items():
-            forms = [(count, *json.loads(form)) for form, count in votes.forms.items()]
-            _, declared, channels = max(forms, key=lambda f: (f[0], len(f[1].get("names", ()))))
+            forms = [(count, json.loads(form)) for form, count in votes.forms.items()]
+            declared, channels = max(forms, key=lambda f: (f[0], len(f[1][0].get("names", ()))))[1]
             if votes.order and "names" in declared:
                 names = set(declared["names"])
                 declared["names"] = [name for name in votes.order if name in names]
