@@ -26,11 +26,10 @@ def add_array(root, key, values, chunks=None, compressor=BLOSC, **options):
     options = {"shape": values.shape, "dtype": values.dtype, "chunks": chunks} | options
     if not HAS_V3:
         array = group.create_dataset(key, compressor=compressor, **options)
-    elif group.metadata.zarr_format == 2:  # The writers use zarr 2, which stores every chunk.
-        defaults = {"compressors": compressor, "config": {"write_empty_chunks": True}}
+    else:  # The real writers use zarr 2, which stores every chunk.
+        defaults = {"compressors": compressor} if group.metadata.zarr_format == 2 else {}
+        defaults["config"] = {"write_empty_chunks": True}
         array = group.create_array(key, **defaults | options)
-    else:
-        array = group.create_array(key, **options)
     array[...] = values
 
 

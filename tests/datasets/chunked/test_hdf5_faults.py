@@ -88,11 +88,11 @@ def test_a_wrong_checksum(root, key, storage):
     assert_refused(config_of(root, TOP), 2, "episode_2.hdf5", "damaged at row 0")
 
 
-@pytest.mark.parametrize("kept", [0, 700])
+@pytest.mark.parametrize("kept", [0, 0.98])
 def test_a_jpeg_that_padding_completes(tmp_path, kept):
     root = hdf5.write_aloha(tmp_path, LENGTHS, jpeg="padded")
     with h5py.File(root / "episode_2.hdf5", "a") as file:
-        file[TOP][0, kept:] = 0
+        file[TOP][0, int(kept * file["compress_len"][0, 0]) :] = 0
     assert_refused(config_of(root, TOP), 2, "episode_2.hdf5", "damaged at row 0")
 
 

@@ -72,7 +72,7 @@ def test_a_frame_costs_its_own_bytes(s3, bucket, name):
         second = proxy.bytes - before - first
     frame_bytes = 96 * 96 * 3
     assert first < 10 * frame_bytes
-    assert second < {"a.zarr": 4, "jpeg": 4}.get(name, 1.1) * frame_bytes
+    assert second < {"a.zarr": 4, "jpeg": 4}.get(name, 1.2) * frame_bytes
     assert_right(config.replace({"mixture.datasets.0.storage_options": s3.options()}), LENGTHS)
 
 

@@ -58,9 +58,9 @@ def test_numbers_that_zarr_3_left_out_are_the_fill_value(tmp_path, version):
 @pytest.mark.parametrize("storage", [{}, {"shards": (8, 32, 96, 3)}], ids=str)
 def test_black_frames_that_zarr_3_left_out_need_the_users_word(tmp_path, storage):
     frames = buffers.joined_frames(LENGTHS)
-    frames[30] = 0
+    frames[0, -1], frames[30] = 255, 0
     root = buffers.write_diffusion_policy(tmp_path, LENGTHS, (), version=3)
-    buffers.add_array(root, "data/img", frames, 1, **storage)
+    buffers.add_array(root, "data/img", frames, 1, config={"write_empty_chunks": False}, **storage)
     assert_refused(config_of(root, "img"), 2, "rows 30 to 30", "sparse: [img]")
     found = in_order(config_of(root, "img", format_args={"sparse": ["img"]}))
     np.testing.assert_array_equal(found["top"], frames.transpose(0, 3, 1, 2))
