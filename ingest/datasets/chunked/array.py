@@ -1,5 +1,6 @@
 """Reads rows of a stored array: their own bytes if it is not compressed, or else their chunks."""
 
+import io
 import itertools
 import math
 import os
@@ -17,11 +18,11 @@ from ingest.config import limits
 from ingest.datasets.chunked.codecs import Buffer, Packing, Step
 from ingest.datasets.recordings.source import require_unpacked_size
 from ingest.errors import DataError
-from ingest.storage.files import File
+from ingest.storage.files import File, changed_in_use
 
 _GAP_BYTES = 8 << 10  # Pieces that lie so near each other are read together,
 _REQUEST_BYTES = 16 << 20  # up to so many bytes.
-_LATE_ROW_BYTES = 128 << 10  # A larger row is read from a disk only when it is needed.
+_LATE_ROW_BYTES = 64 << 10  # A larger row is read from a disk only when it is needed.
 _MAX_TILES = 1 << 16
 
 
@@ -238,16 +239,25 @@ def read_pieces(pieces: Sequence[Piece]) -> Iterator[Buffer]:
     return iter(contents)
 
 
-def _read_later(piece: Piece) -> Callable[[], bytes]:
+def _read_later(piece: Piece) -> Callable[[], Buffer]:
     """Lets the kernel start reading a local piece, and returns the function that gets it."""
-    file = piece.file
-    with suppress(OSError, AttributeError):  # macOS has no such call.
-        descriptor = os.open(file.store.path(file.name), os.O_RDONLY)
-        try:
-            os.posix_fadvise(descriptor, piece.offset, piece.size, os.POSIX_FADV_WILLNEED)
-        finally:
-            os.close(descriptor)
-    return partial(file.read, piece.offset, piece.size)
+    file, offset, size, _ = piece
+    path = file.store.path(file.name)
+    with suppress(OSError, AttributeError), io.FileIO(path) as opened:  # macOS lacks the call.
+        os.posix_fadvise(opened.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+
+    def read() -> Buffer:
+        # `File.read` gives bytes, which are read-only, so that torch would need a copy.
+        content = np.empty(size, np.uint8)
+        with file.store.translate_errors(file.name), open(path, "rb") as opened:
+            opened.seek(offset)
+            count = opened.readinto(content.data)
+        file.read(offset, 1)  # This raises if the file has changed.
+        if count < size:
+            raise changed_in_use(file.label)
+        return content
+
+    return read
 
 
 def _runs(rows: list[int]) -> list[tuple[int, int]]:
