@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ingest.config import limits
 from ingest.datasets.chunked.array import StoredArray
-from ingest.datasets.features import CAMERA_KINDS
+from ingest.datasets.features import UNREADABLE_DTYPE
 from ingest.errors import DataError
 
 Declaration = dict[str, Any]  # In LeRobot's notation.
@@ -20,7 +20,7 @@ _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP", re.DOTALL)
 _SMALLEST_IMAGE_BYTES = 64
 # A smaller grid is taken for numbers, such as poses or keypoints, unless its name says otherwise.
 _SMALLEST_SIDE = 32
-_CAMERA_NAME = re.compile("rgb|image|img|depth|colou?r", re.IGNORECASE)
+_COLOUR_NAME = re.compile("rgb|image|img|colou?r", re.IGNORECASE)
 
 
 def declare(arrays: Sequence[StoredArray]) -> Declaration:
@@ -35,14 +35,15 @@ def declare(arrays: Sequence[StoredArray]) -> Declaration:
         if size[2] == 3 and first.dtype.kind == "f":
             declared["white"] = _white(arrays)
         return declared
-    if may_hold_images(first):
-        for value in _some_rows(arrays):
-            if _IMAGE_START.match(data := as_bytes(value)):
-                if size := _encoded_shape(data):
-                    return {"dtype": "image", "shape": size}
-            elif data.strip(b"\0"):
-                break
-    if first.dtype.kind in "SUO" and step in ([], [1]):
+    is_text = first.dtype.kind in "SUO" and step in ([], [1])
+    for value in _some_rows(arrays) if may_hold_images(first) else ():
+        is_text &= isinstance(value, str | bytes)
+        if _IMAGE_START.match(data := as_bytes(value)):
+            if size := _encoded_shape(data):
+                return {"dtype": "image", "shape": size}
+        elif data.strip(b"\0"):
+            break
+    if is_text:
         return {"dtype": "string", "shape": [1]}
     if kinds := [array.dtype for array in arrays if array.dtype.kind in "biuf"]:
         return {"dtype": np.result_type(*kinds).name, "shape": step or [1]}
@@ -56,26 +57,31 @@ def undeliverable(what: str) -> Declaration:
 
 def unreadable(error: object) -> Declaration:
     """Declares a feature that is refused, with the message for a config that uses it."""
-    return {"dtype": "unreadable", "shape": [1], "fault": str(error)}
+    return {"dtype": UNREADABLE_DTYPE, "shape": [1], "fault": str(error)}
 
 
 def is_camera(declared: Declaration) -> bool:
-    return declared["dtype"] in CAMERA_KINDS
+    return bool(declared["dtype"] == "image")
 
 
 def picture_shape(key: str, step: tuple[int, ...], dtype: np.dtype[Any]) -> list[int] | None:
     """Returns height, width and 3 or 1 channels, if rows of this shape and type are pictures."""
-    if len(step) == 2:
-        step = (*step, 1)
+    is_matrix = len(step) == 2
+    step = (*step, 1) if is_matrix else step
     if len(step) != 3 or dtype.kind not in "iuf":
         return None
-    *sides, channels = step if step[2] in (1, 3, 4) else (*step[1:], step[0])
-    is_colour = channels in (3, 4) and (dtype == np.uint8 or dtype.kind == "f")
-    is_depth = channels == 1 and (dtype.kind == "f" or np.can_cast(dtype, np.int32))
-    is_likely = _CAMERA_NAME.search(key) or (is_colour and dtype == np.uint8)
-    if (is_colour or is_depth) and min(sides) >= (5 if is_likely else _SMALLEST_SIDE):
-        return [*sides, 3 if is_colour else 1]
-    return None
+    height, width, channels = step if step[2] in (1, 3, 4) else (*step[1:], step[0])
+    if channels in (3, 4) and (dtype == np.uint8 or dtype.kind == "f"):
+        channels, is_likely = 3, dtype == np.uint8 or bool(_COLOUR_NAME.search(key))
+    elif channels == 1 and (dtype.kind == "f" or np.can_cast(dtype, np.int32)):
+        is_likely = "depth" in key.lower()
+        is_vector = is_matrix and dtype.kind == "f" and height * width <= limits.VECTOR_WIDTH
+        if is_vector and not is_likely:  # Such as embeddings, or a tactile array.
+            return None
+    else:
+        return None
+    is_large = min(height, width) >= (5 if is_likely else _SMALLEST_SIDE)
+    return [height, width, channels] if is_large else None
 
 
 def may_hold_images(array: StoredArray) -> bool:
@@ -88,7 +94,9 @@ def may_hold_images(array: StoredArray) -> bool:
 
 def as_bytes(value: Any) -> bytes:
     """Returns a row of an array of which `may_hold_images` is true."""
-    return value.encode() if isinstance(value, str) else bytes(memoryview(value))
+    if isinstance(value, np.ndarray | np.void):
+        return value.tobytes()
+    return bytes(value) if isinstance(value, bytes) else str(value).encode(errors="replace")
 
 
 def as_text(array: StoredArray, values: NDArray[Any]) -> NDArray[np.object_]:

@@ -34,9 +34,9 @@ _REFERENCE_BYTES = 16  # What a chunk holds for each value of variable length.
 
 def open_array(file: File, dataset: h5py.Dataset, key: str, is_sparse: bool = False) -> StoredArray:
     """Returns an array that outlives the open file. `is_sparse` allows rows that are not stored."""
-    label, shape, dtype = f"{dataset.name!r} in {file.label}", dataset.shape, dataset.dtype
-    settings = dataset.id.get_create_plist()
-    layout = require_own_storage(dataset, label)
+    label = f"{dataset.name!r} in {file.label}"
+    settings = require_own_storage(dataset, label)
+    layout, shape, dtype = settings.get_layout(), dataset.shape, dataset.dtype
     if not shape:
         raise DataError(f"{label} is a single value. Give it a row for each step.")
     filters = [settings.get_filter(at) for at in range(settings.get_nfilters())]
@@ -49,7 +49,7 @@ def open_array(file: File, dataset: h5py.Dataset, key: str, is_sparse: bool = Fa
         and layout != h5py.h5d.COMPACT
         and all(number in _FILTERS for number, *_ in filters)
         # Some releases of HDF5 leave a user block out of a chunk's offset.
-        and not (layout == h5py.h5d.CHUNKED and dataset.file.userblock_size)
+        and not (layout == h5py.h5d.CHUNKED and _has_user_block(dataset))
     )
     if not is_direct:
         return _LibraryArray(file, dataset, label, key, filters, fill is not None)
@@ -58,14 +58,18 @@ def open_array(file: File, dataset: h5py.Dataset, key: str, is_sparse: bool = Fa
     return _DirectArray(file, dataset, label, key, packing, fill)
 
 
-def require_own_storage(dataset: h5py.Dataset, label: str) -> int:
-    """Raises if an array's values lie in other files. Returns its layout."""
+def require_own_storage(dataset: h5py.Dataset, label: str) -> h5py.h5p.PropDCID:
+    """Raises if an array's values lie in other files. Returns its creation properties."""
     settings = dataset.id.get_create_plist()
-    if (layout := int(settings.get_layout())) == h5py.h5d.VIRTUAL:
+    if settings.get_layout() == h5py.h5d.VIRTUAL:
         raise leads_outside(f"{label} is a virtual dataset")
     if settings.get_external_count():
         raise leads_outside(f"{label} has external storage")
-    return layout
+    return settings
+
+
+def _has_user_block(dataset: h5py.Dataset) -> bool:
+    return bool(h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock())
 
 
 def _is_stored_as_in_memory(dataset: h5py.Dataset) -> bool:
@@ -79,23 +83,26 @@ class _ChunkTable:
     """An array's stored chunks, sorted by their place in the grid."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
-        shape, chunk = dataset.shape, dataset.chunks or dataset.shape
-        found: list[Any] = []
-        if dataset.chunks:
-            dataset.id.chunk_iter(found.append)
-        elif size := dataset.id.get_storage_size():
-            found.append(((0,) * len(shape), 0, dataset.id.get_offset() or 0, size))
-        corners, *columns = zip(*found, strict=True) if found else ((),) * 4
-        grid = [-(-side // part) for side, part in zip(shape, chunk, strict=True)]
-        cells = np.array(corners, np.int64).reshape(-1, len(shape)) // chunk
-        inside = (cells < grid).all(axis=1)
-        numbers = np.ravel_multi_index(tuple(cells[inside].T), grid)
-        order = np.argsort(numbers)
-        self.numbers: Ints = numbers[order]
-        # Each row has the mask of the filters that were skipped, the offset and the size.
-        self.places: Ints = np.array(columns, np.int64).T[inside][order]
-        self.rows, self.tiles = chunk[0], math.prod(grid[1:])
-        self.is_complete = len(numbers) == math.prod(grid)
+        shape, chunk = dataset.shape, dataset.chunks
+        grid = [-(-side // part) for side, part in zip(shape, chunk or shape, strict=True)]
+        self.rows, self.tiles = (chunk or shape)[0], math.prod(grid[1:])
+        self.numbers: Ints
+        self.places: Ints  # Each row has the mask of the filters skipped, the offset and the size.
+        if chunk:
+            found: list[int] = []
+            dataset.id.chunk_iter(lambda info: found.extend(info[0] + info[1:]))
+            table = np.array(found, np.int64).reshape(-1, len(shape) + 3)
+            table = table[(table[:, :-3] < shape).all(axis=1)]
+            numbers = np.ravel_multi_index(tuple((table[:, :-3] // chunk).T), grid)
+            self.numbers, order = np.unique(numbers, return_index=True)
+            self.places = table[order, -3:]
+        else:
+            size = dataset.id.get_storage_size()
+            self.numbers = np.zeros(min(size, 1), np.int64)
+            self.places = np.array(
+                [[0, dataset.id.get_offset() or 0, size]] if size else [], np.int64
+            )
+        self.is_complete = len(self.numbers) == math.prod(grid)
 
     def first_gap(self, start: int, stop: int) -> int | None:
         """Returns where the first slab starts that has some of these rows, and lacks a chunk."""

@@ -146,25 +146,27 @@ def find(group: h5py.Group, path: str, label: str) -> Any:
     Raises:
         DataError: The path leads through a link to another file.
     """
-    member, parts, links = group, path.split("/")[::-1], 0
+    member, parts, links = group.id, path.split("/")[::-1], 0
     while parts:
         if (part := parts.pop()) in ("", "."):
             continue
         name = part.encode(errors="surrogateescape")
-        if not (isinstance(member, h5py.Group) and member.id.links.exists(name)):
+        if not (isinstance(member, h5py.h5g.GroupID) and member.links.exists(name)):
             return None
-        kind = member.id.links.get_info(name).type
+        kind = member.links.get_info(name).type
         if kind == h5py.h5l.TYPE_HARD:
-            member = member[name]
+            member = h5py.h5o.open(member, name)
         elif kind == h5py.h5l.TYPE_SOFT:  # h5py would follow it through an external link.
             if (links := links + 1) > _MAX_SOFT_LINKS:
                 return None
-            target = member.id.links.get_val(name).decode(errors="surrogateescape")
-            member = member["/"] if target.startswith("/") else member
+            target = member.links.get_val(name).decode(errors="surrogateescape")
+            member = h5py.h5o.open(member, b"/") if target.startswith("/") else member
             parts += target.split("/")[::-1]
         else:
             raise leads_outside(f"{label} has {part!r} as an external link")
-    return member
+    if isinstance(member, h5py.h5d.DatasetID):
+        return h5py.Dataset(member, readonly=True)
+    return h5py.Group(member) if isinstance(member, h5py.h5g.GroupID) else None
 
 
 def names_in(group: h5py.Group) -> list[str]:

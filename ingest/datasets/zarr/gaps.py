@@ -6,6 +6,7 @@ that likely: it is flags, counts or one number a row, or rows of the fill value 
 """
 
 import math
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ class Stock:
     """What one listing of an array's files says about the episodes."""
 
     version: str
+    host: str  # Where the files were listed. Another node may have a later copy of them.
     newest_ns: int
     has_gaps: NDArray[np.bool_]  # By episode.
     is_left_out: bool  # Whether a chunk that is not stored stands for the fill value.
@@ -56,7 +58,8 @@ def take_stock(
             or _has_fill_beside_gaps(array, metadata, whole, file[0])
         )
     )
-    return Stock(inventory.version, inventory.newest_ns, has_gaps, is_left_out)
+    host = socket.gethostname()
+    return Stock(inventory.version, host, inventory.newest_ns, has_gaps, is_left_out)
 
 
 def _has_fill_beside_gaps(array: ZarrArray, metadata: Metadata, whole: Ints, rows: int) -> bool:

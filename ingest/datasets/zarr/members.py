@@ -124,6 +124,6 @@ class Folder(Members):
         folder = posixpath.dirname(name)
         if folder not in self._inside or os.path.islink(self._store.path(name)):
             require_inside(self._store, name)
-            if posixpath.basename(name) in METADATA_FILES or "." in posixpath.basename(name):
+            if "." in posixpath.basename(name):  # Otherwise each chunk may have its own folder.
                 require_inside(self._store, folder)
                 self._inside.add(folder)

@@ -1,5 +1,6 @@
 """Reads a replay buffer in place: a folder or a zip file, and any videos beside it."""
 
+import socket
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -165,7 +166,7 @@ class ZarrSource(ArraySource, VideoFileSource):
     def _bare_array(self, files: FileCache, key: str, stock: Stock | None = None) -> ZarrArray:
         is_sparse = key in self.sparse or bool(stock and stock.is_left_out)
         members, metadata = self._members(files), self._buffer.arrays[key]
-        newest_ns = stock.newest_ns if stock else 0
+        newest_ns = stock.newest_ns if stock and stock.host == socket.gethostname() else 0
         return ZarrArray(files, members, path_of(key), key, metadata, is_sparse, newest_ns)
 
     def _array(self, files: FileCache, key: str) -> ZarrArray:

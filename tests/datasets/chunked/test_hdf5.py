@@ -129,13 +129,17 @@ def test_depth_and_other_forms_of_pictures(tmp_path):
         depths = {"mm": depth, "m": depth[..., None] / np.float32(1000), "big": depth.astype(">u2")}
         file.update(colours | depths)
         file["png"] = np.array([imagecodecs.png_encode(frame) for frame in depth], "S")
-        file["points"] = np.zeros((4, 512, 3), np.float32)
+        file["colored_points"] = np.zeros((4, 512, 6), np.float32)
+        file["image_features"] = np.zeros((4, 49, 64), np.float32)
+        file["ragged"] = np.array([np.ones(n) for n in range(4)], h5py.vlen_dtype("f8"))
     found = in_order(config_for({"path": tmp_path, "fps": 10}))
     for key in colours:
         np.testing.assert_array_equal(found[key], frames.transpose(0, 3, 1, 2))
     for key, values in (depths | {"png": depth}).items():
         np.testing.assert_array_equal(found[key], values.reshape(4, 1, 32, 96))
-    assert found["points"].shape == (4, 512, 3)
+    assert found["colored_points"].shape == (4, 512, 6)
+    assert found["image_features"].shape == (4, 49, 64)
+    assert "ragged" not in found
 
 
 def test_instructions_and_other_columns(tmp_path):

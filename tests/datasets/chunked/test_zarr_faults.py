@@ -183,8 +183,13 @@ def test_a_symbolic_link_or_a_zip_path_that_leads_outside(root, tmp_path):
     assert not [key for key in opened(config_of(zipped, "img")).info.features if "up" in key]
 
 
-def test_a_buffer_that_is_replaced_during_a_run(root):
+def test_a_buffer_that_is_replaced_during_a_run(root, monkeypatch):
     dataset = opened(config := config_of(root, "img"))
     buffers.write_diffusion_policy(root, LENGTHS[::-1], chunk=1)
     with pytest.raises(DataError, match="changed while it was in use"):
         dataset.source.pictures(FileCache(config.loader), 1, dataset.cameras["img"], np.array([0]))
+    # Another node's own copy may well have been made later.
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    assert dataset.source.pictures(
+        FileCache(config.loader), 1, dataset.cameras["img"], np.array([0])
+    )
