@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ingest.config import limits
 from ingest.datasets.chunked.features import as_text
 from ingest.datasets.chunked.tasks import TASK_NAMES, distinct
 from ingest.datasets.hdf5.arrays import open_array, require_own_storage
@@ -25,7 +26,7 @@ _EPISODE_NAME = re.compile(r"(demo|traj|trajectory|ep|episode|rollout)[_-]?\d+",
 _ACTIONS = "action", "actions"
 _RATE_NAMES = "fps", "frame_rate", "control_freq", "control_frequency"
 _JSON_ATTRIBUTES = "env_args", "problem_info", "ep_meta"
-_BULKY_ATTRIBUTES = "model_file", "bddl_file_content", "init_state"
+_BULKY_ATTRIBUTES = "model_file", "bddl_file_content"
 _FACT_CHARACTERS = 1000
 _REMOTE_THREADS, _EPISODES_PER_THREAD = 8, 16
 
@@ -97,7 +98,7 @@ def _episode(file: File, path: str, root: h5py.Group) -> Facts:
             if not isinstance(dataset := find(group, name, file.label), h5py.Dataset):
                 continue
             require_own_storage(dataset, file.label)
-            if dataset.shape == () and dataset.dtype.itemsize <= 1 << 16:
+            if dataset.shape == () and _is_single_value(dataset):
                 entry["facts"][name] = _scalar(dataset[()])
             elif dataset.shape and name != "success" and h5py.check_string_dtype(dataset.dtype):
                 entry.setdefault("task_array", open_array(file, dataset, name))
@@ -147,10 +148,9 @@ def _facts(group: h5py.Group) -> Facts:
     for name in group.attrs:
         if not isinstance(name, str) or name in _BULKY_ATTRIBUTES:
             continue
-        try:
-            value = _scalar(group.attrs[name])
-        except TypeError:  # NumPy has no such type.
+        if not _is_single_value(group.attrs.get_id(name)):
             continue
+        value = _scalar(group.attrs[name])
         if name in _JSON_ATTRIBUTES:
             facts = _from_json(value) | facts
         else:
@@ -179,10 +179,20 @@ def _from_json(text: Any) -> Facts:
     return facts
 
 
+def _is_single_value(stored: Any) -> bool:
+    """Returns whether an attribute or an array is one number or string. Others are never read."""
+    try:
+        dtype = stored.dtype
+    except TypeError:  # NumPy has no such type.
+        return False
+    is_plain = dtype.kind in "biuf" or h5py.check_string_dtype(dtype) is not None
+    return is_plain and stored.shape in ((), (1,)) and dtype.itemsize <= limits.INFO_BYTES
+
+
 def _scalar(value: Any) -> bool | int | float | str | None:
     """Returns a single value as Python's own, or None for anything else."""
     if isinstance(value, np.ndarray | np.generic):
-        value = value.item() if value.size == 1 else None
+        value = value.item()
     if isinstance(value, str):  # h5py escapes the bytes that are not UTF-8.
         value = value.encode(errors="surrogateescape")
     if isinstance(value, bytes):

@@ -5,7 +5,9 @@ it only bytes that have been fetched. A read of any others fails, they are fetch
 lock, and the work is done again. Threads then wait for their requests side by side.
 """
 
+import errno
 import io
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -19,13 +21,13 @@ from ingest.errors import DataError, IngestError
 from ingest.storage.files import File
 
 T = TypeVar("T")
-_PAGE_BYTES = 32 << 10
+_PAGE_BYTES, _KEPT_PAGES = 32 << 10, 256
 _MAX_RESTARTS = 64  # Work that needs more requests than this waits for the rest under the lock.
 _MAX_SOFT_LINKS, _MAX_MEMBERS = 16, 10_000
 # What h5py raises for a damaged file.
 _DAMAGE = OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError
 # The headers that a file's next opening needs again, by its version and the page's number.
-_recent_pages: Any = cachetools.LRUCache(256)
+_recent_pages: Any = cachetools.LRUCache(_KEPT_PAGES)
 _recent_lock = threading.Lock()
 
 
@@ -42,33 +44,32 @@ class Hdf5File:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._root is not None:
-            self._root.close()
+        self._close_root()
         if self._local is not None:
             self._local.close()
             self.file.read(0, 1)  # This raises if the file has changed, whatever h5py made of that.
 
     def run(self, work: Callable[[h5py.Group], T]) -> T:
-        """Calls `work` with the root group, perhaps several times.
+        """Calls `work` with the root group, perhaps several times. It must return no h5py object.
 
         Raises:
             DataError: The file is damaged.
         """
-        for _ in range(_MAX_RESTARTS if self._remote else 0):
-            assert self._remote
-            self._remote.wanted = None
+        if (remote := self._remote) is None:
+            return self._attempt(work)
+        remote.shrink()
+        for restarts in itertools.count():
+            remote.wanted, remote.waits = None, restarts >= _MAX_RESTARTS
             try:
                 result = self._attempt(work)
-                if not self._remote.wanted:
-                    self._remote.forget()
-                    return result
             except Exception:
-                if not self._remote.wanted:
+                if not remote.wanted:
                     raise
-            self._remote.fetch(self._remote.wanted)
-        if self._remote:
-            self._remote.waits = True
-        return self._attempt(work)
+            if not remote.wanted:
+                break
+            self._close_root()  # HDF5 would go on using a header that it has read only half of.
+            remote.fetch(remote.wanted)
+        return result
 
     def _attempt(self, work: Callable[[h5py.Group], T]) -> T:
         file = self.file
@@ -83,12 +84,18 @@ class Hdf5File:
         except IngestError:
             raise
         except _DAMAGE as error:
-            if self._remote and self._remote.wanted and not self._remote.waits:
+            if self._remote and self._remote.wanted:
                 raise
-            if isinstance(error, OSError) and error.errno not in (None, 22):  # 22: a wild offset.
+            # A wild offset gives EINVAL. Any other number is the disk's own error.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 with file.store.translate_errors(file.name):
                     raise
             raise file.damaged("HDF5", error) from None
+
+    def _close_root(self) -> None:
+        if self._root is not None:
+            self._root.close()
+            self._root = None
 
 
 class _FetchedPages(io.RawIOBase):
@@ -130,8 +137,10 @@ class _FetchedPages(io.RawIOBase):
             with _recent_lock:
                 _recent_pages.update({(self._file.version(), n): self._pages[n] for n in pages})
 
-    def forget(self) -> None:
-        self._pages.clear()
+    def shrink(self) -> None:
+        """Bounds the memory. Call it between two pieces of work."""
+        if len(self._pages) > _KEPT_PAGES:
+            self._pages.clear()
 
     def _has(self, number: int) -> bool:
         if number not in self._pages:

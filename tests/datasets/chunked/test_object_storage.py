@@ -53,7 +53,7 @@ def bucket(s3):
     (root := s3.root / "arrays").mkdir()
     for name, (_, _, write) in WRITERS.items():
         write(root / name, frames=noisy_frames)
-    hdf5.write_robomimic(root / "many.hdf5", [2] * 40, compression="gzip")
+    hdf5.write_robomimic(root / "many.hdf5", [2] * 20, compression="gzip")
     return root
 
 
@@ -76,9 +76,15 @@ def test_a_frame_costs_its_own_bytes(s3, bucket, name):
     assert_right(config.replace({"mixture.datasets.0.storage_options": s3.options()}), LENGTHS)
 
 
-def test_a_file_of_many_demos(s3, bucket):
+@pytest.mark.parametrize("page_bytes", [512, 32 << 10])
+def test_a_file_of_many_demos(s3, bucket, monkeypatch, page_bytes):
+    """With small pages, HDF5 is stopped in the middle of many headers."""
+    monkeypatch.setattr("ingest.datasets.hdf5.file._PAGE_BYTES", page_bytes)
+    monkeypatch.setattr("ingest.datasets.hdf5.file._recent_pages", {})
     config = config_of("s3://arrays/many.hdf5", VIEW, "actions", storage_options=s3.options())
-    assert_right(config, [2] * 40)
+    facts = opened(config).source.episode_facts()
+    assert facts["num_samples"].to_pylist() == [2] * 20
+    assert_right(config, [2] * 20)
 
 
 def test_no_request_is_waited_for_under_h5pys_lock(s3, bucket, monkeypatch):
