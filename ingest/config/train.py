@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
+from typing_extensions import Self
 
 from ingest.config.fields import Amount, Count, Index, Location, Positive, Section
 from ingest.config.migration import current_model_path
@@ -15,6 +16,9 @@ class TrainConfig(Section):
     """The total number of training steps, including those before a resume."""
     workers: Count = 1
     """The number of training processes, one per GPU."""
+    min_workers: Count | None = None
+    """The fewest training processes that the run goes on with while nodes are missing. They share
+    the same global batch, and more are added as nodes join. Null needs all of `workers`."""
     run_dir: Location = "runs/example"
     """Where checkpoints and metrics go: a folder that all nodes see, or a URL. Starting again with
     the same one resumes the run."""
@@ -52,3 +56,12 @@ class TrainConfig(Section):
     log_samples: bool = False
     """True adds the positions of each step's samples to metrics.jsonl. `ingest show` does not need
     this: every run has a sample log."""
+
+    @model_validator(mode="after")
+    def _check_min_workers(self) -> Self:
+        if self.min_workers and self.min_workers > self.workers:
+            raise ValueError(
+                f"has min_workers: {self.min_workers}, but only {self.workers} workers. Lower "
+                "min_workers, or set it to null"
+            )
+        return self

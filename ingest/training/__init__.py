@@ -4,10 +4,10 @@ It uses only the public names of `ingest`, so it can be copied as the start of a
 
 - `launch.py` runs in the driver, with `progress.py`, and hands a `job.py` to the trainers.
   Before that, `statistics.py` computes the statistics that do not exist yet.
-- `ray_train.py` starts them under Ray Train, with `resources.py`. `local.py` starts a single one
-  without Ray Train, in a `child.py` process.
-- `loop.py` runs in each trainer, with `model.py` and `validation.py`. `policy.py` is the default
-  model.
+- `ray_train.py` starts them under Ray Train, with `resources.py` and `ray_worker.py`. `local.py`
+  starts a single one without Ray Train, in a `child.py` process. `restarts.py` starts either again.
+- `loop.py` runs in each trainer, with `model.py`, `gradients.py` and `validation.py`. `policy.py`
+  is the default model.
 - `saver.py`, `metrics.py` and `summary.py` write the run's files, through `run_dir.py` and
   `uploads.py`. `checkpoints.py` finds one to resume from, and `advice.py` explains the waits.
 - `preemption.py` and `stop_request.py` turn a SIGTERM into a last checkpoint.

@@ -1,7 +1,9 @@
 """What the driver hands to the trainers, and which of their failures a restart may fix."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import ingest
 
@@ -16,6 +18,21 @@ class Job:
     @property
     def config(self) -> ingest.Config:
         return self.mixture.config
+
+    def on_trainers(self, workers: int) -> ingest.OpenMixture:
+        """Returns the mixture for so many trainers, who share the work of `train.workers`.
+
+        The global batch size stays the same, to the nearest multiple of `workers`.
+        """
+        loader, settings = self.config.loader, self.config.train
+        if workers == settings.workers:
+            return self.mixture
+        share = settings.workers / workers
+        changes = {
+            "loader.batch_size": round(loader.batch_size * share),
+            "train.validation_batches": math.ceil(settings.validation_batches * share),
+        }
+        return self.mixture.with_config(self.config.replace(changes))
 
     @property
     def validation(self) -> ingest.OpenMixture:
@@ -32,6 +49,30 @@ class Job:
             "loader.block_size": loader.batch_size,
         }
         return self.mixture.with_config(self.config.replace(changes))
+
+
+class Trainers(Protocol):
+    """Where the loop runs. Making one begins its slow start in the background."""
+
+    @property
+    def failures(self) -> tuple[type[Exception], ...]:
+        """What `fit` raises if the user's code, or anything else that is not ingest's, fails."""
+
+    def prepare(self, description: dict[str, Any]) -> None:
+        """Waits for the start, and raises if the model or the hardware does not fit the run."""
+
+    def fit(self, job: Job, is_training: Callable[[], bool]) -> bool:
+        """Runs the loop from the newest checkpoint. Returns True if it paused for more trainers."""
+
+    def restart(self) -> None:
+        """Gets ready for another `fit`."""
+
+    def close(self) -> None:
+        """Releases what the start took."""
+
+
+class PreemptedError(ingest.LostWorkerError):
+    """A trainer's node was taken away after a notice, which does not count as a failure."""
 
 
 def is_bad_input(error: BaseException | None) -> bool:

@@ -4,30 +4,18 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 from tqdm.auto import tqdm
 
 import ingest
 from ingest.training import checkpoints, manifests, statistics
-from ingest.training.job import Job
+from ingest.training.job import Job, Trainers
 from ingest.training.local import LocalTrainer
 from ingest.training.preemption import checkpoint_on_sigterm
 from ingest.training.progress import follow_status
+from ingest.training.restarts import Attempts
 from ingest.training.run_dir import CONFIG, STATUS, SUMMARY, RunDir
-
-
-class Trainers(Protocol):
-    """Where the loop runs. Making one begins its slow start in the background."""
-
-    def prepare(self, description: dict[str, Any]) -> None:
-        """Waits for the start, and raises if the model or the hardware does not fit the run."""
-
-    def fit(self, job: Job) -> None:
-        """Runs the loop to its end, and restarts it up to `train.max_failures` times."""
-
-    def close(self) -> None:
-        """Releases what the start took."""
 
 
 def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
@@ -68,22 +56,26 @@ def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
             manifests.save(run_dir, step, manifest)
             run_dir.write_json(CONFIG, config.without_secrets().model_dump(mode="json"))
             run_dir.write_json(STATUS, {}, durable=False)
-        with (
-            follow_status(bar, run_dir, step) as status,
-            checkpoint_on_sigterm(run_dir, lambda: "first_batch_at" in status),
-        ):
-            trainers.fit(Job(mixture, description))
-            summary = _finish_summary(run_dir, warnings, started_at)
+        with follow_status(bar, run_dir, step) as status:
+            attempts = Attempts(trainers, status)
+            with checkpoint_on_sigterm(run_dir, attempts.is_training) as before_restart:
+                attempts.run(Job(mixture, description), before_restart)
+                summary = _finish_summary(run_dir, warnings, step, started_at)
     return summary | {"run_dir": settings.run_dir}
 
 
-def _finish_summary(run_dir: RunDir, warnings: list[str], started_at: float) -> dict[str, Any]:
-    """Adds to summary.json what only the driver knows, and returns it."""
+def _finish_summary(
+    run_dir: RunDir, warnings: list[str], step: int, started_at: float
+) -> dict[str, Any]:
+    """Adds to summary.json what only the driver knows, and returns it.
+
+    `step` and `started_at` are of the command's start. The summary covers the last attempt.
+    """
     with run_dir.storage_errors("read"):
         summary, status = (json.loads(run_dir.read(name)) for name in (SUMMARY, STATUS))
     if summary["samples"]:
         summary["warnings"] += warnings
-        if "first_batch_at" in status:
+        if "first_batch_at" in status and summary["resumed_from"] == step:
             summary["first_batch_s"] = status["first_batch_at"] - started_at
         run_dir.with_retries(run_dir.write_json, SUMMARY, summary)
     return summary

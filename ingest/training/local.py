@@ -5,7 +5,6 @@ Here one child process does, and its loader starts Ray in the background if it n
 that process is not the driver, it can be restarted after a crash or a CUDA error.
 """
 
-import logging
 import math
 import os
 from collections.abc import Callable
@@ -16,14 +15,14 @@ import psutil
 import ingest
 from ingest.training import checkpoints
 from ingest.training.child import Child, ChildError
-from ingest.training.job import Job, is_bad_input
+from ingest.training.job import Job
 from ingest.training.run_dir import RunDir
-
-logger = logging.getLogger("ingest")
 
 
 class LocalTrainer:
     """The `Trainers` of a run with one trainer and no cluster."""
+
+    failures = (ChildError,)
 
     def __init__(self, settings: ingest.TrainConfig) -> None:
         self._settings = settings
@@ -36,17 +35,13 @@ class LocalTrainer:
         """Runs a function in the trainer's process."""
         self._child.call(function, *arguments)
 
-    def fit(self, job: Job) -> None:
-        for restarts_left in range(self._settings.max_failures, -1, -1):
-            try:
-                return self._child.call(_train, job)
-            except (ingest.IngestError, ChildError) as error:
-                if is_bad_input(error) or not restarts_left:
-                    raise
-                reason = str(error).strip().splitlines()[-1]
-                logger.warning("The trainer failed, and restarts from its checkpoint: %s", reason)
-            self._child.close()
-            self._child = self._start()
+    def fit(self, job: Job, is_training: Callable[[], bool]) -> bool:
+        self._child.call(_train, job)
+        return False
+
+    def restart(self) -> None:
+        self._child.close()
+        self._child = self._start()
 
     def close(self) -> None:
         self._child.close()

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import ingest
 from ingest.training.advice import Setup
 from ingest.training.checkpoints import Checkpoint
+from ingest.training.gradients import backward
 from ingest.training.metrics import MetricsWriter, Recorder
 from ingest.training.model import build, restore
 from ingest.training.run_dir import STATUS, RunDir
@@ -35,17 +36,18 @@ class Trainer:
     start_training: Callable[[], ingest.Batches]
     start_validation: Callable[[], ingest.Batches]
     distribute: Callable[[torch.nn.Module], torch.nn.Module]  # Wraps the model, as DDP does.
+    micro_batches: int = 1  # How many forward passes a batch is divided into.
 
 
-def train_loop(config: ingest.Config, description: dict[str, Any], trainer: Trainer) -> None:
-    """Trains until `train.steps`, the end of the data, or a stop request."""
+def train_loop(config: ingest.Config, description: dict[str, Any], trainer: Trainer) -> bool:
+    """Trains until `train.steps`, the end of the data, or a stop request. True means the last."""
     with ExitStack() as stack:
         # Both splits are read in the background, while the model is built.
         batches, held_out = stack.enter_context(trainer.start_training()), None
         if config.mixture.has_validation:
             reading = reading_held_out(trainer.start_validation(), config.train.validation_batches)
             held_out = stack.enter_context(reading)
-        _train(config, description, trainer, batches, held_out)
+        return _train(config, description, trainer, batches, held_out)
 
 
 def _train(
@@ -54,7 +56,7 @@ def _train(
     trainer: Trainer,
     batches: ingest.Batches,
     held_out: Future[HeldOut] | None,
-) -> None:
+) -> bool:
     settings, run_dir, device = config.train, RunDir(config), trainer.device
     _set_stage("Building the model", run_dir)
     torch.manual_seed(config.loader.seed)
@@ -96,9 +98,9 @@ def _train(
                 weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 saver.save(step, weights, data, before=persist)
 
-    last_batch = None
+    last_batch, is_stopped = None, False
     with batches, closing(StopRequest(run_dir, cpu_group)) as stop:
-        while step < settings.steps and not stop.is_requested():
+        while step < settings.steps and not (is_stopped := stop.is_requested()):
             batch = next(batches, None) if config.loader.passes else next(batches)
             if config.loader.passes and not _on_any_rank(batch is not None, cpu_group):
                 break
@@ -106,10 +108,9 @@ def _train(
                 writer.update_status(first_batch_at=time.time())
             step += 1
             last_batch = batch or last_batch or _dummy_batch(description, device)
-            with precision:
-                # A rank whose shard of a finite dataset has ended still joins the all-reduce.
-                loss = ddp_model(last_batch) * (batch is not None)
-            loss.backward()
+            # A rank whose shard of a finite dataset has ended still joins the all-reduce.
+            weight = float(batch is not None)
+            loss = backward(ddp_model, last_batch, trainer.micro_batches, precision, weight)
             optimizer.step()
             optimizer.zero_grad()
             extra, is_due = {}, step % settings.validate_every == 0 or step == settings.steps
@@ -131,6 +132,7 @@ def _train(
     saver.wait()
     if writer:
         writer.close(saver.skipped)
+    return is_stopped
 
 
 def _set_stage(stage: str, run_dir: RunDir) -> None:

@@ -1,6 +1,7 @@
 """Shows the trainers' progress in the driver."""
 
 import json
+import logging
 import sys
 import threading
 import time
@@ -13,6 +14,12 @@ from tqdm.auto import tqdm
 from ingest.training.run_dir import STATUS, RunDir
 
 _LOGGED_EVERY_S = 30.0  # In a log file, every redraw is kept.
+
+
+def announce(message: str) -> None:
+    """Logs a warning on a line of its own, above the progress bar."""
+    with tqdm.external_write_mode(sys.stderr):
+        logging.getLogger("ingest").warning("%s", message)
 
 
 @contextmanager
@@ -28,8 +35,9 @@ def follow_status(bar: tqdm, run_dir: RunDir, step: int) -> Iterator[dict[str, A
         bar.mininterval = bar.maxinterval = _LOGGED_EVERY_S
 
     def show(new: dict[str, Any]) -> None:
-        stage, is_first = status["stage"], "first_batch_at" in new.keys() - status.keys()
+        stage, first_batch_at = status["stage"], status.get("first_batch_at")
         status.update(new)
+        is_first = status.get("first_batch_at") != first_batch_at  # Also after a restart.
         if "loss" in status:
             bar.set_postfix(loss=f"{status['loss']:.4f}", refresh=False)
         if is_first:  # The rate counts from here, without the start or the steps so far.

@@ -4,24 +4,29 @@ import importlib
 import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import ray.data
-import ray.train
-import ray.util
-from ray.train import ControllerError, FailureConfig, RunConfig, UserCallback, WorkerGroupError
+from ray.exceptions import RayActorError
+from ray.train import (
+    ControllerError,
+    FailureConfig,
+    PreemptionError,
+    RunConfig,
+    TrainingFailedError,
+    WorkerGroupError,
+)
 
 import ingest
 from ingest.training import checkpoints
-from ingest.training.job import Job, is_bad_input
-from ingest.training.resources import scaling_config
-from ingest.training.run_dir import CONFIG, RunDir
-
-_RESUMED_FROM = "train.resumed_from"  # The dataset's context holds its checkpoint under this key.
+from ingest.training.job import Job, PreemptedError, is_bad_input
+from ingest.training.preemption import request_stop
+from ingest.training.progress import announce
+from ingest.training.resources import Resources
+from ingest.training.run_dir import RunDir
 
 
 class RayTrainers:
@@ -29,7 +34,12 @@ class RayTrainers:
 
     Ray starts in one thread and torch is imported in another, while the caller opens the datasets.
     So this module imports torch, and the modules that need it, only in its functions.
+
+    Ray Train restarts nothing here. Its elastic mode would resize without a checkpoint, change the
+    global batch size, and wait for lost nodes without an end.
     """
+
+    failures = (TrainingFailedError,)
 
     def __init__(self, settings: ingest.TrainConfig) -> None:
         ingest.keep_quiet()  # Each trainer would print its traceback before we report the error.
@@ -43,110 +53,88 @@ class RayTrainers:
 
         validate_model(self._settings, description)
         self._connected.result()
-        self._scaling = scaling_config(self._settings)
+        self._resources = Resources(self._settings)
+        self._workers = self._resources.wait_for_start()
 
-    def fit(self, job: Job) -> None:
+    def fit(self, job: Job, is_training: Callable[[], bool]) -> bool:
         from ray.train.torch import TorchTrainer
 
-        config, settings, mixture = job.config, self._settings, job.mixture
-        # Ray Train calls a function again for each new group of workers, so a restart resumes too.
-        # It does not retry that call, although an outage may be the cause of the restart.
-        retry_s = config.loader.retry_s * settings.max_failures
-        datasets: dict[str, Any] = {
-            "train": lambda: ingest.retrying(retry_s)(_train_dataset, mixture)
-        }
+        from ingest.training.ray_worker import AcrossNodes, run_worker
+
+        workers, run_dir = self._workers, RunDir(job.config)
+        mixture = job.on_trainers(workers)
+        config, batch_size = mixture.config, mixture.config.loader.batch_size
+        if self._settings.min_workers:
+            count = f"{workers} of {self._settings.workers}"
+            announce(f"Starting {count} trainers, with batches of {batch_size}.")
+        retrying = ingest.retrying(config.loader.retry_s)  # An outage may have caused a restart.
+        saved = retrying(checkpoints.latest, run_dir)
+        datasets = {"train": retrying(lambda: mixture.stream(state=saved.data if saved else None))}
+        validation = job.validation
         if config.mixture.has_validation:
-            datasets["validation"] = job.validation.stream(split="validation")
-        # Ray Train waits a minute for room for its workers each time, and by default for ever.
-        failures = FailureConfig(
-            max_failures=settings.max_failures,
-            controller_failure_limit=2 + math.ceil(settings.wait_for_nodes_s / 60),
-        )
-        with _plain_errors(settings), TemporaryDirectory() as scratch, _interruptible():
-            TorchTrainer(
-                _run_worker,
-                train_loop_config={"config": config, "description": job.description},
+            datasets["validation"] = validation.stream(split="validation")
+        arguments = {
+            "config": config,
+            "validation": validation.config,
+            "description": job.description,
+            "saved": saved,  # The weights come from this checkpoint, even if a newer one appears.
+            "micro_batches": math.ceil(batch_size / job.config.loader.batch_size),
+        }
+        no_retries = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
+        with (
+            _plain_errors(),
+            TemporaryDirectory() as scratch,
+            _interruptible(),
+            self._resources.watch_for_room(workers, is_training, lambda: request_stop(run_dir)),
+        ):
+            result = TorchTrainer(
+                run_worker,
+                train_loop_config=arguments,
+                torch_config=AcrossNodes(),
                 datasets=datasets,
                 dataset_config=ingest.data_config(config),
-                scaling_config=self._scaling,
+                scaling_config=self._resources.scaling_config(workers),
                 # Ray's own storage stays empty: our checkpoints go straight to run_dir.
-                run_config=RunConfig(
-                    storage_path=scratch, failure_config=failures, callbacks=[_NoRetryOnBadInput()]
-                ),
+                run_config=RunConfig(storage_path=scratch, failure_config=no_retries),
             ).fit()
+        return bool(result.return_value) and workers < self._settings.workers
+
+    def restart(self) -> None:
+        self._workers = self._resources.wait_for_restart()
 
     def close(self) -> None:
         self._threads.shutdown()
 
 
-def _run_worker(arguments: dict[str, Any]) -> None:
-    """Runs the loop in one of Ray Train's workers."""
-    from ray.train.torch import get_device, prepare_model
-
-    from ingest.training.loop import Trainer, bind_gloo_to, train_loop
-
-    config: ingest.Config = arguments["config"]
-    if not RunDir(config).exists(CONFIG):
-        raise ingest.SetupError(
-            f"A trainer's node cannot see {config.train.run_dir}. Put train.run_dir on a disk that "
-            "all nodes share, or on object storage."
-        )
-    bind_gloo_to(ray.util.get_node_ip_address())
-    shard, device = ray.train.get_dataset_shard("train"), get_device()
-    trainer = Trainer(
-        device=device,
-        cpus=ray.cluster_resources().get("CPU", 0),
-        saved=shard.get_context().get_config(_RESUMED_FROM),
-        start_training=lambda: ingest.batches(shard, config, device=device),
-        start_validation=lambda: ingest.batches(
-            ray.train.get_dataset_shard("validation"), config, device=device
-        ),
-        distribute=lambda model: prepare_model(model, move_to_device=False),
-    )
-    train_loop(config, arguments["description"], trainer)
-
-
-def _train_dataset(mixture: ingest.OpenMixture) -> ray.data.Dataset:
-    """Builds the training dataset, resumed from the newest checkpoint."""
-    saved = checkpoints.latest(RunDir(mixture.config))
-    dataset = mixture.stream(state=saved.data if saved else None)
-    # The trainers take their weights from this very checkpoint, even if a newer one appears.
-    dataset.context.set_config(_RESUMED_FROM, saved)
-    return dataset
-
-
 @contextmanager
-def _plain_errors(settings: ingest.TrainConfig) -> Iterator[None]:
+def _plain_errors() -> Iterator[None]:
     """Replaces Ray Train's errors by the `IngestError` behind them, if there is one."""
     try:
         yield
+    except PreemptionError:
+        raise PreemptedError("A trainer's node was preempted.") from None
     except ControllerError as error:
-        # Ray does not export this class. If it is renamed, Ray's own message is shown.
-        if type(error.controller_failure).__name__ == "WorkerGroupStartupTimeoutError":
-            raise ingest.SetupError(
-                f"The cluster no longer has room for {settings.workers} trainers. Restore its "
-                "nodes, or lower train.workers, and start the run again."
-            ) from None
         if cause := ingest.cause_of(error.controller_failure):
             raise cause from None
         raise
     except WorkerGroupError as error:
-        if cause := _first_ingest_error(error.worker_failures):
+        if cause := _explain(error.worker_failures):
             raise cause from None
         raise
 
 
-def _first_ingest_error(failures: dict[int, Exception]) -> ingest.IngestError | None:
-    return next(filter(None, map(ingest.cause_of, failures.values())), None)
-
-
-class _NoRetryOnBadInput(UserCallback):
-    """A callback that ends the run on a bad config or dataset, which no restart would fix."""
-
-    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        cause = _first_ingest_error(worker_exceptions)
-        if cause and is_bad_input(cause):
-            raise cause
+def _explain(failures: dict[int, Exception]) -> ingest.IngestError | None:
+    """Picks the cause among the ranks' errors. When one rank fails, the others' collectives do."""
+    causes = list(filter(None, map(ingest.cause_of, failures.values())))
+    if bad_input := next(filter(is_bad_input, causes), None):
+        return bad_input
+    for rank, failure in failures.items():
+        death = getattr(failure, "health_check_failure", None)
+        if isinstance(death, RayActorError):
+            kind = PreemptedError if death.preempted else ingest.LostWorkerError
+            reason = str(death).strip().splitlines()[-1].strip()
+            return kind(f"The trainer of rank {rank} was lost. Ray says: {reason}")
+    return causes[0] if causes else None
 
 
 @contextmanager

@@ -1,0 +1,94 @@
+"""Restarts, and training with fewer trainers. tests/hosts has both on a cluster."""
+
+import os
+import signal
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+
+import ingest
+from ingest.training import local
+from ingest.training.gradients import backward
+from ingest.training.job import Job, PreemptedError
+from tests.support import NUMBERS, config_for
+
+
+def fail_with(monkeypatch, fail):
+    """Makes each attempt call `fail(number)` and then train, and returns the list of attempts."""
+    train, attempts = vars(local)["_train"], []
+
+    def attempt(job):
+        attempts.append(job)
+        fail(len(attempts))
+        train(job)
+
+    monkeypatch.setattr(local, "_train", attempt)
+    return attempts
+
+
+@pytest.fixture
+def config(marked, tmp_path):
+    settings = "train.steps=2", "train.max_failures=1", f"train.run_dir={tmp_path}"
+    return config_for(marked, NUMBERS, *settings, decode_workers=0)
+
+
+def test_a_preemption_is_not_counted_as_a_failure(config, monkeypatch, no_child):
+    def fail(number):
+        if number <= 3:
+            raise (PreemptedError if number != 2 else ingest.LostWorkerError)("It is gone.")
+
+    attempts = fail_with(monkeypatch, fail)
+    assert ingest.training.run(config)["steps"] == 2 and len(attempts) == 4
+
+
+def test_a_failure_after_a_sigterm_is_not_retried(config, monkeypatch, no_child, caplog):
+    def fail(number):
+        os.kill(os.getpid(), signal.SIGTERM)
+        raise ingest.LostWorkerError("It is gone.")
+
+    monkeypatch.setattr("ingest.training.restarts.Attempts.is_training", lambda self: True)
+    attempts = fail_with(monkeypatch, fail)
+    with pytest.raises(SystemExit, match="143"):
+        ingest.training.run(config)
+    assert len(attempts) == 1 and "resumes from step 0" in caplog.text
+
+
+@pytest.mark.parametrize(("workers", "batch_size"), [(64, 32), (56, 37), (32, 64), (1, 2048)])
+def test_fewer_trainers_keep_the_global_batch(config, workers, batch_size):
+    job = Job(ingest.OpenMixture(config.replace({"train.workers": 64})), {})
+    assert job.on_trainers(workers).config.loader.batch_size == batch_size
+
+
+def test_min_workers_is_at_most_workers(config):
+    with pytest.raises(ingest.ConfigError, match="has min_workers: 3, but only 2 workers"):
+        config.replace({"train.workers": 2, "train.min_workers": 3})
+
+
+class Regression(torch.nn.Linear):
+    """Notes the size of each forward pass, and whether DDP would exchange its gradients."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(3, 1)
+        self.passes, self.syncs = [], True
+
+    @contextmanager
+    def no_sync(self):
+        self.syncs = False
+        yield
+        self.syncs = True
+
+    def forward(self, batch):
+        self.passes.append((len(batch["task"]), self.syncs))
+        return super().forward(batch["state"]).square().mean()
+
+
+@pytest.mark.parametrize(("size", "sizes"), [(37, [12, 12, 13]), (2, [1, 1]), (1, [1])])
+def test_micro_batches_give_the_whole_batchs_gradients(size, sizes):
+    whole, divided = Regression(), Regression()
+    batch = {"state": torch.randn(size, 3), "task": [""] * size, "position": torch.arange(size)}
+    (loss := whole(batch)).backward()
+    torch.testing.assert_close(backward(divided, batch, 3, nullcontext(), 1.0), loss)
+    torch.testing.assert_close(divided.weight.grad, whole.weight.grad)
+    assert divided.passes == [(n, at == len(sizes)) for at, n in enumerate(sizes, 1)]
