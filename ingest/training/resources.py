@@ -13,7 +13,8 @@ import ingest
 
 _ACCELERATOR = "ray.io/accelerator-type"
 _BUSY_S = 15.0  # How long to wait for resources that exist, but that other work still holds.
-_RESTART_S = 180.0  # The same after a failure. Ray takes a minute to declare a silent node dead.
+_RESTART_S = 180.0  # How long a lost node may take to be replaced, beside train.wait_for_nodes_s.
+_SILENT_S = 100.0  # How long Ray may count a node that has stopped answering as alive.
 _SETTLE_S = 60.0  # How long a node that has joined waits for others, so that one restart takes all.
 _POLL_S = 0.2
 
@@ -45,15 +46,15 @@ class Resources:
     def wait_for_start(self) -> int:
         """Returns how many trainers a run starts with. It waits for all, if nodes may be added."""
         settings = self._settings
-        if settings.wait_for_nodes_s:
-            return self._wait(_BUSY_S + settings.wait_for_nodes_s, lambda: settings.workers)
-        if self._capacity() < self._fewest:
+        if not settings.wait_for_nodes_s and self._capacity() < self._fewest:
             raise self._no_room()
-        return self._wait(_BUSY_S, self._capacity)
+        expected = (lambda: settings.workers) if settings.wait_for_nodes_s else self._capacity
+        seconds = _BUSY_S + settings.wait_for_nodes_s
+        return self._wait(seconds, expected, seconds)
 
     def wait_for_restart(self) -> int:
         """Returns how many trainers go on, as soon as the nodes that are alive can run enough."""
-        return self._wait(_RESTART_S + self._settings.wait_for_nodes_s, self._capacity)
+        return self._wait(_RESTART_S + self._settings.wait_for_nodes_s, self._capacity, _SILENT_S)
 
     @contextmanager
     def watch_for_room(
@@ -86,23 +87,25 @@ class Resources:
             if missing:
                 thread.join()
 
-    def _wait(self, seconds: float, expected: Callable[[], int]) -> int:
-        """Waits up to `seconds` for room for `expected()` trainers, and returns how many fit.
+    def _wait(self, required_s: float, expected: Callable[[], int], expected_s: float) -> int:
+        """Returns how many trainers fit, or raises a `SetupError` if they are too few.
 
-        Raises a `SetupError` if they are too few to train with.
+        It waits up to `required_s` for the fewest that may train, and up to `expected_s` for
+        `expected()` of them.
         """
-        deadline, spare = time.monotonic() + seconds, self._settings.workers - self._fewest
+        started, spare = time.monotonic(), self._settings.workers - self._fewest
 
-        def wait_until(condition: Callable[[], object]) -> None:
-            while not condition() and time.monotonic() < deadline:
+        def wait_until(condition: Callable[[], object], seconds: float) -> None:
+            while not condition() and time.monotonic() < started + seconds:
                 time.sleep(_POLL_S)
 
         with ExitStack() as stack:
-            wait_until(required := self._request(stack, [self._fewest]))
+            wait_until(required := self._request(stack, [self._fewest]), required_s)
             if not required():
                 raise self._no_room()
             further = self._request(stack, [1] * spare)
-            wait_until(lambda: further() >= min(spare, expected() - self._fewest))
+            seconds = max(expected_s, time.monotonic() - started + _BUSY_S)
+            wait_until(lambda: further() >= min(spare, expected() - self._fewest), seconds)
             return self._fewest + further()
 
     def _request(self, stack: ExitStack, sizes: list[int]) -> Callable[[], int]:
