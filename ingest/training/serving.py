@@ -123,6 +123,14 @@ class Policy:
         """
         self._session.update(values)
 
+    def synchronizer(self) -> ingest.Synchronizer:
+        """Starts to make observations from stamped messages, by the rule that made training's rows.
+
+        Returns:
+            An object with `add(key, value, stamp_ns, names)` and `row(time_ns)`.
+        """
+        return self._session.synchronizer()
+
     def reset(self) -> None:
         """Forgets the history, and calls the model's `reset` if it has one. Call it per episode."""
         self._session.reset()
