@@ -14,6 +14,9 @@ COPY pyproject.toml README.md LICENSE ./
 COPY ingest ingest
 COPY train train
 # The launcher's autoscaler calls AWS through boto3. KubeRay's file names this release of Ray.
-RUN pip install --no-cache-dir '.[cluster,hub]' 'ray==2.61.0' 'torchcodec>=1.0' boto3
+RUN pip install --no-cache-dir '.[cluster,hub,hdf5,lance,mcap,rlds,zarr]' \
+    'ray==2.61.0' 'torchcodec>=1.0' boto3
 
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+# With Ray's defaults, a node that is unreachable for 30 s is lost for good, and the run restarts.
+ENV RAY_health_check_failure_threshold=7 RAY_grpc_keepalive_timeout_ms=90000

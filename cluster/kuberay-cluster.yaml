@@ -31,8 +31,6 @@ spec:
         containers:
           - name: head
             image: ingest:0.2.0
-            env: # With Ray's 5, a node that is unreachable for 30 s is lost for good.
-              - {name: RAY_health_check_failure_threshold, value: "7"}
             resources:
               limits: {cpu: "12", memory: 56Gi}
             volumeMounts:

@@ -107,9 +107,7 @@ setup_commands: [] # The image has it all.
 head_setup_commands: []
 head_start_ray_commands:
   - ray stop
-  # With Ray's 5, a node that is unreachable for 30 s is lost for good.
-  - RAY_health_check_failure_threshold=7 ray start --head --port=6379
-    --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

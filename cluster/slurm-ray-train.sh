@@ -30,8 +30,9 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 export RAY_TMPDIR=${RAY_TMPDIR:-/tmp}/ray-$UID
 export RAY_ADDRESS=$SLURMD_NODENAME:$((20000 + SLURM_JOB_ID % 10000))
-# With Ray's 5, a node that is unreachable for 30 s is lost for good.
-export RAY_health_check_failure_threshold=7
+# With Ray's defaults, a node that is unreachable for 30 s is lost for good, and the run restarts.
+export RAY_health_check_failure_threshold=7 RAY_grpc_keepalive_timeout_ms=90000
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0 # When the job ends, Ray has nothing to finish.
 
 run_ray_node() {
     set -eu

@@ -43,7 +43,8 @@ class HubPath:
         """Returns the URL that resolves the file `name` below this path."""
         from huggingface_hub import constants
 
-        root, file = endpoint or constants.ENDPOINT, quote(f"{self.folder.rstrip('/')}/{name}")
+        root = endpoint or constants.ENDPOINT
+        file = quote(f"{self.folder.rstrip('/')}/{name}".rstrip("/"))  # The path may be the file.
         if self.is_bucket:
             return f"{root}/buckets/{self.repository}/resolve{file}"
         revision = quote(commit or unquote(self.revision or "main"), safe="")

@@ -14,6 +14,7 @@ from ingest.samples.maker import BlockMaker
 from ingest.samples.numbers.build import build_transforms
 from ingest.samples.report import Report
 from ingest.storage.files import File, Store
+from ingest.storage.hub import HubPath
 from tests.hub import REPOSITORY, Hub
 from tests.support import (
     NUMBERS,
@@ -57,6 +58,12 @@ def test_the_hub_gives_the_same_samples(hub, versions, path):
     np.testing.assert_equal(
         found, in_order(config_for({"path": versions[0], "name": "robot"}, batch_size=8))
     )
+
+
+def test_a_path_may_name_one_file(hub, versions):
+    store = Store(f"hf://{REPOSITORY}/meta/info.json", hub.options).pin_commit(None)
+    assert store.read("", 1 << 20) == (versions[0] / "meta/info.json").read_bytes()
+    assert HubPath.parse(store.location).url("", None, "").endswith("/main/meta/info.json")
 
 
 def test_a_push_during_a_run_changes_nothing(hub, versions):
