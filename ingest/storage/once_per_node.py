@@ -24,6 +24,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+import cloudpickle
 import psutil
 
 from ingest.node_limits import stated_ranks_on_node
@@ -97,7 +98,7 @@ class _Offer:
         try:
             result = work()
             with suppress(Exception):
-                self._pickled = pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+                self._pickled = cloudpickle.dumps(result)
             return result
         finally:
             self.expiry = time.monotonic() + _OFFER_S if self._pickled else 0

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -147,7 +148,7 @@ def first_rank_has_trouble(rank, barrier, trouble):
             if trouble == "error":
                 raise OSError
             if trouble == "unpicklable":
-                return rank, lambda: None
+                return rank, threading.Lock()
             if trouble == "hang":
                 time.sleep(60)
             if trouble == "SIGKILL" and not os.fork():  # This child keeps the sockets open.
