@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -97,3 +98,10 @@ def test_a_placeholder_task_is_no_mismatch(dataset, lists, warns):
     root = dataset([(0, STACK), (1, OPEN), (1, OPEN), (2, None)], [0, 1], lists)
     assert tasks_of(root) == [STACK, OPEN]
     assert bool(ingest.describe(config_for(root))["datasets"][0]["warnings"]) == warns
+
+
+def test_the_configs_task_stands_in_only_for_a_missing_instruction(tmp_path):
+    episodes = [{"action": np.zeros((2, 1)), "task": task} for task in ("n/a", "pour the tea")]
+    ingest.write_dataset(tmp_path / "d", episodes, 10)
+    found = in_order(config_for({"path": tmp_path / "d", "task": "fold the towel"}))
+    assert found["task"].tolist() == ["fold the towel"] * 2 + ["pour the tea"] * 2
