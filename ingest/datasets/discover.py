@@ -47,6 +47,9 @@ class _Folder:
             return
         self.is_suspect, self.is_bag = resembles_dataset(names), "metadata.yaml" in names
         self.files = [name for name in files if layouts.formats_among([name])]
+        # A recorder that died leaves the bag's splits, and no metadata.yaml.
+        split = re.escape(posixpath.basename(store.path())) + r"_\d+\.mcap"
+        self.is_bag |= all(re.fullmatch(split, name) for name in self.files)
         self.subfolders = [
             _Folder(store.subfolder(entry.base_name))
             for entry in entries

@@ -23,7 +23,9 @@ from ingest.datasets.recordings.scans import Scan
 from ingest.datasets.recordings.source import Description, Recording, RecordingSource
 from ingest.errors import DataError
 from ingest.storage.files import File, Store
-from tests.support import config_for, in_order, joined, write_marked
+from tests.formats.hdf5 import write_robomimic
+from tests.hub import REPOSITORY, Hub
+from tests.support import assert_shows_its_row, config_for, in_order, joined, write_marked
 
 
 class Lines(RecordingSource):
@@ -246,6 +248,7 @@ def test_a_missing_extra_is_named_and_lerobot_data_is_not_searched(tmp_path, mon
         ("lift/image.hdf5 can/image.hdf5", "can lift"),
         ("a/take1/trajectory.h5 a/take2/trajectory.h5", "a"),
         ("a/x/metadata.yaml a/x/0.mcap a/x/1.mcap a/y/metadata.yaml a/y/0.mcap b/z/z.mcap", "a b"),
+        ("a/x/metadata.yaml a/x/x_0.mcap a/died/died_0.mcap a/died/died_1.mcap", "a"),
         ("x.mcap y.hdf5 z.zarr.zip notes.zip", "x.mcap y.hdf5 z.zarr.zip"),
         ("x.mcap p/.zgroup p/data/.zgroup r/1.0.0/features.json l/meta/info.json", "x.mcap l p r"),
     ],
@@ -284,3 +287,13 @@ def test_handles_are_lent_to_one_thread_bounded_and_not_inherited():
         with borrow(key):
             pass
     assert len(opened) == 201 and sum(not handle.closed for handle in opened) == 64
+
+
+def test_a_single_file_is_read_from_the_hub(tmp_path):
+    write_robomimic(tmp_path / "repository/lift.hdf5", [3, 4])
+    with Hub() as hub:
+        hub.push(tmp_path / "repository")
+        entry = {"path": f"hf://{REPOSITORY}/lift.hdf5", "storage_options": hub.options}
+        assert_shows_its_row(
+            in_order(config_for(entry, {"top": {"source": "obs/agentview_image"}})), "top"
+        )

@@ -9,7 +9,7 @@ from PIL import Image
 import ingest
 from ingest.cli import check, init, questions
 from tests.formats.hdf5 import write_aloha, write_isaac_lab, write_libero
-from tests.formats.mcap import ACTION, CAMERA, STATE, write_bags
+from tests.formats.mcap import ACTION, CAMERA, STATE, marked_topics, write_bag, write_bags
 from tests.formats.rlds import write_marked_rlds
 from tests.formats.zarr import write_diffusion_policy, write_umi
 from tests.support import assert_shows_its_row, command_here, config_for, in_order, saved
@@ -105,3 +105,14 @@ def test_check_finds_the_rate_and_the_sources_of_a_single_file_in_one_go(tmp_pat
     assert entry.fps == 50 and entry.sources["top"][0].key == TOP
     shown = command_here("describe", path, "mixture.datasets.0.fps=50", "--json")
     assert json.loads(shown.stdout)["frames"] == 9
+
+
+def test_a_gap_in_a_bags_camera_costs_only_its_frames(tmp_path):
+    for episode in range(3):
+        camera, *joints = marked_topics(episode, 40)
+        del camera[10 : 22 if episode == 1 else 10]
+        write_bag(tmp_path / f"bags/{episode}.mcap", camera, *joints)
+    result = ingest.init(tmp_path / "bags", tmp_path / "mix.yaml", overrides=[LOCAL])
+    (dataset,) = result["datasets"]
+    assert dataset["sources"]["scene"] == [CAMERA] and 105 < dataset["frames"] < 120
+    assert len(in_order(unnormalised(result["out"]))["scene"])

@@ -107,6 +107,10 @@ def draw_config(seed, robots, scratch):
     config = _with_clips(draw, config, is_whole=seed % 2 == 1)  # The other half tests the padding.
     config["loader"] |= draw.maybe(0.5, shards=draw.choice([2, 3, 8]))
     config["loader"] |= draw.maybe(0.3, strict_batch_order=True)
+    for entry in (entry for entry in config["mixture"]["datasets"] if entry["name"] != "blind"):
+        turn = {"rotate": draw.choice([0, 90, 180, 270])}
+        turn |= draw.maybe(0.5, flip=draw.choice(["vertical", "horizontal"]))
+        entry |= draw.maybe(0.4, pictures={TOP: turn})
     return config
 
 

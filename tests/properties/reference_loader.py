@@ -176,7 +176,9 @@ def sample(config, number, episode, frame):
     entry, streams = config["mixture"]["datasets"][number], config["sample"]["streams"]
     values, is_pad = stored_streams(config, number, episode, frame)
     result = {
-        name: _fitted(values.pop(name), s["size"])
+        name: _fitted(
+            _turned(values.pop(name), **entry.get("pictures", {}).get(s["source"], {})), s["size"]
+        )
         for name, s in streams.items()
         if "size" in s and name in values
     }
@@ -219,6 +221,13 @@ def sample(config, number, episode, frame):
             padded[..., :width] = result[name]
             result |= {name: padded, f"{name}_dim_mask": np.arange(stream["pad_to"]) < width}
     return result
+
+
+def _turned(pictures, rotate=0, flip=None):
+    for _ in range(rotate // 90):  # Clockwise, the left column becomes the top row, bottom first.
+        pictures = pictures[..., ::-1, :].swapaxes(-1, -2)
+    rows, columns = (-1 if flip == side else 1 for side in ("vertical", "horizontal"))
+    return pictures[..., ::rows, ::columns].copy()
 
 
 def _fitted(pictures, size):

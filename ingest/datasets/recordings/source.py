@@ -94,7 +94,8 @@ class RecordingSource(DatasetSource):
             usual = described.usual_fps
             hint = f" For such a recording it is usually {usual:g}." if usual else ""
             raise UnknownRateError(
-                f"{store.location} states no frame rate. Set fps on this dataset.{hint}"
+                f"{store.location} states no frame rate. Set fps on this dataset, to the rate of "
+                f"its rows.{hint}"
             ).with_fix({"fps": usual} if usual else {})
         # The standard columns are derived. A stored one of such a name has another meaning.
         features = {k: dict(f) for k, f in described.features.items() if k not in STANDARD_COLUMNS}

@@ -69,11 +69,9 @@ class Trial:
         for name, found in self._surveys.items():
             _explain_fixes(draft, self.reports[name], found.inventory.info.fps)
             if (number := found.inventory.number) in self._usual_rates:
-                why = "is likely" if self._usual_rates[number] else "is only a placeholder"
-                text = (
-                    f"Guess: its files state no rate, and {found.inventory.info.fps:g} fps {why}."
-                )
-                draft.notify(name, "fps", f"{text} Set fps to the true rate.")
+                why = "fits them" if self._usual_rates[number] else "is only a placeholder"
+                text = f"Guess: its files state no rate, and {found.inventory.info.fps:g} {why}."
+                draft.notify(name, "fps", f"{text} Set fps if its rows should have another.")
         for stream in self._stream_fixes.keys() & (draft.config.sample.streams or {}).keys():
             for key, value in self._stream_fixes[stream].items():
                 draft.config = draft.config.replace({("sample", "streams", stream, key): value})
@@ -188,7 +186,8 @@ def _failed_features(config: Config, report: DatasetReport, inventory: Inventory
     """Returns the stored features that fail in all episodes, and cameras that fail in too many."""
     lost: dict[str, set[int]] = {}
     for fault in report.faults:
-        if fault.key and fault.episode is not None and not (fault.settings or fault.needs_choice):
+        is_whole = not (fault.settings or fault.needs_choice or fault.rows)
+        if fault.key and fault.episode is not None and is_whole:
             lost.setdefault(fault.key, set()).add(fault.episode)
     if not lost:
         return set()
