@@ -36,7 +36,7 @@ class Terminal:
                 raise ValueError
             return rate
 
-        question = f"{dataset} states no rate. How many frames a second has it?"
+        question = f"{dataset} states no rate. What is its frame rate, in Hz?"
         return self._ask("fps", question, f"{usual:g}" if usual else "", parse)
 
     def task(self, dataset: str) -> str | None:
