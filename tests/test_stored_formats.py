@@ -51,6 +51,16 @@ def test_a_prepared_dataset_of_the_first_release():
     ]
 
 
+def test_a_converted_recording_keeps_its_stale_rows_and_its_rotation():
+    config = config_for(STORED / "converted-1", None, "mixture.on_error=skip")
+    found = in_order(config)
+    assert found["frame_index"].tolist() == [*range(6), *range(8, 12)]
+    assert_shows_its_row(found | {TOP: found[TOP][..., ::-1, ::-1]})
+    assert (
+        '{"rotate": 180, "applied": true}' in ingest.describe(config)["datasets"][0]["warnings"][0]
+    )
+
+
 def test_statistics_of_the_first_release(marked):
     streams = {"state": NUMBERS["state"] | {"normalize": "zscore"}}
     found = in_order(config_for(marked, streams, f"sample.norm_stats={STORED / 'stats-1'}"))

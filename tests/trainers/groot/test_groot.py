@@ -12,6 +12,8 @@ from ingest.trainers.groot.statistics import RelativeActions
 from ingest.trainers.groot.stock import StockData
 from ingest.trainers.options import Options
 from ingest.trainers.record import MIXTURE_FILE
+from tests.formats.hdf5 import write_robomimic
+from tests.support import config_for, saved
 from tests.trainers.groot.stand_ins import TEXT, groot_config, with_modality
 from tests.trainers.support import shown
 
@@ -46,6 +48,19 @@ def test_our_side_of_groot_under_its_pins(robot, run_inside, tmp_path):
         assert [[e, f] for _, e, f in places] == found["whole"][8 * step - 8 : 8 * step]
     assert report.loss is not None and "GR00T's processor" in report.notes[0]
     assert "ingest: Loading batches of 4" in result.stderr
+
+
+def test_a_raw_recording_needs_only_sources(tmp_path):
+    path = write_robomimic(tmp_path / "lift.hdf5", [10, 10], cameras=("top", "side"))
+    sources = {f"video.{view}": f"obs/{view}" for view in ("top", "side")} | {TEXT: "task"}
+    for modality, key in ("state", "obs/joint_pos"), ("action", "actions"):
+        for part, indices in ("place", [0, 1]), ("arm", [2, 3]):
+            sources[f"{modality}.{part}"] = {"key": key, "indices": indices}
+    file = saved(config_for({"path": path, "task": "lift", "sources": sources}), tmp_path)
+    data = TrainingData(groot_config(), Options(str(file), overrides=(IN_PROCESS,)))
+    data.require_servable()
+    assert data.merged_statistics()["state"]["place"]["mean"] == pytest.approx([0.5, 4.5])
+    assert [(d["frames"], d["tasks"]) for d in data.datasets] == [(2 * 7, ["lift"])]
 
 
 def test_statistics_are_each_datasets_own_merged_by_groots_rule(robot):

@@ -15,6 +15,7 @@ from ingest.trainers.openpi.data import TrainingData
 from ingest.trainers.openpi.serving import is_served_alike, require_servable
 from ingest.trainers.openpi.verify import verify_data
 from ingest.trainers.options import Options
+from tests.formats.hdf5 import write_aloha
 from tests.servers import torchrun
 from tests.support import config_for, edit_json, saved
 from tests.trainers.openpi import stand_in as openpi
@@ -64,6 +65,20 @@ def by_dataset(data):
     openpi_statistics.set_statistics(data)
     samples, ours = ingest.dataset(data.config), {"episode_row": 0, "position": 0}
     return [unpack(data.make_mapper()(samples[at] | ours)) for at in range(0, len(samples), 20)]
+
+
+def test_hdf5_is_mixed_with_a_lerobot_dataset(opened, robots, tmp_path):
+    keys = {TOP: "observations/images/top", STATE: "observations/qpos", "action": "action"}
+    sources = {k: v if k == TOP else {"key": v, "indices": [0, 1]} for k, v in keys.items()}
+    recorded = {"path": write_aloha(tmp_path / "aloha", [10, 10]), "fps": 30, "sources": sources}
+    streams = {TOP: {"size": [224, 224]}, SIDE: {"optional": True, "size": [224, 224]}}
+    streams |= {key: {"pad_to": 4, "allow_unlike_units": True} for key in (STATE, "action")}
+    path = str(saved(config_for([recorded, robots[1]], streams), tmp_path))
+    options = Options(path, overrides=("loader.decode_workers=0",))
+    data = TrainingData(openpi.config(tmp_path), options, 40)
+    require_servable(data)
+    assert [sample["image_mask"]["side"] for sample in by_dataset(data)] == [False, True]
+    assert means(data) == pytest.approx([0.75, 3.25, 8])
 
 
 def test_a_narrow_robot_without_a_camera_trains_as_it_is_served(opened):
