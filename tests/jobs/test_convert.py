@@ -1,6 +1,7 @@
 """`prepare` as the converter from HDF5, Zarr, RLDS and MCAP to LeRobot."""
 
 import json
+from functools import partial
 
 import h5py
 import numpy as np
@@ -32,6 +33,7 @@ WRITERS = {
     "demo.hdf5": (hdf5.write_robomimic, {}, "agentview_image"),
     "replay.zarr": (zarr.write_diffusion_policy, {"fps": 10}, "img"),
     "rlds": (rlds.write_marked_rlds, {"fps": 5}, "image_0"),
+    "h264": (partial(mcap.write_bags, form="h264", gop=3), {"fps": 30}, "top"),
     "bags": (mcap.write_bags, {"fps": 30}, "top"),
 }
 
@@ -96,7 +98,8 @@ def test_listed_streams_are_joined_and_keep_their_names_rules_and_split(tmp_path
         "state": {"source": [joints, "/joint_commands.position"]},
         "actions": {"source": {"key": "/joint_commands.position", "indices": [1]}, "horizon": 2},
         "joints": {"source": joints},
-        STATE + ".absent": {"source": "/joint_commands.position"},
+        "observation.leader": {"source": "/joint_commands.position"},
+        "observation.images.front.rgb": {"source": mcap.CAMERA},
     }
     entry = {"path": mcap.write_bags(tmp_path / "bags", LENGTHS), "fps": 30}
     entry |= {"where": "frame_index <> 2", "frame_weight": "1 + episode_index", "drop_first": 1}
@@ -106,6 +109,8 @@ def test_listed_streams_are_joined_and_keep_their_names_rules_and_split(tmp_path
     features, names = features_of(report), list(mcap.JOINTS)
     assert features[STATE]["names"] == [names[2], names[0], *names]
     assert features["action"]["names"] == names[1:2]
+    assert features["observation.leader"]["names"] == names
+    assert features["observation.images.front.rgb"]["shape"] == [32, 96, 3]
     assert features["observation.images.wrist"]["shape"] == [16, 48, 3]
     prepared = ingest.load_config(report["config"])
     before, after = (in_order(c, split="validation")["state"] for c in (config, prepared))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ingest.catalog import DatasetEntry
 from ingest.catalog.bindings import Part, common_dtype
-from ingest.catalog.dimension_names import declared_names
+from ingest.catalog.dimension_names import Name, declared_names
 from ingest.config import Source
 from ingest.datasets.features import STANDARD_COLUMNS, Feature
 from ingest.datasets.rows import Rows
@@ -37,7 +37,7 @@ class Column:
             dtype = "string" if feature.kind == "string" else feature.dtype
             shape, names = list(feature.shape or [1]), feature.declared.get("names")
             return {"dtype": dtype, "shape": shape, "names": names}
-        found = []
+        found: list[Name | None] = []
         for part in self.parts:
             own = declared_names(part.feature)
             found += own if part.indices is None else [own[index] for index in part.indices]
@@ -75,7 +75,12 @@ class Columns:
         for stream, binding in dataset.bindings.items():
             if binding.feature.is_camera:
                 continue
-            if found := self._keys.get(_identity(binding.parts)):
+            found = self._keys.get(_identity(binding.parts))
+            is_new = not found and binding.feature.kind == "number"
+            if names and is_new and (found := names.of_stream(stream)):
+                self.by_key[found] = Column(binding.parts)
+                self._keys[_identity(binding.parts)] = found
+            if found:
                 # A column of the width 1 is read as a scalar.
                 indices = (0,) if binding.shape == (1,) else None
                 self.sources[stream] = (Source(key=found, indices=indices),)

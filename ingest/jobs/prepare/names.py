@@ -22,6 +22,7 @@ _CAMERAS = "observation.images."
 _RESERVED = *STANDARD_COLUMNS, *VECTORS.values(), "task", "language_persistent", "language_events"
 _OBSERVATION = "obs", "observation", "observations"
 _CAMERA_FILLERS = re.compile(r"obs|observations?|images?|image_\D*|colou?r|rgb|compressed|h26[45]")
+_LEROBOT_KEY = re.compile(r"(observation|action|next)\.[\w.-]{1,100}", re.ASCII)
 _MAX_LENGTH = 60  # A camera's key names a folder, of at most 255 bytes.
 
 
@@ -31,8 +32,14 @@ class Names:
     def __init__(self) -> None:
         self._taken = set(_RESERVED)
 
+    def of_stream(self, name: str) -> str | None:
+        """Returns a stream's name as a key, if the user has named it in LeRobot's way."""
+        return self._unique(name) if _LEROBOT_KEY.fullmatch(name) else None
+
     def of_camera(self, name: str) -> str:
         """Returns a key for the camera of the stream `name`."""
+        if name.startswith("observation.image") and (key := self.of_stream(name)):
+            return key
         steps = _steps(name.removeprefix(_CAMERAS))
         telling = [step for step in steps if not _CAMERA_FILLERS.fullmatch(step)] or steps[-1:]
         telling = [step for step in telling if step not in ("camera", "cameras")] or telling

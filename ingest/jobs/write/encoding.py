@@ -52,12 +52,13 @@ class VideoWriter:
         options = {"g": encoding.gop, "crf": encoding.crf, **encoding.options}
         with self._translate_errors():
             self._container = av.open(file, "w", format="mp4")
-            self.stream: Any = self._container.add_stream(
+            stream: Any = self._container.add_stream(
                 encoding.codec,
                 Fraction(fps).limit_denominator(1001),
                 {key: str(value) for key, value in options.items() if value is not None},
             )
-            self.stream.pix_fmt = encoding.pixel_format
+            stream.pix_fmt = encoding.pixel_format
+        self.stream = stream
 
     def add(self, frame: NDArray[np.uint8]) -> list[Any]:
         """Encodes an [H, W, 3] frame. Returns the packets that are ready, and have been written."""
