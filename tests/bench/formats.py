@@ -14,8 +14,10 @@ from tests.bench import processes, timing, workloads
 from tests.bench.compare import median, rates_cell, ratios_cell
 from tests.bench.contenders import LOADERS
 from tests.bench.entries import ROOM_FOR_ALL
+from tests.bench.format_loaders import PEERS
 from tests.bench.format_workloads import WORKLOADS, task
 from tests.bench.tables import markdown
+from tests.support import leave_all_to_workers
 
 CACHED = "aloha_jpeg", "zarr", "mcap_h264", "rlds"
 # These datasets are small. Without this, a worker's memory would hold all their unpacked chunks.
@@ -25,12 +27,10 @@ CACHED_EPISODES, LEROBOT_EPISODES = list(range(8)), 2  # About 500 frames of eac
 
 def rates(jobs, seconds):
     """Measures each job in this process, so that Ray starts only once."""
+    leave_all_to_workers()  # Otherwise the first blocks, made here, would slow their start.
+    LOADERS.update(PEERS)
     results = {}
     for key, (loader, given) in jobs.items():
-        if loader != "ours":
-            from tests.bench.format_loaders import PEERS
-
-            LOADERS.update(PEERS)
         results[key] = timing.rate(loader, given, seconds)
         print(key, json.dumps(results[key]), flush=True)
     return {"rates": results}
