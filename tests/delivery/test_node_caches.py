@@ -52,15 +52,16 @@ def test_a_remote_dataset_is_fetched_about_once_and_then_cached(s3, caches, vers
         assert proxy.bytes <= 1.3 * stored  # With all metadata, and HTTP's headers.
 
 
-def test_nodes_keep_their_frames_in_any_order_and_when_one_is_lost_or_added(config, caches):
+@pytest.mark.parametrize("resumes", [True, False])
+def test_nodes_keep_their_frames_in_any_order_and_if_one_is_lost_or_added(config, caches, resumes):
     a, b, c, d, new = caches
     with job(config, [a, b, c, d]) as loaders:
         cached_shares(loaders)
-        state = loaders[0].state_dict()
-    with job(config.replace({"loader.seed": 7}), [c, a, d, b]) as loaders:
-        assert min(cached_shares(loaders)) >= 0.95
+        state = loaders[0].state_dict() if resumes else None
     with job(config, [d, b, c], state) as loaders:  # A quarter of their samples were a's.
         assert min(cached_shares(loaders)) >= 0.7
+    with job(config.replace({"loader.seed": 7}), [c, a, d, b]) as loaders:
+        assert min(cached_shares(loaders)) >= 0.95
     with job(config, [new, b, a, d, c], state) as loaders:
         assert min(cached_shares(loaders)[1:]) >= 0.95
 
