@@ -42,7 +42,9 @@ def open_array(file: File, dataset: h5py.Dataset, key: str, is_sparse: bool = Fa
     filters = [settings.get_filter(at) for at in range(settings.get_nfilters())]
     # A flag such as `dones` is often created empty, and then written only where it is set.
     is_flag = math.prod(shape[1:]) == 1 and dtype.kind in "biu"
-    fill = dataset.fillvalue if is_sparse or is_flag else None
+    fill = None
+    if (is_sparse or is_flag) and dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED:
+        fill = dataset.fillvalue
     is_direct = (
         math.prod(shape)
         and _is_stored_as_in_memory(dataset)

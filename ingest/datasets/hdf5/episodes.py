@@ -82,7 +82,7 @@ def scan_episode(opened: Hdf5File, group: str) -> Facts:
 
 
 def stated_rate(facts: Facts) -> float | None:
-    rates = [facts.get(name) for name in _RATE_NAMES]
+    rates = [facts.get(name, 0) for name in _RATE_NAMES]
     return next((r for r in rates if type(r) in (int, float) and 0 < r < math.inf), None)
 
 

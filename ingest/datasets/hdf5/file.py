@@ -185,7 +185,7 @@ def names_in(group: h5py.Group) -> list[str]:
 
 def arrays_below(group: h5py.Group, label: str) -> Iterator[tuple[str, h5py.Dataset | DataError]]:
     """Yields the path of each array below a group, with the array or with why it is not read."""
-    pending, count = [("", group, (group.id,))], 0
+    pending, count = [("", group, [group.id])], 0
     while pending:
         prefix, parent, ancestors = pending.pop(0)
         for name in names_in(parent):
@@ -202,7 +202,7 @@ def arrays_below(group: h5py.Group, label: str) -> Iterator[tuple[str, h5py.Data
             if isinstance(member, h5py.Dataset):
                 yield prefix + name, member
             elif isinstance(member, h5py.Group) and member.id not in ancestors:
-                pending.append((f"{prefix}{name}/", member, (*ancestors, member.id)))
+                pending.append((f"{prefix}{name}/", member, [*ancestors, member.id]))
 
 
 def leads_outside(what: str) -> DataError:

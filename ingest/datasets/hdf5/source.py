@@ -59,12 +59,15 @@ class Hdf5Source(ArraySource):
         survey.sample(self._file_names, partial(self._checked_file, files))
         features, facts = survey.features(), survey.facts
         self._convention, hints = facts.get(_CONVENTION), {}
+        recorder = "Mobile ALOHA" if facts.get("compress") else None
+        if any(key.startswith("joint_action/") for key in features):
+            recorder = "RoboTwin"
         for key in (key for key, declared in features.items() if is_camera(declared)):
             if self._convention == "opengl":
                 reason = f"its {_CONVENTION} is opengl, in which rows count from the bottom"
                 hints[key] = PictureHint(PictureConfig(flip="vertical"), reason)
-            elif survey.is_encoded(key) and features[key]["shape"][2] == 3:
-                reason = "Mobile ALOHA and RoboTwin, which store JPEGs so, give RGB to OpenCV"
+            elif recorder and survey.is_encoded(key) and features[key]["shape"][2] == 3:
+                reason = f"{recorder}, whose layout it has, gives RGB to OpenCV's JPEG encoder"
                 hints[key] = PictureHint(PictureConfig(channels="bgr"), reason)
         usual_fps = 50 if "observations/qpos" in features else 20 if "actions" in features else None
         return Description(features, episodes.stated_rate(facts), usual_fps, pictures=hints)

@@ -93,7 +93,9 @@ class Archive(Members):
         return Piece(self._file, offset, span, (partial(_unzip, size, checksum, method),))
 
     def unwrapped(self, piece: Piece, name: str) -> Piece:
-        offset, size, _, method, _ = self._member(name) or ()
+        member = self._member(name)
+        assert member
+        offset, size, _, method, _ = member
         if method != zipfile.ZIP_STORED:
             raise DataError(
                 f"{self.label(name)} is a shard, and the zip file compresses it. Unzip the buffer, "

@@ -77,6 +77,12 @@ def test_files_count_in_natural_order_through_nested_folders(tmp_path):
     assert_right(config_of(tmp_path / "día 0/take/episode_0.H5", TOP), [2])
 
 
+def test_other_recorders_jpegs_are_not_taken_for_bgr(tmp_path):
+    with h5py.File(hdf5.write_aloha(tmp_path, [2], jpeg="strings") / "episode_0.hdf5", "a") as file:
+        del file.attrs["compress"]
+    assert not opened(config_of(tmp_path, TOP)).source.picture_hints
+
+
 def test_aloha_states_no_rate(tmp_path):
     with pytest.raises(ConfigError, match="usually 50"):
         opened(config_of(hdf5.write_aloha(tmp_path, [2]), TOP, fps=None))

@@ -80,6 +80,13 @@ def test_frames_that_were_never_written(root, chunks):
     assert not found["top"][9 + 16 : 30].any()
 
 
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}], ids=str)
+def test_a_flag_that_was_written_only_where_it_is_set(root, storage):
+    with h5py.File(path := root / "episode_1.hdf5", "a") as file:
+        file.create_dataset("done", (21,), "u1", chunks=(4,), **storage)[-1] = 1
+    assert in_order(config_of(path, None, "done"))["action"].tolist() == [0] * 20 + [1]
+
+
 @pytest.mark.parametrize("key", [TOP, "action"])
 @pytest.mark.parametrize("storage", [{"fletcher32": True}, {"compression": "gzip"}], ids=str)
 def test_a_wrong_checksum(root, key, storage):
