@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ingest.arrays import Ints
+from ingest.arrays import Floats, Ints
 from ingest.hashing import Keys, hash64
 
 
@@ -69,8 +69,8 @@ class ShardLaneDealer(LaneDealer):
         return owed // self._unit + (2 * self._rounding[middle] + 1) * whole // (2 * self._shards)
 
 
-def spread(group: Ints, noise: Keys | None) -> Ints:
-    """Returns the order that spreads each group's items evenly among all. `group` is ascending.
+def spread(group: Ints, noise: Keys | None) -> Floats:
+    """Returns sort keys that spread each group's items evenly among all. `group` is ascending.
 
     A group's items keep their order. So consecutive lanes of a dataset, which may share a GOP run,
     mostly go to the same rank.
@@ -78,12 +78,12 @@ def spread(group: Ints, noise: Keys | None) -> Ints:
     _, firsts, counts = np.unique(group, return_index=True, return_counts=True)
     nth = np.arange(len(group)) - np.repeat(firsts, counts)
     jitter = 0.5 if noise is None else (noise >> np.uint64(11)) / 2.0**53
-    return np.argsort((nth + jitter) / np.repeat(counts, counts), kind="stable")
+    places: Floats = (nth + jitter) / np.repeat(counts, counts)
+    return places
 
 
-def in_order_of_passes(dataset: Ints, draw: Ints, frames: Ints) -> Ints:
-    """Reorders each dataset's draws, so that a pass's last come before the next pass's first."""
+def in_order_of_passes(group: Ints, draw: Ints, pass_size: Ints) -> Ints:
+    """Reorders each group's draws, so that a pass's last come before the next pass's first."""
     ordered = np.empty_like(draw)
-    by_pass = np.lexsort((draw // frames[dataset], dataset))
-    ordered[np.argsort(dataset, kind="stable")] = draw[by_pass]
+    ordered[np.argsort(group, kind="stable")] = draw[np.lexsort((draw // pass_size, group))]
     return ordered

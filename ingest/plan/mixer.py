@@ -131,14 +131,16 @@ class Mixer:
             return np.stack([dataset, draw])
 
         order = (self._by_lane if self.spec.shards else self._by_row)(number, dataset)
-        dataset = dataset[order]
-        return np.stack([dataset, in_order_of_passes(dataset, draw[order], self._frames)])
+        dataset, draw = dataset[order], draw[order]
+        if self.spec.depth > 1 or not self.spec.shards:  # One row of lanes is in order already.
+            draw = in_order_of_passes(dataset, draw, self._frames[dataset])
+        return np.stack([dataset, draw])
 
     def _by_lane(self, number: int, dataset: Ints) -> Ints:
         """Orders a grid's draws so that a lane has the same column in every row."""
         spec, lanes = self.spec, np.argsort(dataset[:: self.spec.depth], kind="stable")
         noise = hash64(spec.seed, number, lanes) if spec.shuffle else None
-        lanes = lanes[spread(dataset[lanes * spec.depth], noise)]
+        lanes = lanes[np.argsort(spread(dataset[lanes * spec.depth], noise), kind="stable")]
         order: Ints = (lanes * spec.depth + np.arange(spec.depth)[:, None]).ravel()
         return order[order < len(dataset)]
 

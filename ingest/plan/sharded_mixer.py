@@ -58,9 +58,9 @@ class ShardedMixer:
         row, (step, column) = within // spec.lanes, np.divmod(within % spec.lanes, spec.columns)
         lane = column * (spec.lanes // spec.columns) + step
         shard = (lane * self._shards + grid % self._shards) // spec.lanes
-        for key, own in _groups(grid * self._shards + shard):
-            first, cells = self._grid(*divmod(key, self._shards))
-            found[:, rows[own]] = cells[:, row[own], lane[own] - first]
+        for number, own in _groups(grid):
+            lanes, cells = self._grid(number, np.unique(shard[own]))
+            found[:, rows[own]] = cells[:, row[own], np.searchsorted(lanes, lane[own])]
         return found[0], found[1]
 
     def consumed_after(self, positions: Ranges) -> dict[int, Ranges]:
@@ -73,22 +73,32 @@ class ShardedMixer:
         pairs = Ranges.union(found).pairs
         return {d: Ranges(pairs[own] - d * _STRIDE) for d, own in _groups(pairs[:, 0] // _STRIDE)}
 
-    def _grid(self, number: int, shard: int) -> tuple[int, Ints]:
-        """Returns a shard's first lane in a grid, and its datasets and draws: [2, rows, lanes]."""
-        spec = self.spec
-        start, stop = (self._lanes_before(n, shard) for n in (number, number + 1))
-        dealt = list(self._dealer(shard).deal(start, stop))
-        dataset = np.repeat([d for d, _, _ in dealt], [count for _, _, count in dealt])
-        lane = np.concatenate([np.arange(first, first + count) for _, first, count in dealt])
-        order = spread(dataset, hash64(spec.seed, number, shard, np.arange(len(lane))))
-        nth = (lane[order] * spec.depth + np.arange(spec.depth)[:, None]).ravel()
-        dataset = np.tile(dataset[order], spec.depth)
-        draw = in_order_of_passes(dataset, self._nth_draw(shard, dataset, nth), self._frames)
-        # The lanes are in the order of their positions so far, and are returned in that of columns.
-        first = -((number % self._shards - shard * spec.lanes) // self._shards)
-        step = np.arange(first, first + len(lane)) % (spec.lanes // spec.columns)
-        by_column = np.argsort(np.argsort(step, kind="stable"))
-        return first, np.stack([dataset, draw]).reshape(2, spec.depth, -1)[:, :, by_column]
+    def _grid(self, number: int, shards: Ints) -> tuple[Ints, Ints]:
+        """Returns some shards' lanes in a grid, and their datasets and draws: [2, rows, lanes]."""
+        spec, count = self.spec, len(self._datasets)
+        dealt = [
+            (shard * count + dataset, first, lanes)
+            for shard in shards.tolist()
+            for dataset, first, lanes in self._dealer(shard).deal(
+                self._lanes_before(number, shard), self._lanes_before(number + 1, shard)
+            )
+        ]
+        groups, firsts, sizes = np.array(dealt).T
+        group, each = np.repeat(groups, sizes), np.arange(sizes.sum())
+        own = each + np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes)  # Among its group's.
+        shard = group // count
+        in_shard = each - np.searchsorted(shard, shard)
+        order = np.lexsort((spread(group, hash64(spec.seed, number, shard, in_shard)), shard))
+        nth = (own[order] * spec.depth + np.arange(spec.depth)[:, None]).ravel()
+        group = np.tile(group[order], spec.depth)
+        dataset = group % count
+        draw = self._nth_draw(group // count, dataset, nth)
+        if spec.depth > 1:  # A single row is in order already.
+            draw = in_order_of_passes(group, draw, self._frames[dataset])
+        # A shard's lanes are in the order of their positions so far, and not yet of their columns.
+        lanes = in_shard - (number % self._shards - shard * spec.lanes) // self._shards
+        by_column = np.argsort(np.lexsort((lanes % (spec.lanes // spec.columns), shard)))
+        return lanes, np.stack([dataset, draw]).reshape(2, spec.depth, -1)[:, :, by_column]
 
     def _tail(self, offsets: Ints) -> Ints:
         """Returns the datasets and draws at these offsets from the tail's start."""
@@ -105,9 +115,7 @@ class ShardedMixer:
         first, starts = self._tail_layout
         cell = np.searchsorted(starts, entry, "right") - 1
         shard, dataset = np.divmod(cell, len(self._datasets))
-        draw = first[cell] + entry - starts[cell]
-        for number, own in _groups(shard):
-            draw[own] = self._nth_draw(number, dataset[own], draw[own])
+        draw = self._nth_draw(shard, dataset, first[cell] + entry - starts[cell])
         return np.stack([dataset, draw])
 
     @cached_property
@@ -182,9 +190,12 @@ class ShardedMixer:
             self._dealers[shard] = ShardLaneDealer(weights, ahead.tolist(), unit, shard, shards)
         return self._dealers[shard]
 
-    def _nth_draw(self, shard: int, dataset: Ints, nth: Ints) -> Ints:
-        """Returns each dataset's n-th draw among the shard's that are not yet consumed."""
-        return self._turns(dataset).draw(self._nth_local(shard, dataset, nth), shard)
+    def _nth_draw(self, shard: Ints, dataset: Ints, nth: Ints) -> Ints:
+        """Returns each dataset's n-th draw among its shard's that are not yet consumed."""
+        local = nth.copy()
+        for number, own in _groups(shard) if self._consumed else ():
+            local[own] = self._nth_local(number, dataset[own], nth[own])
+        return self._turns(dataset).draw(local, shard)
 
     def _nth_local(self, shard: int, dataset: Ints, nth: Ints) -> Ints:
         consumed, before = self._local_of(shard)
