@@ -6,16 +6,34 @@ mixture:
   # The datasets. A sample's dataset_index is an index into this list.
   datasets:
     -
-      # A folder, or a URL: s3://…, gs://… or hf://owner/name[@revision].
+      # A folder, a file, or a URL: s3://…, gs://… or hf://owner/name[@revision].
       path: data/example
       # Identifies the dataset in errors, statistics and saved progress. Null uses the folder's
       # name.
       name: null
-      # The package.module:Class of an EpisodeSource that reads it. Null reads a LeRobot dataset,
-      # including its Lance form.
+      # lerobot, hdf5, zarr, rlds, mcap, or the package.module:Class of an EpisodeSource. Null
+      # recognises the format from what lies at path.
       format: null
-      # Keyword arguments for the constructor of the class that format names.
+      # The format's own options, such as the split of RLDS. A class gets them as keyword arguments.
       format_args: {}
+      # The frame rate of HDF5, Zarr or RLDS data. For MCAP, the rate of the rows. Null uses the one
+      # that the files state.
+      fps: null
+      # The instruction of the episodes whose files have none.
+      task: null
+      # For MCAP, how many seconds old a topic's latest message may be at a row: one number, or
+      # {topic: seconds}. Null allows each topic 2.5 of its usual intervals, from 0.1 s to 2.5 s.
+      max_age_s: null
+      # Corrects cameras, as {stored key: {channels, rotate, flip}}.
+      #   channels (default null): The order of the stored colours. Null uses what the file states,
+      #     or else rgb. Serving always takes RGB.
+      #   rotate (default 0): Rotates each picture clockwise by this many degrees. Serving repeats
+      #     it.
+      #   flip (default null): After rotate, swaps top and bottom (vertical), or left and right
+      #     (horizontal). Serving repeats it.
+      #   applied (default false): True says that the stored frames are rotated and flipped already,
+      #     as ingest prepare leaves them. Then only serving does it.
+      pictures: {}
       # The dataset's share of the samples, relative to the others' weights. Give every dataset a
       # weight, or give none to mix by frame count.
       weight: null
@@ -247,13 +265,17 @@ loader:
   # How many times each frame is delivered in an epoch, unless its weight is 0. Null makes the
   # stream endless.
   passes: null
-  # True gives the same batches on every run. A slow block then holds up those behind it.
+  # True gives the same batches on every run, and the same global batches on any number of ranks. A
+  # slow block then holds up those behind it.
   strict_batch_order: false
+  # Into how many fixed parts the frames are divided, so that each node reads and caches only its
+  # own. Null uses one for each node at the run's first start. A resumed run keeps its number.
+  shards: null
   # How many frames are drawn from one GOP at a time, so that they share its decoding. 1 is an
   # exactly uniform shuffle. Null chooses by the GOP's length.
   run_length: null
-  # The number of consecutive samples that go to one rank. A worker makes them in one task, if
-  # memory allows. Null chooses by the size of a sample and the number of trainers.
+  # The number of a rank's consecutive samples that a worker makes in one task, if memory allows.
+  # Null chooses by the size of a sample and the number of trainers.
   block_size: null
   # The number of Ray workers. 0 works in the calling process, without Ray. Null starts two, and
   # adds more while the trainer waits, up to one per free CPU.
@@ -292,6 +314,9 @@ train:
   steps: 400
   # The number of training processes, one per GPU.
   workers: 1
+  # The fewest training processes that the run goes on with while nodes are missing. They share the
+  # same global batch, and more are added as nodes join. Null needs all of workers.
+  min_workers: null
   # Where checkpoints and metrics go: a folder that all nodes see, or a URL. Starting again with the
   # same one resumes the run.
   run_dir: runs/example
