@@ -141,7 +141,9 @@ class ShardedMixer:
     def _remaining(self) -> Ints:
         """The unconsumed draws of a finite plan, as [shards, datasets]."""
         ends = self._turns(self._datasets).local(self._ends, np.arange(self._shards)[:, None])
-        return ends - [self._count(self._local_of(s)[0], ends[s]) for s in range(self._shards)]
+        return np.stack(
+            [own - self._count(self._local_of(s)[0], own) for s, own in enumerate(ends)]
+        )
 
     def _lanes_before(self, grid: int, shard: int) -> int:
         """Counts a shard's lanes in the grids before this one."""
