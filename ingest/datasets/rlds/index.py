@@ -85,8 +85,8 @@ def scan_shard(file: File, schema: Schema) -> Scan:
                     count, binary = count + len(rows), strings | binary
             lists.append(np.array(found, np.int64))
             del record  # The next one may be as large.
-    arrays = {"lists": np.array(lists, np.int64), "pictures": np.concatenate(pictures)}
-    return Scan({"records": entries, "rest": rest, "binary": binary}, arrays)
+    summary = {"records": entries, "rest": rest, "binary": binary}
+    return Scan(summary, {"lists": np.array(lists, np.int64), "pictures": np.concatenate(pictures)})
 
 
 class _Example:
