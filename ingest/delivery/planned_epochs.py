@@ -59,6 +59,8 @@ class PlannedEpochs:
         # What a loader adds to the data state: the epoch's number, and how it is sharded.
         self._loader_state = LoaderState()
         self._current: EpochProgress | None = None  # None until iteration begins.
+        # How things stood before the first iteration dealt the plan. None from the next epoch on.
+        self._undealt: tuple[Pipeline, LoaderState] | None = None
 
     def __len__(self) -> int:
         """Returns this rank's number of batches in a whole epoch. Raises if the plan is endless."""
@@ -121,10 +123,8 @@ class PlannedEpochs:
     def state_dict(self) -> dict[str, Any]:
         """Returns the data state of the ranks whose progress is known. Warns of missing ones."""
         loader_state, world_size = self._loader_state, self._identity.world_size
-        if self._current is None:  # Nothing was delivered since the loader was made or resumed.
-            state = self.pipeline.plan_for_epoch(loader_state.epoch).state
-            ranks = tuple(range(world_size)) if loader_state.has_all_ranks else loader_state.ranks
-        else:
+        undealt = None if self._current else (self.pipeline, loader_state)
+        if self._current:
             progress, tracker = self._current.store.read(), self._current.tracker
             state, ranks = tracker.state(progress.items()), tuple(sorted(progress))
             ended = self._current.includes_last_batch
@@ -133,6 +133,14 @@ class PlannedEpochs:
                 logger.warning(
                     "This data state covers only the ranks %s. Save each rank's.", list(ranks)
                 )
+            elif state.done == tracker.start.done and not ended:
+                # This rank has only peeked. Its state must equal that of a rank that has not, or
+                # the two would resume with different shards.
+                undealt = self._undealt
+        if undealt:  # Nothing was delivered since the loader was made or resumed.
+            pipeline, loader_state = undealt
+            state = pipeline.plan_for_epoch(loader_state.epoch).state
+            ranks = tuple(range(world_size)) if loader_state.has_all_ranks else loader_state.ranks
         loader_state = replace(loader_state, world_size=world_size, ranks=ranks)
         return state.to_dict() | {"loader": loader_state.to_dict()}
 
@@ -161,7 +169,7 @@ class PlannedEpochs:
                     "rank's own with the same config, or pass a list of all ranks' states."
                 )
         self.close()
-        self._nodes.publish(saved.to_dict())
+        self._nodes.publish(saved.to_dict() if saved.has_begun else None)
         self.pipeline, self._loaded_state = pipeline, state
         self._loader_state, self._current = loader_state, None
 
@@ -170,8 +178,11 @@ class PlannedEpochs:
         last = self._current
         if last and not last.has_ended:
             return last
+        self._undealt = None
         if not last:
             self._check_against_other_ranks()
+            if self._loader_state.has_all_ranks:
+                self._undealt = self.pipeline, self._loader_state
             self._deal_to_ranks()
         if last or self._loader_state.ended:
             self._loader_state = LoaderState(self._loader_state.epoch + 1)

@@ -179,6 +179,29 @@ def test_without_a_store_each_rank_resumes_its_own_state(config, a, b, srun, mon
     assert shards(loaders) == 2
 
 
+@pytest.mark.parametrize("steps", [0, 3, 16])
+def test_a_peek_before_the_first_step_leaves_all_ranks_the_same_state(config, a, b, steps):
+    with job(config, [a, b, b]) as loaders:
+        taken = [batch for loader in loaders for batch in itertools.islice(loader, steps)]
+        state = loaders[0].state_dict() if steps else None
+    with job(config, [b, a], state) as loaders:
+        next(iter(loaders[0]))
+        states = [loader.state_dict() for loader in loaders]
+    assert states[0] == states[1]
+    with process_group(2):
+        loaders = [rank_loader(config, [b, a], rank, states[rank]) for rank in range(2)]
+        one_pass(loaders, frames(taken) if steps < 16 else ())
+
+
+def test_a_rank_that_has_not_begun_resumes_with_the_shards_of_one_that_has(config, a, b):
+    with job(config, [a, b]) as loaders:
+        taken = frames([next(batches := iter(loaders[0]))])
+        states = [loader.state_dict() for loader in loaders]
+        batches.close()
+    with process_group(2):
+        one_pass([rank_loader(config, [a, b], rank, states[rank]) for rank in range(2)], taken)
+
+
 def test_a_rank_does_not_guess_if_the_store_has_gone(config, a, b, monkeypatch):
     def gone(*_):
         raise dist.DistNetworkError
