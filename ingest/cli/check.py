@@ -99,7 +99,10 @@ def check(
         result = found.to_dict()
         result["ranking_files"] = found.write_rankings(ranking) if ranking else {}
         changes = found.write(target, overrides, camera_lag=apply_lag) if write else []
-        result["written"] = {"file": target, "changes": list(map(str, changes))} if write else None
+        done = list(map(str, changes))
+        if write and config_file.add_comments(target, _colour_comments(found)):
+            done.append("a commented line for pictures, to use if red and blue are swapped")
+        result["written"] = {"file": target, "changes": done} if write else None
         result["applies_lag"] = apply_lag
         return result | next_step(result, target, overrides, refusal, found.saved is not None)
 
@@ -120,6 +123,23 @@ def _ask_about_cameras(found: "ingest.CheckReport", asker: Terminal) -> None:
                 return
             set_pictures(entry, report, question.key, answer)
             report.unconfirmed_cameras.remove(question.key)
+
+
+def _colour_comments(found: "ingest.CheckReport") -> dict[int, list[str]]:
+    """Returns, by dataset, the commented setting for cameras that may be BGR."""
+    from ingest.jobs.check.orientation import REPORT_COMMAND, maybe_bgr
+    from ingest.jobs.init.draft import inline
+
+    comments = {}
+    for entry in found.entries.values():
+        report = found.datasets[entry.number]
+        if doubted := maybe_bgr(entry, report.unconfirmed_cameras):
+            given = entry.config.model_dump(mode="json", exclude_unset=True).get("pictures", {})
+            comments[entry.number] = [
+                f"Look at the pictures, with {REPORT_COMMAND}. If red and blue are swapped:",
+                f"pictures: {inline(report.fix.get('pictures', given) | doubted)}",
+            ]
+    return comments
 
 
 def as_text(result: Result) -> str:

@@ -4,7 +4,7 @@ import difflib
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -49,6 +49,27 @@ def edit_yaml(text: str, changes: Iterable[Change], values: dict[str, Any]) -> s
     lost = Counter(_COMMENT.findall(body)) - Counter(_COMMENT.findall(edited))
     kept = [comment for comment in lost.elements() if comment not in edited]
     return header + edited + "".join(f"{comment}\n" for comment in kept)
+
+
+def with_dataset_comment(text: str, number: int, lines: Sequence[str]) -> str:
+    """Adds comment lines to a dataset's entry, unless it has the last of them already.
+
+    They follow its first setting, with the same indent. In another layout they end the document.
+    """
+    rows = text.removesuffix("\n").split("\n")
+    start, stop, at, indent = 0, len(rows), len(rows), 0
+    entries = (YAML().load(text).get("mixture") or {}).get("datasets")
+    entry = entries[number] if isinstance(entries, CommentedSeq) else None
+    if isinstance(entry, CommentedMap) and not entry.fa.flow_style() and _own_keys(entry):
+        first, column = entry.lc.key(_own_keys(entry)[0])
+        below = range(first + 1, len(rows))
+        # The first setting goes on for as long as its lines are indented further than its key.
+        start = at = next((n for n in below if rows[n][: column + 1].strip()), len(rows))
+        stop, indent = next((n for n in below if rows[n][:column].strip()), len(rows)), column
+    if any(row.lstrip("# ") == lines[-1] for row in rows[start:stop]):
+        return text
+    rows[at:at] = [f"{' ' * indent}# {line}" for line in lines]
+    return "\n".join(rows) + "\n"
 
 
 class _Document:

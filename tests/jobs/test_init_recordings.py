@@ -85,6 +85,34 @@ def test_check_suggests_what_the_files_hint_at_until_the_config_says_otherwise(t
     assert not ingest.check(kept).changes()
 
 
+@pytest.mark.parametrize("command", ["init", "check"])
+def test_jpegs_are_not_taken_as_bgr_until_the_user_says_so(tmp_path, command):
+    root, file = write_aloha(tmp_path / "d", LENGTHS, jpeg="padded"), tmp_path / "mix.yaml"
+    if command == "init":
+        result = command_here("init", root, LOCAL, "--out", file)
+    else:
+        streams = f"sample: {{streams: {{scene: {{source: {TOP}}}}}}}"
+        file.write_text(f"mixture:\n  datasets:\n  - path: {root}\n{streams}\n")
+        result = command_here("check", file, LOCAL, "--write")
+    assert result.exit_code == 0 and "Look at the pictures" in result.output
+    text, line = file.read_text(), f"pictures: {{{TOP}: {{channels: bgr}}}}"
+    command_here("check", file, LOCAL, "--write")
+    assert file.read_text() == text and text.count(f"# {line}") == 1
+    plain = [LOCAL, "sample.streams.*.normalize=null"]
+    stored = in_order(ingest.load_config(file, plain))
+    assert not ingest.load_config(file).mixture.datasets[0].pictures
+    file.write_text(text.replace(f"# {line}", line))
+    swapped = in_order(ingest.load_config(file, plain))["scene"]
+    np.testing.assert_array_equal(swapped, np.flip(np.asarray(stored["scene"]), -3))
+
+
+def test_pressing_enter_leaves_the_colours_of_jpegs_as_stored(tmp_path, typed):
+    root, out = write_aloha(tmp_path / "d", LENGTHS, jpeg="padded"), tmp_path / "mix.yaml"
+    typed += ["", "", ""]
+    command_here("init", root, LOCAL, "--out", out)
+    assert ingest.load_config(out).mixture.datasets[0].pictures[TOP].channels == "rgb"
+
+
 def test_at_a_terminal_check_asks_before_it_writes(tmp_path, typed):
     root = write_libero(tmp_path / "d", {"open the drawer": LENGTHS})
     file = saved(config_for(root, {"top": {"source": LIBERO}}, LOCAL), tmp_path)

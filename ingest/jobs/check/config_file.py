@@ -5,7 +5,8 @@ import os
 import re
 import stat
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ruamel.yaml import YAMLError
 from ingest.config import Config, as_config, parse_config
 from ingest.config.changes import Change, apply_changes, changes_between, settings_tree, value_at
 from ingest.config.load import is_config_file
-from ingest.config.yaml_edit import edit_yaml
+from ingest.config.yaml_edit import edit_yaml, with_dataset_comment
 from ingest.config.yaml_text import parse_yaml
 from ingest.errors import ConfigError, SetupError
 from ingest.storage.atomic import atomic_write
@@ -73,8 +74,7 @@ def require_writable(target: str | os.PathLike[str]) -> Path:
 
 def rewrite(target: str | os.PathLike[str], changes: Sequence[Change]) -> None:
     """Changes a config file atomically. It keeps its comments, encoding, line ends and mode."""
-    file = require_writable(target)
-    content = file.read_bytes()
+    content = require_writable(target).read_bytes()
     original, is_json = decode_text(content), Path(target).suffix.lower() == ".json"
     text = _LINE_END.sub("\n", original)
     parse = json.loads if is_json else parse_yaml
@@ -93,7 +93,28 @@ def rewrite(target: str | os.PathLike[str], changes: Sequence[Change]) -> None:
     except (ConfigError, YAMLError) as error:
         reason = error if isinstance(error, ConfigError) else "its layout cannot be kept"
         raise ConfigError(f"Cannot edit {target}: {reason}. {_BY_HAND}") from None
-    text = text.replace("\n", statistics.mode(_LINE_END.findall(original) or ["\n"]))
+    _replace(target, content, text)
+
+
+def add_comments(target: str | os.PathLike[str], comments: Mapping[int, Sequence[str]]) -> bool:
+    """Adds comment lines to datasets' entries, by number. Returns whether the file has changed."""
+    if not comments or Path(target).suffix.lower() == ".json":
+        return False
+    content = require_writable(target).read_bytes()
+    text = before = _LINE_END.sub("\n", decode_text(content))
+    with suppress(YAMLError):  # An unusual layout gets none. The report has the same advice.
+        for number, lines in comments.items():
+            text = with_dataset_comment(text, number, lines)
+        if text != before and parse_yaml(text) == parse_yaml(before):
+            _replace(target, content, text)
+            return True
+    return False
+
+
+def _replace(target: str | os.PathLike[str], content: bytes, text: str) -> None:
+    """Writes a text with the encoding and the line ends of the file's `content` so far."""
+    file, ends = require_writable(target), _LINE_END.findall(decode_text(content))
+    text = text.replace("\n", statistics.mode(ends or ["\n"]))
     try:
         with atomic_write(file) as new:
             # The mode is set first, since the file may hold secrets.

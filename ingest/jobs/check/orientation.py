@@ -1,6 +1,6 @@
 """Asks whether a raw recording's pictures are BGR or upside down, which few files say."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ Settings = dict[str, Any]  # A camera's entry in `pictures`.
 _TURNS: list[Settings] = [{"rotate": 180}, {"flip": "vertical"}, {"rotate": 90}, {"rotate": 270}]
 _TRIED_EPISODES = 4
 MAX_SHOWN = 12  # Cameras.
+REPORT_COMMAND = "`ingest check --report page.html`"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,28 @@ def suggest_pictures(dataset: DatasetEntry, report: DatasetReport) -> None:
             reason = dataset.source.picture_hints[key].reason
             message = f"{key!r} seems to need {as_text(settings)} in pictures, since {reason}."
             report.warnings.append(Fault(None, "metadata", message))
+    if doubted := maybe_bgr(dataset, report.unconfirmed_cameras):
+        message = colour_doubt(dataset, doubted, REPORT_COMMAND)
+        report.warnings.append(Fault(None, "metadata", f"{message} set channels: bgr in pictures."))
+
+
+def maybe_bgr(dataset: DatasetEntry, keys: Sequence[str]) -> dict[str, Settings]:
+    """Returns the entries of those cameras that some recorders store as BGR, without saying so.
+
+    Only a person can tell, so these are never applied unasked.
+    """
+    hints = {key: dataset.source.picture_hints.get(key) for key in keys}
+    doubted = (k for k, h in hints.items() if h and h.settings.channels and not h.is_stated)
+    return {key: {"channels": "bgr"} for key in doubted}
+
+
+def colour_doubt(dataset: DatasetEntry, keys: Collection[str], where: str) -> str:
+    """Returns the request to look at the cameras of `maybe_bgr`. The remedy has to follow it."""
+    reason = dataset.source.picture_hints[next(iter(keys))].reason
+    return (
+        f"{', '.join(keys)} may be BGR, since {reason}. Look at the pictures: {where} shows them. "
+        "If red and blue are swapped,"
+    )
 
 
 def set_pictures(dataset: DatasetEntry, report: DatasetReport, key: str, value: Settings) -> None:
@@ -106,5 +129,6 @@ def as_text(settings: Mapping[str, Any]) -> str:
 
 
 def _suggested(dataset: DatasetEntry, key: str) -> Settings:
+    """Returns the turn that the files state. An order of channels is either in force, or unsure."""
     hint = dataset.source.picture_hints.get(key)
-    return hint.settings.model_dump(exclude_defaults=True) if hint and not hint.is_stated else {}
+    return hint.settings.model_dump(exclude_defaults=True, exclude={"channels"}) if hint else {}

@@ -15,6 +15,10 @@ from ingest.config import Config
 Place = tuple[str, ...]
 
 
+class Setting(str):
+    """A comment that is a line of YAML, which takes effect once its `# ` is deleted."""
+
+
 @dataclass
 class Draft:
     """A config, and by place the paragraphs that are written above a setting."""

@@ -10,14 +10,17 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.datasets.recordings.source import RecordingSource
 from ingest.jobs.check.orientation import (
     MAX_SHOWN,
+    REPORT_COMMAND,
     CameraQuestion,
     Settings,
     as_text,
     camera_questions,
+    colour_doubt,
     draw_choices,
+    maybe_bgr,
     unconfirmed_cameras,
 )
-from ingest.jobs.init.draft import Draft, inline
+from ingest.jobs.init.draft import Draft, Setting, inline
 from ingest.storage.files import Store
 
 _EXAMPLE = {"channels": "bgr", "rotate": 180, "flip": "vertical"}
@@ -71,10 +74,14 @@ def add_pictures(
                 draft.notify(dataset.name, "pictures", text)
             else:
                 guessed.append(key)
-        where = "`ingest check --report page.html`"
+        where = REPORT_COMMAND
         if image and any(name == dataset.name for name, _ in shown):
             where = image.name
-        if guessed:
+        if doubted := maybe_bgr(dataset, guessed):
+            text = colour_doubt(dataset, doubted, where)
+            draft.notify(dataset.name, "pictures", f"{text} use the config's commented line.")
+            draft.comment(place, Setting(f"pictures: {inline(pictures | doubted)}"))
+        elif guessed:
             reason = f"the pictures are upright, with the right colours. {where} shows them."
             draft.guess(place, reason, [f"pictures: {inline({guessed[0]: _EXAMPLE})}"])
         settings[dataset.name] = {"pictures": pictures} if pictures else {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ingest.config.load import given_settings
-from ingest.jobs.init.draft import Draft, Place, inline
+from ingest.jobs.init.draft import Draft, Place, Setting, inline
 
 _WIDTH = 100
 _DATASET_KEYS = "path", "name", "fps", "task", "pictures", "sources", "rename"  # These come first.
@@ -61,7 +61,8 @@ def _comments(paragraphs: Sequence[str], indent: int) -> Iterator[str]:
     lead = f"{' ' * indent}# "
     for paragraph in paragraphs:
         text = "".join(letter if letter.isprintable() else " " for letter in paragraph)
-        is_alternative = text.startswith(" ")  # It stays on one line, to be copied.
+        # Such a one stays on one line, to be copied.
+        is_alternative = text.startswith(" ") or isinstance(paragraph, Setting)
         wrapped = textwrap.wrap(
             text, _WIDTH - len(lead), break_long_words=False, break_on_hyphens=False
         )
