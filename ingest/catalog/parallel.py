@@ -27,9 +27,13 @@ _ended: ContextVar[tuple[threading.Event, ...]] = ContextVar("ended", default=()
 _PER_RANK: Any = {"sample": {"transforms"}, "loader": {"seed", "batch_size"}, "train": True}
 
 
+def _is_remote(config: Config) -> bool:
+    return any(Store(dataset.path).is_remote for dataset in config.mixture.datasets)
+
+
 def io_map(config: Config) -> Callable[..., Iterator[Any]]:
     """Returns a `map` for reads. It uses threads for remote data, as they only slow a disk down."""
-    remote = any(Store(dataset.path).is_remote for dataset in config.mixture.datasets)
+    remote = _is_remote(config)
     threads = config.loader.read_threads or (32 if remote else 1)
     if remote:  # Arrow gives an S3 client only as many connections as it has I/O threads, or 25.
         pa.set_io_thread_count(max(threads, pa.io_thread_count()))
@@ -85,7 +89,8 @@ def shared_by_ranks(subject: Config | Catalog, work: Callable[[], T], *arguments
         finally:
             logger.removeFilter(note)
 
-    result, messages = once_per_node(run, key, config.loader.stall_timeout_s)
+    # A rank that is too late for local files finds them in the page cache.
+    result, messages = once_per_node(run, key, config.loader.stall_timeout_s, _is_remote(config))
     for level, message in () if has_run else messages:
         logger.log(level, "%s", message)
     return result

@@ -5,8 +5,9 @@ as they connect. The socket's name is in Linux's abstract namespace, so the kern
 that rank dies, and the result, which may hold credentials, is never in a file.
 
 A result must not be stale. So it goes only to ranks that were running when the work began, that ask
-from the same lines of code for the same n-th time, and that do so within a minute of its end. A
-rank that does not get it, for whatever reason, does the work itself. No rank waits for one to come.
+from the same lines of code for the same n-th time, and that do so before the first rank's call has
+returned. No barrier can then lie between the two calls. A rank that does not get the result, for
+whatever reason, does the work itself.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -32,13 +33,12 @@ from ingest.node_limits import stated_ranks_on_node
 T = TypeVar("T")
 # These variables are the same for all ranks of one run, and distinguish it from other runs.
 _RUN_IDS = "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID"
-_OFFER_S = 60.0
+_LINGER_S = 3.0
 _HEARTBEAT_S, _SILENCE_S = 0.5, 30.0  # A rank that is suspended or gone falls silent.
 _WORKING, _RESULT = b".", b"="
 _CREDENTIALS = struct.Struct("iII")  # Linux's struct ucred: pid, uid and gid.
-_MAX_OFFERS = 16  # Each holds a result, a socket and a thread.
 _asked: Counter[str] = Counter()
-_offers: "deque[_Offer]" = deque()
+_last_takers = math.inf  # How many took this rank's last result. It lingers for no more than that.
 
 
 def run_identity() -> object:
@@ -47,26 +47,29 @@ def run_identity() -> object:
     return run if any(run) else os.getppid()
 
 
-def once_per_node(work: Callable[[], T], key: Callable[[], object], timeout_s: float) -> T:
+def once_per_node(
+    work: Callable[[], T], key: Callable[[], object], timeout_s: float, lingers: bool
+) -> T:
     """Returns the result of `work`, from another rank of this node if one has it.
 
     Args:
         work: A function without side effects. Its errors are not shared.
         key: Returns all that the result depends on. It is compared by its `repr`.
         timeout_s: How long to wait for a rank that is still at work.
+        lingers: Whether a rank that has done the work waits a few seconds for the others to ask.
     """
     ranks = stated_ranks_on_node(os.environ) or (math.inf if "MASTER_PORT" in os.environ else 1)
     if ranks == 1 or sys.platform != "linux":
         return work()
     name = _socket_name(key())
     try:
-        offer = _Offer(name, ranks - 1)
+        offer = _Offer(name)
     except OSError:  # Another rank has the name.
         with suppress(Exception):  # Unpickling may raise anything.
             received: T = _receive(name, timeout_s)
             return received
     else:
-        return offer.run(work)
+        return offer.run(work, ranks - 1 if lingers else 0)
     return work()
 
 
@@ -80,46 +83,51 @@ def _socket_name(key: object) -> str:
 
 
 class _Offer:
-    """A result that this rank makes, and serves from threads until all `others` have it."""
+    """A result that this rank makes, and that threads send to the ranks that ask meanwhile."""
 
-    def __init__(self, name: str, others: float) -> None:
+    def __init__(self, name: str) -> None:
         self._listener = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-        self._listener.settimeout(_HEARTBEAT_S)
-        self._others, self.expiry = others, math.inf
+        self._listener.settimeout(None)
         self._pickled: bytes | None = None
-        self._is_done = threading.Event()
+        self._is_done, self._arrival, self._takers = threading.Event(), threading.Condition(), 0
 
-    def run(self, work: Callable[[], T]) -> T:
-        """Does the work. If that fails, or its result cannot be pickled, nobody gets anything."""
-        _offers.append(self)
-        if len(_offers) > _MAX_OFFERS:
-            _offers.popleft().expiry = 0
-        threading.Thread(target=self._serve, name="ingest-share", daemon=True).start()
-        try:
-            result = work()
-            with suppress(Exception):
-                self._pickled = cloudpickle.dumps(result)
-            return result
-        finally:
-            self.expiry = time.monotonic() + _OFFER_S if self._pickled else 0
-            self._is_done.set()
+    def run(self, work: Callable[[], T], others: float) -> T:
+        """Does the work, and lingers for so many `others`. They get nothing if it fails."""
+        global _last_takers
+        server = threading.Thread(target=self._serve, name="ingest-share", daemon=True)
+        with self._listener:
+            server.start()
+            try:
+                result = work()
+                with suppress(Exception):
+                    self._pickled = cloudpickle.dumps(result)
+                self._is_done.set()
+                if others and self._pickled:
+                    expected = min(others, _last_takers)
+                    with self._arrival:
+                        self._arrival.wait_for(lambda: self._takers >= expected, _LINGER_S)
+                    _last_takers = self._takers
+                return result
+            finally:
+                self._is_done.set()
+                with suppress(OSError):  # This ends `accept`, though a forked child has the socket.
+                    self._listener.shutdown(socket.SHUT_RDWR)
+                server.join(_HEARTBEAT_S)
 
     def _serve(self) -> None:
-        with self._listener, suppress(OSError, RuntimeError, psutil.Error):
+        with suppress(OSError, RuntimeError, psutil.Error):
             # A thread's start is on the same clock as a process's, unlike `time.time()`.
             began = psutil.Process(threading.get_native_id()).create_time()
-            while self._others and time.monotonic() < self.expiry:
-                with suppress(TimeoutError):
-                    connection, _ = self._listener.accept()
-                    if _peer_start(connection) > began or time.monotonic() >= self.expiry:
-                        connection.close()
-                        continue
-                    self._others -= 1
-                    # This is no daemon, so that a rank that exits now still finishes sending.
-                    threading.Thread(target=self._send, args=[connection], daemon=False).start()
-            self._listener.shutdown(socket.SHUT_RDWR)  # A forked child has the socket too.
-        with suppress(ValueError):
-            _offers.remove(self)
+            while True:
+                connection, _ = self._listener.accept()
+                if _peer_start(connection) > began:
+                    connection.close()
+                    continue
+                # This is no daemon, so that a rank that exits now still finishes sending.
+                threading.Thread(target=self._send, args=[connection], daemon=False).start()
+                with self._arrival:
+                    self._takers += 1
+                    self._arrival.notify()
 
     def _send(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):

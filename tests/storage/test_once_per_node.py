@@ -47,13 +47,14 @@ class Job:
 def run_rank(rank, variables, barrier, results, function, arguments):
     os.environ.update(variables)
     barrier.wait()
+    sharing._LINGER_S = 30  # A loaded machine may delay a rank.
     time.sleep(0.02)  # Processes' start times are in hundredths of a second.
     results.put((rank, function(rank, barrier, *arguments)))
     time.sleep(60)
 
 
 def shared(work, key="key", timeout_s=30):
-    return sharing.once_per_node(work, lambda: key, timeout_s)
+    return sharing.once_per_node(work, lambda: key, timeout_s, True)
 
 
 def open_in_every_way(rank, barrier, config):
@@ -113,29 +114,37 @@ def frames_while_growing(rank, barrier, config, root, larger):
         replace(source)
         found.append(ingest.describe(config)["frames"])
         barrier.wait()
+    for turn, source in enumerate(reversed(larger)):  # Each rank's first call of this line.
+        replace(source)
+        if turn == rank:
+            found.append(ingest.describe(config)["frames"])
+        barrier.wait()
     return found
 
 
 def test_each_opening_sees_the_dataset_as_it_is_then(tmp_path):
     root, *larger = (write_marked(tmp_path / str(n), [5] * n) for n in (1, 2, 3))
     job = Job(frames_while_growing, config_for(root, NUMBERS), root, larger)
-    assert job.results() == [[10, 15]] * 3
+    assert job.results() == [[10, 15, 15], [10, 15, 10], [10, 15]]
 
 
 def read_file(rank, barrier, path):
-    text = shared(path.read_text)
-    path.with_suffix(".read").touch()
-    return text
+    def work():
+        text = path.read_text()
+        path.with_suffix(".read").touch()
+        return text
+
+    return shared(work)
 
 
 def test_a_later_run_takes_nothing_from_a_rank_that_is_left_over(tmp_path):
     (path := tmp_path / "info").write_text("old")
-    earlier = Job(read_file, path, ranks=1, local_ranks=2)
+    earlier = Job(read_file, path, ranks=1, local_ranks=2)  # It lingers for its other rank.
     wait_until(path.with_suffix(".read").exists)
     path.write_text("new")
     time.sleep(0.02)
     assert Job(read_file, path, ranks=1, local_ranks=2).results() == ["new"]
-    assert earlier.results() == ["old"]
+    earlier.ranks[0].kill()
 
 
 def first_rank_has_trouble(rank, barrier, trouble):
@@ -178,7 +187,9 @@ def test_the_others_do_the_work_if_the_first_rank_cannot(trouble, expected):
 
 
 def workers_by_key(rank, barrier):
-    return [shared(lambda: rank, key) for key in ("same", rank)]
+    same = shared(lambda: rank)
+    sharing._LINGER_S = 0.2
+    return same, shared(lambda: rank, rank)
 
 
 def test_only_equal_keys_share_a_result():
@@ -186,11 +197,15 @@ def test_only_equal_keys_share_a_result():
     assert len(set(same)) == 1 and own == (0, 1, 2)
 
 
-def late_rank(rank, barrier):
-    sharing._OFFER_S = 0.1
-    time.sleep(0.4 * rank)
-    return shared(lambda: rank)
+def take_turns(rank, barrier):
+    sharing._LINGER_S, found = 0.2, []
+    for turn in range(40):
+        if turn % 2 == rank:
+            found.append(shared(lambda: turn))  # noqa: B023
+        barrier.wait()
+    return found, sharing._last_takers
 
 
-def test_a_result_expires():
-    assert Job(late_rank, ranks=2).results() == [0, 1]
+def test_ranks_that_take_turns_share_nothing_and_stop_lingering():
+    expected = [(list(range(rank, 40, 2)), 0) for rank in (0, 1)]
+    assert Job(take_turns, ranks=2).results() == expected
