@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,8 @@ model = DistributedDataParallel(torch.nn.Linear(inputs, outputs).to(device))
 optimizer = torch.optim.AdamW(model.parameters())
 
 with ingest.loader(config, device=device) as loader:
-    parts, step = {"model": model, "optimizer": optimizer, "data": loader}, 0
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "data": loader}
+    step = 0
     if path.exists():
         saved = torch.load(path, map_location="cpu")
         step = saved["step"]
