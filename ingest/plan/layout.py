@@ -75,7 +75,11 @@ def _choose_shards(catalog: Catalog, previous: DataState | None, ranks: Ranks | 
 def _assign(ranks: Ranks, shards: int, width: int, previous: DataState | None) -> Columns:
     nodes = ranks.nodes if shards > 1 else None
     nodes = nodes or [Node((rank,)) for rank in range(ranks.world_size)]
-    if shards > 1 and previous and previous.deal and not any(node.holds for node in nodes):
+    if shards > 1 and previous and previous.deal:
         before = previous.deal.columns
-        nodes = [replace(node, holds=holding(before, node.ranks, shards)) for node in nodes]
+        had = [replace(node, holds=holding(before, node.ranks, shards)) for node in nodes]
+        nodes = nodes if any(node.holds for node in nodes) else had
+        shape = len(before), previous.mix.columns, previous.mix.shards
+        if shape == (ranks.world_size, ranks.world_size * width, shards) and list(nodes) == had:
+            return before  # Assigning them anew could swap columns, and so change a rank's batches.
     return assign_columns(nodes, shards, width)

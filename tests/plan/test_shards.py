@@ -177,6 +177,20 @@ def test_the_other_nodes_keep_their_frames_when_one_is_lost_and_when_one_joins(r
         assert len(episodes(own) - had[old]) <= 2
 
 
+@pytest.mark.parametrize("has_caches", [False, True])
+def test_a_resume_on_the_same_ranks_leaves_each_its_batches(roots, has_caches):
+    def job(ranks, state, nodes=None):
+        settings = {"shards": 8, "batch_size": 16, "strict_batch_order": True}
+        return Job([roots["many"]], [2], ranks, state, nodes, **settings)
+
+    state = None
+    for ranks in 3, 5, 7, 6:
+        (first := job(ranks, state)).take(32)
+        state = first.state()
+        nodes = [Node((rank,), first.plan.holding([rank])) for rank in range(ranks)]
+        assert job(ranks, state, nodes if has_caches else None).take(32) == first.take(32)
+
+
 def test_unlike_nodes_get_whole_shards_and_a_later_run_the_nearest():
     nodes = [Node((0, 2, 3, 4)), Node((1, 5))]
     assert default_shards(nodes) == 3 and default_shards([Node(tuple(range(8))), Node((8,))]) == 2
