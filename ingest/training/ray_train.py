@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -77,6 +78,7 @@ class RayTrainers:
             "config": config,
             "validation": validation.config,
             "description": job.description,
+            "local_datasets": [d.path for d in config.mixture.datasets if os.path.exists(d.path)],
             "saved": saved,  # The weights come from this checkpoint, even if a newer one appears.
             "micro_batches": math.ceil(batch_size / job.config.loader.batch_size),
         }

@@ -1,4 +1,4 @@
-"""Restarts, and training with fewer trainers. tests/hosts has both on a cluster."""
+"""Restarts, and training on other nodes than before. tests/hosts has both on a cluster."""
 
 import os
 import signal
@@ -63,6 +63,17 @@ def test_fewer_trainers_keep_the_global_batch(config, workers, batch_size):
 def test_min_workers_is_at_most_workers(config):
     with pytest.raises(ingest.ConfigError, match="has min_workers: 3, but only 2 workers"):
         config.replace({"train.workers": 2, "train.min_workers": 3})
+
+
+def test_a_node_that_lacks_the_run_or_a_dataset_says_so(config, marked, tmp_path):
+    from ingest.training.ray_worker import require_on_this_node
+
+    with pytest.raises(ingest.SetupError, match=r"cannot see .* Put train\.run_dir on a disk"):
+        require_on_this_node(config, [])
+    (tmp_path / "config.json").touch()
+    require_on_this_node(config, [str(marked)])
+    with pytest.raises(ingest.SetupError, match=r"cannot see the dataset .*absent\. Copy it"):
+        require_on_this_node(config, [str(marked), str(tmp_path / "absent")])
 
 
 class Regression(torch.nn.Linear):
