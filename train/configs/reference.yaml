@@ -265,8 +265,8 @@ loader:
   # How many times each frame is delivered in an epoch, unless its weight is 0. Null makes the
   # stream endless.
   passes: null
-  # True gives the same batches on every run, and the same global batches on any number of ranks. A
-  # slow block then holds up those behind it.
+  # True gives the same batches on every run, and with one shards the same global batches on any
+  # number of ranks. A slow block then holds up those behind it.
   strict_batch_order: false
   # Into how many fixed parts the frames are divided, so that each node reads and caches only its
   # own. Null uses one for each node at the run's first start. A resumed run keeps its number.
