@@ -9,5 +9,4 @@ a chunk unpacks to or reports a missing one, and both take longer to find a fram
     frames.py    Turns a camera's rows into pictures, when they are due to be drawn.
     tasks.py     Finds an episode's instructions.
     source.py    `ArraySource`, the base class of both sources.
-    symlinks.py  Refuses a file that lies outside the dataset.
 """

@@ -29,7 +29,7 @@ class ArraySource(RecordingSource):
         sparse: The features whose chunks, where they are not stored, stand for the fill value.
         white: The value of white in pictures of floats. None tells 1 from 255 by some frames.
         trim: Whether to ignore the rows that an array has past the last step.
-        follow_symlinks: Whether links may lead outside the dataset.
+        follow_symlinks: Whether links within a Zarr store may lead outside it.
     """
 
     def __init__(

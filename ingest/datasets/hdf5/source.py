@@ -15,7 +15,6 @@ from ingest.config import PictureConfig
 from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import as_text, is_camera
 from ingest.datasets.chunked.source import ArraySource
-from ingest.datasets.chunked.symlinks import require_inside
 from ingest.datasets.chunked.tasks import numbered, stated_task
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
@@ -56,7 +55,7 @@ class Hdf5Source(ArraySource):
     def describe(self, files: FileCache) -> Description:
         self._file_names: list[str] | None = self.list_files()
         survey = Survey(self.sparse)
-        survey.sample(self._file_names, partial(self._checked_file, files))
+        survey.sample(self._file_names, partial(self.file, files))
         features, facts = survey.features(), survey.facts
         self._convention, hints = facts.get(_CONVENTION), {}
         recorder = "Mobile ALOHA" if facts.get("compress") else None
@@ -78,17 +77,15 @@ class Hdf5Source(ArraySource):
     def list_episodes(self, files: FileCache, cameras: Collection[Feature]) -> list[Recording]:
         # The workers get this source, and have no use for the names.
         names, self._file_names = self._file_names or self.list_files(), None
-        outside = {name: error for name in names if (error := self._link_error(name))}
-        summaries = self.summaries(files, [name for name in names if name not in outside])
         listed: list[Recording] = []
         places: dict[tuple[str, str], int] = {}  # Each distinct group, with the key of its tasks.
-        for name in names:
-            summary = outside.get(name) or next(summaries)
+        for name, summary in zip(names, self.summaries(files, names), strict=True):
             if isinstance(summary, DataError):
                 summary = {"facts": {}, "masks": {}, "episodes": [{"fault": str(summary)}]}
             for entry, recording in self._recordings(name, summary):
                 place = entry.get("group", ""), entry.get("task_key", "")
-                listed.append(replace(recording, part=places.setdefault(place, len(places))))
+                part = places.setdefault(place, len(places))
+                listed.append(replace(recording, part=part, name=place[0]))
         self._groups, self._task_keys = (pa.array([p[at] for p in places]) for at in (0, 1))
         self._cameras = tuple(camera.key for camera in cameras)
         masks = {key: False for r in listed for key in r.facts if key.startswith("mask_")}
@@ -175,19 +172,6 @@ class Hdf5Source(ArraySource):
                 except DataError as error:
                     arrays[key] = error.with_context("")
         return _Arrays(arrays)
-
-    def _link_error(self, name: str) -> DataError | None:
-        try:
-            if not self.follows_symlinks:
-                require_inside(self.store, name)
-        except DataError as error:
-            return error
-        return None
-
-    def _checked_file(self, files: FileCache, name: str) -> File:
-        if error := self._link_error(name):
-            raise error
-        return self.file(files, name)
 
 
 def _differ(rate: float, other: float) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.fs as pafs
 import xxhash
 from numpy.typing import NDArray
 
@@ -61,6 +63,7 @@ class Recording:
     tasks: Sequence[str] = ()  # Its distinct instructions.
     facts: Mapping[str, Any] = field(default_factory=dict)  # For expressions, such as `where`.
     fault: str | None = None  # Why it cannot be read, with the file and the remedy.
+    name: str = ""  # Its own name in the file, if it has one, such as an HDF5 group's.
 
 
 @dataclass(frozen=True)
@@ -211,7 +214,8 @@ class RecordingSource(DatasetSource):
         if self.store.info().is_file:
             return [""]
         ends = layouts.SUFFIXES[self.format]
-        if names := [n for n in self.store.files_under("") if n.lower().endswith(ends)]:
+        found = self.store.files_under("") + _broken_links(self.store)
+        if names := [name for name in found if name.lower().endswith(ends)]:
             return layouts.in_natural_order(names)
         raise DataError(f"{self.store.location} holds no {ends[0]} file. Correct path or format.")
 
@@ -272,12 +276,28 @@ class RecordingSource(DatasetSource):
         scan_once(FileCache(self.loader), File(self.store, name), self._scan_key(), self.scan)
 
 
+def _broken_links(store: Store) -> list[str]:
+    """Lists the symbolic links to files that are gone, which a listing omits."""
+
+    def below(folder: str) -> Iterator[str]:
+        with store.translate_errors(folder), os.scandir(store.path(folder)) as found:
+            entries = [entry for entry in found if not entry.name.startswith(".")]
+        for entry in entries:
+            if entry.is_dir():
+                yield from below(posixpath.join(folder, entry.name))
+            elif entry.is_symlink() and not os.path.exists(entry):
+                yield posixpath.join(folder, entry.name)
+
+    return list(below("")) if isinstance(store.filesystem, pafs.LocalFileSystem) else []
+
+
 def _identities(listed: Iterable[Recording]) -> Iterator[int]:
-    """Hashes each episode's file name and its place in that file. Data states depend on this."""
+    """Hashes each episode's file, and its name and place in that. Data states depend on this."""
     earlier = Counter[str]()
     for recording in listed:
         earlier[recording.file] += 1
-        yield xxhash.xxh3_64_intdigest(os.fsencode(recording.file), earlier[recording.file]) >> 1
+        path = f"{recording.file}/{recording.name}" if recording.name else recording.file
+        yield xxhash.xxh3_64_intdigest(os.fsencode(path), earlier[recording.file]) >> 1
 
 
 def _compressed(table: pa.Table) -> bytes:

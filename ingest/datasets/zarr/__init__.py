@@ -3,6 +3,7 @@
 Each array below data/ has all episodes end to end, and meta/episode_ends has their running totals.
 
     members.py   The files of a buffer, and how they are read from a folder.
+    symlinks.py  Refuses a file that lies outside that folder.
     archive.py   How they are read from a zip file.
     metadata.py  Parses an array's metadata.
     arrays.py    Locates an array's chunks.

@@ -14,8 +14,8 @@ from ingest.arrays import Ints
 from ingest.config import limits
 from ingest.datasets.chunked.array import Piece, read_pieces
 from ingest.datasets.chunked.codecs import run_steps
-from ingest.datasets.chunked.symlinks import require_inside
 from ingest.datasets.file_cache import FileCache
+from ingest.datasets.zarr.symlinks import require_inside
 from ingest.errors import DataError
 from ingest.storage.files import Store, changed_in_use
 
@@ -123,7 +123,7 @@ class Folder(Members):
         """Resolves a whole path only where it must, since a frame may cost less than that."""
         folder = posixpath.dirname(name)
         if folder not in self._inside or os.path.islink(self._store.path(name)):
-            require_inside(self._store, name)
+            require_inside(self._store, self._root, name)
             if "." in posixpath.basename(name):  # Otherwise each chunk may have its own folder.
-                require_inside(self._store, folder)
+                require_inside(self._store, self._root, folder)
                 self._inside.add(folder)

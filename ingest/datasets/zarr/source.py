@@ -13,7 +13,6 @@ from ingest.arrays import Ints
 from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import Declaration, declare, undeliverable, unreadable
 from ingest.datasets.chunked.source import ArraySource
-from ingest.datasets.chunked.symlinks import require_inside
 from ingest.datasets.chunked.tasks import TASK_NAMES, distinct, numbered, stated_task
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
@@ -47,7 +46,6 @@ class ZarrSource(ArraySource, VideoFileSource):
             names = [entry.base_name for entry in self.store.entries()]
             self._root = layouts.zarr_root(self.store, names) or ""
             self._is_zip = self._root.endswith(".zip")
-        self._require_inside(self._root)
         self._buffer = buffer = Buffer.read(files, self._members(files))
         self._stocks: dict[str, Stock] = {}
         if buffer.ends[-1] < buffer.rows and not self.trims:
@@ -121,10 +119,6 @@ class ZarrSource(ArraySource, VideoFileSource):
         name = videos.video_name(episode_slot, key)
         return VideoPlace(name, 0, int(self.episodes.length[episode_slot]))
 
-    def open_video(self, name: str, files: FileCache | None = None) -> File:
-        self._require_inside(name)
-        return super().open_video(name, files)
-
     def pictures(
         self, files: FileCache, episode_slot: int, camera: Feature, frames: Ints
     ) -> Pictures:
@@ -158,10 +152,6 @@ class ZarrSource(ArraySource, VideoFileSource):
         if self._is_zip:
             return Archive(self.file(files, self._root), self.scanned(files, self._root))
         return Folder(files, self.store, self._root, self.follows_symlinks)
-
-    def _require_inside(self, name: str) -> None:
-        if not self.follows_symlinks:
-            require_inside(self.store, name)
 
     def _bare_array(self, files: FileCache, key: str, stock: Stock | None = None) -> ZarrArray:
         is_sparse = key in self.sparse or bool(stock and stock.is_left_out)

@@ -2,11 +2,13 @@
 
 import os
 import zlib
+from contextlib import closing
 
 import h5py
 import numpy as np
 import pytest
 
+import ingest
 from ingest.datasets.file_cache import FileCache
 from ingest.errors import ConfigError, DataError
 from tests.datasets.chunked.support import LENGTHS, assert_refused, assert_right, config_of, opened
@@ -152,10 +154,24 @@ def test_nothing_is_read_from_another_file(root, tmp_path, kind):
     assert_right(config_of(path, None), [9])
 
 
-def test_a_symbolic_link(root, tmp_path):
-    (path := root / "episode_1.hdf5").symlink_to(path.rename(tmp_path / "outside.hdf5"))
-    assert_refused(config_of(root, TOP), 1, "episode_1.hdf5", "follow_symlinks")
-    assert_right(config_of(root, TOP, format_args={"follow_symlinks": True}))
+def test_a_symbolic_link_is_followed_and_a_broken_one_keeps_its_number(root, tmp_path):
+    (path := root / "episode_1.hdf5").symlink_to(target := path.rename(tmp_path / "outside.hdf5"))
+    assert_right(config_of(root, TOP))
+    target.unlink()
+    assert_refused(config_of(root, TOP), 1, "episode_1.hdf5")
+
+
+def test_a_resume_refuses_demos_of_one_length_that_were_renumbered(tmp_path):
+    hdf5.write_robomimic(path := tmp_path / "a.hdf5", [8, 8, 8])
+    config = config_of(path, VIEW, "actions").replace({"loader.decode_workers": 0})
+    with closing(ingest.loader(config)) as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    with h5py.File(path, "r+") as file:
+        file.move("data/demo_0", "data/demo_3")
+    with pytest.raises(ConfigError, match="has changed"), closing(ingest.loader(config)) as loader:
+        loader.load_state_dict(state)
+        next(iter(loader))
 
 
 def test_files_of_unlike_rates(tmp_path):

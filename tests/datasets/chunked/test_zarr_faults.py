@@ -169,6 +169,12 @@ def test_sizes_over_the_limits(root):
         in_order(config_of(root, None, "state"))
 
 
+def test_a_link_to_a_whole_buffer_is_followed(root, tmp_path):
+    (tmp_path / "subset").mkdir()
+    (tmp_path / "subset/replay_buffer.zarr").symlink_to(root)
+    assert_right(config_of(tmp_path / "subset", "img"))
+
+
 def test_a_symbolic_link_or_a_zip_path_that_leads_outside(root, tmp_path):
     (path := root / ONLY_ROW).symlink_to(path.rename(outside := tmp_path / "outside"))
     assert_refused(config_of(root, "img"), 2, ONLY_ROW, "follow_symlinks")

@@ -1,4 +1,4 @@
-"""Refuses a dataset's file that a symbolic link leads outside the dataset."""
+"""Refuses a file of a Zarr store that a symbolic link leads outside the store."""
 
 import os
 import re
@@ -7,15 +7,15 @@ from ingest.errors import DataError
 from ingest.storage.files import Store
 
 
-def require_inside(store: Store, name: str) -> None:
-    """Raises if `name` lies outside `store`, other than in blobs/ of the Hub's cache."""
+def require_inside(store: Store, folder: str, name: str) -> None:
+    """Raises if `name` lies outside `folder`, other than in blobs/ of the Hub's cache."""
     if store.is_remote:
         return
-    root = os.path.join(os.path.realpath(store.path()), "")
+    root = os.path.join(os.path.realpath(store.path(folder)), "")
     blobs = re.sub("/snapshots/[0-9a-f]{40}/.*", "/blobs/", root)
     if not os.path.join(os.path.realpath(store.path(name)), "").startswith((root, blobs)):
         raise DataError(
-            f"A symbolic link leads {store.label(name)} outside the dataset. Replace the link with "
+            f"A symbolic link leads {store.label(name)} outside its store. Replace the link with "
             "the file, as `cp -rL` does. If you made the link, set format_args: "
             "{follow_symlinks: true} on this dataset."
         )
