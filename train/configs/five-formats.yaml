@@ -10,8 +10,8 @@ mixture:
       fps: 50
       task: fold the towel
       sources: {top: observations/images/top, state: observations/qpos}
-      pictures:
-        observations/images/top: {channels: bgr}
+      # Look at the pictures, with `ingest check --report page.html`. If red and blue are swapped:
+      # pictures: {observations/images/top: {channels: bgr}}
     - path: data/bags # ROS 2 bags, one for each episode
       weight: 2
       fps: 30
