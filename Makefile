@@ -62,7 +62,7 @@ endif
 	$(BIN)/python -m tests.bench.compare $(ARGS)
 
 bench-all: bench
-	for part in memory growth curation stalls shuffle soak sync sample_log; do $(BIN)/python -m tests.bench.$$part || exit; done
+	for part in formats shards scale memory growth curation stalls shuffle soak sync sample_log; do $(BIN)/python -m tests.bench.$$part || exit; done
 
 install: ffmpeg .venv/installed
 

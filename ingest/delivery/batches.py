@@ -16,7 +16,7 @@ from ingest.delivery.sample_log.log import SampleLog
 from ingest.delivery.stats import Stats
 from ingest.errors import ConfigError
 from ingest.plan.ranges import Ranges
-from ingest.plan.shards import RankShard
+from ingest.plan.rank_shard import RankShard
 from ingest.samples.block import BlockSource
 from ingest.samples.describe import summary_line
 from ingest.samples.pipeline import Pipeline

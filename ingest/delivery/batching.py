@@ -11,7 +11,7 @@ import numpy as np
 from ingest.arrays import Ints
 from ingest.delivery.collate import Batch, Collate, Collator
 from ingest.delivery.receipts import Receipt
-from ingest.plan.shards import RankShard
+from ingest.plan.rank_shard import RankShard
 from ingest.samples.block import Block
 from ingest.samples.checksums import BEFORE_MAP, sample_checksums
 from ingest.samples.numbers.transforms import Values

@@ -23,7 +23,7 @@ from ingest.delivery.stats import Stats
 from ingest.errors import ConfigError, GraphExhaustedError
 from ingest.plan.commits import with_commits
 from ingest.plan.ranges import Ranges
-from ingest.plan.shards import RankShard
+from ingest.plan.rank_shard import RankShard
 from ingest.plan.state import LoaderState, SavedState
 from ingest.plan.state_io import read_loader_state, read_state
 from ingest.plan.work import PlannedWork

@@ -6,7 +6,7 @@ import numpy as np
 
 from ingest.arrays import Ints
 from ingest.plan.ranges import Ranges, as_pairs
-from ingest.plan.shards import Progress, RankShard
+from ingest.plan.rank_shard import Progress, RankShard
 from ingest.plan.state import DataState
 
 

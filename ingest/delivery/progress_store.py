@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from ingest.plan.shards import Progress
+from ingest.plan.rank_shard import Progress
 
 logger = logging.getLogger("ingest")
 _HISTORY = 512  # Batches that a rank may be ahead, as under gradient accumulation.

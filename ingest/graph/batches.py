@@ -18,7 +18,7 @@ from ingest.graph import execution, metrics, owned
 from ingest.graph.build import Graph
 from ingest.graph.loader import start_blocks
 from ingest.graph.origin import ORIGIN, SHARDED_BY_DATA_CONFIG, StreamDataset, without_origin
-from ingest.plan.shards import RankShard
+from ingest.plan.rank_shard import RankShard
 from ingest.plan.work import PlannedWork, SamplerWork, Work
 from ingest.samples.block import Block, BlockSource
 from ingest.samples.memory import MemoryPlan

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ingest.arrays import Ints
 from ingest.plan.ranges import Ranges
+from ingest.plan.rank_shard import RankShard
 from ingest.plan.samplers import SamplerIndices
-from ingest.plan.shards import RankShard
 
 # The trainer waits for a sampler's first block, since nothing can be prefetched before the sampler
 # has run. So the first blocks are split into this many parts, until the workers are a whole block

@@ -19,8 +19,8 @@ from ingest.plan.matching import saved_selection
 from ingest.plan.placement import Node
 from ingest.plan.plan import Plan, Samples, epoch_seed
 from ingest.plan.ranges import Ranges
+from ingest.plan.rank_shard import RankShard
 from ingest.plan.samplers import Sampler, SamplerIndices
-from ingest.plan.shards import RankShard
 from ingest.plan.state import SavedState
 from ingest.plan.state_io import read_state
 from ingest.plan.work import BlockSpec, PlannedWork, Tasks, Work

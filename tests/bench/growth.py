@@ -19,7 +19,7 @@ from ingest.graph.worker import ReadAndDecode
 from ingest.jobs.write.meta import Entry, video_feature, write_meta
 from ingest.plan.plan import Plan
 from ingest.plan.ranges import Ranges
-from ingest.plan.shards import RankShard
+from ingest.plan.rank_shard import RankShard
 from ingest.plan.work import PlannedWork, Tasks
 from ingest.storage.files import Store
 from tests.bench import processes, workloads

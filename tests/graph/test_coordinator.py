@@ -10,8 +10,8 @@ from ingest.graph.coordinator import Coordinator
 from ingest.graph.messages import Event, ExecutionKey
 from ingest.graph.tracker import BlockTracker
 from ingest.plan.ranges import Ranges
+from ingest.plan.rank_shard import RankShard
 from ingest.plan.samplers import SamplerIndices
-from ingest.plan.shards import RankShard
 from ingest.plan.work import PlannedWork, SamplerWork, Tasks
 
 ENDLESS = PlannedWork(RankShard(10, None, Ranges()))

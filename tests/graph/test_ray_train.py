@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 
 import ingest
 from ingest.plan.ranges import Ranges
-from ingest.plan.shards import RankShard
+from ingest.plan.rank_shard import RankShard
 from tests.support import (
     NUMBERS,
     TOP,

@@ -11,7 +11,7 @@ from ingest.catalog import open_catalog
 from ingest.hashing import hash64, permute
 from ingest.plan.plan import Plan
 from ingest.plan.ranges import Ranges
-from ingest.plan.shards import RankShard
+from ingest.plan.rank_shard import RankShard
 from ingest.plan.state_io import read_state
 from tests.bench.growth import write_metadata
 from tests.support import TOP, config_for

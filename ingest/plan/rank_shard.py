@@ -1,5 +1,7 @@
 """Cuts the plan into blocks, and deals them to the ranks.
 
+A rank's *shard* is meant as in Ray Train. For those of `loader.shards`, see `sharded_mixer`.
+
 Each *round* has one block for each rank. The last round of a finite plan is divided evenly, so that
 all ranks can get the same number of batches. With 29 positions, two ranks and blocks of 8:
 
