@@ -117,6 +117,7 @@ def test_four_real_robots_train_through_an_outage(data, s3, cluster):
     wait_until(lambda: s3.store("robots").exists("piper/meta/info.json"))
     run_dir, direct = bucket / "runs/four-robots", json.dumps(s3.options())
     options = [f"mixture.storage_options={direct}", "train.steps=80"]
+    options.append("loader.cache_dir_gb=0.001")  # Without the files cached, the run must wait.
     # Small pictures make the policy's steps cheap.
     options += [f"sample.streams.{camera}.size=[64, 64]" for camera in ("top", "wrist")]
     assert command_here("stats", path, *options, "loader.decode_workers=0").exit_code == 0

@@ -10,8 +10,6 @@ from ray.train.torch import TorchTrainer
 from torch.utils.data import DistributedSampler
 
 import ingest
-from ingest.plan.ranges import Ranges
-from ingest.plan.rank_shard import RankShard
 from tests.support import (
     NUMBERS,
     TOP,
@@ -94,13 +92,10 @@ def test_a_sampler_for_one_rank_is_refused(marked):
         ingest.data_config(config).configure({"train": stream}, 2, None, None)
 
 
-def test_strict_order_gives_each_rank_its_shard_of_the_plan_in_order(found, marked):
+def test_strict_order_gives_each_rank_its_half_of_every_global_batch(found, marked):
     order = samples(config_for(marked, NUMBERS, passes=3))["index"].tolist()
-    for rank, batches in enumerate(found["strict"]):
-        shard = RankShard(48, 900, Ranges(), 16, rank, 2)
-        assert np.concatenate(batches).tolist() == [
-            index for start, stop in shard for index in order[start:stop]
-        ]
+    steps = [np.concatenate(step).tolist() for step in zip(*found["strict"], strict=True)]
+    assert steps == [order[start : start + 64] for start in range(0, 900, 64)]
 
 
 class PartlyDefault(ray.train.DataConfig):
