@@ -60,7 +60,7 @@ GIVEN = [7 * number % 300 for number in range(200)]
 def found(marked, tmp_path_factory, cluster):
     """One run reads all three streams, since starting trainers is slow."""
     config = config_for({"path": marked, "drop_last": 1}, {TOP: {}}, passes=1, batch_size=16)
-    loader = {"passes": 3, "strict_batch_order": True, "block_size": 48}
+    loader = {"passes": 3, "strict_batch_order": True, "block_size": 48, "batch_size": 16}
     strict = config_for(marked, NUMBERS, "sample.hook=tests.plugins:dawdle", **loader)
     datasets = {
         "train": ingest.stream(config),
@@ -95,7 +95,7 @@ def test_a_sampler_for_one_rank_is_refused(marked):
 def test_strict_order_gives_each_rank_its_half_of_every_global_batch(found, marked):
     order = samples(config_for(marked, NUMBERS, passes=3))["index"].tolist()
     steps = [np.concatenate(step).tolist() for step in zip(*found["strict"], strict=True)]
-    assert steps == [order[start : start + 64] for start in range(0, 900, 64)]
+    assert steps == [order[start : start + 32] for start in range(0, 900, 32)]
 
 
 class PartlyDefault(ray.train.DataConfig):
