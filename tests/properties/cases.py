@@ -11,6 +11,7 @@ import ingest
 from tests.properties import reference_loader as reference
 from tests.support import TOP, marked_frames
 
+_TINT = np.uint8([1, 1, 2])  # Without it, swapping red and blue would change nothing.
 SEED_COUNT = int(os.getenv("INGEST_TEST_SEEDS", "20"))  # Set it higher for a longer search.
 LENGTHS = {
     "arm": [14, 9, 1, 12, 16, 7, 11, 13],
@@ -67,7 +68,7 @@ def _episode(name, episode, length):
     return {key: values.astype(np.float32) for key, values in numbers.items()} | {
         "clock": 1763000000 + np.arange(length) / 30,
         "task": [f"task {(episode + frame // 6) % 3}" for frame in range(length)],
-        **({} if name == "blind" else {TOP: marked_frames(episode, length)}),
+        **({} if name == "blind" else {TOP: marked_frames(episode, length) // _TINT}),
     }
 
 
@@ -111,6 +112,8 @@ def draw_config(seed, robots, scratch):
         turn = {"rotate": draw.choice([0, 90, 180, 270])}
         turn |= draw.maybe(0.5, flip=draw.choice(["vertical", "horizontal"]))
         entry |= draw.maybe(0.4, pictures={TOP: turn})
+    for entry in (entry for entry in config["mixture"]["datasets"] if "pictures" in entry):
+        entry["pictures"][TOP] |= draw.maybe(0.5, channels="bgr")
     return config
 
 

@@ -149,12 +149,15 @@ def frequencies(config, twins, held_out):
 
 def stored_streams(config, number, episode, frame):
     """Returns the windows that a robot would give for this frame, and which steps are padding."""
-    rows = read_dataset(config["mixture"]["datasets"][number]["path"])[1][episode]
+    entry = config["mixture"]["datasets"][number]
+    rows = read_dataset(entry["path"])[1][episode]
     values, is_pad = {}, {}
     for name, (key, lag, wanted) in _wanted_rows(config, number, frame).items():
         present = [at for at in range(len(rows)) if _exists(at, lag, len(rows))]
         nearest = [min(max(at, present[0]), present[-1]) for at in wanted]
         window = np.array([rows[at + lag][key] for at in nearest])
+        if entry.get("pictures", {}).get(key, {}).get("channels") == "bgr":  # A robot gives RGB.
+            window = window[:, ::-1].copy()
         if window_of(config["sample"]["streams"][name]):
             values[name], is_pad[name] = window, np.array([at not in present for at in wanted])
         else:
@@ -223,7 +226,7 @@ def sample(config, number, episode, frame):
     return result
 
 
-def _turned(pictures, rotate=0, flip=None):
+def _turned(pictures, rotate=0, flip=None, **_):
     for _ in range(rotate // 90):  # Clockwise, the left column becomes the top row, bottom first.
         pictures = pictures[..., ::-1, :].swapaxes(-1, -2)
     rows, columns = (-1 if flip == side else 1 for side in ("vertical", "horizontal"))

@@ -87,6 +87,9 @@ def test_each_tick_is_the_validation_sample(seed, recordings, tmp_path, no_child
             hidden = ["target", "position", *["action"] * bool(frame)]
             observation = {k: v for k, v in buffers.items() if not (k in hidden or "index" in k)}
             observation["task"] = rows["task"][at]
+            pictures = config.mixture.datasets[number].pictures
+            if TOP in pictures and pictures[TOP].channels == "bgr":  # A robot's camera gives RGB.
+                observation[TOP] = observation[TOP][::-1]
             if TOP in observation and seed % 2:
                 observation[TOP] = observation[TOP].transpose(1, 2, 0)
             if frame == 0:
