@@ -18,7 +18,7 @@ from ingest.catalog import open_catalog
 from ingest.datasets import choose
 from ingest.datasets.discover import find_datasets
 from ingest.datasets.file_cache import FileCache
-from ingest.datasets.recordings import layouts, open_files, scan_processes
+from ingest.datasets.recordings import layouts, scan_processes, seekable_file
 from ingest.datasets.recordings.scans import Scan
 from ingest.datasets.recordings.source import Description, Recording, RecordingSource
 from ingest.errors import DataError
@@ -261,32 +261,11 @@ def test_recordings_below_a_folder_are_grouped_into_datasets(tmp_path, stored, e
 def test_a_seekable_file_reads_as_a_real_one(tmp_path):
     random = np.random.default_rng(0)
     (tmp_path / "f").write_bytes(content := random.bytes(100_000))
-    ours, real = open_files.SeekableFile(File(Store(str(tmp_path)), "f")), io.BytesIO(content)
+    ours, real = seekable_file.SeekableFile(File(Store(str(tmp_path)), "f")), io.BytesIO(content)
     for _ in range(500):
         place = [(int(random.integers(101_000)), 0), (5, 1), (-20, 2)][random.integers(3)]
         size = int(random.choice([-1, 0, 1, 100, 8191, 8192, 30_000]))
         assert (ours.seek(*place), ours.read(size)) == (real.seek(*place), real.read(size))
-
-
-def test_handles_are_lent_to_one_thread_bounded_and_not_inherited():
-    opened = []
-
-    def borrow(key):
-        return open_files.borrow(("test", key), lambda: opened.append(io.BytesIO()) or opened[-1])
-
-    with borrow(0) as first, borrow(0) as second:
-        assert first is not second
-    if not (child := os.fork()):
-        with borrow(0) as handle:
-            os._exit(handle in (first, second))
-    assert os.waitpid(child, 0)[1] == 0
-    with pytest.raises(KeyError), borrow(0) as failed:
-        raise KeyError
-    assert failed is first and first.closed
-    for key in range(200):
-        with borrow(key):
-            pass
-    assert len(opened) == 201 and sum(not handle.closed for handle in opened) == 64
 
 
 def test_a_single_file_is_read_from_the_hub(tmp_path):

@@ -5,5 +5,6 @@ layouts.py     Recognises a format from what lies at a path, without its library
 scans.py       Scans each file once, in parallel, and keeps the result in the node's cache.
 scan_processes.py
                Shares a long scan with other processes.
-open_files.py  A seekable file object for a format's library, and a pool of open handles.
+seekable_file.py
+               A stored file as a file object, for a format's library.
 """

@@ -5,11 +5,10 @@ import os
 import posixpath
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,7 @@ from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import parse_info, parsing
 from ingest.datasets.parquet import to_column
 from ingest.datasets.pictures import PictureHint
-from ingest.datasets.recordings import layouts, open_files
+from ingest.datasets.recordings import layouts
 from ingest.datasets.recordings.scan_processes import sharing
 from ingest.datasets.recordings.scans import Scan, scan_once
 from ingest.datasets.source import DatasetSource
@@ -33,7 +32,6 @@ from ingest.datasets.tasks import TaskTable, Texts
 from ingest.errors import ConfigError, DataError
 from ingest.storage.files import File, Store
 
-T = TypeVar("T")
 _BATCH = 4096
 
 
@@ -224,14 +222,6 @@ class RecordingSource(DatasetSource):
         key = self.store.run_id, "file", name
         opened = files.memory.get(key, lambda: _Opened(self._pinned(files, name)))
         return opened.file
-
-    def borrow(
-        self, files: FileCache, name: str, open_handle: Callable[[File], T]
-    ) -> AbstractContextManager[T]:
-        """Lends this thread a library's handle of a file, from the process's bounded pool."""
-        file = self.file(files, name)
-        key = self.store.run_id, file.version(), type(file).__name__, open_handle.__qualname__
-        return open_files.borrow(key, lambda: open_handle(file))
 
     def scanned(self, files: FileCache, name: str) -> Scan:
         """Returns a file's `scan`: from memory, from the node's cache, or by scanning it now."""

@@ -16,8 +16,8 @@ import xxhash
 
 from ingest.datasets.chunked.array import Piece
 from ingest.datasets.chunked.codecs import Buffer, decompress
-from ingest.datasets.recordings.open_files import SeekableFile
 from ingest.datasets.recordings.scans import Scan
+from ingest.datasets.recordings.seekable_file import SeekableFile
 from ingest.datasets.zarr.members import CHUNK_NAME, METADATA_FILES, Inventory, Members
 from ingest.errors import DataError, IngestError
 from ingest.storage.files import File

@@ -1,18 +1,13 @@
-"""Lets a format's library read a stored file, and keeps a bounded number of its handles open."""
+"""Lets a format's library read a stored file."""
 
 import io
 import os
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import cachetools
 
 from ingest.storage.files import File
 
-T = TypeVar("T")
-_IDLE_HANDLES = 64
 # Libraries read headers a few bytes at a time, and a request costs far more than its bytes.
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES, _BLOCKS = 8 << 10, 128 << 10, 8
 
@@ -65,45 +60,3 @@ class SeekableFile(io.RawIOBase):
             self._blocks[number] = self._file.read(number * self._block_bytes, self._block_bytes)
         block: bytes = self._blocks[number]
         return block
-
-
-class _Pool:
-    """This process's idle handles, least recently used first."""
-
-    def __init__(self) -> None:
-        self._idle: list[tuple[Hashable, Any]] = []
-        self._inherited: list[object] = []
-        self._lock = threading.Lock()
-        os.register_at_fork(after_in_child=self._disown)
-
-    @contextmanager
-    def borrow(self, key: Hashable, open_handle: Callable[[], T]) -> Iterator[T]:
-        """Lends a handle to one thread. It is closed if the block raises, or when it is evicted."""
-        with self._lock:
-            places = [at for at, (other, _) in enumerate(self._idle) if other == key]
-            handle: Any = self._idle.pop(places[-1])[1] if places else None
-        if not places:
-            handle = open_handle()
-        try:
-            yield handle
-        except BaseException:
-            _close(handle)
-            raise
-        with self._lock:
-            self._idle.append((key, handle))
-            evicted, self._idle = self._idle[:-_IDLE_HANDLES], self._idle[-_IDLE_HANDLES:]
-        for _, old in evicted:
-            _close(old)
-
-    def _disown(self) -> None:
-        """Sets the parent's handles aside. They share its offsets, and may be in any state."""
-        self._inherited.append(self._idle)
-        self._idle, self._lock = [], threading.Lock()
-
-
-def _close(handle: Any) -> None:
-    if hasattr(handle, "close"):
-        handle.close()
-
-
-borrow = _Pool().borrow
