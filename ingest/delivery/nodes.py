@@ -110,14 +110,15 @@ class NodeAgreement:
 
     def _look(self, store: dist.Store) -> str | None:
         """Returns the stored answer, which it makes if all ranks have published, or else None."""
-        if store.check([self._key]):
-            return store.get(self._key).decode()
-        keys = [f"{self._key}/{rank}" for rank in range(self._identity.world_size)]
+        key = self._key  # It hashes the whole data state.
+        if store.check([key]):
+            return store.get(key).decode()
+        keys = [f"{key}/{rank}" for rank in range(self._identity.world_size)]
         if not store.check(keys):
             return None
         nodes = group_ranks([json.loads(record) for record in store.multi_get(keys)])
         answer = {identity: (node.ranks, node.holds) for identity, node in nodes.items()}
-        return store.compare_set(self._key, "", json.dumps(answer)).decode()
+        return store.compare_set(key, "", json.dumps(answer)).decode()
 
     def _wait(self, store: dist.Store) -> str:
         """Returns the stored answer. If none comes in time, it stores that there is none."""

@@ -113,7 +113,11 @@ class FrameCache:
             if stream.is_camera
         }
         row_bytes = sum(self._frame_bytes.values())
-        self._per_file = [_frames_per_file(catalog, d, row_bytes) for d in catalog.datasets]
+        has_shards = bool(read_holding(self._loader.cache_dir))
+        self._per_file = [
+            _frames_per_file(catalog, d, row_bytes) if has_shards else _FRAMES_PER_FILE
+            for d in catalog.datasets
+        ]
         self.namespaces = {
             (d.number, name): _namespace(catalog, d, name, decoder, is_channels_last, per_file)
             for d, per_file in zip(catalog.datasets, self._per_file, strict=True)
@@ -230,14 +234,14 @@ def _load(
 
 
 def _frames_per_file(catalog: Catalog, dataset: DatasetEntry, row_bytes: int) -> int:
-    """Returns about how many frames a cache file holds. Larger files are faster to read.
+    """Returns about how many frames a cache file holds on a node with shards.
 
     The files at a shard's two ends take room for frames of other shards. For a small dataset that
-    would be much of the room, so it gets smaller files on a node with shards where it does not fit.
+    would be much of the room, so it gets smaller, slower files where it does not fit.
     """
     frames, loader = int(dataset.episodes.length.sum()), catalog.config.loader
     fits = loader.frame_cache_gb is None or frames * row_bytes <= loader.frame_cache_gb * 2**30
-    if fits or not read_holding(loader.cache_dir):
+    if fits:
         return _FRAMES_PER_FILE
     return min(_FRAMES_PER_FILE, 1 << max(4, (frames // _MIN_FILES).bit_length() - 1))
 
