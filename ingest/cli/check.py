@@ -127,17 +127,16 @@ def _ask_about_cameras(found: "ingest.CheckReport", asker: Terminal) -> None:
 
 def _colour_comments(found: "ingest.CheckReport") -> dict[int, list[str]]:
     """Returns, by dataset, the commented setting for cameras that may be BGR."""
-    from ingest.jobs.check.orientation import REPORT_COMMAND, maybe_bgr
+    from ingest.jobs.check.orientation import REPORT_COMMAND, maybe_bgr, suggested_pictures
     from ingest.jobs.init.draft import inline
 
     comments = {}
     for entry in found.entries.values():
         report = found.datasets[entry.number]
         if doubted := maybe_bgr(entry, report.unconfirmed_cameras):
-            given = entry.config.model_dump(mode="json", exclude_unset=True).get("pictures", {})
             comments[entry.number] = [
                 f"Look at the pictures, with {REPORT_COMMAND}. If red and blue are swapped:",
-                f"pictures: {inline(report.fix.get('pictures', given) | doubted)}",
+                f"pictures: {inline(suggested_pictures(entry, report) | doubted)}",
             ]
     return comments
 

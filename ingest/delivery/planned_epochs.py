@@ -181,9 +181,9 @@ class PlannedEpochs:
         self._undealt = None
         if not last:
             self._check_against_other_ranks()
-            if self._loader_state.has_all_ranks:
+            if self._loader_state.has_all_ranks:  # A state of only some has fixed the deal.
                 self._undealt = self.pipeline, self._loader_state
-            self._deal_to_ranks()
+                self._deal_to_ranks()
         if last or self._loader_state.ended:
             self._loader_state = LoaderState(self._loader_state.epoch + 1)
             if self.reader:
@@ -201,9 +201,7 @@ class PlannedEpochs:
         return self._current
 
     def _deal_to_ranks(self) -> None:
-        """Plans for these ranks and their nodes, unless a state of only some has fixed the deal."""
-        if not self._loader_state.has_all_ranks:
-            return
+        """Plans for these ranks and their nodes."""
         is_unsharded = self._config.loader.shards == self.pipeline.plan.shards == 1
         nodes = None if is_unsharded else self._nodes.settle()
         self.pipeline = self.pipeline.for_ranks(self._identity.world_size, nodes)

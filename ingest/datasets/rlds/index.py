@@ -29,6 +29,7 @@ from ingest.datasets.rlds.specs import STEPS, Spec
 from ingest.datasets.rlds.tasks import find_tasks
 from ingest.errors import DataError
 from ingest.storage.files import File
+from ingest.video.clips import merge_ranges
 
 _IMAGE_STARTS = b"\xff\xd8\xff", b"\x89PNG"
 _WRONG_KIND = -1  # In place of a list's number of values.
@@ -227,18 +228,14 @@ class IndexedRecord:
 
     def _pieces(self, pieces: Sequence[tuple[int, ...]]) -> Iterator[bytes]:
         """Reads and verifies pieces, each an offset, a size and a checksum, in ascending order."""
-        first = 0
-        for after, (offset, size, _) in enumerate(pieces, 1):
-            if after < len(pieces) and pieces[after][0] - offset - size <= _GAP_BYTES:
-                continue
-            start = pieces[first][0]
-            data = self.file.read(start, offset + size - start)
-            for at, count, checksum in pieces[first:after]:
+        ranges = [(offset, offset + size) for offset, size, _ in pieces]
+        for start, stop, members in merge_ranges(ranges, _GAP_BYTES):
+            data = self.file.read(start, stop - start)
+            for at, count, checksum in (pieces[member] for member in members):
                 if _checksum(piece := data[at - start : at - start + count]) != checksum:
                     place = f"record {self.number}, at byte {at:,},"
                     raise self.file.damaged("TFRecord", f"{place} has a wrong checksum")
                 yield piece
-            first = after
 
 
 def _per_step(spec: Spec) -> int:

@@ -90,8 +90,13 @@ def colour_doubt(dataset: DatasetEntry, keys: Collection[str], where: str) -> st
 
 def set_pictures(dataset: DatasetEntry, report: DatasetReport, key: str, value: Settings) -> None:
     """Adds a camera's entry to the dataset's suggested settings."""
+    report.fix["pictures"] = suggested_pictures(dataset, report) | {key: value}
+
+
+def suggested_pictures(dataset: DatasetEntry, report: DatasetReport) -> dict[str, Settings]:
+    """Returns the dataset's `pictures`, with what has been suggested so far."""
     given = dataset.config.model_dump(mode="json", exclude_unset=True).get("pictures", {})
-    report.fix["pictures"] = report.fix.get("pictures", given) | {key: value}
+    return dict(report.fix.get("pictures", given))
 
 
 def camera_questions(config: Config, dataset: DatasetEntry) -> Iterator[CameraQuestion]:
