@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 from ingest.samples.demand import Demand
 
 T = TypeVar("T")
+# A signal that comes just before a lock blocks does not wake it, and is handled only afterwards.
+_SIGNAL_CHECK_S = 0.5
 
 
 class OnDemand(Generic[T]):
@@ -87,7 +89,8 @@ class Prefetcher(Generic[T]):
         """Waits, with the lock held, for an item or the end."""
         try:
             self._demand.start_waiting()
-            self._changed.wait_for(lambda: self._ready or self._end)
+            while not (self._ready or self._end):
+                self._changed.wait(_SIGNAL_CHECK_S)
         except KeyboardInterrupt:
             self.was_interrupted = True
             raise

@@ -1,3 +1,5 @@
+import _thread
+import signal
 import threading
 from concurrent.futures import Future, wait
 
@@ -24,6 +26,25 @@ def test_only_a_wait_on_an_empty_queue_counts_as_demand():
     wait_until(lambda: prefetcher.depth == 2)
     waited_s = demand.wait_s
     assert [next(prefetcher), next(prefetcher)] == [1, 2] and demand.wait_s == waited_s > 0
+
+
+def test_an_interrupt_that_does_not_wake_the_wait_is_still_raised(request):
+    # A shell ignores SIGINT in its background jobs.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    demand, resume = Demand(), threading.Event()
+
+    def items():
+        demand.next_waiter()
+        resume.wait(0.1)
+        _thread.interrupt_main()  # Like a signal just before the wait, this only sets a flag.
+        yield resume.wait(30)
+
+    prefetcher = prefetch(items(), demand=demand)
+    with pytest.raises(KeyboardInterrupt):
+        next(prefetcher)
+    resume.set()
+    assert prefetcher.was_interrupted and next(prefetcher) is True
 
 
 def test_an_error_comes_after_its_items():
