@@ -57,7 +57,7 @@ def run(config: ingest.Config, bar: tqdm, started_at: float) -> dict[str, Any]:
             run_dir.write_json(CONFIG, config.without_secrets().model_dump(mode="json"))
             run_dir.write_json(STATUS, {}, durable=False)
         with follow_status(bar, run_dir, step) as status:
-            attempts = Attempts(trainers, status)
+            attempts = Attempts(trainers, run_dir, status)
             with checkpoint_on_sigterm(run_dir, attempts.is_training) as before_restart:
                 attempts.run(Job(mixture, description), before_restart)
                 summary = _finish_summary(run_dir, warnings, step, started_at)

@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ import ingest
 from ingest.training import local
 from ingest.training.gradients import backward
 from ingest.training.job import Job, PreemptedError
+from ingest.training.restarts import Attempts
+from ingest.training.run_dir import STATUS, RunDir
 from tests.support import NUMBERS, config_for
 
 
@@ -52,6 +55,22 @@ def test_a_failure_after_a_sigterm_is_not_retried(config, monkeypatch, no_child,
     with pytest.raises(SystemExit, match="143"):
         ingest.training.run(config)
     assert len(attempts) == 1 and "resumes from step 0" in caplog.text
+
+
+def test_an_attempt_counts_as_training_before_the_progress_bar_has_seen_it(config):
+    def fit(job, is_training):
+        seen.append(is_training())
+        run_dir.write_json(STATUS, {"stage": "Building the model"})
+        seen.append(is_training())
+        run_dir.write_json(STATUS, {"first_batch_at": len(seen)})
+        seen.append(is_training())
+        if len(seen) == 3:
+            raise ingest.LostWorkerError("It is gone.")
+
+    seen, run_dir = [], RunDir(config)
+    trainers = SimpleNamespace(fit=fit, failures=(), restart=lambda: None)
+    Attempts(trainers, run_dir, {}).run(SimpleNamespace(config=config), lambda: None)
+    assert seen == [False, False, True] * 2
 
 
 @pytest.mark.parametrize(("workers", "batch_size"), [(64, 32), (56, 37), (32, 64), (1, 2048)])
