@@ -10,7 +10,7 @@ from ingest.delivery.collate import Device, Format, make_collate
 from ingest.delivery.loader import Loader
 from ingest.delivery.rank import find_rank
 from ingest.graph import metrics
-from ingest.graph.cluster import interpreter_exit
+from ingest.graph.cluster import environment, interpreter_exit
 from ingest.graph.cluster.address import has_cluster
 from ingest.graph.growth import training_sources
 from ingest.graph.takeover import HeldGraph, Takeover, local_pipeline
@@ -89,6 +89,7 @@ def start_blocks(
     Raises:
         SetupError: The batches do not fit in the memory budget.
     """
+    environment.make_writes_thread_safe()
     metrics.enable()
     pipeline = pipeline.with_map_sample(map_sample)
     settings = pipeline.catalog.config.loader

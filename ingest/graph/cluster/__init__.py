@@ -3,6 +3,7 @@
 address.py          Finds the address of a cluster to join.
 start.py            Decides whether to join a cluster or to start a private Ray on loopback.
 session.py          Calls `ray.init`, and leaves the process's signals and environment alone.
+environment.py      Keeps a change to the environment from crashing another thread.
 spawn.py            Starts Ray's processes without forking the trainer.
 interpreter_exit.py Makes the process's exit wait for threads that are starting or calling Ray.
 shared_ray.py       Lets the ranks of one node share a Ray, which head_process.py runs.

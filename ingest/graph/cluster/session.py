@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from ingest.graph.cluster import health, interpreter_exit, logs, ray_internals
+from ingest.graph.cluster import environment, health, interpreter_exit, logs, ray_internals
 from ingest.graph.cluster.cleanup_process import CleanupProcess
 from ingest.graph.cluster.spawn import popen_in_group
 
@@ -133,6 +133,7 @@ def open_session(
     started them ends. It goes on after Ctrl-C, and calls `on_open` once Ray is up.
     """
     global _latest
+    environment.make_writes_thread_safe()
     session = _Session(options, auth_token)
     threading.Thread(target=session.run, args=[on_open], name="ingest-ray", daemon=True).start()
     _latest = session
