@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ingest.catalog import Catalog, DatasetEntry
 from ingest.catalog.selection import Selection
+from ingest.datasets.sync import SyncedSource
 from ingest.errors import ConfigError
 from ingest.plan import migration, records
 from ingest.plan.cohorts import Cohort, are_as_saved, new_cohort, split_as_saved, split_by_episode
@@ -116,11 +117,13 @@ def _mismatch_error(
     cause, advice = "its episodes or their lengths differ", ""
     if dataset.episodes.identities is not None:
         cause += ", or files were renamed, or added before others in their order"
+    if isinstance(dataset.source, SyncedSource):
+        advice = " A bag's rows also depend on its fps, max_age_s and format_args. Set those back."
     inputs = records.inputs_digest(catalog, dataset)
     if rules := record.rules if record else catalog.config.mixture.rules(dataset.config):
         cause += f", or the values that {' and '.join(rules)} go by"
     if record is None:
-        advice = (
+        advice += (
             " If only its settings have changed, resume with the old ones until the next "
             "checkpoint: this state is of an earlier release, which did not record them."
         )

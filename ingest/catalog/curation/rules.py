@@ -18,7 +18,7 @@ from ingest.arrays import Ints
 from ingest.catalog.bindings import Binding
 from ingest.catalog.curation.expression import EPISODES, Expression, engine_version
 from ingest.catalog.curation.idle import moving_rows
-from ingest.catalog.curation.scope import Columns, Scope
+from ingest.catalog.curation.scope import Columns, Scope, stale_key
 from ingest.catalog.parallel import io_map, raise_if_cancelled
 from ingest.catalog.resolver import FeatureResolver
 from ingest.config import Config, StreamConfig
@@ -27,6 +27,7 @@ from ingest.datasets.features import ID_COLUMNS
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.rows import Rows, read_many_rows, read_rows
 from ingest.datasets.source import DatasetSource
+from ingest.datasets.sync import SyncedSource
 from ingest.errors import ConfigError, DataError
 from ingest.storage.retries import retrying
 
@@ -35,7 +36,7 @@ IDLE, UNREADABLE = "drop_idle", "unreadable"
 # DuckDB evaluates one chunk of frames at a time, and each reading thread takes a piece of that.
 _CHUNK_FRAMES, _PIECE_FRAMES, _MAX_THREADS = 500_000, 50_000, 8
 # Increase this with any change to parsing or to a rule's result, which invalidates the cache.
-_REVISION = 4
+_REVISION = 5
 
 
 class Scan:
@@ -65,18 +66,34 @@ class Scan:
         idle_parts = self._idle.parts if self._idle else ()
         self._features = {p.feature.key: p.feature for p in idle_parts} | self._scope.features
         self._faults: dict[int, DataError] = {}  # By episode slot.
+        self._stale: dict[str, list[int]] = {}  # By feature, the slots with stale rows.
 
     def results(self) -> Columns:
         """Returns each rule's flag or weight for every frame, from the cache if it has them."""
         if (digest := self._digest()) is None:
-            return self.run()
-        if (table := self._disk.find(key := f"marks|{digest}")) is None:
+            table = self._evaluate()
+        elif (table := self._disk.find(key := f"marks|{digest}")) is None:
             with self._disk.lease(key, raise_if_cancelled):  # Other ranks wait, and then find it.
                 if (table := self._disk.find(key)) is None:
-                    table = pa.table(self.run())
+                    table = self._evaluate()
                     if UNREADABLE not in table.column_names:
                         self._disk.put(key, table)
+        for feature, episode in sorted((table.schema.metadata or {}).items()):
+            logger.warning(
+                "Warning: In %s, %r is stale in some rows, the first in episode %s. Expressions "
+                "see NULL there, so `where` drops those frames. If its topic is sent only when it "
+                "changes, give it a higher max_age_s.",
+                self._source.store.location,
+                feature.decode(),
+                episode.decode(),
+            )
         return {name: table[name].to_numpy() for name in table.column_names}
+
+    def _evaluate(self) -> pa.Table:
+        """Returns the results. Their metadata has the first episode of each stale feature."""
+        results, index = self.run(), self._source.episodes.index
+        firsts = {key: str(index[min(slots)]) for key, slots in self._stale.items()}
+        return pa.table(results, metadata=firsts)
 
     def _parse(self, setting: str) -> Expression:
         """Parses a rule's expression, unless this node has done so before."""
@@ -102,6 +119,7 @@ class Scan:
         inputs += [source.config.rename, source.config.task_from, episodes.task_lists]
         inputs += [repr([self._features, self._idle, source.task_table.texts])]
         inputs += [{name: table.digest for name, table in extras.opened.items()}]
+        inputs += [dict(source.max_ages) if isinstance(source, SyncedSource) else None]
         digest = xxhash.xxh3_128(json.dumps(inputs).encode())
         for numbers in (episodes.index, episodes.length, episodes.first_frame, episodes.task_list):
             digest.update(numbers[self._slots].tobytes())
@@ -164,7 +182,7 @@ class Scan:
             if rows := with_retries(
                 read_many_rows, files, source, self._features, slots, self._map
             ):
-                return self._rule_inputs(rows, source.episodes.length[slots])
+                return with_retries(self._rule_inputs, files, rows, slots)
         episodes = self._map(partial(self._read_one, files), slots.tolist())
         return _concatenate_columns([episode for episode in episodes if episode])
 
@@ -173,7 +191,7 @@ class Scan:
         source, with_retries = self._source, retrying(self._config.loader.retry_s)
         try:
             rows = with_retries(read_rows, files, source, self._features, episode_slot)
-            return self._rule_inputs(rows, source.episodes.length[[episode_slot]])
+            return with_retries(self._rule_inputs, files, rows, np.array([episode_slot]))
         except DataError as error:
             error = error.with_context(f"episode {source.episodes.index[episode_slot]}: ")
             if self._config.mixture.on_error == "fail":
@@ -183,9 +201,10 @@ class Scan:
             self._faults[episode_slot] = error
             return None
 
-    def _rule_inputs(self, rows: Rows, lengths: Ints) -> Columns:
-        """Extracts the rules' columns from the rows of episodes with these `lengths`."""
+    def _rule_inputs(self, files: FileCache, rows: Rows, slots: Ints) -> Columns:
+        """Extracts the rules' columns from the rows of the episodes in `slots`."""
         values: Columns = {}
+        lengths = self._source.episodes.length[slots]
         if self._idle and (rule := self._idle_rule):
             every = np.arange(len(rows.seconds))
             for part in self._idle.parts:
@@ -196,9 +215,20 @@ class Scan:
             scope = self._scope
             values |= {key: rows.values[key] for key in (*ID_COLUMNS, "timestamp", *scope.features)}
             values |= {"task": rows.tasks} if scope.uses_tasks else {}
+            values |= self._stale_rows(files, slots, lengths)
         if self._as_float32:
             values |= {k: v.astype(np.float32) for k, v in values.items() if v.dtype == np.float64}
         return values
+
+    def _stale_rows(self, files: FileCache, slots: Ints, lengths: Ints) -> Columns:
+        """Flags the rows in which a feature of the expressions holds only a stand-in."""
+        keys, stops = list(self._scope.features), np.cumsum(lengths).tolist()
+        flags = {stale_key(key): np.zeros(stops[-1], bool) for key in keys}
+        for slot, stop in zip(slots.tolist(), stops, strict=True) if keys else ():
+            for key, found in self._source.row_faults(files, slot, keys).items():
+                flags[stale_key(key)][stop - len(found.is_faulty) : stop] = found.is_faulty
+                self._stale.setdefault(key, []).append(slot)
+        return flags
 
     def _fill_unreadable(self, found: Columns) -> Columns:
         """Extends the results to the unreadable episodes, whose frames are all dropped."""

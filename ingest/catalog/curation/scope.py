@@ -25,6 +25,11 @@ Path = tuple[str, ...]
 Columns = dict[str, NDArray[Any]]  # By name, with one entry for each frame.
 
 
+def stale_key(key: str) -> str:
+    """Returns the name in `Columns` of the flags of the rows in which a feature is NULL."""
+    return f"ingest stale {key}"
+
+
 @dataclass(frozen=True)
 class _Column:
     table: str  # FRAMES, EPISODES or a side table's name.
@@ -200,7 +205,10 @@ class Scope:
 
     def _values(self, column: _Column, values: Columns) -> pa.Array:
         if column.table == FRAMES:
-            return to_column(values[column.name])
+            stored, is_stale = to_column(values[column.name]), values.get(stale_key(column.name))
+            if is_stale is None or not is_stale.any():
+                return stored
+            return stored.take(pa.array(np.arange(len(stored)), mask=is_stale))
         if column.table == EPISODES:
             slots = np.searchsorted(self._source.episodes.index, values["episode_index"])
             return self._episodes[column.name].take(slots).combine_chunks()

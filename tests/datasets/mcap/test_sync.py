@@ -119,6 +119,33 @@ def test_a_loader_skips_only_those_samples_and_resumes(paused, caplog):
         ingest.dataset(config)[45]
 
 
+def test_a_resume_at_another_rate_names_the_setting(paused):
+    loader = ingest.loader(config_of(paused, STATE), format="numpy")
+    next(iter(loader))
+    with pytest.raises(ingest.ConfigError, match="rows also depend on its fps"):
+        ingest.loader(config_of(paused, STATE, fps=10)).load_state_dict(loader.state_dict())
+
+
+def test_expressions_see_null_for_a_stale_value(tmp_path, caplog):
+    for number, gap in enumerate([(0, 0), (40, 50)]):
+        topics = counting_joints(STEADY), without(counting_grip(STEADY), *gap)
+        mcap.write_bag(tmp_path / f"bags/{number}.mcap", *topics)
+
+    def kept(where, path=tmp_path / "bags", **settings):
+        caplog.clear()
+        found = read(path, STATE, where=where, **settings)
+        return (100 * found["episode_index"] + found["frame_index"]).tolist()
+
+    every, stale = [*range(90), *range(100, 190)], list(range(143, 150))
+    for _ in range(2):  # The second time, the results are cached.
+        assert kept('"/grip.data" >= 0') == [row for row in every if row not in stale]
+        assert "'/grip.data' is stale in some rows, the first in episode 1" in caplog.text
+    assert kept('"/grip.data" IS NULL') == stale
+    assert kept('"/grip.data" >= 0', max_age_s={"/grip": 60}) == every and not caplog.text
+    with pytest.raises(ingest.ConfigError, match="null or NaN in episode 1, row 43"):
+        read(tmp_path / "bags", STATE, frame_weight='1 + "/grip.data"')
+
+
 def test_a_camera_lag_moves_the_samples_that_see_a_stale_row(paused):
     found = read(paused, TOP, SKIP, camera_lag={mcap.CAMERA: 2})
     assert found["frame_index"].tolist() == [*range(41), *range(48, 88)]
