@@ -202,6 +202,21 @@ def test_a_rank_that_has_not_begun_resumes_with_the_shards_of_one_that_has(confi
         one_pass([rank_loader(config, [a, b], rank, states[rank]) for rank in range(2)], taken)
 
 
+@pytest.mark.parametrize("whole", [[0], [3], [1, 2, 3]])
+def test_ranks_agree_if_some_load_all_ranks_progress_and_others_their_own(
+    config, a, b, srun, monkeypatch, whole
+):
+    monkeypatch.setattr(nodes, "_WAIT_S", 0.01)
+    caches = [a, a, b, b]
+    loaders = [rank_loader(config, caches, rank) for rank in range(4)]
+    taken = frames(batch for loader in loaders for batch in itertools.islice(loader, 3))
+    own = [loader.state_dict() for loader in loaders]
+    assert shards(loaders) == 2 and own[0]["loader"]["ranks"] == [0]
+    states = [ingest.merge_states(own) if rank in whole else own[rank] for rank in range(4)]
+    with process_group(4):  # The caches are swapped, which whole states alone would follow.
+        one_pass([rank_loader(config, caches[::-1], r, states[r]) for r in range(4)], taken)
+
+
 def test_a_rank_does_not_guess_if_the_store_has_gone(config, a, b, monkeypatch):
     def gone(*_):
         raise dist.DistNetworkError

@@ -14,6 +14,7 @@ class Case:
     seed: int
     tree: dict
     _expected: dict = field(default_factory=dict, repr=False)
+    unchecked = frozenset()  # Keys whose values the reference does not know.
 
     @classmethod
     def draw(cls, seed, robots, scratch):
@@ -23,7 +24,13 @@ class Case:
 
     @property
     def config(self):
-        return ingest.parse_config(self.tree)
+        datasets = [self.as_configured(entry) for entry in self.tree["mixture"]["datasets"]]
+        mixture = self.tree["mixture"] | {"datasets": datasets}
+        return ingest.parse_config(self.tree | {"mixture": mixture})
+
+    def as_configured(self, entry):
+        """Returns the dataset that the loader reads where the reference reads `entry`."""
+        return entry
 
     def held_out(self):
         """Returns each dataset's validation episodes. The manual leaves their choice open."""
@@ -54,7 +61,7 @@ class Case:
             expected = [self.expected(place) for place in found]
             batch = without_noise(batch) if is_training else batch
             assert batch.keys() - {"position"} == expected[0].keys()
-            for key in expected[0].keys() - {"task"}:
+            for key in expected[0].keys() - {"task", *self.unchecked}:
                 assert_close(batch[key], np.array([sample[key] for sample in expected]), key)
             for task, sample in zip(batch["task"], expected, strict=True):
                 entry = self.tree["mixture"]["datasets"][sample["dataset_index"]]

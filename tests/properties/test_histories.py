@@ -14,7 +14,7 @@ from ingest.catalog import open_catalog
 from ingest.plan.state_io import read_state
 from ingest.samples import memory
 from tests.properties.cases import LENGTHS, Draw, with_other_frames
-from tests.properties.checks import Case, episodes_of
+from tests.properties.checks import episodes_of
 from tests.support import local_loader
 
 
@@ -125,7 +125,7 @@ def test_a_run_that_is_stopped_and_changed_gives_each_frame_its_due(case, young_
 def test_epochs_that_are_stopped_by_length_are_whole(case):
     draw, tree = Draw(case.seed), copy.deepcopy(case.tree)
     tree["loader"] |= {"passes": 1, "batch_size": 3}
-    finite, state = Case(case.seed, tree), None
+    finite, state = dataclasses.replace(case, tree=tree), None
     for _ in range(2):
         job = Job(draw, finite, state)
         for _ in range(2):
