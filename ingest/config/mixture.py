@@ -43,7 +43,8 @@ class DatasetConfig(Section):
     """The instruction of the episodes whose files have none."""
     max_age_s: Positive | dict[str, Positive] | None = None
     """For MCAP, how many seconds old a topic's latest message may be at a row: one number, or
-    `{topic: seconds}`. Null allows each topic 2.5 of its usual intervals, from 0.1 s to 2.5 s."""
+    `{topic: seconds}`. Null allows each topic 2.5 of its usual intervals, from 0.1 s to 2.5 s.
+    For any format, it also limits the messages of a served policy's `synchronizer`."""
     pictures: dict[str, PictureConfig] = {}
     """Corrects cameras, as `{stored key: {channels, rotate, flip}}`."""
     weight: Amount | None = None

@@ -23,6 +23,7 @@ mixture:
       task: null
       # For MCAP, how many seconds old a topic's latest message may be at a row: one number, or
       # {topic: seconds}. Null allows each topic 2.5 of its usual intervals, from 0.1 s to 2.5 s.
+      # For any format, it also limits the messages of a served policy's synchronizer.
       max_age_s: null
       # Corrects cameras, as {stored key: {channels, rotate, flip}}.
       #   channels (default null): The order of the stored colours. Null uses what the file states,
