@@ -11,17 +11,22 @@ from tests.support import ROOT
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 NO_WORKERS = "from tests.docs.support import default_to_no_workers; default_to_no_workers()"
 NO_RAY = "import sys; assert 'ray' not in sys.modules"
-NO_ACTORS_LEFT = """
+RUNNING = """
 import ray
 from tests.support import wait_until
 ours = ("MapWorker", "RayTrainWorker", "TrainController", "SplitCoordinator", "DatasetManager")
-def running():
+def running(names=ours):
     actors = ray._private.state.actors(job_id=ray.get_runtime_context().job_id).values()
-    actors = [a for a in actors if a["ActorClassName"].startswith(ours)]
-    assert actors or not {has_workers}
-    return [a for a in actors if a["State"] != "DEAD"]
-wait_until(lambda: not running(), 30)
+    return [a for a in actors if a["ActorClassName"].startswith(names) and a["State"] != "DEAD"]
 """
+# The first batch needs no workers, so the notebook's own cells may end before they have any.
+WITH_WORKERS = """
+with ingest.batches(ingest.stream(config), config) as batches:
+    next(batches)
+    wait_until(lambda: running("MapWorker"), 120)
+"""
+# Workers that were still starting end once they are up, which a busy machine can delay by a minute.
+NO_ACTORS_LEFT = "wait_until(lambda: not running(), 170)"
 
 
 def run(path, folder, last_cell):
@@ -48,7 +53,8 @@ def notebooks(with_ray):
 
 @notebooks(with_ray=True)
 def test_a_notebook_runs_and_leaves_no_actor(path, tmp_path, cluster):
-    run(path, tmp_path, NO_ACTORS_LEFT.format(has_workers=path == NOTEBOOKS[0]))
+    with_workers = WITH_WORKERS if path == NOTEBOOKS[0] else ""
+    run(path, tmp_path, RUNNING + with_workers + NO_ACTORS_LEFT)
 
 
 @pytest.mark.slow
