@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ _FILTERS = {
 }
 _NEVER_WRITTEN = "they were never written"
 _REFERENCE_BYTES = 16  # What a chunk holds for each value of variable length.
+_TRIED_CHUNKS = 1 << 20
 
 
 def open_array(file: File, dataset: h5py.Dataset, key: str, is_sparse: bool = False) -> StoredArray:
@@ -52,6 +54,7 @@ def open_array(file: File, dataset: h5py.Dataset, key: str, is_sparse: bool = Fa
         and all(number in _FILTERS for number, *_ in filters)
         # Some releases of HDF5 leave a user block out of a chunk's offset.
         and not (layout == h5py.h5d.CHUNKED and _has_user_block(dataset))
+        and not _is_mislisted(dataset)
     )
     if not is_direct:
         return _LibraryArray(file, dataset, label, key, filters, fill is not None)
@@ -74,6 +77,30 @@ def _has_user_block(dataset: h5py.Dataset) -> bool:
     return bool(h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock())
 
 
+def _is_mislisted(dataset: h5py.Dataset) -> bool:
+    """Returns whether HDF5 may list the chunks at wrong places, though it reads them correctly.
+
+    It does so in its newer file format, if only one axis is unlimited and that is not the first.
+    """
+    return bool(dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None)
+
+
+def _stored_chunks(dataset: h5py.Dataset, grid: Sequence[int]) -> Ints:
+    """Returns the numbers of the stored chunks, without HDF5's list of them."""
+    if dataset.id.get_num_chunks() == (count := math.prod(grid)):
+        return np.arange(count)
+    numbers = []
+    for number in range(min(count, _TRIED_CHUNKS)):
+        with suppress(OSError, RuntimeError):
+            dataset.id.read_direct_chunk(_corner(number, grid, dataset.chunks))
+            numbers.append(number)
+    return np.array(numbers, np.int64)
+
+
+def _corner(number: int, grid: Sequence[int], chunk: Sequence[int]) -> tuple[int, ...]:
+    return tuple(np.multiply(np.unravel_index(number, grid), chunk).tolist())
+
+
 def _is_stored_as_in_memory(dataset: h5py.Dataset) -> bool:
     stored, dtype = dataset.id.get_type(), dataset.dtype
     if dtype.kind == "S":
@@ -90,7 +117,9 @@ class _ChunkTable:
         self.rows, self.tiles = (chunk or shape)[0], math.prod(grid[1:])
         self.numbers: Ints
         self.places: Ints  # Each row has the mask of the filters skipped, the offset and the size.
-        if chunk:
+        if chunk and _is_mislisted(dataset):
+            self.numbers, self.places = _stored_chunks(dataset, grid), np.zeros((0, 3), np.int64)
+        elif chunk:
             found: list[int] = []
             dataset.id.chunk_iter(lambda info: found.extend(info[0] + info[1:]))
             table = np.array(found, np.int64).reshape(-1, len(shape) + 3)
@@ -214,7 +243,7 @@ class _LibraryArray(StoredArray):
         grid = [-(-side // part) for side, part in zip(self.shape, self._chunk, strict=True)]
         slabs = np.array([start // table.rows, -(-stop // table.rows)])
         for number in table.numbers[slice(*table.numbers.searchsorted(slabs * table.tiles))]:
-            corner = tuple(np.multiply(np.unravel_index(number, grid), self._chunk).tolist())
+            corner = _corner(number, grid, self._chunk)
             mask, data = dataset.id.read_direct_chunk(corner)
             try:
                 run_steps(data, _unmasked(steps, mask >> len(self._filters) - len(steps)), room)

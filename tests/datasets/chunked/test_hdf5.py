@@ -13,7 +13,7 @@ from PIL import Image
 from ingest.catalog import open_catalog
 from ingest.catalog.probe import probe_gops
 from ingest.datasets.file_cache import FileCache
-from ingest.errors import ConfigError
+from ingest.errors import ConfigError, DataError
 from tests.datasets.chunked.support import LENGTHS, assert_right, config_of, opened
 from tests.formats import hdf5
 from tests.support import config_for, in_order, marked_frames, read_marks
@@ -209,3 +209,17 @@ def test_a_worker_gets_a_few_bytes_for_each_episode(tmp_path):
     assert (
         pickle.loads(sent).read(FileCache(config.loader), 199, ["actions"])["actions"][0, 0] == 199
     )
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}], ids=str)
+def test_an_array_that_can_grow_only_in_width(tmp_path, storage):
+    values = np.arange(1, 25, dtype="f4").reshape(4, 6)
+    storage = storage | {"maxshape": (4, None), "chunks": (1, 3)}
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        file.create_dataset("action", data=values, **storage)
+        file.create_dataset("force", (4, 6), "f4", **storage)[:2] = values[:2]
+    np.testing.assert_array_equal(in_order(config_of(tmp_path, None))["action"], values)
+    with pytest.raises(DataError, match="lacks its rows 2 to 2"):
+        in_order(config_of(tmp_path, None, "force"))
+    found = in_order(config_of(tmp_path, None, "force", format_args={"sparse": ["force"]}))
+    np.testing.assert_array_equal(found["action"], values * [[1], [1], [0], [0]])
