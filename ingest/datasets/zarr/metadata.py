@@ -59,8 +59,8 @@ def parse_metadata(content: bytes, attributes: bytes | None) -> Metadata | None:
     raw = json.loads(content)
     if raw.get("node_type") == "group":
         return None
-    # Only zarr-python 3 writes a .zattrs that is empty.
-    is_recent = attributes is not None and attributes.strip() == b"{}"
+    # zarr-python 3 always writes a .zattrs, and starts with the shape. Release 2 sorts the keys.
+    is_recent = attributes is not None and next(iter(raw)) == "shape"
     found = _version_2(raw, is_recent) if raw["zarr_format"] == 2 else _version_3(raw)
     outer = found.file_shape
     if not (

@@ -1,5 +1,6 @@
 """A faulty replay buffer is named, with the episode and the remedy, and runs no code."""
 
+import json
 import os
 import pickle
 import struct
@@ -38,6 +39,17 @@ def test_a_missing_chunk(root, tmp_path, name):
     assert not found["top" if "img" in name else "action"][30].any()
 
 
+def test_a_number_that_is_lost_from_an_array_that_zarr_2_copied(root):
+    buffers.add_array(root, "data/width", np.full((ROWS, 1), 0.08, "f4"), 1)
+    # As `zarr.copy` leaves it, with which Diffusion Policy and UMI save a buffer.
+    stated = json.loads((path := root / "data/width/.zarray").read_text())
+    path.write_text(json.dumps(stated, indent=4, sort_keys=True))
+    (root / "data/width/.zattrs").write_text("{}")
+    (root / "data/width/30.0").unlink()
+    with pytest.raises(DataError, match=r"episode 2.*width/30\.0 is missing"):
+        in_order(config_of(root, None, "width"))
+
+
 @needs_v3
 @pytest.mark.parametrize("version", [2, 3])
 def test_numbers_that_zarr_3_left_out_are_the_fill_value(tmp_path, version):
@@ -45,7 +57,8 @@ def test_numbers_that_zarr_3_left_out_are_the_fill_value(tmp_path, version):
     force = np.float32(np.arange(ROWS)[:, None] > [30, 31])
     arrays = {"force": force, "reward": force[:, 0], "idle": 0 * force}
     for key, values in arrays.items():
-        buffers.add_array(root, f"data/{key}", values, 4, config={"write_empty_chunks": False})
+        options = {"config": {"write_empty_chunks": False}, "attributes": {"unit": "N"}}
+        buffers.add_array(root, f"data/{key}", values, 4, **options)
     found = in_order(config_for({"path": root, "fps": 10}))
     for key, values in arrays.items():
         np.testing.assert_array_equal(found[key], values)
