@@ -1,8 +1,10 @@
 """Parses the metadata of an array, in version 2 or 3 of Zarr's specification."""
 
+import base64
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -74,7 +76,7 @@ def parse_metadata(content: bytes, attributes: bytes | None) -> Metadata | None:
         raise ValueError(f"its chunks' names have the separator {found.separator!r}")
     if found.axes is not None and sorted(found.axes) != [*range(len(found.shape))]:
         raise ValueError(f"its axes have the order {found.axes}")
-    return replace(found, fill=_fill_value(found.fill, found.dtype))
+    return replace(found, fill=_fill_value(found))
 
 
 def _version_2(raw: dict[str, Any], omits_chunks: bool) -> Metadata:
@@ -107,11 +109,13 @@ def _version_3(raw: dict[str, Any]) -> Metadata:
     dtype, axes = _data_type(*_named(raw["data_type"])), None
     if codecs and codecs[0][0] == "transpose":
         axes, codecs = tuple(codecs[0][1]["order"]), codecs[1:]
-    if ("bytes", {"endian": "big"}) in codecs:
-        dtype = dtype.newbyteorder(">")
+    order: Literal["<", ">"] = ">" if ("bytes", {"endian": "big"}) in codecs else "<"
+    for _, settings in codecs:  # A filter works on values, so its own byte order does not count.
+        for key in [key for key in settings if key.endswith("type") and settings[key]]:
+            settings[key] = np.dtype(settings[key]).newbyteorder(order).str
     return Metadata(
         shape=tuple(raw["shape"]),
-        dtype=dtype,
+        dtype=dtype.newbyteorder(order),
         chunk=chunk,
         codecs=tuple(codec for codec in codecs if codec[0] != "bytes"),
         axes=axes,
@@ -145,9 +149,14 @@ def _data_type(name: str, options: dict[str, Any]) -> np.dtype[Any]:
     return np.dtype("O" if name in _TEXT_TYPES else name if is_number else "V1")
 
 
-def _fill_value(stated: Any, dtype: np.dtype[Any]) -> Any:
+def _fill_value(metadata: Metadata) -> Any:
+    stated, dtype = metadata.fill, metadata.dtype
     if dtype.kind not in "biuf":
-        return ""
+        text = stated if isinstance(stated, str) else ""
+        if dtype.kind == "S" or "vlen-bytes" in dict(metadata.codecs):
+            with suppress(ValueError):
+                return base64.b64decode(text)
+        return text
     if isinstance(stated, str) and stated.startswith("0x"):  # The bits of a float.
         return np.frombuffer(bytes.fromhex(stated[2:]), dtype.newbyteorder(">"))[0]
     try:

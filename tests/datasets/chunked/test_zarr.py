@@ -132,3 +132,30 @@ def test_a_chunk_that_is_replaced_is_read_anew(tmp_path):
     assert_right(config, reuses_cache=True)
     shutil.copy(root / "data/img/1.0.0.0", root / "data/img/0.0.0.0")
     assert read_marks(in_order(config, reuses_cache=True)["top"])[0].tolist() == [7, 1, 0]
+
+
+@needs_v3
+@pytest.mark.filterwarnings("ignore:.*Zarr")
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("dtype", ["T", "U5", "S5"])
+def test_text_that_zarr_3_left_out_is_the_fill_value(tmp_path, version, dtype):
+    root = buffers.write_diffusion_policy(tmp_path, [4], (), version=version)
+    texts = np.array(["wait", "wait", "lift", "wait"], dtype)
+    options = {"fill_value": texts[0], "config": {"write_empty_chunks": False}}
+    buffers.add_array(root, "data/instruction", texts, 2, **options)
+    assert in_order(config_of(root, None))["task"].tolist() == ["wait", "wait", "lift", "wait"]
+
+
+@needs_v3
+@pytest.mark.filterwarnings("ignore:.*Zarr")
+@pytest.mark.parametrize("endian", ["little", "big"])
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_a_filter_of_version_3_in_any_byte_order(tmp_path, endian, dtype):
+    root = buffers.write_diffusion_policy(tmp_path, [4], (), version=3)
+    scaled = {"offset": 0, "scale": 2, "dtype": dtype, "astype": "<i2"}
+    options = {
+        "filters": [{"name": "numcodecs.fixedscaleoffset", "configuration": scaled}],
+        "serializer": zarr.codecs.BytesCodec(endian=endian),
+    }
+    buffers.add_array(root, "data/force", np.arange(4).astype(dtype), **options)
+    assert in_order(config_of(root, None, "force"))["action"].tolist() == [0, 1, 2, 3]
