@@ -164,7 +164,13 @@ class ZarrSource(ArraySource, VideoFileSource):
 
         def load() -> ZarrArray:
             array, rows = self._bare_array(files, key, self._stock(files, key)), self._buffer.rows
-            needed = min(rows, self._buffer.ends[-1])
+            needed = min(rows, (ends := self._buffer.ends)[-1])
+            if rows == ends[-1] and array.shape[0] - rows == len(ends) > 1:
+                raise DataError(  # To trim it would shift each episode by one more row.
+                    f"{array.label} has {array.shape[0]:,} rows for {rows:,} steps, which is one "
+                    "more for each episode, such as its final observation. Remove each episode's "
+                    "spare row, or leave the array out of sample.streams."
+                )
             if array.shape[0] < needed or (array.shape[0] != rows and not self.trims):
                 advice = " If the spare rows come last, set format_args: {trim: true} instead."
                 raise DataError(

@@ -141,6 +141,13 @@ def test_a_recorder_that_died_between_its_arrays(root):
     assert_right(config_of(root, "img", format_args={"trim": True}), LENGTHS[:3])
 
 
+@pytest.mark.parametrize("trim", [False, True])
+def test_a_final_observation_after_each_episode(root, trim):
+    buffers.add_array(root, "data/img", buffers.joined_frames([n + 1 for n in LENGTHS]), 4)
+    with pytest.raises(DataError, match="img has 47 rows for 43 steps, which is one more for each"):
+        in_order(config_of(root, "img", format_args={"trim": trim}))
+
+
 @pytest.mark.parametrize("scale", [-1, 1 / 500, np.nan])
 def test_floats_on_another_scale(root, scale):
     frames = buffers.joined_frames(LENGTHS).astype("f4")
