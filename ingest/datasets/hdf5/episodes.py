@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -23,6 +24,8 @@ from ingest.storage.files import File
 
 Facts = dict[str, Any]
 _EPISODE_NAME = re.compile(r"(demo|traj|trajectory|ep|episode|rollout)[_-]?\d+", re.IGNORECASE)
+# These are episodes only if they have actions. One such as robot0 may be a part of an episode.
+_LIKELY_NAME = re.compile(rf"\d|(demonstration|trial|run)[_-]?\d|{_EPISODE_NAME.pattern}", re.I)
 _ACTIONS = "action", "actions"
 _RATE_NAMES = "fps", "frame_rate", "control_freq", "control_frequency"
 _JSON_ATTRIBUTES = "env_args", "problem_info", "ep_meta"
@@ -55,16 +58,52 @@ def read_header(opened: Hdf5File) -> tuple[list[str], Facts]:
     """Returns the episodes' groups in natural order, or "" for the root, and the file's facts."""
 
     def read(root: h5py.Group) -> tuple[list[str], Facts]:
-        facts, data = _facts(root), find(root, "data", opened.file.label)
+        label = opened.file.label
+        facts, data = _facts(root), find(root, "data", label)
         if isinstance(data, h5py.Group):
-            names, stated = names_in(data), _facts(data)
-            named = [name for name in names if _EPISODE_NAME.fullmatch(name)]
-            if named or not names or {"total", "env_args"} & {*data.attrs}:
-                return [f"data/{name}" for name in in_natural_order(named or names)], facts | stated
-        named = [name for name in names_in(root) if _EPISODE_NAME.fullmatch(name)]
-        return in_natural_order(named) or [""], facts
+            names, found = names_in(data), _episodes_in(data, label)
+            if found or not names or {"total", "env_args"} & {*data.attrs}:
+                paths = [f"data/{name}" for name in found or names]
+                return in_natural_order(paths), facts | _facts(data)
+        paths = _episodes_in(root, label)
+        if not (paths or _has_actions(root)):  # They may lie in a group for each task or split.
+            for name, parent in _groups(root, names_in(root), label):
+                below = _groups(parent, _episodes_in(parent, label), label)
+                paths += [f"{name}/{own}" for own, group in below if _has_actions(group)]
+        return in_natural_order(paths) or [""], facts
 
     return opened.run(read)
+
+
+def _episodes_in(parent: h5py.Group, label: str) -> list[str]:
+    """Lists the members that are named as episodes, and the other groups that are like them."""
+    names = names_in(parent)
+    found = [name for name in names if _EPISODE_NAME.fullmatch(name)]
+    if not (found or _has_actions(parent)):
+        likely = _groups(parent, filter(_LIKELY_NAME.match, names), label)
+        found = [name for name, group in likely if _has_actions(group)]
+    if not found:
+        return []
+    members = next(({*group} for _, group in _groups(parent, found, label) if len(group)), None)
+    return found + [
+        name
+        for name, group in _groups(parent, {*names} - {*found}, label)
+        if {*group} == members or (re.search(r"\d", name) and _has_actions(group))
+    ]
+
+
+def _groups(
+    parent: h5py.Group, names: Iterable[str], label: str
+) -> Iterator[tuple[str, h5py.Group]]:
+    """Yields those of some members that are groups in this file."""
+    for name in names:
+        with suppress(DataError):
+            if isinstance(member := find(parent, name, label), h5py.Group):
+                yield name, member
+
+
+def _has_actions(group: h5py.Group) -> bool:
+    return any(group.id.links.exists(name.encode()) for name in _ACTIONS)
 
 
 def scan_episode(opened: Hdf5File, group: str) -> Facts:

@@ -51,6 +51,7 @@ class Hdf5Source(ArraySource):
     """Episodes that are whole files, as ALOHA's are, or groups such as robomimic's data/demo_0."""
 
     format = "hdf5"
+    scan_revision = 2
 
     def describe(self, files: FileCache) -> Description:
         self._file_names: list[str] | None = self.list_files()

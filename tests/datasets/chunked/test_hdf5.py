@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import posixpath
 
 import h5py
 import imagecodecs
@@ -223,3 +224,29 @@ def test_an_array_that_can_grow_only_in_width(tmp_path, storage):
         in_order(config_of(tmp_path, None, "force"))
     found = in_order(config_of(tmp_path, None, "force", format_args={"sparse": ["force"]}))
     np.testing.assert_array_equal(found["action"], values * [[1], [1], [0], [0]])
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        ["data/demo_0", "data/demo_0_mirrored", "data/demo_1", "data/extra"],
+        ["0", "1", "2", "10"],
+        ["data/2024-05-01", "data/2024-05-02", "data/2024-05-10", "data/2024-06-01"],
+        ["trial_1", "trial_2", "trial_2b", "trial_10"],
+        ["lift/demo_2", "lift/demo_10", "pour/demo_0", "pour/demo_1"],
+    ],
+    ids=lambda groups: groups[1],
+)
+def test_episodes_of_other_names(tmp_path, groups):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for episode, (name, length) in enumerate(zip(groups, LENGTHS, strict=True)):
+            file[f"{name}/actions"] = hdf5.marked_numbers(episode, length, 3)[1]
+            file[f"{name}/rgb"] = marked_frames(episode, length)
+        file[f"{posixpath.dirname(groups[0])}/stats/actions"] = np.zeros((2, 3))
+    assert_right(config_of(tmp_path, "rgb", "actions"))
+
+
+def test_the_groups_of_two_robots_are_one_episode(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["robot0/action"] = file["robot1/action"] = hdf5.marked_numbers(0, 4, 3)[1]
+    assert_right(config_of(tmp_path, None, "robot1/action"), [4])
