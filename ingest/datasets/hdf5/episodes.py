@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 
 from ingest.config import limits
+from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import as_text
 from ingest.datasets.chunked.tasks import TASK_NAMES, distinct
 from ingest.datasets.hdf5.arrays import open_array, require_own_storage
@@ -27,6 +28,8 @@ _EPISODE_NAME = re.compile(r"(demo|traj|trajectory|ep|episode|rollout)[_-]?\d+",
 # These are episodes only if they have actions. One such as robot0 may be a part of an episode.
 _LIKELY_NAME = re.compile(rf"\d|(demonstration|trial|run)[_-]?\d|{_EPISODE_NAME.pattern}", re.I)
 _ACTIONS = "action", "actions"
+_EPISODE_LISTS = "meta/episode_ends", "episode_ends", "ep_len"
+_END_FLAGS = "terminals", "timeouts"
 _RATE_NAMES = "fps", "frame_rate", "control_freq", "control_frequency"
 _JSON_ATTRIBUTES = "env_args", "problem_info", "ep_meta"
 _BULKY_ATTRIBUTES = "model_file", "bddl_file_content"
@@ -110,6 +113,10 @@ def scan_episode(opened: Hdf5File, group: str) -> Facts:
     """Returns an episode's `group`, and either its `fault` or its `length`, `tasks` and `facts`."""
     try:
         entry: Facts = opened.run(partial(_episode, opened.file, group))
+        for flags in entry.pop("end_arrays"):
+            is_end = flags.read(0, flags.shape[0]).astype(bool)
+            if (is_end[:-1] & ~is_end[1:]).any():
+                raise _joined(opened.file, flags.key)
         if (array := entry.pop("task_array", None)) is not None:
             texts = as_text(array, array.read(0, array.shape[0]))
             is_per_row = array.shape[0] == entry["length"] == len(texts)
@@ -132,6 +139,7 @@ def _episode(file: File, path: str, root: h5py.Group) -> Facts:
     entry: Facts = {"facts": _facts(group) if path else {}, "tasks": []}
     names = {*names_in(group)}
     entry["length"] = _length(file, group, names)
+    entry["end_arrays"] = [] if path else _end_arrays(file, group)
     for name in [name for name in (*TASK_NAMES, "success") if name in names]:
         with suppress(DataError):  # It leads to another file, and is reported if a stream uses it.
             if not isinstance(dataset := find(group, name, file.label), h5py.Dataset):
@@ -142,6 +150,26 @@ def _episode(file: File, path: str, root: h5py.Group) -> Facts:
             elif dataset.shape and name != "success" and h5py.check_string_dtype(dataset.dtype):
                 entry.setdefault("task_array", open_array(file, dataset, name))
     return entry
+
+
+def _end_arrays(file: File, root: h5py.Group) -> list[StoredArray]:
+    """Returns D4RL's flags for the ends of episodes. Raises if an array lists several episodes."""
+    for key in _EPISODE_LISTS:
+        listed = find(root, key, file.label)
+        if isinstance(listed, h5py.Dataset) and (listed.size or 0) > 1:
+            raise _joined(file, key)
+    flags = {key: find(root, key, file.label) for key in _END_FLAGS}
+    if all(isinstance(f, h5py.Dataset) and f.size and f.ndim for f in flags.values()):
+        return [open_array(file, dataset, key, is_sparse=True) for key, dataset in flags.items()]
+    return []
+
+
+def _joined(file: File, key: str) -> DataError:
+    return DataError(
+        f"{file.label} joins several episodes in each array, as its {key!r} shows, so a window "
+        "would run from one into the next. Write each episode as a group, such as data/demo_0, or "
+        "write the arrays as a Zarr replay buffer."
+    )
 
 
 def _length(file: File, group: h5py.Group, names: set[str]) -> int:

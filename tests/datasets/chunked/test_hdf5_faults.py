@@ -197,3 +197,25 @@ def test_a_file_that_is_replaced_during_a_run(root):
 def test_wrong_format_args(root, arguments):
     with pytest.raises(ConfigError, match=f"format_args.{min(arguments)}"):
         opened(config_of(root, TOP, format_args=arguments))
+
+
+@pytest.mark.parametrize(
+    ("several", "one"),
+    [
+        ({"meta/episode_ends": [2, 4]}, {"meta/episode_ends": [4]}),
+        (
+            {"timeouts": [0, 1, 0, 1], "terminals": [0] * 4},
+            {"timeouts": [0] * 4, "terminals": [0, 0, 1, 1]},
+        ),
+    ],
+    ids=["ends", "flags"],
+)
+def test_arrays_that_join_several_episodes(tmp_path, several, one):
+    for name, arrays in {"several.h5": several, "one.h5": one}.items():
+        with h5py.File(tmp_path / name, "w") as file:
+            file.update(arrays | {"action": hdf5.marked_numbers(0, 4, 3)[1]})
+    with pytest.raises(
+        DataError, match=f"several.h5 joins several episodes.*{next(iter(several))}"
+    ):
+        opened(config_of(tmp_path / "several.h5", None))
+    assert_right(config_of(tmp_path / "one.h5", None), [4])
