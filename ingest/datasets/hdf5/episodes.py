@@ -139,6 +139,9 @@ def _episode(file: File, path: str, root: h5py.Group) -> Facts:
     entry: Facts = {"facts": _facts(group) if path else {}, "tasks": []}
     names = {*names_in(group)}
     entry["length"] = _length(file, group, names)
+    stated = entry["facts"].get("num_samples")  # robomimic reads no more rows than that.
+    if type(stated) is int and 0 < stated < entry["length"]:
+        entry["length"] = stated
     entry["end_arrays"] = [] if path else _end_arrays(file, group)
     for name in [name for name in (*TASK_NAMES, "success") if name in names]:
         with suppress(DataError):  # It leads to another file, and is reported if a stream uses it.
@@ -174,7 +177,7 @@ def _joined(file: File, key: str) -> DataError:
 
 def _length(file: File, group: h5py.Group, names: set[str]) -> int:
     """Returns the number of actions, or else the number of rows that most arrays have."""
-    for name in names.intersection(_ACTIONS):
+    for name in [name for name in _ACTIONS if name in names]:
         if isinstance(actions := find(group, name, file.label), h5py.Dataset):
             require_own_storage(actions, f"{actions.name!r} in {file.label}")
             if actions.shape:

@@ -159,9 +159,11 @@ class Hdf5Source(ArraySource):
             array = open_array(file, found, key, key in self.sparse)
             if (rows := array.shape[0]) < length or (rows > length and not self.trims):
                 advice = " If the spare rows come last, set format_args: {trim: true} instead."
+                is_stated = "num_samples" in find(root, path, file.label).attrs
                 raise DataError(
-                    f"{array.label} has {rows:,} rows, but the episode has {length:,} steps. Cut "
-                    f"its arrays to one length.{advice * (rows > length)}"
+                    f"{array.label} has {rows:,} rows, but the episode has {length:,} steps"
+                    f"{', by its num_samples and its actions' * is_stated}. Cut its arrays to one "
+                    f"length.{advice * (rows > length)}"
                 )
             return array
 

@@ -219,3 +219,10 @@ def test_arrays_that_join_several_episodes(tmp_path, several, one):
     ):
         opened(config_of(tmp_path / "several.h5", None))
     assert_right(config_of(tmp_path / "one.h5", None), [4])
+
+
+def test_rows_past_num_samples(tmp_path):
+    with h5py.File(path := hdf5.write_robomimic(tmp_path / "a.hdf5", LENGTHS), "a") as file:
+        file["data/demo_1"].attrs["num_samples"] = 15
+    assert_refused(config_of(path, VIEW, "actions"), 1, "15 steps", "num_samples", "trim: true")
+    assert_right(config_of(path, VIEW, "actions", format_args={"trim": True}), [9, 15, 1, 12])
