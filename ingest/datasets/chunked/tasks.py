@@ -1,6 +1,6 @@
 """Finds an episode's instructions, in an attribute or an array of one of the usual names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,14 @@ TASK_NAMES = (
 )
 
 
-def stated_task(facts: Mapping[str, Any]) -> list[str]:
-    """Returns the instruction that an episode's facts give, if any."""
-    texts = [facts.get(name) for name in TASK_NAMES]
-    return [text for text in texts if isinstance(text, str) and text.strip()][:1]
+def stated_tasks(facts: Mapping[str, Any], key: str = "", texts: Sequence[str] = ()) -> list[str]:
+    """Returns an episode's instructions: a fact, or the distinct `texts` of its array `key`."""
+    for name in TASK_NAMES:
+        if name == key and any(text.strip() for text in texts):
+            return list(texts)
+        if isinstance(text := facts.get(name), str) and text.strip():
+            return [text]
+    return []
 
 
 def distinct(texts: Iterable[str]) -> list[str]:

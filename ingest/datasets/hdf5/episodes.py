@@ -119,8 +119,9 @@ def scan_episode(opened: Hdf5File, group: str) -> Facts:
                 raise _joined(opened.file, flags.key)
         if (array := entry.pop("task_array", None)) is not None:
             texts = as_text(array, array.read(0, array.shape[0]))
-            is_per_row = array.shape[0] == entry["length"] == len(texts)
-            entry["tasks"] = distinct(texts if is_per_row else texts[:1])
+            # With any other number of rows, they are wordings of one instruction.
+            is_per_row = array.shape[0] == len(texts) and abs(len(texts) - entry["length"]) <= 1
+            entry["tasks"] = distinct(texts[: entry["length"] if is_per_row else 1])
             entry["task_key"] = array.key
     except DataError as error:
         entry = {"fault": str(error)}

@@ -15,7 +15,7 @@ from ingest.config import PictureConfig
 from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import as_text, is_camera
 from ingest.datasets.chunked.source import ArraySource
-from ingest.datasets.chunked.tasks import numbered, stated_task
+from ingest.datasets.chunked.tasks import numbered, stated_tasks
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.hdf5 import episodes
@@ -101,7 +101,7 @@ class Hdf5Source(ArraySource):
     def task_numbers(self, files: FileCache, episode_slot: int) -> Ints:
         key = self._task_keys[self.part(episode_slot)].as_py()
         array = self._open(files, episode_slot, [key])[key]
-        return numbered(as_text(array, array.read(0, array.shape[0])))
+        return numbered(as_text(array, array.read(0, int(self.episodes.length[episode_slot]))))
 
     def rows_version(self, files: FileCache, episode_slot: int) -> str:
         version = self.file(files, self.file_name(episode_slot)).version()
@@ -126,7 +126,9 @@ class Hdf5Source(ArraySource):
                 yield entry, Recording(name, fault=fault)
                 continue
             group, own = posixpath.basename(entry["group"]), entry["facts"]
-            tasks = entry["tasks"] or stated_task(own) or stated_task(shared)
+            nearest = own if group else shared | own
+            tasks = stated_tasks(nearest, entry.get("task_key", ""), entry["tasks"])
+            tasks = tasks or stated_tasks(shared)
             facts = shared | own | ({"demo": group} if group else {})
             facts |= {f"mask_{key}": group in names for key, names in masks.items()}
             yield entry, Recording(name, entry["length"], tasks=tasks, facts=facts)

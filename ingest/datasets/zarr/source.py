@@ -13,7 +13,7 @@ from ingest.arrays import Ints
 from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import Declaration, declare, undeliverable, unreadable
 from ingest.datasets.chunked.source import ArraySource
-from ingest.datasets.chunked.tasks import TASK_NAMES, distinct, numbered, stated_task
+from ingest.datasets.chunked.tasks import TASK_NAMES, distinct, numbered, stated_tasks
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.pictures import Deferred, Footage, Pictures
@@ -85,7 +85,7 @@ class ZarrSource(ArraySource, VideoFileSource):
                         f"arrays have {rows:,} rows. Correct that, or restore the arrays."
                     )
                 tasks = distinct(self._values(files, episode, texts[0]) if texts else ())
-                tasks = tasks or stated_task(own)
+                tasks = stated_tasks(own, self._task_key, tasks)
                 yield Recording(self._root, stop - start, tasks=tasks, facts=own)
             except DataError as error:
                 yield Recording(self._root, facts=own, fault=str(error))

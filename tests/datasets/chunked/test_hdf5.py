@@ -250,3 +250,20 @@ def test_the_groups_of_two_robots_are_one_episode(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["robot0/action"] = file["robot1/action"] = hdf5.marked_numbers(0, 4, 3)[1]
     assert_right(config_of(tmp_path, None, "robot1/action"), [4])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "tasks"),
+    [
+        ({"language_instruction": ["reach", "grasp", "lift", "rest"]}, ["reach", "grasp", "lift"]),
+        ({"language_instruction": [""]}, ["wipe"] * 3),
+        ({"task": ["WipeEnv-v2"]}, ["wipe"] * 3),
+        ({"task": "WipeEnv-v2"}, ["wipe"] * 3),
+    ],
+    ids=["with a last observation", "blank", "array", "single value"],
+)
+def test_an_instruction_in_both_an_array_and_an_attribute(tmp_path, arrays, tasks):
+    with h5py.File(hdf5.write_aloha(tmp_path, [3]) / "episode_0.hdf5", "a") as file:
+        file.update(arrays)
+        file.attrs["instruction"] = "wipe"
+    assert in_order(config_of(tmp_path, None, format_args={"trim": True}))["task"].tolist() == tasks
