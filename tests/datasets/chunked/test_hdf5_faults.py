@@ -226,3 +226,13 @@ def test_rows_past_num_samples(tmp_path):
         file["data/demo_1"].attrs["num_samples"] = 15
     assert_refused(config_of(path, VIEW, "actions"), 1, "15 steps", "num_samples", "trim: true")
     assert_right(config_of(path, VIEW, "actions", format_args={"trim": True}), [9, 15, 1, 12])
+
+
+@pytest.mark.parametrize(("usual", "odd"), [("u2", "f4"), ("f4", "u2")])
+def test_depth_in_metres_among_millimetres(root, usual, odd):
+    for episode, length in enumerate(LENGTHS):
+        with h5py.File(root / f"episode_{episode}.hdf5", "a") as file:
+            file["depth"] = hdf5.marked_depth(episode, length, usual if episode else odd)
+    with pytest.raises(DataError, match=r"episode_0\.hdf5 has .*its unit may differ"):
+        in_order(config_of(root, "depth"))
+    assert len(in_order(config_of(root, "depth", exclude_episodes=[0]))["top"]) == 34
