@@ -47,7 +47,7 @@ def declare(arrays: Sequence[StoredArray]) -> Declaration:
             break
     if is_text:
         return {"dtype": "string", "shape": [1]}
-    if kinds := [array.dtype for array in arrays if array.dtype.kind in "biuf"]:
+    if kinds := [array.dtype for array in arrays if is_number(array.dtype)]:
         return {"dtype": np.result_type(*kinds).name, "shape": step or [1]}
     return undeliverable(f"an array of {first.dtype} {step}")
 
@@ -60,6 +60,11 @@ def undeliverable(what: str) -> Declaration:
 def unreadable(error: object) -> Declaration:
     """Declares a feature that is refused, with the message for a config that uses it."""
     return {"dtype": UNREADABLE_DTYPE, "shape": [1], "fault": str(error)}
+
+
+def is_number(dtype: np.dtype[Any]) -> bool:
+    """Returns whether a column can hold this type. None holds a long double."""
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
 def is_camera(declared: Declaration) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ingest.arrays import Ints
 from ingest.config import DatasetConfig, LoaderConfig
 from ingest.datasets.chunked.array import StoredArray
-from ingest.datasets.chunked.features import as_text
+from ingest.datasets.chunked.features import as_text, is_number
 from ingest.datasets.chunked.frames import CameraArray
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
@@ -102,7 +102,7 @@ class ArraySource(RecordingSource):
         """Returns an episode's numbers or text, if they are of the kind that the others have."""
         feature, step = self.info.features[array.key], array.shape[1:]
         is_text = array.dtype.kind in "SUO"
-        is_alike = is_text if feature.kind == "string" else array.dtype.kind in "biuf"
+        is_alike = is_text if feature.kind == "string" else is_number(array.dtype)
         if not is_alike or (() if step == (1,) else step) != feature.shape:
             raise DataError(
                 f"{array.label} has rows of {array.dtype} {list(step)}, where other episodes have "

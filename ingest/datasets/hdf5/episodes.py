@@ -31,7 +31,7 @@ _ACTIONS = "action", "actions"
 _EPISODE_LISTS = "meta/episode_ends", "episode_ends", "ep_len"
 _END_FLAGS = "terminals", "timeouts"
 _RATE_NAMES = "fps", "frame_rate", "control_freq", "control_frequency"
-_JSON_ATTRIBUTES = "env_args", "problem_info", "ep_meta"
+_JSON_ATTRIBUTES = "env_args", "env_info", "problem_info", "ep_meta"
 _BULKY_ATTRIBUTES = "model_file", "bddl_file_content"
 _FACT_CHARACTERS = 1000
 _REMOTE_THREADS, _EPISODES_PER_THREAD = 8, 16
@@ -206,7 +206,7 @@ def _masks(opened: Hdf5File) -> dict[str, list[str]]:
         for key, dataset in found:
             if isinstance(dataset, DataError):
                 raise dataset
-            if dataset.dtype.kind in "SO" or dataset.shape == (0,):
+            if (dataset.dtype.kind in "SO" and dataset.shape) or dataset.shape == (0,):
                 arrays.append(open_array(opened.file, dataset, key))
         return arrays
 

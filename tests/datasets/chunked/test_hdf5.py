@@ -267,3 +267,14 @@ def test_an_instruction_in_both_an_array_and_an_attribute(tmp_path, arrays, task
         file.update(arrays)
         file.attrs["instruction"] = "wipe"
     assert in_order(config_of(tmp_path, None, format_args={"trim": True}))["task"].tolist() == tasks
+
+
+def test_robosuites_rate_a_note_among_the_masks_and_long_doubles(tmp_path):
+    path = hdf5.write_robomimic(tmp_path / "demo.hdf5", [2], masks={"train": [0]})
+    with h5py.File(path, "a") as file:
+        del file["data"].attrs["env_args"]
+        file["data"].attrs["env_info"] = json.dumps({"env_name": "Lift", "control_freq": 10})
+        file["mask/note"], file["data/demo_0/time"] = "by seed", np.ones(2, np.longdouble)
+    config = config_for({"path": path, "where": "mask_train"})
+    assert opened(config).info.fps == 10
+    assert len(in_order(config)["actions"]) == 2
