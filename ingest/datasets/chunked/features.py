@@ -34,15 +34,13 @@ def declare(arrays: Sequence[StoredArray]) -> Declaration:
         declared: Declaration = {"dtype": "image", "shape": size}
         if size[2] == 3 and first.dtype.kind == "f":
             declared["white"] = _white(arrays)
-        elif size[2] == 1:
-            declared["has_floats"] = 2 * sum(a.dtype.kind == "f" for a in arrays) > len(arrays)
         return declared
     is_text = first.dtype.kind in "SUO" and step in ([], [1])
     for value in _some_rows(arrays) if may_hold_images(first) else ():
         is_text &= isinstance(value, str | bytes)
         if _IMAGE_START.match(data := as_bytes(value)):
             if size := _encoded_shape(data):
-                return {"dtype": "image", "shape": size, "has_floats": False}
+                return {"dtype": "image", "shape": size}
         elif data.strip(b"\0"):
             break
     if is_text:

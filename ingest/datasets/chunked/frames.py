@@ -41,13 +41,6 @@ class CameraArray:
                 f"{array.label} has rows of {array.dtype} {list(array.shape[1:])}, where other "
                 f"episodes have pictures of {self.camera.declared['shape']}. Correct the array."
             )
-        has_floats = self.camera.declared.get("has_floats")
-        if self.camera.declared["shape"][2] == 1 and has_floats != (array.dtype.kind == "f"):
-            raise DataError(
-                f"{array.label} has {array.dtype}, where other episodes have "
-                f"{'floats' if has_floats else 'integers'}, so its unit may differ, as metres do "
-                "from millimetres. Store all episodes in one type and unit."
-            )
 
     def fetch(self, rows: Ints) -> list[Deferred]:
         """Reads ascending, distinct rows, and returns a function for each one's picture."""

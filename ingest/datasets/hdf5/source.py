@@ -69,6 +69,8 @@ class Hdf5Source(ArraySource):
             elif recorder and survey.is_encoded(key) and features[key]["shape"][2] == 3:
                 reason = f"{recorder}, whose layout it has, gives RGB to OpenCV's JPEG encoder"
                 hints[key] = PictureHint(PictureConfig(channels="bgr"), reason)
+        depths = [key for key, f in features.items() if is_camera(f) and f["shape"][2] == 1]
+        self._depth_has_floats = {key: survey.has_floats(key) for key in depths}
         usual_fps = 50 if "observations/qpos" in features else 20 if "actions" in features else None
         return Description(features, episodes.stated_rate(facts), usual_fps, pictures=hints)
 
@@ -164,8 +166,15 @@ class Hdf5Source(ArraySource):
                 is_stated = "num_samples" in find(root, path, file.label).attrs
                 raise DataError(
                     f"{array.label} has {rows:,} rows, but the episode has {length:,} steps"
-                    f"{', by its num_samples and its actions' * is_stated}. Cut its arrays to one "
-                    f"length.{advice * (rows > length)}"
+                    f"{' (the fewer of num_samples and its actions)' * is_stated}. Cut its arrays "
+                    f"to one length.{advice * (rows > length)}"
+                )
+            has_floats = array.dtype.kind == "f"
+            if has_floats != self._depth_has_floats.get(key, has_floats):
+                raise DataError(
+                    f"{array.label} has {array.dtype}, where other episodes have "
+                    f"{'integers' if has_floats else 'floats'}, so its unit may differ, as metres "
+                    "do from millimetres. Store all episodes in one type and unit."
                 )
             return array
 

@@ -72,6 +72,11 @@ class Survey:
     def is_encoded(self, camera: str) -> bool:
         return len(self._arrays[camera][0][0].shape) < 3
 
+    def has_floats(self, key: str) -> bool:
+        """Returns whether most episodes store a feature as floats."""
+        kinds = [array.dtype.kind for array, _ in self._arrays[key]]
+        return 2 * kinds.count("f") > len(kinds)
+
     def _sample_file(self, opened: Hdf5File, count: int) -> None:
         (groups, facts), before = read_header(opened), self._episodes
         chosen = _spread(groups, count)
