@@ -15,7 +15,7 @@ import numpy as np
 
 from ingest.config import limits
 from ingest.datasets.chunked.array import StoredArray
-from ingest.datasets.chunked.features import as_text
+from ingest.datasets.chunked.features import as_text, is_number
 from ingest.datasets.chunked.tasks import TASK_NAMES, distinct
 from ingest.datasets.hdf5.arrays import open_array, require_own_storage
 from ingest.datasets.hdf5.file import Hdf5File, arrays_below, find, names_in
@@ -88,11 +88,15 @@ def _episodes_in(parent: h5py.Group, label: str) -> list[str]:
     if not found:
         return []
     members = next(({*group} for _, group in _groups(parent, found, label) if len(group)), None)
-    return found + [
-        name
-        for name, group in _groups(parent, {*names} - {*found}, label)
-        if {*group} == members or (re.search(r"\d", name) and _has_actions(group))
-    ]
+    for name, group in _groups(parent, {*names} - {*found}, label):
+        is_alike = {*group} == members
+        if re.search(r"\d", name):
+            is_episode = is_alike or _has_actions(group)
+        else:  # Outside robomimic's group of demos, it may hold the statistics of each array.
+            is_episode = is_alike and parent.name == "/data"
+        if is_episode:
+            found.append(name)
+    return found
 
 
 def _groups(
@@ -158,14 +162,18 @@ def _episode(file: File, path: str, root: h5py.Group) -> Facts:
 
 def _end_arrays(file: File, root: h5py.Group) -> list[StoredArray]:
     """Returns D4RL's flags for the ends of episodes. Raises if an array lists several episodes."""
-    for key in _EPISODE_LISTS:
-        listed = find(root, key, file.label)
-        if isinstance(listed, h5py.Dataset) and (listed.size or 0) > 1:
-            raise _joined(file, key)
-    flags = {key: find(root, key, file.label) for key in _END_FLAGS}
-    if all(isinstance(f, h5py.Dataset) and f.size and f.ndim for f in flags.values()):
-        return [open_array(file, dataset, key, is_sparse=True) for key, dataset in flags.items()]
-    return []
+    found = {}
+    for key in (*_EPISODE_LISTS, *_END_FLAGS):
+        with suppress(DataError):  # It leads to another file.
+            if isinstance(dataset := find(root, key, file.label), h5py.Dataset):
+                require_own_storage(dataset, file.label)
+                if dataset.shape and dataset.shape[0] > 1 and is_number(dataset.dtype):
+                    found[key] = dataset
+    if lists := [key for key in _EPISODE_LISTS if key in found]:
+        raise _joined(file, lists[0])
+    if len(found) < len(_END_FLAGS):
+        return []
+    return [open_array(file, dataset, key, is_sparse=True) for key, dataset in found.items()]
 
 
 def _joined(file: File, key: str) -> DataError:

@@ -243,6 +243,7 @@ def test_episodes_of_other_names(tmp_path, groups):
             file[f"{name}/actions"] = hdf5.marked_numbers(episode, length, 3)[1]
             file[f"{name}/rgb"] = marked_frames(episode, length)
         file[f"{posixpath.dirname(groups[0])}/stats/actions"] = np.zeros((2, 3))
+        file["limits/actions"] = file["limits/rgb"] = np.zeros((2, 3))
     assert_right(config_of(tmp_path, "rgb", "actions"))
 
 
@@ -278,3 +279,9 @@ def test_robosuites_rate_a_note_among_the_masks_and_long_doubles(tmp_path):
     config = config_for({"path": path, "where": "mask_train"})
     assert opened(config).info.fps == 10
     assert len(in_order(config)["actions"]) == 2
+
+
+def test_a_link_to_a_file_of_metadata_is_passed_over(tmp_path):
+    with h5py.File(hdf5.write_aloha(tmp_path, [3]) / "episode_0.hdf5", "a") as file:
+        file["meta"] = h5py.ExternalLink("calibration", "/")
+    assert_right(config_of(tmp_path, TOP), [3])
