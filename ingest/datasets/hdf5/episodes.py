@@ -85,10 +85,10 @@ def _episodes_in(parent: h5py.Group, label: str) -> list[str]:
     if not (found or _has_actions(parent)):
         likely = _groups(parent, filter(_LIKELY_NAME.match, names), label)
         found = [name for name, group in likely if _has_actions(group)]
-    if not found:
-        return []
+    if not (found and (others := dict(_groups(parent, {*names} - {*found}, label)))):
+        return found
     members = next(({*group} for _, group in _groups(parent, found, label) if len(group)), None)
-    for name, group in _groups(parent, {*names} - {*found}, label):
+    for name, group in others.items():
         is_alike = {*group} == members
         if re.search(r"\d", name):
             is_episode = is_alike or _has_actions(group)

@@ -236,3 +236,11 @@ def test_depth_in_metres_among_millimetres(root, usual, odd):
     with pytest.raises(DataError, match=r"episode_0\.hdf5 has .*its unit may differ"):
         in_order(config_of(root, "depth"))
     assert len(in_order(config_of(root, "depth", exclude_episodes=[0]))["top"]) == 34
+
+
+def test_a_damaged_demo_spares_the_others(tmp_path):
+    with h5py.File(path := hdf5.write_robomimic(tmp_path / "a.hdf5", LENGTHS)) as file:
+        header = h5py.h5o.get_info(file["data/demo_0"].id).addr
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes(16), header)
+    assert_refused(config_of(path, VIEW, "actions"), 0, "a.hdf5", "damaged")
