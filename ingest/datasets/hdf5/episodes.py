@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,8 @@ import h5py
 import numpy as np
 
 from ingest.config import limits
-from ingest.datasets.chunked.features import as_text
+from ingest.datasets.chunked.array import StoredArray
+from ingest.datasets.chunked.features import as_text, is_number
 from ingest.datasets.chunked.tasks import TASK_NAMES, distinct
 from ingest.datasets.hdf5.arrays import open_array, require_own_storage
 from ingest.datasets.hdf5.file import Hdf5File, arrays_below, find, names_in
@@ -23,9 +25,13 @@ from ingest.storage.files import File
 
 Facts = dict[str, Any]
 _EPISODE_NAME = re.compile(r"(demo|traj|trajectory|ep|episode|rollout)[_-]?\d+", re.IGNORECASE)
+# These are episodes only if they have actions. One such as robot0 may be a part of an episode.
+_LIKELY_NAME = re.compile(rf"\d|(demonstration|trial|run)[_-]?\d|{_EPISODE_NAME.pattern}", re.I)
 _ACTIONS = "action", "actions"
+_EPISODE_LISTS = "meta/episode_ends", "episode_ends", "ep_len"
+_END_FLAGS = "terminals", "timeouts"
 _RATE_NAMES = "fps", "frame_rate", "control_freq", "control_frequency"
-_JSON_ATTRIBUTES = "env_args", "problem_info", "ep_meta"
+_JSON_ATTRIBUTES = "env_args", "env_info", "problem_info", "ep_meta"
 _BULKY_ATTRIBUTES = "model_file", "bddl_file_content"
 _FACT_CHARACTERS = 1000
 _REMOTE_THREADS, _EPISODES_PER_THREAD = 8, 16
@@ -55,26 +61,71 @@ def read_header(opened: Hdf5File) -> tuple[list[str], Facts]:
     """Returns the episodes' groups in natural order, or "" for the root, and the file's facts."""
 
     def read(root: h5py.Group) -> tuple[list[str], Facts]:
-        facts, data = _facts(root), find(root, "data", opened.file.label)
+        label = opened.file.label
+        facts, data = _facts(root), find(root, "data", label)
         if isinstance(data, h5py.Group):
-            names, stated = names_in(data), _facts(data)
-            named = [name for name in names if _EPISODE_NAME.fullmatch(name)]
-            if named or not names or {"total", "env_args"} & {*data.attrs}:
-                return [f"data/{name}" for name in in_natural_order(named or names)], facts | stated
-        named = [name for name in names_in(root) if _EPISODE_NAME.fullmatch(name)]
-        return in_natural_order(named) or [""], facts
+            names, found = names_in(data), _episodes_in(data, label)
+            if found or not names or {"total", "env_args"} & {*data.attrs}:
+                paths = [f"data/{name}" for name in found or names]
+                return in_natural_order(paths), facts | _facts(data)
+        paths = _episodes_in(root, label)
+        if not (paths or _has_actions(root)):  # They may lie in a group for each task or split.
+            for name, parent in _groups(root, names_in(root), label):
+                below = _groups(parent, _episodes_in(parent, label), label)
+                paths += [f"{name}/{own}" for own, group in below if _has_actions(group)]
+        return in_natural_order(paths) or [""], facts
 
     return opened.run(read)
+
+
+def _episodes_in(parent: h5py.Group, label: str) -> list[str]:
+    """Lists the members that are named as episodes, and the other groups that are like them."""
+    names = names_in(parent)
+    found = [name for name in names if _EPISODE_NAME.fullmatch(name)]
+    if not (found or _has_actions(parent)):
+        likely = _groups(parent, filter(_LIKELY_NAME.match, names), label)
+        found = [name for name, group in likely if _has_actions(group)]
+    if not (found and (others := dict(_groups(parent, {*names} - {*found}, label)))):
+        return found
+    members = next(({*group} for _, group in _groups(parent, found, label) if len(group)), None)
+    for name, group in others.items():
+        is_alike = {*group} == members
+        if re.search(r"\d", name):
+            is_episode = is_alike or _has_actions(group)
+        else:  # Outside robomimic's group of demos, it may hold the statistics of each array.
+            is_episode = is_alike and parent.name == "/data"
+        if is_episode:
+            found.append(name)
+    return found
+
+
+def _groups(
+    parent: h5py.Group, names: Iterable[str], label: str
+) -> Iterator[tuple[str, h5py.Group]]:
+    """Yields those of some members that are groups in this file."""
+    for name in names:
+        with suppress(DataError):
+            if isinstance(member := find(parent, name, label), h5py.Group):
+                yield name, member
+
+
+def _has_actions(group: h5py.Group) -> bool:
+    return any(group.id.links.exists(name.encode()) for name in _ACTIONS)
 
 
 def scan_episode(opened: Hdf5File, group: str) -> Facts:
     """Returns an episode's `group`, and either its `fault` or its `length`, `tasks` and `facts`."""
     try:
         entry: Facts = opened.run(partial(_episode, opened.file, group))
+        for flags in entry.pop("end_arrays"):
+            is_end = flags.read(0, flags.shape[0]).astype(bool)
+            if (is_end[:-1] & ~is_end[1:]).any():
+                raise _joined(opened.file, flags.key)
         if (array := entry.pop("task_array", None)) is not None:
             texts = as_text(array, array.read(0, array.shape[0]))
-            is_per_row = array.shape[0] == entry["length"] == len(texts)
-            entry["tasks"] = distinct(texts if is_per_row else texts[:1])
+            # With any other number of rows, they are wordings of one instruction.
+            is_per_row = array.shape[0] == len(texts) and abs(len(texts) - entry["length"]) <= 1
+            entry["tasks"] = distinct(texts[: entry["length"] if is_per_row else 1])
             entry["task_key"] = array.key
     except DataError as error:
         entry = {"fault": str(error)}
@@ -93,6 +144,10 @@ def _episode(file: File, path: str, root: h5py.Group) -> Facts:
     entry: Facts = {"facts": _facts(group) if path else {}, "tasks": []}
     names = {*names_in(group)}
     entry["length"] = _length(file, group, names)
+    stated = entry["facts"].get("num_samples")  # robomimic reads no more rows than that.
+    if type(stated) is int and 0 < stated < entry["length"]:
+        entry["length"] = stated
+    entry["end_arrays"] = [] if path else _end_arrays(file, group)
     for name in [name for name in (*TASK_NAMES, "success") if name in names]:
         with suppress(DataError):  # It leads to another file, and is reported if a stream uses it.
             if not isinstance(dataset := find(group, name, file.label), h5py.Dataset):
@@ -105,9 +160,33 @@ def _episode(file: File, path: str, root: h5py.Group) -> Facts:
     return entry
 
 
+def _end_arrays(file: File, root: h5py.Group) -> list[StoredArray]:
+    """Returns D4RL's flags for the ends of episodes. Raises if an array lists several episodes."""
+    found = {}
+    for key in (*_EPISODE_LISTS, *_END_FLAGS):
+        with suppress(DataError):  # It leads to another file.
+            if isinstance(dataset := find(root, key, file.label), h5py.Dataset):
+                require_own_storage(dataset, file.label)
+                if dataset.shape and dataset.shape[0] > 1 and is_number(dataset.dtype):
+                    found[key] = dataset
+    if lists := [key for key in _EPISODE_LISTS if key in found]:
+        raise _joined(file, lists[0])
+    if len(found) < len(_END_FLAGS):
+        return []
+    return [open_array(file, dataset, key, is_sparse=True) for key, dataset in found.items()]
+
+
+def _joined(file: File, key: str) -> DataError:
+    return DataError(
+        f"{file.label} joins several episodes in each array, as its {key!r} shows, so a window "
+        "would run from one into the next. Write each episode as a group, such as data/demo_0, or "
+        "write the arrays as a Zarr replay buffer."
+    )
+
+
 def _length(file: File, group: h5py.Group, names: set[str]) -> int:
     """Returns the number of actions, or else the number of rows that most arrays have."""
-    for name in names.intersection(_ACTIONS):
+    for name in [name for name in _ACTIONS if name in names]:
         if isinstance(actions := find(group, name, file.label), h5py.Dataset):
             require_own_storage(actions, f"{actions.name!r} in {file.label}")
             if actions.shape:
@@ -135,7 +214,7 @@ def _masks(opened: Hdf5File) -> dict[str, list[str]]:
         for key, dataset in found:
             if isinstance(dataset, DataError):
                 raise dataset
-            if dataset.dtype.kind in "SO" or dataset.shape == (0,):
+            if (dataset.dtype.kind in "SO" and dataset.shape) or dataset.shape == (0,):
                 arrays.append(open_array(opened.file, dataset, key))
         return arrays
 

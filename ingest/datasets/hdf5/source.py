@@ -15,7 +15,7 @@ from ingest.config import PictureConfig
 from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import as_text, is_camera
 from ingest.datasets.chunked.source import ArraySource
-from ingest.datasets.chunked.tasks import numbered, stated_task
+from ingest.datasets.chunked.tasks import numbered, stated_tasks
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.hdf5 import episodes
@@ -51,6 +51,7 @@ class Hdf5Source(ArraySource):
     """Episodes that are whole files, as ALOHA's are, or groups such as robomimic's data/demo_0."""
 
     format = "hdf5"
+    scan_revision = 2
 
     def describe(self, files: FileCache) -> Description:
         self._file_names: list[str] | None = self.list_files()
@@ -68,6 +69,8 @@ class Hdf5Source(ArraySource):
             elif recorder and survey.is_encoded(key) and features[key]["shape"][2] == 3:
                 reason = f"{recorder}, whose layout it has, gives RGB to OpenCV's JPEG encoder"
                 hints[key] = PictureHint(PictureConfig(channels="bgr"), reason)
+        depths = [key for key, f in features.items() if is_camera(f) and f["shape"][2] == 1]
+        self._depth_has_floats = {key: survey.has_floats(key) for key in depths}
         usual_fps = 50 if "observations/qpos" in features else 20 if "actions" in features else None
         return Description(features, episodes.stated_rate(facts), usual_fps, pictures=hints)
 
@@ -100,7 +103,7 @@ class Hdf5Source(ArraySource):
     def task_numbers(self, files: FileCache, episode_slot: int) -> Ints:
         key = self._task_keys[self.part(episode_slot)].as_py()
         array = self._open(files, episode_slot, [key])[key]
-        return numbered(as_text(array, array.read(0, array.shape[0])))
+        return numbered(as_text(array, array.read(0, int(self.episodes.length[episode_slot]))))
 
     def rows_version(self, files: FileCache, episode_slot: int) -> str:
         version = self.file(files, self.file_name(episode_slot)).version()
@@ -125,7 +128,9 @@ class Hdf5Source(ArraySource):
                 yield entry, Recording(name, fault=fault)
                 continue
             group, own = posixpath.basename(entry["group"]), entry["facts"]
-            tasks = entry["tasks"] or stated_task(own) or stated_task(shared)
+            nearest = own if group else shared | own
+            tasks = stated_tasks(nearest, entry.get("task_key", ""), entry["tasks"])
+            tasks = tasks or stated_tasks(shared)
             facts = shared | own | ({"demo": group} if group else {})
             facts |= {f"mask_{key}": group in names for key, names in masks.items()}
             yield entry, Recording(name, entry["length"], tasks=tasks, facts=facts)
@@ -158,9 +163,18 @@ class Hdf5Source(ArraySource):
             array = open_array(file, found, key, key in self.sparse)
             if (rows := array.shape[0]) < length or (rows > length and not self.trims):
                 advice = " If the spare rows come last, set format_args: {trim: true} instead."
+                is_stated = "num_samples" in find(root, path, file.label).attrs
                 raise DataError(
-                    f"{array.label} has {rows:,} rows, but the episode has {length:,} steps. Cut "
-                    f"its arrays to one length.{advice * (rows > length)}"
+                    f"{array.label} has {rows:,} rows, but the episode has {length:,} steps"
+                    f"{' (the fewer of num_samples and its actions)' * is_stated}. Cut its arrays "
+                    f"to one length.{advice * (rows > length)}"
+                )
+            has_floats = array.dtype.kind == "f"
+            if has_floats != self._depth_has_floats.get(key, has_floats):
+                raise DataError(
+                    f"{array.label} has {array.dtype}, where other episodes have "
+                    f"{'integers' if has_floats else 'floats'}, so its unit may differ, as metres "
+                    "do from millimetres. Store all episodes in one type and unit."
                 )
             return array
 

@@ -13,7 +13,7 @@ from ingest.arrays import Ints
 from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import Declaration, declare, undeliverable, unreadable
 from ingest.datasets.chunked.source import ArraySource
-from ingest.datasets.chunked.tasks import TASK_NAMES, distinct, numbered, stated_task
+from ingest.datasets.chunked.tasks import TASK_NAMES, distinct, numbered, stated_tasks
 from ingest.datasets.features import Feature
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.pictures import Deferred, Footage, Pictures
@@ -85,7 +85,7 @@ class ZarrSource(ArraySource, VideoFileSource):
                         f"arrays have {rows:,} rows. Correct that, or restore the arrays."
                     )
                 tasks = distinct(self._values(files, episode, texts[0]) if texts else ())
-                tasks = tasks or stated_task(own)
+                tasks = stated_tasks(own, self._task_key, tasks)
                 yield Recording(self._root, stop - start, tasks=tasks, facts=own)
             except DataError as error:
                 yield Recording(self._root, facts=own, fault=str(error))
@@ -164,7 +164,13 @@ class ZarrSource(ArraySource, VideoFileSource):
 
         def load() -> ZarrArray:
             array, rows = self._bare_array(files, key, self._stock(files, key)), self._buffer.rows
-            needed = min(rows, self._buffer.ends[-1])
+            needed = min(rows, (ends := self._buffer.ends)[-1])
+            if rows == ends[-1] and array.shape[0] - rows == len(ends) > 1:
+                raise DataError(  # To trim it would shift each episode by one more row.
+                    f"{array.label} has {array.shape[0]:,} rows for {rows:,} steps, which is one "
+                    "more for each episode, such as its final observation. Remove each episode's "
+                    "spare row, or leave the array out of sample.streams."
+                )
             if array.shape[0] < needed or (array.shape[0] != rows and not self.trims):
                 advice = " If the spare rows come last, set format_args: {trim: true} instead."
                 raise DataError(

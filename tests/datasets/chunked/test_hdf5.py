@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import posixpath
 
 import h5py
 import imagecodecs
@@ -13,7 +14,7 @@ from PIL import Image
 from ingest.catalog import open_catalog
 from ingest.catalog.probe import probe_gops
 from ingest.datasets.file_cache import FileCache
-from ingest.errors import ConfigError
+from ingest.errors import ConfigError, DataError
 from tests.datasets.chunked.support import LENGTHS, assert_right, config_of, opened
 from tests.formats import hdf5
 from tests.support import config_for, in_order, marked_frames, read_marks
@@ -209,3 +210,78 @@ def test_a_worker_gets_a_few_bytes_for_each_episode(tmp_path):
     assert (
         pickle.loads(sent).read(FileCache(config.loader), 199, ["actions"])["actions"][0, 0] == 199
     )
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}], ids=str)
+def test_an_array_that_can_grow_only_in_width(tmp_path, storage):
+    values = np.arange(1, 25, dtype="f4").reshape(4, 6)
+    storage = storage | {"maxshape": (4, None), "chunks": (1, 3)}
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        file.create_dataset("action", data=values, **storage)
+        file.create_dataset("force", (4, 6), "f4", **storage)[:2] = values[:2]
+    np.testing.assert_array_equal(in_order(config_of(tmp_path, None))["action"], values)
+    with pytest.raises(DataError, match="lacks its rows 2 to 2"):
+        in_order(config_of(tmp_path, None, "force"))
+    found = in_order(config_of(tmp_path, None, "force", format_args={"sparse": ["force"]}))
+    np.testing.assert_array_equal(found["action"], values * [[1], [1], [0], [0]])
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        ["data/demo_0", "data/demo_0_mirrored", "data/demo_1", "data/extra"],
+        ["0", "1", "2", "10"],
+        ["data/2024-05-01", "data/2024-05-02", "data/2024-05-10", "data/2024-06-01"],
+        ["trial_1", "trial_2", "trial_2b", "trial_10"],
+        ["lift/demo_2", "lift/demo_10", "pour/demo_0", "pour/demo_1"],
+    ],
+    ids=lambda groups: groups[1],
+)
+def test_episodes_of_other_names(tmp_path, groups):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for episode, (name, length) in enumerate(zip(groups, LENGTHS, strict=True)):
+            file[f"{name}/actions"] = hdf5.marked_numbers(episode, length, 3)[1]
+            file[f"{name}/rgb"] = marked_frames(episode, length)
+        file[f"{posixpath.dirname(groups[0])}/stats/actions"] = np.zeros((2, 3))
+        file["limits/actions"] = file["limits/rgb"] = np.zeros((2, 3))
+    assert_right(config_of(tmp_path, "rgb", "actions"))
+
+
+def test_the_groups_of_two_robots_are_one_episode(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["robot0/action"] = file["robot1/action"] = hdf5.marked_numbers(0, 4, 3)[1]
+    assert_right(config_of(tmp_path, None, "robot1/action"), [4])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "tasks"),
+    [
+        ({"language_instruction": ["reach", "grasp", "lift", "rest"]}, ["reach", "grasp", "lift"]),
+        ({"language_instruction": [""]}, ["wipe"] * 3),
+        ({"task": ["WipeEnv-v2"]}, ["wipe"] * 3),
+        ({"task": "WipeEnv-v2"}, ["wipe"] * 3),
+    ],
+    ids=["with a last observation", "blank", "array", "single value"],
+)
+def test_an_instruction_in_both_an_array_and_an_attribute(tmp_path, arrays, tasks):
+    with h5py.File(hdf5.write_aloha(tmp_path, [3]) / "episode_0.hdf5", "a") as file:
+        file.update(arrays)
+        file.attrs["instruction"] = "wipe"
+    assert in_order(config_of(tmp_path, None, format_args={"trim": True}))["task"].tolist() == tasks
+
+
+def test_robosuites_rate_a_note_among_the_masks_and_long_doubles(tmp_path):
+    path = hdf5.write_robomimic(tmp_path / "demo.hdf5", [2], masks={"train": [0]})
+    with h5py.File(path, "a") as file:
+        del file["data"].attrs["env_args"]
+        file["data"].attrs["env_info"] = json.dumps({"env_name": "Lift", "control_freq": 10})
+        file["mask/note"], file["data/demo_0/time"] = "by seed", np.ones(2, np.longdouble)
+    config = config_for({"path": path, "where": "mask_train"})
+    assert opened(config).info.fps == 10
+    assert len(in_order(config)["actions"]) == 2
+
+
+def test_a_link_to_a_file_of_metadata_is_passed_over(tmp_path):
+    with h5py.File(hdf5.write_aloha(tmp_path, [3]) / "episode_0.hdf5", "a") as file:
+        file["meta"] = h5py.ExternalLink("calibration", "/")
+    assert_right(config_of(tmp_path, TOP), [3])

@@ -197,3 +197,50 @@ def test_a_file_that_is_replaced_during_a_run(root):
 def test_wrong_format_args(root, arguments):
     with pytest.raises(ConfigError, match=f"format_args.{min(arguments)}"):
         opened(config_of(root, TOP, format_args=arguments))
+
+
+@pytest.mark.parametrize(
+    ("several", "one"),
+    [
+        ({"meta/episode_ends": [2, 4]}, {"meta/episode_ends": [4]}),
+        (
+            {"timeouts": [0, 1, 0, 1], "terminals": [0] * 4},
+            {"timeouts": [0] * 4, "terminals": [0, 0, 1, 1]},
+        ),
+    ],
+    ids=["ends", "flags"],
+)
+def test_arrays_that_join_several_episodes(tmp_path, several, one):
+    for name, arrays in {"several.h5": several, "one.h5": one}.items():
+        with h5py.File(tmp_path / name, "w") as file:
+            file.update(arrays | {"action": hdf5.marked_numbers(0, 4, 3)[1]})
+    with pytest.raises(
+        DataError, match=f"several.h5 joins several episodes.*{next(iter(several))}"
+    ):
+        opened(config_of(tmp_path / "several.h5", None))
+    assert_right(config_of(tmp_path / "one.h5", None), [4])
+
+
+def test_rows_past_num_samples(tmp_path):
+    with h5py.File(path := hdf5.write_robomimic(tmp_path / "a.hdf5", LENGTHS), "a") as file:
+        file["data/demo_1"].attrs["num_samples"] = 15
+    assert_refused(config_of(path, VIEW, "actions"), 1, "15 steps", "num_samples", "trim: true")
+    assert_right(config_of(path, VIEW, "actions", format_args={"trim": True}), [9, 15, 1, 12])
+
+
+@pytest.mark.parametrize(("usual", "odd"), [("u2", "f4"), ("f4", "u2")])
+def test_depth_in_metres_among_millimetres(root, usual, odd):
+    for episode, length in enumerate(LENGTHS):
+        with h5py.File(root / f"episode_{episode}.hdf5", "a") as file:
+            file["depth"] = hdf5.marked_depth(episode, length, usual if episode else odd)
+    with pytest.raises(DataError, match=r"episode_0\.hdf5 has .*its unit may differ"):
+        in_order(config_of(root, "depth"))
+    assert len(in_order(config_of(root, "depth", exclude_episodes=[0]))["top"]) == 34
+
+
+def test_a_damaged_demo_spares_the_others(tmp_path):
+    with h5py.File(path := hdf5.write_robomimic(tmp_path / "a.hdf5", LENGTHS)) as file:
+        header = h5py.h5o.get_info(file["data/demo_0"].id).addr
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes(16), header)
+    assert_refused(config_of(path, VIEW, "actions"), 0, "a.hdf5", "damaged")
