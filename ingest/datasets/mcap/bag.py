@@ -153,6 +153,8 @@ class Bag:
         about["interval"] = max(intervals, default=None)
         forms = [Form(*entry["form"]) for entry in entries if entry["form"]]
         if form := next((form for form in forms if form.height), None):
+            if series and form.storage == H264 and (packets := self.camera(offer.topic).packets):
+                about["interval"] = packets.interval
             return about | {"declared": form.declaration(), "channels": form.channels}
         if not offer.paths:
             fault = next((e["fault"] for e in entries if e["fault"]), "has no keyframe")

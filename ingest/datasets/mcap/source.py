@@ -52,6 +52,7 @@ class McapSource(RecordingSource, sync.SyncedSource):
     """
 
     format = "mcap"
+    scan_revision = 2
     is_self_describing = True  # So that a stream may name a feature that is not declared.
 
     def __init__(

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 
-from ingest.arrays import Ints
+from ingest.arrays import Flags, Ints
 from ingest.datasets.sync import SECOND, usual_interval
 from ingest.video import h264
 from ingest.video.clips import Clip, merge_ranges
@@ -23,6 +24,7 @@ class Packets:
     entry: Ints  # The index of the keyframe from which each is decoded.
     setup: Ints  # An index into `codecs`.
     codecs: list[Codec]
+    interval: int | None  # The usual time between frames, of which the unusable ones count too.
 
     @property
     def nbytes(self) -> int:
@@ -76,7 +78,7 @@ def decodable(headers: Ints, setups: Sequence[bytes], log: Ints, times: Ints) ->
         Codec("h264", sets, depth, parameters=_parameters(one))
         for sets, one in zip(setups, parsed, strict=True)
     ]
-    return Packets(messages, pts, entry, setup[is_kept], codecs)
+    return Packets(messages, pts, entry, setup[is_kept], codecs, usual_interval(times[order]))
 
 
 def _follows_a_loss(headers: Ints, bits: Ints, times: Ints | None) -> np.ndarray:
@@ -84,12 +86,23 @@ def _follows_a_loss(headers: Ints, bits: Ints, times: Ints | None) -> np.ndarray
     numbers, modulus = headers[:, 3] >> (h264.COUNTER_BITS - bits), 1 << bits
     skipped = (np.diff(numbers) - headers[:-1, 1]) % modulus[1:] != 0
     if times is not None and (interval := usual_interval(times)):
-        # The numbers cannot show a loss of whole GOPs, or of their whole range. The times can.
+        # The numbers wrap, and start again at a keyframe, so they hide some losses. Times do not.
         missing = np.rint(np.diff(times) / interval).astype(np.int64) - 1
-        gop = usual_interval(np.flatnonzero(headers[:, 0])) or len(headers)
-        is_whole = (missing % gop == 0) | ((missing % modulus[1:] == 0) & (bits[1:] > 0))
-        skipped |= (missing > 1) & is_whole
+        skipped |= (missing > 1) & (missing % modulus[1:] == 0) & (bits[1:] > 0)
+        skipped |= _hides_a_keyframe(headers[:, 0] > 0, missing)
     return np.append(False, skipped)
+
+
+def _hides_a_keyframe(is_key: Flags, missing: Ints) -> Flags:
+    """Returns whether a keyframe was due among the frames that are `missing` after each one."""
+    keys = np.flatnonzero(is_key)
+    gop = median_low(np.diff(keys).tolist() or [len(is_key)])
+    bounds, own = np.r_[0, keys, len(is_key)], np.cumsum(is_key)[:-1]
+    place, length = np.arange(len(missing)) - bounds[own], np.diff(bounds)[own]
+    # A GOP of the usual length has only paused, unless it has lost whole GOPs.
+    is_whole = (missing > 1) & (missing % gop == 0)
+    is_hidden: Flags = is_whole | ((place % gop + missing >= gop) & (length != gop))
+    return is_hidden
 
 
 def _parameters(setup: h264.Setup) -> CodecParameters:

@@ -174,6 +174,27 @@ def test_frames_after_a_lost_video_packet_are_not_shown(tmp_path, lost):
     assert found["top"] == found["state"] == [*range(lost[0]), *range(next_keyframe, 90)]
 
 
+@pytest.mark.parametrize(("gop", "lost"), [(17, (34, 35)), (18, (17, 19)), (20, (39, 43))])
+def test_a_lost_keyframe_is_noticed_though_the_frames_numbers_go_on(tmp_path, gop, lost):
+    topics = without(counting_camera(STEADY, "h264", gop=gop), *lost), counting_joints(STEADY)
+    bag = mcap.write_bag(tmp_path / "a.mcap", *topics)
+    found = numbers(read(bag, TOP | STATE, SKIP, max_age_s=0.02))
+    next_keyframe = -(-lost[1] // gop) * gop
+    assert found["top"] == found["state"] == [*range(lost[0]), *range(next_keyframe, 90)]
+
+
+def test_a_camera_that_pauses_just_before_a_keyframe_loses_no_frame(tmp_path):
+    camera = counting_camera(without(STEADY, 18, 22), "h264")
+    found = read(mcap.write_bag(tmp_path / "a.mcap", camera), TOP, SKIP, max_age_s=0.02)
+    assert numbers(found)["top"] == list(range(86))
+
+
+def test_video_of_which_only_keyframes_decode_does_not_pass_as_a_slow_camera(tmp_path):
+    topics = counting_camera(STEADY, "h264")[::2], counting_joints(STEADY)
+    found = numbers(read(mcap.write_bag(tmp_path / "a.mcap", *topics), TOP | STATE, SKIP))
+    assert np.subtract(found["state"], found["top"]).max() == 5  # 2.5 intervals of its messages.
+
+
 def test_the_span_is_the_bags_and_ignores_topics_that_come_and_go(tmp_path):
     bag = mcap.write_bag(
         tmp_path / "a.mcap",
