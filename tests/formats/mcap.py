@@ -44,6 +44,11 @@ _ROS2 = {
         f"{_STAMPED};string[] name;float64[] position;float64[] velocity;float64[] effort",
     ),
     "pose": ("geometry_msgs/msg/PoseStamped", f"{_STAMPED};geometry_msgs/Pose pose"),
+    "dynamic": (
+        "control_msgs/msg/DynamicJointState",
+        f"{_STAMPED};string[] joint_names;InterfaceValue[] interface_values",
+    ),
+    "models": ("gazebo_msgs/msg/ModelStates", "string[] name;geometry_msgs/Pose[] pose"),
     "floats": ("std_msgs/msg/Float64MultiArray", "MultiArrayLayout layout;float64[] data"),
     "text": ("std_msgs/msg/String", "string data"),
 }
@@ -52,6 +57,7 @@ _ROS2_PARTS = {
     "builtin_interfaces/Time": "int32 sec;uint32 nanosec",
     "std_msgs/MultiArrayLayout": "MultiArrayDimension[] dim;uint32 data_offset",
     "std_msgs/MultiArrayDimension": "string label;uint32 size;uint32 stride",
+    "control_msgs/InterfaceValue": "string[] interface_names;float64[] values",
     "geometry_msgs/Pose": "Point position;Quaternion orientation",
     "geometry_msgs/Point": "float64 x;float64 y;float64 z",
     "geometry_msgs/Quaternion": "float64 x;float64 y;float64 z;float64 w",

@@ -26,7 +26,19 @@ Run = tuple[Names, Ints, NDArray[Any]]  # Some messages' names, numbers or times
 _STRUCTURES = dict, SimpleNamespace, ProtobufMessage, Mapping
 _TIME_FIELDS = ("sec", "nanosec"), ("seconds", "nanos"), ("sec", "nsec")
 _STAMP_NUMBERS, _DAY = ("stamp", "timestamp", "stamp_ns", "timestamp_ns"), 86_400 * SECOND
-_NAME_LISTS, _ENTRY_NAMES = ("name", "joint_names", "names"), ("name", "child_frame_id")
+_NAME_LISTS = "name", "joint_names", "names", "interface_names"
+_ENTRY_NAMES = "name", "child_frame_id"
+# Lists that have a message for each name, as in DynamicJointState, MultiDOFJointState and
+# ModelStates. A trajectory's `points` may be as many as its names by chance.
+_BY_NAME = (
+    "interface_values",
+    "transforms",
+    "pose",
+    "twist",
+    "wrench",
+    "velocities",
+    "accelerations",
+)
 _JOINT_VALUES = ("position", "positions", "velocity", "velocities", "effort")
 _TYPECODES = {float: "d", int: "q", bool: "b"}
 _DTYPES = {"d": "float64", "q": "int64", "b": "bool"}
@@ -155,6 +167,11 @@ class FieldCollector:
 
     def _add_entries(self, number: int, path: str, entries: Any, names: Names | None) -> None:
         """Adds a list of messages. If each has a name, their numbers are matched by those."""
+        is_listed = path.rpartition(".")[2] in _BY_NAME
+        if is_listed and names and len(set(names)) == len(names) == len(entries):
+            for name, entry in zip(names, entries, strict=True):
+                self.add(number, fields_of(entry), f"{path}.{name}.")
+            return
         first = fields_of(entries[0])
         key = next((k for k in _ENTRY_NAMES if isinstance(first.get(k), str) and first[k]), None)
         if key is None:

@@ -185,6 +185,24 @@ def test_joints_are_matched_by_name(tmp_path):
         assert tuple(name.text for name in names) == mcap.JOINTS
 
 
+def test_a_list_with_a_message_for_each_name_is_matched_by_name(tmp_path):
+    dynamic, models, stamps = [], [], mcap.times(4, 30)
+    for n, step in enumerate([1, -1, 1, -1]):
+        names, values = ["a", "b"][::step], [n, 10 + n][::step]
+        interfaces = {"interface_names": ["position", "velocity"][::step]}
+        listed = [interfaces | {"values": [value, -value][::step]} for value in values]
+        dynamic.append({"joint_names": names, "interface_values": listed})
+        models.append({"name": names, "pose": [{"position": {"x": value}} for value in values]})
+    bag = mcap.write_bag(
+        tmp_path / "a.mcap",
+        mcap.messages("/joints", "dynamic", dynamic, stamps),
+        mcap.messages("/models", "models", models, stamps),
+    )
+    found = read(bag, None)
+    assert found["/joints.interface_values.a.values"].tolist() == [[n, -n] for n in range(4)]
+    assert found["/models.pose"][:, [0, 7]].tolist() == [[n, 10 + n] for n in range(4)]
+
+
 def test_fields_are_named_after_a_dot(tmp_path):
     stamps = mcap.times(3, 30)
     poses = [{"pose": {"position": {"y": n}, "orientation": {"w": 1}}} for n in range(3)]
