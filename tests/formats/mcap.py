@@ -6,6 +6,7 @@ rates and clocks, give `write_bag` the topics that `camera`, `joints`, `floats` 
 
 import functools
 import io
+import json
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -183,6 +184,18 @@ def write_bag(path, *topics, encoding="ros2", metadata=None, compression="zstd",
             writer.add_message(
                 channels[channel.topic], message.log_time, message.data, message.publish_time
             )
+        writer.finish()
+    return Path(path)
+
+
+def write_json_bag(path, **topics):
+    """Writes each topic's JSON messages, without a schema, at 30 Hz."""
+    with open(path, "wb") as file:
+        (writer := Writer(file)).start()
+        for topic, listed in topics.items():
+            channel = writer.register_channel(topic, "json", 0)
+            for message, time in zip(listed, times(len(listed), 30), strict=True):
+                writer.add_message(channel, time, json.dumps(message).encode(), time)
         writer.finish()
     return Path(path)
 

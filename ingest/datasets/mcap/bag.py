@@ -98,6 +98,11 @@ class Bag:
             for one in self._field(offer.topic, path, times)
         ]
 
+    def dtype(self, key: str) -> str:
+        """Returns a feature's type in this bag. It raises as `series` does."""
+        offer = self._offer(key)
+        return str(self._first_field(offer)["dtype"]) if offer.paths else "image"
+
     def camera(self, key: str) -> Camera:
         """Returns a camera's messages. It raises as `series` does."""
         parts = self._parts[topic := self._offer(key).topic]
@@ -159,7 +164,7 @@ class Bag:
         if not offer.paths:
             fault = next((e["fault"] for e in entries if e["fault"]), "has no keyframe")
             return about | {"declared": {"dtype": f"a topic of {entries[0]['type']} that {fault}"}}
-        field = next(e["fields"][offer.paths[0]] for e in entries if offer.paths[0] in e["fields"])
+        field = self._first_field(offer)
         names = [name for one in series for name in one.names or ()]
         declared = {"dtype": field["dtype"], "shape": list(field["shape"]) or [1]}
         if names:
@@ -168,6 +173,10 @@ class Bag:
             text, *others = dict.fromkeys(series[0].values)
             about["text"] = None if others or len(text) > _SHORT_TEXT else text
         return about | {"declared": declared}
+
+    def _first_field(self, offer: Offer) -> Any:
+        found = (entry["fields"].get(offer.paths[0]) for _, entry in self._parts[offer.topic])
+        return next(filter(None, found))
 
     def _offer(self, key: str) -> Offer:
         topic = max((t for t in self._parts if f"{key}.".startswith(f"{t}.")), key=len, default="")

@@ -42,6 +42,7 @@ _BY_NAME = (
 _JOINT_VALUES = ("position", "positions", "velocity", "velocities", "effort")
 _TYPECODES = {float: "d", int: "q", bool: "b"}
 _DTYPES = {"d": "float64", "q": "int64", "b": "bool"}
+_SCALAR, _TEXT = -1, -2  # In place of a list's length.
 _LISTED_ENTRIES = 16  # So many of a list of unnamed messages become fields, such as `points.0`.
 _MOST_BYTES = 1024  # A longer string of bytes is a blob, such as a point cloud, and no vector.
 
@@ -145,10 +146,10 @@ class FieldCollector:
         for key, value in fields.items():
             path = prefix + key
             if type(value) in _TYPECODES:
-                self._append(number, path, None, -1, (value,))
+                self._append(number, path, None, _SCALAR, (value,))
             elif isinstance(value, str):
                 texts = self._texts.setdefault(path, {})
-                self._append(number, path, None, -1, (texts.setdefault(value, len(texts)),))
+                self._append(number, path, None, _TEXT, (texts.setdefault(value, len(texts)),))
             elif isinstance(value, _STRUCTURES):
                 if path != "layout":  # A MultiArray's, which describes its data.
                     self.add(number, fields_of(value), f"{path}.", names)
@@ -190,7 +191,7 @@ class FieldCollector:
     def _append(
         self, number: int, path: str, names: Names | None, length: int, values: Sequence[Any]
     ) -> None:
-        """Appends a list of this `length`, or with a length of -1 a scalar."""
+        """Appends a list of this `length`, or one value if that is `_SCALAR` or `_TEXT`."""
         if path in self._faults:
             return
         runs = self._runs.get(path) or self._runs.setdefault(path, {})
@@ -267,4 +268,6 @@ def _explain_lengths(runs: list[Any]) -> str:
     first, other = runs[0], next((run for run in runs if run[1] != runs[0][1]), None)
     if other is None:
         return f"names its values in some messages and not in others, such as {runs[1][2][0]}"
+    if _TEXT in (first[1], other[1]):
+        return f"changes between text and numbers in message {other[2][0]}"
     return f"changes its length from {abs(first[1])} to {abs(other[1])} in message {other[2][0]}"

@@ -17,6 +17,7 @@ from ingest.errors import abridged, counted
 
 _JITTER = 1.25  # A limit below so many of a topic's usual intervals is not met by a sound sensor.
 _SPORADIC_PAUSES = 3  # A topic that is mostly stale, in so many pauses, is sent when it changes.
+_WIDENED = ("bool", "int64"), ("bool", "float64"), ("int64", "float64")  # No value changes.
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,9 @@ class BagRows:
         merged, series = self.features[key], self.bag.series(key)
         if merged.is_camera:
             return series
+        usual_type, own_type = merged.declared["dtype"], self.bag.dtype(key)
+        if own_type != usual_type and (own_type, usual_type) not in _WIDENED:
+            raise self.bag.fault(key, f"is {own_type}, and {usual_type} in other bags")
         if "names" in merged.declared:
             names, wanted = {n for one in series for n in one.names or ()}, merged.declared["names"]
             if missing := [name for name in wanted if name not in names]:

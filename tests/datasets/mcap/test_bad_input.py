@@ -164,6 +164,25 @@ def test_a_metadata_file_that_lists_other_files(tmp_path, listed, message):
     assert_costs_episode_1(tmp_path, rf"b1/metadata\.yaml .*{message}.*ros2 bag reindex", STATE)
 
 
+@pytest.mark.parametrize("values", [[0.5, "NaN", 1.5], ["n/a", "open", True]])
+def test_a_field_that_changes_between_text_and_numbers_is_a_fault_of_its_own(tmp_path, values):
+    listed = [{"grip": value, "count": n} for n, value in enumerate(values)]
+    bag = mcap.write_json_bag(tmp_path / "a.mcap", arm=listed)
+    assert read(bag, {"arm.count": {}})["arm.count"].tolist() == [0, 1, 2]
+    with pytest.raises(ingest.DataError, match=r"'arm\.grip' changes between text and numbers"):
+        read(bag, {"arm.grip": {}})
+
+
+@pytest.mark.parametrize(("odd", "dtype"), [(0.4, "float64"), ("open", "string")])
+def test_a_type_that_differs_between_bags_is_widened_or_refused(tmp_path, odd, dtype):
+    for number, value in enumerate([True, True, odd, 0.5, 0.5]):
+        mcap.write_json_bag(tmp_path / f"{number}.mcap", grip=[{"data": value}])
+    with pytest.raises(ingest.DataError, match=f"2.mcap, 'grip.data' is {dtype}, and bool in"):
+        read(tmp_path, {"grip.data": {}}, episodes=[0, 1, 2])
+    found = read(tmp_path, {"grip.data": {}}, episodes=[0, 3, 4])
+    assert found["grip.data"].tolist() == [1, 0.5, 0.5]
+
+
 def test_another_programs_metadata_file_is_ignored(tmp_path):
     (mcap.write_bags(tmp_path, [4, 4]) / "metadata.yaml").write_text("notes: [")
     assert len(read(tmp_path)["top"]) == 8
