@@ -115,7 +115,7 @@ def row_span(series: Sequence[tuple[int, Ints]]) -> Span:
         firsts, last = [int(t[0]) for _, t in listed], max(int(t[-1]) for _, t in listed)
         return Span(max(t for t in firsts if t <= min(firsts) + _EDGE_S * SECOND), last, last)
     # The outermost messages do not count, as a latched one may be hours old.
-    begin, end = min(int(t[1]) for t in periodic), max(int(t[-2]) for t in periodic)
+    begin, end = min(map(_steady_from, periodic)), max(int(t[-2]) for t in periodic)
     middle, starts = (begin + end) // 2, []
     for first, times in listed:
         patience_s = _START_S if len(times) >= _PERIODIC_MESSAGES else _EDGE_S
@@ -124,6 +124,12 @@ def row_span(series: Sequence[tuple[int, Ints]]) -> Span:
     ending = [t for t in periodic if t[-1] >= max(middle, end - round(_EDGE_S * SECOND))]
     stop = min(int(t[-1]) + (usual_interval(t) or 0) - 1 for t in ending)
     return Span(max(starts), stop, max(int(t[-1]) for t in ending))
+
+
+def _steady_from(times: Ints) -> int:
+    """Returns a topic's second time, or the first after a few that had long lain in a buffer."""
+    pauses = np.flatnonzero(np.diff(times[: _STUCK_MESSAGES + 1]) > _START_S * SECOND)
+    return int(times[pauses.max(initial=0) + 1])
 
 
 def _reference(topics: Mapping[str, Recorded]) -> str | None:
@@ -168,5 +174,7 @@ def _is_stuck(topic: Recorded) -> bool:
     if np.ptp(stamp) == 0:
         return len(stamp) > 1 and bool(np.ptp(log) > _REORDERED_S * SECOND)
     highest = np.maximum.accumulate(stamp)
+    if (highest - stamp > _JUMP_S * SECOND).sum() >= _STUCK_MESSAGES:
+        return True  # One of its publishers is on another clock. Its messages come among the rest.
     behind = (log - log[highest.searchsorted(highest)]) + (highest - stamp) > _STUCK_S * SECOND
     return bool(np.convolve(behind, np.ones(_STUCK_MESSAGES)).max() >= _STUCK_MESSAGES)

@@ -270,6 +270,25 @@ def test_a_stamp_may_be_a_bare_number(tmp_path, unit):
     assert read(path, {"/arm.data": {}}, fps=10)["/arm.data"][0] == 0  # By log time, it is 1.
 
 
+@pytest.mark.parametrize(
+    "stamp_of", [lambda n, t: t - 3 * 10**9, lambda n, t: t - mcap.START + 1, lambda *_: mcap.START]
+)
+def test_a_second_publisher_on_another_clock_puts_its_topic_on_log_time(tmp_path, stamp_of):
+    hand = restamped(counting_joints(STEADY, names=("hand",))[::3], stamp_of)
+    bag = mcap.write_bag(tmp_path / "a.mcap", counting_joints(STEADY, names=("arm",)), hand)
+    assert read(bag, STATE)["state"].tolist() == [[n, n // 3 * 3] for n in range(90)]
+    assert "goes by log time" in opened(bag, STATE).warnings[0]
+
+
+@pytest.mark.parametrize("age_s", [5, 10**9])
+def test_frames_that_lay_in_a_cameras_buffer_do_not_start_the_rows(tmp_path, age_s):
+    camera = restamped(counting_camera(STEADY), lambda n, t: t - age_s * 10**9 * (n < 3))
+    bag = mcap.write_bag(tmp_path / "a.mcap", camera, counting_joints(STEADY))
+    found = numbers(read(bag, TOP | STATE, SKIP))
+    assert found["top"] == found["state"] == list(range(3, 90))
+    assert numbers(read(bag, STATE))["state"] == list(range(90))
+
+
 def test_a_converters_log_times_are_ignored(tmp_path):
     listed = [*counting_camera(STEADY), *counting_joints(STEADY)]
     logged = [replace(m, log_time=2 * mcap.START + n * 10**5) for n, m in enumerate(listed)]
