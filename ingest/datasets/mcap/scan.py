@@ -42,6 +42,8 @@ def scan_file(file: File) -> Scan:
         topics[name].add(message)
     arrays, entries = {"chunks": np.array(walk.chunks, np.int64)}, {}
     for number, (name, topic) in enumerate(topics.items()):
+        if topic.is_empty:
+            continue
         entry, own = topic.finish()
         entries[name] = entry | {"number": number}
         arrays |= {f"{number}/{key}": values for key, values in own.items()}
@@ -60,6 +62,10 @@ class _Topic:
         self._form: images.Form | None = None
         self._setups: dict[bytes, int] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._count or self._fault)
+
     def add(self, message: Message) -> None:
         if self._fault:
             return
@@ -74,8 +80,11 @@ class _Topic:
         except Exception as error:  # The decoders raise errors of many kinds.
             self._fault = f"has a message, number {self._count}, that does not decode ({error})"
             return
+        is_picture = bool(self._places) or (not self._count and images.is_camera(fields))
+        if is_picture and not fields.get("data", True):  # A driver sends this if it got no frame.
+            return
         try:
-            if self._places or (not self._count and images.is_camera(fields)):
+            if is_picture:
                 self._add_picture(message, fields)
             else:
                 self._fields.add(self._count, fields)

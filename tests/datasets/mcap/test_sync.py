@@ -195,6 +195,16 @@ def test_video_of_which_only_keyframes_decode_does_not_pass_as_a_slow_camera(tmp
     assert np.subtract(found["state"], found["top"]).max() == 5  # 2.5 intervals of its messages.
 
 
+@pytest.mark.parametrize("form", ["jpeg", "rgb8"])
+def test_a_camera_message_without_data_is_a_dropped_frame(tmp_path, form):
+    camera = counting_camera(STEADY, form)
+    for n in (0, *range(25, 65)):  # They fill the second file.
+        camera[n] = replace(camera[n], fields={"data": b""})
+    bag = mcap.write_rosbag2(tmp_path / "bag", camera, counting_joints(STEADY), splits=3)
+    found = numbers(read(bag, TOP | STATE, SKIP, max_age_s=0.02))
+    assert found["top"] == found["state"] == [*range(1, 25), *range(65, 90)]
+
+
 def test_the_span_is_the_bags_and_ignores_topics_that_come_and_go(tmp_path):
     bag = mcap.write_bag(
         tmp_path / "a.mcap",
