@@ -22,7 +22,7 @@ class ListedBag:
     names: list[str]
     clocks: Clocks = _NO_CLOCKS
     span: Span = _NO_SPAN
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, str] = field(default_factory=dict)
     texts: Mapping[str, str | None] = field(default_factory=dict)  # None for text that changes.
     fault: str | None = None
 

@@ -21,6 +21,7 @@ from ingest.datasets.mcap.cameras import CameraRows
 from ingest.datasets.mcap.listing import ListedBag, bag_label, list_bags
 from ingest.datasets.mcap.rows import BagRows
 from ingest.datasets.mcap.scan import scan_file
+from ingest.datasets.mcap.survey import typed_facts
 from ingest.datasets.pictures import Deferred, Footage, PictureHint, Pictures
 from ingest.datasets.recordings.scans import Scan
 from ingest.datasets.recordings.source import Description, Recording, RecordingSource
@@ -107,11 +108,12 @@ class McapSource(RecordingSource, sync.SyncedSource):
 
     def list_episodes(self, files: FileCache, cameras: Collection[Feature]) -> Iterable[Recording]:
         bags, fps = self._listed.bags or list_bags(self, files, self._by_log_time)[0], self.info.fps
+        facts = typed_facts([bag.facts for bag in bags])
         for slot, bag in enumerate(bags):
             # The last row is the first that takes the last message.
             stop = min(bag.span.stop, bag.span.last + round(sync.SECOND / fps) - _ROUNDING_NS)
             length = sync.row_count(bag.span.start, max(stop, bag.span.start), fps)
-            found = Recording(bag.names[0], length, facts=bag.facts, fault=bag.fault)
+            found = Recording(bag.names[0], length, facts=facts[slot], fault=bag.fault)
             try:
                 if length > limits.FILE_FRAMES:
                     raise DataError(
@@ -251,7 +253,7 @@ class McapSource(RecordingSource, sync.SyncedSource):
                 "which task names. Give task the instruction itself."
             )
         if key is None:
-            return [str(bag.facts[name]) for name in _TASK_NAMES if name in bag.facts][:1]
+            return [bag.facts[name] for name in _TASK_NAMES if name in bag.facts][:1]
         if (text := bag.texts[key]) is not None:  # It holds throughout, whenever it was sent.
             return [text]
         return self._new_rows(FileCache(self.loader), slot, bag.names, length).instructions(key)[0]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Literal
@@ -96,13 +96,27 @@ class Survey:
         return found
 
 
-def facts_of(records: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+def facts_of(records: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     """Returns a bag's metadata by key, and by `record_key` for a key that an earlier record has."""
-    facts: dict[str, Any] = {}
+    facts: dict[str, str] = {}
     for record, values in records.items():
         for key, text in values.items() if record != "rosbag2" else ():
-            facts[f"{record}_{key}" if key in facts else key] = _typed(text)
+            facts[f"{record}_{key}" if key in facts else key] = text
     return facts
+
+
+def typed_facts(bags: Sequence[Mapping[str, str]]) -> list[dict[str, Any]]:
+    """Converts each key that is a number in all bags, or a boolean. Others stay as written."""
+    typed = [{key: _typed(text) for key, text in facts.items()} for facts in bags]
+    kinds: dict[str, set[type]] = {}
+    for facts in typed:
+        for key, value in facts.items():
+            kinds.setdefault(key, set()).add(type(value))
+    plain = {key for key, found in kinds.items() if found == {bool} or found <= {int, float}}
+    return [
+        {key: values[key] if key in plain else text for key, text in facts.items()}
+        for facts, values in zip(bags, typed, strict=True)
+    ]
 
 
 def _typed(text: str) -> Any:

@@ -73,6 +73,15 @@ def test_split_bags_are_one_episode_each_in_natural_order(tmp_path):
     assert len(read(folder)["top"]) == 25
 
 
+def test_a_fact_that_is_text_in_any_bag_stays_as_written(tmp_path):
+    for number, (success, score) in enumerate([("true", "1"), ("false", "0.5"), ("unknown", "2")]):
+        metadata = {"episode": {"success": success, "score": score}}
+        topic = counting_joints(mcap.times(1, 30))
+        mcap.write_bag(tmp_path / f"{number}.mcap", topic, metadata=metadata)
+    for where in ("success <> 'false'", "score >= 1"):
+        assert read(tmp_path, STATE, where=where)["episode_index"].tolist() == [0, 2]
+
+
 def test_finished_files_that_are_named_like_splits_are_episodes(tmp_path):
     assert_marked(read(mcap.write_bags(tmp_path / "episode", [5, 6])), [5, 6])
 
