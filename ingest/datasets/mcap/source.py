@@ -242,7 +242,8 @@ class McapSource(RecordingSource, sync.SyncedSource):
                 f"task is {task!r}, but no bag has such a text. {did_you_mean(task, texts)}"
             )
         last_words = {key: re.split("[/.]", key.removesuffix(".data"))[-1] for key in texts}
-        return False, [key for name in _TASK_NAMES for key in texts if last_words[key] == name]
+        found = [key for name in _TASK_NAMES for key in texts if last_words[key] == name]
+        return False, sorted(found, key=lambda key: key.count("/"))  # /task before /planner/task.
 
     def _tasks(self, slot: int, bag: ListedBag, length: int) -> list[str]:
         """Returns a bag's instructions: those of a topic, or else that of its metadata."""
@@ -252,7 +253,7 @@ class McapSource(RecordingSource, sync.SyncedSource):
                 f"{bag_label(self.store, bag.names)} has no message of {self._task_keys[0]!r}, "
                 "which task names. Give task the instruction itself."
             )
-        if key is None:
+        if key is None or bag.texts[key] == "":
             return [bag.facts[name] for name in _TASK_NAMES if name in bag.facts][:1]
         if (text := bag.texts[key]) is not None:  # It holds throughout, whenever it was sent.
             return [text]

@@ -265,6 +265,17 @@ def test_a_text_topic_gives_the_task(tmp_path):
         read(bag, STATE, task="/steps")
 
 
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [({"/planner/task": "idle", "/instruction": "pick"}, "pick"), ({"/task": ""}, "stated")],
+)
+def test_the_task_among_several_candidates(tmp_path, texts, expected):
+    stamps, metadata = mcap.times(3, 30), {"episode": {"task": "stated"}}
+    topics = [mcap.text(topic, [text], stamps[:1]) for topic, text in texts.items()]
+    bag = mcap.write_bag(tmp_path / "a.mcap", *topics, counting_joints(stamps), metadata=metadata)
+    assert set(read(bag, STATE)["task"]) == {expected}
+
+
 def test_without_fps_the_slowest_cameras_rate_is_suggested(tmp_path):
     topics = counting_camera(mcap.times(8, 15)), counting_joints(mcap.times(50, 100))
     with pytest.raises(ingest.ConfigError, match="Set fps") as raised:
