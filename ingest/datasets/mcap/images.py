@@ -132,6 +132,8 @@ def _raw_form(fields: Fields, size: int) -> Form:
     is_valid = min(height, width) > 0 and max(height, width) <= limits.IMAGE_SIDE
     if not (is_valid and step >= row and size == step * height):
         raise ValueError(f"{size:,} bytes for {width}×{height} pixels of {encoding}, {step} a row")
+    if count == 2 and width % 2:
+        raise ValueError(f"the odd width {width}, though {encoding} stores pairs of pixels")
     channels = encoding[:3] if encoding[:3] in ("rgb", "bgr") else None
     deep = None if dtype == "u1" else encoding
     return Form(encoding, height, width, channels, deep, step, bool(fields.get("is_bigendian")))
@@ -148,7 +150,9 @@ def _raw_pixels(data: bytes, form: Form) -> np.ndarray:
     import av
 
     pairs = stored if form.storage in ("yuyv", "yuv422_yuy2") else stored[..., ::-1]
-    return av.VideoFrame.from_ndarray(pairs.copy(), "yuyv422").to_ndarray(format="rgb24").copy()
+    even = np.pad(pairs, ((0, form.height % 2), (0, 0), (0, 0)))  # PyAV takes no odd height.
+    frame = av.VideoFrame.from_ndarray(even, "yuyv422")
+    return frame.to_ndarray(format="rgb24")[: form.height].copy()
 
 
 def _decoded(data: bytes, camera: Feature) -> PIL.Image.Image:

@@ -107,9 +107,9 @@ def test_raw_images_follow_their_encoding(tmp_path, encoding):
 
 def test_yuv_images_are_converted(tmp_path):
     red = {"yuv422_yuy2": [81, 90, 81, 240], "yuv422": [90, 81, 240, 81]}
-    size = {"height": 4, "width": 8, "step": 16}
+    size = {"height": 5, "width": 8, "step": 16}
     topics = [
-        mcap.messages(f"/{e}", "raw", [size | {"encoding": e, "data": bytes(v * 16)}], [mcap.START])
+        mcap.messages(f"/{e}", "raw", [size | {"encoding": e, "data": bytes(v * 20)}], [mcap.START])
         for e, v in red.items()
     ]
     found = read(mcap.write_bag(tmp_path / "a.mcap", *topics), None)
