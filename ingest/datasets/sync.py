@@ -21,6 +21,8 @@ from ingest.arrays import Flags, Ints
 from ingest.datasets.file_cache import FileCache
 
 SECOND = 10**9
+# Times this close are one instant, since stamps were often float seconds or whole microseconds.
+ROUNDING_NS = 1000
 # Without a setting, a message may be this many of its topic's usual intervals old, so one may be
 # dropped. The bounds forgive a fast topic a short pause, and keep a rare one from passing as slow.
 _INTERVALS, _LEAST_AGE_S, _MOST_AGE_S = 2.5, 0.1, 2.5
@@ -41,9 +43,11 @@ def latest_messages(stamps: Ints, times: Ints, max_age_s: float | None) -> Lates
     Of messages with one stamp, the last one counts. A `max_age_s` of None sets no limit.
     """
     order = np.argsort(stamps, kind="stable")
-    message = order[np.maximum(np.searchsorted(stamps[order], times, "right") - 1, 0)]
+    reached = np.searchsorted(stamps[order], times + ROUNDING_NS, "right")
+    message = order[np.maximum(reached - 1, 0)]
     age = times - stamps[message]
-    limit = np.inf if max_age_s is None else np.rint(max_age_s * SECOND) + 1  # Rows round up.
+    age = np.where(reached > 0, np.maximum(age, 0), age)
+    limit = np.inf if max_age_s is None else np.rint(max_age_s * SECOND) + ROUNDING_NS
     return Latest(message, age, (age < 0) | (age > limit))
 
 

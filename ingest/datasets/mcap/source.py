@@ -32,7 +32,6 @@ from ingest.storage.retries import retrying
 
 # A topic, a field or a key of the metadata with such a name holds the instruction.
 _TASK_NAMES = "task", "instruction", "language_instruction", "task_description", "prompt"
-_ROUNDING_NS = 2000  # Of stamps that were once float seconds, or whole microseconds.
 
 
 @dataclass
@@ -111,7 +110,9 @@ class McapSource(RecordingSource, sync.SyncedSource):
         facts = typed_facts([bag.facts for bag in bags])
         for slot, bag in enumerate(bags):
             # The last row is the first that takes the last message.
-            stop = min(bag.span.stop, bag.span.last + round(sync.SECOND / fps) - _ROUNDING_NS)
+            stop = min(
+                bag.span.stop, bag.span.last + round(sync.SECOND / fps) - 2 * sync.ROUNDING_NS
+            )
             length = sync.row_count(bag.span.start, max(stop, bag.span.start), fps)
             found = Recording(bag.names[0], length, facts=facts[slot], fault=bag.fault)
             try:

@@ -81,10 +81,19 @@ def test_rows_and_skipped_samples_equal_a_plain_reference(tmp_path, seed):
     assert sum(len(skipped.positions) for skipped in report.skipped) == length - len(valid)
 
 
-def test_a_message_that_is_one_nanosecond_late_is_not_taken(tmp_path):
-    late = [STEADY[0], *(stamp + 1 for stamp in mcap.times(10, 10)[1:])]
+def test_a_message_that_is_over_a_microsecond_late_is_not_taken(tmp_path):
+    late = [STEADY[0], *(stamp + 1001 for stamp in mcap.times(10, 10)[1:])]
     bag = mcap.write_bag(tmp_path / "a.mcap", counting_joints(late))
     assert numbers(read(bag, STATE, fps=10))["state"] == [0, *range(9)]
+
+
+@pytest.mark.parametrize(
+    "rounded", [lambda t: int(t / 1e9 * 1e9), lambda t: round(t, -3), lambda t: t // 1000 * 1000]
+)
+def test_steady_stamps_that_were_rounded_give_each_message_its_row(tmp_path, rounded):
+    topics = counting_joints([*map(rounded, STEADY)]), counting_camera(STEADY)
+    found = numbers(read(mcap.write_bag(tmp_path / "a.mcap", *topics), TOP | STATE))
+    assert found["top"] == found["state"] == list(range(90))
 
 
 @pytest.fixture
