@@ -231,6 +231,12 @@ def test_facts_keep_their_names_unless_those_are_taken(tmp_path):
     }
 
 
+def test_a_float32_fact_equals_the_number_that_was_written(tmp_path):
+    scores = [{"episode_metadata": {"score": np.float32(score)}} for score in (0.1, 0.7, 0.9)]
+    root = write_rlds(tmp_path, [rlds_episode(n, 1) | score for n, score in enumerate(scores)])
+    assert episodes_of(in_order(config(root, where="score >= 0.7"))) == [1, 2]
+
+
 def test_unsupported_features_are_left_out_unless_asked_for(tmp_path):
     odd = {"points": Tensor(np.zeros((2, 5)), shape=(-1,)), "blob": [b"\x80\x04"] * 2}
     root = write_rlds(tmp_path, [with_steps(0, 2, **odd)])

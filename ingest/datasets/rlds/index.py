@@ -165,6 +165,8 @@ class _Example:
         if spec.encoding != "image" and spec.size <= _FACT_VALUES and stop - start <= _FACT_BYTES:
             with suppress(ValueError):  # It is null, since most facts are never used.
                 if (found := self._decode(key)) is not None and len(found) == 1:
+                    if found.dtype == np.float32:  # Else 0.7 would become 0.699999988.
+                        found = found.astype(str).astype(np.float64)
                     return (found.ravel() if spec.size == 1 else found).tolist()[0]
         return None
 

@@ -50,6 +50,7 @@ class RldsSource(RecordingSource):
     """
 
     format = "rlds"
+    scan_revision = 2
 
     def __init__(
         self,
