@@ -6,6 +6,7 @@ rates and clocks, give `write_bag` the topics that `camera`, `joints`, `floats` 
 
 import functools
 import io
+import json
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -44,6 +45,11 @@ _ROS2 = {
         f"{_STAMPED};string[] name;float64[] position;float64[] velocity;float64[] effort",
     ),
     "pose": ("geometry_msgs/msg/PoseStamped", f"{_STAMPED};geometry_msgs/Pose pose"),
+    "dynamic": (
+        "control_msgs/msg/DynamicJointState",
+        f"{_STAMPED};string[] joint_names;InterfaceValue[] interface_values",
+    ),
+    "models": ("gazebo_msgs/msg/ModelStates", "string[] name;geometry_msgs/Pose[] pose"),
     "floats": ("std_msgs/msg/Float64MultiArray", "MultiArrayLayout layout;float64[] data"),
     "text": ("std_msgs/msg/String", "string data"),
 }
@@ -52,6 +58,7 @@ _ROS2_PARTS = {
     "builtin_interfaces/Time": "int32 sec;uint32 nanosec",
     "std_msgs/MultiArrayLayout": "MultiArrayDimension[] dim;uint32 data_offset",
     "std_msgs/MultiArrayDimension": "string label;uint32 size;uint32 stride",
+    "control_msgs/InterfaceValue": "string[] interface_names;float64[] values",
     "geometry_msgs/Pose": "Point position;Quaternion orientation",
     "geometry_msgs/Point": "float64 x;float64 y;float64 z",
     "geometry_msgs/Quaternion": "float64 x;float64 y;float64 z;float64 w",
@@ -177,6 +184,18 @@ def write_bag(path, *topics, encoding="ros2", metadata=None, compression="zstd",
             writer.add_message(
                 channels[channel.topic], message.log_time, message.data, message.publish_time
             )
+        writer.finish()
+    return Path(path)
+
+
+def write_json_bag(path, **topics):
+    """Writes each topic's JSON messages, without a schema, at 30 Hz."""
+    with open(path, "wb") as file:
+        (writer := Writer(file)).start()
+        for topic, listed in topics.items():
+            channel = writer.register_channel(topic, "json", 0)
+            for message, time in zip(listed, times(len(listed), 30), strict=True):
+                writer.add_message(channel, time, json.dumps(message).encode(), time)
         writer.finish()
     return Path(path)
 

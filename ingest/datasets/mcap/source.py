@@ -21,6 +21,7 @@ from ingest.datasets.mcap.cameras import CameraRows
 from ingest.datasets.mcap.listing import ListedBag, bag_label, list_bags
 from ingest.datasets.mcap.rows import BagRows
 from ingest.datasets.mcap.scan import scan_file
+from ingest.datasets.mcap.survey import typed_facts
 from ingest.datasets.pictures import Deferred, Footage, PictureHint, Pictures
 from ingest.datasets.recordings.scans import Scan
 from ingest.datasets.recordings.source import Description, Recording, RecordingSource
@@ -31,7 +32,6 @@ from ingest.storage.retries import retrying
 
 # A topic, a field or a key of the metadata with such a name holds the instruction.
 _TASK_NAMES = "task", "instruction", "language_instruction", "task_description", "prompt"
-_ROUNDING_NS = 2000  # Of stamps that were once float seconds, or whole microseconds.
 
 
 @dataclass
@@ -52,6 +52,7 @@ class McapSource(RecordingSource, sync.SyncedSource):
     """
 
     format = "mcap"
+    scan_revision = 2
     is_self_describing = True  # So that a stream may name a feature that is not declared.
 
     def __init__(
@@ -106,11 +107,14 @@ class McapSource(RecordingSource, sync.SyncedSource):
 
     def list_episodes(self, files: FileCache, cameras: Collection[Feature]) -> Iterable[Recording]:
         bags, fps = self._listed.bags or list_bags(self, files, self._by_log_time)[0], self.info.fps
+        facts = typed_facts([bag.facts for bag in bags])
         for slot, bag in enumerate(bags):
             # The last row is the first that takes the last message.
-            stop = min(bag.span.stop, bag.span.last + round(sync.SECOND / fps) - _ROUNDING_NS)
+            stop = min(
+                bag.span.stop, bag.span.last + round(sync.SECOND / fps) - 2 * sync.ROUNDING_NS
+            )
             length = sync.row_count(bag.span.start, max(stop, bag.span.start), fps)
-            found = Recording(bag.names[0], length, facts=bag.facts, fault=bag.fault)
+            found = Recording(bag.names[0], length, facts=facts[slot], fault=bag.fault)
             try:
                 if length > limits.FILE_FRAMES:
                     raise DataError(
@@ -239,7 +243,8 @@ class McapSource(RecordingSource, sync.SyncedSource):
                 f"task is {task!r}, but no bag has such a text. {did_you_mean(task, texts)}"
             )
         last_words = {key: re.split("[/.]", key.removesuffix(".data"))[-1] for key in texts}
-        return False, [key for name in _TASK_NAMES for key in texts if last_words[key] == name]
+        found = [key for name in _TASK_NAMES for key in texts if last_words[key] == name]
+        return False, sorted(found, key=lambda key: key.count("/"))  # /task before /planner/task.
 
     def _tasks(self, slot: int, bag: ListedBag, length: int) -> list[str]:
         """Returns a bag's instructions: those of a topic, or else that of its metadata."""
@@ -249,8 +254,8 @@ class McapSource(RecordingSource, sync.SyncedSource):
                 f"{bag_label(self.store, bag.names)} has no message of {self._task_keys[0]!r}, "
                 "which task names. Give task the instruction itself."
             )
-        if key is None:
-            return [str(bag.facts[name]) for name in _TASK_NAMES if name in bag.facts][:1]
+        if key is None or bag.texts[key] == "":
+            return [bag.facts[name] for name in _TASK_NAMES if name in bag.facts][:1]
         if (text := bag.texts[key]) is not None:  # It holds throughout, whenever it was sent.
             return [text]
         return self._new_rows(FileCache(self.loader), slot, bag.names, length).instructions(key)[0]

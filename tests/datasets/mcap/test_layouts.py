@@ -73,6 +73,15 @@ def test_split_bags_are_one_episode_each_in_natural_order(tmp_path):
     assert len(read(folder)["top"]) == 25
 
 
+def test_a_fact_that_is_text_in_any_bag_stays_as_written(tmp_path):
+    for number, (success, score) in enumerate([("true", "1"), ("false", "0.5"), ("unknown", "2")]):
+        metadata = {"episode": {"success": success, "score": score}}
+        topic = counting_joints(mcap.times(1, 30))
+        mcap.write_bag(tmp_path / f"{number}.mcap", topic, metadata=metadata)
+    for where in ("success <> 'false'", "score >= 1"):
+        assert read(tmp_path, STATE, where=where)["episode_index"].tolist() == [0, 2]
+
+
 def test_finished_files_that_are_named_like_splits_are_episodes(tmp_path):
     assert_marked(read(mcap.write_bags(tmp_path / "episode", [5, 6])), [5, 6])
 
@@ -98,9 +107,9 @@ def test_raw_images_follow_their_encoding(tmp_path, encoding):
 
 def test_yuv_images_are_converted(tmp_path):
     red = {"yuv422_yuy2": [81, 90, 81, 240], "yuv422": [90, 81, 240, 81]}
-    size = {"height": 4, "width": 8, "step": 16}
+    size = {"height": 5, "width": 8, "step": 16}
     topics = [
-        mcap.messages(f"/{e}", "raw", [size | {"encoding": e, "data": bytes(v * 16)}], [mcap.START])
+        mcap.messages(f"/{e}", "raw", [size | {"encoding": e, "data": bytes(v * 20)}], [mcap.START])
         for e, v in red.items()
     ]
     found = read(mcap.write_bag(tmp_path / "a.mcap", *topics), None)
@@ -185,6 +194,24 @@ def test_joints_are_matched_by_name(tmp_path):
         assert tuple(name.text for name in names) == mcap.JOINTS
 
 
+def test_a_list_with_a_message_for_each_name_is_matched_by_name(tmp_path):
+    dynamic, models, stamps = [], [], mcap.times(4, 30)
+    for n, step in enumerate([1, -1, 1, -1]):
+        names, values = ["a", "b"][::step], [n, 10 + n][::step]
+        interfaces = {"interface_names": ["position", "velocity"][::step]}
+        listed = [interfaces | {"values": [value, -value][::step]} for value in values]
+        dynamic.append({"joint_names": names, "interface_values": listed})
+        models.append({"name": names, "pose": [{"position": {"x": value}} for value in values]})
+    bag = mcap.write_bag(
+        tmp_path / "a.mcap",
+        mcap.messages("/joints", "dynamic", dynamic, stamps),
+        mcap.messages("/models", "models", models, stamps),
+    )
+    found = read(bag, None)
+    assert found["/joints.interface_values.a.values"].tolist() == [[n, -n] for n in range(4)]
+    assert found["/models.pose"][:, [0, 7]].tolist() == [[n, 10 + n] for n in range(4)]
+
+
 def test_fields_are_named_after_a_dot(tmp_path):
     stamps = mcap.times(3, 30)
     poses = [{"pose": {"position": {"y": n}, "orientation": {"w": 1}}} for n in range(3)]
@@ -236,6 +263,17 @@ def test_a_text_topic_gives_the_task(tmp_path):
         assert found["task"].tolist() == found["step"].tolist() == ["reach"] * 40 + ["grasp"] * 20
     with pytest.raises(ingest.ConfigError, match="Did you mean '/step"):
         read(bag, STATE, task="/steps")
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [({"/planner/task": "idle", "/instruction": "pick"}, "pick"), ({"/task": ""}, "stated")],
+)
+def test_the_task_among_several_candidates(tmp_path, texts, expected):
+    stamps, metadata = mcap.times(3, 30), {"episode": {"task": "stated"}}
+    topics = [mcap.text(topic, [text], stamps[:1]) for topic, text in texts.items()]
+    bag = mcap.write_bag(tmp_path / "a.mcap", *topics, counting_joints(stamps), metadata=metadata)
+    assert set(read(bag, STATE)["task"]) == {expected}
 
 
 def test_without_fps_the_slowest_cameras_rate_is_suggested(tmp_path):

@@ -81,10 +81,19 @@ def test_rows_and_skipped_samples_equal_a_plain_reference(tmp_path, seed):
     assert sum(len(skipped.positions) for skipped in report.skipped) == length - len(valid)
 
 
-def test_a_message_that_is_one_nanosecond_late_is_not_taken(tmp_path):
-    late = [STEADY[0], *(stamp + 1 for stamp in mcap.times(10, 10)[1:])]
+def test_a_message_that_is_over_a_microsecond_late_is_not_taken(tmp_path):
+    late = [STEADY[0], *(stamp + 1001 for stamp in mcap.times(10, 10)[1:])]
     bag = mcap.write_bag(tmp_path / "a.mcap", counting_joints(late))
     assert numbers(read(bag, STATE, fps=10))["state"] == [0, *range(9)]
+
+
+@pytest.mark.parametrize(
+    "rounded", [lambda t: int(t / 1e9 * 1e9), lambda t: round(t, -3), lambda t: t // 1000 * 1000]
+)
+def test_steady_stamps_that_were_rounded_give_each_message_its_row(tmp_path, rounded):
+    topics = counting_joints([*map(rounded, STEADY)]), counting_camera(STEADY)
+    found = numbers(read(mcap.write_bag(tmp_path / "a.mcap", *topics), TOP | STATE))
+    assert found["top"] == found["state"] == list(range(90))
 
 
 @pytest.fixture
@@ -174,6 +183,37 @@ def test_frames_after_a_lost_video_packet_are_not_shown(tmp_path, lost):
     assert found["top"] == found["state"] == [*range(lost[0]), *range(next_keyframe, 90)]
 
 
+@pytest.mark.parametrize(("gop", "lost"), [(17, (34, 35)), (18, (17, 19)), (20, (39, 43))])
+def test_a_lost_keyframe_is_noticed_though_the_frames_numbers_go_on(tmp_path, gop, lost):
+    topics = without(counting_camera(STEADY, "h264", gop=gop), *lost), counting_joints(STEADY)
+    bag = mcap.write_bag(tmp_path / "a.mcap", *topics)
+    found = numbers(read(bag, TOP | STATE, SKIP, max_age_s=0.02))
+    next_keyframe = -(-lost[1] // gop) * gop
+    assert found["top"] == found["state"] == [*range(lost[0]), *range(next_keyframe, 90)]
+
+
+def test_a_camera_that_pauses_just_before_a_keyframe_loses_no_frame(tmp_path):
+    camera = counting_camera(without(STEADY, 18, 22), "h264")
+    found = read(mcap.write_bag(tmp_path / "a.mcap", camera), TOP, SKIP, max_age_s=0.02)
+    assert numbers(found)["top"] == list(range(86))
+
+
+def test_video_of_which_only_keyframes_decode_does_not_pass_as_a_slow_camera(tmp_path):
+    topics = counting_camera(STEADY, "h264")[::2], counting_joints(STEADY)
+    found = numbers(read(mcap.write_bag(tmp_path / "a.mcap", *topics), TOP | STATE, SKIP))
+    assert np.subtract(found["state"], found["top"]).max() == 5  # 2.5 intervals of its messages.
+
+
+@pytest.mark.parametrize("form", ["jpeg", "rgb8"])
+def test_a_camera_message_without_data_is_a_dropped_frame(tmp_path, form):
+    camera = counting_camera(STEADY, form)
+    for n in (0, *range(25, 65)):  # They fill the second file.
+        camera[n] = replace(camera[n], fields={"data": b""})
+    bag = mcap.write_rosbag2(tmp_path / "bag", camera, counting_joints(STEADY), splits=3)
+    found = numbers(read(bag, TOP | STATE, SKIP, max_age_s=0.02))
+    assert found["top"] == found["state"] == [*range(1, 25), *range(65, 90)]
+
+
 def test_the_span_is_the_bags_and_ignores_topics_that_come_and_go(tmp_path):
     bag = mcap.write_bag(
         tmp_path / "a.mcap",
@@ -247,6 +287,25 @@ def test_a_stamp_may_be_a_bare_number(tmp_path, unit):
         writer.finish()
     assert numbers(read(path, GRIP, fps=10))["grip"] == list(range(20))
     assert read(path, {"/arm.data": {}}, fps=10)["/arm.data"][0] == 0  # By log time, it is 1.
+
+
+@pytest.mark.parametrize(
+    "stamp_of", [lambda n, t: t - 3 * 10**9, lambda n, t: t - mcap.START + 1, lambda *_: mcap.START]
+)
+def test_a_second_publisher_on_another_clock_puts_its_topic_on_log_time(tmp_path, stamp_of):
+    hand = restamped(counting_joints(STEADY, names=("hand",))[::3], stamp_of)
+    bag = mcap.write_bag(tmp_path / "a.mcap", counting_joints(STEADY, names=("arm",)), hand)
+    assert read(bag, STATE)["state"].tolist() == [[n, n // 3 * 3] for n in range(90)]
+    assert "goes by log time" in opened(bag, STATE).warnings[0]
+
+
+@pytest.mark.parametrize("age_s", [5, 10**9])
+def test_frames_that_lay_in_a_cameras_buffer_do_not_start_the_rows(tmp_path, age_s):
+    camera = restamped(counting_camera(STEADY), lambda n, t: t - age_s * 10**9 * (n < 3))
+    bag = mcap.write_bag(tmp_path / "a.mcap", camera, counting_joints(STEADY))
+    found = numbers(read(bag, TOP | STATE, SKIP))
+    assert found["top"] == found["state"] == list(range(3, 90))
+    assert numbers(read(bag, STATE))["state"] == list(range(90))
 
 
 def test_a_converters_log_times_are_ignored(tmp_path):
