@@ -16,6 +16,8 @@ from ingest.storage.retries import retrying
 
 MAX_FOLDERS = 50_000
 _MAX_SEPARATE_FILES = 16  # Among datasets of other formats, so few files are a dataset each.
+_DATE = re.compile(r"20\d\d[-_]?\d\d[-_]?\d\d")
+_NUMBERING = re.compile(r"^[A-Z][a-z]{2}_[A-Z][a-z]{2}_+(?=\d)|\d+")  # DROID's begin Fri_Jul__7.
 
 
 @dataclass(eq=False)
@@ -59,7 +61,8 @@ class _Folder:
     def found(self) -> list["_Folder"]:
         if self.is_dataset:
             return [self]
-        below = [folder for subfolder in self.subfolders for folder in subfolder.found()]
+        within = {subfolder: found for subfolder in self.subfolders if (found := subfolder.found())}
+        below = [folder for found in within.values() for folder in found]
         below += [_Folder(self.store.subfolder(name), True) for name in self.archives]
         if self.files:
             # A folder's dataset takes in all the files of its format below it.
@@ -68,20 +71,26 @@ class _Folder:
             if (others or formats[1:]) and len(self.files) <= _MAX_SEPARATE_FILES:
                 return [_Folder(self.store.subfolder(name), True) for name in self.files] + below
             return [self, *others]
-        if self._are_episodes(below):
-            return [_Folder(self.store, True, files=below[0].files)]
+        if len(within) == len(below) and _are_episodes(dict(zip(within, below, strict=True))):
+            return [_Folder(self.store, True, files=below[0].files[:1])]
         is_broken = self.is_suspect and not any(f.is_dataset or f.files for f in below)
         return [self] if is_broken else below
 
-    def _are_episodes(self, below: list["_Folder"]) -> bool:
-        """Returns whether what lies below is one dataset, with a subfolder for each episode."""
-        own = set(self.subfolders)
-        if not all(f in own and f.files and (f.is_bag or not f.files[1:]) for f in below):
-            return False
-        formats = layouts.formats_among([f.files[0] for f in below])
-        # One file may hold a whole dataset, so those folders have to be numbered alike.
-        stems = {re.sub(r"\d+", "", posixpath.basename(f.store.location)) for f in below}
-        return formats == ["mcap"] or (formats == ["hdf5"] and len(stems) == 1 < len(below))
+
+def _are_episodes(within: dict[_Folder, _Folder]) -> bool:
+    """Returns whether sibling folders, each with the one thing found in it, are one dataset."""
+    found = within.values()
+    if not all(f.files and (f.is_bag or not f.files[1:]) for f in found):
+        return False
+    formats = layouts.formats_among([f.files[0] for f in found])
+    if formats == ["mcap"] and all(folder is f for folder, f in within.items()):
+        return True
+    # One file may hold a whole dataset, so the folders have to be numbered alike.
+    names = [posixpath.basename(folder.store.location) for folder in within]
+    if not len({_NUMBERING.sub("", name) for name in names}) == len(formats) == 1 < len(names):
+        return False
+    # Folders of many episodes are joined if they are days, but not if they are task1 and task2.
+    return not any(f.is_dataset for f in found) or all(map(_DATE.search, names))
 
 
 def find_datasets(root: Store, io_map: Map, retry_s: float) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the raw formats share: recognition, scans that are kept, and the pool of open handles."""
+"""What the raw formats share: recognition, grouping into datasets, and scans that are kept."""
 
 import io
 import json
@@ -204,6 +204,7 @@ def touch(root, names):
     ("stored", "given", "expected"),
     [
         ("a/episode_0.HDF5", "", "hdf5"),
+        pytest.param(" ".join(f"{n}/a/b/t.h5" for n in range(200)), "", "hdf5", id="wide"),
         ("nameless", "nameless", "hdf5"),
         ("a/metadata.yaml a/a_0.mcap", "", "mcap"),
         ("x.mcap", "x.mcap", "mcap"),
@@ -247,6 +248,17 @@ def test_a_missing_extra_is_named_and_lerobot_data_is_not_searched(tmp_path, mon
         ("a/0.hdf5 a/more/1.hdf5", "a"),
         ("lift/image.hdf5 can/image.hdf5", "can lift"),
         ("a/take1/trajectory.h5 a/take2/trajectory.h5", "a"),
+        ("a/12_1530/data/trajectory.hdf5 a/12_1541/data/trajectory.hdf5", "a"),
+        ("lift_20240105/demo.hdf5 can_20240106/demo.hdf5", "can_20240106 lift_20240105"),
+        ("lift/ph/image.hdf5 can/ph/image.hdf5", "can/ph lift/ph"),
+        ("task1/0/t.h5 task1/1/t.h5 task2/0/t.h5 task2/1/t.h5", "task1 task2"),
+        (
+            "won/2023-07-07/Fri_Jul__7_09:42:23_2023/t.h5 lost/2023-07-07/t.h5 "
+            "won/2023-07-07/Sat_Jul__8_00:01:10_2023/t.h5 "
+            "won/2023-08-01/Tue_Aug__1_11:05:00_2023/t.h5",
+            "lost/2023-07-07 won",
+        ),
+        ("a/2024-01-05/x/x.mcap a/2024-01-05/y/y.mcap a/2024-01-06/z/z.mcap", "a"),
         ("a/x/metadata.yaml a/x/0.mcap a/x/1.mcap a/y/metadata.yaml a/y/0.mcap b/z/z.mcap", "a b"),
         ("a/x/metadata.yaml a/x/x_0.mcap a/died/died_0.mcap a/died/died_1.mcap", "a"),
         ("x.mcap y.hdf5 z.zarr.zip notes.zip", "x.mcap y.hdf5 z.zarr.zip"),

@@ -15,7 +15,7 @@ SUFFIXES = {"hdf5": (".hdf5", ".h5", ".hdf", ".he5"), "mcap": (".mcap",)}
 _SIGNATURES = {b"\x89HDF\r\n\x1a\n": "hdf5", b"\x89MCAP": "mcap"}
 _REPLAY_BUFFERS = ("replay_buffer.zarr", "replay_buffer.zarr.zip")
 _LEROBOT_FOLDERS = {"meta", "meta_data"}
-# So many folders are listed to find a recording, and so many to find one of another format too.
+# So many folders are listed in each order to find a recording, and so many for another format.
 _SEARCHED_FOLDERS, _COMPARED_FOLDERS = 40, 8
 
 
@@ -39,7 +39,7 @@ def recognise(store: Store) -> str | None:
     if kind != pafs.FileType.Directory:
         return format_of_file(store) if kind == pafs.FileType.File else None
     folders, found, other = [store], list[str](), None
-    for number, folder in enumerate(itertools.islice(folders, _SEARCHED_FOLDERS)):
+    for number, folder in enumerate(itertools.islice(folders, 2 * _SEARCHED_FOLDERS)):
         if found and number > _COMPARED_FOLDERS:
             break
         entries = folder.entries()
@@ -50,7 +50,9 @@ def recognise(store: Store) -> str | None:
             other = folder.location
             break
         found += [name for name in formats_among(names) if name not in found]
-        folders += [folder.subfolder(e.base_name) for e in entries if not e.is_file]
+        # Breadth first, and then depth first, since a level may have thousands of folders.
+        at = len(folders) if number < _SEARCHED_FOLDERS else number + 1
+        folders[at:at] = [folder.subfolder(e.base_name) for e in entries if not e.is_file]
     if other or found[1:]:  # To read only a part of the folder would be a silent loss.
         held = f"{' and '.join(found)} files" + (f", and {other}" if other else "")
         raise ConfigError(
