@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ingest.arrays import Ints
-from ingest.datasets.sync import SECOND, usual_interval
+from ingest.datasets.sync import ROUNDING_NS, SECOND, usual_interval
 
 # A topic's usual delay, in seconds. Beyond the first pair, it is on another clock. Beyond the
 # second, that is in doubt.
@@ -28,6 +28,7 @@ _REORDERED_S = 0.1
 _PERIODIC_MESSAGES = 3
 # Rows wait so long for a periodic topic to start, and end with one that stops so much too early.
 _START_S, _EDGE_S = 2.0, 0.5
+_JITTERED_SHARE, _RATE_TOLERANCE = 0.1, 0.05
 _TO_USE_LOG = "To go by log time, list it in format_args: {log_time: [...]}."
 
 
@@ -53,9 +54,23 @@ class Clocks(NamedTuple):
 
 
 class Span(NamedTuple):
-    start: int  # The first row's time.
+    start: int  # No row is earlier.
     stop: int  # No row is later.
     last: int  # The time of the last message.
+    jittered: Sequence[tuple[int, int]] = ()  # Such topics' first times and usual intervals.
+
+    def first_row(self, fps: float) -> int:
+        """Returns the first row's time.
+
+        Rows that keep pace with a topic lie halfway between its messages. If they fell on them,
+        jitter would decide whether a row gets its own message or repeats the one before.
+        """
+        starts = [self.start]
+        for first, interval in self.jittered:
+            per_row = SECOND / fps / interval
+            if any(abs(per_row / count - 1) <= _RATE_TOLERANCE for count in (1, 2, 3)):
+                starts.append(first + interval // 2)
+        return max(starts)
 
 
 def choose_clocks(
@@ -116,14 +131,25 @@ def row_span(series: Sequence[tuple[int, Ints]]) -> Span:
         return Span(max(t for t in firsts if t <= min(firsts) + _EDGE_S * SECOND), last, last)
     # The outermost messages do not count, as a latched one may be hours old.
     begin, end = min(map(_steady_from, periodic)), max(int(t[-2]) for t in periodic)
-    middle, starts = (begin + end) // 2, []
+    middle, starts, jittered = (begin + end) // 2, [], []
     for first, times in listed:
         patience_s = _START_S if len(times) >= _PERIODIC_MESSAGES else _EDGE_S
         if first - begin <= patience_s * SECOND and times[0] <= middle:
             starts.append(int(times[0]))
+            if interval := _jittered_interval(times):
+                jittered.append((int(times[0]), interval))
     ending = [t for t in periodic if t[-1] >= max(middle, end - round(_EDGE_S * SECOND))]
     stop = min(int(t[-1]) + (usual_interval(t) or 0) - 1 for t in ending)
-    return Span(max(starts), stop, max(int(t[-1]) for t in ending))
+    return Span(max(starts), stop, max(int(t[-1]) for t in ending), jittered)
+
+
+def _jittered_interval(times: Ints) -> int | None:
+    """Returns a topic's usual interval, unless its stamps are exact, as a simulator's are."""
+    if len(times) < _PERIODIC_MESSAGES or not (interval := usual_interval(times)):
+        return None
+    steps = np.diff(times)
+    is_jitter = (np.abs(steps - interval) > 2 * ROUNDING_NS) & (steps < 1.5 * interval)  # No pause.
+    return interval if is_jitter.mean() >= _JITTERED_SHARE else None
 
 
 def _steady_from(times: Ints) -> int:

@@ -83,7 +83,6 @@ class McapSource(RecordingSource, sync.SyncedSource):
             raise DataError(f"episode 0: {bags[0].fault}")
         self._listed, self._features = _DriverOnly(bags), survey.features()
         self.warnings = survey.warnings(self._features)
-        self._starts = np.array([bag.span.start for bag in bags], np.int64)
         self._clocks = list(dict.fromkeys(bag.clocks for bag in bags))
         numbers = {clocks: number for number, clocks in enumerate(self._clocks)}
         self._clocks_of = np.array([numbers[bag.clocks] for bag in bags], np.int32)
@@ -108,12 +107,14 @@ class McapSource(RecordingSource, sync.SyncedSource):
     def list_episodes(self, files: FileCache, cameras: Collection[Feature]) -> Iterable[Recording]:
         bags, fps = self._listed.bags or list_bags(self, files, self._by_log_time)[0], self.info.fps
         facts = typed_facts([bag.facts for bag in bags])
-        for slot, bag in enumerate(bags):
+        starts = [bag.span.first_row(fps) for bag in bags]
+        self._starts = np.array(starts, np.int64)
+        for slot, (bag, start) in enumerate(zip(bags, starts, strict=True)):
             # The last row is the first that takes the last message.
             stop = min(
                 bag.span.stop, bag.span.last + round(sync.SECOND / fps) - 2 * sync.ROUNDING_NS
             )
-            length = sync.row_count(bag.span.start, max(stop, bag.span.start), fps)
+            length = sync.row_count(start, max(stop, start), fps)
             found = Recording(bag.names[0], length, facts=facts[slot], fault=bag.fault)
             try:
                 if length > limits.FILE_FRAMES:

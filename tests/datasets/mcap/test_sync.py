@@ -65,7 +65,10 @@ def test_rows_and_skipped_samples_equal_a_plain_reference(tmp_path, seed):
     streams = {k: s | {"offsets": offsets[k]} for k, s in (TOP | STATE | GRIP).items()}
     config = config_of(bag, streams, SKIP, fps=fps, max_age_s=0.15)
     found = in_order(config, report=(report := Report()))
-    first = max(messages[0][1].stamp for messages in kept.values())
+    stamps = [[message.stamp for _, message in messages] for messages in kept.values()]
+    intervals = [int(np.median(np.diff(some))) for some in stamps]
+    in_step = [any(abs(1e9 / fps / one / n - 1) <= 0.05 for n in (1, 2, 3)) for one in intervals]
+    first = max(s[0] + one // 2 * on for s, one, on in zip(stamps, intervals, in_step, strict=True))
     length = opened(bag, STATE, fps=fps).episodes.length[0]
 
     def latest(name, row):
@@ -93,6 +96,16 @@ def test_a_message_that_is_over_a_microsecond_late_is_not_taken(tmp_path):
 def test_steady_stamps_that_were_rounded_give_each_message_its_row(tmp_path, rounded):
     topics = counting_joints([*map(rounded, STEADY)]), counting_camera(STEADY)
     found = numbers(read(mcap.write_bag(tmp_path / "a.mcap", *topics), TOP | STATE))
+    assert found["top"] == found["state"] == list(range(90))
+
+
+@pytest.mark.parametrize(("rate", "jitter_s"), [(30, 2e-4), (30, 4e-3), (29.97, 1e-3), (10, 0.01)])
+def test_jitter_at_the_rows_own_rate_repeats_no_message(tmp_path, rate, jitter_s):
+    random = np.random.default_rng(0)
+    ticks = mcap.times(90, rate) + random.uniform(0, jitter_s * 1e9, 90).astype(int)
+    joints = counting_joints((ticks + random.integers(0, 10**6, 90)).tolist())
+    bag = mcap.write_bag(tmp_path / "a.mcap", counting_camera(ticks.tolist()), joints)
+    found = numbers(read(bag, TOP | STATE, fps=round(rate)))
     assert found["top"] == found["state"] == list(range(90))
 
 
