@@ -29,15 +29,15 @@ class TaskTable:
     task_from: TaskFrom  # The dataset's setting.
     # False if the episodes' lists as a whole say nothing about which task is whose.
     are_lists_informative: bool
+    default: str = ""  # What stands in for each placeholder.
 
     def with_default(self, task: str) -> "TaskTable":
         """Returns the table with `task` in place of each text that is blank or a placeholder."""
         texts = {n: tuple(_without_placeholders(some)) or (task,) for n, some in self.texts.items()}
-        return replace(self, texts=texts)
+        return replace(self, texts=texts, default=task)
 
     def of_episode(self, numbers: Sequence[int], listed: Sequence[str]) -> dict[int, str]:
         """Returns the text of each of an episode's task `numbers`, given its `listed` tasks."""
-        listed = _without_placeholders(listed)
         return {number: self._text(number, listed, len(numbers) == 1) for number in numbers}
 
     def numbers_of(self, listed: Sequence[str]) -> list[int]:
@@ -48,8 +48,8 @@ class TaskTable:
             if len(self.texts) == 1 or common_texts(texts, listed)
         ]
 
-    def _text(self, number: int, listed: list[str], is_only_task: bool) -> str:
-        texts = self.texts.get(number, ())
+    def _text(self, number: int, stated: Sequence[str], is_only_task: bool) -> str:
+        texts, listed = self.texts.get(number, ()), _without_placeholders(stated)
         agreed = common_texts(texts, listed)
         if self.task_from == "episode_table" and listed:
             if len(agreed) == 1 or (is_only_task and len(listed) == 1):
@@ -68,6 +68,8 @@ class TaskTable:
                 f"{problem} Set task_from: episode_table on this dataset to believe the episode "
                 f"table, which says {agreed[0]!r}."
             ).with_fix({"task_from": "episode_table"})
+        if len(listed) < len(stated) and _without_placeholders(texts) in ([], [self.default]):
+            return texts[0]  # Both say that some rows have no instruction.
         if listed and not agreed and self.are_lists_informative and self.task_from is None:
             raise AmbiguousDataError(
                 f"its rows have the task {texts[0]!r} by {self.label}, but the episode table "

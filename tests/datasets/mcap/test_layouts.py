@@ -265,6 +265,16 @@ def test_a_text_topic_gives_the_task(tmp_path):
         read(bag, STATE, task="/steps")
 
 
+@pytest.mark.parametrize(("first", "task"), [(None, None), (None, "wait"), ("n/a", "wait")])
+def test_only_some_rows_may_lack_an_instruction(tmp_path, first, task):
+    stamps = mcap.times(90, 30)
+    texts, sent = [first, "reach", "grasp"], [stamps[0], stamps[30], stamps[60]]
+    topic = mcap.text("/task", texts[not first :], sent[not first :])
+    bag = mcap.write_bag(tmp_path / "a.mcap", counting_joints(stamps), topic)
+    expected = np.repeat([task or "", "reach", "grasp"], 30).tolist()
+    assert read(bag, STATE, task=task)["task"].tolist() == expected
+
+
 @pytest.mark.parametrize(
     ("texts", "expected"),
     [({"/planner/task": "idle", "/instruction": "pick"}, "pick"), ({"/task": ""}, "stated")],
