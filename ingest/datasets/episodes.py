@@ -143,11 +143,19 @@ def columns_of(entries: Sequence[Mapping[str, Any]], wanted: Collection[str] = (
     return {name: [entry.get(name) for entry in entries] for name in names}
 
 
+def as_written(values: NDArray[Any]) -> NDArray[Any]:
+    """Widens short floats by their decimal digits, so that a fact of 0.7 is not 0.699999988."""
+    is_short = values.dtype.kind == "f" and values.itemsize < 8
+    return values.astype(str).astype(np.float64) if is_short else values
+
+
 def facts_table(entries: Sequence[Mapping[str, Any]]) -> pa.Table:
     """Returns entries as a table. A column whose values are of unlike types becomes text."""
     columns = {}
     for name in dict.fromkeys(name for entry in entries for name in entry):
         values = [entry.get(name) for entry in entries]
+        if bool in map(type, values) and all(value in (None, 0, 1) for value in values):
+            values = [None if value is None else bool(value) for value in values]  # True, or 1.
         try:
             columns[name] = pa.array(values)
         except (pa.ArrowException, OverflowError):

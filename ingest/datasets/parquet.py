@@ -211,6 +211,11 @@ def _cast(values: pa.Array, feature: Feature, dtype: str) -> NDArray[Any]:
             array: NDArray[Any] = stored.astype(dtype)
         if array.dtype.kind == "f" or np.array_equal(array, stored):
             return array
+        raise DataError(
+            f"{feature.key!r} is declared as {feature.declared['dtype']} in {feature.declared_in}, "
+            f"but is stored as {kind}, with values that {dtype} cannot hold. Give it a type that "
+            "holds all episodes' values."
+        )
     # Binary columns often hold pickles, which would run code if they were loaded.
     raise DataError(
         f"{feature.key!r} is declared as {feature.declared['dtype']}, but is stored as {kind}. "

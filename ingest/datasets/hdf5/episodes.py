@@ -17,6 +17,7 @@ from ingest.config import limits
 from ingest.datasets.chunked.array import StoredArray
 from ingest.datasets.chunked.features import as_text, is_number
 from ingest.datasets.chunked.tasks import TASK_NAMES, distinct
+from ingest.datasets.episodes import as_written
 from ingest.datasets.hdf5.arrays import open_array, require_own_storage
 from ingest.datasets.hdf5.file import Hdf5File, arrays_below, find, names_in
 from ingest.datasets.recordings.layouts import in_natural_order
@@ -271,7 +272,7 @@ def _is_single_value(stored: Any) -> bool:
 def _scalar(value: Any) -> bool | int | float | str | None:
     """Returns a single value as Python's own, or None for anything else."""
     if isinstance(value, np.ndarray | np.generic):
-        value = value.item()
+        value = as_written(np.asarray(value)).item()
     if isinstance(value, str):  # h5py escapes the bytes that are not UTF-8.
         value = value.encode(errors="surrogateescape")
     if isinstance(value, bytes):

@@ -21,6 +21,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ingest.arrays import Ints
+from ingest.datasets.episodes import as_written
 from ingest.datasets.pictures import Picture, size_of
 from ingest.datasets.recordings.scans import Scan
 from ingest.datasets.rlds import values
@@ -165,9 +166,7 @@ class _Example:
         if spec.encoding != "image" and spec.size <= _FACT_VALUES and stop - start <= _FACT_BYTES:
             with suppress(ValueError):  # It is null, since most facts are never used.
                 if (found := self._decode(key)) is not None and len(found) == 1:
-                    if found.dtype == np.float32:  # Else 0.7 would become 0.699999988.
-                        found = found.astype(str).astype(np.float64)
-                    return (found.ravel() if spec.size == 1 else found).tolist()[0]
+                    return as_written(found.ravel() if spec.size == 1 else found).tolist()[0]
         return None
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ingest.arrays import Ints
+from ingest.datasets.episodes import as_written
 from ingest.datasets.features import STANDARD_COLUMNS
 from ingest.datasets.file_cache import FileCache
 from ingest.datasets.info import parsing
@@ -60,7 +61,7 @@ class Buffer:
                 continue
             if found.dtype.kind in "biufSUO" and not found.is_pickled:
                 array = ZarrArray(files, members, path, path, found, found.omits_chunks)
-                values = array.read(0, len(self.ends)).tolist()
+                values = as_written(array.read(0, len(self.ends))).tolist()
                 texts = [v.decode(errors="replace") if type(v) is bytes else v for v in values]
                 facts[path.removeprefix("meta/")] = texts
         return facts

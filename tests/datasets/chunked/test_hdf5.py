@@ -28,6 +28,14 @@ def rewrite(path, key, change=lambda values: values, **storage):
         file.create_dataset(key, data=values, **storage)
 
 
+def test_facts_compare_as_they_were_written(tmp_path):
+    root = hdf5.write_aloha(tmp_path, LENGTHS)
+    for episode, success in enumerate([True, 1, 0, True]):
+        with h5py.File(root / f"episode_{episode}.hdf5", "a") as file:
+            file.attrs.update(success=success, score=np.float32(0.6 if episode == 3 else 0.7))
+    assert_right(config_of(root, None, where="success AND score >= 0.7"), [9, 21, 0, 0])
+
+
 @pytest.mark.parametrize(
     ("storage", "gop"),
     [
