@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 from ingest.cli.common import Result
+from ingest.errors import counted
 from ingest.training.summary import first_few
 
 # The text lists the dimensions of so many datasets, and so many of each stream. The JSON has all.
@@ -66,7 +67,7 @@ def describe(result: Result) -> str:
         elif d.get("dimensions"):
             lines.append("  --json lists its dimensions.")
     lines.append(
-        f"\n{result['frames']:,} frames of {result['episodes']:,} episodes, for a run of "
+        f"\n{result['frames']:,} frames of {counted(result['episodes'], 'episode')}, for a run of "
         f"{result['samples']:,} samples. Each has:"
     )
     for name, shape in result["shapes"].items():
@@ -127,7 +128,7 @@ def prepare(result: Result) -> str:
     lines = []
     for d in result["datasets"]:
         lines.append(
-            f"{d['name']}: {d['episodes']:,} episodes, {d['frames']:,} frames, "
+            f"{d['name']}: {counted(d['episodes'], 'episode')}, {d['frames']:,} frames, "
             f"{d['source_bytes'] / 1e6:,.1f} MB -> {d['bytes'] / 1e6:,.1f} MB in {d['path']}"
         )
         for key, sources in d["features"].items():

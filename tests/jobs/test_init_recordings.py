@@ -1,7 +1,9 @@
 """`init` and `check` on raw recordings, which leave the rate, the task and the pictures open."""
 
 import json
+from functools import partial
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -133,6 +135,16 @@ def test_check_finds_the_rate_and_the_sources_of_a_single_file_in_one_go(tmp_pat
     assert entry.fps == 50 and entry.sources["top"][0].key == TOP
     shown = command_here("describe", path, "mixture.datasets.0.fps=50", "--json")
     assert json.loads(shown.stdout)["frames"] == 9
+
+
+def test_init_says_how_to_give_a_formats_argument(tmp_path):
+    with h5py.File(tmp_path / "trajectory.h5", "w") as file:  # As ManiSkill writes it.
+        file["traj_0/actions"], file["traj_0/obs/agent/qpos"] = np.eye(9), np.eye(10)
+    run = partial(ingest.init, tmp_path / "trajectory.h5", tmp_path / "mix.yaml")
+    with pytest.raises(ingest.ConfigError, match=r"trim: true.*datasets\.0\.format_args\.KEY="):
+        run(overrides=[LOCAL])
+    (dataset,) = run(overrides=[LOCAL, "mixture.datasets.0.format_args.trim=true"])["datasets"]
+    assert dataset["frames"] == 9
 
 
 def test_a_gap_in_a_bags_camera_costs_only_its_frames(tmp_path):

@@ -73,7 +73,8 @@ class Inventory:
         """Returns the stored keys of the features of a kind that too few episodes have."""
         features = list(self._features(kind).values())
         incomplete = self.probe.incomplete_cameras(features) if kind in _CAMERAS else set()
-        return [f.key for f in features if f.key in incomplete or f.key in self.rejected]
+        lost = {*incomplete, *self.rejected}
+        return [f.key for f in features if f.key in lost or self.probe.has_failed(f)]
 
     def explain_unreadable(self, kind: str) -> str:
         """Returns sentences on the features that `unreadable` lists, or "" if there are none."""

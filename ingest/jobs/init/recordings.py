@@ -44,7 +44,8 @@ def add_tasks(draft: Draft, catalog: Catalog, asker: Asker | None) -> None:
             if task := asker and asker.task(dataset.name):
                 answers[dataset.name] = {"task": task}
             else:
-                text = "Its files have no instruction. If the policy takes one, set task."
+                lacking = "Some of its rows" if any(dataset.tasks) else "Its files"
+                text = f"{lacking} have no instruction. If the policy takes one, set task."
                 draft.notify(dataset.name, "task", text)
     draft.set_datasets(answers)
 

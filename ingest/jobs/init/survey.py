@@ -53,5 +53,6 @@ def _hint(inventory: Inventory, stream: str) -> str:
     columns = abridged(inventory.unused("number"), 12) or "none"
     return (
         f"Its columns of numbers: {columns}. To use one, run `ingest init` with "
-        f"mixture.datasets.{inventory.number}.sources.{stream}=KEY."
-    )
+        f"mixture.datasets.{inventory.number}.sources.{stream}=KEY. "
+        f"{inventory.explain_unreadable('number')}"
+    ).rstrip()

@@ -94,7 +94,7 @@ class Trial:
             self._usual_rates[number] = error.settings.get("fps")
             return None
         except IngestError as error:
-            self.left_out[name] = str(error)
+            self.left_out[name] = _with_override(str(error), number)
             return None
 
     def _choose_rates(self, usual_rates: dict[int, Any]) -> None:
@@ -176,10 +176,17 @@ class Trial:
                 del self._checked[name]
                 return False
         reason = _first_of(faults) if faults else report.advice or ""
-        if any(fault.needs_choice for fault in faults):
-            reason += f" `ingest init` takes it as mixture.datasets.{inventory.number}.KEY=VALUE."
-        self._leave_out(name, reason)
+        needs_choice = any(fault.needs_choice for fault in faults)
+        self._leave_out(name, _with_override(reason, inventory.number, needs_choice))
         return False
+
+
+def _with_override(reason: str, number: int, needs_choice: bool = False) -> str:
+    """Adds how to give the setting that a reason asks for, since there is no config to edit."""
+    if not (needs_choice or "format_args" in reason):
+        return reason
+    key = "KEY" if needs_choice else "format_args.KEY"
+    return f"{reason} `ingest init` takes it as mixture.datasets.{number}.{key}=VALUE."
 
 
 def _failed_features(config: Config, report: DatasetReport, inventory: Inventory) -> set[str]:

@@ -26,6 +26,12 @@ ROBOTS = {
         "observations/qpos",
         "action",
     ),
+    "robotwin": (
+        "observation/state:14 joint_action/vector:14 joint_action/left_arm:6 "
+        "joint_action/left_gripper:1 joint_action/right_arm:6 joint_action/right_gripper:1",
+        "observation/state",
+        "joint_action/vector",
+    ),
     "droid": (
         "observation.state.gripper_position:1 observation.state.joint_position:7 "
         "observation.state:8 action.gripper_position:1 action.joint_position:7 action:8",

@@ -48,6 +48,10 @@ class Probe:
             self._values[feature.key] = self._read_values(feature)
         return self._values[feature.key]
 
+    def has_failed(self, feature: Feature) -> bool:
+        """Returns whether `values` was asked for a column, and could read none of it."""
+        return feature.key in self._values and self._values[feature.key] is None
+
     @cached_property
     def _listed(self) -> DatasetSource | None:
         return self._with_metadata([])
@@ -79,10 +83,13 @@ class Probe:
             return np.zeros((0, 1))
         files, found = FileCache(self._loader), []
         for at in _spaced(len(self._readable), _READ_EPISODES):
-            with suppress(DataError):
+            try:
                 rows = read_rows(files, self._listed, {feature.key: feature}, self._readable[at])
-                values = rows.values[feature.key]
-                found.append(values.reshape(len(values), -1)[_spaced(len(values), _ROWS)])
+            except DataError as error:
+                self.faults.setdefault(feature.key, str(error))
+                continue
+            values = rows.values[feature.key]
+            found.append(values.reshape(len(values), -1)[_spaced(len(values), _ROWS)])
         return np.concatenate(found, dtype=np.float64) if found else None
 
     def _episodes_with(self, camera: Feature) -> set[int]:

@@ -28,7 +28,7 @@ _NEITHER = vocabulary(
     "annotation task subtask language instruction reward done success terminate terminal is valid "
     "mask pad index id time timestamp stamp next prev previous last goal env environment object "
     "camera cam image depth intrinsic extrinsic embedding tactile force torque wrench effort "
-    "current temperature acc accel acceleration cos sin mode demo initial init start"
+    "current temperature acc accel acceleration cos sin mode demo initial init start confidence"
 )
 _GRIPPER = vocabulary("gripper grip finger jaw claw suction hand effector")
 _BODY = vocabulary("head neck waist torso leg base chassis wheel lift body")
@@ -82,7 +82,8 @@ def rank_vectors(role: Role, columns: Mapping[str, Binding]) -> list[list[str]]:
     spaces = list(_arm_spaces(flat))
 
     def with_gripper(parts: list[_Column]) -> list[_Column]:
-        return parts if any(part.has_gripper for part in parts) else parts + grippers
+        has_gripper = any(c.has_gripper or _joins_limbs(c, flat, grippers) for c in parts)
+        return parts if has_gripper else parts + grippers
 
     options = []
     for whole in _having(flat, "whole"):
@@ -164,6 +165,12 @@ def _arm_spaces(columns: Sequence[_Column]) -> Iterator[list[_Column]]:
         split = sorted(positions + rotations, key=lambda column: column.limb)
         spaces = _per_limb(_having(alike, "joints")), _per_limb(_having(alike, "pose")), split
         yield from filter(None, spaces)
+
+
+def _joins_limbs(column: _Column, columns: Sequence[_Column], grippers: list[_Column]) -> bool:
+    """Returns whether a column is exactly as wide as the limbs' own and the grippers together."""
+    limbs = [c for c in _having(columns, column.part) if c.limb and c.quantity == column.quantity]
+    return bool(limbs) and column.width == sum(c.width for c in limbs + grippers)
 
 
 def _having(columns: Sequence[_Column], part: str) -> list[_Column]:
