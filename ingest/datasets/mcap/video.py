@@ -89,8 +89,16 @@ def _follows_a_loss(headers: Ints, bits: Ints, times: Ints | None) -> np.ndarray
         # The numbers wrap, and start again at a keyframe, so they hide some losses. Times do not.
         missing = np.rint(np.diff(times) / interval).astype(np.int64) - 1
         skipped |= (missing > 1) & (missing % modulus[1:] == 0) & (bits[1:] > 0)
-        skipped |= _hides_a_keyframe(headers[:, 0] > 0, missing)
+        skipped |= _hides_a_keyframe(is_key := headers[:, 0] > 0, missing)
+        if not _is_regular(is_key):  # A keyframe may then have come at any time.
+            skipped |= ((numbers[1:] - 1) % modulus[1:] < missing) & (bits[1:] > 0)
     return np.append(False, skipped)
+
+
+def _is_regular(is_key: Flags) -> bool:
+    """Returns whether most GOPs, and at least two, have the same length."""
+    counts = np.unique(np.diff(np.flatnonzero(is_key)), return_counts=True)[1]
+    return bool(counts.max(initial=0) > max(1, counts.sum() / 2))
 
 
 def _hides_a_keyframe(is_key: Flags, missing: Ints) -> Flags:

@@ -196,7 +196,10 @@ def test_frames_after_a_lost_video_packet_are_not_shown(tmp_path, lost):
     assert found["top"] == found["state"] == [*range(lost[0]), *range(next_keyframe, 90)]
 
 
-@pytest.mark.parametrize(("gop", "lost"), [(17, (34, 35)), (18, (17, 19)), (20, (39, 43))])
+@pytest.mark.parametrize(
+    ("gop", "lost"),
+    [(17, (34, 35)), (18, (17, 19)), (20, (39, 43)), (33, (33, 34)), (50, (49, 51))],
+)
 def test_a_lost_keyframe_is_noticed_though_the_frames_numbers_go_on(tmp_path, gop, lost):
     topics = without(counting_camera(STEADY, "h264", gop=gop), *lost), counting_joints(STEADY)
     bag = mcap.write_bag(tmp_path / "a.mcap", *topics)
