@@ -209,6 +209,20 @@ def test_stale_rows_are_refused_or_stay_faults(tmp_path, topic, key):
         in_order(config_for(tmp_path / "once/gap"))
 
 
+@pytest.mark.parametrize(("source", "lead"), [(mcap.STATE, 2), (mcap.ACTION, 0)])
+def test_an_action_that_is_a_later_state_is_stored_as_that(tmp_path, source, lead):
+    topics = mcap.marked_topics(0, 12)
+    del topics[1][5:7], topics[2][5:7]
+    entry = {"path": mcap.write_bag(tmp_path / "gap.mcap", *topics), "fps": 30, "max_age_s": 0.05}
+    streams = {"state": {"source": mcap.STATE}, "actions": {"source": source, "offsets": [2, 3]}}
+    config = config_for(entry, streams, "mixture.on_error=skip")
+    assert_same_samples(config, ingest.prepare(config, tmp_path / "out"))
+    stored, frames = pq.read_table(data_file(tmp_path / "out/gap")), [*range(5), 4, 4]
+    frames += [*range(7, 12), 11, 11]
+    assert [row[1] for row in stored["action"].to_pylist()] == frames[lead : lead + 12]
+    assert np.flatnonzero(stored["stale.action"]).tolist() == [6 - lead]
+
+
 def test_every_setting_is_kept_translated_or_known_to_be_spent():
     translated = "path name rename sources pixels pictures max_age_s camera_lag frame_ranges "
     translated += "validation_episodes tables frame_weight where drop_idle"

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ingest.arrays import Ints
 from ingest.catalog import DatasetEntry
 from ingest.catalog.bindings import Part, common_dtype
 from ingest.catalog.dimension_names import Name, declared_names
 from ingest.config import Source
 from ingest.datasets.features import STANDARD_COLUMNS, Feature
 from ingest.datasets.rows import Rows
-from ingest.jobs.prepare.names import VECTORS, Names, find_vector
+from ingest.jobs.prepare.names import VECTORS, Names, action_lead, find_vector
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Column:
     """A stored feature as it is, or entries of several, side by side."""
 
     parts: tuple[Part, ...]
+    lead: int = 0  # Each row has the values of so many rows later, or of the episode's last.
 
     @property
     def whole(self) -> Feature | None:
@@ -49,11 +51,16 @@ class Column:
             "names": texts if any(found) and len(shape) == 1 else None,
         }
 
+    def source_rows(self, length: int) -> Ints:
+        """Returns the source's row for each row of an episode."""
+        return np.minimum(np.arange(length) + self.lead, length - 1)
+
     def values(self, rows: Rows) -> NDArray[Any]:
         """Returns an episode's values, at their stored precision."""
+        taken = self.source_rows(len(rows.seconds))
         if feature := self.whole:
-            return rows.values[feature.key]
-        parts = [part.take(rows.values, np.arange(len(rows.seconds))) for part in self.parts]
+            return rows.values[feature.key][taken] if self.lead else rows.values[feature.key]
+        parts = [part.take(rows.values, taken) for part in self.parts]
         joined = np.concatenate([part[:, None] if part.ndim == 1 else part for part in parts], -1)
         return joined[:, 0] if joined.shape[1:] == (1,) else joined
 
@@ -69,9 +76,11 @@ class Columns:
         self.sources: dict[str, tuple[Source, ...]] = {}
         self._names, self._keys = names, dict[tuple[Any, ...], str]()
         for role, key in VECTORS.items() if names else ():
-            if parts := find_vector(role, dataset.bindings, are_listed):
-                self.by_key[key] = Column(parts)
-                self._keys.setdefault(_identity(parts), key)
+            if streams := find_vector(role, dataset.bindings, are_listed):
+                parts = tuple(part for binding in streams for part in binding.parts)
+                self.by_key[key] = Column(parts, action_lead(streams) if role == "action" else 0)
+                if not self.by_key[key].lead:  # A stream's own window would add to the lead.
+                    self._keys.setdefault(_identity(parts), key)
         for stream, binding in dataset.bindings.items():
             if binding.feature.is_camera:
                 continue

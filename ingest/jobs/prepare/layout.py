@@ -158,6 +158,7 @@ class Layout:
             parts = [column.parts for column in self.columns.by_key.values()]
             inputs += [dataset.info.version, dataset.info.fps, dataset.config.max_age_s]
             inputs += [[(part.feature.key, part.indices) for part in own] for own in parts]
+            inputs += [column.lead for column in self.columns.by_key.values() if column.lead]
             inputs += [camera.source_key for camera in self.cameras.values()]
         return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 

@@ -12,7 +12,7 @@ LeRobot refuses a `/` in a key, and its policies find their inputs and their tar
 import re
 from collections.abc import Mapping
 
-from ingest.catalog.bindings import Binding, Part
+from ingest.catalog.bindings import Binding
 from ingest.datasets.features import STANDARD_COLUMNS, Feature
 from ingest.jobs.check.guesses.vectors import Role, rank_vectors, whole_role
 
@@ -62,20 +62,27 @@ class Names:
         return key
 
 
-def find_vector(role: Role, bindings: Mapping[str, Binding], are_listed: bool) -> tuple[Part, ...]:
-    """Returns what the state or the action is made of, or () if nothing is named like it.
+def find_vector(role: Role, bindings: Mapping[str, Binding], are_listed: bool) -> list[Binding]:
+    """Returns the streams that make up the state or the action, or none if none is named like it.
 
     A stream that the user has listed under such a name decides. Otherwise it is `init`'s guess.
     """
     streams = {name: b for name, b in bindings.items() if b.feature.kind == "number"}
     named = [name for name in streams if are_listed and whole_role(name) == role]
     if name := next((n for n in (VECTORS[role], *named) if n in streams), None):
-        return streams[name].parts
+        return [streams[name]]
     by_key = {b.feature.key: b for b in streams.values()}
     for columns in (streams, by_key):
         if options := rank_vectors(role, columns):
-            return tuple(part for key in options[0] for part in columns[key].parts)
-    return ()
+            return [columns[key] for key in options[0]]
+    return []
+
+
+def action_lead(streams: list[Binding]) -> int:
+    """Returns how many rows ahead an action lies, if it is made of states that follow its row."""
+    if rank_vectors("action", {part.feature.key: b for b in streams for part in b.parts}):
+        return 0
+    return max(0, min(0 if b.offsets is None else int(b.offsets.min()) for b in streams))
 
 
 def _steps(key: str) -> list[str]:

@@ -171,7 +171,7 @@ class _PartWriter:
                         "exclude the episode."
                     ) from None
             columns: dict[str, Any] = {k: c.values(rows) for k, c in layout.columns.by_key.items()}
-            columns |= layout.stale.values(found.faults, len(frame))
+            columns |= layout.stale.values(found.faults, len(frame), layout.columns.by_key)
             for camera in layout.depth_images:
                 chunks = self._frames.chunks(frame)
                 pictures = (self._frames.pictures(camera.source_key, slot, c) for c in chunks)

@@ -14,6 +14,7 @@ from ingest.catalog.parallel import io_map
 from ingest.datasets.lerobot.prepared import STALE_OF
 from ingest.datasets.row_faults import RowFaults
 from ingest.datasets.sync import SyncedSource, configured_max_age_s
+from ingest.jobs.prepare.columns import Column
 from ingest.jobs.prepare.frames import FrameReader
 
 
@@ -34,13 +35,16 @@ class StaleColumns:
         declared = {"dtype": "bool", "shape": [1], "names": None}
         return {f"stale.{key}": declared | {"info": {STALE_OF: key}} for key in self._sources}
 
-    def values(self, faults: Mapping[str, RowFaults], length: int) -> dict[str, Flags]:
-        """Returns the columns of an episode that has these faults."""
-        columns = {}
-        for column, keys in zip(self.features(), self._sources.values(), strict=True):
-            flags = [faults[key].is_faulty for key in keys if key in faults]
-            columns[column] = np.any([np.zeros(length, bool), *flags], axis=0)
-        return columns
+    def values(
+        self, faults: Mapping[str, RowFaults], length: int, columns: Mapping[str, Column]
+    ) -> dict[str, Flags]:
+        """Returns the marks of an episode that has these faults, for its cameras and `columns`."""
+        marks = {}
+        for name, (key, own) in zip(self.features(), self._sources.items(), strict=True):
+            flags = [faults[source].is_faulty for source in own if source in faults]
+            is_stale = np.any([np.zeros(length, bool), *flags], axis=0)
+            marks[name] = is_stale[columns[key].source_rows(length)] if key in columns else is_stale
+        return marks
 
 
 def max_ages(dataset: DatasetEntry, sources: Mapping[str, list[str]]) -> dict[str, float]:
