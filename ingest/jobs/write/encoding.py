@@ -1,6 +1,7 @@
 """Encodes video and data files."""
 
 import io
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from ingest.storage.atomic import atomic_write
 from ingest.storage.files import Store
 
 TOLERANCE_S = 1e-4
+_MAX_TIMESCALE = 10**7  # A video's ticks per second, which are the numerator of its rate.
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class VideoWriter:
             self._container = av.open(file, "w", format="mp4")
             stream: Any = self._container.add_stream(
                 encoding.codec,
-                Fraction(fps).limit_denominator(1001),
+                _rate(fps),
                 {key: str(value) for key, value in options.items() if value is not None},
             )
             stream.pix_fmt = encoding.pixel_format
@@ -101,6 +103,14 @@ class VideoWriter:
                 "libx264, libx265 or libsvtav1, and check its options. Frames in 4:2:0 need even "
                 "sides."
             ) from None
+
+
+def _rate(fps: float) -> Fraction:
+    """Returns `fps` as a fraction that MP4 holds, so that frames do not drift from their rows."""
+    simple = Fraction(fps).limit_denominator(1001)  # Some encoders take only small numbers.
+    if math.isclose(simple, fps, rel_tol=1e-8):
+        return simple
+    return Fraction(fps).limit_denominator(max(1, int(_MAX_TIMESCALE / max(fps, 1))))
 
 
 def embed_images(files: Iterable[bytes]) -> pa.Array:

@@ -6,6 +6,7 @@ import os
 import weakref
 from unittest.mock import Mock
 
+import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -309,3 +310,11 @@ def test_the_generators_own_error_is_passed_on(tmp_path):
     with pytest.raises(FileNotFoundError):
         ingest.write_dataset(tmp_path, episodes(), 30)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("fps", [29.9995, 30000 / 1001, 29.97003, 12.3456789, 0.0004])
+def test_frames_keep_to_their_rows_at_any_rate(tmp_path, fps):
+    ingest.write_dataset(tmp_path, [{"camera": np.zeros((400, 2, 2, 3), np.uint8)}], fps)
+    with av.open(str(next(tmp_path.rglob("*.mp4")))) as video:
+        assert [*video.decode()][-1].time == pytest.approx(399 / fps, abs=1e-6)
+    assert ingest.dataset(tmp_path)[399]["frame_index"] == 399
