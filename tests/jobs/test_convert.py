@@ -223,6 +223,19 @@ def test_an_action_that_is_a_later_state_is_stored_as_that(tmp_path, source, lea
     assert np.flatnonzero(stored["stale.action"]).tolist() == [6 - lead]
 
 
+@pytest.mark.parametrize(
+    "again", [{}, {"rotate": 90}, {"flip": "vertical"}, {"rotate": 270, "flip": "horizontal"}]
+)
+def test_a_copy_of_a_turned_copy_knows_the_way_from_the_robots_frames(aloha, tmp_path, again):
+    aloha["pictures"] = {ALOHA_TOP: {"rotate": 180, "flip": "vertical"}}
+    ingest.prepare(config_for(aloha, ALOHA), tmp_path / "once")
+    entry = {"path": tmp_path / "once/aloha", "pictures": {TOP: again} if again else {}}
+    report = ingest.prepare(config_for(entry, {TOP: {}}), tmp_path / "twice")
+    config = ingest.load_config(report["config"])
+    served = ingest.Preprocessor(config).observation({TOP: tinted(0, 5, 0)[3]})
+    assert psnr(np.asarray(served[TOP]), in_order(config)[TOP][3]) > 33
+
+
 def test_every_setting_is_kept_translated_or_known_to_be_spent():
     translated = "path name rename sources pixels pictures max_age_s camera_lag frame_ranges "
     translated += "validation_episodes tables frame_weight where drop_idle"

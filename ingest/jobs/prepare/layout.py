@@ -13,7 +13,7 @@ from ingest.catalog.build import unprocessed_catalog
 from ingest.catalog.parallel import io_map
 from ingest.config import PictureConfig, StreamConfig
 from ingest.datasets.features import Correction
-from ingest.datasets.lerobot.prepared import TURN, Origin
+from ingest.datasets.lerobot.prepared import TURN, Origin, applied_turn
 from ingest.datasets.recordings.source import RecordingSource
 from ingest.datasets.tables.side_tables import SideFeature
 from ingest.datasets.videos import video_files_of
@@ -108,6 +108,10 @@ class Layout:
     def turn_of(self, camera: Camera) -> dict[str, Any]:
         """Returns the `rotate` and `flip` that lead from a robot's frames to the copy's."""
         given = self.dataset.config.pictures.get(camera.source_key, PictureConfig())
+        if not given.applied and (
+            earlier := applied_turn(self.dataset.features[camera.source_key])
+        ):
+            given = _in_sequence(earlier, given)
         return given.model_dump(include={"rotate", "flip"}, exclude_defaults=True)
 
     def features(self, encoding: Mapping[str, Any] = _DECLARED_ENCODING) -> dict[str, Any]:
@@ -167,6 +171,16 @@ class Layout:
         """The record that the prepared dataset keeps of its source."""
         numbers = self.dataset.episodes.index[self.dataset.selection.episode_slots].tolist()
         return Origin(self._source_files[0], numbers, commit=self.dataset.store.commit)
+
+
+def _in_sequence(first: PictureConfig, second: PictureConfig) -> PictureConfig:
+    """Returns the one rotation and flip that do what these two do in turn."""
+    # A flip reverses the rotation that follows it, and two unlike flips are half a rotation.
+    degrees = first.rotate + (-second.rotate if first.flip else second.rotate)
+    flips = [flip for flip in (first.flip, second.flip) if flip]
+    degrees += 180 * (len(set(flips)) == 2)
+    flip = flips[0] if len(flips) == 1 else None
+    return PictureConfig.model_validate({"rotate": degrees % 360, "flip": flip})
 
 
 def _unsized(catalog: Catalog) -> Catalog:
