@@ -236,6 +236,20 @@ def test_a_copy_of_a_turned_copy_knows_the_way_from_the_robots_frames(aloha, tmp
     assert psnr(np.asarray(served[TOP]), in_order(config)[TOP][3]) > 33
 
 
+def test_frames_of_another_shape_are_not_cut_off(tmp_path):
+    def frames(episode, length, camera):
+        pixels = np.full((length, 32, 32 if episode == 1 else 96, 3), 200, np.uint8)
+        pixels[0] = 0  # As from a camera that is starting.
+        return pixels
+
+    path = hdf5.write_aloha(tmp_path / "aloha", LENGTHS, jpeg="variable", frames=frames)
+    top = {"source": ALOHA_TOP, "size": [32, 32]}
+    with pytest.raises(ingest.DataError, match=r"episode 1: .* give 'top' the fit crop"):
+        ingest.prepare(config_for({"path": path, "fps": 50}, {"top": top}), tmp_path / "padded")
+    config = config_for({"path": path, "fps": 50}, {"top": top | {"fit": "crop"}})
+    assert_same_samples(config, ingest.prepare(config, tmp_path / "cropped"))
+
+
 def test_every_setting_is_kept_translated_or_known_to_be_spent():
     translated = "path name rename sources pixels pictures max_age_s camera_lag frame_ranges "
     translated += "validation_episodes tables frame_weight where drop_idle"

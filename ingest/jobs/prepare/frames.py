@@ -52,9 +52,10 @@ class FrameReader:
         try:
             yield
         except DataError as error:
+            remedy = "To leave the episode out, add it to the dataset's exclude_episodes. "
+            remedy *= "exclude_episodes" not in str(error)
             raise DataError(
-                f"{self.label(slot)}: {error} To leave the episode out, add it to the dataset's "
-                "exclude_episodes. `ingest check --deep` lists every fault."
+                f"{self.label(slot)}: {error} {remedy}`ingest check --deep` lists every fault."
             ) from None
 
     def episode(self, slot: int) -> Episode:
@@ -93,13 +94,24 @@ class FrameReader:
             found = self._reader.read_frames(self._dataset, slot, camera.stream, frames)
             self._decoder.decode_into(found, {camera.stream: canvas})
         inner: np.ndarray = canvas[(..., *camera.box)]
-        if canvas.dtype == np.uint8 and np.count_nonzero(inner[0]) != np.count_nonzero(canvas[0]):
+        if canvas.dtype == np.uint8 and _is_cut(canvas, camera.box):
             raise DataError(
-                f"Dataset {self._dataset.name!r}: the frames of {camera.source_key!r} have another "
-                f"shape than {self._dataset.info.declared_in} declares. Correct it there."
+                f"{self.label(slot)}: frames of {camera.source_key!r} have another shape than "
+                f"{self._dataset.info.declared_in} declares. If that is wrong, correct it there. "
+                f"If the shapes vary, give {camera.stream!r} the fit crop or stretch, or add the "
+                "episode to exclude_episodes."
             )
         return inner
 
     @cached_property
     def _decoder(self) -> CameraDecoder:
         return CameraDecoder(self._catalog.streams, self._catalog.config.loader)
+
+
+def _is_cut(frames: np.ndarray, box: tuple[slice, slice]) -> bool:
+    """Returns whether any frame has pixels outside the box."""
+    rows, columns = box
+    beside = frames[..., : columns.start], frames[..., columns.stop :]
+    return any(
+        a.any() for a in (frames[..., : rows.start, :], frames[..., rows.stop :, :], *beside)
+    )
