@@ -250,6 +250,14 @@ def test_frames_of_another_shape_are_not_cut_off(tmp_path):
     assert_same_samples(config, ingest.prepare(config, tmp_path / "cropped"))
 
 
+def test_a_nan_that_no_sample_sees_is_copied_with_a_warning(aloha, tmp_path, caplog):
+    with h5py.File(aloha["path"] / "episode_1.hdf5", "a") as file:
+        file["action"][0, 3] = np.nan
+    config = config_for(aloha | {"drop_first": 1}, ALOHA)
+    assert_same_samples(config, ingest.prepare(config, tmp_path / "out"))
+    assert "'aloha' has a NaN or an infinity in action, and so do its statistics" in caplog.text
+
+
 def test_every_setting_is_kept_translated_or_known_to_be_spent():
     translated = "path name rename sources pixels pictures max_age_s camera_lag frame_ranges "
     translated += "validation_episodes tables frame_weight where drop_idle"

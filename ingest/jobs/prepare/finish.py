@@ -12,7 +12,7 @@ from ingest.catalog import Catalog, DatasetEntry
 from ingest.config import limits
 from ingest.datasets.json_files import parse_json
 from ingest.datasets.parquet import ParquetFile, nesting_levels
-from ingest.errors import DataError
+from ingest.errors import DataError, abridged
 from ingest.jobs.prepare.config import CURATION_TABLE, curation_table, pictures_of
 from ingest.jobs.prepare.layout import Layout, is_converted
 from ingest.jobs.prepare.names import VECTORS
@@ -57,6 +57,13 @@ def finish_dataset(catalog: Catalog, layout: Layout) -> dict[str, Any]:
     overall = statistics.pooled(summed())
     for warning in warnings[:1]:
         logger.warning("Warning: %s", warning)
+    if faulty := [key for key, own in overall.items() if not np.isfinite(own["mean"]).all()]:
+        logger.warning(
+            "Warning: The copy of %r has a NaN or an infinity in %s, and so do its statistics. "
+            "LeRobot's own loader uses those, and every row. If you train with it, exclude such "
+            "episodes or leave out such features.",
+            *(dataset.name, abridged(faulty, 8)),
+        )
     statistics.set_exact_quantiles(overall, lambda: _read_numbers(layout, features))
     if layout.has_rules:
         layout.out.write(CURATION_TABLE, encode_tables([curation_table(catalog, layout)]))
