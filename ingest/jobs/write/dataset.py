@@ -66,6 +66,8 @@ def write_dataset(
         raise ConfigError("Give a positive fps, and the version v2.0, v2.1 or v3.0.")
     if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
         raise ConfigError("Give the episodes per file as positive integers.")
+    if not isinstance(encoding, Encoding | None):
+        raise ConfigError('Give the encoding as an object, such as ingest.Encoding("libx265").')
     if isinstance(episodes, Mapping) or not np.iterable(episodes):
         raise ConfigError("Give episodes as a list or a generator, with a dict for each episode.")
     if root.exists() and (not root.is_dir() or any(root.iterdir())):

@@ -13,7 +13,6 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from av.codec.codec import UnknownCodecError
 from numpy.typing import NDArray
 
 from ingest.config.secrets import scrubbed
@@ -96,12 +95,12 @@ class VideoWriter:
             yield
         except OSError:  # The disk is at fault, and not the encoder.
             raise
-        except (UnknownCodecError, av.FFmpegError) as error:
+        except (ValueError, TypeError, av.FFmpegError) as error:
             raise SetupError(
                 f"Cannot encode with {self._encoding.codec} "
                 f"({str(error).strip().splitlines()[0]}). Choose an encoder of PyAV, such as "
                 "libx264, libx265 or libsvtav1, and check its options. Frames in 4:2:0 need even "
-                "sides."
+                'sides, so give others pixel_format="yuv444p".'
             ) from None
 
 

@@ -221,6 +221,7 @@ def test_a_lossless_encoding_keeps_every_pixel(tmp_path, frames):
         *(({"episodes": [{key: RGB}]}, "Rename it") for key in (0, "", "a\\b", "a" * 256)),
         *(({"fps": fps}, "positive fps") for fps in ("30", None, np.inf)),
         ({"episodes_per_data_file": 0}, "positive integers"),
+        ({"encoding": "libx264"}, "ingest.Encoding"),
     ],
 )
 def test_wrong_arguments_are_named(tmp_path, arguments, message):
@@ -229,12 +230,18 @@ def test_wrong_arguments_are_named(tmp_path, arguments, message):
     assert not (tmp_path / "d").exists()
 
 
-@pytest.mark.parametrize("encoding", [ingest.Encoding("no-such-codec"), ingest.Encoding()])
+@pytest.mark.parametrize(
+    "encoding",
+    [*map(ingest.Encoding, ["no-such-codec", "aac", "libx264"]), ingest.Encoding(pixel_format="x")],
+)
 def test_a_video_that_cannot_be_encoded_names_the_codec_and_writes_nothing(tmp_path, encoding):
     odd_sides = np.zeros((2, 5, 5, 3), np.uint8)
     with pytest.raises(ingest.SetupError, match=f"Cannot encode with {encoding.codec}"):
         ingest.write_dataset(tmp_path, [{"camera": odd_sides}], 30, encoding=encoding)
     assert not any(tmp_path.iterdir())
+    remedy = ingest.Encoding(pixel_format="yuv444p")
+    ingest.write_dataset(tmp_path, [{"camera": odd_sides}], 30, encoding=remedy)
+    assert ingest.dataset(tmp_path)[1]["camera"].shape == (3, 5, 5)
 
 
 def test_av1_encoding_leaves_the_callers_scheduling_policy_alone(tmp_path):
