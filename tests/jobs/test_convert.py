@@ -258,6 +258,16 @@ def test_a_nan_that_no_sample_sees_is_copied_with_a_warning(aloha, tmp_path, cap
     assert "'aloha' has a NaN or an infinity in action, and so do its statistics" in caplog.text
 
 
+def test_pictures_that_the_files_call_upside_down_get_a_warning(tmp_path, caplog):
+    path = hdf5.write_libero(tmp_path / "libero", {"pick it": [3]})
+    ingest.prepare(
+        config_for({"path": path, "pictures": {"obs/agentview_rgb": {}}}), tmp_path / "a"
+    )
+    assert "seems to need" not in caplog.text
+    ingest.prepare(config_for(path), tmp_path / "b")
+    assert "'obs/agentview_rgb' seems to need {flip: vertical} in pictures" in caplog.text
+
+
 def test_every_setting_is_kept_translated_or_known_to_be_spent():
     translated = "path name rename sources pixels pictures max_age_s camera_lag frame_ranges "
     translated += "validation_episodes tables frame_weight where drop_idle"

@@ -61,12 +61,18 @@ def suggest_pictures(dataset: DatasetEntry, report: DatasetReport) -> None:
     for key in report.unconfirmed_cameras:
         if settings := _suggested(dataset, key):
             set_pictures(dataset, report, key, settings)
+    report.warnings += (Fault(None, "metadata", text) for text in unheeded_hints(dataset))
+
+
+def unheeded_hints(dataset: DatasetEntry) -> Iterator[str]:
+    """Yields a message for what the files hint at, of the cameras that are not in `pictures`."""
+    keys = unconfirmed_cameras(dataset)
+    for key in keys:
+        if settings := _suggested(dataset, key):
             reason = dataset.source.picture_hints[key].reason
-            message = f"{key!r} seems to need {as_text(settings)} in pictures, since {reason}."
-            report.warnings.append(Fault(None, "metadata", message))
-    if doubted := maybe_bgr(dataset, report.unconfirmed_cameras):
-        message = colour_doubt(dataset, doubted, REPORT_COMMAND)
-        report.warnings.append(Fault(None, "metadata", f"{message} set channels: bgr in pictures."))
+            yield f"{key!r} seems to need {as_text(settings)} in pictures, since {reason}."
+    if doubted := maybe_bgr(dataset, keys):
+        yield f"{colour_doubt(dataset, doubted, REPORT_COMMAND)} set channels: bgr in pictures."
 
 
 def maybe_bgr(dataset: DatasetEntry, keys: Sequence[str]) -> dict[str, Settings]:

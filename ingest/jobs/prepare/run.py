@@ -1,6 +1,7 @@
 """The `prepare` job: writes the missing parts, then each dataset's metadata and the config."""
 
 import hashlib
+import logging
 import os
 import re
 from collections import Counter
@@ -17,6 +18,7 @@ from ingest.config.yaml_text import to_yaml
 from ingest.datasets.lerobot.prepared import read_origin, write_origin
 from ingest.errors import ConfigError, DataError, SetupError
 from ingest.graph.cluster.tasks import Task, run_tasks
+from ingest.jobs.check.orientation import unheeded_hints
 from ingest.jobs.faults import STALE, find_faults, skip_faulty_episodes
 from ingest.jobs.partitions import PIXEL_S, count_frames, estimate_seconds
 from ingest.jobs.prepare.config import prepared_config
@@ -27,6 +29,7 @@ from ingest.jobs.prepare.part import write_part
 from ingest.statistics.norm_stats import group_folder
 from ingest.storage.files import Store
 
+logger = logging.getLogger("ingest")
 CONFIG = "config.yaml"
 _RAW_SUFFIX = re.compile(r"(?<=[^.])(\.(hdf5|h5|hdf|mcap|zarr|zip))+$", re.IGNORECASE)
 
@@ -60,6 +63,9 @@ def prepare(
     root.warn_if_temporary()
     catalog = open_catalog(config, "all")
     catalog.warn()
+    for dataset in catalog.datasets:  # A copy no longer has what its source's files hint at.
+        for hint in unheeded_hints(dataset):
+            logger.warning("Warning: Dataset %r: %s", dataset.name, hint)
     probe_gops(catalog)
     catalog = skip_faulty_episodes(catalog)
     layouts = [
