@@ -268,6 +268,14 @@ def test_pictures_that_the_files_call_upside_down_get_a_warning(tmp_path, caplog
     assert "'obs/agentview_rgb' seems to need {flip: vertical} in pictures" in caplog.text
 
 
+def test_a_fact_keeps_its_value_if_lerobot_uses_its_name(aloha, tmp_path):
+    with h5py.File(aloha["path"] / "episode_1.hdf5", "a") as file:
+        file.attrs["tasks"] = "fold, stack"
+    ingest.prepare(config_for(aloha, ALOHA), tmp_path / "out")
+    facts = pq.read_table(episode_table(tmp_path / "out/aloha"))
+    assert facts["source.tasks"].to_pylist() == [None, "fold, stack", None]
+
+
 def test_every_setting_is_kept_translated_or_known_to_be_spent():
     translated = "path name rename sources pixels pictures max_age_s camera_lag frame_ranges "
     translated += "validation_episodes tables frame_weight where drop_idle"

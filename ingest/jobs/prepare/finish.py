@@ -115,13 +115,14 @@ def _facts(dataset: DatasetEntry) -> pa.Table:
     _, firsts = np.unique(facts["episode_index"].to_numpy(), return_index=True)
     facts = facts.take(firsts[dataset.selection.episode_slots])
     for name in sorted(facts.column_names):
-        if is_own_column(name):
-            continue
+        is_taken = is_own_column(name)
+        if is_taken and (name in ("episode_index", "length") or not is_converted(dataset)):
+            continue  # The copy has its own.
         values = facts[name]
         if pa.types.is_dictionary(values.type):
             values = values.cast(values.type.value_type)
         if not is_plain(values.type):
             listed = values.to_pylist()
             values = pa.array([v if v is None else json.dumps(v, default=str) for v in listed])
-        columns[name] = values
+        columns[f"source.{name}" if is_taken else name] = values
     return pa.table(columns)
