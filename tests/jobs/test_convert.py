@@ -276,6 +276,14 @@ def test_a_fact_keeps_its_value_if_lerobot_uses_its_name(aloha, tmp_path):
     assert facts["source.tasks"].to_pylist() == [None, "fold, stack", None]
 
 
+@pytest.mark.parametrize("name", ["out", "out/aloha"])
+def test_a_file_in_the_way_is_named(aloha, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("notes")
+    with pytest.raises(ingest.ConfigError, match=f"{name} is a file"):
+        ingest.prepare(config_for(aloha), tmp_path / "out")
+
+
 def test_every_setting_is_kept_translated_or_known_to_be_spent():
     translated = "path name rename sources pixels pictures max_age_s camera_lag frame_ranges "
     translated += "validation_episodes tables frame_weight where drop_idle"

@@ -164,6 +164,9 @@ def _claim_output(catalog: Catalog, root: Store, layouts: list[Layout]) -> None:
             f"{root.label(CONFIG)} is not as `ingest prepare` left it, and would be lost. "
             "Move it away, or choose another --out."
         )
+    for store in (root, *(layout.out for layout in layouts)):
+        if not store.is_remote and os.path.isfile(store.path()):
+            raise ConfigError(f"{store.location} is a file, not a folder. Choose another --out.")
     origins = [read_origin(layout.out) for layout in layouts]
     for layout, origin in zip(layouts, origins, strict=True):
         if origin and origin != layout.origin:
