@@ -114,9 +114,10 @@ class Pipeline:
         shard = self.shard(plan, 0, world_size)
         if shard.total is not None and len(shard.done):
             # With other ranks than before, all that is left may lie in one rank's blocks. It is
-            # then renumbered without gaps, so that each can get equally many batches.
+            # then renumbered without gaps, so that each can get equally many batches. Counts that
+            # differ by one cannot be made more even.
             counts = [shard.samples_left(rank) for rank in range(world_size)]
-            if min(counts) * shard.batch_size < max(counts):
+            if max(min(counts) * shard.batch_size, min(counts) + 1) < max(counts):
                 plan = planned(
                     plan.state, new_phase=True, selections=plan.state.selections, ranks=ranks
                 )

@@ -154,3 +154,20 @@ def test_a_rank_that_cannot_keep_step_says_so(config, caplog, batch_size, batche
     config = ingest.parse_config(config, [f"loader.batch_size={batch_size}"])
     assert len(list(ingest.loader(config, rank=6, world_size=7))) == batches
     assert ("has only 42 samples in this epoch" in caplog.text) == (batch_size == 1)
+
+
+def ranks_of(config, world_size, states=None):
+    loaders = [ingest.loader(config, rank=r, world_size=world_size) for r in range(world_size)]
+    for loader, state in zip(loaders, states or (), strict=False):
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return loaders
+
+
+def test_a_resume_with_batches_of_one_keeps_the_steps(config):
+    settings = {"strict_batch_order": True, "batch_size": 7, "run_length": 4}
+    config = config.replace({f"loader.{key}": value for key, value in settings.items()})
+    expected = [sorted(indices([batch])) for batch in ingest.loader(config)]
+    list(itertools.islice(first := ingest.loader(config), 3))
+    loaders = ranks_of(config.replace({"loader.batch_size": 1}), 7, [first.state_dict()] * 7)
+    steps = itertools.zip_longest(*loaders)
+    assert [sorted(indices(filter(None, step))) for step in steps] == expected[3:]
