@@ -123,6 +123,7 @@ class _Batcher:
     reports: list[Report] = field(default_factory=list)
     buffered: int = 0  # The samples in `buffer`.
     received: int = 0  # The samples that have arrived or were skipped.
+    skipped: int = 0
     batches: int = 0  # Yielded so far.
     has_ended: bool = False  # Whether a batch has been marked as the last.
 
@@ -136,13 +137,16 @@ class _Batcher:
         if block.epoch_size is not None:
             self.epoch.samples = block.epoch_size
         self.reports.append(block.report)
-        self.received += len(block) + sum(len(skip.positions) for skip in block.report.skipped)
+        skipped = sum(len(skip.positions) for skip in block.report.skipped)
+        self.received, self.skipped = self.received + len(block) + skipped, self.skipped + skipped
         if len(block):
             checksums = (
                 {_CHECKSUMS: sample_checksums(block.columns)} if self.wants_checksums() else {}
             )
             self.buffer.append(block.columns | checksums)
             self.buffered += len(block)
+        if self.skipped and self.has_all_samples:
+            self._warn_if_short()
         # If all later samples may yet be skipped, a batch could turn out to be the last. So it is
         # held back until one more sample has arrived.
         lookahead = self.may_skip and self.epoch.samples is not None and not self.has_all_samples
@@ -157,6 +161,16 @@ class _Batcher:
             yield self._pop_batch(min(self.buffered, self._next_size()))
         if not self.has_ended:
             yield BatchItem(self.epoch.number, self._pop_reports(), is_last=True)
+
+    def _warn_if_short(self) -> None:
+        """Warns if even batches of one sample cannot make up for the samples that were skipped."""
+        if (most := self.batches + self.buffered) < (self.epoch.batches or 0):
+            logger.warning(
+                "Warning: Skipped samples leave this rank %d of the epoch's %d batches, and DDP "
+                "would wait for it. Put the faulty episodes into exclude_episodes, or wrap the "
+                "epoch in the model's join().",
+                *(most, self.epoch.batches),
+            )
 
     def _next_size(self) -> int:
         """Returns the next batch's size, which is smaller if this rank is short of samples."""

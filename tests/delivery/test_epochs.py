@@ -171,3 +171,14 @@ def test_a_resume_with_batches_of_one_keeps_the_steps(config):
     loaders = ranks_of(config.replace({"loader.batch_size": 1}), 7, [first.state_dict()] * 7)
     steps = itertools.zip_longest(*loaders)
     assert [sorted(indices(filter(None, step))) for step in steps] == expected[3:]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_rank_that_skips_leave_short_of_batches_says_so(tmp_path, caplog, shards):
+    """With shards, all of the faulty episode is one rank's."""
+    root = write_marked(tmp_path / "a", [32, 32], cameras=())
+    edit_column(data_file(root), "timestamp", with_entry(40, 9.0))
+    settings = {"passes": 1, "batch_size": 8, "shards": shards, "decode_workers": 0}
+    loaders = ranks_of(config_for(root, NUMBERS, "mixture.on_error=skip", **settings), 2)
+    assert sorted(len(list(loader)) for loader in loaders) == ([4, 4] if shards == 1 else [0, 4])
+    assert caplog.text.count("leave this rank 0 of the epoch's 4 batches") == shards - 1
