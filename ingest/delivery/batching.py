@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -35,21 +35,25 @@ class Epoch:
 
     @classmethod
     def for_shard(cls, shard: RankShard, batch_size: int, number: int = 0) -> "Epoch":
-        """Returns the epoch that delivers what is left of a rank's shard of the plan.
+        """Returns the epoch that delivers what is left of a rank's shard of the plan."""
+        return cls.of_batches(shard, replace(shard, batch_size=batch_size).batches_left, number)
+
+    @classmethod
+    def of_batches(cls, shard: RankShard, batches: int | None, number: int) -> "Epoch":
+        """Returns the epoch that delivers the rest of a rank's shard in so many batches.
 
         It warns if the rank has too few samples to get as many batches as the other ranks.
         """
         if shard.total is None:
             return cls(number)
-        counts = [shard.samples_left(rank) for rank in range(shard.world_size)]
-        batches = math.ceil(max(counts) / batch_size) if shard.world_size > 1 else None
-        if batches and counts[shard.rank] < batches:
+        samples = shard.samples_left(shard.rank)
+        if batches and samples < batches:
             logger.warning(
                 "Warning: Rank %d has only %d samples in this epoch, for the others' %d batches. "
                 "DDP would wait for it, so wrap the epoch in the model's join().",
-                *(shard.rank, counts[shard.rank], batches),
+                *(shard.rank, samples, batches),
             )
-        return cls(number, counts[shard.rank], batches)
+        return cls(number, samples, batches)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class PlannedEpochs:
         self._current: EpochProgress | None = None  # None until iteration begins.
         # How things stood before the first iteration dealt the plan. None from the next epoch on.
         self._undealt: tuple[Pipeline, LoaderState] | None = None
+        self._previous: tuple[EpochProgress, LoaderState] | None = None  # The epoch before.
 
     def __len__(self) -> int:
         """Returns this rank's number of batches in a whole epoch. Raises if the plan is endless."""
@@ -122,23 +123,32 @@ class PlannedEpochs:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the data state of the ranks whose progress is known. Warns of missing ones."""
-        loader_state, world_size = self._loader_state, self._identity.world_size
-        undealt = None if self._current else (self.pipeline, loader_state)
-        if self._current:
-            progress, tracker = self._current.store.read(), self._current.tracker
+        current, loader_state = self._current, self._loader_state
+        pipeline, world_size = self.pipeline, self._identity.world_size
+        if current and not (current.store.latest.steps or current.has_ended):
+            # This rank has only peeked. Its state must equal that of a rank that has not, or the
+            # two would not merge, and would resume with different shards.
+            if self._previous:
+                current, loader_state = self._previous
+            elif self._undealt:
+                current, (pipeline, loader_state) = None, self._undealt
+        if current:
+            progress, tracker = current.store.read(), current.tracker
             state, ranks = tracker.state(progress.items()), tuple(sorted(progress))
-            ended = self._current.includes_last_batch
-            loader_state = replace(loader_state, block_size=tracker.shard.block_size, ended=ended)
+            ended, batches = current.includes_last_batch, None
             if len(ranks) < world_size:
                 logger.warning(
                     "This data state covers only the ranks %s. Save each rank's.", list(ranks)
                 )
-            elif state.done == tracker.start.done and not ended:
-                # This rank has only peeked. Its state must equal that of a rank that has not, or
-                # the two would resume with different shards.
-                undealt = self._undealt
-        if undealt:  # Nothing was delivered since the loader was made or resumed.
-            pipeline, loader_state = undealt
+                batches = None if ended else _epoch_batches(current, loader_state)
+            loader_state = replace(
+                loader_state,
+                block_size=tracker.shard.block_size,
+                ended=ended,
+                batches_left=batches and batches - current.store.latest.steps,
+                batch_size=tracker.shard.batch_size,
+            )
+        else:  # Nothing was delivered since the loader was made or resumed.
             state = pipeline.plan_for_epoch(loader_state.epoch).state
             ranks = tuple(range(world_size)) if loader_state.has_all_ranks else loader_state.ranks
         loader_state = replace(loader_state, world_size=world_size, ranks=ranks)
@@ -162,7 +172,8 @@ class PlannedEpochs:
                 loader_state.world_size == identity.world_size
                 and identity.rank in loader_state.ranks
             )
-            if not (is_same_plan and is_same_rank):
+            is_same_size = loader_state.batch_size in (None, self._config.loader.batch_size)
+            if not (is_same_plan and is_same_rank and is_same_size):
                 raise ConfigError(
                     f"This data state covers only the ranks {list(loader_state.ranks)} of "
                     f"{loader_state.world_size}, as happens without torch.distributed. Load each "
@@ -178,11 +189,11 @@ class PlannedEpochs:
         last = self._current
         if last and not last.has_ended:
             return last
-        self._undealt = None
+        self._undealt, self._previous = None, (last, self._loader_state) if last else None
         if not last:
             self._check_against_other_ranks()
+            self._undealt = self.pipeline, self._loader_state
             if self._loader_state.has_all_ranks:  # A state of only some has fixed the deal.
-                self._undealt = self.pipeline, self._loader_state
                 self._deal_to_ranks()
         if last or self._loader_state.ended:
             self._loader_state = LoaderState(self._loader_state.epoch + 1)
@@ -220,12 +231,9 @@ class PlannedEpochs:
         """
         number, shard = self._loader_state.epoch, current.tracker.shard
         remaining = replace(shard, done=Ranges(current.tracker.state().done))
-        first = Epoch.for_shard(shard, shard.batch_size, number)
-        # The current epoch still owes as many batches as the other ranks will take. If the loaded
-        # state lacks some ranks, their counts are unknown, and no count is enforced.
-        if first.batches is not None:
-            has_all_ranks = self._loader_state.has_all_ranks
-            first.batches = first.batches - current.steps if has_all_ranks else None
+        first = Epoch.of_batches(shard, _epoch_batches(current, self._loader_state), number)
+        if first.batches is not None:  # It still owes as many as the other ranks will take.
+            first.batches -= current.steps
         epochs: Iterable[Epoch] = [first]
         later_shard = None
         if shard.total is not None:  # A finite plan is followed by one full epoch after another.
@@ -246,3 +254,11 @@ class PlannedEpochs:
             if agreed != commits:
                 self.pipeline = Pipeline(with_commits(self._config, agreed), self._split)
         require_same_frames(self.pipeline, self._identity)
+
+
+def _epoch_batches(current: EpochProgress, loaded: LoaderState) -> int | None:
+    """Returns how many batches every rank gets, from where the epoch was begun or resumed.
+
+    Older states that lack some ranks do not have the count, and then none is enforced.
+    """
+    return current.tracker.shard.batches_left if loaded.has_all_ranks else loaded.batches_left

@@ -61,6 +61,13 @@ class RankShard:
             return None
         return max(0, -(-self.total // self._round_size) - self.first_round)
 
+    @property
+    def batches_left(self) -> int | None:
+        """The batches that every rank must get. None for one rank, or if the plan is endless."""
+        if self.total is None or self.world_size == 1:
+            return None
+        return -(-max(map(self.samples_left, range(self.world_size))) // self.batch_size)
+
     def samples_left(self, rank: int) -> int:
         """Counts the positions of a finite plan that `rank` has not yet delivered."""
         assert self.total is not None

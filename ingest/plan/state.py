@@ -183,6 +183,9 @@ class LoaderState:
     ranks: tuple[int, ...] = ()  # The ranks whose progress the state holds.
     block_size: int | None = None
     last_round: tuple[int, ...] | None = None  # See `RankShard.last_round`.
+    # If it lacks some ranks, their progress cannot tell how many batches the epoch has left.
+    batches_left: int | None = None
+    batch_size: int | None = None  # Of those batches.
 
     @property
     def has_all_ranks(self) -> bool:
@@ -191,4 +194,6 @@ class LoaderState:
     def to_dict(self) -> dict[str, Any]:
         fields = vars(self) | {"ranks": list(self.ranks)}
         fields["even_tail"] = fields.pop("last_round") is None
+        if self.batches_left is None:
+            del fields["batches_left"], fields["batch_size"]
         return fields

@@ -51,6 +51,8 @@ def read_loader_state(saved: SavedState, batch_size: int) -> LoaderState:
         ranks=tuple(loader["ranks"]),
         block_size=loader["block_size"],
         last_round=migration.last_round(loader, read_state(saved), batch_size),
+        batches_left=loader.get("batches_left"),
+        batch_size=loader.get("batch_size"),
     )
 
 

@@ -163,6 +163,39 @@ def ranks_of(config, world_size, states=None):
     return loaders
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+def test_ranks_that_resume_their_own_states_keep_step(config, shards, caplog):
+    """Six ranks have 43 samples, and the last has 42, which are a whole number of batches."""
+    config = config.replace({"loader.batch_size": 6, "loader.shards": shards})
+    expected = [[indices([batch]) for batch in loader] for loader in ranks_of(config, 7)]
+    found, states = [[] for _ in expected], None
+    for steps in 2, 0, 1, 4, None:
+        loaders = ranks_of(config, 7, states)
+        loops = [iter(loader) for loader in loaders] if steps != 0 else []
+        for own, loop in zip(found, loops, strict=False):
+            own += [indices([batch]) for batch in itertools.islice(loop, steps)]
+        before, states = states, [loader.state_dict() for loader in loaders]
+    assert found == expected and {len(own) for own in found} == {8}
+    assert "has only" not in caplog.text
+    with pytest.raises(ingest.ConfigError, match="own with the same config"):
+        ranks_of(config.replace({"loader.batch_size": 5}), 7, before)
+
+
+@pytest.mark.parametrize("epochs", [0, 1])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_peek_on_one_rank_leaves_the_states_of_one_checkpoint(config, epochs, resumes):
+    config = config.replace({"loader.shards": 2})
+    loaders = ranks_of(config, 2)
+    for loader in loaders * epochs:
+        list(loader)
+    if resumes:
+        loaders = ranks_of(config, 2, [loader.state_dict() for loader in loaders])
+    next(iter(loaders[0]))
+    merged = ingest.merge_states([loader.state_dict() for loader in loaders])
+    expected = [indices(loader) for loader in loaders]
+    assert [indices(loader) for loader in ranks_of(config, 2, [merged] * 2)] == expected
+
+
 def test_a_resume_with_batches_of_one_keeps_the_steps(config):
     settings = {"strict_batch_order": True, "batch_size": 7, "run_length": 4}
     config = config.replace({f"loader.{key}": value for key, value in settings.items()})
