@@ -17,6 +17,7 @@ from ingest.delivery.stats import Stats
 from ingest.errors import ConfigError
 from ingest.plan.ranges import Ranges
 from ingest.plan.rank_shard import RankShard
+from ingest.plan.state import LoaderState
 from ingest.samples.block import BlockSource
 from ingest.samples.describe import summary_line
 from ingest.samples.pipeline import Pipeline
@@ -124,9 +125,10 @@ class Batches(Iterator[Batch]):
         """Returns the data state: which samples `next` has returned so far.
 
         Args:
-            all_ranks: By default the state has only this rank's samples. True, or a torch process
-                group, makes this a collective call. It then returns one small state of all ranks,
-                which resumes with any number of ranks.
+            all_ranks: By default the state has only this rank's samples, and resumes only together
+                with the other ranks' states. True, or a torch process group, makes this a
+                collective call. It then returns one small state of all ranks, which resumes with
+                any number of ranks.
 
         Returns:
             Plain JSON data, to resume from with `ingest.stream(config, state=…)`.
@@ -153,7 +155,12 @@ class Batches(Iterator[Batch]):
         if self._audit and len(by_rank) > 1:
             self._tracker.merge(state)
             self._audit.mark_done(Ranges(state.done))
-        return state.to_dict()
+        shard = self._tracker.shard
+        if len(by_rank) >= shard.world_size:
+            return state.to_dict()
+        ranks = tuple(sorted(rank for rank, _, _ in by_rank))
+        covered = LoaderState(state.epoch, False, shard.world_size, ranks, shard.block_size)
+        return state.to_dict() | {"loader": covered.to_dict()}
 
     def _all_gather(self, value: Any, all_ranks: "bool | ProcessGroup") -> list[Any]:
         """Returns each rank's `value`. `all_ranks` is a process group, or True for the default."""

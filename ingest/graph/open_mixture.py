@@ -16,7 +16,7 @@ from ingest.errors import ConfigError
 from ingest.graph.cluster.address import has_cluster
 from ingest.plan.commits import config_for_resuming
 from ingest.plan.state import SavedState
-from ingest.plan.state_io import read_state
+from ingest.plan.state_io import read_state, require_all_ranks
 from ingest.plan.work import PlannedWork
 from ingest.samples.describe import describe_catalog, summary_line
 from ingest.samples.pipeline import Pipeline
@@ -166,6 +166,7 @@ class OpenMixture:
     def _plan(self, split: Split, state: SavedState | None) -> Pipeline:
         """Plans what `state` leaves of a split. The state may pin other commits than the config."""
         saved = None if state is None else read_state(state)
+        require_all_ranks(state)
         config = config_for_resuming(self.config, saved, warn=False)
         if self._datasets.fits(config):
             catalog, gops = self._datasets.catalog(config, split), self._gops.get(split)

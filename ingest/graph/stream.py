@@ -17,6 +17,7 @@ from ingest.graph.origin import StreamDataset, build_with_origin
 from ingest.plan.samplers import Sampler
 from ingest.plan.sizes import BLOCK_BYTES
 from ingest.plan.state import SavedState
+from ingest.plan.state_io import require_all_ranks
 from ingest.plan.work import PlannedWork, SamplerWork, Tasks, Work
 from ingest.samples.pipeline import Pipeline
 from ingest.samples.trial import try_user_code
@@ -49,6 +50,7 @@ def stream(
     """
     config = as_config(config)
     pipeline = Pipeline(config, split, state)
+    require_all_ranks(state)
     pipeline.catalog.warn(has_sampler=sampler is not None)
     try_user_code(pipeline.catalog, pipeline.transforms, workers_may_differ=has_cluster())
     return build_stream(pipeline, sampler)

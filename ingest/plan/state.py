@@ -175,7 +175,10 @@ class DataState(BaseModel):
 
 @dataclass(frozen=True)
 class LoaderState:
-    """What a `Loader` adds to the data state: its epoch, and how the plan was dealt to ranks."""
+    """What a `Loader` adds to the data state: its epoch, and how the plan was dealt to ranks.
+
+    `Batches` adds it too, if the state lacks some ranks.
+    """
 
     epoch: int = 0
     ended: bool = False  # The epoch has given its last batch, so the next iteration starts another.

@@ -56,6 +56,18 @@ def read_loader_state(saved: SavedState, batch_size: int) -> LoaderState:
     )
 
 
+def require_all_ranks(saved: SavedState | None) -> None:
+    """Raises if a valid state lacks some ranks, whose samples would then come again."""
+    loader = None if saved is None else _merge_loader_sections(saved)
+    if loader and len(loader["ranks"]) < loader["world_size"]:
+        raise ConfigError(
+            f"This data state covers only the ranks {loader['ranks']} of {loader['world_size']}, "
+            "so the others' samples would come again. Pass a list of all ranks' states, or save "
+            "state_dict(all_ranks=True) of ingest.batches. To resume with those repeats, delete "
+            "'loader' from the state."
+        )
+
+
 def merge_states(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Merges the ranks' data states.
 

@@ -79,3 +79,21 @@ def test_a_rank_that_is_short_divides_its_last_samples():
         sizes.append(min(left, next_batch_size(32, left, batches_left)))
         left -= sizes[-1]
     assert sizes == [32, 22, 32, 10]
+
+
+@pytest.mark.parametrize("is_loader", [False, True])
+def test_one_ranks_state_does_not_pass_for_the_whole_runs(config, is_loader, monkeypatch):
+    """The other ranks' samples would come again."""
+    monkeypatch.setattr("ingest.graph.stream.connect", pytest.fail)
+    config = config.replace({"loader.shards": 2, "loader.decode_workers": 0})
+    make = ingest.loader if is_loader else local_batches
+    with make(config, rank=0, world_size=2) as batches:
+        list(itertools.islice(batches, 2))
+        state = batches.state_dict()
+    for resume in (
+        lambda: ingest.stream(config, state=state),
+        lambda: ingest.OpenMixture(config).batches(state=state),
+        lambda: ingest.loader(config).load_state_dict(state),
+    ):
+        with pytest.raises(ingest.ConfigError, match=r"covers only the ranks \[0\] of 2"):
+            resume()
