@@ -22,6 +22,7 @@ from ingest.delivery.progress import ProgressTracker
 from ingest.delivery.rank import find_rank
 from ingest.delivery.receipts import Receipt, Receipts
 from ingest.delivery.stats import Stats
+from ingest.errors import DataError
 from ingest.samples.block import BlockSource
 from ingest.samples.memory import MAX_QUEUED_BATCHES, queue_bytes
 from ingest.samples.report import SkipCounter, skip_cap
@@ -51,6 +52,7 @@ class BatchReader:
         self._dataset_names = dict(enumerate(catalog.names if catalog else ()))
         self._may_skip = catalog is not None and catalog.config.mixture.on_error == "skip"
         self._skips = SkipCounter(skip_cap(catalog) if catalog else 0)
+        self._max_skips_for_a_batch = _max_skips_for_a_batch(catalog, batch_size)
         self._warned_datasets: set[str] = set()
         loader = catalog.config.loader if catalog else LoaderConfig()
         self._has_room = functools.partial(_has_room, queue_bytes(loader, find_rank().world_size))
@@ -112,6 +114,7 @@ class BatchReader:
         stats.queue_depth = meter.queue_depth = self._items.depth
         stats.workers = meter.workers = self.workers
         stats.max_workers = self._source.max_workers
+        skipped = 0
         try:
             while item := next(self._items, None):
                 if item.epoch != epoch:  # It is left over from an epoch that was abandoned.
@@ -123,6 +126,14 @@ class BatchReader:
                     return ReadyBatch(batch, item.positions, item.is_last, item.receipt)
                 if item.is_last:
                     break
+                skips = [skip for report in item.reports for skip in report.skipped]
+                skipped += sum(len(skip.positions) for skip in skips)
+                if skipped > self._max_skips_for_a_batch:
+                    raise DataError(
+                        f"This rank has skipped {skipped:,} samples without filling a batch, as "
+                        "happens if all episodes of its shard are faulty. Run `ingest check`, and "
+                        f"put them into exclude_episodes. The last fault: {skips[-1].reason}"
+                    )
             return None
         except Exception:
             self.close()
@@ -149,6 +160,13 @@ class BatchReader:
         for index, count in Counter(item.dataset_indices.tolist()).items():
             if index in self._dataset_names:
                 self.stats.datasets[self._dataset_names[index]] += count
+
+
+def _max_skips_for_a_batch(catalog: Catalog | None, batch_size: int) -> int:
+    """Returns after how many skips a rank would wait for ever: more than two whole epochs."""
+    frames = sum(dataset.selection.frames for dataset in catalog.datasets) if catalog else 0
+    passes = catalog.config.loader.passes if catalog else None
+    return 2 * frames * (passes or 1) + 1000 * batch_size
 
 
 def _has_room(max_bytes: int, ready: Sequence[BatchItem]) -> bool:

@@ -215,3 +215,13 @@ def test_a_rank_that_skips_leave_short_of_batches_says_so(tmp_path, caplog, shar
     loaders = ranks_of(config_for(root, NUMBERS, "mixture.on_error=skip", **settings), 2)
     assert sorted(len(list(loader)) for loader in loaders) == ([4, 4] if shards == 1 else [0, 4])
     assert caplog.text.count("leave this rank 0 of the epoch's 4 batches") == shards - 1
+
+
+def test_an_endless_rank_whose_whole_shard_is_faulty_does_not_wait_for_ever(tmp_path):
+    root = write_marked(tmp_path / "a", [32, 32], cameras=())
+    edit_column(data_file(root), "timestamp", with_entry(40, 9.0))
+    settings = {"batch_size": 2, "block_size": 64, "shards": 2, "decode_workers": 0}
+    sound, faulty = ranks_of(config_for(root, NUMBERS, "mixture.on_error=skip", **settings), 2)
+    assert set(indices(itertools.islice(sound, 64))) == set(range(32))
+    with pytest.raises(ingest.DataError, match=r"without filling a batch.*episode 1: row 8"):
+        next(iter(faulty))
