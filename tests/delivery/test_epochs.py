@@ -154,3 +154,74 @@ def test_a_rank_that_cannot_keep_step_says_so(config, caplog, batch_size, batche
     config = ingest.parse_config(config, [f"loader.batch_size={batch_size}"])
     assert len(list(ingest.loader(config, rank=6, world_size=7))) == batches
     assert ("has only 42 samples in this epoch" in caplog.text) == (batch_size == 1)
+
+
+def ranks_of(config, world_size, states=None):
+    loaders = [ingest.loader(config, rank=r, world_size=world_size) for r in range(world_size)]
+    for loader, state in zip(loaders, states or (), strict=False):
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return loaders
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_ranks_that_resume_their_own_states_keep_step(config, shards, caplog):
+    """Six ranks have 43 samples, and the last has 42, which are a whole number of batches."""
+    config = config.replace({"loader.batch_size": 6, "loader.shards": shards})
+    expected = [[indices([batch]) for batch in loader] for loader in ranks_of(config, 7)]
+    found, states = [[] for _ in expected], None
+    for steps in 2, 0, 1, 4, None:
+        loaders = ranks_of(config, 7, states)
+        loops = [iter(loader) for loader in loaders] if steps != 0 else []
+        for own, loop in zip(found, loops, strict=False):
+            own += [indices([batch]) for batch in itertools.islice(loop, steps)]
+        before, states = states, [loader.state_dict() for loader in loaders]
+    assert found == expected and {len(own) for own in found} == {8}
+    assert "has only" not in caplog.text
+    with pytest.raises(ingest.ConfigError, match="own with the same config"):
+        ranks_of(config.replace({"loader.batch_size": 5}), 7, before)
+
+
+@pytest.mark.parametrize("epochs", [0, 1])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_peek_on_one_rank_leaves_the_states_of_one_checkpoint(config, epochs, resumes):
+    config = config.replace({"loader.shards": 2})
+    loaders = ranks_of(config, 2)
+    for loader in loaders * epochs:
+        list(loader)
+    if resumes:
+        loaders = ranks_of(config, 2, [loader.state_dict() for loader in loaders])
+    next(iter(loaders[0]))
+    merged = ingest.merge_states([loader.state_dict() for loader in loaders])
+    expected = [indices(loader) for loader in loaders]
+    assert [indices(loader) for loader in ranks_of(config, 2, [merged] * 2)] == expected
+
+
+def test_a_resume_with_batches_of_one_keeps_the_steps(config):
+    settings = {"strict_batch_order": True, "batch_size": 7, "run_length": 4}
+    config = config.replace({f"loader.{key}": value for key, value in settings.items()})
+    expected = [sorted(indices([batch])) for batch in ingest.loader(config)]
+    list(itertools.islice(first := ingest.loader(config), 3))
+    loaders = ranks_of(config.replace({"loader.batch_size": 1}), 7, [first.state_dict()] * 7)
+    steps = itertools.zip_longest(*loaders)
+    assert [sorted(indices(filter(None, step))) for step in steps] == expected[3:]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_rank_that_skips_leave_short_of_batches_says_so(tmp_path, caplog, shards):
+    """With shards, all of the faulty episode is one rank's."""
+    root = write_marked(tmp_path / "a", [32, 32], cameras=())
+    edit_column(data_file(root), "timestamp", with_entry(40, 9.0))
+    settings = {"passes": 1, "batch_size": 8, "shards": shards, "decode_workers": 0}
+    loaders = ranks_of(config_for(root, NUMBERS, "mixture.on_error=skip", **settings), 2)
+    assert sorted(len(list(loader)) for loader in loaders) == ([4, 4] if shards == 1 else [0, 4])
+    assert caplog.text.count("leave this rank 0 of the epoch's 4 batches") == shards - 1
+
+
+def test_an_endless_rank_whose_whole_shard_is_faulty_does_not_wait_for_ever(tmp_path):
+    root = write_marked(tmp_path / "a", [32, 32], cameras=())
+    edit_column(data_file(root), "timestamp", with_entry(40, 9.0))
+    settings = {"batch_size": 2, "block_size": 64, "shards": 2, "decode_workers": 0}
+    sound, faulty = ranks_of(config_for(root, NUMBERS, "mixture.on_error=skip", **settings), 2)
+    assert set(indices(itertools.islice(sound, 64))) == set(range(32))
+    with pytest.raises(ingest.DataError, match=r"without filling a batch.*episode 1: row 8"):
+        next(iter(faulty))
