@@ -94,11 +94,12 @@ class PlannedEpochs:
 
         def next_batch() -> ReadyBatch | None:
             """Returns the epoch's next batch, or None at its end."""
-            try:
-                ready = reader.next_batch(epoch, current.tracker)
-            except GraphExhaustedError:  # A graph can make only so many blocks.
-                self._start_workers(reader, current)
-                return next_batch()
+            while True:  # Recursion would be a reference cycle, and keep a dropped loader running.
+                try:
+                    ready = reader.next_batch(epoch, current.tracker)
+                    break
+                except GraphExhaustedError:  # A graph can make only so many blocks.
+                    self._start_workers(reader, current)
             if ready is None and reader is self.reader:  # A closed reader returns None too.
                 current.mark_ended()
             return ready

@@ -1,5 +1,6 @@
 """The first blocks in this process and the graph's takeover, with a stand-in for the graph."""
 
+import gc
 import itertools
 import random
 import signal
@@ -16,7 +17,7 @@ import torch
 import ingest
 from ingest.delivery.collate import make_collate
 from ingest.graph import takeover
-from ingest.graph.growth import worker_limit
+from ingest.graph.growth import training_sources, worker_limit
 from ingest.graph.loader import start_blocks
 from ingest.plan.work import PlannedWork, Tasks
 from ingest.samples import memory
@@ -98,6 +99,7 @@ class Loaders:
 def loaders(monkeypatch):
     monkeypatch.setattr(takeover, "_RELEASE_S", 0)  # These datasets are read within that time.
     monkeypatch.setattr(takeover, "_POLL_S", 0.001)
+    training_sources.clear()  # A traceback may still hold an earlier test's loader.
     return Loaders()
 
 
@@ -243,6 +245,19 @@ def test_workers_that_never_start_are_an_error_if_only_they_can_make_blocks(mark
         with pytest.raises(ingest.LostWorkerError, match="No decode workers have started"):
             first.result(30)
     assert loaders.graphs[0].is_stopped
+
+
+@pytest.mark.parametrize(("passes", "sampler"), [(None, None), (1, None), (None, range(300))])
+def test_a_dropped_loader_stops_without_the_garbage_collector(
+    marked, loaders, request, passes, sampler
+):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    loader = loaders(config_for(marked, NUMBERS, passes=passes), sampler=sampler)
+    list(itertools.islice(loader, 50))
+    loaders.bring_up()
+    del loader
+    wait_until(lambda: loaders.graphs[0].is_stopped, 10)
 
 
 def test_closing_a_loader_that_has_no_graph_starts_none(marked, loaders, monkeypatch):
