@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,14 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder, original = tmp_path_factory.mktemp("cache"), paths.cache_folder
     monkeypatch.setattr(paths, "cache_folder", lambda setting: original(setting or str(folder)))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def default_sigint():
+    """Makes Ctrl-C work here and in child processes, though a shell's background job ignores it."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

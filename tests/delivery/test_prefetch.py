@@ -1,5 +1,4 @@
 import _thread
-import signal
 import threading
 from concurrent.futures import Future, wait
 
@@ -28,10 +27,7 @@ def test_only_a_wait_on_an_empty_queue_counts_as_demand():
     assert [next(prefetcher), next(prefetcher)] == [1, 2] and demand.wait_s == waited_s > 0
 
 
-def test_an_interrupt_that_does_not_wake_the_wait_is_still_raised(request):
-    # A shell ignores SIGINT in its background jobs.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+def test_an_interrupt_that_does_not_wake_the_wait_is_still_raised():
     demand, resume = Demand(), threading.Event()
 
     def items():

@@ -378,10 +378,7 @@ def test_a_first_block_that_hangs_is_reported(marked, loaders, monkeypatch):
     shared.resume.set()
 
 
-def test_an_interrupt_leaves_the_workers_up_and_loses_nothing(marked, loaders, request):
-    # A shell ignores SIGINT in its background jobs.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+def test_an_interrupt_leaves_the_workers_up_and_loses_nothing(marked, loaders):
     shared.pause_at, shared.resume = 200, threading.Event()
 
     def interrupt_when_waiting():

@@ -9,9 +9,8 @@ from tests.catalog.curation.test_evaluation import ENDLESS
 from tests.support import NUMBERS, ROOT, saved
 
 JOB = """
-import signal, sys, ingest
+import sys, ingest
 from ingest.catalog.curation.evaluate import Evaluator
-signal.signal(signal.SIGINT, signal.default_int_handler)
 evaluate = Evaluator._evaluate
 Evaluator._check_types = lambda self: None
 Evaluator._evaluate = lambda *given: print(flush=True) or evaluate(*given)
