@@ -67,7 +67,7 @@ def decodable(headers: Ints, setups: Sequence[bytes], log: Ints, times: Ints) ->
         raise ValueError("has no keyframe with its parameter sets, so no frame can be decoded")
     parsed = [h264.parse_setup(one) for one in setups]
     bits = np.array([one.counter_bits for one in parsed])[setup]
-    is_broken = _follows_a_loss(headers[order], bits, None if is_reordered else times[order])
+    is_broken = _follows_a_loss(headers[order], bits, times[order], is_reordered)
     entry = np.maximum.accumulate(np.where(is_key, at, -1))
     is_kept = entry > np.maximum.accumulate(np.where(is_broken & ~is_key, at, -1))
     messages, entry = order[is_kept], (np.cumsum(is_kept) - 1)[entry[is_kept]]
@@ -81,18 +81,34 @@ def decodable(headers: Ints, setups: Sequence[bytes], log: Ints, times: Ints) ->
     return Packets(messages, pts, entry, setup[is_kept], codecs, usual_interval(times[order]))
 
 
-def _follows_a_loss(headers: Ints, bits: Ints, times: Ints | None) -> np.ndarray:
-    """Returns whether frames are missing just before each one, by the frames' own numbers."""
+def _follows_a_loss(headers: Ints, bits: Ints, times: Ints, is_reordered: bool) -> np.ndarray:
+    """Returns whether frames are missing just before each one, by their numbers and times."""
     numbers, modulus = headers[:, 3] >> (h264.COUNTER_BITS - bits), 1 << bits
     skipped = (np.diff(numbers) - headers[:-1, 1]) % modulus[1:] != 0
-    if times is not None and (interval := usual_interval(times)):
-        # The numbers wrap, and start again at a keyframe, so they hide some losses. Times do not.
+    # The numbers wrap, and start again at a keyframe, so they hide some losses. Times do not.
+    interval = usual_interval(times)
+    if interval and is_reordered:
+        latest = np.maximum.accumulate(times)[:-1]
+        # A B-frame shows before a frame that precedes it in the stream, unless that one is lost.
+        skipped |= (headers[1:, 2] > 0) & (times[1:] > latest)
+        # Enough frames may be missing for the numbers to have started again among them.
+        missing = _missing_between(latest, times[1:], times, interval)
+        skipped |= (numbers[1:] - 1) % modulus[1:] < missing
+    elif interval:
         missing = np.rint(np.diff(times) / interval).astype(np.int64) - 1
         skipped |= (missing > 1) & (missing % modulus[1:] == 0) & (bits[1:] > 0)
         skipped |= _hides_a_keyframe(is_key := headers[:, 0] > 0, missing)
         if not _is_regular(is_key):  # A keyframe may then have come at any time.
             skipped |= ((numbers[1:] - 1) % modulus[1:] < missing) & (bits[1:] > 0)
     return np.append(False, skipped)
+
+
+def _missing_between(starts: Ints, ends: Ints, times: Ints, interval: int) -> Ints:
+    """Returns how many frames were due between each start and its end, but are not in `times`."""
+    shown = np.sort(times)
+    present = shown.searchsorted(ends, "right") - shown.searchsorted(starts, "right")
+    missing: Ints = np.rint((ends - starts) / interval).astype(np.int64) - present
+    return np.where(ends > starts, missing, 0)
 
 
 def _is_regular(is_key: Flags) -> bool:
